@@ -1,0 +1,1 @@
+"""Families of distributions, each written once for a whole set of classes."""

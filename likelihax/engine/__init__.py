@@ -1,0 +1,1 @@
+"""The pipeline that serves every model: constrain, solve, certify, attach derivatives."""

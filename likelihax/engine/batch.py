@@ -1,0 +1,151 @@
+"""Fit many models in one call."""
+
+import collections
+import contextlib
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from likelihax.engine import checks, members
+from likelihax.engine.blocks import Widths, choose_widths, fit_members
+from likelihax.engine.compiler import Compiler
+from likelihax.engine.fit import warn_unless_converged
+from likelihax.engine.intake import take_in
+from likelihax.engine.problem import Problem
+from likelihax.engine.protocol import Columns, Loglik
+from likelihax.engine.result import Fit, assemble
+from likelihax.engine.status import Status
+from likelihax.support.arrays import whole_number
+from likelihax.support.trees import Tree, is_array, is_traced, split_arrays
+
+# Blocks handed to a CPU thread at a time: enough to hide the cost of a call, few enough to keep the threads level.
+_BLOCKS_PER_SLAB = 32
+
+
+def fit_batch(
+    loglik: Loglik,
+    params: Tree,
+    data: Any,
+    *,
+    over: str | Sequence[str] = "data",
+    batch_size: int | None = None,
+    progress: bool | str = "auto",
+    **options: Any,
+) -> Fit:
+    """`fit` for each entry along the first axis of the arrays that `over` names. The others are shared, not copied.
+
+    Each member has its own verdict, and bad values in one make that member NONFINITE. One warning covers the batch.
+
+    Args:
+        over: "data" (every leaf, and `weights` if given), a path such as "data[1]", "params", "weights", "penalty"
+            (an array of strengths), or a tuple of these, zipped.
+        batch_size: How many fits advance together. The default suits the device; lower it to save memory.
+        progress: Whether to show a progress bar; "auto" does on long work in a terminal or a notebook.
+        **options: As for `fit`.
+
+    >>> x, responses = [0, 0, 0, 0, 1, 1, 1, 1], [[0, 0, 0, 1, 0, 1, 1, 1], [0, 0, 1, 1, 0, 1, 1, 1]]
+    >>> result = lhx.fit_batch(lhx.Logistic(), None, (x, responses), over="data[1]")
+    >>> result.params.coef.round(4).tolist(), result.converged.tolist()
+    ([[2.1972], [1.0986]], [True, True])
+    """
+    problem, columns = take_in(loglik, params, data, over=over or (), **options)
+    if not members.is_batched(problem.start):
+        checks.check_start(problem)
+    if not members.is_batched((problem.model, problem.start, problem.data, problem.weights)):
+        checks.check_data(problem, columns)
+    result = run_batch(problem, batch_size, progress)
+    if not is_traced(result):
+        warn_unless_converged(result, _why_nonfinite(problem, result, columns))
+    return result
+
+
+def run_batch(marked: Problem, batch_size: int | None = None, progress: bool | str = "auto") -> Fit:
+    if progress not in (True, False, "auto"):
+        raise ValueError(f'progress must be True, False or "auto"; got {progress!r}.')
+    member, problem = members.member_shapes(marked), members.unmarked(marked)
+    leaves = jax.tree.leaves(marked)
+    axes = tuple(isinstance(leaf, members.Batched) for leaf in leaves if is_array(members.unmarked(leaf)))
+    platform = _platform(problem)
+    widths = choose_widths(member, platform)
+    if batch_size is not None:
+        widths = Widths(whole_number("batch_size", batch_size, 1), min(widths.second, batch_size))
+    compiler = Compiler.of(member)
+    eager = compiler.is_eager(problem)
+    if eager and platform == "cpu":
+        return assemble(member, _run_on_all_cores(compiler, problem, axes, widths, progress))
+    return assemble(member, compiler.run(fit_members, problem, axes=axes, widths=widths, differentiable=not eager))
+
+
+def _platform(problem: Problem) -> str:
+    placed = [leaf for leaf in jax.tree.leaves(problem) if isinstance(leaf, jax.Array) and not is_traced(leaf)]
+    device = next((next(iter(leaf.devices())) for leaf in placed if leaf.committed), jax.config.jax_default_device)
+    return getattr(device, "platform", device) or jax.default_backend()
+
+
+def _run_on_all_cores(
+    compiler: Compiler, problem: Problem, axes: tuple[bool, ...], widths: Widths, progress: bool | str
+) -> dict[str, Any]:
+    """XLA runs a loop of small operations on one core, so each core gets a thread and its own slabs of the batch."""
+    arrays, rebuild = split_arrays(problem)
+    arrays = [
+        np.asarray(array) if batched else jax.device_put(array) for array, batched in zip(arrays, axes, strict=True)
+    ]
+    count = len(arrays[axes.index(True)])
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    size = min(count, widths.first * min(_BLOCKS_PER_SLAB, math.ceil(count / (cores * widths.first))))
+
+    def slab(start: int) -> list[Any]:
+        start = min(start, count - size)
+        return [array[start : start + size] if batched else array for array, batched in zip(arrays, axes, strict=True)]
+
+    program = compiler.executable(fit_members, rebuild(slab(0)), axes=axes, widths=widths, differentiable=False)
+    finished: list[Tree] = []
+    running: collections.deque[Future[Tree]] = collections.deque()
+    with ThreadPoolExecutor(cores) as pool, _progress_bar(count, progress) as advance:
+
+        def collect_oldest() -> None:
+            new = min(size, count - len(finished) * size)
+            finished.append(jax.tree.map(lambda leaf: leaf[size - new :], running.popleft().result()))
+            advance(new)
+
+        for start in range(0, count, size):
+            if len(running) > 2 * cores:  # Only a few slabs are ever copied at once.
+                collect_oldest()
+            running.append(pool.submit(lambda inputs: jax.device_get(program(inputs)), jax.device_put(slab(start))))
+        while running:
+            collect_oldest()
+    return jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *finished))
+
+
+@contextlib.contextmanager
+def _progress_bar(total: int, progress: bool | str) -> Iterator[Callable[[int], Any]]:
+    if progress is False or (progress == "auto" and not (sys.stderr.isatty() or "ipykernel" in sys.modules)):
+        yield lambda _: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(total=total, unit="fit", delay=2 if progress == "auto" else 0, leave=progress is True) as bar:
+        yield bar.update
+
+
+def _why_nonfinite(marked: Problem, result: Fit, columns: Columns) -> str:
+    """What `fit` would have raised for the first NONFINITE member."""
+    broken = np.flatnonzero(np.asarray(result.status) == Status.NONFINITE)
+    if not broken.size:
+        return ""
+    member = jax.tree.map(
+        lambda leaf: np.asarray(leaf.array)[broken[0]] if isinstance(leaf, members.Batched) else leaf, marked
+    )
+    try:
+        checks.check_weight_values(member.weights)
+        checks.check_start(member)
+        checks.check_data(member, columns)
+    except ValueError as error:
+        return f"\nIn fit {broken[0]}: {error}"
+    return ""

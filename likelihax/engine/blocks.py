@@ -1,0 +1,98 @@
+"""The compiled program of a batch: the first pass on blocks of members, then the second on the pending ones alone."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from likelihax.engine.implicit import with_derivatives, without_derivatives
+from likelihax.engine.pipeline import Outcome, first_pass, may_need_second_pass, second_pass
+from likelihax.engine.problem import Problem
+from likelihax.engine.result import fields_of
+from likelihax.engine.status import PENDING
+from likelihax.support.trees import Tree, is_array, split_arrays
+
+
+class Widths(NamedTuple):
+    """How many members advance together under `vmap`, in each pass."""
+
+    first: int
+    second: int
+
+
+def choose_widths(member: Problem, platform: str) -> Widths:
+    """A CPU wants a block that stays in its cache, and a few members to fill the vector lanes. A GPU wants them all."""
+    data = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(member.data) if is_array(leaf))
+    plan = member.plan
+    hessian = plan.layout.size * ((plan.chunk_size or plan.n_rows or 1) + 2 * plan.layout.size) if plan.hessian else 0
+    working_bytes = 4 * plan.dtype.itemsize * (data + hessian + 8 * plan.layout.size)
+    if platform == "cpu":
+        return Widths(int(np.clip(2**22 // working_bytes, 1, 8)), 1)
+    widest = max(1, 2**32 // working_bytes)
+    return Widths(widest, min(max(1, widest // 8), 1024))
+
+
+def _members(problem: Problem, axes: tuple[bool, ...]) -> tuple[list[Array], Callable[[list[Array]], Problem]]:
+    """The arrays with a batch axis, and a function from one member's slices of them to its problem."""
+    arrays, rebuild = split_arrays(problem)
+
+    def member(slices: list[Array]) -> Problem:
+        supply = iter(slices)
+        return rebuild([next(supply) if batched else array for array, batched in zip(arrays, axes, strict=True)])
+
+    return [array for array, batched in zip(arrays, axes, strict=True) if batched], member
+
+
+def _across(function: Callable[..., Tree], width: int) -> Callable[..., Tree]:
+    """`vmap`, except that a lone member keeps its loops and branches real."""
+    if width > 1:
+        return jax.vmap(function)
+    return lambda *trees: jax.tree.map(lambda leaf: leaf[None], function(*jax.tree.map(lambda leaf: leaf[0], trees)))
+
+
+def _solve_members(problem: Problem, axes: tuple[bool, ...], widths: Widths) -> Outcome:
+    stacked, member = _members(problem, axes)
+    count = len(stacked[0])
+    n_blocks = math.ceil(count / widths.first)
+    width = math.ceil(count / n_blocks)
+
+    def run_block(start: Array) -> Outcome:
+        slices = [jax.lax.dynamic_slice_in_dim(array, start, width) for array in stacked]
+        return _across(lambda slices: first_pass(member(slices)), width)(slices)
+
+    # The last block overlaps the one before it, so that all have one shape and nothing is padded or copied.
+    blocks = jax.lax.map(run_block, np.minimum(width * np.arange(n_blocks), count - width))
+    overlap = n_blocks * width - count
+    outcome = jax.tree.map(
+        lambda leaf: jnp.concatenate([jax.lax.collapse(leaf[:-1], 0, 2), leaf[-1, overlap:]]), blocks
+    )
+    if not may_need_second_pass(problem):
+        return outcome
+
+    pending = outcome.status == PENDING
+    queue, n_pending, group = jnp.flatnonzero(pending, size=count), jnp.sum(pending), min(widths.second, count)
+
+    def run_group(number: Array, outcome: Outcome) -> Outcome:
+        chosen = queue[jnp.minimum(number * group + jnp.arange(group), n_pending - 1)]
+        taken = jax.tree.map(lambda leaf: leaf[chosen], (stacked, outcome))
+        judged = _across(lambda slices, first: second_pass(member(slices), first), group)(*taken)
+        return jax.tree.map(lambda leaf, new: leaf.at[chosen].set(new), outcome, judged)
+
+    return jax.lax.fori_loop(0, -(-n_pending // group), run_group, outcome)
+
+
+def fit_members(problem: Problem, *, axes: tuple[bool, ...], widths: Widths, differentiable: bool) -> dict[str, Any]:
+    """The arrays of a batched `Fit`. `axes` says which of the problem's arrays have a batch axis."""
+    stacked, member = _members(problem, axes)
+    if differentiable:
+        outcome = without_derivatives(lambda problem: _solve_members(problem, axes, widths), problem)
+        outcome = jax.lax.map(
+            lambda pair: with_derivatives(member(pair[0]), pair[1]), (stacked, outcome), batch_size=widths.first
+        )
+    else:
+        outcome = _solve_members(problem, axes, widths)
+    return jax.vmap(lambda slices, outcome: fields_of(member(slices), outcome))(stacked, outcome)

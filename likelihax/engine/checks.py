@@ -1,0 +1,122 @@
+"""Refuse input that is plainly wrong, before anything compiles. Traced values cannot be seen, and become NONFINITE."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from likelihax.engine.layout import path_of
+from likelihax.engine.penalties import STRENGTHS, Function
+from likelihax.engine.problem import Problem
+from likelihax.engine.protocol import Columns, Loglik, has
+from likelihax.support.arrays import position
+from likelihax.support.trees import Tree, is_array, is_traced, map_arrays, trace
+
+
+def count_terms(loglik: Loglik, params: Tree, data: Tree) -> int | None:
+    """How many terms the log-likelihood returns; None for a scalar total."""
+    try:
+        terms = trace(lambda arguments: loglik(*arguments), (params, data))[1]
+    except (TypeError, AttributeError) as error:
+        error.add_note(
+            "likelihax calls loglik(params, data) with JAX arrays, so it has to use jax.numpy and jnp.where in place "
+            "of numpy, math and `if`. A list in params stays a list: write jnp.array([...]) for a vector."
+        )
+        raise
+    if not is_array(terms):
+        raise ValueError(
+            f"loglik must return one array, with a term for each row, but returned {type(terms).__name__}."
+        )
+    if terms.ndim > 1:
+        raise ValueError(
+            f"loglik must return shape (n,) or a scalar, but returned {terms.shape}. If a column of shape (n, 1) met a "
+            "vector of shape (n,), flatten it with .ravel(); if each row has several terms, sum them with .sum(axis=-1)."
+        )
+    return terms.shape[0] if terms.ndim else None
+
+
+def require_rows(n_rows: int | None, what: str) -> int:
+    if n_rows is None:
+        raise ValueError(f"{what} needs one term for each row, but loglik returns a scalar. Leave out its final sum.")
+    return n_rows
+
+
+def check_weight_shape(weights: Any, n_rows: int | None) -> None:
+    if weights is not None and weights.shape != (require_rows(n_rows, "weights="),):
+        raise ValueError(
+            f"weights has shape {weights.shape} for one fit, but there are {n_rows} rows. Give one weight for each row; "
+            'for different weights in each fit of a batch, add "weights" to over=.'
+        )
+
+
+def check_weight_values(weights: Any) -> None:
+    if weights is None or is_traced(weights):
+        return
+    weights = np.asarray(weights)
+    if (bad := np.flatnonzero(~((weights >= 0) & np.isfinite(weights)))).size:
+        raise ValueError(f"weights holds {weights[bad[0]]:g} at row {bad[0]}. Weights must be finite and at least 0.")
+    if not weights.any():
+        raise ValueError("Every weight is 0, so there is nothing to fit. Give at least one row a positive weight.")
+
+
+def check_strengths(model: Any, penalty: Tree) -> None:
+    """The settings of one fit must be single numbers."""
+    for keys, leaf in jax.tree.leaves_with_path((model, [term for term in penalty if not isinstance(term, Function)])):
+        name = path_of(keys).rpartition(".")[2]
+        if name in STRENGTHS and getattr(leaf, "ndim", 0) and (keys[0].idx == 1 or has(model, "convert")):
+            raise ValueError(
+                f"{name} must be one number for each fit, but has shape {leaf.shape}. "
+                'For a path of values, use lhx.fit_batch(..., over="penalty").'
+            )
+
+
+def check_start(problem: Problem) -> None:
+    if problem.start is not None and problem.plan.method != "closed_form" and not is_traced(problem.start):
+        leaves = [np.ravel(np.asarray(leaf)) for leaf in jax.tree.leaves(problem.start) if is_array(leaf)]
+        problem.chart.check(np.concatenate(leaves))
+
+
+def check_data(problem: Problem, columns: Columns) -> None:
+    """Raise for a bad value in a row that counts."""
+    if is_traced((problem.data, problem.weights)):
+        return
+    data = map_arrays(np.asarray, problem.data)
+    used = np.ones(problem.plan.n_rows or 1, bool) if problem.weights is None else np.asarray(problem.weights) != 0
+    if has(problem.model, "check_data"):
+        problem.model.check_data(data, used, columns)
+        return
+    floats = [
+        (keys, leaf) for keys, leaf in jax.tree.leaves_with_path(data) if is_array(leaf) and leaf.dtype.kind == "f"
+    ]
+    suspects = [(keys, leaf) for keys, leaf in floats if not np.isfinite(leaf).all()]
+    if not suspects:
+        return
+    # A hand-written likelihood may expect them, as with an open-ended interval: they are wrong only if a term is.
+    terms = problem.model(problem.plan.layout.unravel(problem.first_theta()), jax.tree.map(_on_device, data))
+    if is_traced(terms):
+        return
+    broken = ~np.isfinite(np.atleast_1d(terms))
+    removable = (
+        "" if problem.plan.n_rows is None else " If rows are independent, chunk_size= lets weight 0 remove a row."
+    )
+    remedy = "Drop that row or fill it in."
+    _raise_for_first(problem, suspects, broken & used, remedy)
+    if not problem.plan.independent_rows:
+        _raise_for_first(
+            problem, suspects, broken, f"Its weight is 0, but other rows might depend on it.{removable} {remedy}"
+        )
+
+
+def _on_device(leaf: Any) -> Any:
+    return jax.device_put(leaf) if is_array(leaf) else leaf
+
+
+def _raise_for_first(problem: Problem, suspects: list[tuple[Any, np.ndarray]], rows: np.ndarray, remedy: str) -> None:
+    for keys, leaf in suspects:
+        counts = np.expand_dims(rows, tuple(range(1, leaf.ndim))) if problem.has_rows(leaf) else rows.any()
+        if len(found := np.argwhere(~np.isfinite(leaf) & counts)):
+            index = tuple(found[0])
+            value = "NaN" if np.isnan(leaf[index]) else leaf[index]
+            raise ValueError(
+                f"data{jax.tree_util.keystr(keys)} holds {value}{position(index)}, and the log-likelihood is not finite. {remedy}"
+            )

@@ -1,0 +1,160 @@
+"""Compile once for each computation, rather than once for each function object.
+
+`jax.jit` keys a static function by its identity. It then returns the old answer after a global that the function reads
+has been edited, and compiles again for an identical lambda or optax optimiser. Here the user's code is traced on every
+call, which takes milliseconds, and the key is what the trace computes.
+"""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
+
+from likelihax.engine.objective import Objective
+from likelihax.engine.problem import Problem
+from likelihax.engine.protocol import has
+from likelihax.engine.solvers.closed_form import closed_form
+from likelihax.engine.solvers.gradient import optax_step
+from likelihax.support.trees import Tree, is_array, is_traced, split_arrays, trace
+
+_CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
+
+
+class _ClosesOverTracer(Exception):
+    pass
+
+
+class _Fingerprint:
+    """The operations and constants of jaxprs, as a hashable list."""
+
+    def __init__(self) -> None:
+        self.parts: list[Hashable] = []
+        self.has_custom_rule = False
+
+    def add(self, value: Any) -> None:
+        if isinstance(value, jax.core.Tracer):
+            raise _ClosesOverTracer
+        if hasattr(value, "eqns"):
+            self._add_jaxpr(value)
+        elif isinstance(value, list | tuple):
+            self.parts.append(len(value))
+            for item in value:
+                self.add(item)
+        elif isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            with jax.ensure_compile_time_eval():
+                self.add(jax.random.key_data(value))
+        elif hasattr(value, "__array__") or isinstance(value, float):
+            array = np.asarray(value, order="C")
+            self.parts.append((array.dtype, array.shape, hashlib.sha1(array.tobytes(), usedforsecurity=False).digest()))
+        else:
+            # Anything unknown stands for itself: at worst that compiles again, and it is never stale.
+            self.parts.append(value if isinstance(value, Hashable) else object())
+
+    def _add_jaxpr(self, closed: Any) -> None:
+        self.add(tuple(getattr(closed, "consts", ())))
+        jaxpr = getattr(closed, "jaxpr", closed)
+        numbers = {variable: number for number, variable in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+        def add_operands(operands: Any) -> None:
+            for operand in operands:
+                self.add((operand.val, operand.aval.dtype) if isinstance(operand, Literal) else numbers[operand])
+
+        for equation in jaxpr.eqns:
+            name = equation.primitive.name
+            self.parts.append(name)
+            add_operands(equation.invars)
+            if name in _CUSTOM_RULES:
+                self.has_custom_rule = True
+                self.add(equation.params["call_jaxpr"])
+            else:
+                self.add([value for _, value in sorted(equation.params.items())])
+            numbers.update({variable: len(numbers) + offset for offset, variable in enumerate(equation.outvars)})
+        add_operands(jaxpr.outvars)
+
+
+def _is_foreign(value: Any) -> bool:
+    package = type(value).__module__.partition(".")[0]
+    plain = value is None or type(value) in (tuple, list, dict) or is_array(value)
+    return not plain and package != "likelihax"
+
+
+def _user_code(problem: Problem, differentiate: bool) -> Tree:
+    """Call everything that a user may have written."""
+    objective, u = Objective.at(problem, problem.first_theta())
+    model, params = problem.model, problem.plan.layout.unravel(objective.anchor)
+    if differentiate:
+        return jax.grad(objective.value)(u)
+    results = [objective.terms(u)]
+    if has(model, "n_obs"):
+        results.append(model.n_obs(objective.data, objective.weights))
+    if has(model, "derivatives"):
+        results.append(objective.derivatives(u))
+    if problem.plan.starts is not None and problem.start is None:
+        results.append(problem.first_theta(problem.key))
+    if problem.plan.method == "closed_form":
+        results.append(closed_form(objective))
+        results.append(model.degenerate(params, objective.statistics) if has(model, "degenerate") else None)
+    if problem.optimizer is not None:
+        state = problem.optimizer.init(problem.chart.as_tree(u))
+        results += [state, optax_step(problem.optimizer, problem.chart.as_tree, jnp.sum, u, state, jnp.sum(u), u)]
+    return results
+
+
+@dataclasses.dataclass(frozen=True)
+class _Keyed:
+    key: Hashable
+    call: Callable[[list[Any]], Any] = dataclasses.field(compare=False)
+
+
+def _call(keyed: _Keyed, arrays: list[Any]) -> Any:
+    with jax.default_matmul_precision("highest"):
+        return keyed.call(arrays)
+
+
+_compiled_call = jax.jit(_call, static_argnums=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiler:
+    """Runs functions of one problem. `fingerprint` is None if its code closes over a tracer, and cannot be cached."""
+
+    fingerprint: Hashable | None
+
+    @classmethod
+    def of(cls, problem: Problem, code: Callable[[Problem, bool], Tree] = _user_code) -> "Compiler":
+        """`problem` is a single fit; its arrays may be mere shapes."""
+        if not any(map(_is_foreign, jax.tree.leaves(problem, is_leaf=_is_foreign))):
+            return cls(())
+        fingerprint = _Fingerprint()
+        try:
+            fingerprint.add(trace(lambda problem: code(problem, False), problem)[0])
+            if fingerprint.has_custom_rule:  # A derivative rule shows only in the trace of a derivative.
+                fingerprint.add(trace(lambda problem: code(problem, True), problem)[0])
+        except _ClosesOverTracer:
+            return cls(None)
+        return cls(tuple(fingerprint.parts))
+
+    def _keyed(
+        self, function: Callable[..., Any], trees: tuple[Tree, ...], options: dict[str, Any]
+    ) -> tuple[_Keyed, Any]:
+        arrays, rebuild = split_arrays(trees)
+        kinds = tuple(map(is_array, jax.tree.leaves(trees)))
+        key = (function, jax.tree.structure(trees), kinds, self.fingerprint, tuple(options.items()))
+        return _Keyed(key, lambda arrays: function(*rebuild(arrays), **options)), arrays
+
+    def run(self, function: Callable[..., Any], *trees: Tree, **options: Hashable) -> Any:
+        """`function(*trees, **options)`, compiled. `function` must be defined at a module's top level."""
+        return (_call if self.fingerprint is None else _compiled_call)(*self._keyed(function, trees, options))
+
+    def executable(self, function: Callable[..., Any], *trees: Tree, **options: Hashable) -> Callable[[list[Any]], Any]:
+        """The compiled program, over the trees' arrays. Other threads can run it without this one's JAX settings."""
+        return _compiled_call.lower(*self._keyed(function, trees, options)).compile()
+
+    def is_eager(self, *trees: Tree) -> bool:
+        """Whether results will be concrete: nothing is traced, and no `jit` is recording."""
+        return self.fingerprint is not None and not is_traced((trees, jax.device_put(np.int32(0))))

@@ -1,0 +1,115 @@
+"""Fit one model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from likelihax.engine import checks, report
+from likelihax.engine.compiler import Compiler
+from likelihax.engine.constraints import Constraint
+from likelihax.engine.implicit import with_derivatives, without_derivatives
+from likelihax.engine.intake import take_in
+from likelihax.engine.pipeline import Outcome, first_pass, second_pass, solve
+from likelihax.engine.problem import Problem
+from likelihax.engine.protocol import Loglik
+from likelihax.engine.result import Fit, assemble, fields_of
+from likelihax.engine.status import PENDING, FitWarning, is_converged
+from likelihax.support.arrays import warn
+from likelihax.support.trees import Tree, is_traced
+
+
+def fit(
+    loglik: Loglik,
+    params: Tree,
+    data: Any,
+    *,
+    method: Any = "auto",
+    weights: Any = None,
+    penalty: Any = None,
+    constraints: Mapping[str, Constraint] | Constraint | None = None,
+    names: Mapping[str, Any] | None = None,
+    stderr: bool | str = "auto",
+    starts: int | None = None,
+    key: Array | None = None,
+    tol: float | None = None,
+    max_steps: int | None = None,
+    chunk_size: int | None = None,
+) -> Fit:
+    """Maximise Σᵢ weightsᵢ · loglik(params, data)ᵢ − penalty(params), and say whether the answer can be trusted.
+
+    It works under `jit`, `vmap` and `grad`. On concrete values, a fit that did not converge issues a `FitWarning`.
+
+    Args:
+        loglik: A function that returns one term for each row, or a scalar total; or a model such as `GDA()`.
+        params: The start, as any pytree in natural units. None takes the model's `init`.
+        data: Any pytree. Lists of numbers and data frames become arrays; leaves that are not numbers are static.
+        method: "auto", "newton", "lbfgs", "bfgs", "closed_form", or an optax optimiser.
+        weights: Frequency weights: weight 2 is the row twice.
+        penalty: `ridge`, `lasso`, `firth`, `pseudocounts`, a function of the parameters, or a list of these.
+        constraints: Paths such as "scale", "mix.mean" or "coef[2]", each mapped to a constraint.
+        names: Labels for the entries of a leaf, as in `{"coef": ["age", "sex"]}`.
+        stderr: Whether to compute standard errors; "auto" does where the Hessian is affordable.
+        starts: Try this many starts, the given one first, and keep the best converged fit.
+        key: The random key for `starts`; by default `jax.random.key(0)`.
+        tol: The gain that may be left, per unit of weight; by default the rounding level. 0 runs exactly `max_steps`.
+        max_steps: The most steps to take.
+        chunk_size: Declares that the rows are independent, and evaluates this many at a time.
+
+    >>> def normal(p, x):
+    ...     return jax.scipy.stats.norm.logpdf(x, p["mean"], jnp.sqrt(p["var"]))
+    >>> result = lhx.fit(normal, {"mean": 0, "var": 1}, [0, 2, 4, 6], constraints={"var": lhx.positive()})
+    >>> print(f"{result.params['mean']:.3f} {result.params['var']:.3f} {result.stderr['mean']:.3f}")
+    3.000 5.000 1.118
+    """
+    problem, columns = take_in(
+        loglik,
+        params,
+        data,
+        method=method,
+        weights=weights,
+        penalty=penalty,
+        constraints=constraints,
+        names=names,
+        stderr=stderr,
+        starts=starts,
+        key=key,
+        tol=tol,
+        max_steps=max_steps,
+        chunk_size=chunk_size,
+    )
+    checks.check_start(problem)
+    checks.check_data(problem, columns)
+    result = run_fit(problem)
+    warn_unless_converged(result)
+    return result
+
+
+def run_fit(problem: Problem) -> Fit:
+    compiler = Compiler.of(problem)
+    if not compiler.is_eager(problem):
+        return assemble(problem, compiler.run(_differentiable, problem))
+    # The second pass takes several times as long to compile as the first, and most fits never need it.
+    outcome, fields = compiler.run(_first, problem)
+    if np.asarray(outcome.status) == PENDING:
+        fields = compiler.run(_second, problem, outcome)
+    return assemble(problem, fields)
+
+
+def warn_unless_converged(result: Fit, detail: str = "") -> None:
+    if not is_traced(result) and not is_converged(np.asarray(result.status)).all():
+        warn(report.failure(result) + detail, FitWarning)
+
+
+def _first(problem: Problem) -> tuple[Outcome, dict[str, Any]]:
+    outcome = first_pass(problem)
+    return outcome, fields_of(problem, outcome)
+
+
+def _second(problem: Problem, outcome: Outcome) -> dict[str, Any]:
+    return fields_of(problem, second_pass(problem, outcome))
+
+
+def _differentiable(problem: Problem) -> dict[str, Any]:
+    return fields_of(problem, with_derivatives(problem, without_derivatives(solve, problem)))

@@ -1,0 +1,99 @@
+"""Derivatives of a fit, by the implicit function theorem: the search itself is never differentiated.
+
+At a maximum g(u*, a) = 0 for data, weights and strengths a, so du*/da = −(∂g/∂u)⁻¹ ∂g/∂a.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+
+from likelihax.engine.objective import Objective
+from likelihax.engine.pipeline import Outcome, count_observations
+from likelihax.engine.problem import Problem
+from likelihax.engine.solvers.closed_form import closed_form
+from likelihax.engine.status import is_converged
+from likelihax.engine.verdict.gain import equilibrate
+from likelihax.support.linalg import epsilon, invert
+from likelihax.support.trees import split_arrays
+
+T = TypeVar("T")
+
+
+def without_derivatives(function: Callable[[Problem], T], problem: Problem) -> T:
+    """`function(problem)` as a constant, even with respect to values that the user's code closes over."""
+    arrays, rebuild = split_arrays(problem)
+    closed, captured = jax.closure_convert(lambda arrays: function(rebuild(arrays)), arrays)
+    return closed(*stop_gradient([arrays, *captured]))
+
+
+def with_derivatives(problem: Problem, outcome: Outcome) -> Outcome:
+    """The same numbers, now differentiable. Unless a derivative is taken, the compiler removes all of this."""
+    chart = problem.chart
+    theta = jnp.where(chart.fixed, problem.first_theta(), outcome.theta) if chart.fixed.any() else outcome.theta
+    objective, u = Objective.at(problem, theta, _rows_with_derivatives(problem, outcome.theta))
+    u = stop_gradient(u)
+    if chart.bounded.any():
+        objective = objective.holding(outcome.on_bound[chart.owners(objective.anchor)], u)
+    objective = objective.on_orthant(u)
+
+    if problem.plan.method == "closed_form":
+        theta = closed_form(objective)
+        u = objective.free(jnp.where(outcome.on_bound, stop_gradient(objective.natural(u)), theta))
+        u = chart.inside(u)
+    elif chart.size:
+        u = _root(objective, u)
+        theta = objective.natural(u)
+
+    poison = jnp.where(is_converged(outcome.status), 1, jnp.nan).astype(u.dtype)
+    loglik = objective.loglik(u)
+    outcome = outcome._replace(
+        theta=_follow(outcome.theta, theta, poison),
+        loglik=_follow(outcome.loglik, loglik, poison),
+        objective=_follow(outcome.objective, loglik - objective.penalty(u), poison),
+        n_obs=_follow(outcome.n_obs, count_observations(objective), jnp.ones_like(poison)),
+    )
+    if outcome.cov is None or not chart.size:
+        return outcome
+    cov = objective.covariance(u, invert(objective.derivatives(u).information).matrix)
+    return outcome._replace(cov=_follow(outcome.cov, cov, poison))
+
+
+def _rows_with_derivatives(problem: Problem, theta: Array) -> Array | None:
+    """A row of weight 0 stays in if it can, since the derivative with respect to that weight needs the real row."""
+    if problem.weights is None:
+        return None
+    rows = problem.model(problem.plan.layout.unravel(theta), problem.data)
+    return (problem.weights != 0) | jnp.isfinite(rows)
+
+
+def _follow(value: Array, recomputed: Array, poison: Array) -> Array:
+    """`value`, with the derivatives of `recomputed` times `poison`."""
+    return jax.lax.custom_root(lambda x: x - recomputed, value, lambda _, x: x, lambda _, tangent: tangent * poison)
+
+
+def _root(objective: Objective, u: Array) -> Array:
+    def residual(point: Array) -> Array:
+        return jnp.where(objective.moving, -jax.grad(objective.value)(point), point - u)
+
+    def solve_densely(product: Callable[[Array], Array], target: Array) -> Array:
+        matrix = jax.jacfwd(product)(u)
+        scale = stop_gradient(jax.lax.rsqrt(jnp.abs(jnp.diagonal(matrix))))
+        return scale * jnp.linalg.solve(matrix * scale * scale[:, None], scale * target)
+
+    def solve_by_products(product: Callable[[Array], Array], target: Array) -> Array:
+        def conjugate_gradients(product: Callable[[Array], Array], target: Array) -> Array:
+            scale = equilibrate(objective, u)
+            x, _ = jax.scipy.sparse.linalg.cg(
+                lambda v: scale * product(scale * v), scale * target, tol=epsilon(u) ** 0.75
+            )
+            missed = jnp.linalg.norm(scale * (product(scale * x) - target))
+            return jnp.where(missed <= epsilon(u) ** 0.4 * jnp.linalg.norm(scale * target), scale * x, jnp.nan)
+
+        return jax.lax.custom_linear_solve(product, target, conjugate_gradients, symmetric=True)
+
+    solve = solve_densely if objective.problem.plan.hessian else solve_by_products
+    return jax.lax.custom_root(residual, u, lambda _, point: point, solve)

@@ -1,0 +1,205 @@
+"""The penalised log-likelihood per unit of weight, as a function F(u) of the free coordinates."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from likelihax.engine.chart import Chart
+from likelihax.engine.chunks import concatenate_chunks, sum_chunks
+from likelihax.engine.penalties import Firth, Lasso, Site
+from likelihax.engine.problem import Problem
+from likelihax.engine.protocol import has
+from likelihax.support.linalg import invert
+from likelihax.support.trees import Tree
+
+# Hessian columns are computed together until they hold this many numbers for each intermediate of one row.
+_ROW_TANGENTS = 2**23
+
+
+class Derivatives(NamedTuple):
+    value: Array
+    gradient: Array
+    information: Array  # the negated Hessian
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    problem: Problem
+    data: Tree  # centred if `origin` is set, and with the removed rows replaced
+    weights: Array
+    kept: Array
+    statistics: Tree
+    origin: Array | None
+    anchor: Array  # the parameters that go with `data`
+    held: Array | None = None  # coordinates that stay at `held_at`
+    held_at: Array | None = None
+    tilt: Array | None = None  # the slope of a lasso penalty within one orthant
+
+    @classmethod
+    def at(cls, problem: Problem, theta: Array, kept: Array | None = None) -> tuple["Objective", Array]:
+        """The objective with its chart anchored at the natural point `theta`, and that point's coordinates."""
+        model, weights = problem.model, problem.row_weights()
+        kept = weights != 0 if kept is None else kept
+        data, origin = problem.data_keeping(kept), None
+        if problem.plan.centred:
+            data, origin = model.centre(data, weights)
+        statistics = model.statistics(data, weights) if has(model, "statistics") else None
+        return cls(problem, data, weights, kept, statistics, origin, theta).moved_to(theta)
+
+    def moved_to(self, theta: Array) -> tuple["Objective", Array]:
+        moved = dataclasses.replace(self, anchor=self._shift(theta, 1))
+        return moved, self.chart.inside(moved.free(theta))
+
+    def holding(self, held: Array, u: Array) -> "Objective":
+        return dataclasses.replace(self, held=held if self.held is None else held | self.held, held_at=u)
+
+    @property
+    def chart(self) -> Chart:
+        return self.problem.chart
+
+    @property
+    def total_weight(self) -> Array:
+        return jnp.sum(self.weights)
+
+    @property
+    def moving(self) -> Array:
+        return jnp.ones(self.chart.size, bool) if self.held is None else ~self.held
+
+    def _shift(self, theta: Array, sign: int) -> Array:
+        if self.origin is None:
+            return theta
+        layout = self.chart.layout
+        return layout.ravel(self.problem.model.shift(layout.unravel(theta), sign * self.origin))
+
+    def _inner(self, u: Array) -> Array:
+        """The flat parameters that go with `self.data`."""
+        return self.chart.to_natural(u if self.held is None else jnp.where(self.held, self.held_at, u), self.anchor)
+
+    def natural(self, u: Array) -> Array:
+        return self._shift(self._inner(u), -1)
+
+    def free(self, theta: Array) -> Array:
+        return self.chart.to_free(self._shift(theta, 1), self.anchor)
+
+    def _rows(self, inner: Array) -> Array:
+        params = self.chart.layout.unravel(inner)
+        rows = concatenate_chunks(self.problem, lambda data: self.problem.model(params, data), self.data)
+        return jnp.atleast_1d(rows).astype(inner.dtype)
+
+    def rows(self, u: Array) -> Array:
+        """Each row's log-likelihood, without its weight."""
+        return self._rows(self._inner(u))
+
+    def _weighted(self, inner: Array) -> Array:
+        """Terms that sum to the log-likelihood. The gradient methods see the rows alone, so they can check a shortcut."""
+        model = self.problem.model
+        if has(model, "statistics", "total") and self.problem.plan.method in ("closed_form", "newton", "proximal"):
+            return model.total(self.chart.layout.unravel(inner), self.statistics)[None]
+        rows = self._rows(inner)
+        return rows if self.problem.weights is None else self.weights * jnp.where(self.kept, rows, 0)
+
+    def loglik(self, u: Array) -> Array:
+        return jnp.sum(self._weighted(self._inner(u)))
+
+    def loglik_at(self, theta: Array) -> Array:
+        """The log-likelihood at a natural point, which may lie on a bound."""
+        return jnp.sum(self._weighted(self._shift(theta, 1)))
+
+    def site(self, theta: Array, u: Array) -> Site:
+        return Site(theta, self.chart, self.problem.model, self.statistics, lambda: self.plain_information(u))
+
+    def penalty(self, u: Array, theta: Array | None = None) -> Array:
+        """The smooth part of the penalty."""
+        site = self.site(self.natural(u) if theta is None else theta, u)
+        start = jnp.zeros((), u.dtype) if self.tilt is None else self.total_weight * jnp.sum(self.tilt * u)
+        return sum((penalty.value(site) for penalty in self.problem.penalties), start)
+
+    def thresholds(self) -> Array:
+        """The lasso strength on each coordinate, per unit of weight."""
+        strengths = jnp.zeros_like(self.anchor)
+        for lasso in self.problem.penalties_of(Lasso):
+            strengths += lasso.strength * lasso.kinked(self.chart, self.problem.model)
+        return strengths[self.chart.owners(self.anchor)] / self.total_weight
+
+    def on_orthant(self, u: Array) -> "Objective":
+        """The smooth problem that lasso is near `u`: signs frozen, and zeros held where their slope cannot free them."""
+        if not self.problem.penalties_of(Lasso):
+            return self
+        thresholds, slope = self.thresholds(), jax.grad(self.value)(u)
+        # A zero on the very point of leaving is set free, so that a tie between columns shows as a flat direction.
+        held = (u == 0) & (jnp.abs(slope) < thresholds * (1 - jnp.finfo(u.dtype).eps ** 0.5))
+        tilt = jnp.where(held, 0, thresholds * jnp.sign(jnp.where(u == 0, slope, u)))
+        return dataclasses.replace(self.holding(held, u), tilt=tilt)
+
+    def terms(self, u: Array) -> Array:
+        """Terms that sum to F(u). Subtracting two points' terms before summing loses fewer digits."""
+        terms = self._weighted(self._inner(u))
+        if self.problem.penalties:
+            terms = jnp.append(terms, -self.penalty(u))
+        return terms / self.total_weight
+
+    def value(self, u: Array) -> Array:
+        return (self.loglik(u) - self.penalty(u)) / self.total_weight
+
+    def derivatives(self, u: Array) -> Derivatives:
+        """F, its gradient and its information. A held coordinate has a row of the identity."""
+        _, gradient, information = self._loglik_derivatives(u)
+        if self.problem.penalties:
+            _, slope, curvature = self._differentiate(self.penalty, u)
+            gradient, information = gradient - slope, information - curvature
+        information = information / self.total_weight
+        if self.held is not None:
+            information += jnp.diag(self.held.astype(u.dtype))
+        return Derivatives(self.value(u), gradient / self.total_weight, information)
+
+    def plain_information(self, u: Array) -> Array:
+        """The observed information of the summed log-likelihood, without penalties, with no coordinate held."""
+        return dataclasses.replace(self, held=None)._loglik_derivatives(u).information
+
+    def _loglik_derivatives(self, u: Array) -> Derivatives:
+        model = self.problem.model
+        if not has(model, "derivatives"):
+            return self._differentiate(self.loglik, u)
+        inner = self._inner(u)
+        params = self.chart.layout.unravel(inner)
+        gradient, information = sum_chunks(
+            self.problem, lambda rows: model.derivatives(params, *rows), (self.data, self.weights)
+        )
+        if not self.chart.is_identity or self.held is not None:
+            jacobian = jax.jacfwd(self._inner)(u)
+            bending = jax.hessian(lambda v: gradient @ self._inner(v))(u)
+            gradient, information = gradient @ jacobian, jacobian.T @ information @ jacobian - bending
+        return Derivatives(self.loglik(u), gradient, information)
+
+    def information_along(self, u: Array, axes: Array) -> Array:
+        """axes' · information · axes, by products with each axis: accurate where the matrix itself has cancelled."""
+        return self._differentiate(self.value, u, axes).information @ axes
+
+    def _differentiate(self, function: Callable[[Array], Array], u: Array, axes: Array | None = None) -> Derivatives:
+        (value, gradient), push = jax.linearize(jax.value_and_grad(function), u)
+        directions: Any = jnp.eye(len(u), dtype=u.dtype) if axes is None else axes.T
+        at_once = max(1, _ROW_TANGENTS // (self.problem.plan.chunk_size or self.problem.plan.n_rows or 1))
+        if at_once >= len(u):
+            return Derivatives(value, gradient, -jax.vmap(push)(directions)[1])
+        return Derivatives(value, gradient, -jax.lax.map(push, directions, batch_size=at_once)[1])
+
+    def covariance(self, u: Array, inverse_information: Array, axes: Array | None = None) -> Array:
+        """The covariance of the natural parameters, given the inverse of `derivatives(u).information`.
+
+        That inverse may be given along `axes`. Mapping the axes first keeps a huge variance on one of them from
+        drowning the parameters that do not depend on it.
+        """
+        covariance = inverse_information / self.total_weight
+        if self.problem.penalties_of(Firth):
+            both_move = self.moving & self.moving[:, None]
+            information = jnp.where(both_move, self.plain_information(u), jnp.eye(len(u), dtype=u.dtype))
+            covariance, axes = invert(information).matrix, None
+        if not self.chart.is_identity or self.origin is not None or self.held is not None or axes is not None:
+            jacobian = jax.jacfwd(self.natural)(u)
+            jacobian = jacobian if axes is None else jacobian @ axes
+            covariance = jacobian @ covariance @ jacobian.T
+        return (covariance + covariance.T) / 2

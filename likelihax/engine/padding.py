@@ -1,0 +1,58 @@
+"""Stack data sets of different sizes into one batch."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from likelihax.support.arrays import as_data, is_frame
+from likelihax.support.trees import Tree, is_array
+
+
+def pad(datasets: Iterable[Any]) -> tuple[Tree, np.ndarray]:
+    """`(data, weights)` for `fit_batch`: each set is filled to the longest with its own last row, at weight 0.
+
+    Every array of a set has its rows along the first axis; a single number is stacked as it is.
+
+    >>> data, weights = lhx.pad([[1.0, 2.0, 6.0], [4.0, 6.0]])
+    >>> data.tolist(), weights.tolist()
+    ([[1.0, 2.0, 6.0], [4.0, 6.0, 6.0]], [[1.0, 1.0, 1.0], [1.0, 1.0, 0.0]])
+    >>> lhx.fit_batch(lhx.Gaussian(), None, data, weights=weights).params.mean.tolist()
+    [[3.0], [5.0]]
+    """
+    datasets = list(datasets)
+    if not datasets:
+        raise ValueError("pad needs at least one data set.")
+    headers = [[list(leaf.columns) for leaf in jax.tree.leaves(data) if is_frame(leaf)] for data in datasets]
+    sets = [as_data(data) for data in datasets]
+    for number, data in enumerate(sets):
+        if _form(data) != _form(sets[0]) or headers[number] != headers[0]:
+            raise ValueError(
+                f"Data set {number} differs from data set 0 in more than its number of rows. "
+                "Give every set the same structure, and the same columns in the same order."
+            )
+    lengths = np.array([_count_rows(data, number) for number, data in enumerate(sets)])
+    positions = np.arange(lengths.max())
+
+    def stack(*leaves: Any) -> Any:
+        if not is_array(leaves[0]) and not isinstance(leaves[0], float):
+            return leaves[0]
+        arrays = map(np.asarray, leaves)
+        return np.stack([array[np.minimum(positions, len(array) - 1)] if array.ndim else array for array in arrays])
+
+    return jax.tree.map(stack, *sets), (positions < lengths[:, None]).astype(float)
+
+
+def _form(data: Tree) -> Any:
+    leaves, structure = jax.tree.flatten(data)
+    return structure, [np.shape(leaf)[1:] if is_array(leaf) or isinstance(leaf, float) else leaf for leaf in leaves]
+
+
+def _count_rows(data: Tree, number: int) -> int:
+    lengths = {len(leaf) for leaf in jax.tree.leaves(data) if is_array(leaf) and leaf.ndim}
+    if len(lengths) != 1 or 0 in lengths:
+        raise ValueError(
+            f"The arrays of data set {number} have {sorted(lengths)} rows. They must all have the same number, at least 1."
+        )
+    return lengths.pop()

@@ -1,0 +1,96 @@
+"""One fit, checked and ready to compile: its arrays, and the static plan for them."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from likelihax.engine.chart import Chart, chart_of
+from likelihax.engine.layout import Layout
+from likelihax.engine.penalties import Penalty, as_penalties
+from likelihax.support.trees import Tree, map_arrays, node, static
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The choices that shape the compiled program."""
+
+    layout: Layout
+    dtype: np.dtype
+    method: str  # "closed_form", "newton", "proximal", "lbfgs", "bfgs" or "optax"
+    n_rows: int | None  # None for a scalar log-likelihood
+    independent_rows: bool
+    chunk_size: int | None
+    centred: bool
+    hessian: bool  # whether the verdict may form one
+    stderr: bool
+    starts: int | None
+
+
+@node
+class Problem:
+    """Leaves that are not arrays (a function, a string) are static. In a batch, some arrays have a leading axis."""
+
+    model: Any
+    start: Tree  # None: the model's `init`
+    data: Tree
+    weights: Any
+    penalty: tuple[Penalty, ...]  # the caller's
+    optimizer: Any
+    key: Any
+    tol: Any
+    max_steps: Any
+    plan: Plan = static()
+
+    @property
+    def chart(self) -> Chart:
+        return chart_of(self.plan.layout)
+
+    @property
+    def penalties(self) -> tuple[Penalty, ...]:
+        return as_penalties(
+            [getattr(self.model, "own_penalties", ()), getattr(self.model, "penalty", None), self.penalty]
+        )
+
+    def penalties_of(self, kind: type) -> list[Any]:
+        return [penalty for penalty in self.penalties if isinstance(penalty, kind)]
+
+    def has_rows(self, leaf: Any) -> bool:
+        return leaf.shape[:1] == (self.plan.n_rows,)
+
+    def map_rows(self, function: Any, data: Tree) -> Tree:
+        """Apply `function` to the leaves that have one entry a row."""
+        return map_arrays(lambda leaf: function(leaf) if self.has_rows(leaf) else leaf, data)
+
+    def row_weights(self) -> Array:
+        """The weights, with NaN for any that is negative or infinite."""
+        if self.weights is None:
+            return jnp.ones(self.plan.n_rows or 1, self.plan.dtype)
+        return jnp.where((self.weights >= 0) & jnp.isfinite(self.weights), self.weights, jnp.nan)
+
+    def data_keeping(self, keep: Array) -> Tree:
+        """The data with the other rows replaced by a kept one. Masking their terms is not enough: 0·NaN is NaN."""
+        if self.weights is None or not self.plan.independent_rows:
+            return self.data
+
+        def replace(leaf: Array) -> Array:
+            return jnp.where(jnp.expand_dims(keep, range(1, leaf.ndim)), leaf, jnp.asarray(leaf)[jnp.argmax(keep)])
+
+        return self.map_rows(replace, self.data)
+
+    def first_theta(self, key: Any = None) -> Array:
+        """The flat natural start."""
+        if self.start is not None:
+            return self.plan.layout.ravel(self.start)
+        weights = self.row_weights()
+        params = self.model.init(self.data_keeping(weights != 0), weights, key)
+        return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(params)]).astype(self.plan.dtype)
+
+    def starting_at(self, theta: Array) -> "Problem":
+        return dataclasses.replace(self, start=self.plan.layout.unravel(theta))
+
+    def replanned(self, **changes: Any) -> "Problem":
+        return dataclasses.replace(self, plan=dataclasses.replace(self.plan, **changes))

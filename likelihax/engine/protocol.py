@@ -1,0 +1,93 @@
+"""The optional hooks of a model. A log-likelihood needs none; the engine uses those that it finds.
+
+`weights` is always an array with one entry a row, except in `init`, which users call too.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, TypeAlias
+
+from jax import Array
+
+from likelihax.engine.constraints import Constraint
+from likelihax.engine.status import Status
+from likelihax.support.trees import Tree
+
+Loglik: TypeAlias = Callable[[Tree, Tree], Array]
+Columns: TypeAlias = tuple[str, ...] | None
+
+
+class Model(Protocol):
+    """Every hook that the engine looks for."""
+
+    constraints: Mapping[str, Constraint]
+    """Applied before the caller's."""
+
+    penalty: Any
+    """Added to the caller's."""
+
+    own_penalties: tuple[Any, ...]
+    """Penalties that are part of the model, and that its closed form honours."""
+
+    unpenalised: tuple[str, ...]
+    """Paths that a penalty leaves alone unless its `on=` names them."""
+
+    independent_rows: bool
+    """Each term depends on its own row alone, so the engine may slice and replace rows."""
+
+    column_axes: Mapping[str, tuple[int, ...]]
+    """The axes of each leaf, counted from the end, that run over the data's columns and take their names."""
+
+    remedies: Mapping[Status, str]
+    """Advice in place of the general one. `{classes}` stands for the first indices of the flagged entries."""
+
+    plain_newton: bool
+    """Full Newton steps nearly always work, so the first pass need not evaluate the likelihood."""
+
+    def __call__(self, params: Tree, data: Tree) -> Array:
+        """The log-likelihood of each row."""
+
+    def init(self, data: Tree, weights: Array | None = None, key: Array | None = None) -> Tree:
+        """A start strictly inside the constraints; a random one if there is a key."""
+
+    def n_obs(self, data: Tree, weights: Array) -> Array:
+        """The number of observations, where it is not the sum of the weights."""
+
+    def convert(self, data: Any) -> tuple[Tree, Columns]:
+        """The user's data as arrays, and the names of the columns. Leaves may have a batch axis."""
+
+    def n_rows(self, data: Tree) -> int:
+        """The number of rows, from the shapes alone. Raises `ValueError` if they make no sense."""
+
+    def bind(self, data: Tree, used: Any, params: Tree) -> "Model":
+        """The model with its open sizes filled in. Each leaf, and the row mask `used`, has a leading batch axis."""
+
+    def check_data(self, data: Tree, used: Any, columns: Columns) -> None:
+        """Raise `ValueError` for a bad value in the used rows of concrete data."""
+
+    def statistics(self, data: Tree, weights: Array) -> Tree:
+        """Weighted sufficient statistics."""
+
+    def closed_form(self, statistics: Tree) -> Tree:
+        """The parameters that maximise the likelihood under `own_penalties`."""
+
+    def add_counts(self, statistics: Tree, counts: Tree) -> Tree:
+        """The statistics with pseudocounts added; `counts` has the shape of the parameters."""
+
+    def total(self, params: Tree, statistics: Tree) -> Array:
+        """The summed log-likelihood, from the statistics alone."""
+
+    def degenerate(self, params: Tree, statistics: Tree) -> tuple[Tree, Tree]:
+        """Masks of the collapsed and of the unidentified entries of a closed form. With none, it is a strict maximum."""
+
+    def derivatives(self, params: Tree, data: Tree, weights: Array) -> tuple[Array, Array]:
+        """The gradient and the negated Hessian of the summed log-likelihood, over the flat natural parameters."""
+
+    def centre(self, data: Tree, weights: Array) -> tuple[Tree, Array]:
+        """Better conditioned data, and the origin that was subtracted."""
+
+    def shift(self, params: Tree, origin: Array) -> Tree:
+        """The parameters that give the same likelihood once `origin` is subtracted. Only `unpenalised` ones change."""
+
+
+def has(model: Any, *hooks: str) -> bool:
+    return all(getattr(model, hook, None) is not None for hook in hooks)

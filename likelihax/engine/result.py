@@ -1,0 +1,211 @@
+"""The result of a fit, or of a batch of them."""
+
+import dataclasses
+import operator
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from likelihax.engine import report
+from likelihax.engine.chart import chart_of
+from likelihax.engine.intervals import Range, standard_errors
+from likelihax.engine.layout import Layout
+from likelihax.engine.penalties import Firth, Function, Lasso, Penalty
+from likelihax.engine.pipeline import Outcome, best_index
+from likelihax.engine.problem import Problem
+from likelihax.engine.status import FitError, Status, is_converged
+from likelihax.support.tables import Table
+from likelihax.support.trees import Tree, is_traced, node, static
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclasses.dataclass(frozen=True)
+class Labels:
+    """What a `Fit` knows that is not an array."""
+
+    layout: Layout
+    method: str
+    errors: str  # how the standard errors were made: a key of `report.ERROR_NOTES`
+    chunk_size: int | None  # set if the caller declared the rows independent
+    had_function_penalty: bool
+    remedies: tuple[tuple[Status, str], ...]
+
+
+@node
+class Fit:
+    """Estimates, their errors and the verdict: a pytree of arrays that holds no data and no function.
+
+    In a batch every array has a leading axis, and `result[i]` is one member.
+
+    >>> result = lhx.fit(lhx.Logistic(), None, ([0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 1, 0, 1, 1, 1]))
+    >>> result.names, result.stderr.coef.round(4).tolist(), bool(result.converged)
+    (('coef[0]', 'intercept'), [1.633], True)
+    """
+
+    _params: tuple[Array, ...]
+    _stderr: tuple[Array, ...]
+    _flagged: tuple[Array, ...]
+    cov: Array | None
+    """The covariance in the order of `names`, in natural units; None if errors were not computed."""
+    loglik: Array
+    """The weighted sum of the terms, without the penalty."""
+    objective: Array
+    """`loglik` less the penalty: what was maximised."""
+    n_obs: Array
+    """The sum of the weights; NaN for a scalar log-likelihood."""
+    n_free: Array
+    steps: Array
+    status: Array
+    _penalised: Array
+    _on_bound: Array
+    _penalty: tuple[Penalty, ...]
+    _labels: Labels = static()
+
+    @property
+    def params(self) -> Tree:
+        return self._labels.layout.assemble(self._params)
+
+    @property
+    def stderr(self) -> Tree:
+        """NaN wherever an error would mislead, or was not computed; 0 for a fixed entry."""
+        return self._labels.layout.assemble(self._stderr)
+
+    @property
+    def flagged(self) -> Tree:
+        """Which entries are at fault, or on a bound."""
+        return self._labels.layout.assemble(self._flagged)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self._labels.layout.names
+
+    @property
+    def converged(self) -> Array:
+        return is_converged(self.status)
+
+    @property
+    def aic(self) -> Array:
+        """2·n_free − 2·loglik; NaN under a penalty that has an effect."""
+        return jnp.where(self._penalised, jnp.nan, 2 * self.n_free - 2 * self.loglik)
+
+    @property
+    def bic(self) -> Array:
+        """log(n_obs)·n_free − 2·loglik; NaN under a penalty that has an effect."""
+        return jnp.where(self._penalised, jnp.nan, jnp.log(self.n_obs) * self.n_free - 2 * self.loglik)
+
+    def _flat(self, leaves: tuple[Array, ...]) -> Array:
+        return jnp.concatenate([jnp.reshape(leaf, (*self.status.shape, -1)) for leaf in leaves], axis=-1)
+
+    def _flat_interval(self, level: float) -> tuple[Array, Array]:
+        limits = Range(*chart_of(self._labels.layout).limits)
+        return limits.wald(self._flat(self._params), self._flat(self._stderr), level)
+
+    def conf_int(self, level: float = 0.95) -> tuple[Tree, Tree]:
+        """Wald limits (low, high): h⁻¹(h(θ) ± z·h′(θ)·stderr), where h is the log or logit that frees the entry."""
+        low, high = self._flat_interval(level)
+        return self._labels.layout.unravel(low), self._labels.layout.unravel(high)
+
+    def summary(self, level: float = 0.95) -> Table:
+        """The verdict and the estimates: text when printed, a table in a notebook. A batch's counts its verdicts."""
+        return report.summary(self._concrete("summary"), level)
+
+    def to_frame(self, level: float = 0.95) -> "pandas.DataFrame":
+        """One row for each entry, and in a batch for each fit too."""
+        try:
+            import pandas
+        except ImportError as error:
+            raise ImportError("to_frame() needs pandas. Install it, or likelihax's `frames` extra.") from error
+        return pandas.DataFrame(report.columns(self._concrete("to_frame"), level))
+
+    def check(self) -> "Fit":
+        """Raise `FitError` unless every fit converged."""
+        if not np.all(self._concrete("check").converged):
+            raise FitError(report.failure(self))
+        return self
+
+    def best(self) -> "Fit":
+        """The converged member with the highest `objective`. If there is none: `FitError`, or under `jit` a failed one."""
+        self._length()
+        if not is_traced(self) and not np.any(self.converged):
+            raise FitError(report.failure(self))
+        index = best_index(self.status, self.objective)
+        return jax.tree.map(lambda leaf: leaf[index], self)
+
+    def _concrete(self, method: str) -> "Fit":
+        if is_traced(self):
+            raise TypeError(f"{method}() needs concrete values. Return the Fit from jit or vmap, and call it there.")
+        return self
+
+    def _length(self) -> int:
+        if not self.status.ndim:
+            raise TypeError("This is a single fit, not a batch. Its estimates are in .params.")
+        return len(self.status)
+
+    def __len__(self) -> int:
+        return self._length()
+
+    def __bool__(self) -> bool:
+        raise TypeError("A Fit is neither true nor false. Test .converged instead.")
+
+    def __iter__(self) -> Iterator["Fit"]:
+        return (self[index] for index in range(self._length()))
+
+    def __getitem__(self, index: Any) -> "Fit":
+        """Members by position, slice, positions or mask. A traced position out of range gives a NONFINITE fit."""
+        length = self._length()
+        if not is_traced(index):
+            positions = np.arange(length)[index if isinstance(index, slice) else np.asarray(index)]
+            return jax.tree.map(operator.itemgetter(positions), self)
+        taken = jax.tree.map(lambda leaf: jnp.asarray(leaf).at[index].get(mode="fill"), self)
+        inside = (index >= -length) & (index < length)
+        return dataclasses.replace(taken, status=jnp.where(inside, taken.status, Status.NONFINITE.value))
+
+    def __repr__(self) -> str:
+        if not isinstance(self.status, jax.Array | np.ndarray) or is_traced(self):
+            return f"Fit({', '.join(leaf.path for leaf in self._labels.layout.leaves)})"
+        return self.summary()
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+
+def fields_of(problem: Problem, outcome: Outcome) -> dict[str, Any]:
+    """The arrays of a `Fit`."""
+    split = problem.plan.layout.split
+    variances = jnp.full_like(outcome.theta, jnp.nan) if outcome.cov is None else jnp.diagonal(outcome.cov)
+    return {
+        "_params": split(outcome.theta),
+        "_stderr": split(standard_errors(variances)),
+        "_flagged": split(outcome.flagged),
+        "cov": outcome.cov,
+        "loglik": outcome.loglik,
+        "objective": outcome.objective,
+        "n_obs": outcome.n_obs,
+        "n_free": jnp.int32(problem.chart.size),
+        "steps": outcome.steps,
+        "status": outcome.status,
+        "_penalised": outcome.penalised,
+        "_on_bound": outcome.on_bound,
+        "_penalty": tuple(penalty for penalty in problem.penalty if not isinstance(penalty, Function)),
+    }
+
+
+def assemble(problem: Problem, fields: dict[str, Any]) -> Fit:
+    plan, model = problem.plan, problem.model
+    errors = "lasso" if problem.penalties_of(Lasso) else "firth" if problem.penalties_of(Firth) else "observed"
+    declared = plan.independent_rows and not getattr(model, "independent_rows", False)
+    labels = Labels(
+        layout=plan.layout,
+        method=plan.method,
+        errors=errors if plan.stderr else "none",
+        chunk_size=plan.chunk_size or (plan.n_rows if declared else None),
+        had_function_penalty=any(isinstance(penalty, Function) for penalty in problem.penalty),
+        remedies=tuple(getattr(model, "remedies", {}).items()),
+    )
+    return Fit(**fields, _labels=labels)

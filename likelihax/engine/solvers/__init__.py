@@ -1,0 +1,1 @@
+"""The methods that search for a maximum. None of them decides whether it found one."""

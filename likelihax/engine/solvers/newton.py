@@ -1,0 +1,85 @@
+"""The first pass: plain Newton steps with a cheap safeguard. What it cannot settle goes to `climb`."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from likelihax.engine.objective import Objective
+from likelihax.engine.verdict.quick import is_strict_maximum
+from likelihax.support.linalg import Inverse, epsilon, invert
+from likelihax.support.trees import loop, select
+
+_MOST_STEPS = 40
+LONGEST_LOG_STEP = 4.0
+
+
+class Reached(NamedTuple):
+    u: Array
+    inverse_information: Array
+    steps: Array
+    accepted: Array  # by the quick test
+
+
+class _Point(NamedTuple):
+    u: Array
+    value: Array
+    step: Array
+    gain: Array
+    inverse: Inverse
+
+
+class _State(NamedTuple):
+    point: _Point
+    length: Array  # the fraction of the step to try next
+    steps: Array
+    drifting: Array  # steps in a row whose gain fell by 1/e, as it does on the way to infinity
+    accepted: Array
+
+
+def allowed_fraction(objective: Objective, step: Array) -> Array:
+    """How much of a step keeps every log or logit coordinate within `LONGEST_LOG_STEP`."""
+    if not objective.chart.bounded.any():
+        return jnp.ones((), step.dtype)
+    return jnp.minimum(1, LONGEST_LOG_STEP / jnp.max(jnp.where(objective.chart.bounded, jnp.abs(step), 0)))
+
+
+def newton(objective: Objective, start: Array, tol: Array, max_steps: Array) -> Reached:
+    eps = epsilon(start)
+    needs_value = not (getattr(objective.problem.model, "plain_newton", False) and objective.chart.is_identity)
+    stops_early = tol > 0
+
+    def unfinished(state: _State) -> Array:
+        hopeful = (state.steps < _MOST_STEPS) & (state.drifting < 3) & (state.length > 1e-6)
+        return (state.steps < max_steps) & (~stops_early | (hopeful & ~state.accepted))
+
+    def advance(state: _State) -> _State:
+        old = state.point
+        u = old.u + state.length * old.step
+        value, gradient, information = objective.derivatives(u)
+        inverse = invert(information)
+        step = jnp.sum(inverse.matrix * gradient, axis=1)
+        new = _Point(u, value if needs_value else old.value, step, jnp.sum(gradient * step) / 2, inverse)
+
+        better = jnp.isfinite(new.gain)
+        if needs_value:
+            better &= jnp.isfinite(value) & (value >= old.value - 256 * eps * (1 + jnp.abs(value)))
+        full_step = better & (state.length == 1)
+        accepted = full_step & is_strict_maximum(new.gain, jnp.maximum(tol, eps), inverse, old.inverse.pivots)
+        drifts = full_step & (new.gain < 1e-3) & (jnp.abs(new.gain / old.gain - 0.37) < 0.06)
+        shorter = jnp.where(state.steps < 0, 0, state.length / 4)
+        return _State(
+            point=select(better, new, old),
+            length=jnp.where(better, allowed_fraction(objective, step), shorter),
+            steps=state.steps + 1,
+            drifting=jnp.where(drifts, state.drifting + 1, 0),
+            accepted=accepted,
+        )
+
+    zero, zeros = jnp.zeros((), start.dtype), jnp.zeros_like(start)
+    before_start = _Point(start, zero - jnp.inf, zeros, zero, Inverse(jnp.outer(zeros, zeros), zeros, zero))
+    end = loop(unfinished, advance, _State(before_start, zero + 1, jnp.int32(-1), jnp.int32(0), jnp.bool_(False)))
+    # The step already computed doubles the number of correct digits for nothing.
+    polish = end.accepted & (end.steps < max_steps)
+    u = jnp.where(polish, end.point.u + end.point.step, end.point.u)
+    return Reached(u, end.point.inverse.matrix, end.steps + polish, end.accepted)

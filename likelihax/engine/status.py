@@ -1,0 +1,69 @@
+"""The verdicts, and what each tells the user."""
+
+import enum
+from typing import Any
+
+
+class Status(enum.IntEnum):
+    """What the likelihood says about the point that a fit returned. The first three count as converged.
+
+    >>> lhx.Status(0).name
+    'CONVERGED'
+    """
+
+    CONVERGED = 0
+    AT_BOUND = 1
+    UNCERTIFIED = 2
+    UNBOUNDED = 3
+    SINGULAR = 4
+    MAX_STEPS = 5
+    STALLED = 6
+    NONFINITE = 7
+
+
+# Between the two passes, the status of a fit that the quick test could not accept. It never reaches a user.
+PENDING = -1
+
+
+def is_converged(status: Any) -> Any:
+    return (status >= Status.CONVERGED.value) & (status <= Status.UNCERTIFIED.value)
+
+
+class FitWarning(UserWarning):
+    """A fit did not converge, or a prediction is undefined."""
+
+
+class FitError(RuntimeError):
+    """`Fit.check()` found a fit that did not converge."""
+
+
+CAUSES = {
+    Status.CONVERGED: "a strict local maximum",
+    Status.AT_BOUND: "a maximum on the edge of a constraint",
+    Status.UNCERTIFIED: "the gradient vanishes, but there are too many parameters to check the Hessian",
+    Status.UNBOUNDED: "the likelihood keeps rising from here without reaching a maximum",
+    Status.SINGULAR: "the likelihood is flat in some direction, so the data do not identify every parameter",
+    Status.MAX_STEPS: "the method ran out of steps before it reached a maximum",
+    Status.STALLED: "no step improves the likelihood, yet this is no smooth maximum",
+    Status.NONFINITE: "the objective or its derivatives are NaN or infinite at the start",
+}
+
+REMEDIES = {
+    Status.UNBOUNDED: (
+        "If the data are separated or a group has no events, add penalty=lhx.ridge(1.0) or penalty=lhx.firth(). "
+        "If a scale is collapsing to zero, give it a floor with lhx.interval(floor, math.inf). "
+        "If a maximum should exist elsewhere, try starts=10."
+    ),
+    Status.SINGULAR: (
+        "Drop a redundant column or parameter, hold one with lhx.fixed(), or add penalty=lhx.ridge(1.0)."
+    ),
+    Status.MAX_STEPS: 'Raise max_steps, start nearer the maximum, or use method="newton".',
+    Status.STALLED: (
+        'Use method="newton" or another start. If that stalls too, look for a kink (abs, clip), for the edge of a '
+        "support that should be a constraint, or for an unstable formula: write log_sigmoid(-z) for log(1 - sigmoid(z))."
+    ),
+    Status.NONFINITE: (
+        "Remove NaN, infinity and values that the model does not allow from the data and the weights, "
+        "and start inside the constraints, where every row is possible."
+    ),
+}

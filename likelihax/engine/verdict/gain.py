@@ -1,0 +1,65 @@
+"""The gain that is left, g'H⁻¹g/2, from Hessian-vector products alone."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from likelihax.engine.objective import Objective
+from likelihax.support.linalg import epsilon
+from likelihax.support.trees import loop
+
+_MOST_PRODUCTS = 200
+
+
+def _linearised(objective: Objective, u: Array) -> tuple[Array, Array, Callable[[Array], Array]]:
+    (value, gradient), push = jax.linearize(jax.value_and_grad(objective.value), u)
+    return value, gradient, lambda direction: -push(direction)[1]
+
+
+def equilibrate(objective: Objective, u: Array) -> Array:
+    """A scale for each coordinate that gives the information rows of about unit length, whatever the units.
+
+    Each sweep estimates the rows' lengths from random signs and divides by their square roots.
+    """
+    value, gradient, product = _linearised(objective, u)
+
+    def sweep(scale: Array, key: Array) -> tuple[Array, None]:
+        signs = jax.random.rademacher(key, (3, len(u)), u.dtype)
+        length = jnp.mean(jnp.abs(jax.lax.map(product, signs * scale) * scale), axis=0)
+        length += (gradient * scale) ** 2 / (1 + jnp.abs(value))
+        return jnp.where(jnp.isfinite(length) & (length > 0), scale * jax.lax.rsqrt(length), scale), None
+
+    return jax.lax.scan(sweep, jnp.ones_like(u), jax.random.split(jax.random.key(0), 10))[0]
+
+
+class _Conjugate(NamedTuple):
+    gain: Array
+    residual: Array
+    direction: Array
+    products: Array
+    done: Array
+
+
+def gain_left(objective: Objective, u: Array, scale: Array, enough: Array) -> Array:
+    """Conjugate gradients, whose estimate only grows: they stop as soon as it passes `enough`."""
+    eps = epsilon(u)
+    _, gradient, product = _linearised(objective, u)
+    first = gradient * scale
+
+    def advance(state: _Conjugate) -> _Conjugate:
+        bent = product(state.direction * scale) * scale
+        size, length = state.residual @ state.residual, state.direction @ state.direction
+        curvature = jnp.maximum(state.direction @ bent, eps * length)
+        gain = state.gain + size * (size / curvature) / 2
+        residual = state.residual - size / curvature * bent
+        exhausted = (curvature <= eps * length) | (residual @ residual <= eps * (first @ first) + eps**2)
+        done = ~(gain <= enough) | exhausted | (state.products >= min(2 * len(u), _MOST_PRODUCTS))
+        return _Conjugate(
+            gain, residual, residual + residual @ residual / size * state.direction, state.products + 1, done
+        )
+
+    start = _Conjugate(jnp.zeros((), u.dtype), first, first, jnp.int32(0), first @ first <= eps**2)
+    return loop(lambda state: ~state.done, advance, start).gain

@@ -1,0 +1,90 @@
+"""Check a closed form against the optimum that optax finds from the log-likelihood alone."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from likelihax.engine import checks
+from likelihax.engine.compiler import Compiler
+from likelihax.engine.fit import run_fit
+from likelihax.engine.intake import take_in
+from likelihax.engine.objective import Objective
+from likelihax.engine.planning import DEFAULT_MAX_STEPS, MOST_FOR_NEWTON
+from likelihax.engine.problem import Problem
+from likelihax.engine.result import Fit
+from likelihax.engine.solvers.driver import rounding_tolerance
+from likelihax.engine.status import Status
+from likelihax.engine.verdict.gain import equilibrate
+from likelihax.support.linalg import epsilon
+from likelihax.support.tables import Table
+from likelihax.support.trees import is_traced, node
+
+
+@node
+class MLECheck:
+    ok: Array
+    """Both fits converged, and both gaps are down to rounding."""
+    param_gap: Array
+    """The largest difference between the estimates, in standard deviations of a single row's estimate."""
+    loglik_gap: Array
+    """The size of the difference between the penalised log-likelihoods, both summed row by row."""
+    closed_form: Fit
+    gradient: Fit
+
+    def summary(self) -> Table:
+        fits = {"closed form": self.closed_form, "optax L-BFGS": self.gradient}
+        rows = [[name, Status(int(f.status)).name, f"{f.objective:.12g}", int(f.steps)] for name, f in fits.items()]
+        heading = [
+            "check_mle: ok" if self.ok else "check_mle: FAILED",
+            f"parameter gap {self.param_gap:.2g}   log-likelihood gap {self.loglik_gap:.2g}",
+        ]
+        return Table.of(heading, ["fit", "status", "objective", "steps"], rows)
+
+    def __bool__(self) -> bool:
+        return bool(self.ok)
+
+    def __repr__(self) -> str:
+        return "MLECheck(...)" if is_traced(self) or np.ndim(self.ok) else self.summary()
+
+
+def check_mle(model: Any, data: Any, weights: Any = None) -> MLECheck:
+    """Fit `model` twice: by its closed form, and by L-BFGS on `model(params, data)` from a start away from it.
+
+    >>> check = lhx.check_mle(lhx.GDA(shrinkage=0.2), ([0, 2, 4, 7], [0, 0, 1, 1]))
+    >>> bool(check.ok), bool(check.param_gap < 1e-6)
+    (True, True)
+    """
+    closed, columns = take_in(model, None, data, weights=weights, method="closed_form")
+    checks.check_data(closed, columns)
+    climbing = dataclasses.replace(closed, max_steps=np.int32(DEFAULT_MAX_STEPS["lbfgs"]))
+    climbing = climbing.replanned(method="lbfgs", hessian=closed.chart.size <= MOST_FOR_NEWTON, stderr=False)
+    compiler = Compiler.of(climbing)
+    start, units = compiler.run(_start_away, climbing)
+    exact, found = run_fit(closed), run_fit(climbing.starting_at(start))
+    ok, param_gap, loglik_gap = compiler.run(
+        _compare, climbing, exact._flat(exact._params), found._flat(found._params), units
+    )
+    return MLECheck(ok & exact.converged & found.converged, param_gap, loglik_gap, exact, found)
+
+
+def _start_away(problem: Problem) -> tuple[Array, Array]:
+    """The model's own start, disturbed; and for each entry, how far one row's standard deviation moves it there."""
+    objective, u = Objective.at(problem, problem.first_theta())
+    scale = equilibrate(objective, u)
+    scale = jnp.where(problem.chart.bounded, jnp.minimum(scale, 1), scale)
+    moves = scale * jax.random.normal(jax.random.key(0), (8, len(u)), u.dtype)
+    responses = jax.lax.map(lambda move: jax.jvp(objective.natural, (u,), (move,))[1], moves)
+    return objective.natural(u + moves[0] / 4), jnp.sqrt(jnp.mean(responses**2, axis=0))
+
+
+def _compare(problem: Problem, exact: Array, found: Array, units: Array) -> tuple[Array, Array, Array]:
+    objective, u = Objective.at(problem, found)
+    gap = jnp.abs(jnp.sum(objective.terms(u) - objective.terms(problem.chart.inside(objective.free(exact)))))
+    eps, tolerance = epsilon(u), rounding_tolerance(objective.value(u), problem.tol)
+    difference = jnp.maximum(jnp.abs(exact - found) - 4 * eps * jnp.abs(found), 0)
+    param_gap = jnp.max(jnp.where(difference == 0, 0, difference / units))
+    return (gap <= 2 * tolerance) & (param_gap <= 10 * eps ** (1 / 3)), param_gap, gap * objective.total_weight

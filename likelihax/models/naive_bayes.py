@@ -1,0 +1,56 @@
+"""Naive Bayes."""
+
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from likelihax.densities.base import Density
+from likelihax.engine.penalties import Penalty, Pseudocounts
+from likelihax.models.generative import Generative
+from likelihax.support.arrays import setting
+from likelihax.support.trees import Tree, node, static
+
+
+class NaiveBayesParams(NamedTuple):
+    prior: Array
+    density: Tree
+
+
+@node
+class NaiveBayes(Generative):
+    """log p(x, y) = log prior[y] + log density(x; y), for data (X, y) with labels 0 … K − 1.
+
+    `smoothing` adds that many pseudocounts to each outcome in the density's tables, if it has any. The prior is not
+    smoothed unless you add `penalty=lhx.pseudocounts(1, on="prior")`.
+
+    >>> model = lhx.NaiveBayes(lhx.Bernoulli())
+    >>> result = lhx.fit(model, None, ([1, 1, 0, 0], [0, 0, 1, 1]))
+    >>> result.params.density.prob.tolist(), model.predict(result.params, [0, 1]).tolist()
+    ([[0.75], [0.25]], [1, 0])
+    """
+
+    density: Density
+    smoothing: Any = 1.0
+    n_classes: int | None = static(None)
+    penalty: Any = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.density, Density):
+            raise ValueError(f"density must be a call such as lhx.Bernoulli() or lhx.Gaussian(); got {self.density!r}.")
+        if getattr(self.density, "penalty", None) is not None:
+            raise ValueError("A density's penalty applies only when it is fitted alone. Give it to NaiveBayes instead.")
+        object.__setattr__(self, "smoothing", setting("smoothing", self.smoothing))
+        self._check_n_classes()
+
+    @property
+    def own_penalties(self) -> tuple[Penalty, ...]:
+        return (*super().own_penalties, Pseudocounts(self.smoothing, ("density",)))
+
+    def _path(self, density_path: str) -> str:
+        return f"density.{density_path}"
+
+    def _of_density(self, params: Tree) -> Tree:
+        return params.density
+
+    def _join(self, prior: Array, of_density: Tree) -> NaiveBayesParams:
+        return NaiveBayesParams(prior, of_density)

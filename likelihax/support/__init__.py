@@ -1,0 +1,1 @@
+"""Input conversion, pytrees, small linear algebra and tables. Nothing here knows about likelihoods."""

@@ -1,0 +1,68 @@
+"""A table with a title and notes, shown as text in a terminal and as HTML in a notebook."""
+
+import html
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+
+class Table(str):
+    """The text of the table, which also knows how to show itself in a notebook."""
+
+    _html: str
+
+    @classmethod
+    def of(
+        cls, heading: Sequence[str], columns: Sequence[str], rows: Sequence[Sequence[Any]], notes: Sequence[str] = ()
+    ) -> "Table":
+        cells = [list(columns), *([_format(value) for value in row] for row in rows)]
+        table = cls("\n".join([*heading, "", *_align(cells), *([""] if notes else []), *notes]))
+        table._html = "".join(
+            [
+                "<div>",
+                f"<p><strong>{_escape(heading[0])}</strong>",
+                *(f"<br>{_escape(line)}" for line in heading[1:]),
+                "</p><table>",
+                f"<thead>{_html_row(cells[0], 'th')}</thead>",
+                f"<tbody>{''.join(_html_row(row, 'td') for row in cells[1:])}</tbody></table>",
+                *(f"<p>{_escape(note)}</p>" for note in notes),
+                "</div>",
+            ]
+        )
+        return table
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return self._html
+
+
+def _format(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))
+
+
+def _width(text: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(char) in "WF" else not unicodedata.combining(char) for char in text)
+
+
+def _align(cells: list[list[str]]) -> list[str]:
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    lines = []
+    for row in cells:
+        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+        padded = [row[0] + gaps[0], *(gap + cell for gap, cell in zip(gaps[1:], row[1:], strict=True))]
+        lines.append("  ".join(padded).rstrip())
+    return lines
+
+
+def _escape(text: str) -> str:
+    # A notebook typesets what stands between two dollar signs, unless they are in different elements.
+    return html.escape(text).replace("$", "<span>$</span>")
+
+
+def _html_row(cells: list[str], tag: str) -> str:
+    first = f'<{tag} style="text-align:left">{_escape(cells[0])}</{tag}>'
+    return f"<tr>{first}{''.join(f'<{tag}>{_escape(cell)}</{tag}>' for cell in cells[1:])}</tr>"

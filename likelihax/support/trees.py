@@ -1,0 +1,96 @@
+"""Pytree helpers: frozen dataclasses as nodes, and control flow over whole trees."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Tree: TypeAlias = Any
+T = TypeVar("T")
+
+
+def static(default: Any = dataclasses.MISSING) -> Any:
+    """A field of a `node` that is part of its structure, so that a new value compiles anew."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
+def node(cls: type[T]) -> type[T]:
+    """Make `cls` a frozen dataclass and a pytree node.
+
+    JAX rebuilds nodes around tracers, cotangents and placeholders, so rebuilding skips `__post_init__`.
+    """
+    cls = dataclasses.dataclass(frozen=True)(cls)
+    fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+    fixed = [field.name for field in fields if field.metadata.get("static")]
+    dynamic = [field.name for field in fields if field.name not in fixed]
+
+    def flatten(self: T) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in dynamic]
+        return children, tuple(getattr(self, name) for name in fixed)
+
+    def unflatten(structure: Any, children: Iterable[Any]) -> T:
+        self = object.__new__(cls)
+        vars(self).update(zip(fixed + dynamic, (*structure, *children), strict=True))
+        return self
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    return cls
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def is_traced(tree: Tree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def map_arrays(function: Callable[[Any], Any], tree: T) -> T:
+    """`jax.tree.map` that leaves static leaves as they are."""
+    return jax.tree.map(lambda leaf: function(leaf) if is_array(leaf) else leaf, tree)
+
+
+def split_arrays(tree: T) -> tuple[list[Any], Callable[[list[Any]], T]]:
+    """The arrays of a tree, and a function that rebuilds it around others. That function keeps no array alive."""
+    leaves, structure = jax.tree.flatten(tree)
+    statics = [None if is_array(leaf) else leaf for leaf in leaves]
+
+    def rebuild(arrays: list[Any]) -> T:
+        supply = iter(arrays)
+        return jax.tree.unflatten(structure, [next(supply) if leaf is None else leaf for leaf in statics])
+
+    return [leaf for leaf in leaves if is_array(leaf)], rebuild
+
+
+def trace(function: Callable[[T], Any], tree: T) -> tuple[Any, Any]:
+    """The jaxpr and output shapes of `function(tree)`, traced afresh so that edited globals are seen."""
+    arrays, rebuild = split_arrays(tree)
+    return jax.make_jaxpr(lambda arrays: function(rebuild(arrays)), return_shape=True)(arrays)
+
+
+def select(condition: Any, if_true: T, if_false: T) -> T:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def cast_like(tree: T, template: T) -> T:
+    return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, jnp.result_type(like)), tree, template)
+
+
+def loop(unfinished: Callable[[T], Any], advance: Callable[[T], T], state: T) -> T:
+    """`lax.while_loop`, with the state held to its first dtypes."""
+    state = cast_like(state, state)
+    return jax.lax.while_loop(unfinished, lambda current: cast_like(advance(current), state), state)
+
+
+def update_if(condition: Any, update: Callable[[T], T], state: T) -> T:
+    """`update(state)` if the condition holds. Unlike `lax.cond`, under `vmap` it is skipped unless a member needs it."""
+    return loop(lambda pair: pair[0], lambda pair: (False, update(pair[1])), (condition, state))[1]
+
+
+def blank(function: Callable[[], T]) -> T:
+    """Zeros in the shape of what `function` returns: the first state of a loop that computes it."""
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(function))
