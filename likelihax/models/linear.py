@@ -26,7 +26,8 @@ def chain_rule(params: LinearParams, x: Array, slope: Array, curvature: Array) -
 
 def centre_columns(x: Array, weights: Array) -> tuple[Array, Array]:
     """A column such as the calendar year is nearly the intercept again until it is centred."""
-    origin = matmul(weights, x) / jnp.sum(weights)
+    # Measured from a row, a constant column becomes exactly 0, not a rounding error that would need a huge coefficient.
+    origin = x[0] + matmul(weights, x - x[0]) / jnp.sum(weights)
     return x - origin, origin
 
 

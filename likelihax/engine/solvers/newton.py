@@ -19,6 +19,7 @@ class Reached(NamedTuple):
     inverse_information: Array
     steps: Array
     accepted: Array  # by the quick test
+    concave: Array  # at every point on the way
 
 
 class _Point(NamedTuple):
@@ -35,6 +36,7 @@ class _State(NamedTuple):
     steps: Array
     drifting: Array  # steps in a row whose gain fell by 1/e, as it does on the way to infinity
     accepted: Array
+    concave: Array
 
 
 def allowed_fraction(objective: Objective, step: Array) -> Array:
@@ -74,12 +76,13 @@ def newton(objective: Objective, start: Array, tol: Array, max_steps: Array) -> 
             steps=state.steps + 1,
             drifting=jnp.where(drifts, state.drifting + 1, 0),
             accepted=accepted,
+            concave=state.concave & (~better | jnp.all(inverse.pivots > 0)),
         )
 
     zero, zeros = jnp.zeros((), start.dtype), jnp.zeros_like(start)
     before_start = _Point(start, zero - jnp.inf, zeros, zero, Inverse(jnp.outer(zeros, zeros), zeros, zero))
-    end = loop(unfinished, advance, _State(before_start, zero + 1, jnp.int32(-1), jnp.int32(0), jnp.bool_(False)))
+    end = loop(unfinished, advance, _State(before_start, zero + 1, jnp.int32(-1), jnp.int32(0), jnp.bool_(False), jnp.bool_(True)))
     # The step already computed doubles the number of correct digits for nothing.
     polish = end.accepted & (end.steps < max_steps)
     u = jnp.where(polish, end.point.u + end.point.step, end.point.u)
-    return Reached(u, end.point.inverse.matrix, end.steps + polish, end.accepted)
+    return Reached(u, end.point.inverse.matrix, end.steps + polish, end.accepted, end.concave)

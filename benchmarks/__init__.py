@@ -1,0 +1,1 @@
+"""Each case beside its peers. Run them with `python -m benchmarks`."""

@@ -1,0 +1,42 @@
+"""Run the named cases, or all. Each has a process of its own, so that compile time and peak memory are its own."""
+
+import argparse
+import os
+import platform
+import subprocess
+import sys
+
+import jax
+
+from benchmarks import batches, verdicts
+
+CASES = {
+    case.__name__: case
+    for case in (
+        batches.first_fit,
+        batches.logistic,
+        batches.separated,
+        batches.weibull,
+        batches.shared_design,
+        verdicts.separation,
+        verdicts.nist,
+    )
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="case", help=", ".join(CASES))
+    names = parser.parse_args().cases or list(CASES)
+    if unknown := set(names) - set(CASES):
+        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    if len(names) > 1:
+        print(f"Python {platform.python_version()}, jax {jax.__version__}, {os.cpu_count()} cores, float64", flush=True)
+        return max(subprocess.run([sys.executable, "-m", "benchmarks", name]).returncode for name in names)
+    jax.config.update("jax_enable_x64", True)
+    case = CASES[names[0]]
+    print(f"\n{case.__doc__} [{jax.devices()[0].device_kind}]")
+    return 0 if case() else 1
+
+
+sys.exit(main())

@@ -1,0 +1,154 @@
+"""10,000 fits with standard errors and verdicts, from NumPy arrays, beside the peers."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import likelihax as lhx
+from benchmarks.timing import check, once, peak_megabytes, warm
+
+N_FITS = 10_000
+
+
+def logistic_sets(n_fits=N_FITS):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n_fits, 200, 8))
+    eta = np.einsum("fnd,fd->fn", X, rng.normal(scale=0.5, size=(n_fits, 8))) + rng.normal(scale=0.5, size=(n_fits, 1))
+    return X, (rng.logistic(size=eta.shape) < eta).astype(float)
+
+
+def ours(work):
+    timed = warm(work)
+    verdicts = timed.value.summary().splitlines()[0]
+    print(f"  likelihax: {timed.seconds:.3f} s, compile {timed.compile_seconds:.1f} s, peak {peak_megabytes():.0f} MB; {verdicts}")
+    return timed
+
+
+def compare(peer, seconds, our_seconds, at_least, gap, largest_gap):
+    print(f"  {peer}: {seconds:.2f} s")
+    fast = check("  times as fast", seconds / our_seconds, at_least=at_least)
+    return check("  largest difference, in standard errors", gap, at_most=largest_gap) and fast
+
+
+def statsmodels_loop(X, y):
+    import statsmodels.api as sm
+
+    fits = (sm.Logit(labels, design, check_rank=False).fit(disp=False) for design, labels in zip(X, y, strict=True))
+    return np.array([(fit.params, fit.bse) for fit in fits]).swapaxes(0, 1)
+
+
+@jax.jit
+@jax.vmap
+def optax_lbfgs(design, y):
+    """Estimates only: no standard errors, and no verdict."""
+
+    def loss(coef):
+        return optax.sigmoid_binary_cross_entropy(design @ coef, y).mean()
+
+    solver = optax.lbfgs()
+
+    def step(carry):
+        coef, state = carry
+        value, grad = optax.value_and_grad_from_state(loss)(coef, state=state)
+        update, state = solver.update(grad, state, coef, value=value, grad=grad, value_fn=loss)
+        return coef + update, state
+
+    def unfinished(carry):
+        count, grad = optax.tree.get(carry[1], "count"), optax.tree.get(carry[1], "grad")
+        return (count == 0) | ((count < 200) & (jnp.linalg.norm(grad) > 1e-6))
+
+    start = jnp.zeros(design.shape[1])
+    return jax.lax.while_loop(unfinished, step, (start, solver.init(start)))[0]
+
+
+def logistic():
+    """10,000 logistic fits, 200 rows by 8 columns"""
+    from threadpoolctl import threadpool_limits
+
+    X, y = logistic_sets()
+    result, seconds, _ = ours(lambda: lhx.fit_batch(lhx.Logistic(), None, (X, y), progress=False))
+    estimates, errors = np.column_stack(result.check().params), np.column_stack(result.stderr)
+    design = np.concatenate([X, np.ones((*y.shape, 1))], axis=-1)
+
+    with threadpool_limits(1):  # Threads only slow BLAS down at this size.
+        loop = once(lambda: statsmodels_loop(design, y))
+    gap = np.max(np.abs(loop.value - np.stack([estimates, errors])) / errors)
+    met = compare("a statsmodels loop", loop.seconds, seconds, 30, gap, 1e-6)
+
+    lbfgs = warm(lambda: optax_lbfgs(design, y), repeats=3)
+    gap = np.max(np.abs(lbfgs.value - estimates) / errors)
+    peer = f"vmap of optax's L-BFGS (compile {lbfgs.compile_seconds:.1f} s)"
+    return compare(peer, lbfgs.seconds, seconds, 6, gap, 1e-3) and met
+
+
+def separated():
+    """The same logistic batch, with 2% of its members separated"""
+    X, y = logistic_sets()
+    clean = warm(lambda: lhx.fit_batch(lhx.Logistic(), None, (X, y), progress=False))
+    bad = np.random.default_rng(1).choice(N_FITS, N_FITS // 50, replace=False)
+    complete, partial = np.array_split(bad, 2)
+    y[complete] = X[complete].sum(axis=-1) > 0
+    X[partial, :, 0] = X[partial, :, 0] > 1
+    y[partial] = np.maximum(y[partial], X[partial, :, 0])
+    with warnings.catch_warnings(action="ignore", category=lhx.FitWarning):
+        mixed = ours(lambda: lhx.fit_batch(lhx.Logistic(), None, (X, y), progress=False))
+    named = np.array_equal(np.flatnonzero(mixed.value.status == lhx.Status.UNBOUNDED), np.sort(bad))
+    print(f"  the clean batch: {clean.seconds:.3f} s; exactly the separated members are UNBOUNDED: {named}")
+    return check("times as long as the clean batch", mixed.seconds / clean.seconds, at_most=2) and named
+
+
+def weibull_terms(coef, intercept, shape, X, log_time, event, xp):
+    z = shape * (log_time - intercept - X @ coef)
+    return event * (xp.log(shape) + z - log_time) - xp.exp(z)
+
+
+def iminuit_loop(X, log_time, event):
+    from iminuit import Minuit
+
+    fits = []
+    for data in zip(X, log_time, event, strict=True):
+        minuit = Minuit(lambda p: -weibull_terms(p[:2], p[2], p[3], *data, np).sum(), [0.0, 0.0, 0.0, 1.0])
+        minuit.errordef, minuit.strategy, minuit.limits[3] = Minuit.LIKELIHOOD, 0, (0, None)
+        minuit.migrad().hesse()
+        fits.append((list(minuit.values), list(minuit.errors)))
+    return np.array(fits).swapaxes(0, 1)
+
+
+def weibull():
+    """10,000 fits of a hand-written censored Weibull regression, 100 rows, 4 parameters"""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(N_FITS, 100, 2))
+    failure = np.exp(1 + X @ [0.5, -0.3]) * rng.weibull(1.5, size=(N_FITS, 100))
+    censoring = rng.exponential(8, size=failure.shape)
+    data = X, np.log(np.minimum(failure, censoring)), (failure < censoring).astype(float)
+
+    def loglik(p, data):
+        return weibull_terms(p["coef"], p["intercept"], p["shape"], *data, jnp)
+
+    start, constraints = {"coef": np.zeros(2), "intercept": 0.0, "shape": 1.0}, {"shape": lhx.positive()}
+    result, seconds, _ = ours(lambda: lhx.fit_batch(loglik, start, data, constraints=constraints, progress=False))
+    estimates, errors = (np.column_stack(jax.tree.leaves(tree)) for tree in (result.check().params, result.stderr))
+    with np.errstate(over="ignore"):
+        loop = once(lambda: iminuit_loop(*data))
+    # iminuit runs at its fastest strategy and its default tolerance, which leaves a few hundredths of an error.
+    gap = np.max(np.abs(loop.value - np.stack([estimates, errors])) / errors)
+    return compare("an iminuit loop", loop.seconds, seconds, 30, gap, 0.1)
+
+
+def first_fit():
+    """The first small fit in a new process"""
+    X, y = (array[0] for array in logistic_sets(1))
+    timed = warm(lambda: lhx.fit(lhx.Logistic(), None, (X, y)), repeats=101)
+    print(f"  each later fit: {1e3 * timed.seconds:.2f} ms; peak {peak_megabytes():.0f} MB")
+    return check("seconds for the first, with compilation", timed.compile_seconds + timed.seconds, at_most=2)
+
+
+def shared_design():
+    """2,000 responses that share one X of 10,000 rows by 20 columns (a copy for each would take 3,200 MB)"""
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(10_000, 20)), rng.integers(2, size=(2_000, 10_000), dtype=np.uint8) == 1
+    ours(lambda: lhx.fit_batch(lhx.Logistic(), None, (X, y), over="data[1]", progress=False))
+    return check("peak megabytes", peak_megabytes(), at_most=1_600 if jax.default_backend() == "cpu" else np.inf)
