@@ -25,7 +25,7 @@ from likelihax.support.arrays import whole_number
 from likelihax.support.trees import Tree, is_array, is_traced, split_arrays
 
 # Blocks handed to a CPU thread at a time: enough to hide the cost of a call, few enough to keep the threads level.
-_BLOCKS_PER_SLAB = 32
+_BLOCKS_PER_SLAB = 16
 
 
 def fit_batch(

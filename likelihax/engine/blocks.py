@@ -31,7 +31,7 @@ def choose_widths(member: Problem, platform: str) -> Widths:
     hessian = plan.layout.size * ((plan.chunk_size or plan.n_rows or 1) + 2 * plan.layout.size) if plan.hessian else 0
     working_bytes = 4 * plan.dtype.itemsize * (data + hessian + 8 * plan.layout.size)
     if platform == "cpu":
-        return Widths(int(np.clip(2**22 // working_bytes, 1, 8)), 1)
+        return Widths(int(np.clip(2**22 // working_bytes, 1, 16)), 1)
     widest = max(1, 2**32 // working_bytes)
     return Widths(widest, min(max(1, widest // 8), 1024))
 

@@ -40,9 +40,6 @@ class Model(Protocol):
     remedies: Mapping[Status, str]
     """Advice in place of the general one. `{classes}` stands for the first indices of the flagged entries."""
 
-    plain_newton: bool
-    """Full Newton steps nearly always work, so the first pass need not evaluate the likelihood."""
-
     def __call__(self, params: Tree, data: Tree) -> Array:
         """The log-likelihood of each row."""
 
@@ -81,6 +78,13 @@ class Model(Protocol):
 
     def derivatives(self, params: Tree, data: Tree, weights: Array) -> tuple[Array, Array]:
         """The gradient and the negated Hessian of the summed log-likelihood, over the flat natural parameters."""
+
+    def first_stride(self, gain: Array) -> Array:
+        """The multiple of the Newton step to take from `init`, given the gain that it predicts per unit of weight.
+
+        A model with this hook also promises that full steps nearly always work from there, so that the first pass
+        need not evaluate the likelihood.
+        """
 
     def centre(self, data: Tree, weights: Array) -> tuple[Tree, Array]:
         """Better conditioned data, and the origin that was subtracted."""

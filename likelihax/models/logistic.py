@@ -33,7 +33,6 @@ class Logistic(Classifier):
     intercept: bool = static(True)
     penalty: Any = None
 
-    plain_newton: ClassVar[bool] = True
     column_axes: ClassVar[Mapping[str, tuple[int, ...]]] = {"coef": (-1,)}
     remedies: ClassVar[Mapping[Status, str]] = {
         Status.UNBOUNDED: (
@@ -76,9 +75,13 @@ class Logistic(Classifier):
         missed = jnp.where(margin > 0, odds * larger, larger)
         return linear.chain_rule(params, x, weights * signs * missed, weights * odds * larger**2)
 
+    def first_stride(self, gain: Array) -> Array:
+        """From zeros the Newton step is least squares with R² = 2·gain, and LDA is that step over 1 − R²."""
+        return 1 / jnp.maximum(1 - 2 * gain, 0.5)
+
     def centre(self, data: Tree, weights: Array) -> tuple[Tree, Array]:
         x, y = self._split(data, weights)
-        x, origin = linear.centre_columns(x, weights)
+        x, origin = linear.centre_columns(x)
         return (x, y), origin
 
     def shift(self, params: LinearParams, origin: Array) -> LinearParams:

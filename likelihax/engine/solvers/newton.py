@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from likelihax.engine.objective import Objective
+from likelihax.engine.protocol import has
 from likelihax.engine.verdict.quick import is_strict_maximum
 from likelihax.support.linalg import Inverse, epsilon, invert
 from likelihax.support.trees import loop, select
@@ -48,7 +49,9 @@ def allowed_fraction(objective: Objective, step: Array) -> Array:
 
 def newton(objective: Objective, start: Array, tol: Array, max_steps: Array) -> Reached:
     eps = epsilon(start)
-    needs_value = not (getattr(objective.problem.model, "plain_newton", False) and objective.chart.is_identity)
+    problem = objective.problem
+    strides = has(problem.model, "first_stride") and problem.start is None and problem.plan.method == "newton"
+    needs_value = not (strides and objective.chart.is_identity)
     stops_early = tol > 0
 
     def unfinished(state: _State) -> Array:
@@ -70,9 +73,12 @@ def newton(objective: Objective, start: Array, tol: Array, max_steps: Array) -> 
         accepted = full_step & is_strict_maximum(new.gain, jnp.maximum(tol, eps), inverse, old.inverse.pivots)
         drifts = full_step & (new.gain < 1e-3) & (jnp.abs(new.gain / old.gain - 0.37) < 0.06)
         shorter = jnp.where(state.steps < 0, 0, state.length / 4)
+        length = allowed_fraction(objective, step)
+        if not needs_value:
+            length = jnp.where(state.steps < 0, problem.model.first_stride(new.gain), length)
         return _State(
             point=select(better, new, old),
-            length=jnp.where(better, allowed_fraction(objective, step), shorter),
+            length=jnp.where(better, length, shorter),
             steps=state.steps + 1,
             drifting=jnp.where(drifts, state.drifting + 1, 0),
             accepted=accepted,
