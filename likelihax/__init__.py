@@ -11,7 +11,12 @@ from likelihax.engine.padding import pad
 from likelihax.engine.penalties import firth, lasso, pseudocounts, ridge
 from likelihax.engine.result import Fit
 from likelihax.engine.status import FitError, FitWarning, Status
+from likelihax.inference.bootstrap import bootstrap
 from likelihax.inference.check_mle import check_mle
+from likelihax.inference.delta import delta
+from likelihax.inference.hypotheses import lr_test, wald_test
+from likelihax.inference.profile import profile
+from likelihax.inference.scores import influence, sandwich
 from likelihax.models.gda import GDA
 from likelihax.models.logistic import Logistic
 from likelihax.models.naive_bayes import NaiveBayes
@@ -29,7 +34,14 @@ __all__ = [
     "MultivariateGaussian",
     "NaiveBayes",
     "Status",
+    "bootstrap",
     "check_mle",
+    "delta",
+    "influence",
+    "lr_test",
+    "profile",
+    "sandwich",
+    "wald_test",
     "firth",
     "fit",
     "fit_batch",

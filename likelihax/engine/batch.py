@@ -51,7 +51,7 @@ def fit_batch(
 
     >>> x, responses = [0, 0, 0, 0, 1, 1, 1, 1], [[0, 0, 0, 1, 0, 1, 1, 1], [0, 0, 1, 1, 0, 1, 1, 1]]
     >>> result = lhx.fit_batch(lhx.Logistic(), None, (x, responses), over="data[1]")
-    >>> result.params.coef.round(4).tolist(), result.converged.tolist()
+    >>> result.params.coef.tolist(), result.converged.tolist()
     ([[2.1972], [1.0986]], [True, True])
     """
     problem, columns = take_in(loglik, params, data, over=over or (), **options)

@@ -126,15 +126,15 @@ class Compiler:
     fingerprint: Hashable | None
 
     @classmethod
-    def of(cls, problem: Problem, code: Callable[[Problem, bool], Tree] = _user_code) -> "Compiler":
+    def of(cls, problem: Problem) -> "Compiler":
         """`problem` is a single fit; its arrays may be mere shapes."""
         if not any(map(_is_foreign, jax.tree.leaves(problem, is_leaf=_is_foreign))):
             return cls(())
         fingerprint = _Fingerprint()
         try:
-            fingerprint.add(trace(lambda problem: code(problem, False), problem)[0])
+            fingerprint.add(trace(lambda problem: _user_code(problem, False), problem)[0])
             if fingerprint.has_custom_rule:  # A derivative rule shows only in the trace of a derivative.
-                fingerprint.add(trace(lambda problem: code(problem, True), problem)[0])
+                fingerprint.add(trace(lambda problem: _user_code(problem, True), problem)[0])
         except _ClosesOverTracer:
             return cls(None)
         return cls(tuple(fingerprint.parts))

@@ -284,7 +284,7 @@ def simplex(axis: int = -1) -> Constraint:
 
     >>> def die(p, face):
     ...     return jnp.log(p[face])
-    >>> lhx.fit(die, jnp.ones(3) / 3, [0, 0, 1, 2], constraints=lhx.simplex()).params.round(3).tolist()
+    >>> lhx.fit(die, jnp.ones(3) / 3, [0, 0, 1, 2], constraints=lhx.simplex()).params.tolist()
     [0.5, 0.25, 0.25]
     """
     return Simplex(axis)
@@ -304,7 +304,7 @@ def positive_definite() -> Constraint:
 
     >>> def normal(cov, x):
     ...     return jax.scipy.stats.multivariate_normal.logpdf(x, jnp.zeros(2), cov)
-    >>> lhx.fit(normal, jnp.eye(2), [[2.0, 1.0], [0.0, 1.0]], constraints=lhx.positive_definite()).params.round(3).tolist()
+    >>> lhx.fit(normal, jnp.eye(2), [[2.0, 1.0], [0.0, 1.0]], constraints=lhx.positive_definite()).params.tolist()
     [[2.0, 1.0], [1.0, 1.0]]
     """
     return PositiveDefinite()
@@ -314,7 +314,7 @@ def ordered() -> Constraint:
     """x₀ < x₁ < … along the last axis, fitted as x₀ and the logs of the gaps.
 
     >>> result = lhx.fit(lambda p, y: -((y - p) ** 2), jnp.arange(3), [1.0, 4.0, 2.0], constraints=lhx.ordered())
-    >>> result.params.round(3).tolist(), lhx.Status(int(result.status)).name
+    >>> result.params.tolist(), lhx.Status(int(result.status)).name
     ([1.0, 3.0, 3.0], 'AT_BOUND')
     """
     return Ordered(-1)

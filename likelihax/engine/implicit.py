@@ -4,7 +4,7 @@ At a maximum g(u*, a) = 0 for data, weights and strengths a, so du*/da = −(∂
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,14 +18,14 @@ from likelihax.engine.solvers.closed_form import closed_form
 from likelihax.engine.status import is_converged
 from likelihax.engine.verdict.gain import equilibrate
 from likelihax.support.linalg import epsilon, invert
-from likelihax.support.trees import split_arrays
+from likelihax.support.trees import Tree, split_arrays
 
 T = TypeVar("T")
 
 
-def without_derivatives(function: Callable[[Problem], T], problem: Problem) -> T:
-    """`function(problem)` as a constant, even with respect to values that the user's code closes over."""
-    arrays, rebuild = split_arrays(problem)
+def without_derivatives(function: Callable[[Any], T], inputs: Tree) -> T:
+    """`function(inputs)` as a constant, even with respect to values that the user's code closes over."""
+    arrays, rebuild = split_arrays(inputs)
     closed, captured = jax.closure_convert(lambda arrays: function(rebuild(arrays)), arrays)
     return closed(*stop_gradient([arrays, *captured]))
 
@@ -36,9 +36,7 @@ def with_derivatives(problem: Problem, outcome: Outcome) -> Outcome:
     theta = jnp.where(chart.fixed, problem.first_theta(), outcome.theta) if chart.fixed.any() else outcome.theta
     objective, u = Objective.at(problem, theta, _rows_with_derivatives(problem, outcome.theta))
     u = stop_gradient(u)
-    if chart.bounded.any():
-        objective = objective.holding(outcome.on_bound[chart.owners(objective.anchor)], u)
-    objective = objective.on_orthant(u)
+    objective = objective.holding_entries(outcome.on_bound, u).on_orthant(u)
 
     if problem.plan.method == "closed_form":
         theta = closed_form(objective)
@@ -51,15 +49,15 @@ def with_derivatives(problem: Problem, outcome: Outcome) -> Outcome:
     poison = jnp.where(is_converged(outcome.status), 1, jnp.nan).astype(u.dtype)
     loglik = objective.loglik(u)
     outcome = outcome._replace(
-        theta=_follow(outcome.theta, theta, poison),
-        loglik=_follow(outcome.loglik, loglik, poison),
-        objective=_follow(outcome.objective, loglik - objective.penalty(u), poison),
-        n_obs=_follow(outcome.n_obs, count_observations(objective), jnp.ones_like(poison)),
+        theta=follow(outcome.theta, theta, poison),
+        loglik=follow(outcome.loglik, loglik, poison),
+        objective=follow(outcome.objective, loglik - objective.penalty(u), poison),
+        n_obs=follow(outcome.n_obs, count_observations(objective), jnp.ones_like(poison)),
     )
     if outcome.cov is None or not chart.size:
         return outcome
-    cov = objective.covariance(u, invert(objective.derivatives(u).information).matrix)
-    return outcome._replace(cov=_follow(outcome.cov, cov, poison))
+    cov = objective.covariance(u, invert(objective.error_information(u)).matrix)
+    return outcome._replace(cov=follow(outcome.cov, cov, poison))
 
 
 def _rows_with_derivatives(problem: Problem, theta: Array) -> Array | None:
@@ -70,7 +68,7 @@ def _rows_with_derivatives(problem: Problem, theta: Array) -> Array | None:
     return (problem.weights != 0) | jnp.isfinite(rows)
 
 
-def _follow(value: Array, recomputed: Array, poison: Array) -> Array:
+def follow(value: Array, recomputed: Array, poison: Array) -> Array:
     """`value`, with the derivatives of `recomputed` times `poison`."""
     return jax.lax.custom_root(lambda x: x - recomputed, value, lambda _, x: x, lambda _, tangent: tangent * poison)
 

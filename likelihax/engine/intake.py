@@ -16,7 +16,7 @@ from likelihax.engine.layout import Layout
 from likelihax.engine.penalties import as_penalties
 from likelihax.engine.problem import Plan, Problem
 from likelihax.engine.protocol import Columns, has
-from likelihax.support.arrays import as_array, as_data, as_floats, cast_data, setting, whole_number, working_dtype
+from likelihax.support.arrays import as_array, as_data, as_floats, as_key, cast_data, setting, whole_number, working_dtype
 from likelihax.support.trees import Tree, is_array, is_traced, map_arrays, trace
 
 
@@ -112,7 +112,7 @@ def take_in(
         weights=arguments["weights"],
         penalty=arguments["penalty"],
         optimizer=method if chosen == "optax" else None,
-        key=_as_key(key) if several_starts else None,
+        key=as_key(0 if key is None else key) if several_starts else None,
         tol=as_floats(np.finfo(dtype).eps if tol is None else setting("tol", tol), dtype),
         max_steps=max_steps if is_traced(max_steps) else np.int32(min(whole_number("max_steps", max_steps, 0), 2**30)),
         plan=plan,
@@ -205,7 +205,3 @@ def _layout(model: Any, template: Tree, columns: Columns, names: Mapping[str, An
     breadth = {path: sum(positions.size for positions in layout.select(path, "constraints")) for path in given}
     ordered = sorted(given.items(), key=lambda item: -breadth[item[0]])
     return dataclasses.replace(layout, constraints=(*getattr(model, "constraints", {}).items(), *ordered))
-
-
-def _as_key(key: Any) -> Any:
-    return key if is_array(key) and not isinstance(key, np.integer) else jax.random.key(0 if key is None else key)

@@ -57,6 +57,10 @@ class Objective:
     def holding(self, held: Array, u: Array) -> "Objective":
         return dataclasses.replace(self, held=held if self.held is None else held | self.held, held_at=u)
 
+    def holding_entries(self, entries: Array, u: Array) -> "Objective":
+        """Hold the coordinates that stand for these entries of θ, which are on their bounds."""
+        return self.holding(entries[self.chart.owners(self.anchor)], u) if self.chart.bounded.any() else self
+
     @property
     def chart(self) -> Chart:
         return self.problem.chart
@@ -90,10 +94,6 @@ class Objective:
         rows = concatenate_chunks(self.problem, lambda data: self.problem.model(params, data), self.data)
         return jnp.atleast_1d(rows).astype(inner.dtype)
 
-    def rows(self, u: Array) -> Array:
-        """Each row's log-likelihood, without its weight."""
-        return self._rows(self._inner(u))
-
     def _weighted(self, inner: Array) -> Array:
         """Terms that sum to the log-likelihood. The gradient methods see the rows alone, so they can check a shortcut."""
         model = self.problem.model
@@ -124,6 +124,12 @@ class Objective:
         for lasso in self.problem.penalties_of(Lasso):
             strengths += lasso.strength * lasso.kinked(self.chart, self.problem.model)
         return strengths[self.chart.owners(self.anchor)] / self.total_weight
+
+    def kinks(self, u: Array) -> Array:
+        """The part of the penalty that is not smooth."""
+        if not self.problem.penalties_of(Lasso):
+            return jnp.zeros((), u.dtype)
+        return self.total_weight * jnp.sum(self.thresholds() * jnp.abs(u))
 
     def on_orthant(self, u: Array) -> "Objective":
         """The smooth problem that lasso is near `u`: signs frozen, and zeros held where their slope cannot free them."""
@@ -181,11 +187,26 @@ class Objective:
 
     def _differentiate(self, function: Callable[[Array], Array], u: Array, axes: Array | None = None) -> Derivatives:
         (value, gradient), push = jax.linearize(jax.value_and_grad(function), u)
-        directions: Any = jnp.eye(len(u), dtype=u.dtype) if axes is None else axes.T
+        directions = jnp.eye(len(u), dtype=u.dtype) if axes is None else axes.T
+        return Derivatives(value, gradient, -self._along(push, directions)[1])
+
+    def _along(self, push: Callable[[Array], Any], directions: Array) -> Any:
         at_once = max(1, _ROW_TANGENTS // (self.problem.plan.chunk_size or self.problem.plan.n_rows or 1))
-        if at_once >= len(u):
-            return Derivatives(value, gradient, -jax.vmap(push)(directions)[1])
-        return Derivatives(value, gradient, -jax.lax.map(push, directions, batch_size=at_once)[1])
+        if at_once >= len(directions):
+            return jax.vmap(push)(directions)
+        return jax.lax.map(push, directions, batch_size=at_once)
+
+    def scores(self, u: Array) -> Array:
+        """(n, p): the gradient of each row's log-likelihood; 0 for a removed row."""
+        _, push = jax.linearize(lambda v: self._rows(self._inner(v)), u)
+        return jnp.where(self.kept[:, None], self._along(push, jnp.eye(len(u), dtype=u.dtype)).T, 0)
+
+    def error_information(self, u: Array) -> Array:
+        """The information per unit of weight that standard errors invert: under Firth's penalty, the plain one."""
+        if not self.problem.penalties_of(Firth):
+            return self.derivatives(u).information
+        both_move = self.moving & self.moving[:, None]
+        return jnp.where(both_move, self.plain_information(u) / self.total_weight, jnp.eye(len(u), dtype=u.dtype))
 
     def covariance(self, u: Array, inverse_information: Array, axes: Array | None = None) -> Array:
         """The covariance of the natural parameters, given the inverse of `derivatives(u).information`.
@@ -193,11 +214,9 @@ class Objective:
         That inverse may be given along `axes`. Mapping the axes first keeps a huge variance on one of them from
         drowning the parameters that do not depend on it.
         """
-        covariance = inverse_information / self.total_weight
         if self.problem.penalties_of(Firth):
-            both_move = self.moving & self.moving[:, None]
-            information = jnp.where(both_move, self.plain_information(u), jnp.eye(len(u), dtype=u.dtype))
-            covariance, axes = invert(information).matrix, None
+            inverse_information, axes = invert(self.error_information(u)).matrix, None
+        covariance = inverse_information / self.total_weight
         if not self.chart.is_identity or self.origin is not None or self.held is not None or axes is not None:
             jacobian = jax.jacfwd(self.natural)(u)
             jacobian = jacobian if axes is None else jacobian @ axes

@@ -166,9 +166,7 @@ def _conclude(objective: Objective, u: Array, verdict: Verdict) -> Outcome:
     else:
         loglik, penalty = objective.loglik(u), objective.penalty(u)
     site = objective.site(theta, u)
-    lassos = problem.penalties_of(Lasso)
-    if lassos:
-        penalty += objective.total_weight * jnp.sum(objective.thresholds() * jnp.abs(u))
+    penalty += objective.kinks(u)
 
     broken = ~jnp.isfinite(loglik - penalty) & (status != Status.UNBOUNDED) | ~(objective.total_weight > 0)
     status = jnp.where(broken & (status != PENDING), Status.NONFINITE, status)
@@ -177,7 +175,7 @@ def _conclude(objective: Objective, u: Array, verdict: Verdict) -> Outcome:
     cov = None
     if problem.plan.stderr:
         assert verdict.cov is not None
-        misleads = flagged | (status >= Status.MAX_STEPS) | _any(lasso.has_effect(site) for lasso in lassos)
+        misleads = flagged | (status >= Status.MAX_STEPS) | _any(lasso.has_effect(site) for lasso in problem.penalties_of(Lasso))
         cov = jnp.where(misleads | misleads[:, None], jnp.nan, verdict.cov)
     return Outcome(
         theta=theta,

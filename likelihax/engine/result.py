@@ -44,7 +44,7 @@ class Fit:
     In a batch every array has a leading axis, and `result[i]` is one member.
 
     >>> result = lhx.fit(lhx.Logistic(), None, ([0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 1, 0, 1, 1, 1]))
-    >>> result.names, result.stderr.coef.round(4).tolist(), bool(result.converged)
+    >>> result.names, result.stderr.coef.tolist(), bool(result.converged)
     (('coef[0]', 'intercept'), [1.633], True)
     """
 

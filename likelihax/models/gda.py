@@ -29,7 +29,7 @@ class GDA(Generative):
 
     >>> model = lhx.GDA()
     >>> result = lhx.fit(model, None, ([0, 2, 4, 6], [0, 0, 1, 1]))
-    >>> result.params.mean.tolist(), model.predict_proba(result.params, [4]).round(3).tolist()
+    >>> result.params.mean.tolist(), model.predict_proba(result.params, [4]).tolist()
     ([[1.0], [5.0]], [[0.018, 0.982]])
     """
 

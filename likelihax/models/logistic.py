@@ -24,7 +24,7 @@ class Logistic(Classifier):
 
     >>> model = lhx.Logistic()
     >>> result = lhx.fit(model, None, ([0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 1, 0, 1, 1, 1]))
-    >>> model.predict_proba(result.params, [0, 1]).round(3).tolist()
+    >>> model.predict_proba(result.params, [0, 1]).tolist()
     [[0.75, 0.25], [0.25, 0.75]]
     >>> model.predict(result.params, [0, 1], loss=[[0, 1], [5, 0]]).tolist()
     [1, 1]

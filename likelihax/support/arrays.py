@@ -203,3 +203,12 @@ def whole_number(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number, at least {least}, but it is {value!r}.")
     return int(value)
+
+
+def as_key(key: Any) -> jax.Array:
+    """A JAX random key, or a seed for one."""
+    if isinstance(key, numbers.Integral):
+        return jax.random.key(int(key))
+    if not is_array(key):
+        raise ValueError(f"key must be a JAX random key such as jax.random.key(0); got {key!r}.")
+    return key

@@ -46,7 +46,7 @@ class _State(NamedTuple):
 
 def penalised_value(objective: Objective, u: Array) -> Array:
     """F, with the kinks of a lasso penalty included."""
-    return objective.value(u) - jnp.sum(objective.thresholds() * jnp.abs(u))
+    return objective.value(u) - objective.kinks(u) / objective.total_weight
 
 
 def rounding_tolerance(value: Array, tol: Array) -> Array:

@@ -1,0 +1,34 @@
+"""Settings for the tests and for the examples in docstrings."""
+
+import os
+import pathlib
+
+# The tests spend their time compiling tiny programs, which this halves.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import likelihax as lhx
+
+jax.config.update("jax_enable_x64", True)
+
+
+@pytest.fixture(autouse=True)
+def _names_for_doctests(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jnp, lhx=lhx)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_programs():
+    """Thousands of live executables would exhaust the process's memory maps."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture(scope="session")
+def data_folder():
+    if "LIKELIHAX_DATA" not in os.environ:
+        pytest.skip("LIKELIHAX_DATA is not set")
+    return pathlib.Path(os.environ["LIKELIHAX_DATA"])

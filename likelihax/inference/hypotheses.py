@@ -1,0 +1,88 @@
+"""Likelihood-ratio and Wald tests."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from likelihax.engine.result import Fit
+from likelihax.inference.delta import linearise, over_batch
+from likelihax.inference.refit import require_fit
+from likelihax.support.linalg import epsilon, matmul
+from likelihax.support.trees import Tree, is_traced
+
+
+class ChiSquaredTest(NamedTuple):
+    statistic: Array
+    df: Array
+    pvalue: Array
+
+
+def _test(statistic: Array, df: Array) -> ChiSquaredTest:
+    pvalue = jax.scipy.special.gammaincc(df.astype(statistic.dtype) / 2, statistic / 2)
+    return ChiSquaredTest(statistic, df, jnp.where(jnp.isnan(statistic), jnp.nan, pvalue))
+
+
+def lr_test(null: Fit, full: Fit) -> ChiSquaredTest:
+    """2·(full.loglik − null.loglik) against χ² with the difference in `n_free`. `null` must be a special case of `full`.
+
+    It refuses failed fits, penalised fits and fits of different numbers of rows; in a batch, those members are NaN.
+
+    >>> data = [0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 1, 0, 1, 1, 1]
+    >>> null = lhx.fit(lhx.Logistic(), None, data, constraints={"coef": lhx.fixed()})
+    >>> test = lhx.lr_test(null, lhx.fit(lhx.Logistic(), None, data))
+    >>> print(f"{test.statistic:.3f} {test.df} {test.pvalue:.3f}")
+    2.093 1 0.148
+    """
+    require_fit(null, "lr_test")
+    require_fit(full, "lr_test")
+    statistic, df = 2 * (full.loglik - null.loglik), full.n_free - null.n_free
+    rounding = 1e3 * max(epsilon(null.loglik), epsilon(full.loglik))
+    obstacles = {
+        "one of the fits did not converge. Mend it first: its check() says how": ~(null.converged & full.converged),
+        "a penalised fit's ratio is not χ². Fit both without a penalty (and with smoothing=0, shrinkage=0)": (
+            null._penalised | full._penalised
+        ),
+        "the fits are of different rows (n_obs differs). Fit both to the same rows and weights": (
+            ~jnp.isclose(null.n_obs, full.n_obs, rtol=rounding / 100, atol=0, equal_nan=True)
+        ),
+        "full has no more free parameters than null. Pass the smaller model first": df <= 0,
+        "null fits better than full, so they are not nested, not of the same rows, or full is at a poor local "
+        "maximum. Check the models, or start full from null's estimate": statistic < -rounding * (1 + jnp.abs(null.loglik)),
+    }
+    for reason, applies in obstacles.items():
+        if not statistic.ndim and not is_traced(applies) and applies:
+            raise ValueError(f"lr_test cannot compare these fits: {reason}.")
+        statistic = jnp.where(applies, jnp.nan, statistic)
+    return _test(jnp.maximum(statistic, 0), df)
+
+
+def wald_test(result: Fit, function: Callable[[Tree], Any]) -> ChiSquaredTest:
+    """Tests g(params) = 0 by g' (∇g · cov · ∇g')⁺ g against χ². It takes a batch too.
+
+    `df` is the rank of that covariance, so a redundant condition counts once. The result is NaN where g depends on a
+    flagged parameter, or asks for something that the constraints rule out.
+
+    >>> result = lhx.fit(lhx.Logistic(), None, ([0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 1, 0, 1, 1, 1]))
+    >>> print(f"{lhx.wald_test(result, lambda p: p.coef).pvalue:.3f}")
+    0.178
+    """
+    require_fit(result, "wald_test")
+
+    def test(result: Fit) -> ChiSquaredTest:
+        value, jacobian, cov = linearise("wald_test", result, function)
+        eps, value = epsilon(value), value.ravel()
+        spread = matmul(matmul(jacobian, cov), jacobian.T)
+        # A variance that is only the rounding of its terms, as for the sum of a simplex, is really 0.
+        varies = jnp.diagonal(spread) > 16 * eps * matmul(jnp.abs(jacobian), jnp.sqrt(jnp.diagonal(cov))) ** 2
+        scale = jnp.where(varies, jax.lax.rsqrt(jnp.diagonal(spread)), 0)
+        variances, axes = jnp.linalg.eigh(jnp.nan_to_num(spread * scale * scale[:, None]))
+        counts, z = variances > 100 * len(value) * eps, matmul(value * scale, axes)
+        statistic = jnp.sum(jnp.where(counts, z**2 / variances, 0))
+        impossible = jnp.any(~counts & (jnp.abs(z) > eps**0.25 * (1 + jnp.max(jnp.abs(z)))))
+        impossible |= jnp.any(~varies & (jnp.abs(value) > eps**0.5))
+        return _test(jnp.where(impossible | ~jnp.any(counts) | jnp.isnan(spread).any(), jnp.nan, statistic), jnp.sum(counts))
+
+    return over_batch(test, result)
