@@ -21,7 +21,9 @@ class Regression:
     def mean(self, b, xp=jnp):
         names = self.entry.get("parameters") or [f"b{index + 1}" for index in range(len(b))]
         functions = {name: getattr(xp, name) for name in ("exp", "sin", "cos", "arctan", "pi")}
-        return eval(self.entry["formula"], {"__builtins__": {}}, functions | self.columns | dict(zip(names, b, strict=True)))
+        return eval(
+            self.entry["formula"], {"__builtins__": {}}, functions | self.columns | dict(zip(names, b, strict=True))
+        )
 
     def loglik(self, params, y, xp=jnp):
         return -(xp.log(2 * math.pi * params["var"]) + (y - self.mean(params["b"], xp)) ** 2 / params["var"]) / 2

@@ -41,7 +41,9 @@ def _peer_fits(problem, start):
     minuit.errordef, minuit.tol = Minuit.LIKELIHOOD, 1e-3
     minuit.migrad(ncall=100_000)
     bfgs = scipy.optimize.minimize(loss, x, method="BFGS")
-    squares = scipy.optimize.least_squares(lambda b: problem.y - problem.mean(b, np), start["b"], method="lm", max_nfev=100_000)
+    squares = scipy.optimize.least_squares(
+        lambda b: problem.y - problem.mean(b, np), start["b"], method="lm", max_nfev=100_000
+    )
     at_squares = -loss(np.append(squares.x, np.log(np.mean(squares.fun**2))))
     return {
         "iminuit": (-minuit.fval, minuit.valid),

@@ -16,7 +16,16 @@ from likelihax.engine.layout import Layout
 from likelihax.engine.penalties import as_penalties
 from likelihax.engine.problem import Plan, Problem
 from likelihax.engine.protocol import Columns, has
-from likelihax.support.arrays import as_array, as_data, as_floats, as_key, cast_data, setting, whole_number, working_dtype
+from likelihax.support.arrays import (
+    as_array,
+    as_data,
+    as_floats,
+    as_key,
+    cast_data,
+    setting,
+    whole_number,
+    working_dtype,
+)
 from likelihax.support.trees import Tree, is_array, is_traced, map_arrays, trace
 
 

@@ -175,7 +175,11 @@ def _conclude(objective: Objective, u: Array, verdict: Verdict) -> Outcome:
     cov = None
     if problem.plan.stderr:
         assert verdict.cov is not None
-        misleads = flagged | (status >= Status.MAX_STEPS) | _any(lasso.has_effect(site) for lasso in problem.penalties_of(Lasso))
+        misleads = (
+            flagged
+            | (status >= Status.MAX_STEPS)
+            | _any(lasso.has_effect(site) for lasso in problem.penalties_of(Lasso))
+        )
         cov = jnp.where(misleads | misleads[:, None], jnp.nan, verdict.cov)
     return Outcome(
         theta=theta,

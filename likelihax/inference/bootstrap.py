@@ -48,7 +48,9 @@ def bootstrap(
     problem, _, matches = refit("bootstrap", loglik, result, data, weights, penalty)
     n_rows = checks.require_rows(problem.plan.n_rows, "bootstrap")
     if problem.weights is not None and not is_traced(problem.weights) and np.sum(problem.weights) < 1.5:
-        raise ValueError("The bootstrap draws sum(weights) rows, which is under 2. Fit with counts as weights, not shares.")
+        raise ValueError(
+            "The bootstrap draws sum(weights) rows, which is under 2. Fit with counts as weights, not shares."
+        )
     stderr = "auto" if result.cov is not None else False
     plan = problem.plan
     hessian, keeps_cov = planning.choose_hessian(plan.layout, plan.method, stderr, problem.penalties, n_resamples)
@@ -60,7 +62,9 @@ def bootstrap(
         counts = jnp.where(matches, _draw_counts(part, problem.weights, n_rows, plan.dtype), jnp.nan)
         parts.append(run_batch(dataclasses.replace(problem, weights=Batched(counts)), progress=progress))
     resamples = parts[0] if len(parts) == 1 else jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
-    warn_unless_converged(resamples, "\nFailed resamples are often the extreme ones: the others may understate the spread.")
+    warn_unless_converged(
+        resamples, "\nFailed resamples are often the extreme ones: the others may understate the spread."
+    )
     return resamples
 
 

@@ -50,7 +50,8 @@ def lr_test(null: Fit, full: Fit) -> ChiSquaredTest:
         ),
         "full has no more free parameters than null. Pass the smaller model first": df <= 0,
         "null fits better than full, so they are not nested, not of the same rows, or full is at a poor local "
-        "maximum. Check the models, or start full from null's estimate": statistic < -rounding * (1 + jnp.abs(null.loglik)),
+        "maximum. Check the models, or start full from null's estimate": statistic
+        < -rounding * (1 + jnp.abs(null.loglik)),
     }
     for reason, applies in obstacles.items():
         if not statistic.ndim and not is_traced(applies) and applies:
@@ -83,6 +84,8 @@ def wald_test(result: Fit, function: Callable[[Tree], Any]) -> ChiSquaredTest:
         statistic = jnp.sum(jnp.where(counts, z**2 / variances, 0))
         impossible = jnp.any(~counts & (jnp.abs(z) > eps**0.25 * (1 + jnp.max(jnp.abs(z)))))
         impossible |= jnp.any(~varies & (jnp.abs(value) > eps**0.5))
-        return _test(jnp.where(impossible | ~jnp.any(counts) | jnp.isnan(spread).any(), jnp.nan, statistic), jnp.sum(counts))
+        return _test(
+            jnp.where(impossible | ~jnp.any(counts) | jnp.isnan(spread).any(), jnp.nan, statistic), jnp.sum(counts)
+        )
 
     return over_batch(test, result)

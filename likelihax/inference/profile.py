@@ -75,7 +75,9 @@ def profile(
         problem = dataclasses.replace(problem, max_steps=np.int32(DEFAULT_MAX_STEPS[method])).replanned(method=method)
 
     entry = int(entries[0])
-    low, high, estimate = compiler.run(_limits, problem, result, matches, np.asarray(z, problem.plan.dtype), entry=entry)
+    low, high, estimate = compiler.run(
+        _limits, problem, result, matches, np.asarray(z, problem.plan.dtype), entry=entry
+    )
     if not is_traced(low) and np.isnan([low, high]).any():
         warn(
             f"A profile limit of {layout.names[entry]} could not be found, and is NaN. On the way the fits failed, "
@@ -134,7 +136,9 @@ def _search_both_ways(problem: Problem, result: Fit, matches: Array, z: Array, e
 
     def search(side: Array) -> Array:
         # Beyond this distance the entry is on its bound to rounding, or as good as infinite.
-        farthest = [first * eps ** (-1 / 3), jnp.abs(centre) - math.log(eps), -0.8 * math.log(eps) - side * centre][n_limits]
+        farthest = [first * eps ** (-1 / 3), jnp.abs(centre) - math.log(eps), -0.8 * math.log(eps) - side * centre][
+            n_limits
+        ]
         at_the_end = (farthest <= 0) | (result._on_bound[entry] & (n_limits == 1) & (side == _side_of_bound(limits)))
 
         def advance(state: _Search) -> _Search:
@@ -167,7 +171,9 @@ def _search_both_ways(problem: Problem, result: Fit, matches: Array, z: Array, e
 
         usable, zero = matches & _is_usable(result), 0 * side
         limit = jnp.where(usable & at_the_end, side * jnp.inf, jnp.nan)
-        start = _Search(jnp.minimum(first, farthest), zero, zero + jnp.inf, theta, limit, jnp.int32(0), at_the_end | ~usable)
+        start = _Search(
+            jnp.minimum(first, farthest), zero, zero + jnp.inf, theta, limit, jnp.int32(0), at_the_end | ~usable
+        )
         return limits.from_line(loop(lambda state: ~state.done, advance, start).limit)
 
     return jax.lax.map(search, jnp.array([-1, 1], u.dtype))

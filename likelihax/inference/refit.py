@@ -38,7 +38,9 @@ def refit(caller: str, loglik: Loglik, result: Fit, data: Any, weights: Any, pen
         )
     labels = result._labels
     if labels.had_function_penalty and penalty is None:
-        raise ValueError(f"This fit had a function as a penalty, which a Fit does not keep. Give it to {caller} as penalty=.")
+        raise ValueError(
+            f"This fit had a function as a penalty, which a Fit does not keep. Give it to {caller} as penalty=."
+        )
     problem, _ = take_in(
         loglik,
         result.params,

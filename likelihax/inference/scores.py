@@ -52,7 +52,9 @@ def sandwich(
     codes = None if clusters is None else _cluster_codes(clusters, problem)
     cov, stderr = compiler.run(_sandwich, problem, result, matches, codes)
     errors = "lasso" if problem.penalties_of(Lasso) else "sandwich" if clusters is None else "clustered"
-    return dataclasses.replace(result, cov=cov, _stderr=stderr, _labels=dataclasses.replace(result._labels, errors=errors))
+    return dataclasses.replace(
+        result, cov=cov, _stderr=stderr, _labels=dataclasses.replace(result._labels, errors=errors)
+    )
 
 
 def _prepare(caller: str, loglik: Loglik, result: Fit, data: Any, weights: Any, penalty: Any) -> Refit:
@@ -67,7 +69,9 @@ def _cluster_codes(clusters: Any, problem: Problem) -> Any:
     """Labels of any kind as codes below the number of rows."""
     n_rows = problem.plan.n_rows
     if np.shape(clusters) != (n_rows,):
-        raise ValueError(f"clusters has shape {np.shape(clusters)}, but there are {n_rows} rows. Give each row a label.")
+        raise ValueError(
+            f"clusters has shape {np.shape(clusters)}, but there are {n_rows} rows. Give each row a label."
+        )
     if is_traced(clusters):
         return jnp.unique(jnp.asarray(clusters), return_inverse=True, size=n_rows)[1]
     used = np.ones(n_rows or 0, bool) if problem.weights is None or is_traced(problem.weights) else problem.weights != 0

@@ -87,7 +87,11 @@ def newton(objective: Objective, start: Array, tol: Array, max_steps: Array) -> 
 
     zero, zeros = jnp.zeros((), start.dtype), jnp.zeros_like(start)
     before_start = _Point(start, zero - jnp.inf, zeros, zero, Inverse(jnp.outer(zeros, zeros), zeros, zero))
-    end = loop(unfinished, advance, _State(before_start, zero + 1, jnp.int32(-1), jnp.int32(0), jnp.bool_(False), jnp.bool_(True)))
+    end = loop(
+        unfinished,
+        advance,
+        _State(before_start, zero + 1, jnp.int32(-1), jnp.int32(0), jnp.bool_(False), jnp.bool_(True)),
+    )
     # The step already computed doubles the number of correct digits for nothing.
     polish = end.accepted & (end.steps < max_steps)
     u = jnp.where(polish, end.point.u + end.point.step, end.point.u)

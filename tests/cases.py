@@ -1,0 +1,88 @@
+"""Small inputs with known answers, and helpers that several test files share."""
+
+import contextlib
+import json
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+import likelihax as lhx
+
+D8 = np.array([0.0, 0, 0, 0, 1, 1, 1, 1]), np.array([0.0, 0, 0, 1, 0, 1, 1, 1])
+G4 = np.array([0.0, 2, 4, 6]), np.array([0, 0, 1, 1])
+P6 = np.arange(6.0), np.array([1.0, 0, 4, 3, 9, 4])
+SEPARATED = np.array([0.0, 0, 0, 0, 1, 1, 1]), np.array([0.0, 1, 0, 1, 1, 1, 1])
+LINE = {"intercept": 0.0, "slope": 0.0}
+
+
+def close(actual, expected, atol=1e-6, rtol=0.0):
+    np.testing.assert_allclose(np.squeeze(actual), np.squeeze(expected), atol=atol, rtol=rtol)
+
+
+def flat(tree):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+def status(result):
+    return lhx.Status(int(result.status)).name
+
+
+def quietly():
+    return warnings.catch_warnings(action="ignore", category=lhx.FitWarning)
+
+
+def assert_d8(result, atol=1e-6):
+    assert status(result) == "CONVERGED"
+    close(flat(result.params), [2.197225, -1.098612], atol)
+    close(flat(result.stderr), [1.632993, 1.154701], atol)
+    close([result.loglik, result.aic, result.bic], [-4.498681, 12.997362, 13.156245])
+
+
+def logistic(p, data):
+    x, y = data
+    return jax.nn.log_sigmoid((2 * y - 1) * (p["intercept"] + jnp.dot(x, p["slope"])))
+
+
+def poisson(p, data):
+    x, y = data
+    eta = p["intercept"] + jnp.dot(x, p["slope"])
+    return y * eta - jnp.exp(eta) - jax.scipy.special.gammaln(y + 1)
+
+
+def normal(p, x):
+    return -(jnp.log(2 * jnp.pi * p["var"]) + (x - p["mean"]) ** 2 / p["var"]) / 2
+
+
+def coin(p, heads):
+    return jnp.where(heads == 1, jnp.log(p), jnp.log1p(-p))
+
+
+def logistic_data(seed, n_rows=80, n_columns=3):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(n_rows, n_columns))
+    return X, (rng.logistic(size=n_rows) < X[:, 0] - X[:, 1] / 2 + 0.3).astype(float)
+
+
+def published(data_folder, name):
+    """An entry of the published tables, and its data as frames."""
+    entry = json.loads((data_folder / "classic" / "published.json").read_text())[name]
+    return entry, *(pd.read_csv(data_folder / "classic" / file) for file in np.ravel(entry["file"] or []))
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that gets an entry for each program that XLA compiles."""
+    seen = []
+
+    def listen(event, *_, **__):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

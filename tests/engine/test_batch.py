@@ -1,0 +1,128 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import likelihax as lhx
+from likelihax.engine import batch
+from tests.cases import D8, LINE, close, compilations, logistic, logistic_data, quietly
+
+X, Y = D8
+MIXED = np.stack([X, X, np.where(np.arange(8) == 2, np.nan, X)]), np.stack([Y, X, Y])
+
+
+def same(first, second, rtol=1e-7):
+    """Equal in every array but `steps`, which rounding can change."""
+    fields = [(fit.params, fit.stderr, fit.cov, fit.loglik, fit.status, fit.n_obs) for fit in (first, second)]
+    chex.assert_trees_all_close(*fields, rtol=rtol, atol=1e-9)
+
+
+def test_each_member_has_its_own_verdict():
+    with pytest.warns(lhx.FitWarning, match="(?s)2 of 3.*UNBOUNDED.*fit 2: X holds NaN at row 2") as caught:
+        result = lhx.fit_batch(lhx.Logistic(), None, MIXED)
+    assert len(caught) == 1
+    assert result.status.tolist() == [lhx.Status.CONVERGED, lhx.Status.UNBOUNDED, lhx.Status.NONFINITE]
+    same(result[0], lhx.fit(lhx.Logistic(), None, D8))
+    same(result.best(), result[-3])
+    with compilations() as compiled:
+        lhx.fit_batch(lhx.Logistic(), None, (np.stack([X] * 3), np.stack([Y] * 3)))
+    assert not compiled
+
+    assert "1 CONVERGED, 1 UNBOUNDED, 1 NONFINITE" in result.summary()
+    frame = result.to_frame()
+    assert frame.fit.tolist() == [0, 0, 1, 1, 2, 2] and frame.status[2] == "UNBOUNDED"
+    assert len(result[result.converged]) == 1
+    with pytest.raises(IndexError):
+        result[3]
+    with pytest.raises(lhx.FitError):
+        result.check()
+    with pytest.raises(lhx.FitError):
+        result[1:].best()
+
+
+@pytest.fixture(scope="module")
+def many():
+    """A number of members that fills no whole number of blocks or slabs, some of them separated."""
+    X, y = (np.stack(arrays) for arrays in zip(*(logistic_data(seed, 40) for seed in range(601)), strict=True))
+    y[::50] = X[::50, :, 0] > 0
+    with quietly():
+        return X, y, lhx.fit_batch(lhx.Logistic(), None, (X, y))
+
+
+def gpu_strategy(X, y):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(batch, "_platform", lambda _: "gpu")
+        return lhx.fit_batch(lhx.Logistic(), None, (X, y))
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        jax.jit(jax.vmap(lambda X, y: lhx.fit(lhx.Logistic(), None, (X, y)))),
+        jax.jit(lambda X, y: lhx.fit_batch(lhx.Logistic(), None, (X, y), batch_size=7)),
+        gpu_strategy,
+    ],
+    ids=["vmap", "jit", "gpu"],
+)
+def test_every_route_gives_the_same_numbers(many, route):
+    X, y, expected = many
+    with quietly():
+        result = route(X, y)
+    assert result.status.tolist() == expected.status.tolist()
+    assert (result.status[::50] == lhx.Status.UNBOUNDED).all() and result.converged.sum() > 580
+    same(result[expected.converged], expected[expected.converged])
+
+
+def test_responses_weights_and_strengths_zipped():
+    X, y = logistic_data(0)
+    responses, weights = np.stack([y, 1 - y, y]), np.random.default_rng(0).integers(3, size=(3, 80))
+    strengths = [0.0, 1.0, 10.0]
+    result = lhx.fit_batch(
+        lhx.Logistic(),
+        None,
+        (X, responses),
+        weights=weights,
+        penalty=lhx.ridge(strengths),
+        over=("data[1]", "weights", "penalty"),
+    )
+    for member, labels, weight, strength in zip(result, responses, weights, strengths, strict=True):
+        same(member, lhx.fit(lhx.Logistic(), None, (X, labels), weights=weight, penalty=lhx.ridge(strength)))
+    assert np.isnan(result.aic).tolist() == [False, True, True]
+
+
+def test_over_starts():
+    starts = {"intercept": jnp.array([0.0, 30, jnp.nan]), "slope": jnp.array([0.0, -80, 0])}
+    with pytest.warns(lhx.FitWarning, match="NONFINITE"):
+        result = lhx.fit_batch(logistic, starts, D8, over="params")
+    close(result.params["slope"][:2], [2.197225] * 2)
+
+
+def test_paths_of_lasso_and_of_smoothing():
+    result = lhx.fit_batch(lhx.Logistic(), None, D8, penalty=lhx.lasso([0, 0.5, 1, 1.5]), over="penalty")
+    close(result.params.coef, [2.197225, 1.021651, 0, 0])
+    assert (result.status == lhx.Status.CONVERGED).all()
+    result = lhx.fit_batch(lhx.NaiveBayes(lhx.Bernoulli(), smoothing=[0, 1]), None, D8, over="penalty")
+    close(result.params.density.prob[:, 0], [1 / 4, 2 / 6])
+
+
+def test_padded_sets_equal_their_own_fits():
+    sets = [logistic_data(seed, n_rows) for seed, n_rows in enumerate([50, 31])]
+    data, weights = lhx.pad(sets)
+    for member, own in zip(lhx.fit_batch(lhx.GDA("tied"), None, data, weights=weights), sets, strict=True):
+        same(member, lhx.fit(lhx.GDA("tied"), None, own))
+
+
+def test_bad_weights_and_labels_fail_their_own_member():
+    weights, labels = np.ones((5, 8)), np.stack([Y] * 5)
+    weights[1, 0], weights[2], labels[3, 0], labels[4, 0] = -1, 0, 2, -1
+    for model in (lhx.Logistic(), lhx.GDA(n_classes=2)):
+        with quietly():
+            result = lhx.fit_batch(model, None, (X, labels), weights=weights, over=("data[1]", "weights"))
+        assert result.status.tolist() == [0] + [lhx.Status.NONFINITE] * 4
+
+
+def test_progress_is_silent_unless_asked(capsys):
+    for progress in ("auto", True):
+        lhx.fit_batch(logistic, LINE, (np.stack([X] * 2), np.stack([Y] * 2)), progress=progress)
+        assert ("2/2" in capsys.readouterr().err) == (progress is True and jax.default_backend() == "cpu")

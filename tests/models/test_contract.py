@@ -1,0 +1,118 @@
+"""What every model promises. A new model needs one line in MODELS."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import likelihax as lhx
+from likelihax.densities.base import Density
+from likelihax.engine.intake import take_in
+from tests.cases import close, flat
+
+RNG = np.random.default_rng(0)
+N = 90
+LABELS = np.arange(N) % 3
+REAL = RNG.normal(size=(N, 2)) @ [[1, 0.5], [0, 2]] + LABELS[:, None]
+BINARY = (RNG.random((N, 2)) < 0.3 + 0.2 * LABELS[:, None]).astype(float)
+CODES = RNG.integers([3, 2], size=(N, 2)).astype(float)
+COUNTS = RNG.poisson(2.0 + np.outer(LABELS, [0, 1, 2])).astype(float)
+
+MODELS = {
+    "logistic": (lhx.Logistic(), (REAL, BINARY[:, 0])),
+    "logistic without intercept": (lhx.Logistic(intercept=False), (REAL, BINARY[:, 0])),
+    **{f"gda {kind}": (lhx.GDA(kind, n_classes=3), (REAL, LABELS)) for kind in ("full", "tied", "diag", "tied_diag")},
+    "gaussian nb": (lhx.NaiveBayes(lhx.Gaussian(), n_classes=3), (REAL, LABELS)),
+    "bernoulli nb": (lhx.NaiveBayes(lhx.Bernoulli(), n_classes=3), (BINARY, LABELS)),
+    "categorical nb": (lhx.NaiveBayes(lhx.Categorical([3, 2]), n_classes=3), (CODES, LABELS)),
+    "multinomial nb": (lhx.NaiveBayes(lhx.Multinomial(), n_classes=3), (COUNTS, LABELS)),
+    "gaussian": (lhx.Gaussian(), REAL),
+    "multivariate gaussian": (lhx.MultivariateGaussian(), REAL),
+    "bernoulli": (lhx.Bernoulli(), BINARY),
+    "categorical": (lhx.Categorical([3, 2]), CODES),
+    "multinomial": (lhx.Multinomial(), COUNTS),
+}
+WEIGHTS = 1.0 + (np.arange(N) == 0)
+
+
+@pytest.fixture(params=MODELS)
+def case(request):
+    return *MODELS[request.param], fitted(request.param)
+
+
+@functools.cache
+def fitted(name):
+    model, data = MODELS[name]
+    return lhx.fit(model, None, data, weights=WEIGHTS)
+
+
+def test_every_public_model_is_covered():
+    public = {value for value in vars(lhx).values() if isinstance(value, type) and hasattr(value, "init")}
+    assert public == {type(model) for model, _ in MODELS.values()}
+
+
+def test_shapes_jit_vmap_and_gradients(case):
+    model, data, result = case
+    assert result.status == lhx.Status.CONVERGED
+    chex.assert_trees_all_equal_shapes(result.params, result.stderr, result.flagged, model.init(data))
+    rows = model(result.params, data)
+    chex.assert_shape(rows, (N,))
+    close(rows @ WEIGHTS, result.loglik, 1e-9)
+    stacked = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), (result.params, data))
+    close(jax.jit(lambda model, *both: jax.vmap(model)(*both))(model, *stacked), [rows, rows], 1e-12)
+    chex.assert_tree_all_finite(jax.jit(jax.grad(lambda params: model(params, data).sum()))(result.params))
+    if not isinstance(model, Density):
+        proba = model.predict_proba(result.params, data[0])
+        close(proba.sum(axis=1), np.ones(N), 1e-12)
+        assert model.predict(result.params, data[0]).tolist() == proba.argmax(axis=1).tolist()
+
+
+def test_weight_two_is_the_row_twice_and_weight_zero_removes_nan(case):
+    model, data, result = case
+    longer = jax.tree.map(lambda leaf: np.concatenate([np.nan * leaf[:1], leaf[:1], leaf]), data)
+    repeated = lhx.fit(model, None, longer, weights=np.arange(N + 2) > 0)
+    fields = [(fit.params, fit.cov, fit.loglik, fit.n_obs) for fit in (repeated, result)]
+    chex.assert_trees_all_close(*fields, rtol=1e-7, atol=1e-12)
+
+
+def test_float32_in_a_batch(case):
+    model, data, result = case
+    stacked = jax.tree.map(lambda leaf: np.stack([leaf, leaf]).astype(np.float32), data)
+    rounded = lhx.fit_batch(model, None, stacked, weights=np.stack([WEIGHTS, WEIGHTS]))[1]
+    assert rounded.status == lhx.Status.CONVERGED
+    chex.assert_type(jax.tree.leaves((rounded.params, rounded.stderr, rounded.loglik)), jnp.float32)
+    chex.assert_trees_all_close((rounded.params, rounded.stderr), (result.params, result.stderr), rtol=1e-3, atol=1e-5)
+
+
+def test_shortcuts_match_automatic_differentiation(case):
+    model, data, _ = case
+    layout = take_in(model, None, data).problem.plan.layout
+    theta = layout.ravel(model.init(data))
+    theta = theta + 0.3 if isinstance(model, lhx.Logistic) else theta
+
+    @jax.jit
+    def both_ways(theta):
+        def derivatives(total):
+            return jax.grad(total)(theta), -jax.hessian(total)(theta)
+
+        plain = derivatives(lambda theta: model(layout.unravel(theta), data) @ WEIGHTS)
+        if hasattr(model, "derivatives"):
+            return plain, model.derivatives(layout.unravel(theta), data, WEIGHTS)
+        return plain, derivatives(lambda theta: model.total(layout.unravel(theta), model.statistics(data, WEIGHTS)))
+
+    chex.assert_trees_all_close(*both_ways(theta), rtol=1e-9, atol=1e-9)
+
+
+def test_the_parameters_are_recovered_from_a_sample(case):
+    model, data, result = case
+    key, n = jax.random.key(0), 20_000
+    if isinstance(model, lhx.Logistic):
+        X = np.resize(data[0], (n, 2))
+        sample = X, model.sample(result.params, key, X)
+    else:
+        sample = model.sample(result.params, key, n, **({"trials": 7} if "Multinomial(" in repr(model) else {}))
+    again = lhx.fit(model, None, sample)
+    assert (np.abs(flat(again.params) - flat(result.params)) <= 4 * flat(again.stderr)).all()
