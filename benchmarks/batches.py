@@ -23,9 +23,8 @@ def logistic_sets(n_fits=N_FITS):
 def ours(work):
     timed = warm(work)
     verdicts = timed.value.summary().splitlines()[0]
-    print(
-        f"  likelihax: {timed.seconds:.3f} s, compile {timed.compile_seconds:.1f} s, peak {peak_megabytes():.0f} MB; {verdicts}"
-    )
+    costs = f"compile {timed.compile_seconds:.1f} s, peak {peak_megabytes():.0f} MB"
+    print(f"  likelihax: {timed.seconds:.3f} s, {costs}; {verdicts}")
     return timed
 
 

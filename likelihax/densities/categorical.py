@@ -28,7 +28,7 @@ class Categorical(Table):
     [[0.25, 0.25, 0.5], [0.25, 0.75, 0.0]]
     """
 
-    n_categories: Any = static(None)
+    n_categories: Any = static(default=None)
     penalty: Any = None
 
     def __post_init__(self) -> None:

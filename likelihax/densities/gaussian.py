@@ -30,7 +30,7 @@ class MultivariateGaussianParams(NamedTuple):
 
 
 class Moments(NamedTuple):
-    count: Array  # (K,)
+    weight: Array  # (K,)
     mean: Array  # (K, d)
     scatter: Array  # centred sums of squares (K, d) or of products (K, d, d); summed over classes, with K = 1, if tied
 
@@ -41,7 +41,7 @@ class _Normal(Density):
 
     shrinkage: Any = 0.0
     penalty: Any = None
-    tied: bool = static(False)
+    tied: bool = static(default=False)
 
     Params: ClassVar[Any]
     collapse_remedy: ClassVar[str] = "Drop the column, or give the model shrinkage=0.1."
@@ -94,15 +94,15 @@ class _Normal(Density):
 
     def _target(self, moments: Moments) -> Array:
         """T: the variances over all rows, with 1 for a column that never varies."""
-        total = jnp.sum(moments.count)
-        shifted = moments.mean - moments.mean[jnp.argmax(moments.count)]
-        between = matmul(moments.count, (shifted - matmul(moments.count, shifted) / total) ** 2)
+        total = jnp.sum(moments.weight)
+        shifted = moments.mean - moments.mean[jnp.argmax(moments.weight)]
+        between = matmul(moments.weight, (shifted - matmul(moments.weight, shifted) / total) ** 2)
         variances = (jnp.sum(self._variances(moments.scatter), axis=0) + between) / total
         return self._embed(jnp.where(variances == 0, 1, variances))
 
     def _shrunk(self, moments: Moments, shrinkage: Any) -> Tree:
         target = self._target(moments)
-        plain = ratio(moments.scatter, per_class(self._pool(moments.count), moments.scatter), target)
+        plain = ratio(moments.scatter, per_class(self._pool(moments.weight), moments.scatter), target)
         return self._params(moments.mean, (1 - shrinkage) * plain + shrinkage * target)
 
     def estimate(self, statistics: Moments) -> Tree:
@@ -121,14 +121,14 @@ class _Normal(Density):
         """ν/2·(log det Σ + tr(Σ⁻¹T)), with ν = n·s/(1 − s), whose maximiser is (1 − s)·S + s·T."""
         spread = self._spread(params)
         log_det, trace = self._log_det_and_trace(spread, jnp.broadcast_to(self._target(moments), spread.shape))
-        return self.shrinkage / (1 - self.shrinkage) * jnp.sum(self._pool(moments.count) * (log_det + trace)) / 2
+        return self.shrinkage / (1 - self.shrinkage) * jnp.sum(self._pool(moments.weight) * (log_det + trace)) / 2
 
     def class_penalties(self) -> tuple[Penalty, ...]:
         return (Shrinkage(self),)
 
     def faults(self, params: Tree, statistics: Moments) -> tuple[Tree, Tree]:
-        spread, empty = self._spread(params), statistics.count == 0
-        no_spread = jnp.broadcast_to(per_class(self._pool(statistics.count) == 0, spread), spread.shape)
+        spread, empty = self._spread(params), statistics.weight == 0
+        no_spread = jnp.broadcast_to(per_class(self._pool(statistics.weight) == 0, spread), spread.shape)
         return (
             self._params(jnp.zeros(params.mean.shape, bool), self._collapsed(spread)),
             self._params(jnp.broadcast_to(empty[:, None], params.mean.shape), no_spread),

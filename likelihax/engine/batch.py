@@ -84,8 +84,11 @@ def run_batch(marked: Problem, batch_size: int | None = None, progress: bool | s
 
 def _platform(problem: Problem) -> str:
     placed = [leaf for leaf in jax.tree.leaves(problem) if isinstance(leaf, jax.Array) and not is_traced(leaf)]
-    device = next((next(iter(leaf.devices())) for leaf in placed if leaf.committed), jax.config.jax_default_device)
-    return getattr(device, "platform", device) or jax.default_backend()
+    deciding = next((leaf for leaf in placed if leaf.committed), None)
+    if deciding is None:
+        with jax.ensure_compile_time_eval():
+            deciding = jax.device_put(np.int32(0))
+    return next(iter(deciding.devices())).platform
 
 
 def _run_on_all_cores(

@@ -29,8 +29,8 @@ def count_terms(loglik: Loglik, params: Tree, data: Tree) -> int | None:
         )
     if terms.ndim > 1:
         raise ValueError(
-            f"loglik must return shape (n,) or a scalar, but returned {terms.shape}. If a column of shape (n, 1) met a "
-            "vector of shape (n,), flatten it with .ravel(); if each row has several terms, sum them with .sum(axis=-1)."
+            f"loglik must return shape (n,) or a scalar, but returned {terms.shape}. If a column (n, 1) met a "
+            "vector (n,), flatten it with .ravel(); if each row has several terms, sum them with .sum(axis=-1)."
         )
     return terms.shape[0] if terms.ndim else None
 
@@ -44,7 +44,7 @@ def require_rows(n_rows: int | None, what: str) -> int:
 def check_weight_shape(weights: Any, n_rows: int | None) -> None:
     if weights is not None and weights.shape != (require_rows(n_rows, "weights="),):
         raise ValueError(
-            f"weights has shape {weights.shape} for one fit, but there are {n_rows} rows. Give one weight for each row; "
+            f"weights has shape {weights.shape} for one fit, but there are {n_rows} rows. Give one weight each; "
             'for different weights in each fit of a batch, add "weights" to over=.'
         )
 
@@ -63,7 +63,7 @@ def check_strengths(model: Any, penalty: Tree) -> None:
     """The settings of one fit must be single numbers."""
     for keys, leaf in jax.tree.leaves_with_path((model, [term for term in penalty if not isinstance(term, Function)])):
         name = path_of(keys).rpartition(".")[2]
-        if name in STRENGTHS and getattr(leaf, "ndim", 0) and (keys[0].idx == 1 or has(model, "convert")):
+        if name in STRENGTHS and is_array(leaf) and leaf.ndim and (keys[0].idx == 1 or has(model, "convert")):
             raise ValueError(
                 f"{name} must be one number for each fit, but has shape {leaf.shape}. "
                 'For a path of values, use lhx.fit_batch(..., over="penalty").'
@@ -118,5 +118,6 @@ def _raise_for_first(problem: Problem, suspects: list[tuple[Any, np.ndarray]], r
             index = tuple(found[0])
             value = "NaN" if np.isnan(leaf[index]) else leaf[index]
             raise ValueError(
-                f"data{jax.tree_util.keystr(keys)} holds {value}{position(index)}, and the log-likelihood is not finite. {remedy}"
+                f"data{jax.tree_util.keystr(keys)} holds {value}{position(index)}, "
+                f"and the log-likelihood is not finite. {remedy}"
             )

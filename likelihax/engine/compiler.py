@@ -62,7 +62,7 @@ class _Fingerprint:
 
         def add_operands(operands: Any) -> None:
             for operand in operands:
-                self.add((operand.val, operand.aval.dtype) if isinstance(operand, Literal) else numbers[operand])
+                self.add((operand.val, str(operand.aval)) if isinstance(operand, Literal) else numbers[operand])
 
         for equation in jaxpr.eqns:
             name = equation.primitive.name
@@ -89,7 +89,7 @@ def _user_code(problem: Problem, differentiate: bool) -> Tree:
     model, params = problem.model, problem.plan.layout.unravel(objective.anchor)
     if differentiate:
         return jax.grad(objective.value)(u)
-    results = [objective.terms(u)]
+    results: list[Tree] = [objective.terms(u)]
     if has(model, "n_obs"):
         results.append(model.n_obs(objective.data, objective.weights))
     if has(model, "derivatives"):

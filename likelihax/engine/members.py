@@ -65,7 +65,8 @@ def mark(arguments: dict[str, Tree], over: str | Sequence[str]) -> dict[str, Tre
     paths = [over] if isinstance(over, str) else list(over) if isinstance(over, list | tuple) else []
     if not paths or any(not isinstance(path, str) or (_words(path) or [""])[0] not in _ARGUMENTS for path in paths):
         raise ValueError(
-            f'over must be "data", a path such as "data[1]", "params", "weights", "penalty", or a tuple of these; got {over!r}.'
+            f'over must be "data", a path such as "data[1]", "params", "weights", "penalty", '
+            f"or a tuple of these; got {over!r}."
         )
     lengths: dict[str, int] = {}
     matched: set[str] = set()

@@ -36,7 +36,7 @@ class Objective:
     origin: Array | None
     anchor: Array  # the parameters that go with `data`
     held: Array | None = None  # coordinates that stay at `held_at`
-    held_at: Array | None = None
+    held_at: Any = None
     tilt: Array | None = None  # the slope of a lasso penalty within one orthant
 
     @classmethod
@@ -95,7 +95,7 @@ class Objective:
         return jnp.atleast_1d(rows).astype(inner.dtype)
 
     def _weighted(self, inner: Array) -> Array:
-        """Terms that sum to the log-likelihood. The gradient methods see the rows alone, so they can check a shortcut."""
+        """Terms that sum to the log-likelihood. Gradient methods see the rows alone, so they can check a shortcut."""
         model = self.problem.model
         if has(model, "statistics", "total") and self.problem.plan.method in ("closed_form", "newton", "proximal"):
             return model.total(self.chart.layout.unravel(inner), self.statistics)[None]
@@ -132,7 +132,7 @@ class Objective:
         return self.total_weight * jnp.sum(self.thresholds() * jnp.abs(u))
 
     def on_orthant(self, u: Array) -> "Objective":
-        """The smooth problem that lasso is near `u`: signs frozen, and zeros held where their slope cannot free them."""
+        """Lasso's smooth problem near `u`: signs frozen, and zeros held where their slope cannot free them."""
         if not self.problem.penalties_of(Lasso):
             return self
         thresholds, slope = self.thresholds(), jax.grad(self.value)(u)

@@ -53,6 +53,6 @@ def _count_rows(data: Tree, number: int) -> int:
     lengths = {len(leaf) for leaf in jax.tree.leaves(data) if is_array(leaf) and leaf.ndim}
     if len(lengths) != 1 or 0 in lengths:
         raise ValueError(
-            f"The arrays of data set {number} have {sorted(lengths)} rows. They must all have the same number, at least 1."
+            f"The arrays of data set {number} have {sorted(lengths)} rows. They need the same number, at least 1."
         )
     return lengths.pop()

@@ -74,7 +74,7 @@ class OnEntries(Penalty):
     """A penalty with a strength, on the entries that `on` names, or else on all but the model's `unpenalised`."""
 
     strength: Any
-    on: tuple[str, ...] | None = static(None)
+    on: tuple[str, ...] | None = static(default=None)
 
     def mask(self, chart: Chart, model: Any) -> np.ndarray:
         paths = self.on
@@ -153,7 +153,8 @@ def as_penalties(penalty: Any) -> tuple[Penalty, ...]:
     if callable(penalty) and penalty not in (ridge, lasso, firth, pseudocounts):
         return (Function(penalty),)
     raise ValueError(
-        f"penalty must be a call such as lhx.ridge(1.0), a function of the parameters, or a list of these; got {penalty!r}."
+        f"penalty must be a call such as lhx.ridge(1.0), a function of the parameters, "
+        f"or a list of these; got {penalty!r}."
     )
 
 

@@ -20,7 +20,7 @@ from likelihax.engine.status import PENDING, Status, is_converged
 from likelihax.engine.verdict.careful import Verdict, careful
 from likelihax.engine.verdict.gain import equilibrate
 from likelihax.support.linalg import epsilon
-from likelihax.support.trees import select, update_if
+from likelihax.support.trees import update_if
 
 # Newton steps on a copy of another method's answer, to find out what that point is.
 _STEPS_TO_JUDGE = 100
@@ -65,7 +65,8 @@ def first_pass(problem: Problem) -> Outcome:
         status = jnp.where(end.accepted, Status.CONVERGED, PENDING)
         cov = objective.covariance(end.u, end.inverse_information)
         # Plain steps across a convex stretch tend to land in a poor basin, so the second pass then starts over.
-        u, steps = select(end.accepted | end.concave | (end.steps >= problem.max_steps), (end.u, end.steps), (start, 0))
+        keeps = end.accepted | end.concave | (end.steps >= problem.max_steps)
+        u, steps = jnp.where(keeps, end.u, start), jnp.where(keeps, end.steps, 0)
         return _conclude(objective, u, _plain_verdict(objective.natural(u), status, steps, cov))
     driven = drive(objective, _method(problem), start, problem.tol, problem.max_steps)
     return _judge_quickly(objective, driven.u, driven.steps, driven.gain)

@@ -74,7 +74,7 @@ class Model(Protocol):
         """The summed log-likelihood, from the statistics alone."""
 
     def degenerate(self, params: Tree, statistics: Tree) -> tuple[Tree, Tree]:
-        """Masks of the collapsed and of the unidentified entries of a closed form. With none, it is a strict maximum."""
+        """Masks of a closed form's collapsed and unidentified entries. With none, it is a strict maximum."""
 
     def derivatives(self, params: Tree, data: Tree, weights: Array) -> tuple[Array, Array]:
         """The gradient and the negated Hessian of the summed log-likelihood, over the flat natural parameters."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 import scipy.special
+from numpy.typing import ArrayLike
 
 from likelihax.engine.chart import chart_of
 from likelihax.engine.status import CAUSES, REMEDIES, Status, is_converged
@@ -28,7 +29,7 @@ ERROR_NOTES = {
 }
 
 
-def _listed(items: Sequence[Any], most: int = 8) -> str:
+def _listed(items: Sequence[Any] | np.ndarray, most: int = 8) -> str:
     shown = ", ".join(map(str, items[:most]))
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
@@ -41,12 +42,12 @@ def _members(result: "Fit") -> "Fit":
     )
 
 
-def _flat(leaves: Sequence[np.ndarray]) -> np.ndarray:
+def _flat(leaves: Sequence[Any]) -> np.ndarray:
     return np.concatenate([leaf.reshape(len(leaf), np.prod(leaf.shape[1:], dtype=int)) for leaf in leaves], axis=1)
 
 
 def _explain(members: "Fit", index: int) -> str:
-    status = Status(members.status[index])
+    status = Status(int(members.status[index]))
     flagged = [leaf[index] for leaf in members._flagged]
     text = f"{status.name}: {CAUSES[status]}."
     if status != Status.NONFINITE and any(leaf.any() for leaf in flagged):
@@ -57,7 +58,7 @@ def _explain(members: "Fit", index: int) -> str:
     return f"{text} {remedy.replace('{classes}', _listed(classes))}".strip()
 
 
-def _counts(status: np.ndarray) -> str:
+def _counts(status: ArrayLike) -> str:
     values, counts = np.unique(status, return_counts=True)
     return ", ".join(f"{count:,} {Status(value).name}" for value, count in zip(values, counts, strict=True))
 

@@ -130,7 +130,7 @@ class Fit:
         return self
 
     def best(self) -> "Fit":
-        """The converged member with the highest `objective`. If there is none: `FitError`, or under `jit` a failed one."""
+        """The converged member with the highest `objective`. With none: `FitError`, or under `jit` a failed one."""
         self._length()
         if not is_traced(self) and not np.any(self.converged):
             raise FitError(report.failure(self))

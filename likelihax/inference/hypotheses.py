@@ -26,7 +26,7 @@ def _test(statistic: Array, df: Array) -> ChiSquaredTest:
 
 
 def lr_test(null: Fit, full: Fit) -> ChiSquaredTest:
-    """2·(full.loglik − null.loglik) against χ² with the difference in `n_free`. `null` must be a special case of `full`.
+    """2·(full.loglik − null.loglik) against χ² with the difference in `n_free`. `null` must be nested in `full`.
 
     It refuses failed fits, penalised fits and fits of different numbers of rows; in a batch, those members are NaN.
 

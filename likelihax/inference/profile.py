@@ -81,7 +81,8 @@ def profile(
     if not is_traced(low) and np.isnan([low, high]).any():
         warn(
             f"A profile limit of {layout.names[entry]} could not be found, and is NaN. On the way the fits failed, "
-            "jumped, or rose above the estimate's likelihood. Look for a better maximum with starts=10, or use lhx.bootstrap.",
+            "jumped, or rose above the estimate's likelihood. "
+            "Look for a better maximum with starts=10, or use lhx.bootstrap.",
             FitWarning,
         )
     return Profile(low, high, estimate, layout.names[entry], level)
@@ -117,14 +118,14 @@ class _Search(NamedTuple):
 
 
 def _limits(problem: Problem, result: Fit, matches: Array, z: Array, *, entry: int) -> tuple[Array, Array, Array]:
-    limits = without_derivatives(lambda inputs: _search_both_ways(*inputs, entry), (problem, result, matches, z))
+    limits = without_derivatives(lambda inputs: _search_both_ways(*inputs, entry=entry), (problem, result, matches, z))
     estimate = result._flat(result._params)[entry]
     # The search has no derivatives, and NaN says so where a zero would mislead.
     low, high = follow(limits, jnp.stack([estimate, estimate]), jnp.full_like(estimate, jnp.nan))
     return low, high, estimate
 
 
-def _search_both_ways(problem: Problem, result: Fit, matches: Array, z: Array, entry: int) -> Array:
+def _search_both_ways(problem: Problem, result: Fit, matches: Array, z: Array, *, entry: int) -> Array:
     limits = Range(*(np.asarray(limit[entry]) for limit in problem.chart.limits))
     objective, u = Objective.at(problem, problem.first_theta())
     theta, eps = objective.natural(u), epsilon(u)

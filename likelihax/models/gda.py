@@ -33,9 +33,9 @@ class GDA(Generative):
     ([[1.0], [5.0]], [[0.018, 0.982]])
     """
 
-    covariance: str = static("full")
+    covariance: str = static(default="full")
     shrinkage: Any = 0.0
-    n_classes: int | None = static(None)
+    n_classes: int | None = static(default=None)
     penalty: Any = None
 
     def __post_init__(self) -> None:

@@ -23,7 +23,7 @@ from likelihax.support.values import Allowed, count_codes
 
 
 class ClassStatistics(NamedTuple):
-    count: Array
+    weight: Array
     density: Tree
 
 
@@ -122,13 +122,15 @@ class Generative(Classifier):
 
     def add_counts(self, statistics: ClassStatistics, counts: Tree) -> ClassStatistics:
         of_density = self.density.add_counts(statistics.density, self._of_density(counts))
-        return ClassStatistics(statistics.count + counts.prior, of_density)
+        return ClassStatistics(statistics.weight + counts.prior, of_density)
 
     def closed_form(self, statistics: ClassStatistics) -> Tree:
-        return self._join(statistics.count / jnp.sum(statistics.count), self.density.estimate(statistics.density))
+        return self._join(statistics.weight / jnp.sum(statistics.weight), self.density.estimate(statistics.density))
 
     def total(self, params: Tree, statistics: ClassStatistics) -> Array:
-        return total_logs(statistics.count, params.prior) + self.density.log_total(*self.class_view(params, statistics))
+        return total_logs(statistics.weight, params.prior) + self.density.log_total(
+            *self.class_view(params, statistics)
+        )
 
     def degenerate(self, params: Tree, statistics: ClassStatistics) -> tuple[Tree, Tree]:
         collapsed, unidentified = self.density.faults(*self.class_view(params, statistics))

@@ -41,4 +41,5 @@ def centre_columns(x: Array) -> tuple[Array, Array]:
 
 
 def shift_intercept(params: LinearParams, origin: Array) -> LinearParams:
+    assert params.intercept is not None
     return params._replace(intercept=params.intercept + jnp.sum(params.coef * origin))

@@ -30,7 +30,7 @@ class Logistic(Classifier):
     [1, 1]
     """
 
-    intercept: bool = static(True)
+    intercept: bool = static(default=True)
     penalty: Any = None
 
     column_axes: ClassVar[Mapping[str, tuple[int, ...]]] = {"coef": (-1,)}

@@ -31,7 +31,7 @@ class NaiveBayes(Generative):
 
     density: Density
     smoothing: Any = 1.0
-    n_classes: int | None = static(None)
+    n_classes: int | None = static(default=None)
     penalty: Any = None
 
     def __post_init__(self) -> None:

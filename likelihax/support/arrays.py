@@ -25,6 +25,7 @@ def column_names(value: Any) -> tuple[str, ...] | None:
 
 def as_array(value: Any, name: str) -> Any:
     """A numeric NumPy or JAX array. Missing cells become NaN, and anything else that is no number is an error."""
+    array: Any
     if isinstance(value, jax.Array):
         array = value
     elif is_frame(value):

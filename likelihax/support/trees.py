@@ -12,7 +12,7 @@ Tree: TypeAlias = Any
 T = TypeVar("T")
 
 
-def static(default: Any = dataclasses.MISSING) -> Any:
+def static(*, default: Any = dataclasses.MISSING) -> Any:
     """A field of a `node` that is part of its structure, so that a new value compiles anew."""
     return dataclasses.field(default=default, metadata={"static": True})
 
@@ -87,7 +87,7 @@ def loop(unfinished: Callable[[T], Any], advance: Callable[[T], T], state: T) ->
 
 
 def update_if(condition: Any, update: Callable[[T], T], state: T) -> T:
-    """`update(state)` if the condition holds. Unlike `lax.cond`, under `vmap` it is skipped unless a member needs it."""
+    """`update(state)` if the condition holds. Unlike `lax.cond`, `vmap` skips it unless a member needs it."""
     return loop(lambda pair: pair[0], lambda pair: (False, update(pair[1])), (condition, state))[1]
 
 

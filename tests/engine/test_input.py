@@ -58,7 +58,7 @@ BAD = {
     "different pandas indexes": lambda: fit_d8((pd.DataFrame(X), pd.Series(Y)[::-1])),
     "-1 at row 0. Weights": lambda: fit_d8(weights=X - 1),
     "Every weight is 0": lambda: fit_d8(weights=0 * X),
-    "one weight for each row": lambda: fit_d8(weights=[1, 2]),
+    "one weight each": lambda: fit_d8(weights=[1, 2]),
     "Did you mean 'coef'": lambda: fit_d8(constraints={"coeff": lhx.positive()}),
     "no entry '3'": lambda: fit_d8(constraints={"coef[3]": lhx.positive()}),
     "map paths to calls": lambda: fit_d8(constraints={"coef": lhx.positive}),

@@ -29,7 +29,7 @@ def test_each_closed_form_is_the_gradient_optimum(name):
 class OverNMinusOne(lhx.GDA):
     def closed_form(self, statistics):
         params = super().closed_form(statistics)
-        return params._replace(cov=params.cov * (statistics.count / (statistics.count - 1))[:, None])
+        return params._replace(cov=params.cov * (statistics.weight / (statistics.weight - 1))[:, None])
 
 
 @pytest.mark.parametrize("weight", [1, 300])

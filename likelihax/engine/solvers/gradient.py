@@ -46,7 +46,7 @@ class Lbfgs:
 
 
 class Bfgs:
-    """`jax.scipy.optimize.minimize` runs a whole round in one call, and often gives up early; the driver restarts it."""
+    """`jax.scipy.optimize.minimize` runs a whole round in one call. It often gives up; the driver restarts it."""
 
     steps_per_round = 200
     climbs = True
@@ -67,7 +67,7 @@ class Bfgs:
 
 @dataclasses.dataclass(frozen=True)
 class Optax:
-    """The user's optimiser minimises −F over the free coordinates as they are, so its learning rate means what it says."""
+    """The user's optimiser minimises −F over the unscaled coordinates, so its learning rate means what it says."""
 
     optimizer: optax.GradientTransformation
 
