@@ -161,10 +161,8 @@ class Gaussian(_Normal):
     Params: ClassVar[Any] = GaussianParams
 
     def log_prob(self, params: Tree, x: Array) -> Array:
-        var = self._spread(params)
-        return (
-            -(jnp.sum((x[:, None] - params.mean) ** 2 / var, axis=-1) + jnp.sum(_LOG_TAU + jnp.log(var), axis=-1)) / 2
-        )
+        log_det, distances = self._log_det_and_trace(self._spread(params), (x[:, None] - params.mean) ** 2)
+        return -(distances + log_det + x.shape[1] * _LOG_TAU) / 2
 
     def draw(self, params: Tree, key: Array, labels: Array) -> Array:
         mean, var = params.mean[labels], jnp.broadcast_to(params.var, params.mean.shape)[labels]
@@ -186,7 +184,9 @@ class Gaussian(_Normal):
         return spread
 
     def _log_det_and_trace(self, spread: Array, scatter: Array) -> tuple[Array, Array]:
-        return jnp.sum(jnp.log(spread), axis=-1), jnp.sum(scatter / spread, axis=-1)
+        to_unit = _to_unit(spread) ** 2
+        near_one = spread * to_unit
+        return jnp.sum(jnp.log(near_one) - jnp.log(to_unit), axis=-1), jnp.sum(scatter * to_unit / near_one, axis=-1)
 
     def _collapsed(self, spread: Array) -> Array:
         return spread == 0
@@ -248,9 +248,15 @@ class MultivariateGaussian(_Normal):
         return involved[:, None] & jnp.eye(spread.shape[-1], dtype=bool)
 
 
+def _to_unit(variances: Array) -> Array:
+    """Constants that scale each column to unit spread. Second derivatives hold var⁻³, which soon leaves float32."""
+    return jax.lax.rsqrt(jax.lax.stop_gradient(variances))
+
+
 def _whitening(cov: Array) -> tuple[Array, Array]:
     """log det Σ, and L⁻¹ where Σ = LL'."""
-    factor = jnp.linalg.cholesky(cov)
+    to_unit = _to_unit(jnp.diagonal(cov, axis1=-2, axis2=-1))
+    factor = jnp.linalg.cholesky(cov * to_unit[:, None] * to_unit[:, :, None])
     identity = jnp.broadcast_to(jnp.eye(cov.shape[-1], dtype=cov.dtype), cov.shape)
-    log_det = 2 * jnp.sum(jnp.log(jnp.diagonal(factor, axis1=-2, axis2=-1)), axis=-1)
-    return log_det, jax.scipy.linalg.solve_triangular(factor, identity, lower=True)
+    log_det = 2 * jnp.sum(jnp.log(jnp.diagonal(factor, axis1=-2, axis2=-1) / to_unit), axis=-1)
+    return log_det, jax.scipy.linalg.solve_triangular(factor, identity, lower=True) * to_unit[:, None]

@@ -26,6 +26,14 @@ def test_g4_in_any_units():
     close(lhx.fit(lhx.GDA(), None, (np.float32(X4 + 10_000), Y4)).params.cov, [1, 1], 1e-3)
 
 
+@pytest.mark.parametrize("covariance", ["full", "diag"])
+def test_float32_errors_survive_raw_units(covariance):
+    units = np.array([1e-8, 1e8])
+    plain, raw = (lhx.fit(lhx.GDA(covariance), None, (X, LABELS)) for X in (REAL, np.float32(REAL * units)))
+    close(raw.stderr.mean / units, plain.stderr.mean, rtol=1e-3)
+    close(raw.stderr.cov / raw.params.cov, plain.stderr.cov / plain.params.cov, rtol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("model", "peer", "X"),
     [

@@ -70,7 +70,7 @@ def newton(objective: Objective, start: Array, tol: Array, max_steps: Array) -> 
         if needs_value:
             better &= jnp.isfinite(value) & (value >= old.value - 256 * eps * (1 + jnp.abs(value)))
         full_step = better & (state.length == 1)
-        accepted = full_step & is_strict_maximum(new.gain, jnp.maximum(tol, eps), inverse, old.inverse.pivots)
+        accepted = full_step & is_strict_maximum(new.gain, jnp.maximum(tol, eps), inverse, old.gain, old.inverse.pivots)
         drifts = full_step & (new.gain < 1e-3) & (jnp.abs(new.gain / old.gain - 0.37) < 0.06)
         shorter = jnp.where(state.steps < 0, 0, state.length / 4)
         length = allowed_fraction(objective, step)

@@ -75,7 +75,9 @@ class Local(NamedTuple):
 
     @property
     def is_finite(self) -> Array:
-        return jnp.isfinite(jnp.sum(self.level.terms)) & jnp.all(jnp.isfinite(self.gradient + self.curvatures))
+        return jnp.isfinite(jnp.sum(self.level.terms) + self.delta) & jnp.all(
+            jnp.isfinite(self.gradient + self.curvatures)
+        )
 
     def direction(self, along_axes: Array) -> Array:
         """A move in u. Rounding in the axes is dropped, since a saturated coordinate's scale would blow it up."""
@@ -89,14 +91,14 @@ def examine(objective: Objective, u: Array) -> Local:
     _, gradient, information = objective.derivatives(u)
     diagonal = jnp.diagonal(information)
     # Where the curvature vanishes but the slope does not, the slope says how far it is sensible to go.
-    reach = jnp.where(objective.chart.bounded, jnp.abs(gradient) / 4, 0) + gradient**2 / (
-        1 + jnp.sum(jnp.abs(level.terms))
+    reach = jnp.where(objective.chart.bounded, jnp.abs(gradient) / 4, 0) + gradient * (
+        gradient / (1 + jnp.sum(jnp.abs(level.terms)))
     )
     unit = jnp.maximum(jnp.abs(diagonal), reach)
     scale = jnp.where(unit > jnp.finfo(u.dtype).tiny, jax.lax.rsqrt(unit), jnp.maximum(jnp.abs(u), 1))
     scaled = information * scale * scale[:, None]
     curvatures, axes = jnp.linalg.eigh(jnp.nan_to_num(scaled, posinf=0, neginf=0))
-    curvatures = jnp.where(jnp.all(jnp.isfinite(scaled)), curvatures, jnp.nan)
+    curvatures = jnp.where(jnp.all(jnp.isfinite(scaled) & jnp.isfinite(unit)), curvatures, jnp.nan)
     local = Local(u, level, gradient, diagonal, jnp.where(objective.moving, scale, 0), axes, curvatures)
     soft = jnp.abs(curvatures) < epsilon(u) ** 0.5
     return update_if(jnp.any(soft), lambda local: _remeasure(objective, local, soft), local)
