@@ -125,14 +125,14 @@ class Fit:
 
     def check(self) -> "Fit":
         """Raise `FitError` unless every fit converged."""
-        if not np.all(self._concrete("check").converged):
+        if not is_converged(np.asarray(self._concrete("check").status)).all():
             raise FitError(report.failure(self))
         return self
 
     def best(self) -> "Fit":
         """The converged member with the highest `objective`. With none: `FitError`, or under `jit` a failed one."""
         self._length()
-        if not is_traced(self) and not np.any(self.converged):
+        if not is_traced(self) and not is_converged(np.asarray(self.status)).any():
             raise FitError(report.failure(self))
         index = best_index(self.status, self.objective)
         return jax.tree.map(lambda leaf: leaf[index], self)

@@ -47,7 +47,7 @@ def bootstrap(
     n_resamples = whole_number("n_resamples", n_resamples, 1)
     problem, _, matches = refit("bootstrap", loglik, result, data, weights, penalty)
     n_rows = checks.require_rows(problem.plan.n_rows, "bootstrap")
-    if problem.weights is not None and not is_traced(problem.weights) and np.sum(problem.weights) < 1.5:
+    if problem.weights is not None and not is_traced(problem.weights) and np.asarray(problem.weights).sum() < 1.5:
         raise ValueError(
             "The bootstrap draws sum(weights) rows, which is under 2. Fit with counts as weights, not shares."
         )

@@ -68,7 +68,7 @@ def profile(
         raise ValueError(f"{name} is fixed in this fit, so it has no interval. Fit again without lhx.fixed() on it.")
     if problem.penalties_of(Lasso):
         raise ValueError("A profile under lasso is no confidence interval. Use lhx.bootstrap, or fit with ridge.")
-    if not is_traced(result.status) and not _is_usable(result):
+    if not is_traced(result.status) and np.asarray(result.status) >= Status.MAX_STEPS:
         result.check()
     if problem.plan.method == "closed_form":
         method = "newton" if problem.plan.hessian else "lbfgs"

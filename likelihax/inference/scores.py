@@ -74,7 +74,8 @@ def _cluster_codes(clusters: Any, problem: Problem) -> Any:
         )
     if is_traced(clusters):
         return jnp.unique(jnp.asarray(clusters), return_inverse=True, size=n_rows)[1]
-    used = np.ones(n_rows or 0, bool) if problem.weights is None or is_traced(problem.weights) else problem.weights != 0
+    unknown = problem.weights is None or is_traced(problem.weights)
+    used = np.ones(n_rows or 0, bool) if unknown else np.asarray(problem.weights) != 0
     seen: dict[Any, int] = {}
     codes = np.zeros(len(used), np.int32)
     for row, (label, counts) in enumerate(zip(np.asarray(clusters, object).tolist(), used.tolist(), strict=True)):

@@ -95,6 +95,19 @@ def test_other_data_weights_or_penalties_are_refused():
         lhx.sandwich(total, lhx.fit(total, LINE, P6), P6)
 
 
+def test_a_concrete_fit_can_be_used_inside_jit():
+    model, x, weights = lhx.Gaussian(), jnp.arange(6.0), jnp.full(6, 2.0)
+    result = lhx.fit(model, None, x, weights=weights)
+
+    def after(key):
+        return (
+            lhx.bootstrap(model, result.check(), x, key, 4, weights=weights).params.mean[0],
+            lhx.sandwich(model, result, x, [0, 0, 1, 1, 2, 2], weights=weights).stderr.mean,
+        )
+
+    close(jax.jit(after)(jax.random.key(0)), after(jax.random.key(0)), 1e-12)
+
+
 def test_the_bootstrap_draws_the_sum_of_the_weights():
     model, x, weights = lhx.Gaussian(), np.array([np.nan, 0, 1, 5, np.nan]), [0, 300, 500, 200, 0]
     result = lhx.fit(model, None, x, weights=weights)
