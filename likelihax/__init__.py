@@ -1,9 +1,15 @@
 """Maximum likelihood on JAX: one fit or thousands in a compiled call, each with a verdict."""
 
+from likelihax.comparison.blend import blend, conditional
+from likelihax.comparison.twin import twin
 from likelihax.densities.bernoulli import Bernoulli
 from likelihax.densities.categorical import Categorical
-from likelihax.densities.gaussian import Gaussian, MultivariateGaussian
+from likelihax.densities.columns import Columns
+from likelihax.densities.gamma import Gamma
+from likelihax.densities.gaussian import Gaussian
 from likelihax.densities.multinomial import Multinomial
+from likelihax.densities.multivariate import MultivariateGaussian
+from likelihax.densities.rates import Exponential, Poisson
 from likelihax.engine.batch import fit_batch
 from likelihax.engine.constraints import fixed, interval, ordered, positive, positive_definite, simplex, sum_to_zero
 from likelihax.engine.fit import fit
@@ -18,24 +24,37 @@ from likelihax.inference.hypotheses import lr_test, wald_test
 from likelihax.inference.profile import profile
 from likelihax.inference.scores import influence, sandwich
 from likelihax.models.gda import GDA
+from likelihax.models.glm import GLM
 from likelihax.models.logistic import Logistic
+from likelihax.models.maxent import MaxEnt
 from likelihax.models.naive_bayes import NaiveBayes
+from likelihax.models.softmax import Softmax
+from likelihax.support.sparse import sparse
 
 __all__ = [
     "GDA",
+    "GLM",
     "Bernoulli",
     "Categorical",
+    "Columns",
+    "Exponential",
     "Fit",
     "FitError",
     "FitWarning",
+    "Gamma",
     "Gaussian",
     "Logistic",
+    "MaxEnt",
     "Multinomial",
     "MultivariateGaussian",
     "NaiveBayes",
+    "Poisson",
+    "Softmax",
     "Status",
+    "blend",
     "bootstrap",
     "check_mle",
+    "conditional",
     "delta",
     "firth",
     "fit",
@@ -54,6 +73,8 @@ __all__ = [
     "ridge",
     "sandwich",
     "simplex",
+    "sparse",
     "sum_to_zero",
+    "twin",
     "wald_test",
 ]

@@ -1,63 +1,60 @@
 """What every density shares. A family is written once, for K classes at a time; with K = 1 it is a model of its own."""
 
+import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from likelihax.densities.groups import Groups
 from likelihax.engine.constraints import Constraint
-from likelihax.engine.penalties import Penalty
-from likelihax.engine.protocol import Columns
+from likelihax.engine.members import with_batch_axis
+from likelihax.engine.penalties import Penalty, Site
+from likelihax.engine.protocol import AxisLabels, ColumnNames
 from likelihax.engine.status import Status
-from likelihax.support.arrays import as_array, as_matrix, column_names, matrix_shape
-from likelihax.support.linalg import matmul
-from likelihax.support.trees import Tree, is_traced
+from likelihax.support.arrays import (
+    as_array_or_sparse,
+    as_matrix,
+    column_names,
+    matrix_shape,
+    row_weights,
+    with_columns,
+)
+from likelihax.support.sparse import Matrix, entrywise, is_sparse
+from likelihax.support.trees import Tree, is_traced, replaced
 from likelihax.support.values import FINITE, Allowed
 
 
-class Groups(NamedTuple):
-    """Rows assigned to classes."""
+class Natural(NamedTuple):
+    """log p(x | k) = coef[k]·T(x) + intercept[k] + a function of x alone."""
 
-    labels: Array  # (n,)
-    membership: Array  # (n, K): each row's weight, in its class's column
-
-    @classmethod
-    def of(cls, labels: Array, weights: Array, n_classes: int) -> "Groups":
-        return cls(labels, jax.nn.one_hot(labels, n_classes, dtype=weights.dtype) * weights[:, None])
-
-    @property
-    def counts(self) -> Array:
-        return jnp.sum(self.membership, axis=0)
-
-    def sums(self, values: Array) -> Array:
-        return matmul(self.membership.T, values)
-
-
-def ratio(top: Array, bottom: Array, otherwise: Any) -> Array:
-    """top / bottom, or `otherwise` for a class with no weight. NaN stays NaN, and derivatives stay finite."""
-    return jnp.where(bottom == 0, otherwise, top / jnp.where(bottom == 0, 1, bottom))
-
-
-def per_class(values: Array, like: Array) -> Array:
-    """A vector over the classes, shaped to broadcast against `like`."""
-    return jnp.expand_dims(values, range(1, like.ndim))
+    coef: Array
+    intercept: Array
 
 
 class Density:
-    """A family defines the methods of the first part, in which parameters and statistics have the class axis first."""
+    """A family defines the methods of the first part, in which parameters and statistics have the class axis first.
 
+    They get `x` with NaN for a value that is not allowed, and with `filler` in each cell that was not observed.
+    `absent` is 1 in those cells, or None without `missing=True`.
+    """
+
+    missing: bool
     allowed: ClassVar[Allowed] = FINITE
+    filler: ClassVar[float] = 0
+    takes_sparse: ClassVar[bool] = False
     independent_rows: ClassVar[bool] = True
     collapse_remedy: ClassVar[str] = ""
+    zero_remedy: ClassVar[str] = ""
 
-    def log_prob(self, params: Tree, x: Array) -> Array:
+    def log_prob(self, params: Tree, x: Any, absent: Any) -> Array:
         """(n, K): the log-density of each row under each class."""
         raise NotImplementedError
 
-    def summarise(self, x: Array, groups: Groups) -> Tree:
+    def summarise(self, x: Any, absent: Any, groups: Groups) -> Tree:
         """The weighted sufficient statistics of each class."""
         raise NotImplementedError
 
@@ -81,22 +78,49 @@ class Density:
         """One row for each label."""
         raise NotImplementedError
 
+    def natural(self, params: Tree) -> Natural:
+        raise NotImplementedError
+
     def class_constraints(self, class_index: str) -> Mapping[str, Constraint]:
         """`class_index` is ":," where paths need an index for the class axis, and "" where there is none."""
         raise NotImplementedError
 
-    def class_column_axes(self) -> Mapping[str, tuple[int, ...]]:
-        """For each leaf, the axes that run over the columns, counted from the end."""
+    def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
         raise NotImplementedError
+
+    # What most families leave as it is.
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the T(x) of `natural` is x itself."""
+        return True
+
+    def sufficient(self, params: Tree, x: Array) -> Array:
+        """(n, m): T(x)."""
+        return x
+
+    @property
+    def insufficient(self) -> str | None:
+        return None
+
+    def n_columns(self, params: Tree) -> int:
+        return params[0].shape[-1]
 
     def add_counts(self, statistics: Tree, counts: Tree) -> Tree:
         return statistics
 
-    def class_penalties(self) -> tuple[Penalty, ...]:
+    @property
+    def shrinkages(self) -> tuple[Any, ...]:
         return ()
 
-    def sized(self, x: Any, used: Any, params: Tree) -> "Density":
-        """With any size that was left open read from the data, which have a leading batch axis."""
+    def shrinkage_penalty(self, params: Tree, statistics: Tree) -> Array:
+        return jnp.zeros((), jax.tree.leaves(params)[0].dtype)
+
+    def sized(self, x: Any, used: Any, params: Tree) -> Self:
+        """With what was left open read from the data, which have a leading batch axis, or from `params`."""
+        if self.insufficient and not is_traced(x):
+            cells = x.values if is_sparse(x) else np.where(used[..., None], x, 0)
+            return self if np.isnan(cells).any() else replaced(self, missing=False)
         return self
 
     def values(self, params: Tree = None) -> Allowed:
@@ -109,16 +133,53 @@ class Density:
     def drop_class_axis(self, params: Tree) -> Tree:
         return jax.tree.map(lambda leaf: leaf[0], params)
 
+    # What the models call, with data as they came.
+
+    def allowing_missing(self) -> Self:
+        return replaced(self, missing=True)
+
+    def read(self, X: Any, name: str) -> tuple[Any, ColumnNames]:
+        matrix = as_array_or_sparse(X, name)
+        if is_sparse(matrix) and not self.takes_sparse:
+            raise ValueError(
+                f"{name} is a sparse matrix, and {type(self).__name__} needs a dense one. Convert it with .toarray(), "
+                "or use Bernoulli, Multinomial or Poisson, which keep it sparse."
+            )
+        return matrix, column_names(X)
+
+    def check_values(self, x: Any, name: str, used: Any, columns: tuple[Any, ...] | None, params: Tree = None) -> None:
+        strict = self.values(params)
+        lenient = strict._replace(contains=lambda cells: strict.contains(cells) | (cells != cells))
+        hint = " If it is a value that was not observed, give the model missing=True."
+        (lenient if self.missing else strict._replace(nan_remedy=hint)).require(x, name, used, columns)
+
+    def _cells(self, x: Matrix, params: Tree = None) -> tuple[Matrix, Matrix | None]:
+        checked = self.values(params).or_nan(x)
+        if not self.missing:
+            return checked, None
+        absent = entrywise(lambda cells: jnp.isnan(cells).astype(cells.dtype), x)
+        return entrywise(lambda cells, gaps: jnp.where(gaps == 1, self.filler, cells), checked, absent), absent
+
+    def class_log_prob(self, params: Tree, x: Matrix) -> Array:
+        return self.log_prob(params, *self._cells(x, params))
+
+    def class_statistics(self, x: Matrix, groups: Groups) -> Tree:
+        return self.summarise(*self._cells(x), groups)
+
+    def class_sufficient(self, params: Tree, x: Array) -> Array:
+        return self.sufficient(params, self.values(params).or_nan(x))
+
     # The density as a model of unlabelled rows.
 
     def __call__(self, params: Tree, data: Any) -> Array:
-        x = as_matrix(data, "data", params)
-        return self.log_prob(self.add_class_axis(params), self.values(params).or_nan(x))[:, 0]
+        x = as_matrix(self.convert(data)[0], "data", params)
+        return self.class_log_prob(self.add_class_axis(params), x)[:, 0]
 
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> Tree:
         """A start for the iterative methods. The likelihood has one maximum, so `key` changes nothing."""
+        data = self.convert(data)[0]
         x = as_matrix(data, "data")
-        model = self.bind(as_array(data, "data")[None], used_rows(weights, len(x)), None)
+        model = self.bind(with_batch_axis(data), used_rows(weights, len(x)), None)
         return self.drop_class_axis(model.start(model.statistics(x, row_weights(weights, x))))
 
     def sample(self, params: Tree, key: Array, n: int, **options: Any) -> Array:
@@ -130,12 +191,8 @@ class Density:
         return self.class_constraints("")
 
     @property
-    def column_axes(self) -> Mapping[str, tuple[int, ...]]:
-        return self.class_column_axes()
-
-    @property
     def own_penalties(self) -> tuple[Penalty, ...]:
-        return self.class_penalties()
+        return (Shrinkage(self),) if self.shrinkages else ()
 
     @property
     def remedies(self) -> Mapping[Status, str]:
@@ -145,21 +202,21 @@ class Density:
         """The density's parameters and statistics within a model's, with the class axis."""
         return self.add_class_axis(params), statistics
 
-    def convert(self, data: Any) -> tuple[Tree, Columns]:
-        return as_array(data, "data"), column_names(data)
+    def convert(self, data: Any) -> tuple[Tree, ColumnNames]:
+        return self.read(data, "data")
 
     def n_rows(self, data: Tree) -> int:
         return matrix_shape(data, "data")[0]
 
-    def bind(self, data: Tree, used: Any, params: Tree) -> "Density":
-        return self.sized(data if data.ndim == 3 else data[..., None], used, params)
+    def bind(self, data: Tree, used: Any, params: Tree) -> Self:
+        return self.sized(with_columns(data, batched=True), used, params)
 
-    def check_data(self, data: Tree, used: Any, columns: Columns) -> None:
-        self.values().require(data if data.ndim == 2 else data[:, None], "data", used, columns)
+    def check_data(self, data: Tree, used: Any, columns: ColumnNames) -> None:
+        self.check_values(with_columns(data), "data", used, columns)
 
     def statistics(self, data: Tree, weights: Array) -> Tree:
-        x = self.values().or_nan(as_matrix(data, "data", weights))
-        return self.summarise(x, Groups.of(jnp.zeros(len(x), int), weights, 1))
+        x = as_matrix(data, "data", weights)
+        return self.class_statistics(x, Groups.of(jnp.zeros(len(x), int), weights, 1))
 
     def closed_form(self, statistics: Tree) -> Tree:
         return self.drop_class_axis(self.estimate(statistics))
@@ -172,10 +229,24 @@ class Density:
         return self.drop_class_axis(collapsed), self.drop_class_axis(unidentified)
 
 
+@dataclasses.dataclass(frozen=True)
+class Shrinkage(Penalty):
+    density: Density
+
+    def value(self, site: Site) -> Array:
+        return self.density.shrinkage_penalty(*site.model.class_view(site.params, site.statistics))
+
+    def has_effect(self, site: Site) -> Any:
+        return sum(self.density.shrinkages) != 0
+
+
+def require_density(density: Any, owner: str) -> None:
+    if not isinstance(density, Density):
+        raise ValueError(f"{owner} needs a density such as lhx.Bernoulli() or lhx.Gaussian(); got {density!r}.")
+    if getattr(density, "penalty", None) is not None:
+        raise ValueError(f"A density's penalty applies only when it is fitted alone. Give it to {owner} instead.")
+
+
 def used_rows(weights: Any, n_rows: int) -> np.ndarray:
     """The mask that `bind` takes, for one data set."""
     return np.ones((1, n_rows), bool) if weights is None or is_traced(weights) else np.asarray(weights)[None] != 0
-
-
-def row_weights(weights: Any, x: Array) -> Array:
-    return jnp.ones(len(x), x.dtype) if weights is None else jnp.asarray(as_array(weights, "weights"), x.dtype)

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from likelihax.densities.base import Groups
-from likelihax.densities.counts import Counts, Table, count_logs
+from likelihax.densities.base import Natural
+from likelihax.densities.counts import Counts, Table, count_logs, product_outside
+from likelihax.densities.groups import Groups
 from likelihax.engine.constraints import Constraint, interval
-from likelihax.support.trees import Tree, node
+from likelihax.support.sparse import Matrix, entrywise
+from likelihax.support.trees import Tree, node, static
 from likelihax.support.values import Allowed
 
 
@@ -22,20 +24,27 @@ class Bernoulli(Table):
     [0.75, 0.25]
     """
 
+    missing: bool = static(default=False)
     penalty: Any = None
 
+    takes_sparse: ClassVar[bool] = True
     allowed: ClassVar[Allowed] = Allowed(
         lambda x: (x == 0) | (x == 1),
         "only 0 and 1 for Bernoulli",
         "For presence, pass X > 0; for counts, use Multinomial.",
     )
 
-    def log_prob(self, params: Tree, x: Array) -> Array:
-        return count_logs(x, params.prob) + count_logs(1 - x, 1 - params.prob)
+    def log_prob(self, params: Tree, x: Matrix, absent: Matrix | None) -> Array:
+        return count_logs(x, params.prob) + count_logs(_not_zero(x, absent), 1 - params.prob, product_outside)
 
-    def summarise(self, x: Array, groups: Groups) -> Counts:
-        # Counting the zeros too, rather than subtracting, makes a column of ones give exactly 1.
-        return Counts(jnp.stack([groups.sums(x), groups.sums(1 - x)], axis=-1), jnp.zeros((), x.dtype))
+    def summarise(self, x: Matrix, absent: Matrix | None, groups: Groups) -> Counts:
+        # Counting the zeros too makes a column of ones give exactly 1.
+        zeros = groups.sums_outside(_not_zero(x, absent))
+        return Counts(jnp.stack([groups.sums(x), zeros], axis=-1), jnp.zeros((), x.dtype))
+
+    def natural(self, params: Tree) -> Natural:
+        log_zero = jnp.log1p(-params.prob)
+        return Natural(jnp.log(params.prob) - log_zero, jnp.sum(log_zero, axis=1))
 
     def add_counts(self, statistics: Counts, counts: Tree) -> Counts:
         return statistics._replace(outcomes=statistics.outcomes + counts.prob[..., None])
@@ -51,3 +60,7 @@ class Bernoulli(Table):
 
     def _parameter(self, table: Array) -> Array:
         return table[..., 0]
+
+
+def _not_zero(x: Matrix, absent: Matrix | None) -> Matrix:
+    return x if absent is None else entrywise(jnp.add, x, absent)

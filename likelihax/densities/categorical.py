@@ -1,19 +1,21 @@
 """Columns of category codes."""
 
-import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from likelihax.densities.base import Groups
+from likelihax.densities.base import Natural
 from likelihax.densities.counts import Counts, Table
+from likelihax.densities.groups import Groups, observed
 from likelihax.engine.constraints import Constraint, fixed, simplex
+from likelihax.engine.protocol import AxisLabels
 from likelihax.support.arrays import whole_number
-from likelihax.support.trees import Tree, is_traced, node, static
+from likelihax.support.special import safe_log
+from likelihax.support.trees import Tree, is_traced, node, replaced, static
 from likelihax.support.values import Allowed, codes_below, count_codes
 
 
@@ -29,6 +31,7 @@ class Categorical(Table):
     """
 
     n_categories: Any = static(default=None)
+    missing: bool = static(default=False)
     penalty: Any = None
 
     def __post_init__(self) -> None:
@@ -36,7 +39,7 @@ class Categorical(Table):
             sizes = tuple(whole_number("n_categories", size, 1) for size in np.ravel(self.n_categories).tolist())
             object.__setattr__(self, "n_categories", sizes if np.ndim(self.n_categories) else sizes[0])
 
-    def sized(self, x: Any, used: Any, params: Tree) -> "Categorical":
+    def sized(self, x: Any, used: Any, params: Tree) -> Self:
         if self.n_categories is not None:
             if np.shape(self.n_categories) not in ((), x.shape[-1:]):
                 raise ValueError(
@@ -50,7 +53,7 @@ class Categorical(Table):
             sizes = count_codes(x, used[..., None], "category", axis=(0, 1))
         else:
             raise ValueError("The categories cannot be read from traced data. Pass Categorical(n_categories=...).")
-        return dataclasses.replace(self, n_categories=tuple(sizes.tolist()))
+        return replaced(self, n_categories=tuple(sizes.tolist()))
 
     def values(self, params: Tree = None) -> Allowed:
         sizes = np.asarray(self.n_categories) if self.n_categories is not None else _sizes_in_use(params.prob)
@@ -59,15 +62,13 @@ class Categorical(Table):
         )
         return codes_below(sizes, "codes from 0 up to that column's number of categories, less 1", remedy)
 
-    def log_prob(self, params: Tree, x: Array) -> Array:
-        codes = jnp.nan_to_num(x).astype(int)
-        chosen = params.prob[:, jnp.arange(x.shape[1]), codes]
-        logs = jnp.where(chosen == 0, -jnp.inf, jnp.log(jnp.where(chosen == 0, 1, chosen)))
-        return jnp.sum(logs, axis=-1).T + _nan_rows(x)[:, None]
+    def log_prob(self, params: Tree, x: Array, absent: Array | None) -> Array:
+        logs = safe_log(params.prob)[:, jnp.arange(x.shape[1]), jnp.nan_to_num(x).astype(int)]
+        return jnp.sum(observed(logs.swapaxes(0, 1), absent), axis=-1) + _nan_rows(x)[:, None]
 
-    def summarise(self, x: Array, groups: Groups) -> Counts:
+    def summarise(self, x: Array, absent: Array | None, groups: Groups) -> Counts:
         codes = jnp.arange(np.max(self.n_categories), dtype=x.dtype)
-        counts = jax.lax.map(lambda code: groups.sums((x == code).astype(x.dtype)), codes)
+        counts = jax.lax.map(lambda code: groups.sums(observed((x == code).astype(x.dtype), absent)), codes)
         return Counts(jnp.moveaxis(counts, 0, -1) + jnp.sum(_nan_rows(x)), jnp.zeros((), x.dtype))
 
     def draw(self, params: Tree, key: Array, labels: Array) -> Array:
@@ -78,8 +79,30 @@ class Categorical(Table):
         padding = {f"prob[{class_index}{j},{size}:]": fixed() for j, size in enumerate(sizes) if size < max(sizes)}
         return {"prob": simplex(), **padding}
 
-    def class_column_axes(self) -> Mapping[str, tuple[int, ...]]:
-        return {"prob": (-2,)}
+    def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
+        return {"prob": (columns, None)}
+
+    def n_columns(self, params: Tree) -> int:
+        return params.prob.shape[-2]
+
+    @property
+    def is_linear(self) -> bool:
+        return False
+
+    def sufficient(self, params: Tree, x: Array) -> Array:
+        """An indicator for each category but a column's first."""
+        columns, codes = self._indicators(params)
+        return (x[:, columns] == codes).astype(x.dtype) + _nan_rows(x)[:, None]
+
+    def natural(self, params: Tree) -> Natural:
+        columns, codes = self._indicators(params)
+        logs = jnp.log(params.prob)
+        return Natural(logs[:, columns, codes] - logs[:, columns, 0], jnp.sum(logs[:, :, 0], axis=1))
+
+    def _indicators(self, params: Tree) -> tuple[np.ndarray, np.ndarray]:
+        sizes = np.broadcast_to(self.n_categories, self.n_columns(params))
+        columns, codes = np.nonzero(np.arange(1, params.prob.shape[-1]) < sizes[:, None])
+        return columns, codes + 1
 
     def _possible(self, outcomes: Array) -> Any:
         exists = np.arange(outcomes.shape[-1]) < np.reshape(self.n_categories, (-1, 1))

@@ -1,13 +1,15 @@
-"""What the densities that are tables of probabilities share: their statistics are counts of outcomes."""
+"""Sums of counts times logs, and what the densities that are tables of probabilities share."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from likelihax.densities.base import Density, ratio
-from likelihax.support.linalg import matmul
+from likelihax.densities.base import Density
+from likelihax.densities.groups import ratio
+from likelihax.engine.protocol import AxisLabels
+from likelihax.support.sparse import Matrix, Sparse, product
 from likelihax.support.trees import Tree
 
 
@@ -20,10 +22,17 @@ class Counts(NamedTuple):
     constant: Array  # the part of the log-likelihood that has no parameter
 
 
-def count_logs(counts: Array, prob: Array) -> Array:
+def product_outside(mask: Matrix | None, table: Array) -> Array:
+    """(1 − mask) @ table, without forming the complement of a sparse mask. No mask is one of zeros."""
+    if mask is None:
+        return jnp.sum(table, axis=0)
+    return jnp.sum(table, axis=0) - mask @ table if isinstance(mask, Sparse) else product(1 - mask, table)
+
+
+def count_logs(counts: Matrix, prob: Array, multiply: Any = product) -> Array:
     """counts · log(prob)', with 0·log 0 = 0 and finite derivatives there."""
-    possible = matmul(counts, jnp.log(jnp.where(prob == 0, 1, prob)).T)
-    return jnp.where(matmul(counts, (prob == 0).astype(counts.dtype).T) > 0, -jnp.inf, possible)
+    possible = multiply(counts, jnp.log(jnp.where(prob == 0, 1, prob)).T)
+    return jnp.where(multiply(counts, (prob == 0).astype(counts.dtype).T) > 0, -jnp.inf, possible)
 
 
 def total_logs(counts: Array, prob: Array) -> Array:
@@ -31,6 +40,8 @@ def total_logs(counts: Array, prob: Array) -> Array:
 
 
 class Table(Density):
+    zero_remedy: ClassVar[str] = "Fit with smoothing above 0, such as smoothing=1."
+
     def _complete(self, prob: Array) -> Array:
         """The probabilities of every outcome, from the parameter."""
         return prob
@@ -63,5 +74,5 @@ class Table(Density):
         unidentified = self._parameter(jnp.broadcast_to(unseen, statistics.outcomes.shape))
         return TableParams(jnp.zeros_like(unidentified)), TableParams(unidentified)
 
-    def class_column_axes(self) -> Mapping[str, tuple[int, ...]]:
-        return {"prob": (-1,)}
+    def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
+        return {"prob": (columns,)}

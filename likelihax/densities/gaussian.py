@@ -1,7 +1,5 @@
-"""Normal densities, with independent columns or a full covariance."""
+"""Normal densities with independent columns, and what they share with those that have a full covariance."""
 
-import dataclasses
-import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from likelihax.densities.base import Density, Groups, per_class, ratio
-from likelihax.engine.constraints import Constraint, positive, positive_definite
-from likelihax.engine.penalties import Penalty, Site
+from likelihax.densities.base import Density, Natural
+from likelihax.densities.groups import Groups, observed, ratio
+from likelihax.engine.constraints import Constraint, positive
+from likelihax.engine.protocol import AxisLabels
 from likelihax.support.arrays import setting
-from likelihax.support.linalg import epsilon, matmul
+from likelihax.support.linalg import matmul
+from likelihax.support.special import LOG_TAU
 from likelihax.support.trees import Tree, node, static
-
-_LOG_TAU = math.log(2 * math.pi)
 
 
 class GaussianParams(NamedTuple):
@@ -24,22 +22,18 @@ class GaussianParams(NamedTuple):
     var: Array
 
 
-class MultivariateGaussianParams(NamedTuple):
-    mean: Array
-    cov: Array
-
-
 class Moments(NamedTuple):
-    weight: Array  # (K,)
+    seen: Array  # (K, 1), or with missing values (K, d): the weight of the observed cells
     mean: Array  # (K, d)
     scatter: Array  # centred sums of squares (K, d) or of products (K, d, d); summed over classes, with K = 1, if tied
 
 
 @node
-class _Normal(Density):
+class Normal(Density):
     """The two families differ only in the algebra of their spread: a vector of variances, or a matrix."""
 
     shrinkage: Any = 0.0
+    missing: bool = static(default=False)
     penalty: Any = None
     tied: bool = static(default=False)
 
@@ -49,8 +43,11 @@ class _Normal(Density):
     def __post_init__(self) -> None:
         object.__setattr__(self, "shrinkage", setting("shrinkage", self.shrinkage, below=1))
 
-    def _products(self, residuals: Array, weights: Array) -> Array:
-        """Σᵢ wᵢ rᵢrᵢ' (or its diagonal), for each column of `weights`."""
+    def _scatter(self, x: Array, absent: Array | None, groups: Groups, mean: Array) -> Array:
+        raise NotImplementedError
+
+    def _outer(self, vectors: Array) -> Array:
+        """vv', or its diagonal, for each class."""
         raise NotImplementedError
 
     def _embed(self, variances: Array) -> Array:
@@ -60,8 +57,23 @@ class _Normal(Density):
     def _variances(self, spread: Array) -> Array:
         raise NotImplementedError
 
-    def _log_det_and_trace(self, spread: Array, scatter: Array) -> tuple[Array, Array]:
-        """log det Σ and tr(Σ⁻¹S), for each class."""
+    def _weight_behind(self, moments: Moments) -> Array:
+        """The weight behind each entry of the spread, in a shape that broadcasts against it."""
+        raise NotImplementedError
+
+    def _misfit(self, spread: Array, weight: Array, scatter: Array) -> Array:
+        """Σₖ weight·log det Σ + tr(Σ⁻¹·scatter)."""
+        raise NotImplementedError
+
+    def _solve(self, spread: Array, vectors: Array) -> tuple[Array, Array]:
+        """Σ⁻¹v and log det Σ, for each class."""
+        raise NotImplementedError
+
+    def _second_order(self, x: Array) -> Array:
+        """The squares and products in T(x)."""
+        raise NotImplementedError
+
+    def _second_order_coef(self, spread: Array) -> Array:
         raise NotImplementedError
 
     def _collapsed(self, spread: Array) -> Array:
@@ -84,25 +96,22 @@ class _Normal(Density):
     def drop_class_axis(self, params: Tree) -> Tree:
         return self.Params(params.mean[0], self._spread(params)[0])
 
-    def summarise(self, x: Array, groups: Groups) -> Moments:
-        # Measured from a row of its own class, a constant column is exactly 0, and a large offset costs no digits.
-        origin = jax.lax.stop_gradient(x[jnp.argmax(groups.membership, axis=0)])
-        shifted = x - origin[groups.labels]
-        offset = ratio(groups.sums(shifted), groups.counts[:, None], 0)
-        scatter = self._products(shifted - offset[groups.labels], self._pool(groups.membership.T).T)
-        return Moments(groups.counts, origin + offset, scatter)
+    def summarise(self, x: Array, absent: Array | None, groups: Groups) -> Moments:
+        seen, mean = groups.means(x, absent)
+        return Moments(seen, mean, self._scatter(x, absent, groups, mean))
 
     def _target(self, moments: Moments) -> Array:
         """T: the variances over all rows, with 1 for a column that never varies."""
-        total = jnp.sum(moments.weight)
-        shifted = moments.mean - moments.mean[jnp.argmax(moments.weight)]
-        between = matmul(moments.weight, (shifted - matmul(moments.weight, shifted) / total) ** 2)
-        variances = (jnp.sum(self._variances(moments.scatter), axis=0) + between) / total
+        seen, mean = jnp.broadcast_arrays(moments.seen, moments.mean)
+        total = jnp.sum(seen, axis=0)
+        shifted = mean - jnp.take_along_axis(mean, jnp.argmax(seen, axis=0)[None], axis=0)
+        between = jnp.sum(seen * (shifted - ratio(jnp.sum(seen * shifted, axis=0), total, 0)) ** 2, axis=0)
+        variances = ratio(jnp.sum(self._variances(moments.scatter), axis=0) + between, total, 0)
         return self._embed(jnp.where(variances == 0, 1, variances))
 
     def _shrunk(self, moments: Moments, shrinkage: Any) -> Tree:
         target = self._target(moments)
-        plain = ratio(moments.scatter, per_class(self._pool(moments.weight), moments.scatter), target)
+        plain = ratio(moments.scatter, self._weight_behind(moments), target)
         return self._params(moments.mean, (1 - shrinkage) * plain + shrinkage * target)
 
     def estimate(self, statistics: Moments) -> Tree:
@@ -112,42 +121,49 @@ class _Normal(Density):
         return self._shrunk(statistics, 0.5)
 
     def log_total(self, params: Tree, statistics: Moments) -> Array:
-        count, mean, scatter = statistics
-        scatter = scatter + self._products(mean - params.mean, self._pool(jnp.diag(count)).T)
-        log_det, trace = self._log_det_and_trace(self._spread(params), scatter)
-        return -jnp.sum(self._pool(count) * (mean.shape[1] * _LOG_TAU + log_det) + trace) / 2
+        seen, mean, scatter = statistics
+        offsets = self._outer(mean - params.mean)
+        scatter = scatter + self._pool(jnp.expand_dims(seen, range(2, offsets.ndim)) * offsets)
+        n_cells = jnp.sum(jnp.broadcast_to(seen, mean.shape))
+        return -(n_cells * LOG_TAU + self._misfit(self._spread(params), self._weight_behind(statistics), scatter)) / 2
 
-    def shrinkage_penalty(self, params: Tree, moments: Moments) -> Array:
+    @property
+    def shrinkages(self) -> tuple[Any, ...]:
+        return (self.shrinkage,)
+
+    def shrinkage_penalty(self, params: Tree, statistics: Moments) -> Array:
         """ν/2·(log det Σ + tr(Σ⁻¹T)), with ν = n·s/(1 − s), whose maximiser is (1 − s)·S + s·T."""
-        spread = self._spread(params)
-        log_det, trace = self._log_det_and_trace(spread, jnp.broadcast_to(self._target(moments), spread.shape))
-        return self.shrinkage / (1 - self.shrinkage) * jnp.sum(self._pool(moments.weight) * (log_det + trace)) / 2
-
-    def class_penalties(self) -> tuple[Penalty, ...]:
-        return (Shrinkage(self),)
+        weight = self.shrinkage / (1 - self.shrinkage) * self._weight_behind(statistics)
+        return self._misfit(self._spread(params), weight, weight * self._target(statistics)) / 2
 
     def faults(self, params: Tree, statistics: Moments) -> tuple[Tree, Tree]:
-        spread, empty = self._spread(params), statistics.weight == 0
-        no_spread = jnp.broadcast_to(per_class(self._pool(statistics.weight) == 0, spread), spread.shape)
+        spread, shape = self._spread(params), params.mean.shape
+        no_spread = jnp.broadcast_to(self._weight_behind(statistics) == 0, spread.shape)
         return (
-            self._params(jnp.zeros(params.mean.shape, bool), self._collapsed(spread)),
-            self._params(jnp.broadcast_to(empty[:, None], params.mean.shape), no_spread),
+            self._params(jnp.zeros(shape, bool), self._collapsed(spread)),
+            self._params(jnp.broadcast_to(statistics.seen == 0, shape), no_spread),
         )
 
+    @property
+    def is_linear(self) -> bool:
+        return self.tied
 
-@dataclasses.dataclass(frozen=True)
-class Shrinkage(Penalty):
-    density: _Normal
+    def sufficient(self, params: Tree, x: Array) -> Array:
+        """Squares are taken about the middle of the class means: about 0, raw units would cancel away their digits."""
+        centred = x - jnp.mean(params.mean, axis=0)
+        return x if self.tied else jnp.hstack([centred, self._second_order(centred)])
 
-    def value(self, site: Site) -> Array:
-        return self.density.shrinkage_penalty(*site.model.class_view(site.params, site.statistics))
-
-    def has_effect(self, site: Site) -> Any:
-        return self.density.shrinkage != 0
+    def natural(self, params: Tree) -> Natural:
+        origin, spread = jnp.mean(params.mean, axis=0), self._spread(params)
+        coef, log_det = self._solve(spread, params.mean - origin)
+        intercept = -(jnp.sum(coef * (params.mean - origin), axis=1) + log_det) / 2
+        if self.tied:
+            return Natural(coef, intercept - matmul(coef, origin))
+        return Natural(jnp.hstack([coef, self._second_order_coef(spread)]), intercept)
 
 
 @node
-class Gaussian(_Normal):
+class Gaussian(Normal):
     """Independent normal columns: log p(x) = −½ Σⱼ (log 2π·varⱼ + (xⱼ − meanⱼ)²/varⱼ).
 
     `shrinkage` s moves each variance the fraction s towards that of its column over all rows. With `tied`, the
@@ -160,9 +176,9 @@ class Gaussian(_Normal):
 
     Params: ClassVar[Any] = GaussianParams
 
-    def log_prob(self, params: Tree, x: Array) -> Array:
-        log_det, distances = self._log_det_and_trace(self._spread(params), (x[:, None] - params.mean) ** 2)
-        return -(distances + log_det + x.shape[1] * _LOG_TAU) / 2
+    def log_prob(self, params: Tree, x: Array, absent: Array | None) -> Array:
+        log_var, distances = _logs_and_ratios(self._spread(params), (x[:, None] - params.mean) ** 2)
+        return -jnp.sum(observed(distances + log_var + LOG_TAU, absent), axis=-1) / 2
 
     def draw(self, params: Tree, key: Array, labels: Array) -> Array:
         mean, var = params.mean[labels], jnp.broadcast_to(params.var, params.mean.shape)[labels]
@@ -171,11 +187,14 @@ class Gaussian(_Normal):
     def class_constraints(self, class_index: str) -> Mapping[str, Constraint]:
         return {"var": positive()}
 
-    def class_column_axes(self) -> Mapping[str, tuple[int, ...]]:
-        return {"mean": (-1,), "var": (-1,)}
+    def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
+        return {"mean": (columns,), "var": (columns,)}
 
-    def _products(self, residuals: Array, weights: Array) -> Array:
-        return matmul(weights.T, residuals**2)
+    def _scatter(self, x: Array, absent: Array | None, groups: Groups, mean: Array) -> Array:
+        return self._pool(groups.sums_about(lambda x, mean: (x - mean) ** 2, x, mean, absent))
+
+    def _outer(self, vectors: Array) -> Array:
+        return vectors**2
 
     def _embed(self, variances: Array) -> Array:
         return variances
@@ -183,80 +202,32 @@ class Gaussian(_Normal):
     def _variances(self, spread: Array) -> Array:
         return spread
 
-    def _log_det_and_trace(self, spread: Array, scatter: Array) -> tuple[Array, Array]:
-        to_unit = _to_unit(spread) ** 2
-        near_one = spread * to_unit
-        return jnp.sum(jnp.log(near_one) - jnp.log(to_unit), axis=-1), jnp.sum(scatter * to_unit / near_one, axis=-1)
+    def _weight_behind(self, moments: Moments) -> Array:
+        return self._pool(moments.seen)
+
+    def _misfit(self, spread: Array, weight: Array, scatter: Array) -> Array:
+        log_var, ratios = _logs_and_ratios(spread, scatter)
+        return jnp.sum(weight * log_var + ratios)
+
+    def _solve(self, spread: Array, vectors: Array) -> tuple[Array, Array]:
+        return vectors / spread, jnp.sum(jnp.log(spread), axis=1)
+
+    def _second_order(self, x: Array) -> Array:
+        return x**2
+
+    def _second_order_coef(self, spread: Array) -> Array:
+        return -0.5 / spread
 
     def _collapsed(self, spread: Array) -> Array:
         return spread == 0
 
 
-@node
-class MultivariateGaussian(_Normal):
-    """Correlated normal columns: log p(x) = −½ (log det 2π·cov + (x − mean)' cov⁻¹ (x − mean)).
-
-    `shrinkage` s gives (1 − s)·S + s·T, where T is the diagonal of the variances over all rows. With `tied`, the
-    classes share their covariance.
-
-    >>> lhx.fit(lhx.MultivariateGaussian(), None, [[0, 0], [2, 2], [2, 4], [4, 2]]).params.cov.tolist()
-    [[2.0, 1.0], [1.0, 2.0]]
-    """
-
-    Params: ClassVar[Any] = MultivariateGaussianParams
-
-    def log_prob(self, params: Tree, x: Array) -> Array:
-        log_det, whiten = _whitening(self._spread(params))
-        whiten = jnp.broadcast_to(whiten, (len(params.mean), *whiten.shape[1:]))
-        # One class at a time, so that memory does not grow with classes × rows × columns.
-        distances = jax.lax.map(lambda c: jnp.sum(matmul(x - c[0], c[1].T) ** 2, axis=1), (params.mean, whiten))
-        return -(distances.T + log_det + x.shape[1] * _LOG_TAU) / 2
-
-    def draw(self, params: Tree, key: Array, labels: Array) -> Array:
-        mean = params.mean[labels]
-        noise = jax.random.normal(key, mean.shape, mean.dtype)
-        draws = matmul(noise, jnp.linalg.cholesky(self._spread(params)).mT)
-        return mean + (draws[0] if self.tied else draws[labels, jnp.arange(len(labels))])
-
-    def class_constraints(self, class_index: str) -> Mapping[str, Constraint]:
-        return {"cov": positive_definite()}
-
-    def class_column_axes(self) -> Mapping[str, tuple[int, ...]]:
-        return {"mean": (-1,), "cov": (-2, -1)}
-
-    def _products(self, residuals: Array, weights: Array) -> Array:
-        products = jax.lax.map(lambda column: matmul(residuals.T * column, residuals), weights.T)
-        return (products + products.mT) / 2
-
-    def _embed(self, variances: Array) -> Array:
-        return jnp.diag(variances)
-
-    def _variances(self, spread: Array) -> Array:
-        return jnp.diagonal(spread, axis1=-2, axis2=-1)
-
-    def _log_det_and_trace(self, spread: Array, scatter: Array) -> tuple[Array, Array]:
-        log_det, whiten = _whitening(spread)
-        return log_det, jnp.sum(matmul(whiten, scatter) * whiten, axis=(-2, -1))
-
-    def _collapsed(self, spread: Array) -> Array:
-        """The diagonal entries of the columns that are constant, or a combination of others, to rounding."""
-        variances = self._variances(spread)
-        scale = jax.lax.rsqrt(jnp.where(variances > 0, variances, 1))
-        values, vectors = jnp.linalg.eigh(jnp.nan_to_num(spread * scale[:, None] * scale[:, :, None]))
-        null = values < (8 + 2 * spread.shape[-1]) * epsilon(spread)
-        involved = jnp.sum(jnp.where(null[:, None], vectors**2, 0), axis=-1) > 1e-4
-        return involved[:, None] & jnp.eye(spread.shape[-1], dtype=bool)
-
-
-def _to_unit(variances: Array) -> Array:
+def to_unit(variances: Array) -> Array:
     """Constants that scale each column to unit spread. Second derivatives hold var⁻³, which soon leaves float32."""
     return jax.lax.rsqrt(jax.lax.stop_gradient(variances))
 
 
-def _whitening(cov: Array) -> tuple[Array, Array]:
-    """log det Σ, and L⁻¹ where Σ = LL'."""
-    to_unit = _to_unit(jnp.diagonal(cov, axis1=-2, axis2=-1))
-    factor = jnp.linalg.cholesky(cov * to_unit[:, None] * to_unit[:, :, None])
-    identity = jnp.broadcast_to(jnp.eye(cov.shape[-1], dtype=cov.dtype), cov.shape)
-    log_det = 2 * jnp.sum(jnp.log(jnp.diagonal(factor, axis1=-2, axis2=-1) / to_unit), axis=-1)
-    return log_det, jax.scipy.linalg.solve_triangular(factor, identity, lower=True) * to_unit[:, None]
+def _logs_and_ratios(variances: Array, squares: Array) -> tuple[Array, Array]:
+    factor = to_unit(variances) ** 2
+    near_one = variances * factor
+    return jnp.log(near_one) - jnp.log(factor), squares * factor / near_one

@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import gammaln
 
-from likelihax.densities.base import Groups
-from likelihax.densities.counts import Counts, Table, count_logs
+from likelihax.densities.base import Natural
+from likelihax.densities.counts import Counts, Table, count_logs, product_outside
+from likelihax.densities.groups import Groups
 from likelihax.engine.constraints import Constraint, simplex
-from likelihax.support.trees import Tree, node
+from likelihax.support.sparse import Matrix, row_sums
+from likelihax.support.special import log_factorial
+from likelihax.support.trees import Tree, node, static
 from likelihax.support.values import Allowed
 
 
@@ -20,23 +22,37 @@ from likelihax.support.values import Allowed
 class Multinomial(Table):
     """Counts, given their total N: log p(x) = log N! − Σⱼ log xⱼ! + Σⱼ xⱼ log probⱼ.
 
-    Counts need not be whole, so tf-idf weights work. `sample` takes `trials`, the total of each row.
+    Counts need not be whole, so tf-idf weights work. `sample` takes `trials`, the total of each row. Where a count is
+    missing, the others are taken given their own total.
 
     >>> lhx.fit(lhx.Multinomial(), None, [[2, 0, 1], [2, 2, 1]]).params.prob.tolist()
     [0.5, 0.25, 0.25]
     """
 
+    missing: bool = static(default=False)
     penalty: Any = None
 
+    takes_sparse: ClassVar[bool] = True
     allowed: ClassVar[Allowed] = Allowed(
         lambda x: (x >= 0) & (x < np.inf), "counts of at least 0 for Multinomial", "For real values, use Gaussian."
     )
 
-    def log_prob(self, params: Tree, x: Array) -> Array:
-        return count_logs(x, params.prob) + _log_arrangements(x)[:, None]
+    @property
+    def insufficient(self) -> str | None:
+        return "a multinomial with missing counts has none" if self.missing else None
 
-    def summarise(self, x: Array, groups: Groups) -> Counts:
-        return Counts(groups.sums(x), jnp.sum(groups.sums(_log_arrangements(x))))
+    def log_prob(self, params: Tree, x: Matrix, absent: Matrix | None) -> Array:
+        logs = count_logs(x, params.prob) + _log_arrangements(x)[:, None]
+        if absent is None:
+            return logs
+        totals, visible = row_sums(x)[:, None], product_outside(absent, params.prob.T)
+        return logs - totals * jnp.log(jnp.where((totals == 0) | (visible <= 0), 1, visible))
+
+    def summarise(self, x: Matrix, absent: Matrix | None, groups: Groups) -> Counts:
+        return Counts(groups.sums(x), jnp.sum(groups.weights * _log_arrangements(x)))
+
+    def natural(self, params: Tree) -> Natural:
+        return Natural(jnp.log(params.prob), jnp.zeros_like(params.prob[:, 0]))
 
     def draw(self, params: Tree, key: Array, labels: Array, trials: Any = 1) -> Array:
         prob = params.prob[labels]
@@ -46,5 +62,5 @@ class Multinomial(Table):
         return {"prob": simplex()}
 
 
-def _log_arrangements(x: Array) -> Array:
-    return gammaln(jnp.sum(x, axis=1) + 1) - jnp.sum(gammaln(x + 1), axis=1)
+def _log_arrangements(x: Matrix) -> Array:
+    return log_factorial(row_sums(x)) - row_sums(x, log_factorial)

@@ -18,7 +18,7 @@ from likelihax.engine.compiler import Compiler
 from likelihax.engine.fit import warn_unless_converged
 from likelihax.engine.intake import take_in
 from likelihax.engine.problem import Problem
-from likelihax.engine.protocol import Columns, Loglik
+from likelihax.engine.protocol import ColumnNames, Loglik
 from likelihax.engine.result import Fit, assemble
 from likelihax.engine.status import Status
 from likelihax.support.arrays import whole_number
@@ -137,7 +137,7 @@ def _progress_bar(total: int, progress: bool | str) -> Iterator[Callable[[int], 
         yield bar.update
 
 
-def _why_nonfinite(marked: Problem, result: Fit, columns: Columns) -> str:
+def _why_nonfinite(marked: Problem, result: Fit, columns: ColumnNames) -> str:
     """What `fit` would have raised for the first NONFINITE member."""
     broken = np.flatnonzero(np.asarray(result.status) == Status.NONFINITE)
     if not broken.size:

@@ -45,6 +45,10 @@ class Chart:
             np.concatenate([*(b.entries.ravel() for b in self.blocks), np.flatnonzero(self.fixed)])
         )
         self.is_identity = self.where(lambda constraint: type(constraint) is Constraint).all()
+        # Coordinate i then stands for entry i, and for no other.
+        self.is_entrywise = self.where(lambda constraint: type(constraint) in (Constraint, Interval)).all() and (
+            np.array_equal(self._order, np.arange(layout.size))
+        )
 
     def where(self, test: Callable[[Constraint], bool]) -> np.ndarray:
         """The entries of θ that are not fixed and whose constraint passes the test."""

@@ -8,9 +8,11 @@ import numpy as np
 from likelihax.engine.layout import path_of
 from likelihax.engine.penalties import STRENGTHS, Function
 from likelihax.engine.problem import Problem
-from likelihax.engine.protocol import Columns, Loglik, has
+from likelihax.engine.protocol import ColumnNames, Loglik, has
 from likelihax.support.arrays import position
+from likelihax.support.sparse import sparse_parts
 from likelihax.support.trees import Tree, is_array, is_traced, map_arrays, trace
+from likelihax.support.values import FINITE
 
 
 def count_terms(loglik: Loglik, params: Tree, data: Tree) -> int | None:
@@ -76,7 +78,7 @@ def check_start(problem: Problem) -> None:
         problem.chart.check(np.concatenate(leaves))
 
 
-def check_data(problem: Problem, columns: Columns) -> None:
+def check_data(problem: Problem, columns: ColumnNames) -> None:
     """Raise for a bad value in a row that counts."""
     if is_traced((problem.data, problem.weights)):
         return
@@ -85,6 +87,8 @@ def check_data(problem: Problem, columns: Columns) -> None:
     if has(problem.model, "check_data"):
         problem.model.check_data(data, used, columns)
         return
+    for matrix in sparse_parts(data):
+        FINITE.require(matrix, "The sparse matrix in data", used if problem.plan.independent_rows else True)
     floats = [
         (keys, leaf) for keys, leaf in jax.tree.leaves_with_path(data) if is_array(leaf) and leaf.dtype.kind == "f"
     ]

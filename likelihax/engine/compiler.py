@@ -71,6 +71,8 @@ class _Fingerprint:
             if name in _CUSTOM_RULES:
                 self.has_custom_rule = True
                 self.add(equation.params["call_jaxpr"])
+            elif name == "custom_vmap_call":  # Its rule is a new object in every trace, and changes no result.
+                self.add(equation.params["call"])
             else:
                 self.add([value for _, value in sorted(equation.params.items())])
             numbers.update({variable: len(numbers) + offset for offset, variable in enumerate(equation.outvars)})

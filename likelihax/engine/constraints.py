@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from likelihax.support.linalg import epsilon
+from likelihax.support.linalg import cholesky, epsilon
 
 
 @dataclasses.dataclass(frozen=True)
@@ -247,9 +247,9 @@ def _lower_triangle(entries: int) -> np.ndarray:
 def _cholesky_to_the_edge(matrices: Array) -> Array:
     """An estimate on the bound is singular to rounding, and must still have coordinates."""
     size = matrices.shape[-1]
-    plain = jnp.linalg.cholesky(jax.lax.stop_gradient(matrices))
+    plain = cholesky(jax.lax.stop_gradient(matrices))[0]
     lift = jnp.where(jnp.isnan(plain).any(axis=(1, 2), keepdims=True), 4 * size * epsilon(matrices), 0)
-    return jnp.linalg.cholesky(matrices * (1 + lift * jnp.eye(size, dtype=matrices.dtype)))
+    return cholesky(matrices * (1 + lift * jnp.eye(size, dtype=matrices.dtype)))[0]
 
 
 def positive() -> Constraint:

@@ -78,9 +78,7 @@ def _root(objective: Objective, u: Array) -> Array:
         return jnp.where(objective.moving, -jax.grad(objective.value)(point), point - u)
 
     def solve_densely(product: Callable[[Array], Array], target: Array) -> Array:
-        matrix = jax.jacfwd(product)(u)
-        scale = stop_gradient(jax.lax.rsqrt(jnp.abs(jnp.diagonal(matrix))))
-        return scale * jnp.linalg.solve(matrix * scale * scale[:, None], scale * target)
+        return invert(jax.jacfwd(product)(u)).matrix @ target
 
     def solve_by_products(product: Callable[[Array], Array], target: Array) -> Array:
         def conjugate_gradients(product: Callable[[Array], Array], target: Array) -> Array:

@@ -12,10 +12,10 @@ import numpy as np
 from likelihax.engine import checks, members, planning
 from likelihax.engine.chart import chart_of
 from likelihax.engine.constraints import Constraint
-from likelihax.engine.layout import Layout
-from likelihax.engine.penalties import as_penalties
+from likelihax.engine.layout import Layout, is_under
+from likelihax.engine.penalties import Lasso, as_penalties
 from likelihax.engine.problem import Plan, Problem
-from likelihax.engine.protocol import Columns, has
+from likelihax.engine.protocol import ColumnNames, has
 from likelihax.support.arrays import (
     as_array,
     as_data,
@@ -26,15 +26,16 @@ from likelihax.support.arrays import (
     whole_number,
     working_dtype,
 )
+from likelihax.support.sparse import is_sparse, sparse_parts
 from likelihax.support.trees import Tree, is_array, is_traced, map_arrays, trace
 
 
 class Intake(NamedTuple):
     problem: Problem  # in a batch, with `Batched` leaves
-    columns: Columns
+    columns: ColumnNames
 
 
-def convert_data(model: Any, data: Any) -> tuple[Tree, Columns]:
+def convert_data(model: Any, data: Any) -> tuple[Tree, ColumnNames]:
     return model.convert(data) if has(model, "convert") else (as_data(data), None)
 
 
@@ -86,10 +87,10 @@ def take_in(
     if not members.is_batched(arguments["weights"]):
         checks.check_weight_values(one["weights"])
 
-    if layout is None:
-        layout = _layout(model, template, columns, names, constraints)
-    chart = chart_of(layout)
     added = as_penalties([getattr(one["model"], "penalty", None), one["penalty"]])
+    if layout is None:
+        layout = _layout(model, template, columns, names, constraints, added)
+    chart, dense = chart_of(layout), not sparse_parts(data)
     for term in added:
         term.check(chart, model)
     constrained = len(layout.constraints) > len(getattr(model, "constraints", {}))
@@ -106,8 +107,9 @@ def take_in(
         method=chosen,
         n_rows=n_rows,
         independent_rows=n_rows is not None and (chunk_size is not None or getattr(model, "independent_rows", False)),
-        chunk_size=chunk_size if chunk_size and n_rows and chunk_size < n_rows else None,
-        centred=planning.may_centre(model, layout, added),
+        chunk_size=chunk_size if dense and chunk_size and n_rows and chunk_size < n_rows else None,
+        centred=dense and planning.may_centre(model, layout, added),
+        refined=dense and has(model, "refine") and chosen == "newton" and not constrained and not added,
         hessian=hessian,
         stderr=keeps_cov,
         starts=starts if several_starts else None,
@@ -126,7 +128,7 @@ def take_in(
         max_steps=max_steps if is_traced(max_steps) else np.int32(min(whole_number("max_steps", max_steps, 0), 2**30)),
         plan=plan,
     )
-    if plan.independent_rows and not any(is_array(x) and problem.has_rows(x) for x in jax.tree.leaves(one["data"])):
+    if plan.independent_rows and not any(map(problem.has_rows, jax.tree.leaves(one["data"], is_leaf=is_sparse))):
         raise ValueError(
             f"loglik returns {n_rows} terms, but no array in data has that many rows. Leave out chunk_size."
         )
@@ -187,18 +189,18 @@ def _template(one: dict[str, Tree], conform: bool) -> Tree:
     return expected if given is None else given
 
 
-def _layout(model: Any, template: Tree, columns: Columns, names: Mapping[str, Any] | None, constraints: Any) -> Layout:
+def _layout(
+    model: Any, template: Tree, columns: ColumnNames, names: Mapping[str, Any] | None, constraints: Any, penalties: Tree
+) -> Layout:
     layout = Layout.of(template)
     if not layout.size:
         raise ValueError(
             "params holds no numbers, so there is nothing to fit. Pass starting values such as {'mean': 0.0}."
         )
-    if columns is not None:
-        axes_of = getattr(model, "column_axes", {})
+    if columns is not None and has(model, "column_labels"):
         lent = {
-            leaf.path: [columns if axis in axes_of[leaf.path] else None for axis in range(-len(leaf.shape), 0)]
-            for leaf in layout.leaves
-            if leaf.path in axes_of
+            path: [None] * (layout.select(path, "names")[0].ndim - len(labels)) + list(labels)
+            for path, labels in model.column_labels(columns).items()
         }
         layout = layout.labelled(lent)
     if names is not None and not isinstance(names, Mapping):
@@ -213,4 +215,12 @@ def _layout(model: Any, template: Tree, columns: Columns, names: Mapping[str, An
     # The narrower path comes later, and so wins.
     breadth = {path: sum(positions.size for positions in layout.select(path, "constraints")) for path in given}
     ordered = sorted(given.items(), key=lambda item: -breadth[item[0]])
-    return dataclasses.replace(layout, constraints=(*getattr(model, "constraints", {}).items(), *ordered))
+    freed = [
+        (path, Constraint())
+        for lasso in penalties
+        if isinstance(lasso, Lasso)
+        for leaf in getattr(model, "freed_by_lasso", ())
+        for path in lasso.on or (leaf,)
+        if is_under(path, leaf)
+    ]
+    return dataclasses.replace(layout, constraints=(*getattr(model, "constraints", {}).items(), *freed, *ordered))

@@ -42,6 +42,10 @@ def path_of(keys: Sequence[Any], root: str = ROOT) -> str:
     return path[1:] if path.startswith(".") else root + path
 
 
+def join_path(parent: str, child: str) -> str:
+    return parent + child if child.startswith("[") else f"{parent}.{child}"
+
+
 def is_under(path: str, prefix: str) -> bool:
     return path == prefix or path.startswith((prefix + ".", prefix + "["))
 

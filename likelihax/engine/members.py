@@ -10,6 +10,8 @@ import numpy as np
 
 from likelihax.engine.layout import path_of
 from likelihax.engine.penalties import STRENGTHS
+from likelihax.engine.protocol import has
+from likelihax.support.sparse import is_sparse
 from likelihax.support.trees import Tree, is_array
 
 _ARGUMENTS = ("data", "params", "weights", "penalty")
@@ -73,14 +75,20 @@ def mark(arguments: dict[str, Tree], over: str | Sequence[str]) -> dict[str, Tre
 
     def covers(path: str, words: list[str], leaf: Any) -> bool:
         if words[0] in ("penalty", "model"):
-            return path == "penalty" and words[-1] in STRENGTHS and leaf.ndim > 0
+            ours = words[0] == "penalty" or has(arguments["model"], "convert")
+            return path == "penalty" and ours and words[-1] in STRENGTHS and leaf.ndim > 0
         return words[: len(_words(path))] == _words(path) or (path, words[0]) == ("data", "weights")
 
     def visit(keys: Any, leaf: Any) -> Any:
         name = path_of(keys)
-        covering = [path for path in paths if is_array(leaf) and covers(path, _words(name), leaf)]
+        covering = [path for path in paths if (is_array(leaf) or is_sparse(leaf)) and covers(path, _words(name), leaf)]
         if not covering:
             return leaf
+        if is_sparse(leaf):
+            raise ValueError(
+                f"{name} is a sparse matrix, which has no batch axis. "
+                'Share it between the fits, with over="data[1]", "weights" or "penalty".'
+            )
         if leaf.ndim < (2 if name == "weights" else 1):
             raise ValueError(
                 f"over={over!r} needs a batch axis on {name}, whose shape is {leaf.shape}. "
@@ -90,7 +98,7 @@ def mark(arguments: dict[str, Tree], over: str | Sequence[str]) -> dict[str, Tre
         lengths[name] = len(leaf)
         return Batched(leaf)
 
-    marked = jax.tree.map_with_path(visit, arguments)
+    marked = jax.tree.map_with_path(visit, arguments, is_leaf=is_sparse)
     if missed := [path for path in paths if path not in matched]:
         hint = " Give an array of strengths, as in lhx.ridge(jnp.array([0.1, 1.0]))." if "penalty" in missed else ""
         raise ValueError(f"over names {missed[0]!r}, but no array was given there.{hint}")

@@ -45,6 +45,8 @@ class Objective:
         model, weights = problem.model, problem.row_weights()
         kept = weights != 0 if kept is None else kept
         data, origin = problem.data_keeping(kept), None
+        if has(model, "prepare"):
+            data = model.prepare(data, weights)
         if problem.plan.centred:
             data, origin = model.centre(data, weights)
         statistics = model.statistics(data, weights) if has(model, "statistics") else None
@@ -97,7 +99,8 @@ class Objective:
     def _weighted(self, inner: Array) -> Array:
         """Terms that sum to the log-likelihood. Gradient methods see the rows alone, so they can check a shortcut."""
         model = self.problem.model
-        if has(model, "statistics", "total") and self.problem.plan.method in ("closed_form", "newton", "proximal"):
+        summarised = has(model, "statistics", "total") and not has(model, "insufficient")
+        if summarised and self.problem.plan.method in ("closed_form", "newton", "proximal"):
             return model.total(self.chart.layout.unravel(inner), self.statistics)[None]
         rows = self._rows(inner)
         return rows if self.problem.weights is None else self.weights * jnp.where(self.kept, rows, 0)
@@ -168,7 +171,7 @@ class Objective:
 
     def _loglik_derivatives(self, u: Array) -> Derivatives:
         model = self.problem.model
-        if not has(model, "derivatives"):
+        if not has(model, "derivatives") or self.problem.n_sparse_entries is not None:
             return self._differentiate(self.loglik, u)
         inner = self._inner(u)
         params = self.chart.layout.unravel(inner)
@@ -176,10 +179,28 @@ class Objective:
             self.problem, lambda rows: model.derivatives(params, *rows), (self.data, self.weights)
         )
         if not self.chart.is_identity or self.held is not None:
-            jacobian = jax.jacfwd(self._inner)(u)
-            bending = jax.hessian(lambda v: gradient @ self._inner(v))(u)
-            gradient, information = gradient @ jacobian, jacobian.T @ information @ jacobian - bending
+            gradient, information = self._to_coordinates(u, gradient, information)
         return Derivatives(self.loglik(u), gradient, information)
+
+    def _to_coordinates(self, u: Array, gradient: Array, information: Array) -> tuple[Array, Array]:
+        """The chain rule, from derivatives over the natural parameters."""
+        if self.chart.is_entrywise:
+            ones = jnp.ones_like(u)
+            slopes, bends = jax.jvp(lambda v: jax.jvp(self._inner, (v,), (ones,))[1], (u,), (ones,))
+            return gradient * slopes, information * slopes * slopes[:, None] - jnp.diag(gradient * bends)
+        jacobian = jax.jacfwd(self._inner)(u)
+        bending = jax.hessian(lambda v: gradient @ self._inner(v))(u)
+        return gradient @ jacobian, jacobian.T @ information @ jacobian - bending
+
+    def ask(self, hook: str, u: Array) -> Array:
+        """What a hook of the model says of each entry of θ, at `u`."""
+        layout = self.chart.layout
+        return layout.ravel(getattr(self.problem.model, hook)(layout.unravel(self._inner(u)), self.data, self.weights))
+
+    def strengths(self, kind: type) -> Array:
+        """For each entry of θ, the summed strength of the penalties of this kind."""
+        penalties, zeros = self.problem.penalties_of(kind), jnp.zeros_like(self.anchor)
+        return sum((term.strength * term.mask(self.chart, self.problem.model) for term in penalties), zeros)
 
     def information_along(self, u: Array, axes: Array) -> Array:
         """axes' · information · axes, by products with each axis: accurate where the matrix itself has cancelled."""
@@ -191,7 +212,9 @@ class Objective:
         return Derivatives(value, gradient, -self._along(push, directions)[1])
 
     def _along(self, push: Callable[[Array], Any], directions: Array) -> Any:
-        at_once = max(1, _ROW_TANGENTS // (self.problem.plan.chunk_size or self.problem.plan.n_rows or 1))
+        plan = self.problem.plan
+        length = max(plan.chunk_size or plan.n_rows or 1, self.problem.n_sparse_entries or 0)
+        at_once = max(1, _ROW_TANGENTS // length)
         if at_once >= len(directions):
             return jax.vmap(push)(directions)
         return jax.lax.map(push, directions, batch_size=at_once)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from likelihax.support.arrays import as_data, is_frame
+from likelihax.support.sparse import sparse_parts
 from likelihax.support.trees import Tree, is_array
 
 
@@ -26,6 +27,8 @@ def pad(datasets: Iterable[Any]) -> tuple[Tree, np.ndarray]:
         raise ValueError("pad needs at least one data set.")
     headers = [[list(leaf.columns) for leaf in jax.tree.leaves(data) if is_frame(leaf)] for data in datasets]
     sets = [as_data(data) for data in datasets]
+    if sparse_parts(sets):
+        raise ValueError('pad takes dense data. Stack the sparse sets, and pick their rows with over="weights".')
     for number, data in enumerate(sets):
         if _form(data) != _form(sets[0]) or headers[number] != headers[0]:
             raise ValueError(

@@ -13,12 +13,13 @@ from likelihax.engine.chart import Chart
 from likelihax.engine.constraints import Constraint
 from likelihax.engine.layout import is_under
 from likelihax.support.arrays import setting
+from likelihax.support.linalg import cholesky
 from likelihax.support.trees import Tree, node, static
 
 Paths: TypeAlias = str | Sequence[str] | None
 
 # The fields of penalties and models that `over="penalty"` maps over.
-STRENGTHS = ("strength", "smoothing", "shrinkage")
+STRENGTHS = ("strength", "smoothing", "shrinkage", "alpha")
 
 
 class Site(NamedTuple):
@@ -126,8 +127,10 @@ class Pseudocounts(OnEntries):
     def value(self, site: Site) -> Array:
         mask = self.mask(site.chart, site.model)
         binary = mask & site.chart.binary_probabilities
-        successes = xlogy(self.strength, jnp.where(mask, site.theta, 1))
-        return -jnp.sum(successes + xlog1py(self.strength, -jnp.where(binary, site.theta, 0)))
+        logs = xlogy(self.strength, jnp.where(mask, site.theta, 1))
+        if binary.any():
+            logs += xlog1py(self.strength, -jnp.where(binary, site.theta, 0))
+        return -jnp.sum(logs)
 
     def check(self, chart: Chart, model: Any) -> None:
         if not self.mask(chart, model).any():
@@ -140,7 +143,7 @@ class Pseudocounts(OnEntries):
 @node
 class Firth(Penalty):
     def value(self, site: Site) -> Array:
-        return -jnp.sum(jnp.log(jnp.diagonal(jnp.linalg.cholesky(site.information()))))
+        return -jnp.sum(jnp.log(jnp.diagonal(cholesky(site.information())[0])))
 
 
 def as_penalties(penalty: Any) -> tuple[Penalty, ...]:

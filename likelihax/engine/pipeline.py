@@ -19,6 +19,7 @@ from likelihax.engine.solvers.proximal import Fista, ProximalNewton
 from likelihax.engine.status import PENDING, Status, is_converged
 from likelihax.engine.verdict.careful import Verdict, careful
 from likelihax.engine.verdict.gain import equilibrate
+from likelihax.engine.verdict.large import weigh
 from likelihax.support.linalg import epsilon
 from likelihax.support.trees import update_if
 
@@ -121,10 +122,14 @@ def _judge_quickly(objective: Objective, u: Array, steps: Array, gain: Array | N
     problem, theta = objective.problem, objective.natural(u)
     if not problem.plan.hessian:
         assert gain is not None
-        level = gain <= rounding_tolerance(objective.value(u), problem.tol)
-        status = jnp.where(level, Status.UNCERTIFIED, _unfinished(problem, steps))
-        status = jnp.where(jnp.isnan(gain) & (steps == 0), Status.NONFINITE, status)
-        return _conclude(objective, u, _plain_verdict(theta, status, steps, None))
+        tolerance = rounding_tolerance(objective.value(u), problem.tol)
+        runaway, strict = weigh(objective, u, tolerance)
+        status = jnp.select(
+            [jnp.isnan(gain) & (steps == 0), jnp.any(runaway), ~(gain <= tolerance), strict],
+            [Status.NONFINITE, Status.UNBOUNDED, _unfinished(problem, steps), Status.CONVERGED],
+            Status.UNCERTIFIED,
+        )
+        return _conclude(objective, u, _plain_verdict(theta, status, steps, None)._replace(flagged=runaway))
     smooth = objective.on_orthant(u)
     copy = newton(smooth, u, jnp.asarray(epsilon(u), u.dtype), jnp.int32(_STEPS_TO_JUDGE))
     status = jnp.where(_falls_short(smooth, u, copy.u), _unfinished(problem, steps), Status.CONVERGED)

@@ -31,6 +31,8 @@ def choose_method(method: Any, model: Any, penalties: tuple[Penalty, ...], const
     obstacle = None
     if not has(model, "statistics", "closed_form"):
         obstacle = "this model has none"
+    elif has(model, "insufficient"):
+        obstacle = model.insufficient
     elif constrained:
         obstacle = "it does not honour added constraints"
     elif not all(isinstance(penalty, Pseudocounts) and has(model, "add_counts") for penalty in penalties):
@@ -78,7 +80,7 @@ def may_centre(model: Any, layout: Layout, penalties: tuple[Penalty, ...]) -> bo
     """Centring moves the intercepts, so they must be free of the caller's constraints and of lasso's kink."""
     if not has(model, "centre", "shift"):
         return False
-    chart, intercepts = chart_of(layout), layout.mask(model.unpenalised, "unpenalised")
+    chart, intercepts = chart_of(layout), layout.mask(model.intercepts, "intercepts")
     added = [
         path for path, constraint in layout.constraints if getattr(model, "constraints", {}).get(path) != constraint
     ]

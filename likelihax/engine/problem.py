@@ -11,7 +11,8 @@ from jax import Array
 from likelihax.engine.chart import Chart, chart_of
 from likelihax.engine.layout import Layout
 from likelihax.engine.penalties import Penalty, as_penalties
-from likelihax.support.trees import Tree, map_arrays, node, static
+from likelihax.support.sparse import Sparse, is_sparse, pick, sparse_parts
+from likelihax.support.trees import Tree, is_array, node, static
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Plan:
     independent_rows: bool
     chunk_size: int | None
     centred: bool
+    refined: bool  # whether the model's `refine` improves the start
     hessian: bool  # whether the verdict may form one
     stderr: bool
     starts: int | None
@@ -58,12 +60,18 @@ class Problem:
     def penalties_of(self, kind: type) -> list[Any]:
         return [penalty for penalty in self.penalties if isinstance(penalty, kind)]
 
+    @property
+    def n_sparse_entries(self) -> int | None:
+        """None if the data are dense."""
+        parts = sparse_parts(self.data)
+        return sum(part.values.shape[0] for part in parts) if parts else None
+
     def has_rows(self, leaf: Any) -> bool:
-        return leaf.shape[:1] == (self.plan.n_rows,)
+        return (is_array(leaf) or is_sparse(leaf)) and leaf.shape[:1] == (self.plan.n_rows,)
 
     def map_rows(self, function: Any, data: Tree) -> Tree:
         """Apply `function` to the leaves that have one entry a row."""
-        return map_arrays(lambda leaf: function(leaf) if self.has_rows(leaf) else leaf, data)
+        return jax.tree.map(lambda leaf: function(leaf) if self.has_rows(leaf) else leaf, data, is_leaf=is_sparse)
 
     def row_weights(self) -> Array:
         """The weights, with NaN for any that is negative or infinite."""
@@ -76,7 +84,9 @@ class Problem:
         if self.weights is None or not self.plan.independent_rows:
             return self.data
 
-        def replace(leaf: Array) -> Array:
+        def replace(leaf: Array | Sparse) -> Array | Sparse:
+            if isinstance(leaf, Sparse):  # Here the row is emptied instead.
+                return leaf.with_values(jnp.where(pick(keep, leaf.rows), leaf.values, 0))
             return jnp.where(jnp.expand_dims(keep, range(1, leaf.ndim)), leaf, jnp.asarray(leaf)[jnp.argmax(keep)])
 
         return self.map_rows(replace, self.data)
@@ -86,7 +96,10 @@ class Problem:
         if self.start is not None:
             return self.plan.layout.ravel(self.start)
         weights = self.row_weights()
-        params = self.model.init(self.data_keeping(weights != 0), weights, key)
+        data = self.data_keeping(weights != 0)
+        params = self.model.init(data, weights, key)
+        if self.plan.refined:
+            params = self.model.refine(params, data, weights)
         return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(params)]).astype(self.plan.dtype)
 
     def starting_at(self, theta: Array) -> "Problem":

@@ -13,7 +13,8 @@ from likelihax.engine.status import Status
 from likelihax.support.trees import Tree
 
 Loglik: TypeAlias = Callable[[Tree, Tree], Array]
-Columns: TypeAlias = tuple[str, ...] | None
+ColumnNames: TypeAlias = tuple[str, ...] | None
+AxisLabels: TypeAlias = tuple[ColumnNames, ...]
 
 
 class Model(Protocol):
@@ -34,8 +35,17 @@ class Model(Protocol):
     independent_rows: bool
     """Each term depends on its own row alone, so the engine may slice and replace rows."""
 
-    column_axes: Mapping[str, tuple[int, ...]]
-    """The axes of each leaf, counted from the end, that run over the data's columns and take their names."""
+    intercepts: tuple[str, ...]
+    """The paths that `shift` changes."""
+
+    freed_by_lasso: tuple[str, ...]
+    """Paths whose constraint only picks one of many equal fits, and gives way where lasso picks another."""
+
+    insufficient: str | None
+    """Why `closed_form` and `total` do not hold for these data, if they do not."""
+
+    concave: bool
+    """The log-likelihood is concave, and its `unpenalised` entries have a finite optimum unless `rays` marks them."""
 
     remedies: Mapping[Status, str]
     """Advice in place of the general one. `{classes}` stands for the first indices of the flagged entries."""
@@ -49,8 +59,11 @@ class Model(Protocol):
     def n_obs(self, data: Tree, weights: Array) -> Array:
         """The number of observations, where it is not the sum of the weights."""
 
-    def convert(self, data: Any) -> tuple[Tree, Columns]:
+    def convert(self, data: Any) -> tuple[Tree, ColumnNames]:
         """The user's data as arrays, and the names of the columns. Leaves may have a batch axis."""
+
+    def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
+        """For each leaf that has an entry for each column, the labels of its last axes."""
 
     def n_rows(self, data: Tree) -> int:
         """The number of rows, from the shapes alone. Raises `ValueError` if they make no sense."""
@@ -58,8 +71,14 @@ class Model(Protocol):
     def bind(self, data: Tree, used: Any, params: Tree) -> "Model":
         """The model with its open sizes filled in. Each leaf, and the row mask `used`, has a leading batch axis."""
 
-    def check_data(self, data: Tree, used: Any, columns: Columns) -> None:
+    def check_data(self, data: Tree, used: Any, columns: ColumnNames) -> None:
         """Raise `ValueError` for a bad value in the used rows of concrete data."""
+
+    def prepare(self, data: Tree, weights: Array) -> Tree:
+        """The data with whatever depends on them alone worked out, once. The other hooks must take either form."""
+
+    def refine(self, params: Tree, data: Tree, weights: Array) -> Tree:
+        """A better start than `init` for Newton's method, where the caller adds no constraint and no penalty."""
 
     def statistics(self, data: Tree, weights: Array) -> Tree:
         """Weighted sufficient statistics."""
@@ -79,6 +98,12 @@ class Model(Protocol):
     def derivatives(self, params: Tree, data: Tree, weights: Array) -> tuple[Array, Array]:
         """The gradient and the negated Hessian of the summed log-likelihood, over the flat natural parameters."""
 
+    def curvatures(self, params: Tree, data: Tree, weights: Array) -> Tree:
+        """The diagonal of that negated Hessian, which scales the methods that form none."""
+
+    def rays(self, params: Tree, data: Tree, weights: Array) -> Tree:
+        """A mask of the entries that can go to infinity alone, lowering no row's likelihood and raising one."""
+
     def first_stride(self, gain: Array) -> Array:
         """The multiple of the Newton step to take from `init`, given the gain that it predicts per unit of weight.
 
@@ -90,7 +115,7 @@ class Model(Protocol):
         """Better conditioned data, and the origin that was subtracted."""
 
     def shift(self, params: Tree, origin: Array) -> Tree:
-        """The parameters that give the same likelihood once `origin` is subtracted. Only `unpenalised` ones change."""
+        """The parameters that give the same likelihood once `origin` is subtracted."""
 
 
 def has(model: Any, *hooks: str) -> bool:

@@ -1,18 +1,19 @@
-"""What every classifier shares: its data (X, y), and the way from class scores to decisions."""
+"""What every classifier shares: its labels, and the way from class scores to decisions."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from likelihax.engine.protocol import Columns
+from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.status import FitWarning
-from likelihax.support.arrays import as_array, as_matrix, column_names, matrix_shape, warn
+from likelihax.models.supervised import Supervised
+from likelihax.support.arrays import as_array, warn, whole_number, with_columns
 from likelihax.support.linalg import matmul
 from likelihax.support.trees import Tree, is_traced
-from likelihax.support.values import FINITE, Allowed, codes_below
+from likelihax.support.values import Allowed, codes_below, count_codes
 
 RECODE = "Recode the labels with np.unique(y, return_inverse=True)[1]."
 
@@ -23,67 +24,30 @@ def labels_below(n_classes: int) -> Allowed:
     )
 
 
-class Classifier:
-    independent_rows: ClassVar[bool] = True
+def at_labels(scores: Array, y: Array) -> Array:
+    """Each row's score for its own label, and NaN where that is no label. Indexing alone would clamp it."""
+    valid = labels_below(scores.shape[1]).contains(y)
+    own = jnp.take_along_axis(scores, jnp.where(valid, y, 0).astype(int)[:, None], axis=1)[:, 0]
+    return jnp.where(valid, own, jnp.nan)
 
-    def _scores(self, params: Tree, x: Array) -> Array:
+
+class Classifier(Supervised):
+    n_classes: Any
+
+    def _scores(self, params: Tree, x: Any) -> Array:
         """(n, K): log p(y | x), up to a constant in each row."""
         raise NotImplementedError
-
-    def _n_columns(self, params: Tree) -> int:
-        raise NotImplementedError
-
-    def _values(self, params: Tree = None) -> Allowed:
-        """What X may hold."""
-        return FINITE
 
     def _why_undefined(self) -> str:
         return "The parameters are not finite; check the fit's status."
 
-    def convert(self, data: Any) -> tuple[Tree, Columns]:
-        if not isinstance(data, tuple | list) or len(data) != 2:
-            raise ValueError(f"{type(self).__name__} takes its data as the pair (X, y).")
-        X, y = data
-        rows = getattr(X, "index", None), getattr(y, "index", None)
-        if all(hasattr(index, "equals") for index in rows) and len(X) == len(y) and not X.index.equals(y.index):
-            raise ValueError(
-                "X and y have different pandas indexes, so their rows may not match. "
-                "Align them with y.loc[X.index], or pass y.to_numpy() to pair them by position."
-            )
-        return (as_array(X, "X"), as_array(y, "y")), column_names(X)
+    def _check_n_classes(self) -> None:
+        if self.n_classes is not None:
+            object.__setattr__(self, "n_classes", whole_number("n_classes", self.n_classes, 1))
 
-    def n_rows(self, data: Tree) -> int:
-        X, y = data
-        n_rows = matrix_shape(X, "X")[0]
-        if len(y.shape) != 1:
-            raise ValueError(
-                f"y must have shape (n,), with one label for each row, but has shape {y.shape}. Flatten a column with "
-                'np.ravel(y); for many responses, use lhx.fit_batch(..., over="data[1]") with one response in each row.'
-            )
-        if y.shape[0] != n_rows:
-            raise ValueError(f"X has {n_rows} rows but y has {y.shape[0]}. Give one label for each row of X.")
-        return n_rows
-
-    def _split(self, data: Any, alongside: Tree = None) -> tuple[Array, Array]:
-        """X as a matrix, and y, both in floats."""
-        (X, y), _ = self.convert(data)
-        self.n_rows((X, y))
-        x = as_matrix(X, "X", alongside)
-        return x, jnp.asarray(y).astype(x.dtype)
-
-    def _inputs(self, params: Tree, X: Any) -> Array:
-        """New rows, checked against the parameters."""
-        array = as_array(X, "X")
-        n_columns = self._n_columns(params)
-        if matrix_shape(array, "X")[1] != n_columns:
-            raise ValueError(
-                f"X has shape {array.shape}, but the model was fitted on {n_columns} columns. "
-                f"Pass shape (n, {n_columns}); for a single row, X[None]."
-            )
-        if not is_traced((array, params)):
-            values = self._values(jax.tree.map(np.asarray, params))
-            values.require(np.asarray(array).reshape(len(array), n_columns), "X", columns=column_names(X))
-        return self._values(params).or_nan(as_matrix(array, "X", params))
+    def check_data(self, data: Tree, used: Any, columns: ColumnNames) -> None:
+        self._check_inputs(with_columns(data[0]), used, columns)
+        labels_below(self.n_classes).require(data[1], "y", used)
 
     def predict_log_proba(self, params: Tree, X: Any) -> Array:
         """(n, K): log p(y = k | x). A row that has no defined posterior is NaN, with a warning."""
@@ -113,8 +77,20 @@ class Classifier:
         return jnp.where(jnp.isnan(merit).any(axis=1), -1, jnp.argmax(merit, axis=1))
 
 
-def require_single(leaf: Any, ndim: int) -> None:
-    if np.ndim(leaf) != ndim:
+def draw_labels(log_proba: Array, key: Array) -> Array:
+    return jnp.where(jnp.isnan(log_proba).any(axis=1), -1, jax.random.categorical(key, log_proba))
+
+
+def count_classes(y: Any, used: np.ndarray) -> int:
+    if is_traced(y):
+        raise ValueError("The number of classes cannot be read from traced labels. Give the model n_classes=.")
+    n_classes = int(count_codes(y, used, "label"))
+    present = np.unique(np.broadcast_to(y, np.broadcast_shapes(y.shape, used.shape))[np.broadcast_arrays(y, used)[1]])
+    absent = np.setdiff1d(np.arange(n_classes), present)
+    # Labels that are not codes at all get their own error, which names the row.
+    if absent.size and labels_below(n_classes).contains(present).all():
         raise ValueError(
-            "params belongs to a batch of fits. Take one with result[i].params, or map over them with jax.vmap."
+            f"y holds labels up to {n_classes - 1} but no row of class {absent[0]}, and labels must run from 0. "
+            f"{RECODE} If the class is really empty, give the model n_classes={n_classes}."
         )
+    return n_classes

@@ -1,15 +1,15 @@
 """Gaussian discriminant analysis."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-import jax
 from jax import Array
 
 from likelihax.densities.base import Density
-from likelihax.densities.gaussian import Gaussian, MultivariateGaussian
+from likelihax.densities.gaussian import Gaussian
+from likelihax.densities.multivariate import MultivariateGaussian
 from likelihax.models.generative import Generative
-from likelihax.support.arrays import setting
-from likelihax.support.trees import Tree, node, static
+from likelihax.support.arrays import one_of, setting
+from likelihax.support.trees import Tree, node, replaced, static
 
 _COVARIANCES = ("full", "tied", "diag", "tied_diag")
 
@@ -26,6 +26,7 @@ class GDA(Generative):
 
     `cov` has shape (K, d, d) for `covariance="full"` (QDA), (d, d) for "tied" (LDA), (K, d) for "diag" and (d,) for
     "tied_diag". `shrinkage` s gives (1 − s)·S + s·T, where T is the diagonal of the variances over all rows.
+    With `missing`, a NaN in X is a value that was not observed, and is integrated out.
 
     >>> model = lhx.GDA()
     >>> result = lhx.fit(model, None, ([0, 2, 4, 6], [0, 0, 1, 1]))
@@ -36,20 +37,21 @@ class GDA(Generative):
     covariance: str = static(default="full")
     shrinkage: Any = 0.0
     n_classes: int | None = static(default=None)
+    missing: bool = static(default=False)
     penalty: Any = None
 
     def __post_init__(self) -> None:
-        if self.covariance not in _COVARIANCES:
-            raise ValueError(
-                f"covariance must be one of {', '.join(map(repr, _COVARIANCES))}; got {self.covariance!r}."
-            )
+        one_of("covariance", self.covariance, _COVARIANCES)
         object.__setattr__(self, "shrinkage", setting("shrinkage", self.shrinkage, below=1))
         self._check_n_classes()
 
     @property
     def density(self) -> Density:  # type: ignore[override]
         family = Gaussian if self.covariance.endswith("diag") else MultivariateGaussian
-        return jax.tree.map(lambda _: self.shrinkage, family(tied=self.covariance.startswith("tied")))
+        return replaced(family(missing=self.missing, tied=self.covariance.startswith("tied")), shrinkage=self.shrinkage)
+
+    def _with_density(self, density: Density) -> Self:
+        return replaced(self, missing=density.missing)
 
     def _path(self, density_path: str) -> str:
         return "cov" if density_path == "var" else density_path

@@ -1,12 +1,24 @@
 """The linear predictor η = X·coef + intercept, and what follows for any likelihood that depends on it alone."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from likelihax.support.linalg import matmul
+from likelihax.engine.protocol import AxisLabels
+from likelihax.models.supervised import Supervised, require_single
+from likelihax.support.linalg import epsilon, invert, matmul
+from likelihax.support.sparse import Matrix, column_sums, entrywise, product
+from likelihax.support.trees import Tree
+from likelihax.support.values import FINITE
+
+SEPARATED = (
+    "The classes are separated, or one is absent, so the flagged estimates are infinite. "
+    "Add penalty=lhx.ridge(1.0) if every class is present, or with few columns penalty=lhx.firth()."
+)
+COLLINEAR = "The flagged columns are collinear or constant. Drop one, or add penalty=lhx.ridge(1.0)."
 
 
 class LinearParams(NamedTuple):
@@ -14,22 +26,90 @@ class LinearParams(NamedTuple):
     intercept: Array | None  # None in a model without one
 
 
-def predictor(params: LinearParams, x: Array) -> Array:
-    eta = matmul(x, jnp.asarray(params.coef, x.dtype))
+class Linear(Supervised):
+    """The parameters start with `coef` and `intercept`, which may have a leading axis over classes."""
+
+    intercept: bool
+
+    @property
+    def intercepts(self) -> tuple[str, ...]:
+        return ("intercept",) if self.intercept else ()
+
+    @property
+    def unpenalised(self) -> tuple[str, ...]:
+        return self.intercepts
+
+    def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
+        return {"coef": (columns,)}
+
+    def centre(self, data: Tree, weights: Array) -> tuple[Tree, Array]:
+        x, y = self._split(data, weights)
+        x, origin = centre_columns(x)
+        return (x, y), origin
+
+    def shift(self, params: Tree, origin: Array) -> Tree:
+        return params._replace(intercept=params.intercept + jnp.sum(params.coef * origin, axis=-1))
+
+    def _inputs(self, params: Tree, X: Any) -> Matrix:
+        return FINITE.or_nan(super()._inputs(params, X))
+
+    def _n_columns(self, params: Tree) -> int:
+        require_single(params.coef, 1)
+        return len(params.coef)
+
+
+def predictor(params: Tree, x: Matrix) -> Array:
+    eta = product(x, jnp.asarray(params.coef, x.dtype).T)
     return eta if params.intercept is None else eta + params.intercept
 
 
-def chain_rule(params: LinearParams, x: Array, slope: Array, curvature: Array) -> tuple[Array, Array]:
-    """The gradient Z'·slope and the information Z'·diag(curvature)·Z, where Z is X with a column of ones."""
+def design(params: Tree, x: Any) -> Array:
+    """Z: X, with a last column of ones if there is an intercept."""
+    return x if params.intercept is None else jnp.column_stack([x, jnp.ones(len(x), x.dtype)])
+
+
+def chain_rule(params: Tree, x: Any, curvature: Array, *slopes: Array) -> tuple[Array, ...]:
+    """Z'·diag(curvature)·Z, and then Z'·slope for each slope, for the Z of `design`."""
     # One product gives everything that involves X. On small fits each call costs more than its arithmetic.
-    products = matmul(jnp.vstack([x.T * curvature, curvature, slope]), x)
-    square, cross, gradient = products[:-2], products[-2:-1], products[-1]
+    n_columns = x.shape[1]
+    products = matmul(jnp.vstack([x.T * curvature, curvature, *slopes]), x)
+    square, cross, sums = products[:n_columns], products[n_columns : n_columns + 1], products[n_columns + 1 :]
     if params.intercept is None:
-        return gradient, square
-    return jnp.append(gradient, jnp.sum(slope)), jnp.block([[square, cross.T], [cross, jnp.sum(curvature)]])
+        return square, *sums
+    information = jnp.block([[square, cross.T], [cross, jnp.sum(curvature)]])
+    return information, *(jnp.append(total, jnp.sum(slope)) for total, slope in zip(sums, slopes, strict=True))
 
 
-def centre_columns(x: Array) -> tuple[Array, Array]:
+def least_squares(params: Tree, x: Any, target: Array, weights: Array) -> Tree:
+    """The parameters whose η is nearest the target. This is a start, so a trace of ridge makes it always exist."""
+    x, origin = (x, None) if params.intercept is None else centre_columns(x)
+    gram, moments = chain_rule(params, x, weights, weights * target)
+    squares = jnp.diagonal(gram)
+    solution = matmul(invert(gram + jnp.diag(jnp.where(squares == 0, 1, epsilon(x) ** 0.6 * squares))).matrix, moments)
+    if origin is None:
+        return params._replace(coef=solution)
+    return params._replace(coef=solution[:-1], intercept=solution[-1] - jnp.sum(solution[:-1] * origin))
+
+
+def diagonal(params: Tree, x: Matrix, curvature: Array) -> Tree:
+    """The diagonal of Z'·diag(curvature)·Z, in the form of the parameters."""
+    intercept = None if params.intercept is None else jnp.sum(curvature, axis=0)
+    return params._replace(coef=column_sums(curvature.T, entrywise(jnp.square, x)), intercept=intercept)
+
+
+def one_sided(params: Tree, x: Matrix, weights: Array, fears_up: Array, fears_down: Array) -> Tree:
+    """The entries that can run to infinity alone, given the rows that lose in the end as η goes up, or down."""
+    counted = jnp.expand_dims(weights > 0, range(1, fears_up.ndim))
+    up, down = ((fears & counted).astype(x.dtype).T for fears in (fears_up, fears_down))
+    above, below = (entrywise(lambda cells: (sign * cells > 0).astype(x.dtype), x) for sign in (1, -1))
+    may_rise = column_sums(up, above) + column_sums(down, below) == 0
+    may_fall = column_sums(down, above) + column_sums(up, below) == 0
+    # An empty column may go either way, which is flat and no ray.
+    intercept = None if params.intercept is None else jnp.any(up, axis=-1) != jnp.any(down, axis=-1)
+    return params._replace(coef=may_rise != may_fall, intercept=intercept)
+
+
+def centre_columns(x: Any) -> tuple[Array, Array]:
     """A column such as the calendar year is nearly the intercept again until it is centred.
 
     The origin is the median of three rows. It needs no pass over the data, ignores an outlier, keeps a dummy a dummy,
@@ -38,8 +118,3 @@ def centre_columns(x: Array) -> tuple[Array, Array]:
     first, middle, last = x[0], x[len(x) // 2], x[-1]
     origin = stop_gradient(jnp.clip(middle, jnp.minimum(first, last), jnp.maximum(first, last)))
     return x - origin, origin
-
-
-def shift_intercept(params: LinearParams, origin: Array) -> LinearParams:
-    assert params.intercept is not None
-    return params._replace(intercept=params.intercept + jnp.sum(params.coef * origin))

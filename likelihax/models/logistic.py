@@ -7,19 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from likelihax.engine.protocol import Columns
 from likelihax.engine.status import Status
 from likelihax.models import linear
-from likelihax.models.classifier import Classifier, labels_below, require_single
-from likelihax.models.linear import LinearParams
+from likelihax.models.classifier import Classifier, draw_labels
+from likelihax.models.linear import Linear, LinearParams
+from likelihax.support.sparse import Matrix
 from likelihax.support.trees import Tree, node, static
-from likelihax.support.values import FINITE
-
-_LABELS = labels_below(2)
 
 
 @node
-class Logistic(Classifier):
+class Logistic(Linear, Classifier):
     """p(y = 1 | x) = sigmoid(x·coef + intercept), for data (X, y) with labels 0 and 1.
 
     >>> model = lhx.Logistic()
@@ -33,18 +30,12 @@ class Logistic(Classifier):
     intercept: bool = static(default=True)
     penalty: Any = None
 
-    column_axes: ClassVar[Mapping[str, tuple[int, ...]]] = {"coef": (-1,)}
+    n_classes = 2
+    concave: ClassVar[bool] = True
     remedies: ClassVar[Mapping[Status, str]] = {
-        Status.UNBOUNDED: (
-            "The classes are separated, or only one is present, so the flagged estimates are infinite. "
-            "Add penalty=lhx.firth(), or penalty=lhx.ridge(1.0) if both classes are present."
-        ),
-        Status.SINGULAR: "The flagged columns are collinear or constant. Drop one, or add penalty=lhx.ridge(1.0).",
+        Status.UNBOUNDED: linear.SEPARATED,
+        Status.SINGULAR: linear.COLLINEAR,
     }
-
-    @property
-    def unpenalised(self) -> tuple[str, ...]:
-        return ("intercept",) if self.intercept else ()
 
     def __call__(self, params: LinearParams, data: Any) -> Array:
         x, y = self._split(data, params)
@@ -57,43 +48,38 @@ class Logistic(Classifier):
 
     def sample(self, params: LinearParams, key: Array, X: Any) -> Array:
         """A label drawn for each row of X; −1 where the probability is NaN."""
-        chance = self.predict_proba(params, X)[:, 1]
-        return jnp.where(jnp.isnan(chance), -1, jax.random.bernoulli(key, chance))
-
-    def check_data(self, data: Tree, used: Any, columns: Columns) -> None:
-        X, y = data
-        FINITE.require(X if X.ndim == 2 else X[:, None], "X", used, columns)
-        _LABELS.require(y, "y", used)
+        return draw_labels(self.predict_log_proba(params, X), key)
 
     def derivatives(self, params: LinearParams, data: Tree, weights: Array) -> tuple[Array, Array]:
         x, y = self._split(data, params)
-        signs = _signs(y)
-        margin = signs * linear.predictor(params, x)
-        # Both tails come from one exponential, and neither is found by subtracting from 1.
-        odds = jnp.exp(jnp.where(margin > 0, -margin, margin))
-        larger = 1 / (1 + odds)
-        missed = jnp.where(margin > 0, odds * larger, larger)
-        return linear.chain_rule(params, x, weights * signs * missed, weights * odds * larger**2)
+        slope, curvature = _slope_and_curvature(linear.predictor(params, x), y)
+        information, gradient = linear.chain_rule(params, x, weights * curvature, weights * slope)
+        return gradient, information
+
+    def curvatures(self, params: LinearParams, data: Tree, weights: Array) -> LinearParams:
+        x, y = self._split(data, params)
+        return linear.diagonal(params, x, weights * _slope_and_curvature(linear.predictor(params, x), y)[1])
+
+    def rays(self, params: LinearParams, data: Tree, weights: Array) -> LinearParams:
+        x, y = self._split(data, params)
+        return linear.one_sided(params, x, weights, y == 0, y == 1)
 
     def first_stride(self, gain: Array) -> Array:
         """From zeros the Newton step is least squares with R² = 2·gain, and LDA is that step over 1 − R²."""
         return 1 / jnp.maximum(1 - 2 * gain, 0.5)
 
-    def centre(self, data: Tree, weights: Array) -> tuple[Tree, Array]:
-        x, y = self._split(data, weights)
-        x, origin = linear.centre_columns(x)
-        return (x, y), origin
-
-    def shift(self, params: LinearParams, origin: Array) -> LinearParams:
-        return linear.shift_intercept(params, origin)
-
-    def _scores(self, params: LinearParams, x: Array) -> Array:
+    def _scores(self, params: LinearParams, x: Matrix) -> Array:
         eta = linear.predictor(params, x)
         return jnp.stack([jnp.zeros_like(eta), eta], axis=1)
 
-    def _n_columns(self, params: LinearParams) -> int:
-        require_single(params.coef, 1)
-        return len(params.coef)
+
+def _slope_and_curvature(eta: Array, y: Array) -> tuple[Array, Array]:
+    """Both tails come from one exponential, and neither is found by subtracting from 1."""
+    signs = _signs(y)
+    margin = signs * eta
+    odds = jnp.exp(jnp.where(margin > 0, -margin, margin))
+    larger = 1 / (1 + odds)
+    return signs * jnp.where(margin > 0, odds * larger, larger), odds * larger**2
 
 
 def _signs(y: Array) -> Array:

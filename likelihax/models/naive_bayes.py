@@ -1,14 +1,15 @@
 """Naive Bayes."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from jax import Array
 
-from likelihax.densities.base import Density
+from likelihax.densities.base import Density, require_density
+from likelihax.engine.layout import join_path
 from likelihax.engine.penalties import Penalty, Pseudocounts
 from likelihax.models.generative import Generative
 from likelihax.support.arrays import setting
-from likelihax.support.trees import Tree, node, static
+from likelihax.support.trees import Tree, node, replaced, static
 
 
 class NaiveBayesParams(NamedTuple):
@@ -21,7 +22,8 @@ class NaiveBayes(Generative):
     """log p(x, y) = log prior[y] + log density(x; y), for data (X, y) with labels 0 … K − 1.
 
     `smoothing` adds that many pseudocounts to each outcome in the density's tables, if it has any. The prior is not
-    smoothed unless you add `penalty=lhx.pseudocounts(1, on="prior")`.
+    smoothed unless you add `penalty=lhx.pseudocounts(1, on="prior")`. With `missing`, a NaN in X is a value that was
+    not observed, and is integrated out.
 
     >>> model = lhx.NaiveBayes(lhx.Bernoulli())
     >>> result = lhx.fit(model, None, ([1, 1, 0, 0], [0, 0, 1, 1]))
@@ -32,13 +34,13 @@ class NaiveBayes(Generative):
     density: Density
     smoothing: Any = 1.0
     n_classes: int | None = static(default=None)
+    missing: bool = static(default=False)
     penalty: Any = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.density, Density):
-            raise ValueError(f"density must be a call such as lhx.Bernoulli() or lhx.Gaussian(); got {self.density!r}.")
-        if getattr(self.density, "penalty", None) is not None:
-            raise ValueError("A density's penalty applies only when it is fitted alone. Give it to NaiveBayes instead.")
+        require_density(self.density, "NaiveBayes")
+        if self.missing:
+            object.__setattr__(self, "density", self.density.allowing_missing())
         object.__setattr__(self, "smoothing", setting("smoothing", self.smoothing))
         self._check_n_classes()
 
@@ -47,7 +49,10 @@ class NaiveBayes(Generative):
         return (*super().own_penalties, Pseudocounts(self.smoothing, ("density",)))
 
     def _path(self, density_path: str) -> str:
-        return f"density.{density_path}"
+        return join_path("density", density_path)
+
+    def _with_density(self, density: Density) -> Self:
+        return replaced(self, density=density)
 
     def _of_density(self, params: Tree) -> Tree:
         return params.density

@@ -5,6 +5,7 @@ import functools
 import numbers
 import sys
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
+from likelihax.support.sparse import Matrix, entrywise, is_sparse, sparse
 from likelihax.support.trees import Tree, is_array, is_traced
 
 
@@ -31,8 +33,8 @@ def as_array(value: Any, name: str) -> Any:
     elif is_frame(value):
         columns = list(_as_columns(value, name).values())
         array = np.column_stack(columns) if columns else np.empty((len(value), 0))
-    elif scipy.sparse.issparse(value):
-        raise ValueError(f"{name} is a sparse matrix, and only dense arrays are supported. Pass {name}.toarray().")
+    elif _is_any_sparse(value):
+        raise ValueError(f"{name} is a sparse matrix, and must be dense here. Convert it with .toarray().")
     elif np.ma.is_masked(value):
         array = value.astype(float).filled(np.nan)
     else:
@@ -50,6 +52,14 @@ def as_array(value: Any, name: str) -> Any:
     if array.dtype.kind in "cmM":
         raise ValueError(f"{name} holds {array.dtype} values. Convert them to real numbers.")
     return array
+
+
+def _is_any_sparse(value: Any) -> bool:
+    return is_sparse(value) or scipy.sparse.issparse(value)
+
+
+def as_array_or_sparse(value: Any, name: str) -> Any:
+    return sparse(value) if _is_any_sparse(value) else as_array(value, name)
 
 
 def _as_columns(frame: Any, name: str) -> dict[Any, Any]:
@@ -76,7 +86,7 @@ def _from_objects(cells: np.ndarray, name: str) -> np.ndarray:
     return values
 
 
-def position(index: tuple[Any, ...], columns: tuple[str, ...] | None = None) -> str:
+def position(index: tuple[Any, ...], columns: tuple[Any, ...] | None = None) -> str:
     """' at row 3, column 1', for an error message."""
     if not index:
         return ""
@@ -95,10 +105,17 @@ def matrix_shape(array: Any, name: str) -> tuple[int, int]:
     return array.shape[0], array.shape[1] if len(array.shape) == 2 else 1
 
 
-def as_matrix(value: Any, name: str, alongside: Tree = None) -> jax.Array:
-    """An (n, d) array of floats, as wide as its own or as those `alongside` it."""
-    array = as_array(value, name)
+def with_columns(array: Any, batched: bool = False) -> Any:
+    """One column gets its axis."""
+    return array if is_sparse(array) or array.ndim > 1 + batched else array[..., None]
+
+
+def as_matrix(value: Any, name: str, alongside: Tree = None) -> Matrix:
+    """An (n, d) matrix of floats, as wide as its own or as those `alongside` it. A sparse one stays sparse."""
+    array = as_array_or_sparse(value, name)
     dtype = working_dtype(array, alongside)
+    if is_sparse(array):
+        return entrywise(lambda values: jnp.asarray(cast_data(values, dtype), dtype), array)
     return jnp.asarray(cast_data(array, dtype), dtype).reshape(matrix_shape(array, name))
 
 
@@ -108,7 +125,7 @@ def _is_array_like(value: Any) -> bool:
         while isinstance(first, list) and first:
             first = first[0]
         return isinstance(first, numbers.Number | np.generic)
-    return isinstance(value, numbers.Number | range) or hasattr(value, "__array__") or scipy.sparse.issparse(value)
+    return isinstance(value, numbers.Number | range) or hasattr(value, "__array__") or _is_any_sparse(value)
 
 
 def as_data(data: Tree) -> Tree:
@@ -121,7 +138,7 @@ def as_data(data: Tree) -> Tree:
             return leaf
         if isinstance(leaf, float):
             return leaf  # It has no precision of its own, and takes that of the fit.
-        return as_array(leaf, "data" + jax.tree_util.keystr(path))
+        return as_array_or_sparse(leaf, "data" + jax.tree_util.keystr(path))
 
     return jax.tree.map_with_path(convert, data, is_leaf=_is_array_like)
 
@@ -151,6 +168,8 @@ def cast_data(data: Tree, dtype: np.dtype) -> Tree:
     integer = jax.dtypes.canonicalize_dtype(np.int64)
 
     def cast(leaf: Any) -> Any:
+        if is_sparse(leaf):
+            return entrywise(cast, leaf)
         if isinstance(leaf, float):
             return np.asarray(leaf, dtype)
         if not is_array(leaf):
@@ -167,7 +186,7 @@ def cast_data(data: Tree, dtype: np.dtype) -> Tree:
             return cast(leaf.astype(np.float64))
         return leaf.astype(integer)
 
-    return jax.tree.map(cast, data)
+    return jax.tree.map(cast, data, is_leaf=is_sparse)
 
 
 @functools.cache
@@ -200,10 +219,24 @@ def setting(name: str, value: Any, below: float = np.inf) -> Any:
     return values if values.ndim else float(values)
 
 
+def row_weights(weights: Any, x: Any) -> jax.Array:
+    """A user's weights, or ones, in the floats of the matrix `x`."""
+    array = jnp.ones(len(x), x.dtype) if weights is None else jnp.asarray(as_array(weights, "weights"), x.dtype)
+    if array.shape != (len(x),):
+        raise ValueError(f"weights has shape {array.shape}, but there are {len(x)} rows. Give one weight each.")
+    return array
+
+
 def whole_number(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number, at least {least}, but it is {value!r}.")
     return int(value)
+
+
+def one_of(name: str, value: Any, choices: Iterable[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+    return value
 
 
 def as_key(key: Any) -> jax.Array:

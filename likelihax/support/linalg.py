@@ -1,6 +1,8 @@
-"""Inverses of the small symmetric matrices that Newton's method meets."""
+"""Inverses and factorisations of small symmetric matrices."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,9 +29,8 @@ def invert(matrix: Array) -> Inverse:
     if len(matrix) <= _LARGEST_SWEPT:
         inverse, pivots = _sweep(scaled)
     else:
-        factor = jnp.linalg.cholesky(scaled)
-        inverse = jax.scipy.linalg.cho_solve((factor, True), jnp.eye(len(matrix), dtype=matrix.dtype))
-        pivots = jnp.diagonal(factor) ** 2
+        factor, whiten = cholesky(scaled)
+        inverse, pivots = matmul(whiten.T, whiten), jnp.diagonal(factor) ** 2
     return Inverse(inverse * scale * scale[:, None], pivots * diagonal, jnp.max(jnp.diagonal(inverse)))
 
 
@@ -46,6 +47,41 @@ def _sweep(matrix: Array) -> tuple[Array, Array]:
 
     swept, pivots = jax.lax.fori_loop(0, len(matrix), eliminate, (matrix, jnp.zeros_like(matrix[0])))
     return -swept, pivots
+
+
+def _one_at_a_time(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
+    """`function` of each matrix in a stack, never as one batched LAPACK call.
+
+    jaxlib's batched kernels wait for their thread pool from inside it. As many at once as there are cores deadlock.
+    """
+
+    def apply(matrices: Array) -> Any:
+        if matrices.ndim > 2:
+            return jax.vmap(apply)(matrices)
+        return jax.lax.platform_dependent(matrices, cpu=jax.custom_batching.sequential_vmap(function), default=function)
+
+    return apply
+
+
+eigh = _one_at_a_time(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
+svd = _one_at_a_time(lambda matrix: tuple(jnp.linalg.svd(matrix, full_matrices=False)))
+
+
+@jax.custom_jvp
+@_one_at_a_time
+def cholesky(matrix: Array) -> tuple[Array, Array]:
+    """L and L⁻¹, where the matrix is LL'. NaN unless it is positive definite."""
+    factor = jnp.linalg.cholesky(matrix)
+    return factor, jax.scipy.linalg.solve_triangular(factor, jnp.eye(len(matrix), dtype=matrix.dtype), lower=True)
+
+
+@cholesky.defjvp
+def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    factor, whiten = cholesky(*primals)
+    size = factor.shape[-1]
+    change = functools.reduce(matmul, [whiten, (tangents[0] + tangents[0].mT) / 2, whiten.mT])
+    lower = change * (jnp.tri(size, dtype=factor.dtype) - jnp.eye(size, dtype=factor.dtype) / 2)
+    return (factor, whiten), (matmul(factor, lower), -matmul(lower, whiten))
 
 
 def epsilon(array: Array) -> float:

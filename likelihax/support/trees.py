@@ -1,5 +1,6 @@
 """Pytree helpers: frozen dataclasses as nodes, and control flow over whole trees."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
@@ -12,9 +13,9 @@ Tree: TypeAlias = Any
 T = TypeVar("T")
 
 
-def static(*, default: Any = dataclasses.MISSING) -> Any:
+def static(*, default: Any = dataclasses.MISSING, init: bool = True) -> Any:
     """A field of a `node` that is part of its structure, so that a new value compiles anew."""
-    return dataclasses.field(default=default, metadata={"static": True})
+    return dataclasses.field(default=default, init=init, metadata={"static": True})
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
@@ -39,6 +40,13 @@ def node(cls: type[T]) -> type[T]:
 
     jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
     return cls
+
+
+def replaced(instance: T, **changes: Any) -> T:
+    """`dataclasses.replace` without `__post_init__`, which would refuse the placeholders of a batch."""
+    changed = copy.copy(instance)
+    vars(changed).update(changes)
+    return changed
 
 
 def is_array(leaf: Any) -> bool:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from likelihax.support.arrays import position
+from likelihax.support.sparse import entrywise, is_sparse
 
 MOST_INFERRED_CODES = 10_000
 
@@ -16,28 +16,41 @@ class Allowed(NamedTuple):
     contains: Callable[[Any], Any]  # written with operators alone, so that it serves NumPy and JAX
     description: str
     remedy: str
+    nan_remedy: str = ""
 
-    def require(self, values: np.ndarray, name: str, used: Any = True, columns: tuple[str, ...] | None = None) -> None:
+    def require(self, matrix: Any, name: str, used: Any = True, columns: tuple[Any, ...] | None = None) -> None:
+        """`matrix` is in NumPy, and may be sparse or a vector."""
+        values = matrix.values if is_sparse(matrix) else matrix
         with np.errstate(invalid="ignore"):
             good = self.contains(values)
         if good.all():
             return
-        bad = np.argwhere(~good & np.reshape(used, (-1,) + (1,) * (values.ndim - 1)))
-        if not len(bad):
+        bad = np.nonzero(~good)
+        cells = np.column_stack((matrix.rows[bad], matrix.columns[bad]) if is_sparse(matrix) else bad)
+        counted = np.flatnonzero(np.broadcast_to(used, len(matrix))[cells[:, 0]])
+        if not counted.size:
             return
-        value, where = values[tuple(bad[0])], position(tuple(bad[0]), columns)
+        value, where = values[bad][counted[0]], position(tuple(cells[counted[0]]), columns)
         if not np.isfinite(value):
-            shown = "NaN" if np.isnan(value) else value
+            shown, more = ("NaN", self.nan_remedy) if np.isnan(value) else (value, "")
             raise ValueError(
-                f"{name} holds {shown}{where}. Drop that row or fill it in; in a fit, weight 0 drops it too."
+                f"{name} holds {shown}{where}. Drop that row or fill it in; in a fit, weight 0 drops it too.{more}"
             )
         raise ValueError(f"{name} holds {value:g}{where}, but must hold {self.description}. {self.remedy}")
 
-    def or_nan(self, values: Array) -> Array:
-        return jnp.where(self.contains(values), values, jnp.nan)
+    def or_nan(self, matrix: Any) -> Any:
+        return entrywise(lambda values: jnp.where(self.contains(values), values, jnp.nan), matrix)
 
 
 FINITE = Allowed(lambda x: abs(x) < np.inf, "finite numbers", "")
+
+
+def whole_counts(description: str, remedy: str) -> Allowed:
+    return Allowed(lambda x: (x >= 0) & (x < np.inf) & (x.round() == x), description, remedy)
+
+
+def positive_reals(description: str, remedy: str) -> Allowed:
+    return Allowed(lambda x: (x > 0) & (x < np.inf), description, remedy)
 
 
 def codes_below(count: Any, description: str, remedy: str) -> Allowed:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import likelihax as lhx
-from tests.models.test_contract import BINARY, CODES, COUNTS, LABELS, REAL, WEIGHTS
+from tests.models.test_contract import BINARY, CODES, COUNTS, LABELS, MIXED, PARTS, POSITIVE, REAL, WEIGHTS
 
 RAW = REAL * [1e-4, 1e5] + [0, 1e7]
 CASES = {
@@ -15,6 +15,12 @@ CASES = {
     "bernoulli": (lhx.NaiveBayes(lhx.Bernoulli()), BINARY),
     "categorical": (lhx.NaiveBayes(lhx.Categorical(), penalty=lhx.pseudocounts(2, on="prior")), CODES),
     "multinomial": (lhx.NaiveBayes(lhx.Multinomial(), smoothing=0.5), COUNTS),
+    "poisson": (lhx.NaiveBayes(lhx.Poisson()), COUNTS),
+    "exponential": (lhx.NaiveBayes(lhx.Exponential()), POSITIVE),
+    "columns with gamma, missing": (
+        lhx.NaiveBayes(lhx.Columns(PARTS), missing=True),
+        np.where(np.random.default_rng(0).random(MIXED.shape) < 0.2, np.nan, MIXED),
+    ),
 }
 
 

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import likelihax as lhx
-from likelihax.densities.base import Density
 from likelihax.engine.intake import take_in
 from tests.cases import close, flat
 
@@ -20,15 +19,34 @@ REAL = RNG.normal(size=(N, 2)) @ [[1, 0.5], [0, 2]] + LABELS[:, None]
 BINARY = (RNG.random((N, 2)) < 0.3 + 0.2 * LABELS[:, None]).astype(float)
 CODES = RNG.integers([3, 2], size=(N, 2)).astype(float)
 COUNTS = RNG.poisson(2.0 + np.outer(LABELS, [0, 1, 2])).astype(float)
+POSITIVE = RNG.gamma(3.0, 1 + LABELS[:, None] / [1, 2])
+SPREAD_COUNTS = RNG.poisson(RNG.gamma(2.0, np.exp(0.3 * REAL[:, 0])))
+MIXED = np.column_stack([BINARY[:, 0], POSITIVE[:, 0], CODES[:, 0], REAL[:, 0]])
+PARTS = [(3, lhx.Gaussian()), (0, lhx.Bernoulli()), (1, lhx.Gamma()), (2, lhx.Categorical(3))]
+
+
+def linear_features(x, y):
+    return jnp.outer(y == jnp.arange(1, 3), jnp.append(x, 1)).ravel()
+
 
 MODELS = {
     "logistic": (lhx.Logistic(), (REAL, BINARY[:, 0])),
     "logistic without intercept": (lhx.Logistic(intercept=False), (REAL, BINARY[:, 0])),
+    "softmax": (lhx.Softmax(n_classes=3), (REAL, LABELS)),
+    "maxent": (lhx.MaxEnt(linear_features, 3), (REAL, LABELS)),
+    "gamma glm": (lhx.GLM("gamma"), (REAL, POSITIVE[:, 0])),
+    "negative binomial glm": (lhx.GLM("negative_binomial"), (REAL, SPREAD_COUNTS)),
+    "blend": (lhx.blend(lhx.GDA("tied_diag", n_classes=3), 0.5), (REAL, LABELS)),
     **{f"gda {kind}": (lhx.GDA(kind, n_classes=3), (REAL, LABELS)) for kind in ("full", "tied", "diag", "tied_diag")},
     "gaussian nb": (lhx.NaiveBayes(lhx.Gaussian(), n_classes=3), (REAL, LABELS)),
     "bernoulli nb": (lhx.NaiveBayes(lhx.Bernoulli(), n_classes=3), (BINARY, LABELS)),
     "categorical nb": (lhx.NaiveBayes(lhx.Categorical([3, 2]), n_classes=3), (CODES, LABELS)),
     "multinomial nb": (lhx.NaiveBayes(lhx.Multinomial(), n_classes=3), (COUNTS, LABELS)),
+    "mixed nb": (lhx.NaiveBayes(lhx.Columns(PARTS), n_classes=3), (MIXED, LABELS)),
+    "poisson": (lhx.Poisson(), COUNTS),
+    "exponential": (lhx.Exponential(), POSITIVE),
+    "gamma": (lhx.Gamma(), POSITIVE),
+    "columns": (lhx.Columns([(1, lhx.Poisson()), (0, lhx.Exponential())]), COUNTS[:, :2]),
     "gaussian": (lhx.Gaussian(), REAL),
     "multivariate gaussian": (lhx.MultivariateGaussian(), REAL),
     "bernoulli": (lhx.Bernoulli(), BINARY),
@@ -51,7 +69,7 @@ def fitted(name):
 
 def test_every_public_model_is_covered():
     public = {value for value in vars(lhx).values() if isinstance(value, type) and hasattr(value, "init")}
-    assert public == {type(model) for model, _ in MODELS.values()}
+    assert public <= {type(model) for model, _ in MODELS.values()}
 
 
 def test_shapes_jit_vmap_and_gradients(case):
@@ -64,7 +82,7 @@ def test_shapes_jit_vmap_and_gradients(case):
     stacked = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), (result.params, data))
     close(jax.jit(lambda model, *both: jax.vmap(model)(*both))(model, *stacked), [rows, rows], 1e-12)
     chex.assert_tree_all_finite(jax.jit(jax.grad(lambda params: model(params, data).sum()))(result.params))
-    if not isinstance(model, Density):
+    if hasattr(model, "predict_proba"):
         proba = model.predict_proba(result.params, data[0])
         close(proba.sum(axis=1), np.ones(N), 1e-12)
         assert model.predict(result.params, data[0]).tolist() == proba.argmax(axis=1).tolist()
@@ -87,11 +105,12 @@ def test_float32_in_a_batch(case):
     chex.assert_trees_all_close((rounded.params, rounded.stderr), (result.params, result.stderr), rtol=1e-3, atol=1e-5)
 
 
-def test_shortcuts_match_automatic_differentiation(case):
-    model, data, _ = case
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "blend"])
+def test_shortcuts_match_automatic_differentiation(name):
+    model, data = MODELS[name]
     layout = take_in(model, None, data).problem.plan.layout
     theta = layout.ravel(model.init(data))
-    theta = theta + 0.3 if isinstance(model, lhx.Logistic) else theta
+    theta = theta + 0.3 + np.sin(np.arange(len(theta))) / 9 if hasattr(model, "derivatives") else theta
 
     @jax.jit
     def both_ways(theta):
@@ -100,7 +119,8 @@ def test_shortcuts_match_automatic_differentiation(case):
 
         plain = derivatives(lambda theta: model(layout.unravel(theta), data) @ WEIGHTS)
         if hasattr(model, "derivatives"):
-            return plain, model.derivatives(layout.unravel(theta), data, WEIGHTS)
+            point = layout.unravel(theta), data, WEIGHTS
+            return (*plain, jnp.diag(plain[1])), (*model.derivatives(*point), layout.ravel(model.curvatures(*point)))
         return plain, derivatives(lambda theta: model.total(layout.unravel(theta), model.statistics(data, WEIGHTS)))
 
     chex.assert_trees_all_close(*both_ways(theta), rtol=1e-9, atol=1e-9)
@@ -109,7 +129,7 @@ def test_shortcuts_match_automatic_differentiation(case):
 def test_the_parameters_are_recovered_from_a_sample(case):
     model, data, result = case
     key, n = jax.random.key(0), 20_000
-    if isinstance(model, lhx.Logistic):
+    if hasattr(result.params, "coef"):
         X = np.resize(data[0], (n, 2))
         sample = X, model.sample(result.params, key, X)
     else:

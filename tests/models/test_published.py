@@ -80,3 +80,42 @@ def test_li_hang(data_folder, name, count):
     params = lhx.fit(model, None, (X, frame.y == -1), penalty=lhx.pseudocounts(count, on="prior")).params
     close(jnp.exp(model(params, ([[1, 0], [1, 0]], [0, 1]))), entry["recomputed"]["joint"], 1e-10)
     assert entry["classes"][model.predict(params, [[1, 0]])[0]] == entry["published"]["prediction"]
+
+
+def test_dobson(data_folder):
+    entry, frame = published(data_folder, "dobson_poisson")
+    data = pd.get_dummies(frame[["outcome", "treatment"]].astype(str), drop_first=True), frame.counts
+    result = lhx.fit(lhx.GLM("poisson"), None, data)
+    assert_table(result, entry["recomputed"])
+    figures = [result.loglik, result.aic, lhx.GLM("poisson").deviance(result.params, data)]
+    close(figures, [entry["published"][key] for key in ("loglik", "aic", "deviance")])
+
+
+@pytest.mark.parametrize("lot", ["lot1", "lot2"])
+def test_clotting(data_folder, lot):
+    entry, frame = published(data_folder, f"clotting_{lot}")
+    model, data, expected = lhx.GLM("gamma", "inverse"), (np.log(frame.u), frame[lot]), entry["recomputed"]
+    result = lhx.fit(model, None, data)
+    pearson = np.sum((frame[lot].to_numpy() / model.predict(result.params, data[0]) - 1) ** 2) / 7
+    close(flat(result.params)[[1, 0]], expected["coef"], 0, 1e-8)
+    close(flat(result.stderr)[[1, 0]] * np.sqrt(pearson / result.params.dispersion), expected["se"], 0, 1e-7)
+    figures = [1 / result.params.dispersion, result.loglik, model.deviance(result.params, data)]
+    close(figures, [expected[key] for key in ("mle_shape", "mle_loglik", "deviance")], 0, 1e-8)
+
+
+def test_vowel_softmax(data_folder):
+    entry, *frames = published(data_folder, "vowel")
+    sets, model = [(frame.drop(columns="y"), frame.y.to_numpy() - 1) for frame in frames], lhx.Softmax()
+    result = lhx.fit(model, None, sets[0])
+    close(result.loglik, entry["recomputed"]["logistic_loglik"])
+    assert [np.sum(model.predict(result.params, X) != y) for X, y in sets] == entry["recomputed"][
+        "logistic_error_count"
+    ]
+
+
+def test_li_hang_maximum_entropy(data_folder):
+    (entry,) = published(data_folder, "lihang_maxent")
+    model = lhx.MaxEnt(lambda x, y: jnp.array(entry["inputs"]["feature"])[y], 5)
+    params = lhx.fit(model, None, ([0, 0], [0, 2]), weights=[0.3, 0.7]).params
+    close(params.coef, entry["recomputed"]["weight"], 1e-9)
+    close(model.predict_proba(params, [0]), entry["published"]["probabilities"], 1e-12)

@@ -13,9 +13,8 @@ from likelihax.support.trees import Tree
 
 def _smoothed_statistics(objective: Objective) -> Tree:
     model, chart, statistics = objective.problem.model, objective.chart, objective.statistics
-    if smoothers := objective.problem.penalties_of(Pseudocounts):
-        counts = sum(smoother.strength * smoother.mask(chart, model) for smoother in smoothers)
-        statistics = model.add_counts(statistics, chart.layout.unravel(jnp.asarray(counts, objective.anchor.dtype)))
+    if objective.problem.penalties_of(Pseudocounts):
+        statistics = model.add_counts(statistics, chart.layout.unravel(objective.strengths(Pseudocounts)))
     return statistics
 
 
@@ -44,8 +43,9 @@ def judge_closed_form(objective: Objective, theta: Array) -> Verdict:
         rounding = eps + eps**2 * (jnp.diagonal(information) @ u**2 + len(u) * inverse.inflation**2)
         off_maximum = trusted & (gradient @ inverse.matrix @ gradient / 2 > 100 * rounding)
 
+    broken = jnp.any(jnp.isnan(theta) | (jnp.isinf(theta) & ~collapsed))
     status = jnp.select(
-        [~jnp.all(jnp.isfinite(theta)), jnp.any(collapsed), jnp.any(unidentified), off_maximum, jnp.any(at_edge)],
+        [broken, jnp.any(collapsed), jnp.any(unidentified), off_maximum, jnp.any(at_edge)],
         [Status.NONFINITE, Status.UNBOUNDED, Status.SINGULAR, Status.STALLED, Status.AT_BOUND],
         Status.CONVERGED,
     )

@@ -68,7 +68,9 @@ def newton(objective: Objective, start: Array, tol: Array, max_steps: Array) -> 
 
         better = jnp.isfinite(new.gain)
         if needs_value:
-            better &= jnp.isfinite(value) & (value >= old.value - 256 * eps * (1 + jnp.abs(value)))
+            # Where terms cancel, the last gains drown in the values' rounding, and only the gradient shows them.
+            homing = (old.gain < eps**0.5) & (new.gain >= 0) & (new.gain < old.gain / 100)
+            better &= jnp.isfinite(value) & (homing | (value >= old.value - 256 * eps * (1 + jnp.abs(value))))
         full_step = better & (state.length == 1)
         accepted = full_step & is_strict_maximum(new.gain, jnp.maximum(tol, eps), inverse, old.gain, old.inverse.pivots)
         drifts = full_step & (new.gain < 1e-3) & (jnp.abs(new.gain / old.gain - 0.37) < 0.06)

@@ -9,7 +9,7 @@ from jax import Array
 from likelihax.engine.objective import Objective
 from likelihax.engine.solvers.driver import Move, penalised_value
 from likelihax.engine.solvers.newton import allowed_fraction
-from likelihax.support.linalg import epsilon
+from likelihax.support.linalg import cholesky, eigh, epsilon
 from likelihax.support.trees import loop
 
 _MOST_SWEEPS = 200
@@ -38,7 +38,8 @@ def _maximise_model(u: Array, gradient: Array, information: Array, thresholds: A
         active = (point != 0) | (thresholds == 0)
         system = jnp.where(active & active[:, None], information, jnp.eye(len(u), dtype=u.dtype))
         pull = jnp.where(active, slope - thresholds * jnp.sign(point), 0)
-        step = jnp.nan_to_num(jax.scipy.linalg.solve(system, pull, assume_a="pos"))
+        whiten = cholesky(system)[1]
+        step = jnp.nan_to_num(whiten @ pull @ whiten)
         reach = jnp.where((thresholds > 0) & (point * step < 0), -point / step, jnp.inf)
         fraction = jnp.minimum(1, jnp.min(reach))
         new = jnp.where(reach <= fraction, 0, point + fraction * step)
@@ -63,7 +64,7 @@ class ProximalNewton:
         before = value - jnp.sum(thresholds * jnp.abs(u))
         rounding = 16 * eps * (1 + jnp.abs(before))
         scaled = information * scale * scale[:, None]
-        least = 2 * jnp.maximum(0, -jnp.linalg.eigvalsh(jnp.nan_to_num(scaled))[0]) + len(u) * eps
+        least = 2 * jnp.maximum(0, -eigh(jnp.nan_to_num(scaled))[0][0]) + len(u) * eps
 
         def attempt(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
             damping = state[2]

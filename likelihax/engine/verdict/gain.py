@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from likelihax.engine.objective import Objective
+from likelihax.engine.penalties import Lasso, Ridge
+from likelihax.engine.protocol import has
 from likelihax.support.linalg import epsilon
 from likelihax.support.trees import loop
 
@@ -24,6 +26,12 @@ def equilibrate(objective: Objective, u: Array) -> Array:
 
     Each sweep estimates the rows' lengths from random signs and divides by their square roots.
     """
+    problem = objective.problem
+    only_simple = all(isinstance(penalty, Ridge | Lasso) for penalty in problem.penalties)
+    if has(problem.model, "curvatures") and only_simple and not problem.chart.bounded.any():
+        diagonal = (objective.ask("curvatures", u) + objective.strengths(Ridge)) / objective.total_weight
+        diagonal = diagonal[problem.chart.owners(objective.anchor)]
+        return jnp.where(diagonal > jnp.finfo(u.dtype).tiny, jax.lax.rsqrt(diagonal), 1)
     value, gradient, product = _linearised(objective, u)
 
     def sweep(scale: Array, key: Array) -> tuple[Array, None]:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from likelihax.engine.objective import Objective
-from likelihax.support.linalg import epsilon
+from likelihax.support.linalg import eigh, epsilon
 from likelihax.support.trees import update_if
 
 # A change in F counts as real when it is this many times the noise.
@@ -97,7 +97,7 @@ def examine(objective: Objective, u: Array) -> Local:
     unit = jnp.maximum(jnp.abs(diagonal), reach)
     scale = jnp.where(unit > jnp.finfo(u.dtype).tiny, jax.lax.rsqrt(unit), jnp.maximum(jnp.abs(u), 1))
     scaled = information * scale * scale[:, None]
-    curvatures, axes = jnp.linalg.eigh(jnp.nan_to_num(scaled, posinf=0, neginf=0))
+    curvatures, axes = eigh(jnp.nan_to_num(scaled, posinf=0, neginf=0))
     curvatures = jnp.where(jnp.all(jnp.isfinite(scaled) & jnp.isfinite(unit)), curvatures, jnp.nan)
     local = Local(u, level, gradient, diagonal, jnp.where(objective.moving, scale, 0), axes, curvatures)
     soft = jnp.abs(curvatures) < epsilon(u) ** 0.5
@@ -111,5 +111,5 @@ def _remeasure(objective: Objective, local: Local, soft: Array) -> Local:
     # Small distinct stand-ins keep the stiff axes in their places without costing the soft ones any digits.
     rank = jnp.arange(len(soft), dtype=block.dtype) / len(soft)
     stand_ins = jnp.where(soft, 0, (8 * jnp.sign(local.curvatures) + rank) * epsilon(block) ** 0.5)
-    curvatures, rotation = jnp.linalg.eigh(block + jnp.diag(stand_ins))
+    curvatures, rotation = eigh(block + jnp.diag(stand_ins))
     return local._replace(axes=local.axes @ rotation, curvatures=jnp.where(soft, curvatures, local.curvatures))

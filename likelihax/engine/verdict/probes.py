@@ -8,6 +8,7 @@ from jax import Array
 
 from likelihax.engine.objective import Objective
 from likelihax.engine.verdict.local import Local, level_at
+from likelihax.support.linalg import svd
 from likelihax.support.trees import loop
 
 
@@ -113,7 +114,7 @@ def runs_away(objective: Objective, local: Local, flagged: Array) -> tuple[Array
     # The singular vectors are the ways to rescale the flagged entries, from the dearest to the cheapest.
     scaled = to_coordinates * part / jnp.where(local.scale > 0, local.scale, jnp.inf)[:, None]
     cost = jnp.where(local.flat, 0, jnp.sqrt(local.stiffness))[:, None] * (local.axes.T @ scaled)
-    _, sizes, ways = jnp.linalg.svd(jnp.nan_to_num(cost, posinf=0, neginf=0), full_matrices=False)
+    _, sizes, ways = svd(jnp.nan_to_num(cost, posinf=0, neginf=0))
     cheap_below = jnp.stack([1e3 * local.delta, jnp.sqrt(local.delta), jnp.inf])
     dear = jnp.where(sizes**2 > cheap_below[:, None], jnp.sum(ways * flagged, axis=1), 0)
     rays = part * (1 - dear @ ways)

@@ -1,0 +1,1 @@
+"""Generative classifiers beside their discriminative counterparts."""

@@ -1,0 +1,79 @@
+"""Weighted sums of rows by class, from which every family makes its statistics."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from likelihax.support.linalg import matmul
+from likelihax.support.sparse import Matrix, Sparse, add_at, pick
+
+
+def ratio(top: Array, bottom: Array, otherwise: Any) -> Array:
+    """top / bottom, or `otherwise` for a class with no weight. NaN stays NaN, and derivatives stay finite."""
+    return jnp.where(bottom == 0, otherwise, top / jnp.where(bottom == 0, 1, bottom))
+
+
+class Groups(NamedTuple):
+    """Rows assigned to classes. `absent`, where a method takes it, is 1 for a cell not observed; None if all were."""
+
+    membership: Array  # (n, K): each row's weight in each class
+    labels: Array  # (n,)
+
+    @classmethod
+    def of(cls, labels: Array, weights: Array, n_classes: int) -> "Groups":
+        return cls(jax.nn.one_hot(labels, n_classes, dtype=weights.dtype) * weights[:, None], labels)
+
+    @property
+    def counts(self) -> Array:
+        return jnp.sum(self.membership, axis=0)
+
+    @property
+    def weights(self) -> Array:
+        return jnp.sum(self.membership, axis=1)
+
+    def sums(self, values: Matrix) -> Array:
+        if not isinstance(values, Sparse):
+            return matmul(self.membership.T, values)
+        labels, weights = self.labels.astype(jnp.int32), self.weights
+
+        def visit(table: Array, entries: Array, rows: Array, columns: Array) -> Array:
+            return add_at(table, (pick(labels, rows), columns), entries * pick(weights, rows))
+
+        return values.fold(visit, jnp.zeros((self.membership.shape[1], values.shape[1]), weights.dtype))
+
+    def sums_outside(self, mask: Matrix | None) -> Array:
+        """The weight of each class's cells where the mask is 0. It is exactly 0 if there are none."""
+        if mask is None:
+            return self.counts[:, None]
+        if not isinstance(mask, Sparse):
+            return self.sums(1 - mask)
+        present = self._replace(membership=(self.membership != 0).astype(mask.dtype))
+        filled = present.sums(mask) == present.counts[:, None]
+        return jnp.where(filled, 0, jnp.maximum(self.counts[:, None] - self.sums(mask), 0))
+
+    def sums_about(
+        self, function: Callable[[Array, Array], Array], x: Array, centres: Array, absent: Array | None
+    ) -> Array:
+        """(K, d): the sums of function(x, its class's centre) over the observed cells."""
+        return self.sums(observed(function(x, centres[self.labels]), absent))
+
+    def means(self, x: Array, absent: Array | None) -> tuple[Array, Array]:
+        """The weight of the observed cells, and their means.
+
+        Measured from an origin within its own class, a constant column is exact and a large offset costs no digits.
+        """
+        seen = self.sums_outside(absent)
+        if absent is None:
+            origin = x[jnp.argmax(self.membership, axis=0)]
+        else:
+            origin = ratio(self.sums(observed(x, absent)), seen, 1)
+        origin = jax.lax.stop_gradient(origin)
+        return seen, origin + ratio(self.sums_about(jnp.subtract, x, origin, absent), seen, 0)
+
+
+def observed(values: Array, absent: Array | None) -> Array:
+    """The values, with 0 in the cells that were not observed. Axes for the classes lie between rows and columns."""
+    return values if absent is None else jnp.where(jnp.expand_dims(absent, range(1, values.ndim - 1)) == 1, 0, values)

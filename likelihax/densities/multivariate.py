@@ -1,0 +1,142 @@
+"""The normal density with a full covariance."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from likelihax.densities.gaussian import Moments, Normal, to_unit
+from likelihax.densities.groups import Groups, observed
+from likelihax.engine.constraints import Constraint, positive_definite
+from likelihax.engine.protocol import AxisLabels
+from likelihax.support.linalg import cholesky, eigh, epsilon, matmul
+from likelihax.support.special import LOG_TAU
+from likelihax.support.trees import Tree, node
+
+# Rows with missing values each need their own factorisations. This many numbers of those are held at once.
+_MARGINAL_ENTRIES = 2**13
+
+
+class MultivariateGaussianParams(NamedTuple):
+    mean: Array
+    cov: Array
+
+
+@node
+class MultivariateGaussian(Normal):
+    """Correlated normal columns: log p(x) = −½ (log det 2π·cov + (x − mean)' cov⁻¹ (x − mean)).
+
+    `shrinkage` s gives (1 − s)·S + s·T, where T is the diagonal of the variances over all rows. With `tied`, the
+    classes share their covariance. With missing values there is no closed form, and the fit is iterative.
+
+    >>> lhx.fit(lhx.MultivariateGaussian(), None, [[0, 0], [2, 2], [2, 4], [4, 2]]).params.cov.tolist()
+    [[2.0, 1.0], [1.0, 2.0]]
+    """
+
+    Params: ClassVar[Any] = MultivariateGaussianParams
+
+    @property
+    def insufficient(self) -> str | None:
+        return "a full covariance with missing values has none" if self.missing else None
+
+    def log_prob(self, params: Tree, x: Array, absent: Array | None) -> Array:
+        if absent is not None:
+            return _marginal_log_prob(params.mean, self._spread(params), x, absent)
+        log_det, whiten = _whitening(self._spread(params))
+        whiten = jnp.broadcast_to(whiten, (len(params.mean), *whiten.shape[1:]))
+        # One class at a time, so that memory does not grow with classes × rows × columns.
+        distances = jax.lax.map(lambda c: jnp.sum(matmul(x - c[0], c[1].T) ** 2, axis=1), (params.mean, whiten))
+        return -(distances.T + log_det + x.shape[1] * LOG_TAU) / 2
+
+    def draw(self, params: Tree, key: Array, labels: Array) -> Array:
+        mean = params.mean[labels]
+        noise = jax.random.normal(key, mean.shape, mean.dtype)
+        draws = matmul(noise, cholesky(self._spread(params))[0].mT)
+        return mean + (draws[0] if self.tied else draws[labels, jnp.arange(len(labels))])
+
+    def class_constraints(self, class_index: str) -> Mapping[str, Constraint]:
+        return {"cov": positive_definite()}
+
+    def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
+        return {"mean": (columns,), "cov": (columns, columns)}
+
+    def _scatter(self, x: Array, absent: Array | None, groups: Groups, mean: Array) -> Array:
+        residuals = observed(x - mean[groups.labels], absent)
+        products = jax.lax.map(lambda column: matmul(residuals.T * column, residuals), self._pool(groups.membership.T))
+        return (products + products.mT) / 2
+
+    def _outer(self, vectors: Array) -> Array:
+        return vectors[:, None] * vectors[:, :, None]
+
+    def _embed(self, variances: Array) -> Array:
+        return jnp.diag(variances)
+
+    def _variances(self, spread: Array) -> Array:
+        return jnp.diagonal(spread, axis1=-2, axis2=-1)
+
+    def _weight_behind(self, moments: Moments) -> Array:
+        return jnp.max(self._pool(moments.seen), axis=1)[:, None, None]
+
+    def _misfit(self, spread: Array, weight: Array, scatter: Array) -> Array:
+        log_det, whiten = _whitening(spread)
+        return jnp.sum(weight.ravel() * log_det) + jnp.sum(matmul(whiten, scatter) * whiten)
+
+    def _solve(self, spread: Array, vectors: Array) -> tuple[Array, Array]:
+        log_det, whiten = _whitening(spread)
+        return matmul(whiten.mT, matmul(whiten, vectors[..., None]))[..., 0], log_det
+
+    def _second_order(self, x: Array) -> Array:
+        first, second = np.triu_indices(x.shape[1])
+        return x[:, first] * x[:, second]
+
+    def _second_order_coef(self, spread: Array) -> Array:
+        first, second = np.triu_indices(spread.shape[-1])
+        whiten = _whitening(spread)[1]
+        precision = matmul(whiten.mT, whiten)[:, first, second]
+        return jnp.where(first == second, -precision / 2, -precision)
+
+    def _collapsed(self, spread: Array) -> Array:
+        """The diagonal entries of the columns that are constant, or a combination of others, to rounding."""
+        variances = self._variances(spread)
+        scale = jax.lax.rsqrt(jnp.where(variances > 0, variances, 1))
+        values, vectors = eigh(jnp.nan_to_num(spread * scale[:, None] * scale[:, :, None]))
+        null = values < (8 + 2 * spread.shape[-1]) * epsilon(spread)
+        involved = jnp.sum(jnp.where(null[:, None], vectors**2, 0), axis=-1) > 1e-4
+        return involved[:, None] & jnp.eye(spread.shape[-1], dtype=bool)
+
+
+def _correlations(cov: Array) -> tuple[Array, Array]:
+    scale = to_unit(jnp.diagonal(cov, axis1=-2, axis2=-1))
+    return cov * scale[:, None] * scale[:, :, None], scale
+
+
+def _whitening(cov: Array) -> tuple[Array, Array]:
+    """log det Σ, and L⁻¹ where Σ = LL'."""
+    correlations, scale = _correlations(cov)
+    factor, whiten = cholesky(correlations)
+    log_det = 2 * jnp.sum(jnp.log(jnp.diagonal(factor, axis1=-2, axis2=-1) / scale), axis=-1)
+    return log_det, whiten * scale[:, None]
+
+
+def _marginal_log_prob(mean: Array, cov: Array, x: Array, absent: Array) -> Array:
+    """Each observed cell given the observed ones before it, by elimination that skips the others."""
+    correlations, scale = _correlations(cov)
+
+    @jax.checkpoint
+    def of_row(row: tuple[Array, Array]) -> Array:
+        cells, gaps = row
+
+        def condition(state: tuple[Array, Array], j: Array) -> tuple[tuple[Array, Array], Array]:
+            spread, residuals = state
+            variance, residual, seen = spread[:, j, j], residuals[:, j], 1 - gaps[j]
+            slopes = seen * spread[:, j] / variance[:, None]
+            term = seen * (jnp.log(scale[:, j]) - (LOG_TAU + jnp.log(variance) + residual**2 / variance) / 2)
+            return (spread - slopes[:, None] * spread[:, j, :, None], residuals - slopes * residual[:, None]), term
+
+        start = correlations, jnp.where(gaps == 1, 0, cells - mean) * scale
+        return jnp.sum(jax.lax.scan(condition, start, jnp.arange(len(cells)))[1], axis=0)
+
+    return jax.lax.map(of_row, (x, absent), batch_size=max(1, _MARGINAL_ENTRIES // cov.size))

@@ -1,0 +1,293 @@
+"""Generalised linear models."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from likelihax.engine.constraints import Constraint, positive
+from likelihax.engine.planning import MOST_FOR_NEWTON
+from likelihax.engine.protocol import ColumnNames
+from likelihax.engine.status import Status
+from likelihax.models import linear
+from likelihax.models.families import FAMILIES, Family, Response
+from likelihax.models.linear import Linear
+from likelihax.models.links import LINKS, Link
+from likelihax.models.supervised import beside, require_one_per_row
+from likelihax.support.arrays import as_matrix, one_of, row_weights, with_columns
+from likelihax.support.sparse import Matrix, is_sparse
+from likelihax.support.trees import Tree, is_traced, node, select, static
+from likelihax.support.values import FINITE, codes_below
+
+_PAIR = "For successes out of trials, pass y as the tuple (successes, trials)."
+_BINARY = codes_below(2, "only 0 and 1", _PAIR)
+
+
+class GLMParams(NamedTuple):
+    coef: Array
+    intercept: Array | None  # None in a model without one
+    dispersion: Array | None  # None for the binomial and the Poisson
+
+
+class _Rows(NamedTuple):
+    x: Matrix
+    offset: Any
+    response: Response
+
+
+@node
+class GLM(Linear):
+    """y follows `family`, with link(mean) = x·coef + intercept + offset, for data (X, y) or (X, y, offset).
+
+    | family              | variance       | default link |
+    | "gaussian"          | φ              | "identity"   |
+    | "binomial"          | μ(1 − μ)       | "logit"      |
+    | "poisson"           | μ              | "log"        |
+    | "negative_binomial" | μ + φμ²        | "log"        |
+    | "gamma"             | φμ²            | "log"        |
+    | "inverse_gaussian"  | φμ³            | "log"        |
+
+    The other links are "probit", "cloglog" and "inverse". `dispersion` is the maximum-likelihood φ. A binomial y is
+    0 or 1, or the tuple (successes, trials).
+
+    >>> model = lhx.GLM("poisson")
+    >>> result = lhx.fit(model, None, ([0, 1], [2, 5]))
+    >>> result.params.coef.tolist(), model.predict(result.params, [0, 2]).tolist()
+    ([0.916291], [2.000, 12.500])
+    """
+
+    family: str = static()
+    link: str | None = static(default=None)
+    intercept: bool = static(default=True)
+    penalty: Any = None
+
+    def __post_init__(self) -> None:
+        one_of("family", self.family, FAMILIES)
+        object.__setattr__(self, "link", one_of("link", self.link or self._family.default_link, LINKS))
+
+    def __call__(self, params: GLMParams, data: Any) -> Array:
+        rows = self._rows(data, params)
+        eta = _eta(params, rows)
+        kernel = self._family.kernel(self._link, eta, _log_dispersion(params, eta), rows.response)
+        return self._nan_outside(eta, kernel + rows.response.constant)
+
+    def init(self, data: Any, weights: Any = None, key: Array | None = None) -> GLMParams:
+        """The model without slopes. `key` changes nothing."""
+        rows = self._rows(data)
+        shares = _shares(row_weights(weights, rows.x))
+        level = self._level(rows, shares) - self._offset_to_cancel(rows, shares)
+        params = GLMParams(jnp.zeros(rows.x.shape[1], rows.x.dtype), level if self.intercept else None, None)
+        zero_is_a_mean = self.link != "inverse" and not self._can_leave_range
+        if not (self.intercept or zero_is_a_mean or is_sparse(rows.x) or len(params.coef) > MOST_FOR_NEWTON):
+            params = linear.least_squares(params, rows.x, level + 0 * shares, shares)
+        return self._with_dispersion(params, rows, shares)
+
+    def predict(self, params: GLMParams, X: Any, offset: Any = None) -> Array:
+        """The mean of each row; for a binomial, the probability of a success."""
+        x = self._inputs(params, X)
+        if offset is None:
+            return self._link.mean(linear.predictor(params, x))
+        offset = beside(X, offset, "offset")
+        if offset.ndim:
+            require_one_per_row(x, offset, "offset")
+        if not is_traced(offset):
+            FINITE.require(np.atleast_1d(offset), "offset")
+        return self._link.mean(linear.predictor(params, x) + jnp.asarray(offset, x.dtype))
+
+    def deviance(self, params: GLMParams, data: Any, weights: Any = None) -> Array:
+        """2φ·(the saturated log-likelihood − the log-likelihood). A negative binomial's has no factor φ."""
+        rows = self._rows(data, params)
+        eta, weights = _eta(params, rows), row_weights(weights, rows.x)
+        units = self._family.deviance(self._link, eta, _log_dispersion(params, eta), rows.response)
+        return weights @ jnp.where(weights == 0, 0, self._nan_outside(eta, units))
+
+    def sample(self, params: GLMParams, key: Array, X: Any, offset: Any = None, trials: Any = 1) -> Array:
+        """A response drawn for each row of X; for a binomial, the successes out of `trials`."""
+        mean = self.predict(params, X, offset)
+        if not is_traced(mean):
+            self._family.means.require(np.asarray(mean), "The mean")
+        return self._family.draw(key, mean, jnp.exp(_log_dispersion(params, mean)), trials)
+
+    # What the engine asks about the data.
+
+    def convert(self, data: Any) -> tuple[Tree, ColumnNames]:
+        if not isinstance(data, tuple | list) or len(data) not in (2, 3):
+            raise ValueError("GLM takes its data as (X, y) or (X, y, offset).")
+        X, y, *rest = data
+        if self.family == "binomial" and isinstance(y, tuple) and len(y) == 2 and np.ndim(y[0]):
+            successes, trials = beside(X, y[0], "successes"), beside(X, y[1], "trials")
+            y = successes, trials if trials.ndim else trials + np.zeros(successes.shape, trials.dtype)
+        else:
+            y = beside(X, y, "y")
+        matrix, columns = self._read(X)
+        return (matrix, y, *(beside(X, offset, "offset") for offset in rest if offset is not None)), columns
+
+    def n_rows(self, data: Tree) -> int:
+        X, y, *rest = data
+        if self.family == "binomial" and not isinstance(y, tuple) and len(y.shape) == 2 and 2 in y.shape:
+            raise ValueError(f"y has shape {y.shape}. {_PAIR}")
+        named = dict(zip(("successes", "trials"), y, strict=True)) if isinstance(y, tuple) else {"y": y}
+        if rest and rest[0].shape:
+            named["offset"] = rest[0]
+        return max(require_one_per_row(X, values, name) for name, values in named.items())
+
+    def check_data(self, data: Tree, used: Any, columns: ColumnNames) -> None:
+        X, y, *rest = data
+        self._check_inputs(with_columns(X), used, columns)
+        for offset in rest:
+            FINITE.require(np.broadcast_to(offset, len(X)), "offset", used)
+        if not isinstance(y, tuple):
+            (_BINARY if self.family == "binomial" else self._family.allowed).require(y * 1, "y", used)
+            return
+        successes, trials = (counts.astype(float) for counts in y)
+        self._family.allowed.require(successes, "successes", used)
+        self._family.allowed.require(trials, "trials", used)
+        if (rows := np.flatnonzero((successes > trials) & used)).size:
+            raise ValueError(
+                f"Row {rows[0]} has {successes[rows[0]]:g} successes out of {trials[rows[0]]:g} trials. "
+                "The second of the pair is the number of trials, not of failures."
+            )
+
+    def prepare(self, data: Tree, weights: Array) -> _Rows:
+        return self._rows(data, weights)
+
+    def centre(self, data: Tree, weights: Array) -> tuple[_Rows, Array]:
+        rows = self._rows(data, weights)
+        x, origin = linear.centre_columns(rows.x)
+        return rows._replace(x=x), origin
+
+    # What the engine asks about the likelihood.
+
+    @property
+    def constraints(self) -> Mapping[str, Constraint]:
+        return {"dispersion": positive()} if self._family.has_dispersion else {}
+
+    @property
+    def unpenalised(self) -> tuple[str, ...]:
+        return (*self.intercepts, *self.constraints)
+
+    @property
+    def concave(self) -> bool:
+        return (self.family, self.link) == ("poisson", "log") or (self.family == "binomial" and self._link.high == 1)
+
+    @property
+    def remedies(self) -> Mapping[Status, str]:
+        edge = f'The best mean may lie on the edge of its range. link="{self._family.default_link}" has no edge.'
+        remedies = {Status.UNBOUNDED: self._family.unbounded_remedy, Status.SINGULAR: linear.COLLINEAR}
+        return remedies | ({Status.STALLED: edge, Status.MAX_STEPS: edge} if self._can_leave_range else {})
+
+    def refine(self, params: GLMParams, data: Tree, weights: Array) -> GLMParams:
+        """One step of iteratively reweighted least squares from each row's own mean, unless it leaves the range."""
+        rows, shares = self._rows(data, weights), _shares(weights)
+        own = self._link.of(self._family.rough_mean(rows.response))
+        eta = jnp.where(jnp.isfinite(own), own, self._level(rows, shares))
+        mean, slope = jax.jvp(self._link.mean, (eta,), (jnp.ones_like(eta),))
+        y, trials = rows.response[:2]
+        target = eta - rows.offset + (y / jnp.maximum(trials, 1) - mean) / slope
+        precision = shares * trials * slope * (slope / self._family.variance(mean, params.dispersion))
+        refined = self._with_dispersion(linear.least_squares(params, rows.x, target, precision), rows, shares)
+        fitted = self._link.mean(_eta(refined, rows))
+        sound = jnp.isfinite(_log_dispersion(refined, eta)) & jnp.all(self._family.means.contains(fitted))
+        return select(sound & jnp.all(self._family.variance(fitted, 1) > 0), refined, params)
+
+    def derivatives(self, params: GLMParams, data: Tree, weights: Array) -> tuple[Array, Array]:
+        rows = self._rows(data, params)
+        by_eta, by_log, eta_eta, eta_log, log_log = (weights * part for part in self._row_derivatives(params, rows))
+        if params.dispersion is None:
+            information, gradient = linear.chain_rule(params, rows.x, -eta_eta, by_eta)
+            return gradient, information
+        information, gradient, cross = linear.chain_rule(params, rows.x, -eta_eta, by_eta, -eta_log)
+        per_unit = 1 / params.dispersion
+        corner, cross = jnp.sum(by_log - log_log) * per_unit * per_unit, cross[None] * per_unit
+        return jnp.append(gradient, jnp.sum(by_log) * per_unit), jnp.block([[information, cross.T], [cross, corner]])
+
+    def curvatures(self, params: GLMParams, data: Tree, weights: Array) -> GLMParams:
+        rows = self._rows(data, params)
+        _, by_log, eta_eta, _, log_log = (weights * part for part in self._row_derivatives(params, rows))
+        corner = None if params.dispersion is None else jnp.sum(by_log - log_log) / params.dispersion**2
+        return linear.diagonal(params, rows.x, -eta_eta)._replace(dispersion=corner)
+
+    def rays(self, params: GLMParams, data: Tree, weights: Array) -> GLMParams:
+        x, _, (y, trials, *_) = self._rows(data, params)
+        rays = linear.one_sided(params, x, weights, y < trials * self._link.high, y > trials * self._link.low)
+        return rays._replace(dispersion=None if params.dispersion is None else jnp.bool_(False))
+
+    @property
+    def _family(self) -> Family:
+        return FAMILIES[self.family]
+
+    @property
+    def _link(self) -> Link:
+        return LINKS[str(self.link)]
+
+    @property
+    def _can_leave_range(self) -> bool:
+        return self._link.low < self._family.low or self._link.high > self._family.high
+
+    def _nan_outside(self, eta: Array, values: Array) -> Array:
+        """A count of 0 takes no log of the mean, and would not notice that it is negative."""
+        if not self._can_leave_range:
+            return values
+        return jnp.where(self._family.means.contains(self._link.mean(eta)), values, jnp.nan)
+
+    def _rows(self, data: Any, alongside: Tree = None) -> _Rows:
+        if isinstance(data, _Rows):
+            return data
+        data, _ = self.convert(data)
+        self.n_rows(data)
+        x = as_matrix(data[0], "X", (alongside, data[1:]))
+        y, *rest = jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(x.dtype), data[1:])
+        allowed = self._family.allowed
+        y, trials = map(allowed.or_nan, y) if isinstance(y, tuple) else (allowed.or_nan(y), 1)
+        y = jnp.where(y <= trials, y, jnp.nan) if self.family == "binomial" else y
+        return _Rows(x, FINITE.or_nan(rest[0]) if rest else 0, self._family.response(y, trials))
+
+    def _row_derivatives(self, params: GLMParams, rows: _Rows) -> tuple[Array, ...]:
+        """Each row's slopes in η and in log φ, and then its three second derivatives."""
+
+        def along(function: Any, axis: int) -> Any:
+            def derivative(*point: Array) -> Array:
+                moved = lambda value: function(*point[:axis], value, *point[axis + 1 :])  # noqa: E731
+                return jax.jvp(moved, (point[axis],), (jnp.ones_like(point[axis]),))[1]
+
+            return derivative
+
+        def kernel(eta: Array, log_dispersion: Array) -> Array:
+            return self._family.kernel(self._link, eta, log_dispersion, rows.response)
+
+        by_eta, by_log, eta = along(kernel, 0), along(kernel, 1), _eta(params, rows)
+        parts = by_eta, by_log, along(by_eta, 0), along(by_eta, 1), along(by_log, 1)
+        return tuple(part(eta, _log_dispersion(params, eta)) for part in parts)
+
+    def _level(self, rows: _Rows, shares: Array) -> Array:
+        """An η whose mean is typical of the data, if the link can reach one."""
+        level = self._link.of(shares @ self._family.rough_mean(rows.response))
+        return jnp.where(jnp.isfinite(level), level, self._link.of(jnp.full_like(level, 0.5)))
+
+    def _offset_to_cancel(self, rows: _Rows, shares: Array) -> Array:
+        """The typical offset, or the one that would take the mean out of its range first."""
+        offset = rows.offset + 0 * shares
+        if not self._can_leave_range:
+            return shares @ offset
+        return jnp.max(offset) if self.link == "log" else jnp.min(offset)
+
+    def _with_dispersion(self, params: GLMParams, rows: _Rows, shares: Array) -> GLMParams:
+        if not self._family.has_dispersion:
+            return params
+        mean = self._link.mean(_eta(params, rows))
+        return params._replace(dispersion=self._family.rough_dispersion(rows.response.y, mean, shares))
+
+
+def _eta(params: GLMParams, rows: _Rows) -> Array:
+    return linear.predictor(params, rows.x) + rows.offset
+
+
+def _log_dispersion(params: GLMParams, like: Array) -> Array:
+    return jnp.log(jnp.asarray(1 if params.dispersion is None else params.dispersion, like.dtype))
+
+
+def _shares(weights: Array) -> Array:
+    return weights / jnp.sum(weights)

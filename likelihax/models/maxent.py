@@ -1,0 +1,163 @@
+"""The conditional maximum-entropy model."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from likelihax.engine.protocol import ColumnNames
+from likelihax.engine.status import Status
+from likelihax.models.classifier import Classifier, at_labels, draw_labels
+from likelihax.models.supervised import require_single
+from likelihax.support.arrays import as_array, cast_data, column_names, row_weights, whole_number, working_dtype
+from likelihax.support.linalg import matmul
+from likelihax.support.special import log_normalise
+from likelihax.support.trees import Tree, node, static
+
+
+class MaxEntParams(NamedTuple):
+    coef: Array
+
+
+class Expectations(NamedTuple):
+    empirical: Array
+    model: Array
+
+
+class _Contrasts(NamedTuple):
+    values: Array  # (n, K, m): each class's features less those of the row's own
+    y: Array
+
+
+@node
+class MaxEnt(Classifier):
+    """p(y | x) ∝ exp(coef·features(x, y)), for data (X, y) with labels 0 … n_classes − 1.
+
+    `features` is written in `jax.numpy`. It gets one row of X and one label, and returns a vector. Of all conditional
+    distributions under which the features have their empirical means, the fitted one has the most entropy.
+
+    >>> model = lhx.MaxEnt(lambda x, y: jnp.array([y == 0]), n_classes=3)
+    >>> data = jnp.zeros(4), [0, 0, 1, 1]
+    >>> params = lhx.fit(model, None, data).params
+    >>> model.predict_proba(params, [0]).tolist(), model.expectations(params, data).model.tolist()
+    ([[0.500, 0.250, 0.250]], [0.500])
+    """
+
+    features: Callable[[Array, Array], Any]
+    n_classes: int = static()
+    penalty: Any = None
+
+    concave: ClassVar[bool] = True
+    remedies: ClassVar[Mapping[Status, str]] = {
+        Status.UNBOUNDED: "The flagged features separate the classes. Drop them, or add penalty=lhx.ridge(1.0).",
+        Status.SINGULAR: (
+            "A combination of the flagged features is the same for every class. "
+            "Drop one, such as one class's indicator, or add penalty=lhx.ridge(1.0)."
+        ),
+    }
+
+    def __post_init__(self) -> None:
+        if not callable(self.features):
+            raise ValueError(
+                f"features must be one function features(x, y) that returns a vector; got {self.features!r}."
+            )
+        object.__setattr__(self, "n_classes", whole_number("n_classes", self.n_classes, 1))
+
+    def __call__(self, params: MaxEntParams, data: Any) -> Array:
+        contrasts = self.prepare(data, params)
+        return at_labels(_log_proba(params, contrasts.values), contrasts.y)
+
+    def init(self, data: Any, weights: Any = None, key: Array | None = None) -> MaxEntParams:
+        """Zeros. The likelihood is concave, so `key` changes nothing."""
+        values = jax.eval_shape(lambda: self.prepare(data, None).values)
+        return MaxEntParams(jnp.zeros(values.shape[-1], values.dtype))
+
+    def sample(self, params: MaxEntParams, key: Array, X: Any) -> Array:
+        """A label drawn for each row of X; −1 where the probability is NaN."""
+        return draw_labels(self.predict_log_proba(params, X), key)
+
+    def expectations(self, params: MaxEntParams, data: Any, weights: Any = None) -> Expectations:
+        """Each feature's mean over the rows: at their own labels, and under p(y | x). Unpenalised fits equate them."""
+        (X, y), _ = self.convert(data)
+        self.n_rows((X, y))
+        table = self._table(self._inputs(params, X), params)
+        own = jax.vmap(at_labels, (2, None), 1)(table, jnp.asarray(y))
+        expected = jnp.sum(jnp.exp(_log_proba(params, table))[:, :, None] * table, axis=1)
+        return Expectations(_mean_over_rows(own, weights), _mean_over_rows(expected, weights))
+
+    def entropy(self, params: MaxEntParams, X: Any, weights: Any = None) -> Array:
+        """The conditional entropy in nats: the mean over the rows of −Σₖ p(k | x) log p(k | x)."""
+        return jnp.sum(_mean_over_rows(jax.scipy.special.entr(self.predict_proba(params, X)), weights))
+
+    def prepare(self, data: Any, alongside: Tree) -> _Contrasts:
+        if isinstance(data, _Contrasts):
+            return data
+        (X, y), _ = self.convert(data)
+        self.n_rows((X, y))
+        table, y = self._table(X, alongside), jnp.asarray(y)
+        return _Contrasts(table - jax.vmap(at_labels, (2, None), 1)(table, y)[:, None], y)
+
+    def derivatives(self, params: MaxEntParams, data: Tree, weights: Array) -> tuple[Array, Array]:
+        mean, centred, shares = self._moments(params, data, weights)
+        return -matmul(weights, mean), matmul(centred.T * shares, centred)
+
+    def curvatures(self, params: MaxEntParams, data: Tree, weights: Array) -> MaxEntParams:
+        _, centred, shares = self._moments(params, data, weights)
+        return MaxEntParams(matmul(shares, centred**2))
+
+    def rays(self, params: MaxEntParams, data: Tree, weights: Array) -> MaxEntParams:
+        values = jnp.where(weights[:, None, None] > 0, self.prepare(data, params).values, 0)
+        return MaxEntParams(jnp.any(values > 0, axis=(0, 1)) != jnp.any(values < 0, axis=(0, 1)))
+
+    def _moments(self, params: MaxEntParams, data: Tree, weights: Array) -> tuple[Array, Array, Array]:
+        """Each row's expected contrast; and for each row and class, the deviation from that and its weight."""
+        values = self.prepare(data, params).values
+        proba = jnp.exp(_log_proba(params, values))
+        mean = jnp.sum(proba[:, :, None] * values, axis=1)
+        return mean, jax.lax.collapse(values - mean[:, None], 0, 2), (weights[:, None] * proba).ravel()
+
+    def _table(self, X: Any, alongside: Tree) -> Array:
+        """(n, K, m). Integers in X stay integers, since features may index with them."""
+        dtype = working_dtype(X, alongside)
+
+        def vector(x: Array, y: Array) -> Array:
+            values = jnp.atleast_1d(jnp.asarray(self.features(x, y))).astype(dtype)
+            if values.ndim != 1:
+                raise ValueError(f"features must return a vector, but returned shape {values.shape}. Use .ravel().")
+            return jnp.where(jnp.all(jnp.isfinite(x)), values, jnp.nan)  # A comparison would hide a NaN.
+
+        of_row = jax.vmap(vector, (None, 0))
+        return jax.vmap(of_row, (0, None))(jnp.asarray(cast_data(X, dtype)), jnp.arange(self.n_classes))
+
+    def _scores(self, params: MaxEntParams, x: Any) -> Array:
+        return _log_proba(params, self._table(x, params))
+
+    def _read(self, X: Any) -> tuple[Any, ColumnNames]:
+        return as_array(X, "X"), column_names(X)
+
+    def _inputs(self, params: Tree, X: Any) -> Any:
+        return self._checked(params, X)
+
+    def _n_columns(self, params: Tree) -> int | None:
+        require_single(params.coef, 1)
+        return None
+
+    def _why_undefined(self) -> str:
+        return "The features of that row or the parameters are not finite."
+
+
+def _log_proba(params: MaxEntParams, table: Array) -> Array:
+    coef = jnp.asarray(params.coef, table.dtype)
+    if coef.shape != table.shape[-1:]:
+        raise ValueError(
+            f"features returns {table.shape[-1]} values, but coef has shape {coef.shape}. "
+            "Pass X with the columns that the model was fitted on."
+        )
+    return log_normalise(matmul(table, coef))
+
+
+def _mean_over_rows(values: Array, weights: Any) -> Array:
+    weights = row_weights(weights, values)
+    return matmul(weights, jnp.where(weights[:, None] == 0, 0, values)) / jnp.sum(weights)

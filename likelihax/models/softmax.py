@@ -1,0 +1,122 @@
+"""Softmax regression."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from likelihax.densities.base import used_rows
+from likelihax.engine.constraints import Constraint, fixed, sum_to_zero
+from likelihax.engine.members import with_batch_axis
+from likelihax.engine.status import Status
+from likelihax.models import linear
+from likelihax.models.classifier import Classifier, at_labels, count_classes, draw_labels
+from likelihax.models.linear import Linear, LinearParams
+from likelihax.models.supervised import require_single
+from likelihax.support.arrays import whole_number
+from likelihax.support.linalg import matmul
+from likelihax.support.sparse import Matrix
+from likelihax.support.special import log_normalise
+from likelihax.support.trees import Tree, node, replaced, static
+
+
+@node
+class Softmax(Linear, Classifier):
+    """p(y = k | x) ∝ exp(x·coef[k] + intercept[k]), for data (X, y) with labels 0 … K − 1.
+
+    The parameters sum to zero over the classes, unless `reference` names a class whose own are held at zero. Without a
+    reference, lasso leaves `coef` free, since it picks the sparsest of the equal fits itself.
+
+    >>> model = lhx.Softmax(reference=0)
+    >>> result = lhx.fit(model, None, ([0, 0, 0, 1, 1, 1, 1], [0, 1, 2, 0, 1, 2, 2]))
+    >>> model.predict_proba(result.params, [1]).tolist()
+    [[0.250, 0.250, 0.500]]
+    """
+
+    reference: int | None = static(default=None)
+    n_classes: int | None = static(default=None)
+    intercept: bool = static(default=True)
+    penalty: Any = None
+
+    concave: ClassVar[bool] = True
+    remedies: ClassVar[Mapping[Status, str]] = {
+        Status.UNBOUNDED: linear.SEPARATED,
+        Status.SINGULAR: f"{linear.COLLINEAR} Under lasso, an even number of classes can tie: pass reference=0.",
+    }
+
+    def __post_init__(self) -> None:
+        self._check_n_classes()
+        if self.reference is not None:
+            object.__setattr__(self, "reference", whole_number("reference", self.reference, 0))
+
+    def __call__(self, params: LinearParams, data: Any) -> Array:
+        x, y = self._split(data, params)
+        return at_labels(log_normalise(self._scores(params, x)), y)
+
+    def init(self, data: Any, weights: Any = None, key: Array | None = None) -> LinearParams:
+        """Zeros. The likelihood is concave, so `key` changes nothing."""
+        x, _ = self._split(data)
+        n_classes = self.bind(with_batch_axis(self.convert(data)[0]), used_rows(weights, len(x)), None).n_classes
+        coef = jnp.zeros((n_classes, x.shape[1]), x.dtype)
+        return LinearParams(coef, jnp.zeros(n_classes, x.dtype) if self.intercept else None)
+
+    def sample(self, params: LinearParams, key: Array, X: Any) -> Array:
+        """A label drawn for each row of X; −1 where the probability is NaN."""
+        return draw_labels(self.predict_log_proba(params, X), key)
+
+    @property
+    def constraints(self) -> Mapping[str, Constraint]:
+        if self.reference is None:
+            return {path: sum_to_zero(0) for path in ("coef", *self.intercepts)}
+        return {f"{path}[{self.reference}]": fixed() for path in ("coef", *self.intercepts)}
+
+    @property
+    def freed_by_lasso(self) -> tuple[str, ...]:
+        return ("coef",) if self.reference is None else ()
+
+    def bind(self, data: Tree, used: Any, params: Tree) -> Self:
+        given = np.shape(getattr(params, "coef", ()))
+        n_classes = self.n_classes or (given[0] if len(given) == 2 else count_classes(data[1], used))
+        if (self.reference or 0) >= n_classes:
+            raise ValueError(f"reference is {self.reference}, but the classes are 0 to {n_classes - 1}. Choose one.")
+        return replaced(self, n_classes=n_classes)
+
+    def derivatives(self, params: LinearParams, data: Tree, weights: Array) -> tuple[Array, Array]:
+        x, y = self._split(data, params)
+        proba, complement = self._proba_and_complement(params, x)
+        (n_classes, n_columns), z = params.coef.shape, linear.design(params, x)
+        residuals = (
+            jnp.where(y[:, None] == jnp.arange(n_classes), complement, -proba) + 0 * at_labels(proba, y)[:, None]
+        )
+        spread = (proba[:, :, None] * z[:, None]).reshape(len(z), -1)
+        between = matmul(spread.T * weights, spread).reshape(n_classes, z.shape[1], n_classes, z.shape[1])
+        # A class's own block is not found as a difference, which would cancel where its probability is nearly 1.
+        within = jax.vmap(lambda curvature: matmul(z.T * curvature, z))(weights * (proba * complement).T)
+        own = np.eye(n_classes, dtype=bool)[:, None, :, None]
+        information = jnp.where(own, within[:, :, None], -between).reshape(spread.shape[1], -1)
+        order = np.argsort(np.tile(np.arange(z.shape[1]) == n_columns, n_classes), kind="stable")
+        return matmul(residuals.T * weights, z).ravel()[order], information[order][:, order]
+
+    def curvatures(self, params: LinearParams, data: Tree, weights: Array) -> LinearParams:
+        x, _ = self._split(data, params)
+        proba, complement = self._proba_and_complement(params, x)
+        return linear.diagonal(params, x, weights[:, None] * proba * complement)
+
+    def rays(self, params: LinearParams, data: Tree, weights: Array) -> LinearParams:
+        x, y = self._split(data, params)
+        own = y[:, None] == jnp.arange(len(params.coef))
+        return linear.one_sided(params, x, weights, ~own, own)
+
+    def _proba_and_complement(self, params: LinearParams, x: Matrix) -> tuple[Array, Array]:
+        log_proba = log_normalise(self._scores(params, x))
+        return jnp.exp(log_proba), -jnp.expm1(log_proba)
+
+    def _scores(self, params: LinearParams, x: Matrix) -> Array:
+        return linear.predictor(params, x)
+
+    def _n_columns(self, params: Tree) -> int:
+        require_single(params.coef, 2)
+        return np.shape(params.coef)[1]

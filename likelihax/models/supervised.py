@@ -1,0 +1,90 @@
+"""What every model of data (X, y) shares: reading the pair, and checking new rows against the parameters."""
+
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from likelihax.engine.protocol import ColumnNames
+from likelihax.support.arrays import as_array, as_array_or_sparse, as_matrix, column_names, matrix_shape, with_columns
+from likelihax.support.sparse import Matrix
+from likelihax.support.trees import Tree, is_traced, map_arrays
+from likelihax.support.values import FINITE
+
+
+class Supervised:
+    independent_rows: ClassVar[bool] = True
+
+    def _n_columns(self, params: Tree) -> int | None:
+        """None if the parameters do not say."""
+        raise NotImplementedError
+
+    def _read(self, X: Any) -> tuple[Any, ColumnNames]:
+        return as_array_or_sparse(X, "X"), column_names(X)
+
+    def _check_inputs(self, x: Any, used: Any, columns: ColumnNames, params: Tree = None) -> None:
+        FINITE.require(x, "X", used, columns)
+
+    def convert(self, data: Any) -> tuple[Tree, ColumnNames]:
+        if not isinstance(data, tuple | list) or len(data) != 2:
+            raise ValueError(f"{type(self).__name__} takes its data as the pair (X, y).")
+        X, columns = self._read(data[0])
+        return (X, beside(data[0], data[1], "y")), columns
+
+    def n_rows(self, data: Tree) -> int:
+        return require_one_per_row(data[0], data[1], "y")
+
+    def _split(self, data: Any, alongside: Tree = None) -> tuple[Matrix, Array]:
+        """X as a matrix, and y, both in floats."""
+        (X, y), _ = self.convert(data)
+        self.n_rows((X, y))
+        x = as_matrix(X, "X", alongside)
+        return x, jnp.asarray(y).astype(x.dtype)
+
+    def _checked(self, params: Tree, X: Any) -> Any:
+        array, columns = self._read(X)
+        given, n_columns = matrix_shape(array, "X")[1], self._n_columns(params)
+        if n_columns not in (None, given):
+            raise ValueError(
+                f"X has shape {array.shape}, but the model was fitted on {n_columns} columns. "
+                f"Pass shape (n, {n_columns}); for a single row, X[None]."
+            )
+        if not is_traced((array, params)):
+            in_numpy, params = map_arrays(np.asarray, (array, params))
+            self._check_inputs(with_columns(in_numpy), True, columns, params)
+        return array
+
+    def _inputs(self, params: Tree, X: Any) -> Any:
+        """New rows, checked against the parameters."""
+        return as_matrix(self._checked(params, X), "X", params)
+
+
+def beside(X: Any, values: Any, name: str) -> Any:
+    """Values that go with the rows of X, as an array."""
+    rows = getattr(X, "index", None), getattr(values, "index", None)
+    if all(hasattr(index, "equals") for index in rows) and len(X) == len(values) and not X.index.equals(values.index):
+        raise ValueError(
+            f"X and {name} have different pandas indexes, so their rows may not match. "
+            f"Align them with {name}.loc[X.index], or pass {name}.to_numpy() to pair them by position."
+        )
+    return as_array(values, name)
+
+
+def require_one_per_row(X: Any, values: Any, name: str) -> int:
+    n_rows = matrix_shape(X, "X")[0]
+    if len(values.shape) != 1:
+        raise ValueError(
+            f"{name} must have shape (n,), with one value for each row, but has shape {values.shape}. Flatten a column "
+            f'with np.ravel({name}); for many responses, use lhx.fit_batch(..., over="data[1]") with one in each row.'
+        )
+    if values.shape[0] != n_rows:
+        raise ValueError(f"X has {n_rows} rows but {name} has {values.shape[0]}. Give one value for each row of X.")
+    return n_rows
+
+
+def require_single(leaf: Any, ndim: int) -> None:
+    if np.ndim(leaf) != ndim:
+        raise ValueError(
+            "params belongs to a batch of fits. Take one with result[i].params, or map over them with jax.vmap."
+        )

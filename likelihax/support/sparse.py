@@ -1,0 +1,142 @@
+"""A sparse matrix as a pytree, and the few operations that treat dense and sparse matrices alike."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import Array
+
+from likelihax.support.linalg import matmul
+from likelihax.support.trees import Tree, node, static
+
+# Entries are visited in runs whose intermediates hold this many numbers, and so stay in the cache.
+_RUN = 2**18
+
+
+@node
+class Sparse:
+    """The stored entries of an (n, d) matrix, sorted by row, with no position twice. `sparse` makes one."""
+
+    values: Any
+    rows: Any
+    columns: Any
+    shape: tuple[int, int] = static()
+
+    ndim: ClassVar[int] = 2
+    __array_ufunc__: ClassVar[None] = None  # NumPy then leaves `array @ X` to `__rmatmul__`.
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.values.dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def with_values(self, values: Any) -> "Sparse":
+        return dataclasses.replace(self, values=values)
+
+    def fold(self, visit: Callable[[Tree, Array, Array, Array], Tree], state: Tree, width: int = 1) -> Tree:
+        """`state = visit(state, values, rows, columns)` for each run of entries, which each make `width` numbers."""
+        entries = [jnp.asarray(part) for part in (self.values, self.rows, self.columns)]
+        length = max(_RUN // width, 1)
+        n_runs = len(entries[0]) // length
+
+        @jax.checkpoint  # A gradient would otherwise keep a copy of every run.
+        def advance(state: Tree, start: Array) -> tuple[Tree, None]:
+            return visit(state, *(jax.lax.dynamic_slice_in_dim(part, start, length) for part in entries)), None
+
+        if n_runs:
+            state = jax.lax.scan(advance, state, length * jnp.arange(n_runs))[0]
+        return visit(state, *(part[n_runs * length :] for part in entries))
+
+    def _times(self, dense: Any, transposed: bool) -> Array:
+        dense = jnp.asarray(dense)
+        n_out, n_in = self.shape[::-1] if transposed else self.shape
+        if dense.ndim not in (1, 2) or len(dense) != n_in:
+            raise ValueError(f"A sparse matrix of shape {self.shape} cannot multiply an array of shape {dense.shape}.")
+
+        def visit(product: Array, values: Array, rows: Array, columns: Array) -> Array:
+            target, source = (columns, rows) if transposed else (rows, columns)
+            terms = jnp.expand_dims(values, range(1, dense.ndim)) * pick(dense, source)
+            return add_at(product, target, terms)
+
+        zeros = jnp.zeros((n_out, *dense.shape[1:]), jnp.result_type(self.values, dense))
+        return self.fold(visit, zeros, width=max(1, dense[:1].size))
+
+    def __matmul__(self, dense: Any) -> Array:
+        return self._times(dense, transposed=False)
+
+    def __rmatmul__(self, dense: Any) -> Array:
+        return self._times(jnp.asarray(dense).T, transposed=True).T
+
+
+Matrix: TypeAlias = Array | Sparse
+
+
+def pick(array: Array, index: Any) -> Array:
+    """`array[index]` for positions that are known to be valid, which saves the checks."""
+    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def add_at(array: Array, index: Any, terms: Array) -> Array:
+    return array.at[index].add(terms.astype(array.dtype), mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def sparse(X: Any) -> Sparse:
+    """A SciPy sparse matrix as a pytree, to pass through `jit`. It has `shape`, `X @ dense` and `dense @ X`.
+
+    `fit` and the predictions convert SciPy matrices themselves. Entries stored twice are added, as SciPy does.
+
+    >>> import scipy.sparse
+    >>> X = lhx.sparse(scipy.sparse.csr_array([[0.0, 2.0], [1.0, 0.0]]))
+    >>> jax.jit(lambda X: X @ jnp.array([10.0, 1.0]))(X).tolist()
+    [2.0, 10.0]
+    """
+    if isinstance(X, Sparse):
+        return X
+    if not scipy.sparse.issparse(X) or X.ndim != 2:
+        raise ValueError(f"sparse takes a SciPy sparse matrix with two axes, such as csr_array(X); got {X!r:.60}.")
+    if max(*X.shape, X.nnz) >= 2**31:
+        raise ValueError(f"A sparse matrix needs under 2³¹ rows, columns and entries; got {X!r:.100}. Split it.")
+    if X.dtype.kind == "c":
+        raise ValueError(f"The sparse matrix holds {X.dtype} values. Convert them to real numbers.")
+    compressed = X.tocsr()
+    if not compressed.has_canonical_format:
+        compressed = compressed.copy()
+        compressed.sum_duplicates()
+    rows = np.repeat(np.arange(X.shape[0], dtype=np.int32), np.diff(compressed.indptr))
+    return Sparse(compressed.data, rows, compressed.indices.astype(np.int32, copy=False), tuple(map(int, X.shape)))  # type: ignore[arg-type]
+
+
+def is_sparse(value: Any) -> bool:
+    return isinstance(value, Sparse)
+
+
+def sparse_parts(tree: Tree) -> list[Sparse]:
+    return [leaf for leaf in jax.tree.leaves(tree, is_leaf=is_sparse) if is_sparse(leaf)]
+
+
+def entrywise(function: Callable[..., Any], *matrices: Any) -> Any:
+    """`function` of the entries of matrices that store the same positions. It must take zeros to zero."""
+    if is_sparse(matrices[0]):
+        return matrices[0].with_values(function(*(matrix.values for matrix in matrices)))
+    return function(*matrices)
+
+
+def product(x: Matrix, dense: Array) -> Array:
+    return x @ dense if isinstance(x, Sparse) else matmul(x, dense)
+
+
+def column_sums(weights: Array, x: Matrix) -> Array:
+    return weights @ x if isinstance(x, Sparse) else matmul(weights, x)
+
+
+def row_sums(x: Matrix, function: Callable[[Array], Array] = lambda values: values) -> Array:
+    """Σⱼ function(xᵢⱼ), for a function that takes 0 to 0."""
+    if not isinstance(x, Sparse):
+        return jnp.sum(function(x), axis=1)
+    return x.fold(lambda sums, values, rows, _: add_at(sums, rows, function(values)), jnp.zeros(len(x), x.dtype))
