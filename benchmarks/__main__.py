@@ -8,7 +8,7 @@ import sys
 
 import jax
 
-from benchmarks import batches, verdicts
+from benchmarks import batches, text, verdicts
 
 CASES = {
     case.__name__: case
@@ -18,6 +18,9 @@ CASES = {
         batches.separated,
         batches.weibull,
         batches.shared_design,
+        batches.negative_binomial,
+        text.naive_bayes,
+        text.ridge_logistic,
         verdicts.separation,
         verdicts.nist,
     )

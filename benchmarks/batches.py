@@ -20,8 +20,8 @@ def logistic_sets(n_fits=N_FITS):
     return X, (rng.logistic(size=eta.shape) < eta).astype(float)
 
 
-def ours(work):
-    timed = warm(work)
+def ours(work, repeats=5):
+    timed = warm(work, repeats)
     verdicts = timed.value.summary().splitlines()[0]
     costs = f"compile {timed.compile_seconds:.1f} s, peak {peak_megabytes():.0f} MB"
     print(f"  likelihax: {timed.seconds:.3f} s, {costs}; {verdicts}")
@@ -137,6 +137,40 @@ def weibull():
     # iminuit runs at its fastest strategy and its default tolerance, which leaves a few hundredths of an error.
     gap = np.max(np.abs(loop.value - np.stack([estimates, errors])) / errors)
     return compare("an iminuit loop", loop.seconds, seconds, 30, gap, 0.1)
+
+
+def negative_binomial_loop(design, responses):
+    import statsmodels.api as sm
+
+    def fit(y):
+        # Newton's method is its fastest, and on a few sets it fails from the default start.
+        model = sm.NegativeBinomial(y, design, check_rank=False)
+        result = model.fit(method="newton", disp=False)
+        if not (result.mle_retvals["converged"] and np.isfinite(result.bse).all()):
+            result = model.fit(method="bfgs", gtol=1e-9, maxiter=500, disp=False)
+        return result.params, result.bse
+
+    with warnings.catch_warnings(action="ignore"):
+        return np.array([fit(y) for y in responses]).swapaxes(0, 1)
+
+
+def negative_binomial():
+    """20,000 negative-binomial regressions that share one design of 200 rows by 10 columns"""
+    from threadpoolctl import threadpool_limits
+
+    rng = np.random.default_rng(0)
+    X, n_fits = rng.normal(size=(200, 10)), 20_000
+    mean = np.exp(rng.normal(scale=0.2, size=(n_fits, 10)) @ X.T + rng.uniform(1.5, 4, size=(n_fits, 1)))
+    size = 1 / rng.uniform(0.2, 1, size=(n_fits, 1))
+    y = rng.negative_binomial(size, size / (size + mean))
+    model = lhx.GLM("negative_binomial")
+    result, seconds, _ = ours(lambda: lhx.fit_batch(model, None, (X, y), over="data[1]", progress=False))
+    small = check("peak megabytes", peak_megabytes(), at_most=1_000 if jax.default_backend() == "cpu" else np.inf)
+    estimates, errors = np.column_stack(result.check().params), np.column_stack(result.stderr)
+    with threadpool_limits(1):
+        loop = once(lambda: negative_binomial_loop(np.column_stack([X, np.ones(len(X))]), y))
+    gap = np.max(np.abs(loop.value - np.stack([estimates, errors])) / errors)
+    return compare("a statsmodels loop", loop.seconds, seconds, 50, gap, 1e-4) and small
 
 
 def first_fit():

@@ -107,7 +107,7 @@ def generative_part(model: Any, caller: str) -> Generative:
 def blend(model: Any, alpha: Any) -> Blend:
     """The classifier whose rows are log p(y | x) + alpha·log p(x): 1 is generative, and 0 discriminative.
 
-    It keeps the model's smoothing, shrinkage and penalty. `fit_batch(..., over="penalty")` runs over an array of alphas.
+    It keeps the model's smoothing, shrinkage and penalty. `fit_batch(..., over="penalty")` takes an array of alphas.
 
     >>> data = [0, 1, 2, 4, 3, 5, 6, 9], [0, 0, 0, 0, 1, 1, 1, 1]
     >>> lhx.fit(lhx.blend(lhx.GDA("tied"), 1.0), None, data).params.mean.tolist()

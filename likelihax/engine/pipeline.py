@@ -83,7 +83,10 @@ def second_pass(problem: Problem, first: Outcome) -> Outcome:
     objective, start = objective.moved_to(jnp.where(advanced, first.theta, theta))
     steps = jnp.where(advanced | (problem.tol == 0), first.steps, 0)
     verdict = careful(objective, start, problem.max_steps - steps)
-    return _conclude(*objective.moved_to(verdict.theta), verdict._replace(steps=steps + verdict.steps))
+    # A climb that stalls on the edge of a support must not be rounded over it on the way back to natural units.
+    retreat = verdict.theta + epsilon(theta) ** 0.75 * (theta - verdict.theta)
+    theta = jnp.where(verdict.status == Status.STALLED, retreat, verdict.theta)
+    return _conclude(*objective.moved_to(theta), verdict._replace(theta=theta, steps=steps + verdict.steps))
 
 
 def _method(problem: Problem) -> Method:

@@ -77,6 +77,11 @@ class Softmax(Linear, Classifier):
     def freed_by_lasso(self) -> tuple[str, ...]:
         return ("coef",) if self.reference is None else ()
 
+    def shift(self, params: LinearParams, origin: Array) -> LinearParams:
+        """The intercepts keep their zero sum, even where lasso has freed `coef` from its own."""
+        common = jnp.mean(params.coef, axis=0) if self.reference is None else 0
+        return params._replace(intercept=params.intercept + jnp.sum((params.coef - common) * origin, axis=-1))
+
     def bind(self, data: Tree, used: Any, params: Tree) -> Self:
         given = np.shape(getattr(params, "coef", ()))
         n_classes = self.n_classes or (given[0] if len(given) == 2 else count_classes(data[1], used))

@@ -45,7 +45,7 @@ def log_density(frozen, y):
     return frozen.logpmf(y) if hasattr(frozen, "pmf") else frozen.logpdf(y)
 
 
-@pytest.mark.parametrize(("family", "link"), itertools.product(FAMILIES, LINKS))
+@pytest.mark.parametrize(("family", "link"), list(itertools.product(FAMILIES, LINKS)))
 def test_every_family_and_link_agrees_with_statsmodels(family, link):
     rng = np.random.default_rng(1)
     X, offset, trials = rng.uniform(-1, 1, (N, 2)), rng.uniform(-0.02, 0.02, N), rng.integers(1, 9, N)

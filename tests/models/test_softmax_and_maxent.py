@@ -15,8 +15,9 @@ DATA = REAL, LABELS
 
 def test_a_reference_class_gives_statsmodels_table():
     result, peer = lhx.fit(lhx.Softmax(reference=0), None, DATA), sm.MNLogit(LABELS, sm.add_constant(REAL)).fit(disp=0)
-    for ours, theirs in ((result.params, peer.params), (result.stderr, peer.bse)):
-        close(np.column_stack([ours.intercept, ours.coef]), np.vstack([np.zeros(3), theirs.T]), 1e-8)
+    # Errors come from the Hessian before the last step, which is √ε away.
+    for ours, theirs, rtol in ((result.params, peer.params, 0), (result.stderr, peer.bse, 1e-7)):
+        close(np.column_stack([ours.intercept, ours.coef]), np.vstack([np.zeros(3), theirs.T]), 1e-8, rtol)
     close([result.loglik, result.aic], [peer.llf, peer.aic], 1e-8)
 
 
