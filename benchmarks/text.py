@@ -1,7 +1,6 @@
 """Sparse counts: 200,000 documents over 100,000 words, from a SciPy matrix, beside scikit-learn."""
 
-import warnings
-
+import jax
 import numpy as np
 import scipy.sparse
 import scipy.special
@@ -32,6 +31,9 @@ def naive_bayes():
     result, seconds, _ = ours(lambda: lhx.fit(lhx.NaiveBayes(lhx.Multinomial()), None, (X, y)))
     peer = warm(lambda: MultinomialNB().fit(X, y))
     print(f"  scikit-learn: {peer.seconds:.3f} s")
+    converted = jax.device_put(lhx.sparse(X))
+    resident = warm(lambda: lhx.fit(lhx.NaiveBayes(lhx.Multinomial()), None, (converted, y))).seconds
+    print(f"  likelihax, on a matrix already converted: {resident:.3f} s, {peer.seconds / resident:.3g} times as fast")
     gap = np.abs(np.log(result.check().params.density.prob) - peer.value.feature_log_prob_).max()
     fast = check("  times as fast", peer.seconds / seconds, at_least=2)
     return check("  largest difference in a log-probability", gap, at_most=1e-10) and fast
@@ -47,15 +49,13 @@ def ridge_logistic():
         return scipy.special.log_expit((2 * y - 1) * (X @ coef + intercept)).sum() - coef @ coef / 2
 
     result, seconds, _ = ours(lambda: lhx.fit(lhx.Logistic(), None, (X, y), penalty=lhx.ridge(1.0), tol=1e-10), 1)
-    best, times = objective(*map(np.asarray, result.check().params)), {}
-    # Each solver gets the loosest tolerance that leaves as little to gain. liblinear penalises the intercept.
-    for solver in ("lbfgs", "newton-cg"):
-        for tol in 10.0 ** -np.arange(5, 13):
-            with warnings.catch_warnings(action="ignore"):
-                peer = once(lambda: LogisticRegression(solver=solver, tol=tol, max_iter=5000).fit(X, y))
-            if best - objective(peer.value.coef_[0], peer.value.intercept_[0]) <= 1e-10 * len(y):
-                times[solver] = peer.seconds
-                print(f"  scikit-learn's {solver}, tol {tol:g}: {peer.seconds:.1f} s")
-                break
-    print(f"    times as fast as the faster: {min(times.values()) / seconds:.3g}")
-    return True
+    best = objective(*map(np.asarray, result.check().params))
+    # The peer gets the loosest tolerance that leaves as little to gain. Its lbfgs takes six times as long to get
+    # there, and liblinear penalises the intercept.
+    for tol in 10.0 ** -np.arange(6, 13):
+        peer = once(lambda: LogisticRegression(solver="newton-cg", tol=tol, max_iter=5000).fit(X, y))
+        if (gap := (best - objective(peer.value.coef_[0], peer.value.intercept_[0])) / len(y)) <= 1e-10:
+            break
+    print(f"  scikit-learn's newton-cg, tol {tol:g}: {peer.seconds:.1f} s")
+    print(f"    times as fast: {peer.seconds / seconds:.3g}")
+    return check("  difference in the objective, per row", abs(gap), at_most=1e-10)

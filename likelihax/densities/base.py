@@ -23,7 +23,7 @@ from likelihax.support.arrays import (
     row_weights,
     with_columns,
 )
-from likelihax.support.sparse import Matrix, entrywise, is_sparse
+from likelihax.support.sparse import Matrix, Sparse, entrywise, is_sparse
 from likelihax.support.trees import Tree, is_traced, replaced
 from likelihax.support.values import FINITE, Allowed
 
@@ -164,7 +164,11 @@ class Density:
         return self.log_prob(params, *self._cells(x, params))
 
     def class_statistics(self, x: Matrix, groups: Groups) -> Tree:
-        return self.summarise(*self._cells(x), groups)
+        if not isinstance(x, Sparse) or self.missing:
+            return self.summarise(*self._cells(x), groups)
+        # A checked copy of the entries would cost more than the statistics do, so a bad one spoils these instead.
+        sound = x.fold(lambda sound, values, *_: sound & jnp.all(self.values().contains(values)), jnp.bool_(True))
+        return jax.tree.map(lambda part: jnp.where(sound, part, jnp.nan), self.summarise(x, None, groups))
 
     def class_sufficient(self, params: Tree, x: Array) -> Array:
         return self.sufficient(params, self.values(params).or_nan(x))

@@ -20,7 +20,7 @@ class Groups(NamedTuple):
     """Rows assigned to classes. `absent`, where a method takes it, is 1 for a cell not observed; None if all were."""
 
     membership: Array  # (n, K): each row's weight in each class
-    labels: Array  # (n,)
+    labels: Array | None = None  # (n,); None if rows are shared between classes
 
     @classmethod
     def of(cls, labels: Array, weights: Array, n_classes: int) -> "Groups":
@@ -37,12 +37,15 @@ class Groups(NamedTuple):
     def sums(self, values: Matrix) -> Array:
         if not isinstance(values, Sparse):
             return matmul(self.membership.T, values)
-        labels, weights = self.labels.astype(jnp.int32), self.weights
+        n_classes, n_columns = self.membership.shape[1], values.shape[1]
+        if self.labels is None or n_classes * n_columns >= 2**31:
+            return self.membership.T @ values
+        starts, weights = self.labels.astype(jnp.int32) * n_columns, self.weights
 
         def visit(table: Array, entries: Array, rows: Array, columns: Array) -> Array:
-            return add_at(table, (pick(labels, rows), columns), entries * pick(weights, rows))
+            return add_at(table, pick(starts, rows) + columns, entries * pick(weights, rows))
 
-        return values.fold(visit, jnp.zeros((self.membership.shape[1], values.shape[1]), weights.dtype))
+        return values.fold(visit, jnp.zeros(n_classes * n_columns, weights.dtype)).reshape(n_classes, n_columns)
 
     def sums_outside(self, mask: Matrix | None) -> Array:
         """The weight of each class's cells where the mask is 0. It is exactly 0 if there are none."""
@@ -58,7 +61,13 @@ class Groups(NamedTuple):
         self, function: Callable[[Array, Array], Array], x: Array, centres: Array, absent: Array | None
     ) -> Array:
         """(K, d): the sums of function(x, its class's centre) over the observed cells."""
-        return self.sums(observed(function(x, centres[self.labels]), absent))
+        if self.labels is not None:
+            return self.sums(observed(function(x, centres[self.labels]), absent))
+        return self.each(lambda weights, centre: matmul(weights, observed(function(x, centre), absent)), centres)
+
+    def each(self, function: Callable[[Array, Array], Array], centres: Array) -> Array:
+        """function(the rows' weights in a class, its centre), one class at a time, which bounds the memory."""
+        return jax.lax.map(lambda pair: function(*pair), (self.membership.T, centres))
 
     def means(self, x: Array, absent: Array | None) -> tuple[Array, Array]:
         """The weight of the observed cells, and their means.

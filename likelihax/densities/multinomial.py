@@ -12,7 +12,7 @@ from likelihax.densities.base import Natural
 from likelihax.densities.counts import Counts, Table, count_logs, product_outside
 from likelihax.densities.groups import Groups
 from likelihax.engine.constraints import Constraint, simplex
-from likelihax.support.sparse import Matrix, row_sums
+from likelihax.support.sparse import Matrix, row_sums, weighted_total
 from likelihax.support.special import log_factorial
 from likelihax.support.trees import Tree, node, static
 from likelihax.support.values import Allowed
@@ -42,14 +42,16 @@ class Multinomial(Table):
         return "a multinomial with missing counts has none" if self.missing else None
 
     def log_prob(self, params: Tree, x: Matrix, absent: Matrix | None) -> Array:
-        logs = count_logs(x, params.prob) + _log_arrangements(x)[:, None]
+        logs = count_logs(x, params.prob) + (log_factorial(row_sums(x)) - row_sums(x, log_factorial))[:, None]
         if absent is None:
             return logs
         totals, visible = row_sums(x)[:, None], product_outside(absent, params.prob.T)
         return logs - totals * jnp.log(jnp.where((totals == 0) | (visible <= 0), 1, visible))
 
     def summarise(self, x: Matrix, absent: Matrix | None, groups: Groups) -> Counts:
-        return Counts(groups.sums(x), jnp.sum(groups.weights * _log_arrangements(x)))
+        weights = groups.weights
+        constant = jnp.sum(weights * log_factorial(row_sums(x))) - weighted_total(weights, x, log_factorial)
+        return Counts(groups.sums(x), constant)
 
     def natural(self, params: Tree) -> Natural:
         return Natural(jnp.log(params.prob), jnp.zeros_like(params.prob[:, 0]))
@@ -60,7 +62,3 @@ class Multinomial(Table):
 
     def class_constraints(self, class_index: str) -> Mapping[str, Constraint]:
         return {"prob": simplex()}
-
-
-def _log_arrangements(x: Matrix) -> Array:
-    return log_factorial(row_sums(x)) - row_sums(x, log_factorial)

@@ -13,7 +13,7 @@ from likelihax.densities.counts import count_logs, product_outside, total_logs
 from likelihax.densities.groups import Groups, ratio
 from likelihax.engine.constraints import Constraint, positive
 from likelihax.engine.protocol import AxisLabels
-from likelihax.support.sparse import Matrix, product, row_sums
+from likelihax.support.sparse import Matrix, product, row_sums, weighted_total
 from likelihax.support.special import log_factorial
 from likelihax.support.trees import Tree, node, static
 from likelihax.support.values import Allowed, whole_counts
@@ -83,7 +83,7 @@ class Poisson(_Rate):
 
     def summarise(self, x: Matrix, absent: Matrix | None, groups: Groups) -> Exposure:
         events, time = jnp.broadcast_arrays(groups.sums(x), groups.sums_outside(absent))
-        return Exposure(events, time, -jnp.sum(groups.weights * row_sums(x, log_factorial)))
+        return Exposure(events, time, -weighted_total(groups.weights, x, log_factorial))
 
     def natural(self, params: Tree) -> Natural:
         return Natural(jnp.log(params.rate), -jnp.sum(params.rate, axis=1))

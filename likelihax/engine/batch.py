@@ -13,16 +13,17 @@ import jax
 import numpy as np
 
 from likelihax.engine import checks, members
-from likelihax.engine.blocks import Widths, choose_widths, fit_members
+from likelihax.engine.blocks import Widths, choose_widths, fit_differentiably, take_pass
 from likelihax.engine.compiler import Compiler
 from likelihax.engine.fit import warn_unless_converged
 from likelihax.engine.intake import take_in
+from likelihax.engine.pipeline import Outcome
 from likelihax.engine.problem import Problem
 from likelihax.engine.protocol import ColumnNames, Loglik
 from likelihax.engine.result import Fit, assemble
-from likelihax.engine.status import Status
+from likelihax.engine.status import PENDING, Status
 from likelihax.support.arrays import whole_number
-from likelihax.support.trees import Tree, is_array, is_traced, split_arrays
+from likelihax.support.trees import Tree, is_array, is_traced, map_arrays, split_arrays
 
 # Blocks handed to a CPU thread at a time: enough to hide the cost of a call, few enough to keep the threads level.
 _BLOCKS_PER_SLAB = 16
@@ -76,10 +77,20 @@ def run_batch(marked: Problem, batch_size: int | None = None, progress: bool | s
     if batch_size is not None:
         widths = Widths(whole_number("batch_size", batch_size, 1), min(widths.second, batch_size))
     compiler = Compiler.of(member)
-    eager = compiler.is_eager(problem)
-    if eager and platform == "cpu":
+    if not compiler.is_eager(problem):
+        return assemble(member, compiler.run(fit_differentiably, problem, axes=axes, widths=widths))
+    if platform == "cpu":
         return assemble(member, _run_on_all_cores(compiler, problem, axes, widths, progress))
-    return assemble(member, compiler.run(fit_members, problem, axes=axes, widths=widths, differentiable=not eager))
+    problem = map_arrays(jax.device_put, problem)
+    outcome, fields = compiler.run(take_pass, problem, None, axes=axes, widths=widths)
+    if _any_pending(outcome):
+        _, fields = compiler.run(take_pass, problem, outcome, axes=axes, widths=widths)
+    return assemble(member, fields)
+
+
+def _any_pending(outcome: Outcome) -> bool:
+    """Only then is the second pass compiled, which takes several times the first's time and memory."""
+    return bool(np.any(np.asarray(outcome.status) == PENDING))
 
 
 def _platform(problem: Problem) -> str:
@@ -107,23 +118,36 @@ def _run_on_all_cores(
         start = min(start, count - size)
         return [array[start : start + size] if batched else array for array, batched in zip(arrays, axes, strict=True)]
 
-    program = compiler.executable(fit_members, rebuild(slab(0)), axes=axes, widths=widths, differentiable=False)
-    finished: list[Tree] = []
-    running: collections.deque[Future[Tree]] = collections.deque()
+    programs: dict[bool, Callable[[list[Any]], Any]] = {}
+    finished: dict[int, Tree] = {}
+    running: collections.deque[tuple[int, list[Any], Future[Tree]]] = collections.deque()
     with ThreadPoolExecutor(cores) as pool, _progress_bar(count, progress) as advance:
 
+        def submit(start: int, inputs: list[Any], first: Outcome | None) -> None:
+            is_first = first is None
+            if is_first not in programs:
+                programs[is_first] = compiler.executable(take_pass, rebuild(inputs), first, axes=axes, widths=widths)
+            program, arguments = programs[is_first], inputs + jax.device_put(jax.tree.leaves(first))
+            running.append((start, inputs, pool.submit(lambda: jax.device_get(program(arguments)))))
+
         def collect_oldest() -> None:
-            new = min(size, count - len(finished) * size)
-            finished.append(jax.tree.map(lambda leaf: leaf[size - new :], running.popleft().result()))
-            advance(new)
+            start, inputs, future = running.popleft()
+            outcome, fields = future.result()
+            if _any_pending(outcome):
+                submit(start, inputs, outcome)
+            else:
+                new = min(size, count - start)
+                finished[start] = jax.tree.map(lambda leaf: leaf[size - new :], fields)
+                advance(new)
 
         for start in range(0, count, size):
-            if len(running) > 2 * cores:  # Only a few slabs are ever copied at once.
+            while len(running) > 2 * cores:  # Only a few slabs are ever copied at once.
                 collect_oldest()
-            running.append(pool.submit(lambda inputs: jax.device_get(program(inputs)), jax.device_put(slab(start))))
+            submit(start, jax.device_put(slab(start)), None)
         while running:
             collect_oldest()
-    return jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *finished))
+    in_order = [finished[start] for start in sorted(finished)]
+    return jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *in_order))
 
 
 @contextlib.contextmanager

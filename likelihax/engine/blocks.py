@@ -54,7 +54,7 @@ def _across(function: Callable[..., Tree], width: int) -> Callable[..., Tree]:
     return lambda *trees: jax.tree.map(lambda leaf: leaf[None], function(*jax.tree.map(lambda leaf: leaf[0], trees)))
 
 
-def _solve_members(problem: Problem, axes: tuple[bool, ...], widths: Widths) -> Outcome:
+def _first_passes(problem: Problem, axes: tuple[bool, ...], widths: Widths) -> Outcome:
     stacked, member = _members(problem, axes)
     count = len(stacked[0])
     n_blocks = math.ceil(count / widths.first)
@@ -67,13 +67,12 @@ def _solve_members(problem: Problem, axes: tuple[bool, ...], widths: Widths) -> 
     # The last block overlaps the one before it, so that all have one shape and nothing is padded or copied.
     blocks = jax.lax.map(run_block, np.minimum(width * np.arange(n_blocks), count - width))
     overlap = n_blocks * width - count
-    outcome = jax.tree.map(
-        lambda leaf: jnp.concatenate([jax.lax.collapse(leaf[:-1], 0, 2), leaf[-1, overlap:]]), blocks
-    )
-    if not may_need_second_pass(problem):
-        return outcome
+    return jax.tree.map(lambda leaf: jnp.concatenate([jax.lax.collapse(leaf[:-1], 0, 2), leaf[-1, overlap:]]), blocks)
 
-    pending = outcome.status == PENDING
+
+def _second_passes(problem: Problem, outcome: Outcome, axes: tuple[bool, ...], widths: Widths) -> Outcome:
+    stacked, member = _members(problem, axes)
+    pending, count = outcome.status == PENDING, len(outcome.status)
     queue, n_pending, group = jnp.flatnonzero(pending, size=count), jnp.sum(pending), min(widths.second, count)
 
     def run_group(number: Array, outcome: Outcome) -> Outcome:
@@ -85,14 +84,30 @@ def _solve_members(problem: Problem, axes: tuple[bool, ...], widths: Widths) -> 
     return jax.lax.fori_loop(0, -(-n_pending // group), run_group, outcome)
 
 
-def fit_members(problem: Problem, *, axes: tuple[bool, ...], widths: Widths, differentiable: bool) -> dict[str, Any]:
-    """The arrays of a batched `Fit`. `axes` says which of the problem's arrays have a batch axis."""
+def _fields(problem: Problem, outcome: Outcome, axes: tuple[bool, ...]) -> dict[str, Any]:
     stacked, member = _members(problem, axes)
-    if differentiable:
-        outcome = without_derivatives(lambda problem: _solve_members(problem, axes, widths), problem)
-        outcome = jax.lax.map(
-            lambda pair: with_derivatives(member(pair[0]), pair[1]), (stacked, outcome), batch_size=widths.first
-        )
-    else:
-        outcome = _solve_members(problem, axes, widths)
     return jax.vmap(lambda slices, outcome: fields_of(member(slices), outcome))(stacked, outcome)
+
+
+def take_pass(
+    problem: Problem, first: Outcome | None, *, axes: tuple[bool, ...], widths: Widths
+) -> tuple[Outcome, dict[str, Any]]:
+    """The first pass, or given its outcome the second, with the arrays of the batched `Fit`.
+
+    `axes` says which of the problem's arrays have a batch axis.
+    """
+    outcome = _first_passes(problem, axes, widths) if first is None else _second_passes(problem, first, axes, widths)
+    return outcome, _fields(problem, outcome, axes)
+
+
+def fit_differentiably(problem: Problem, *, axes: tuple[bool, ...], widths: Widths) -> dict[str, Any]:
+    """Both passes in one program, for a batch that is traced."""
+
+    def solve(problem: Problem) -> Outcome:
+        outcome = _first_passes(problem, axes, widths)
+        return _second_passes(problem, outcome, axes, widths) if may_need_second_pass(problem) else outcome
+
+    stacked, member = _members(problem, axes)
+    solved = stacked, without_derivatives(solve, problem)
+    outcome = jax.lax.map(lambda pair: with_derivatives(member(pair[0]), pair[1]), solved, batch_size=widths.first)
+    return _fields(problem, outcome, axes)

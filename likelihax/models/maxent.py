@@ -14,7 +14,7 @@ from likelihax.models.supervised import require_single
 from likelihax.support.arrays import as_array, cast_data, column_names, row_weights, whole_number, working_dtype
 from likelihax.support.linalg import matmul
 from likelihax.support.special import log_normalise
-from likelihax.support.trees import Tree, node, static
+from likelihax.support.trees import Tree, callable_tree, node, static
 
 
 class MaxEntParams(NamedTuple):
@@ -63,6 +63,7 @@ class MaxEnt(Classifier):
             raise ValueError(
                 f"features must be one function features(x, y) that returns a vector; got {self.features!r}."
             )
+        object.__setattr__(self, "features", callable_tree(self.features))
         object.__setattr__(self, "n_classes", whole_number("n_classes", self.n_classes, 1))
 
     def __call__(self, params: MaxEntParams, data: Any) -> Array:

@@ -109,7 +109,18 @@ def sparse(X: Any) -> Sparse:
         compressed = compressed.copy()
         compressed.sum_duplicates()
     rows = np.repeat(np.arange(X.shape[0], dtype=np.int32), np.diff(compressed.indptr))
-    return Sparse(compressed.data, rows, compressed.indices.astype(np.int32, copy=False), tuple(map(int, X.shape)))  # type: ignore[arg-type]
+    floats = X.dtype if X.dtype.kind == "f" else jax.dtypes.canonicalize_dtype(float)
+    parts = _aligned(compressed.data, floats), _aligned(rows, np.int32), _aligned(compressed.indices, np.int32)
+    return Sparse(*parts, (int(X.shape[0]), int(X.shape[1])))
+
+
+def _aligned(vector: np.ndarray, dtype: Any) -> np.ndarray:
+    """A copy on a 64-byte boundary, which XLA on a CPU uses in place. Its own copy takes three times as long."""
+    size = len(vector) * np.dtype(dtype).itemsize
+    buffer = np.empty(size + 64, np.uint8)
+    copy = buffer[-buffer.ctypes.data % 64 :][:size].view(dtype)
+    copy[:] = vector
+    return copy
 
 
 def is_sparse(value: Any) -> bool:
@@ -133,6 +144,14 @@ def product(x: Matrix, dense: Array) -> Array:
 
 def column_sums(weights: Array, x: Matrix) -> Array:
     return weights @ x if isinstance(x, Sparse) else matmul(weights, x)
+
+
+def weighted_total(weights: Array, x: Matrix, function: Callable[[Array], Array]) -> Array:
+    """Σᵢⱼ weightsᵢ·function(xᵢⱼ), for a function that takes 0 to 0."""
+    if not isinstance(x, Sparse):
+        return jnp.sum(weights[:, None] * function(x))
+    zero = jnp.zeros((), x.dtype)
+    return x.fold(lambda total, values, rows, _: total + jnp.sum(pick(weights, rows) * function(values)), zero)
 
 
 def row_sums(x: Matrix, function: Callable[[Array], Array] = lambda values: values) -> Array:

@@ -49,6 +49,11 @@ def replaced(instance: T, **changes: Any) -> T:
     return changed
 
 
+def callable_tree(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function as a pytree with no leaf of its own, so that a model that holds it can pass through `jit`."""
+    return jax.tree_util.Partial(function) if jax.tree_util.all_leaves([function]) else function
+
+
 def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 

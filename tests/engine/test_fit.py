@@ -152,7 +152,9 @@ def test_lasso_meets_its_optimality_conditions_with_more_columns_than_rows(n_row
 def test_a_large_fit_forms_no_hessian_and_says_so():
     X, y = logistic_data(2, 200, 400)
     result = lhx.fit(lhx.Logistic(), None, (X, y), penalty=lhx.ridge(2.0))
-    assert (status(result), result.cov) == ("UNCERTIFIED", None)
+    assert (status(result), result.cov) == ("CONVERGED", None)
+    by_hand = lhx.fit(logistic, {"intercept": 0.0, "slope": np.zeros(400)}, (X, y), penalty=lhx.ridge(2.0))
+    assert (status(by_hand), by_hand.cov) == ("UNCERTIFIED", None)
     close(result.params.coef, LogisticRegression(C=0.5, solver="newton-cholesky", tol=1e-12).fit(X, y).coef_, 1e-5)
     with pytest.warns(lhx.FitWarning, match="MAX_STEPS"):
         lhx.fit(lhx.Logistic(), None, (X, y), penalty=lhx.ridge(2.0), max_steps=5)
