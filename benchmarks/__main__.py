@@ -8,7 +8,7 @@ import sys
 
 import jax
 
-from benchmarks import batches, text, verdicts
+from benchmarks import batches, hidden, text, verdicts
 
 CASES = {
     case.__name__: case
@@ -21,6 +21,10 @@ CASES = {
         batches.negative_binomial,
         text.naive_bayes,
         text.ridge_logistic,
+        hidden.mixture,
+        hidden.hmm,
+        hidden.long_chain,
+        hidden.tagger,
         verdicts.separation,
         verdicts.nist,
     )

@@ -23,17 +23,24 @@ from likelihax.inference.delta import delta
 from likelihax.inference.hypotheses import lr_test, wald_test
 from likelihax.inference.profile import profile
 from likelihax.inference.scores import influence, sandwich
+from likelihax.models.crf import CRF
 from likelihax.models.gda import GDA
 from likelihax.models.glm import GLM
+from likelihax.models.hmm import HMM
 from likelihax.models.logistic import Logistic
 from likelihax.models.maxent import MaxEnt
+from likelihax.models.mixture import Mixture
 from likelihax.models.naive_bayes import NaiveBayes
+from likelihax.models.semi_supervised import semi_supervised
 from likelihax.models.softmax import Softmax
+from likelihax.support.sequences import sequences
 from likelihax.support.sparse import sparse
 
 __all__ = [
+    "CRF",
     "GDA",
     "GLM",
+    "HMM",
     "Bernoulli",
     "Categorical",
     "Columns",
@@ -45,6 +52,7 @@ __all__ = [
     "Gaussian",
     "Logistic",
     "MaxEnt",
+    "Mixture",
     "Multinomial",
     "MultivariateGaussian",
     "NaiveBayes",
@@ -72,6 +80,8 @@ __all__ = [
     "pseudocounts",
     "ridge",
     "sandwich",
+    "semi_supervised",
+    "sequences",
     "simplex",
     "sparse",
     "sum_to_zero",

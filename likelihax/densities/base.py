@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from likelihax.densities.groups import Groups
+from likelihax.densities.groups import Groups, ratio
 from likelihax.engine.constraints import Constraint
 from likelihax.engine.members import with_batch_axis
 from likelihax.engine.penalties import Penalty, Site
@@ -27,6 +27,8 @@ from likelihax.support.sparse import Matrix, Sparse, entrywise, is_sparse
 from likelihax.support.trees import Tree, is_traced, replaced
 from likelihax.support.values import FINITE, Allowed
 
+WHOLE_ROWS = "whole rows"
+
 
 class Natural(NamedTuple):
     """log p(x | k) = coef[k]·T(x) + intercept[k] + a function of x alone."""
@@ -42,7 +44,7 @@ class Density:
     `absent` is 1 in those cells, or None without `missing=True`.
     """
 
-    missing: bool
+    missing: Any  # a bool; `sized` makes it WHOLE_ROWS if no row is partly missing
     allowed: ClassVar[Allowed] = FINITE
     filler: ClassVar[float] = 0
     takes_sparse: ClassVar[bool] = False
@@ -90,6 +92,23 @@ class Density:
 
     # What most families leave as it is.
 
+    def estimate_beside(self, statistics: Tree, reference: Tree) -> Tree:
+        """The closed form, where shrinkage takes its strength and its target from other statistics."""
+        return self.estimate(statistics)
+
+    def start_apart(self, statistics: Tree) -> Tree:
+        """A start for hidden classes, which must not blur into each other."""
+        return self.start(statistics)
+
+    def embed(self, x: Any, weights: Array) -> Matrix:
+        """The rows as points whose distances mean something, for k-means. `x` may hold NaN."""
+        if self.takes_sparse:
+            return entrywise(lambda counts: jnp.sqrt(jnp.nan_to_num(counts)), x)
+        shares = jnp.where(jnp.isnan(x), 0, weights[:, None])
+        shares = ratio(shares, jnp.sum(shares, axis=0), 0)
+        centred = jnp.nan_to_num(x - jnp.sum(shares * jnp.nan_to_num(x), axis=0))
+        return ratio(centred, jnp.sqrt(jnp.sum(shares * centred**2, axis=0)), 0)
+
     @property
     def is_linear(self) -> bool:
         """Whether the T(x) of `natural` is x itself."""
@@ -119,8 +138,11 @@ class Density:
     def sized(self, x: Any, used: Any, params: Tree) -> Self:
         """With what was left open read from the data, which have a leading batch axis, or from `params`."""
         if self.insufficient and not is_traced(x):
-            cells = x.values if is_sparse(x) else np.where(used[..., None], x, 0)
-            return self if np.isnan(cells).any() else replaced(self, missing=False)
+            gaps = np.isnan(x.values) if is_sparse(x) else np.isnan(x) & used[..., None]
+            if not gaps.any():
+                return replaced(self, missing=False)
+            if not is_sparse(x) and np.array_equal(gaps.any(axis=-1), gaps.all(axis=-1)):
+                return replaced(self, missing=WHOLE_ROWS)
         return self
 
     def values(self, params: Tree = None) -> Allowed:

@@ -14,6 +14,7 @@ from likelihax.densities.groups import Groups, observed
 from likelihax.engine.constraints import Constraint, fixed, simplex
 from likelihax.engine.protocol import AxisLabels
 from likelihax.support.arrays import whole_number
+from likelihax.support.sparse import Sparse
 from likelihax.support.special import safe_log
 from likelihax.support.trees import Tree, is_traced, node, replaced, static
 from likelihax.support.values import Allowed, codes_below, count_codes
@@ -67,9 +68,19 @@ class Categorical(Table):
         return jnp.sum(observed(logs.swapaxes(0, 1), absent), axis=-1) + _nan_rows(x)[:, None]
 
     def summarise(self, x: Array, absent: Array | None, groups: Groups) -> Counts:
-        codes = jnp.arange(np.max(self.n_categories), dtype=x.dtype)
-        counts = jax.lax.map(lambda code: groups.sums(observed((x == code).astype(x.dtype), absent)), codes)
-        return Counts(jnp.moveaxis(counts, 0, -1) + jnp.sum(_nan_rows(x)), jnp.zeros((), x.dtype))
+        counts = groups.sums(self._one_hot(x, absent)).reshape(-1, x.shape[1], np.max(self.n_categories))
+        return Counts(counts + jnp.sum(_nan_rows(x)), jnp.zeros((), x.dtype))
+
+    def embed(self, x: Array, weights: Array) -> Sparse:
+        codes = self.values().or_nan(x)
+        return self._one_hot(codes, jnp.isnan(codes))
+
+    def _one_hot(self, x: Array, absent: Array | None) -> Sparse:
+        rows, columns = jnp.indices(x.shape, jnp.int32)
+        width = int(np.max(self.n_categories))
+        positions = columns * width + jnp.nan_to_num(x).astype(jnp.int32)
+        ones = observed(jnp.ones_like(x), absent)
+        return Sparse(ones.ravel(), rows.ravel(), positions.ravel(), (len(x), x.shape[1] * width))
 
     def draw(self, params: Tree, key: Array, labels: Array) -> Array:
         return jax.random.categorical(key, jnp.log(params.prob)[labels])

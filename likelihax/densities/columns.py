@@ -121,6 +121,12 @@ class Columns(Density):
     def start(self, statistics: Tree) -> Tree:
         return tuple(part.start(own) for part, own in self._each(statistics))
 
+    def estimate_beside(self, statistics: Tree, reference: Tree) -> Tree:
+        return tuple(part.estimate_beside(*own) for part, *own in self._each(statistics, reference))
+
+    def start_apart(self, statistics: Tree) -> Tree:
+        return tuple(part.start_apart(own) for part, own in self._each(statistics))
+
     def add_counts(self, statistics: Tree, counts: Tree) -> Tree:
         return tuple(part.add_counts(*own) for part, *own in self._each(statistics, counts))
 

@@ -117,8 +117,16 @@ class Normal(Density):
     def estimate(self, statistics: Moments) -> Tree:
         return self._shrunk(statistics, self.shrinkage)
 
+    def estimate_beside(self, statistics: Moments, reference: Moments) -> Tree:
+        extra, target = self._shrinkage_weight(reference), self._target(reference)
+        spread = ratio(statistics.scatter + extra * target, self._weight_behind(statistics) + extra, target)
+        return self._params(statistics.mean, spread)
+
     def start(self, statistics: Moments) -> Tree:
         return self._shrunk(statistics, 0.5)
+
+    def start_apart(self, statistics: Moments) -> Tree:
+        return self._shrunk(statistics, 0.02)
 
     def log_total(self, params: Tree, statistics: Moments) -> Array:
         seen, mean, scatter = statistics
@@ -131,9 +139,12 @@ class Normal(Density):
     def shrinkages(self) -> tuple[Any, ...]:
         return (self.shrinkage,)
 
+    def _shrinkage_weight(self, statistics: Moments) -> Array:
+        return self.shrinkage / (1 - self.shrinkage) * self._weight_behind(statistics)
+
     def shrinkage_penalty(self, params: Tree, statistics: Moments) -> Array:
         """ν/2·(log det Σ + tr(Σ⁻¹T)), with ν = n·s/(1 − s), whose maximiser is (1 − s)·S + s·T."""
-        weight = self.shrinkage / (1 - self.shrinkage) * self._weight_behind(statistics)
+        weight = self._shrinkage_weight(statistics)
         return self._misfit(self._spread(params), weight, weight * self._target(statistics)) / 2
 
     def faults(self, params: Tree, statistics: Moments) -> tuple[Tree, Tree]:

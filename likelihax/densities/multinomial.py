@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from likelihax.densities.base import Natural
+from likelihax.densities.base import WHOLE_ROWS, Natural
 from likelihax.densities.counts import Counts, Table, count_logs, product_outside
-from likelihax.densities.groups import Groups
+from likelihax.densities.groups import Groups, ratio
 from likelihax.engine.constraints import Constraint, simplex
-from likelihax.support.sparse import Matrix, row_sums, weighted_total
+from likelihax.support.sparse import Matrix, row_sums, scale_rows, weighted_total
 from likelihax.support.special import log_factorial
 from likelihax.support.trees import Tree, node, static
 from likelihax.support.values import Allowed
@@ -39,7 +39,7 @@ class Multinomial(Table):
 
     @property
     def insufficient(self) -> str | None:
-        return "a multinomial with missing counts has none" if self.missing else None
+        return "a multinomial with missing counts has none" if self.missing not in (False, WHOLE_ROWS) else None
 
     def log_prob(self, params: Tree, x: Matrix, absent: Matrix | None) -> Array:
         logs = count_logs(x, params.prob) + (log_factorial(row_sums(x)) - row_sums(x, log_factorial))[:, None]
@@ -52,6 +52,11 @@ class Multinomial(Table):
         weights = groups.weights
         constant = jnp.sum(weights * log_factorial(row_sums(x))) - weighted_total(weights, x, log_factorial)
         return Counts(groups.sums(x), constant)
+
+    def embed(self, x: Matrix, weights: Array) -> Matrix:
+        """Roots of shares, so that long and short rows of one kind lie together."""
+        roots = super().embed(x, weights)
+        return scale_rows(roots, ratio(jnp.ones((), x.dtype), jnp.sqrt(row_sums(roots, jnp.square)), 0))
 
     def natural(self, params: Tree) -> Natural:
         return Natural(jnp.log(params.prob), jnp.zeros_like(params.prob[:, 0]))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from likelihax.densities.base import WHOLE_ROWS
 from likelihax.densities.gaussian import Moments, Normal, to_unit
 from likelihax.densities.groups import Groups, observed
 from likelihax.engine.constraints import Constraint, positive_definite
@@ -40,16 +41,16 @@ class MultivariateGaussian(Normal):
 
     @property
     def insufficient(self) -> str | None:
-        return "a full covariance with missing values has none" if self.missing else None
+        return "a full covariance with missing values has none" if self.missing not in (False, WHOLE_ROWS) else None
 
     def log_prob(self, params: Tree, x: Array, absent: Array | None) -> Array:
-        if absent is not None:
+        if absent is not None and self.missing != WHOLE_ROWS:
             return _marginal_log_prob(params.mean, self._spread(params), x, absent)
         log_det, whiten = _whitening(self._spread(params))
         whiten = jnp.broadcast_to(whiten, (len(params.mean), *whiten.shape[1:]))
         # One class at a time, so that memory does not grow with classes × rows × columns.
         distances = jax.lax.map(lambda c: jnp.sum(matmul(x - c[0], c[1].T) ** 2, axis=1), (params.mean, whiten))
-        return -(distances.T + log_det + x.shape[1] * LOG_TAU) / 2
+        return observed(-(distances.T + log_det + x.shape[1] * LOG_TAU) / 2, None if absent is None else absent[:, :1])
 
     def draw(self, params: Tree, key: Array, labels: Array) -> Array:
         mean = params.mean[labels]
@@ -64,8 +65,14 @@ class MultivariateGaussian(Normal):
         return {"mean": (columns,), "cov": (columns, columns)}
 
     def _scatter(self, x: Array, absent: Array | None, groups: Groups, mean: Array) -> Array:
-        residuals = observed(x - mean[groups.labels], absent)
-        products = jax.lax.map(lambda column: matmul(residuals.T * column, residuals), self._pool(groups.membership.T))
+        def about(weights: Array, centres: Array) -> Array:
+            residuals = observed(x - centres, absent)
+            return matmul(residuals.T * weights, residuals)
+
+        if self.tied and groups.labels is not None:
+            products = about(groups.weights, mean[groups.labels])[None]
+        else:
+            products = self._pool(groups.each(about, mean))
         return (products + products.mT) / 2
 
     def _outer(self, vectors: Array) -> Array:

@@ -13,7 +13,7 @@ from likelihax.densities.counts import count_logs, product_outside, total_logs
 from likelihax.densities.groups import Groups, ratio
 from likelihax.engine.constraints import Constraint, positive
 from likelihax.engine.protocol import AxisLabels
-from likelihax.support.sparse import Matrix, product, row_sums, weighted_total
+from likelihax.support.sparse import Matrix, Sparse, column_sums, entrywise, product, row_sums, weighted_total
 from likelihax.support.special import log_factorial
 from likelihax.support.trees import Tree, node, static
 from likelihax.support.values import Allowed, whole_counts
@@ -111,6 +111,14 @@ class Exponential(_Rate):
     def summarise(self, x: Matrix, absent: Matrix | None, groups: Groups) -> Exposure:
         events, time = jnp.broadcast_arrays(groups.sums_outside(absent), groups.sums(x))
         return Exposure(events, time, jnp.zeros((), x.dtype))
+
+    def embed(self, x: Matrix, weights: Array) -> Matrix:
+        """Each column in its own unit."""
+        roots = super().embed(x, weights)
+        factors = ratio(jnp.sum(weights), column_sums(weights, roots), 0)
+        return entrywise(
+            lambda cells: cells * (factors[roots.columns] if isinstance(roots, Sparse) else factors), roots
+        )
 
     def natural(self, params: Tree) -> Natural:
         return Natural(-params.rate, jnp.sum(jnp.log(params.rate), axis=1))

@@ -17,7 +17,7 @@ from likelihax.engine.blocks import Widths, choose_widths, fit_differentiably, t
 from likelihax.engine.compiler import Compiler
 from likelihax.engine.fit import warn_unless_converged
 from likelihax.engine.intake import take_in
-from likelihax.engine.pipeline import Outcome
+from likelihax.engine.outcome import Outcome
 from likelihax.engine.problem import Problem
 from likelihax.engine.protocol import ColumnNames, Loglik
 from likelihax.engine.result import Fit, assemble

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 
 from likelihax.engine.implicit import with_derivatives, without_derivatives
-from likelihax.engine.pipeline import Outcome, first_pass, may_need_second_pass, second_pass
+from likelihax.engine.outcome import Outcome
+from likelihax.engine.pipeline import first_pass, may_need_second_pass, second_pass
 from likelihax.engine.problem import Problem
 from likelihax.engine.result import fields_of
 from likelihax.engine.status import PENDING
@@ -28,7 +29,7 @@ def choose_widths(member: Problem, platform: str) -> Widths:
     """A CPU wants a block that stays in its cache, and a few members to fill the vector lanes. A GPU wants them all."""
     data = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(member.data) if is_array(leaf))
     plan = member.plan
-    hessian = plan.layout.size * ((plan.chunk_size or plan.n_rows or 1) + 2 * plan.layout.size) if plan.hessian else 0
+    hessian = plan.layout.size * (member.working_length + 2 * plan.layout.size) if plan.hessian else 0
     working_bytes = 4 * plan.dtype.itemsize * (data + hessian + 8 * plan.layout.size)
     if platform == "cpu":
         return Widths(int(np.clip(2**22 // working_bytes, 1, 16)), 1)

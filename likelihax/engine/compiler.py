@@ -19,6 +19,7 @@ from likelihax.engine.objective import Objective
 from likelihax.engine.problem import Problem
 from likelihax.engine.protocol import has
 from likelihax.engine.solvers.closed_form import closed_form
+from likelihax.engine.solvers.em import em_step
 from likelihax.engine.solvers.gradient import optax_step
 from likelihax.support.trees import Tree, is_array, is_traced, split_arrays, trace
 
@@ -101,6 +102,8 @@ def _user_code(problem: Problem, differentiate: bool) -> Tree:
     if problem.plan.method == "closed_form":
         results.append(closed_form(objective))
         results.append(model.degenerate(params, objective.statistics) if has(model, "degenerate") else None)
+    if problem.plan.method == "em":
+        results.append(em_step(objective, objective.anchor))
     if problem.optimizer is not None:
         state = problem.optimizer.init(problem.chart.as_tree(u))
         results += [state, optax_step(problem.optimizer, problem.chart.as_tree, jnp.sum, u, state, jnp.sum(u), u)]

@@ -114,9 +114,11 @@ class Interval(Constraint):
 
 @dataclasses.dataclass(frozen=True)
 class _AlongAxis(Constraint):
-    axis: int
+    axis: int | None
 
     def group(self, index: np.ndarray) -> np.ndarray:
+        if self.axis is None:
+            return index.reshape(1, -1)
         if not -index.ndim <= self.axis < index.ndim:
             raise ValueError(f"it acts along axis {self.axis}, which an array of shape {index.shape} lacks")
         return np.moveaxis(index, self.axis, -1).reshape(-1, index.shape[self.axis])
@@ -279,7 +281,7 @@ def interval(low: float, high: float) -> Constraint:
     return Interval(float(low), float(high)) if math.isfinite(low) or math.isfinite(high) else Constraint()
 
 
-def simplex(axis: int = -1) -> Constraint:
+def simplex(axis: int | None = -1) -> Constraint:
     """xₖ > 0 and Σₖ xₖ = 1 along `axis`, fitted as K − 1 log-ratios.
 
     >>> def die(p, face):
@@ -290,8 +292,8 @@ def simplex(axis: int = -1) -> Constraint:
     return Simplex(axis)
 
 
-def sum_to_zero(axis: int = -1) -> Constraint:
-    """Σₖ xₖ = 0 along `axis`.
+def sum_to_zero(axis: int | None = -1) -> Constraint:
+    """Σₖ xₖ = 0 along `axis`, or over every entry if it is None.
 
     >>> lhx.fit(lambda p, y: -((y - p) ** 2), jnp.zeros(2), [1.0, 4.0], constraints=lhx.sum_to_zero(0)).params.tolist()
     [-1.5, 1.5]

@@ -11,7 +11,8 @@ from likelihax.engine.compiler import Compiler
 from likelihax.engine.constraints import Constraint
 from likelihax.engine.implicit import with_derivatives, without_derivatives
 from likelihax.engine.intake import take_in
-from likelihax.engine.pipeline import Outcome, first_pass, second_pass, solve
+from likelihax.engine.outcome import Outcome
+from likelihax.engine.pipeline import first_pass, second_pass, solve
 from likelihax.engine.problem import Problem
 from likelihax.engine.protocol import Loglik
 from likelihax.engine.result import Fit, assemble, fields_of
@@ -45,7 +46,7 @@ def fit(
         loglik: A function that returns one term for each row, or a scalar total; or a model such as `GDA()`.
         params: The start, as any pytree in natural units. None takes the model's `init`.
         data: Any pytree. Lists of numbers and data frames become arrays; leaves that are not numbers are static.
-        method: "auto", "newton", "lbfgs", "bfgs", "closed_form", or an optax optimiser.
+        method: "auto", "newton", "lbfgs", "bfgs", "closed_form", "em", or an optax optimiser.
         weights: Frequency weights: weight 2 is the row twice.
         penalty: `ridge`, `lasso`, `firth`, `pseudocounts`, a function of the parameters, or a list of these.
         constraints: Paths such as "scale", "mix.mean" or "coef[2]", each mapped to a constraint.

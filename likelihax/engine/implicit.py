@@ -12,7 +12,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from likelihax.engine.objective import Objective
-from likelihax.engine.pipeline import Outcome, count_observations
+from likelihax.engine.outcome import Outcome, count_observations
 from likelihax.engine.problem import Problem
 from likelihax.engine.solvers.closed_form import closed_form
 from likelihax.engine.status import is_converged

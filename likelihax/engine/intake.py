@@ -26,7 +26,7 @@ from likelihax.support.arrays import (
     whole_number,
     working_dtype,
 )
-from likelihax.support.sparse import is_sparse, sparse_parts
+from likelihax.support.sequences import is_packed
 from likelihax.support.trees import Tree, is_array, is_traced, map_arrays, trace
 
 
@@ -90,11 +90,11 @@ def take_in(
     added = as_penalties([getattr(one["model"], "penalty", None), one["penalty"]])
     if layout is None:
         layout = _layout(model, template, columns, names, constraints, added)
-    chart, dense = chart_of(layout), not sparse_parts(data)
+    chart, dense = chart_of(layout), not any(map(is_packed, jax.tree.leaves(data, is_leaf=is_packed)))
     for term in added:
         term.check(chart, model)
-    constrained = len(layout.constraints) > len(getattr(model, "constraints", {}))
-    chosen = planning.choose_method(method, model, added, constrained, chart.size)
+    constrained = bool(planning.added_constraints(model, layout))
+    chosen = planning.choose_method(method, model, added, layout)
     hessian, keeps_cov = planning.choose_hessian(layout, chosen, stderr, added, members.batch_size_of(arguments))
     if chunk_size is not None:
         chunk_size = whole_number("chunk_size", chunk_size, 1)
@@ -128,7 +128,7 @@ def take_in(
         max_steps=max_steps if is_traced(max_steps) else np.int32(min(whole_number("max_steps", max_steps, 0), 2**30)),
         plan=plan,
     )
-    if plan.independent_rows and not any(map(problem.has_rows, jax.tree.leaves(one["data"], is_leaf=is_sparse))):
+    if plan.independent_rows and not any(map(problem.has_rows, jax.tree.leaves(one["data"], is_leaf=is_packed))):
         raise ValueError(
             f"loglik returns {n_rows} terms, but no array in data has that many rows. Leave out chunk_size."
         )

@@ -12,8 +12,9 @@ from likelihax.engine.chart import Chart
 from likelihax.engine.chunks import concatenate_chunks, sum_chunks
 from likelihax.engine.penalties import Firth, Lasso, Site
 from likelihax.engine.problem import Problem
-from likelihax.engine.protocol import has
+from likelihax.engine.protocol import has, is_hidden
 from likelihax.support.linalg import invert
+from likelihax.support.sparse import sparse_parts
 from likelihax.support.trees import Tree
 
 # Hessian columns are computed together until they hold this many numbers for each intermediate of one row.
@@ -31,6 +32,7 @@ class Objective:
     problem: Problem
     data: Tree  # centred if `origin` is set, and with the removed rows replaced
     weights: Array
+    total_weight: Array  # the unit of F: the sum of the weights, or for sequences their weighted number of steps
     kept: Array
     statistics: Tree
     origin: Array | None
@@ -50,7 +52,10 @@ class Objective:
         if problem.plan.centred:
             data, origin = model.centre(data, weights)
         statistics = model.statistics(data, weights) if has(model, "statistics") else None
-        return cls(problem, data, weights, kept, statistics, origin, theta).moved_to(theta)
+        total_weight = jnp.sum(weights)
+        if has(model, "n_obs"):
+            total_weight = jnp.maximum(total_weight, jnp.asarray(model.n_obs(data, weights), weights.dtype))
+        return cls(problem, data, weights, total_weight, kept, statistics, origin, theta).moved_to(theta)
 
     def moved_to(self, theta: Array) -> tuple["Objective", Array]:
         moved = dataclasses.replace(self, anchor=self._shift(theta, 1))
@@ -66,10 +71,6 @@ class Objective:
     @property
     def chart(self) -> Chart:
         return self.problem.chart
-
-    @property
-    def total_weight(self) -> Array:
-        return jnp.sum(self.weights)
 
     @property
     def moving(self) -> Array:
@@ -99,7 +100,7 @@ class Objective:
     def _weighted(self, inner: Array) -> Array:
         """Terms that sum to the log-likelihood. Gradient methods see the rows alone, so they can check a shortcut."""
         model = self.problem.model
-        summarised = has(model, "statistics", "total") and not has(model, "insufficient")
+        summarised = has(model, "statistics", "total") and not has(model, "insufficient") and not is_hidden(model)
         if summarised and self.problem.plan.method in ("closed_form", "newton", "proximal"):
             return model.total(self.chart.layout.unravel(inner), self.statistics)[None]
         rows = self._rows(inner)
@@ -171,7 +172,7 @@ class Objective:
 
     def _loglik_derivatives(self, u: Array) -> Derivatives:
         model = self.problem.model
-        if not has(model, "derivatives") or self.problem.n_sparse_entries is not None:
+        if not has(model, "derivatives") or sparse_parts(self.problem.data):
             return self._differentiate(self.loglik, u)
         inner = self._inner(u)
         params = self.chart.layout.unravel(inner)
@@ -212,9 +213,7 @@ class Objective:
         return Derivatives(value, gradient, -self._along(push, directions)[1])
 
     def _along(self, push: Callable[[Array], Any], directions: Array) -> Any:
-        plan = self.problem.plan
-        length = max(plan.chunk_size or plan.n_rows or 1, self.problem.n_sparse_entries or 0)
-        at_once = max(1, _ROW_TANGENTS // length)
+        at_once = max(1, _ROW_TANGENTS // self.problem.working_length)
         if at_once >= len(directions):
             return jax.vmap(push)(directions)
         return jax.lax.map(push, directions, batch_size=at_once)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from likelihax.support.arrays import as_data, is_frame
+from likelihax.support.sequences import Sequences
 from likelihax.support.sparse import sparse_parts
 from likelihax.support.trees import Tree, is_array
 
@@ -14,7 +15,8 @@ from likelihax.support.trees import Tree, is_array
 def pad(datasets: Iterable[Any]) -> tuple[Tree, np.ndarray]:
     """`(data, weights)` for `fit_batch`: each set is filled to the longest with its own last row, at weight 0.
 
-    Every array of a set has its rows along the first axis; a single number is stacked as it is.
+    Every array of a set has its rows along the first axis; a single number is stacked as it is. A set may also be
+    made by `sequences`.
 
     >>> data, weights = lhx.pad([[1.0, 2.0, 6.0], [4.0, 6.0]])
     >>> data.tolist(), weights.tolist()
@@ -29,6 +31,8 @@ def pad(datasets: Iterable[Any]) -> tuple[Tree, np.ndarray]:
     sets = [as_data(data) for data in datasets]
     if sparse_parts(sets):
         raise ValueError('pad takes dense data. Stack the sparse sets, and pick their rows with over="weights".')
+    if all(isinstance(data, Sequences) for data in sets):
+        return _pad_sequences(sets)
     for number, data in enumerate(sets):
         if _form(data) != _form(sets[0]) or headers[number] != headers[0]:
             raise ValueError(
@@ -45,6 +49,17 @@ def pad(datasets: Iterable[Any]) -> tuple[Tree, np.ndarray]:
         return np.stack([array[np.minimum(positions, len(array) - 1)] if array.ndim else array for array in arrays])
 
     return jax.tree.map(stack, *sets), (positions < lengths[:, None]).astype(float)
+
+
+def _pad_sequences(sets: list[Sequences]) -> tuple[Sequences, np.ndarray]:
+    """The steps that fill each set make one more sequence, at weight 0."""
+    if len({data.columns for data in sets}) > 1:
+        raise ValueError("These sets of sequences have different columns. Give all the same ones in the same order.")
+    (steps, labels, owners), real = pad([(data.steps, data.labels, data.owners) for data in sets])
+    counts = np.array([[len(data)] for data in sets])
+    count = int(counts.max()) + int(not real.all())
+    padded = Sequences(steps, labels, np.where(real, owners, count - 1), count, sets[0].columns)
+    return padded, (np.arange(count) < counts).astype(float)
 
 
 def _form(data: Tree) -> Any:

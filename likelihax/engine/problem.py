@@ -11,7 +11,8 @@ from jax import Array
 from likelihax.engine.chart import Chart, chart_of
 from likelihax.engine.layout import Layout
 from likelihax.engine.penalties import Penalty, as_penalties
-from likelihax.support.sparse import Sparse, is_sparse, pick, sparse_parts
+from likelihax.support.sequences import Sequences, is_packed
+from likelihax.support.sparse import rows_kept
 from likelihax.support.trees import Tree, is_array, node, static
 
 
@@ -21,7 +22,7 @@ class Plan:
 
     layout: Layout
     dtype: np.dtype
-    method: str  # "closed_form", "newton", "proximal", "lbfgs", "bfgs" or "optax"
+    method: str  # "closed_form", "em", "newton", "proximal", "lbfgs", "bfgs" or "optax"
     n_rows: int | None  # None for a scalar log-likelihood
     independent_rows: bool
     chunk_size: int | None
@@ -61,17 +62,19 @@ class Problem:
         return [penalty for penalty in self.penalties if isinstance(penalty, kind)]
 
     @property
-    def n_sparse_entries(self) -> int | None:
-        """None if the data are dense."""
-        parts = sparse_parts(self.data)
-        return sum(part.values.shape[0] for part in parts) if parts else None
+    def working_length(self) -> int:
+        """How many rows, steps or sparse entries one evaluation of the log-likelihood holds at once."""
+        packed = [leaf for leaf in jax.tree.leaves(self.data, is_leaf=is_packed) if is_packed(leaf)]
+        return max(
+            [self.plan.chunk_size or self.plan.n_rows or 1, *(leaf.shape[0] for leaf in jax.tree.leaves(packed))]
+        )
 
     def has_rows(self, leaf: Any) -> bool:
-        return (is_array(leaf) or is_sparse(leaf)) and leaf.shape[:1] == (self.plan.n_rows,)
+        return (is_array(leaf) or is_packed(leaf)) and leaf.shape[:1] == (self.plan.n_rows,)
 
     def map_rows(self, function: Any, data: Tree) -> Tree:
         """Apply `function` to the leaves that have one entry a row."""
-        return jax.tree.map(lambda leaf: function(leaf) if self.has_rows(leaf) else leaf, data, is_leaf=is_sparse)
+        return jax.tree.map(lambda leaf: function(leaf) if self.has_rows(leaf) else leaf, data, is_leaf=is_packed)
 
     def row_weights(self) -> Array:
         """The weights, with NaN for any that is negative or infinite."""
@@ -80,16 +83,12 @@ class Problem:
         return jnp.where((self.weights >= 0) & jnp.isfinite(self.weights), self.weights, jnp.nan)
 
     def data_keeping(self, keep: Array) -> Tree:
-        """The data with the other rows replaced by a kept one. Masking their terms is not enough: 0·NaN is NaN."""
+        """The data with the other rows replaced by a kept one."""
         if self.weights is None or not self.plan.independent_rows:
             return self.data
-
-        def replace(leaf: Array | Sparse) -> Array | Sparse:
-            if isinstance(leaf, Sparse):  # Here the row is emptied instead.
-                return leaf.with_values(jnp.where(pick(keep, leaf.rows), leaf.values, 0))
-            return jnp.where(jnp.expand_dims(keep, range(1, leaf.ndim)), leaf, jnp.asarray(leaf)[jnp.argmax(keep)])
-
-        return self.map_rows(replace, self.data)
+        return self.map_rows(
+            lambda leaf: leaf.keeping(keep) if isinstance(leaf, Sequences) else rows_kept(leaf, keep), self.data
+        )
 
     def first_theta(self, key: Any = None) -> Array:
         """The flat natural start."""

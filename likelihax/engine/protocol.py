@@ -44,6 +44,9 @@ class Model(Protocol):
     insufficient: str | None
     """Why `closed_form` and `total` do not hold for these data, if they do not."""
 
+    hidden: bool
+    """Some variables are not observed, so the closed form is only the M step that follows `expect`."""
+
     concave: bool
     """The log-likelihood is concave, and its `unpenalised` entries have a finite optimum unless `rays` marks them."""
 
@@ -86,6 +89,15 @@ class Model(Protocol):
     def closed_form(self, statistics: Tree) -> Tree:
         """The parameters that maximise the likelihood under `own_penalties`."""
 
+    def expect(self, params: Tree, data: Tree, weights: Array, statistics: Tree) -> tuple[Array, Tree]:
+        """EM's E step: the summed log-likelihood, and what `closed_form` takes, as expected under `params`.
+
+        `statistics` is what that hook returns, or None. Here it need only hold what the model's own penalties read.
+        """
+
+    def redundant(self, params: Tree, data: Tree, weights: Array) -> Tree:
+        """A mask of the entries that stand for a hidden class that has no weight, or that repeats another."""
+
     def add_counts(self, statistics: Tree, counts: Tree) -> Tree:
         """The statistics with pseudocounts added; `counts` has the shape of the parameters."""
 
@@ -99,7 +111,7 @@ class Model(Protocol):
         """The gradient and the negated Hessian of the summed log-likelihood, over the flat natural parameters."""
 
     def curvatures(self, params: Tree, data: Tree, weights: Array) -> Tree:
-        """The diagonal of that negated Hessian, which scales the methods that form none."""
+        """The diagonal of that negated Hessian, or an estimate of it, which scales the methods that form none."""
 
     def rays(self, params: Tree, data: Tree, weights: Array) -> Tree:
         """A mask of the entries that can go to infinity alone, lowering no row's likelihood and raising one."""
@@ -120,3 +132,7 @@ class Model(Protocol):
 
 def has(model: Any, *hooks: str) -> bool:
     return all(getattr(model, hook, None) is not None for hook in hooks)
+
+
+def is_hidden(model: Any) -> bool:
+    return bool(getattr(model, "hidden", False))

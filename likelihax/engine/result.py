@@ -14,8 +14,9 @@ from likelihax.engine import report
 from likelihax.engine.chart import chart_of
 from likelihax.engine.intervals import Range, standard_errors
 from likelihax.engine.layout import Layout
+from likelihax.engine.outcome import Outcome
 from likelihax.engine.penalties import Firth, Function, Lasso, Penalty
-from likelihax.engine.pipeline import Outcome, best_index
+from likelihax.engine.pipeline import best_index
 from likelihax.engine.problem import Problem
 from likelihax.engine.status import FitError, Status, is_converged
 from likelihax.support.tables import Table

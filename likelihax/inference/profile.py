@@ -70,7 +70,7 @@ def profile(
         raise ValueError("A profile under lasso is no confidence interval. Use lhx.bootstrap, or fit with ridge.")
     if not is_traced(result.status) and np.asarray(result.status) >= Status.MAX_STEPS:
         result.check()
-    if problem.plan.method == "closed_form":
+    if problem.plan.method in ("closed_form", "em"):
         method = "newton" if problem.plan.hessian else "lbfgs"
         problem = dataclasses.replace(problem, max_steps=np.int32(DEFAULT_MAX_STEPS[method])).replanned(method=method)
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from likelihax.densities.groups import Groups
 from likelihax.engine.protocol import ColumnNames
-from likelihax.engine.status import FitWarning
-from likelihax.models.supervised import Supervised
-from likelihax.support.arrays import as_array, warn, whole_number, with_columns
+from likelihax.models.supervised import Supervised, warn_where_undefined
+from likelihax.support.arrays import as_array, whole_number, with_columns
 from likelihax.support.linalg import matmul
 from likelihax.support.trees import Tree, is_traced
 from likelihax.support.values import Allowed, codes_below, count_codes
@@ -31,15 +31,18 @@ def at_labels(scores: Array, y: Array) -> Array:
     return jnp.where(valid, own, jnp.nan)
 
 
+def known_groups(y: Any, weights: Array, n_classes: int) -> Groups:
+    """The rows by their labels, with a weight of NaN where that is no label."""
+    valid = labels_below(n_classes).contains(y * 1)
+    return Groups.of(jnp.where(valid, y, 0).astype(int), jnp.where(valid, weights, jnp.nan), n_classes)
+
+
 class Classifier(Supervised):
     n_classes: Any
 
     def _scores(self, params: Tree, x: Any) -> Array:
         """(n, K): log p(y | x), up to a constant in each row."""
         raise NotImplementedError
-
-    def _why_undefined(self) -> str:
-        return "The parameters are not finite; check the fit's status."
 
     def _check_n_classes(self) -> None:
         if self.n_classes is not None:
@@ -52,9 +55,7 @@ class Classifier(Supervised):
     def predict_log_proba(self, params: Tree, X: Any) -> Array:
         """(n, K): log p(y = k | x). A row that has no defined posterior is NaN, with a warning."""
         log_proba = jax.nn.log_softmax(self._scores(params, self._inputs(params, X)), axis=1)
-        if not is_traced(log_proba) and (rows := np.flatnonzero(np.isnan(log_proba).any(axis=1))).size:
-            count = f"{rows.size} of {len(log_proba)} rows, first at row {rows[0]}"
-            warn(f"The posterior is undefined (NaN) for {count}. {self._why_undefined()}", FitWarning)
+        warn_where_undefined(jnp.isnan(log_proba).any(axis=1), "rows", self._why_undefined())
         return log_proba
 
     def predict_proba(self, params: Tree, X: Any) -> Array:
@@ -74,7 +75,11 @@ class Classifier(Supervised):
             if not is_traced(loss) and not np.isfinite(loss).all():
                 raise ValueError("loss must be finite. To forbid a decision, give it a very large loss.")
             merit = -matmul(jnp.exp(merit), jnp.asarray(loss, merit.dtype))
-        return jnp.where(jnp.isnan(merit).any(axis=1), -1, jnp.argmax(merit, axis=1))
+        return best_labels(merit)
+
+
+def best_labels(merit: Array) -> Array:
+    return jnp.where(jnp.isnan(merit).any(axis=1), -1, jnp.argmax(merit, axis=1))
 
 
 def draw_labels(log_proba: Array, key: Array) -> Array:

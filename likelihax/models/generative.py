@@ -7,15 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from likelihax.densities.base import Density, used_rows
+from likelihax.densities.base import used_rows
 from likelihax.densities.counts import total_logs
-from likelihax.densities.groups import Groups
 from likelihax.engine.constraints import Constraint, simplex
 from likelihax.engine.members import with_batch_axis
-from likelihax.engine.penalties import Penalty
-from likelihax.engine.protocol import AxisLabels, ColumnNames
 from likelihax.engine.status import Status
-from likelihax.models.classifier import Classifier, at_labels, count_classes, labels_below
+from likelihax.models.classifier import Classifier, at_labels, count_classes, known_groups
+from likelihax.models.per_class import PerClass
 from likelihax.models.supervised import require_single
 from likelihax.support.arrays import row_weights, with_columns
 from likelihax.support.special import safe_log
@@ -25,25 +23,16 @@ from likelihax.support.trees import Tree, replaced
 class ClassStatistics(NamedTuple):
     weight: Array
     density: Tree
+    reference: Tree = None  # where rows are shared between classes, the statistics that shrinkage reads
 
 
-class Generative(Classifier):
+class Generative(PerClass, Classifier):
     """A subclass has the fields `density` and `n_classes`, and says how its parameters hold the density's."""
 
-    density: Density
     n_classes: int | None
     unpenalised: ClassVar[tuple[str, ...]] = ("prior",)
 
-    def _path(self, density_path: str) -> str:
-        raise NotImplementedError
-
-    def _of_density(self, params: Tree) -> Tree:
-        raise NotImplementedError
-
     def _join(self, prior: Array, of_density: Tree) -> Tree:
-        raise NotImplementedError
-
-    def _with_density(self, density: Density) -> Self:
         raise NotImplementedError
 
     def __call__(self, params: Tree, data: Any) -> Array:
@@ -54,7 +43,7 @@ class Generative(Classifier):
         """A start for the iterative methods. The likelihood has one maximum, so `key` changes nothing."""
         x, y = self._split(data)
         model = self.bind(with_batch_axis(self.convert(data)[0]), used_rows(weights, len(x)), None)
-        count, of_density = model.statistics((x, y), row_weights(weights, x))
+        count, of_density, _ = model.statistics((x, y), row_weights(weights, x))
         return self._join((count / jnp.sum(count) + 1 / len(count)) / 2, model.density.start(of_density))
 
     def sample(self, params: Tree, key: Array, n: int, **options: Any) -> tuple[Array, Array]:
@@ -67,19 +56,7 @@ class Generative(Classifier):
 
     @property
     def constraints(self) -> Mapping[str, Constraint]:
-        of_density = self.density.class_constraints(":,")
-        return {"prior": simplex(), **{self._path(path): constraint for path, constraint in of_density.items()}}
-
-    def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
-        return {self._path(path): labels for path, labels in self.density.column_labels(columns).items()}
-
-    @property
-    def insufficient(self) -> str | None:
-        return self.density.insufficient
-
-    @property
-    def own_penalties(self) -> tuple[Penalty, ...]:
-        return self.density.own_penalties
+        return {"prior": simplex(), **self._density_constraints}
 
     @property
     def remedies(self) -> Mapping[Status, str]:
@@ -104,13 +81,12 @@ class Generative(Classifier):
     def statistics(self, data: Tree, weights: Array) -> ClassStatistics:
         assert self.n_classes is not None
         x, y = self._split(data, weights)
-        valid = labels_below(self.n_classes).contains(y)
-        groups = Groups.of(jnp.where(valid, y, 0).astype(int), jnp.where(valid, weights, jnp.nan), self.n_classes)
+        groups = known_groups(y, weights, self.n_classes)
         return ClassStatistics(groups.counts, self.density.class_statistics(x, groups))
 
     def add_counts(self, statistics: ClassStatistics, counts: Tree) -> ClassStatistics:
         of_density = self.density.add_counts(statistics.density, self._of_density(counts))
-        return ClassStatistics(statistics.weight + counts.prior, of_density)
+        return statistics._replace(weight=statistics.weight + counts.prior, density=of_density)
 
     def closed_form(self, statistics: ClassStatistics) -> Tree:
         return self._join(statistics.weight / jnp.sum(statistics.weight), self.density.estimate(statistics.density))
@@ -131,20 +107,3 @@ class Generative(Classifier):
     def _scores(self, params: Tree, x: Any) -> Array:
         params = jax.tree.map(jnp.asarray, params)
         return safe_log(params.prior) + self.density.class_log_prob(self._of_density(params), x)
-
-    def _read(self, X: Any) -> tuple[Any, ColumnNames]:
-        return self.density.read(X, "X")
-
-    def _check_inputs(self, x: Any, used: Any, columns: ColumnNames, params: Tree = None) -> None:
-        self.density.check_values(x, "X", used, columns, None if params is None else self._of_density(params))
-
-    def _n_columns(self, params: Tree) -> int:
-        require_single(params.prior, 1)
-        return self.density.n_columns(self._of_density(params))
-
-    def _why_undefined(self) -> str:
-        causes = {
-            "Every class gives such a row probability 0.": self.density.zero_remedy,
-            "A class has collapsed, if the fit's status says so.": self.density.collapse_remedy,
-        }
-        return " Or: ".join(f"{cause} {remedy}" for cause, remedy in causes.items() if remedy)

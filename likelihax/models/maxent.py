@@ -124,10 +124,7 @@ class MaxEnt(Classifier):
         dtype = working_dtype(X, alongside)
 
         def vector(x: Array, y: Array) -> Array:
-            values = jnp.atleast_1d(jnp.asarray(self.features(x, y))).astype(dtype)
-            if values.ndim != 1:
-                raise ValueError(f"features must return a vector, but returned shape {values.shape}. Use .ravel().")
-            return jnp.where(jnp.all(jnp.isfinite(x)), values, jnp.nan)  # A comparison would hide a NaN.
+            return feature_vector(self.features(x, y), x, dtype)
 
         of_row = jax.vmap(vector, (None, 0))
         return jax.vmap(of_row, (0, None))(jnp.asarray(cast_data(X, dtype)), jnp.arange(self.n_classes))
@@ -147,6 +144,14 @@ class MaxEnt(Classifier):
 
     def _why_undefined(self) -> str:
         return "The features of that row or the parameters are not finite."
+
+
+def feature_vector(returned: Any, x: Array, dtype: Any) -> Array:
+    """What a user's feature function returned for `x`, as floats."""
+    values = jnp.atleast_1d(jnp.asarray(returned)).astype(dtype)
+    if values.ndim != 1:
+        raise ValueError(f"features must return a vector, but returned shape {values.shape}. Use .ravel().")
+    return jnp.where(jnp.all(jnp.isfinite(x)), values, jnp.nan)  # A comparison would hide a NaN.
 
 
 def _log_proba(params: MaxEntParams, table: Array) -> Array:

@@ -1,15 +1,14 @@
 """Naive Bayes."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from jax import Array
 
-from likelihax.densities.base import Density, require_density
-from likelihax.engine.layout import join_path
+from likelihax.densities.base import Density
 from likelihax.engine.penalties import Penalty, Pseudocounts
 from likelihax.models.generative import Generative
 from likelihax.support.arrays import setting
-from likelihax.support.trees import Tree, node, replaced, static
+from likelihax.support.trees import Tree, node, static
 
 
 class NaiveBayesParams(NamedTuple):
@@ -38,24 +37,13 @@ class NaiveBayes(Generative):
     penalty: Any = None
 
     def __post_init__(self) -> None:
-        require_density(self.density, "NaiveBayes")
-        if self.missing:
-            object.__setattr__(self, "density", self.density.allowing_missing())
+        self._take_density()
         object.__setattr__(self, "smoothing", setting("smoothing", self.smoothing))
         self._check_n_classes()
 
     @property
     def own_penalties(self) -> tuple[Penalty, ...]:
         return (*super().own_penalties, Pseudocounts(self.smoothing, ("density",)))
-
-    def _path(self, density_path: str) -> str:
-        return join_path("density", density_path)
-
-    def _with_density(self, density: Density) -> Self:
-        return replaced(self, density=density)
-
-    def _of_density(self, params: Tree) -> Tree:
-        return params.density
 
     def _join(self, prior: Array, of_density: Tree) -> NaiveBayesParams:
         return NaiveBayesParams(prior, of_density)

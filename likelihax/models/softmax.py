@@ -77,7 +77,7 @@ class Softmax(Linear, Classifier):
     def freed_by_lasso(self) -> tuple[str, ...]:
         return ("coef",) if self.reference is None else ()
 
-    def shift(self, params: LinearParams, origin: Array) -> LinearParams:
+    def shift(self, params: Tree, origin: Array) -> LinearParams:
         """The intercepts keep their zero sum, even where lasso has freed `coef` from its own."""
         common = jnp.mean(params.coef, axis=0) if self.reference is None else 0
         return params._replace(intercept=params.intercept + jnp.sum((params.coef - common) * origin, axis=-1))

@@ -7,13 +7,24 @@ import numpy as np
 from jax import Array
 
 from likelihax.engine.protocol import ColumnNames
-from likelihax.support.arrays import as_array, as_array_or_sparse, as_matrix, column_names, matrix_shape, with_columns
+from likelihax.engine.status import FitWarning
+from likelihax.support.arrays import (
+    as_array,
+    as_array_or_sparse,
+    as_matrix,
+    column_names,
+    matrix_shape,
+    warn,
+    with_columns,
+)
 from likelihax.support.sparse import Matrix
 from likelihax.support.trees import Tree, is_traced, map_arrays
 from likelihax.support.values import FINITE
 
 
-class Supervised:
+class Reader:
+    """Reads a matrix X. Models without a y share this much."""
+
     independent_rows: ClassVar[bool] = True
 
     def _n_columns(self, params: Tree) -> int | None:
@@ -26,21 +37,8 @@ class Supervised:
     def _check_inputs(self, x: Any, used: Any, columns: ColumnNames, params: Tree = None) -> None:
         FINITE.require(x, "X", used, columns)
 
-    def convert(self, data: Any) -> tuple[Tree, ColumnNames]:
-        if not isinstance(data, tuple | list) or len(data) != 2:
-            raise ValueError(f"{type(self).__name__} takes its data as the pair (X, y).")
-        X, columns = self._read(data[0])
-        return (X, beside(data[0], data[1], "y")), columns
-
-    def n_rows(self, data: Tree) -> int:
-        return require_one_per_row(data[0], data[1], "y")
-
-    def _split(self, data: Any, alongside: Tree = None) -> tuple[Matrix, Array]:
-        """X as a matrix, and y, both in floats."""
-        (X, y), _ = self.convert(data)
-        self.n_rows((X, y))
-        x = as_matrix(X, "X", alongside)
-        return x, jnp.asarray(y).astype(x.dtype)
+    def _why_undefined(self) -> str:
+        return "The parameters are not finite; check the fit's status."
 
     def _checked(self, params: Tree, X: Any) -> Any:
         array, columns = self._read(X)
@@ -58,6 +56,24 @@ class Supervised:
     def _inputs(self, params: Tree, X: Any) -> Any:
         """New rows, checked against the parameters."""
         return as_matrix(self._checked(params, X), "X", params)
+
+
+class Supervised(Reader):
+    def convert(self, data: Any) -> tuple[Tree, ColumnNames]:
+        if not isinstance(data, tuple | list) or len(data) != 2:
+            raise ValueError(f"{type(self).__name__} takes its data as the pair (X, y).")
+        X, columns = self._read(data[0])
+        return (X, beside(data[0], data[1], "y")), columns
+
+    def n_rows(self, data: Tree) -> int:
+        return require_one_per_row(data[0], data[1], "y")
+
+    def _split(self, data: Any, alongside: Tree = None) -> tuple[Matrix, Array]:
+        """X as a matrix, and y, both in floats."""
+        (X, y), _ = self.convert(data)
+        self.n_rows((X, y))
+        x = as_matrix(X, "X", alongside)
+        return x, jnp.asarray(y).astype(x.dtype)
 
 
 def beside(X: Any, values: Any, name: str) -> Any:
@@ -81,6 +97,12 @@ def require_one_per_row(X: Any, values: Any, name: str) -> int:
     if values.shape[0] != n_rows:
         raise ValueError(f"X has {n_rows} rows but {name} has {values.shape[0]}. Give one value for each row of X.")
     return n_rows
+
+
+def warn_where_undefined(undefined: Array, rows: str, why: str) -> None:
+    if not is_traced(undefined) and (found := np.flatnonzero(undefined)).size:
+        count = f"{found.size} of {len(undefined)} {rows}, first at row {found[0]}"
+        warn(f"The posterior is undefined (NaN) for {count}. {why}", FitWarning)
 
 
 def require_single(leaf: Any, ndim: int) -> None:

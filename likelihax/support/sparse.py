@@ -138,6 +138,17 @@ def entrywise(function: Callable[..., Any], *matrices: Any) -> Any:
     return function(*matrices)
 
 
+def rows_kept(rows: Any, keep: Array) -> Any:
+    """The other rows replaced by a kept one, or emptied if sparse. Masking their terms is not enough: 0·NaN is NaN."""
+    if isinstance(rows, Sparse):
+        return rows.with_values(jnp.where(pick(jnp.asarray(keep), rows.rows), rows.values, 0))
+    return jnp.where(jnp.expand_dims(keep, range(1, rows.ndim)), rows, jnp.asarray(rows)[jnp.argmax(keep)])
+
+
+def scale_rows(x: Matrix, factors: Array) -> Matrix:
+    return x.with_values(x.values * pick(factors, x.rows)) if isinstance(x, Sparse) else x * factors[:, None]
+
+
 def product(x: Matrix, dense: Array) -> Array:
     return x @ dense if isinstance(x, Sparse) else matmul(x, dense)
 

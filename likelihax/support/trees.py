@@ -104,6 +104,17 @@ def update_if(condition: Any, update: Callable[[T], T], state: T) -> T:
     return loop(lambda pair: pair[0], lambda pair: (False, update(pair[1])), (condition, state))[1]
 
 
+@jax.custom_batching.custom_vmap
+def in_any_member(flag: Any) -> Any:
+    """The flag; under `vmap`, whether any member has it. A `lax.cond` on that stays a real branch."""
+    return flag
+
+
+@in_any_member.def_vmap
+def _over_the_batch(size: int, batched: Any, flags: Any) -> tuple[Any, bool]:
+    return in_any_member(jnp.any(flags)), False
+
+
 def blank(function: Callable[[], T]) -> T:
     """Zeros in the shape of what `function` returns: the first state of a loop that computes it."""
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(function))

@@ -12,6 +12,14 @@ from likelihax.support.sparse import entrywise, is_sparse
 MOST_INFERRED_CODES = 10_000
 
 
+class RowError(ValueError):
+    """A bad value, whose row a caller can put in its own terms."""
+
+    def __init__(self, message: str, row: int = 0) -> None:
+        super().__init__(message)
+        self.row = row
+
+
 class Allowed(NamedTuple):
     contains: Callable[[Any], Any]  # written with operators alone, so that it serves NumPy and JAX
     description: str
@@ -31,12 +39,13 @@ class Allowed(NamedTuple):
         if not counted.size:
             return
         value, where = values[bad][counted[0]], position(tuple(cells[counted[0]]), columns)
+        row = int(cells[counted[0], 0])
         if not np.isfinite(value):
             shown, more = ("NaN", self.nan_remedy) if np.isnan(value) else (value, "")
-            raise ValueError(
-                f"{name} holds {shown}{where}. Drop that row or fill it in; in a fit, weight 0 drops it too.{more}"
+            raise RowError(
+                f"{name} holds {shown}{where}. Drop that row or fill it in; in a fit, weight 0 drops it too.{more}", row
             )
-        raise ValueError(f"{name} holds {value:g}{where}, but must hold {self.description}. {self.remedy}")
+        raise RowError(f"{name} holds {value:g}{where}, but must hold {self.description}. {self.remedy}", row)
 
     def or_nan(self, matrix: Any) -> Any:
         return entrywise(lambda values: jnp.where(self.contains(values), values, jnp.nan), matrix)

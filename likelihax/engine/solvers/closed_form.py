@@ -11,22 +11,22 @@ from likelihax.support.linalg import epsilon, invert
 from likelihax.support.trees import Tree
 
 
-def _smoothed_statistics(objective: Objective) -> Tree:
-    model, chart, statistics = objective.problem.model, objective.chart, objective.statistics
+def smoothed(objective: Objective, statistics: Tree) -> Tree:
+    model, chart = objective.problem.model, objective.chart
     if objective.problem.penalties_of(Pseudocounts):
         statistics = model.add_counts(statistics, chart.layout.unravel(objective.strengths(Pseudocounts)))
     return statistics
 
 
 def closed_form(objective: Objective) -> Array:
-    params = objective.problem.model.closed_form(_smoothed_statistics(objective))
+    params = objective.problem.model.closed_form(smoothed(objective, objective.statistics))
     return objective.chart.layout.ravel(params).astype(objective.anchor.dtype)
 
 
 def judge_closed_form(objective: Objective, theta: Array) -> Verdict:
     """The model says where its closed form is degenerate. Where there is a Hessian, the likelihood checks the rest."""
     chart, layout, eps = objective.chart, objective.chart.layout, epsilon(theta)
-    faults = objective.problem.model.degenerate(layout.unravel(theta), _smoothed_statistics(objective))
+    faults = objective.problem.model.degenerate(layout.unravel(theta), smoothed(objective, objective.statistics))
     collapsed, unidentified = (layout.ravel(mask) & ~chart.fixed for mask in faults)
     on_edge = jnp.isinf(objective.free(theta)) & chart.bounded
     on_bound = chart.entries_of(on_edge, theta)

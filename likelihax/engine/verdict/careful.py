@@ -75,7 +75,7 @@ def _judge(objective: Objective, end: Climb, start: Array, out_of_steps: Array) 
     inside = objective.holding(edges.on_bound, local.u) if chart.bounded.any() else objective
 
     on_bound = chart.entries_of(edges.on_bound, objective.anchor)
-    at_edge = chart.touching(on_bound) | (_can_move(objective, local.u) & ~_can_move(inside, local.u))
+    at_edge = entries_at_edge(objective, inside, on_bound, local.u)
     escaped = chart.entries_of(edges.escaped, objective.anchor)
     suspect = (errors.flagged | escaped) & ~at_edge
 
@@ -109,6 +109,11 @@ def _judge(objective: Objective, end: Climb, start: Array, out_of_steps: Array) 
     candidates = jax.tree.map(lambda *parts: jnp.stack(parts), edges.better, errors.better, off_plateau)
     better = jax.tree.map(lambda parts: parts[jnp.argmax(candidates.gain)], candidates)
     return Verdict(objective.natural(local.u), status, flagged, on_bound, cov, end.steps), better
+
+
+def entries_at_edge(objective: Objective, inside: Objective, on_bound: Array, u: Array) -> Array:
+    """The entries on their bounds, and those that `inside` pins by holding them there."""
+    return objective.chart.touching(on_bound) | (_can_move(objective, u) & ~_can_move(inside, u))
 
 
 def _can_move(objective: Objective, u: Array) -> Array:

@@ -14,14 +14,16 @@ from likelihax.engine.protocol import has
 
 class Evidence(NamedTuple):
     runaway: Array  # over θ: entries that have no finite optimum
+    redundant: Array  # over θ: entries that stand for an empty or a repeated hidden class
     strict: Array  # whether a point without gain is the one maximum
 
 
 def weigh(objective: Objective, u: Array, tolerance: Array) -> Evidence:
     problem, chart, model = objective.problem, objective.chart, objective.problem.model
     runaway = _whole_estimate_runs_away(objective, u, tolerance)
+    redundant = find_redundant(objective, u)
     if not all(isinstance(penalty, Ridge | Lasso) for penalty in problem.penalties):
-        return Evidence(runaway, jnp.bool_(False))
+        return Evidence(runaway, redundant, jnp.bool_(False))
     ridged = objective.strengths(Ridge) > 0
     if has(model, "rays"):
         unlimited = chart.where(lambda constraint: type(constraint) in (Constraint, SumToZero))
@@ -29,7 +31,13 @@ def weigh(objective: Objective, u: Array, tolerance: Array) -> Evidence:
         runaway = jnp.where(jnp.any(alone), alone, runaway)
     spared = chart.layout.mask(getattr(model, "unpenalised", ()), "unpenalised")
     provable = getattr(model, "concave", False) and not chart.bounded.any()
-    return Evidence(runaway, provable & jnp.all(ridged | spared | chart.fixed))
+    return Evidence(runaway, redundant, provable & jnp.all(ridged | spared | chart.fixed))
+
+
+def find_redundant(objective: Objective, u: Array) -> Array:
+    if has(objective.problem.model, "redundant"):
+        return objective.ask("redundant", u) & ~objective.chart.fixed
+    return jnp.zeros(objective.anchor.shape, bool)
 
 
 def _whole_estimate_runs_away(objective: Objective, u: Array, tolerance: Array) -> Array:

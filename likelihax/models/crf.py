@@ -1,0 +1,162 @@
+"""The linear-chain conditional random field."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from likelihax.densities.groups import ratio
+from likelihax.engine.constraints import Constraint, sum_to_zero
+from likelihax.engine.protocol import AxisLabels
+from likelihax.engine.status import Status
+from likelihax.models import chain, linear
+from likelihax.models.classifier import known_groups
+from likelihax.models.linear import LinearParams
+from likelihax.models.maxent import feature_vector
+from likelihax.models.sequential import Sequential, held_where
+from likelihax.support.arrays import as_matrix, cast_data, whole_number, working_dtype
+from likelihax.support.sequences import Sequences
+from likelihax.support.sparse import is_sparse
+from likelihax.support.trees import Tree, callable_tree, node, static
+from likelihax.support.values import FINITE
+
+
+class CRFParams(NamedTuple):
+    coef: Array
+    transition: Array
+    start: Array
+
+
+@node
+class _Featured(Sequences):
+    """Its steps are the matrix of features."""
+
+
+@node
+class CRF(Sequential):
+    """p(y | x) ∝ exp(start[y₀] + Σ transition[yₜ₋₁, yₜ] + Σ coef[yₜ]·features(xₜ)), for `sequences(inputs, labels)`.
+
+    The inputs are dense or sparse features, or `features` maps one step's input to its vector, in `jax.numpy`. There is
+    no intercept, since `start` and `transition` hold one. A transition is impossible where `allowed[from, to]` is
+    False. `coef` sums to zero over the labels, and the other two over their allowed entries.
+
+    >>> model = lhx.CRF(2, allowed=[[True, True], [False, True]], penalty=lhx.ridge(1.0))
+    >>> params = lhx.fit(model, None, lhx.sequences([[-2, -1, 3], [-1, 2]], [[0, 0, 1], [0, 1]])).params
+    >>> model.decode(params, lhx.sequences([[-3, 3, -1, 3]])).tolist()
+    [[0, 1, 1, 1]]
+    """
+
+    n_labels: int = static()
+    features: Callable[[Array], Any] | None = None
+    allowed: Any = static(default=None)
+    penalty: Any = None
+
+    concave: ClassVar[bool] = True
+    freed_by_lasso: ClassVar[tuple[str, ...]] = CRFParams._fields
+    remedies: ClassVar[Mapping[Status, str]] = {
+        Status.UNBOUNDED: (
+            "A flagged feature separates the labels, or a flagged transition or start is never seen. "
+            "Add penalty=lhx.ridge(1.0)."
+        ),
+        Status.SINGULAR: (
+            "The flagged features are collinear, or add up to a constant, which the transitions already hold. "
+            "Drop one, or add penalty=lhx.ridge(1.0)."
+        ),
+    }
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "n_labels", whole_number("n_labels", self.n_labels, 1))
+        if self.features is not None:
+            if not callable(self.features):
+                raise ValueError(f"features must be a function from a step's input to a vector; got {self.features!r}.")
+            object.__setattr__(self, "features", callable_tree(self.features))
+        self._take_allowed()
+
+    def __call__(self, params: CRFParams, data: Any) -> Array:
+        data = self.prepare(data, params)
+        self._require_labels(data)
+        potentials = self._potentials(params, data)
+        return chain.path_scores(*potentials, data) - chain.log_partition(*potentials, data)
+
+    def init(self, data: Any, weights: Any = None, key: Array | None = None) -> CRFParams:
+        """Zeros. The likelihood is concave, so `key` changes nothing."""
+        x, size = jax.eval_shape(lambda: self.prepare(data, None).steps), self.n_labels
+        return CRFParams(*(jnp.zeros(shape, x.dtype) for shape in ((size, x.shape[1]), (size, size), size)))
+
+    def sample(self, params: CRFParams, key: Array, data: Sequences) -> Sequences:
+        """The inputs, with labels drawn from p(y | x)."""
+        return data.holding(data.steps, self._predicted(chain.find_paths, params, data, key).steps)
+
+    @property
+    def constraints(self) -> Mapping[str, Constraint]:
+        sums = {"coef": sum_to_zero(0), "transition": sum_to_zero(None), "start": sum_to_zero(0)}
+        return sums | held_where("transition", ~self._allowed)
+
+    def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
+        return {"coef": (columns,)} if self.features is None else {}
+
+    def bind(self, data: Sequences, used: Any, params: Tree) -> "CRF":
+        self._require_labels(data)
+        return self
+
+    def prepare(self, data: Any, alongside: Tree) -> Sequences:
+        if isinstance(data, _Featured):
+            return data
+        data = self.convert(data)[0]
+        steps = data.steps if self.features is None else self._apply_features(data.steps, alongside)
+        return _Featured(FINITE.or_nan(as_matrix(steps, "X", alongside)), data.labels, data.owners, data.count)
+
+    def curvatures(self, params: CRFParams, data: Sequences, weights: Array) -> CRFParams:
+        """As if the steps were independent."""
+        data = self.prepare(data, params)
+        _, (membership, transitions) = chain.expected_counts(*self._potentials(params, data), data, weights)
+        variances = membership * (1 - ratio(membership, jnp.sum(membership, axis=1, keepdims=True), 1))
+        doubt = jnp.sum(variances, axis=0) / jnp.sum(membership, axis=0)
+        coef = linear.diagonal(LinearParams(params.coef, None), data.steps, variances).coef
+        starts = data.firsts.astype(variances.dtype) @ variances
+        return CRFParams(coef, transitions * jnp.maximum(doubt, doubt[:, None]), starts)
+
+    def rays(self, params: CRFParams, data: Sequences, weights: Array) -> CRFParams:
+        data = self.prepare(data, params)
+        weights = data.per_step(weights)
+        membership = known_groups(data.labels, weights, self.n_labels).membership
+        coef = linear.one_sided(LinearParams(params.coef, None), data.steps, weights, membership == 0, membership > 0)
+        never_seen = (chain.transition_counts(membership, data) == 0) & jnp.any(~data.firsts & (weights > 0))
+        return CRFParams(coef.coef, never_seen, data.firsts.astype(weights.dtype) @ membership == 0)
+
+    @property
+    def _n_classes(self) -> int:
+        return self.n_labels
+
+    def _n_columns(self, params: Tree) -> int | None:
+        return params.coef.shape[1] if self.features is None else None
+
+    def _why_undefined(self) -> str:
+        return "`allowed` leaves no path of that length, or the features or the parameters are not finite."
+
+    def _require_labels(self, data: Sequences) -> None:
+        if data.labels is None:
+            raise ValueError("A CRF's likelihood is of the labels. Pass lhx.sequences(list_of_inputs, list_of_labels).")
+
+    def _apply_features(self, steps: Any, alongside: Tree) -> Array:
+        """Integers stay integers, since features may index with them."""
+        if is_sparse(steps):
+            raise ValueError("features takes dense inputs. Sparse inputs are the features themselves: leave it out.")
+        dtype = working_dtype(steps, alongside)
+
+        def vector(step: Array) -> Array:
+            assert self.features is not None
+            return feature_vector(self.features(step), step, dtype)
+
+        return jax.vmap(vector)(jnp.asarray(cast_data(steps, dtype)))
+
+    def _step_scores(self, params: CRFParams, data: Sequences) -> tuple[Array, Array, Array]:
+        x = self.prepare(data, params).steps
+        if x.shape[1] != params.coef.shape[1]:
+            raise ValueError(
+                f"There are {x.shape[1]} features, but coef has shape {params.coef.shape}. They must agree."
+            )
+        scores = linear.predictor(LinearParams(params.coef, None), x)
+        return scores, params.start, jnp.where(self._allowed, params.transition, -jnp.inf)

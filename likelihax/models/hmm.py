@@ -1,0 +1,191 @@
+"""Hidden Markov models."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from likelihax.densities.base import Density, used_rows
+from likelihax.densities.groups import Groups
+from likelihax.engine.constraints import Constraint, simplex
+from likelihax.engine.members import with_batch_axis
+from likelihax.engine.penalties import Penalty, Pseudocounts
+from likelihax.engine.protocol import ColumnNames
+from likelihax.engine.status import Status
+from likelihax.models import chain
+from likelihax.models.classifier import known_groups
+from likelihax.models.latent import Latent, LatentStatistics
+from likelihax.models.sequential import Sequential, as_static, held_where
+from likelihax.models.supervised import require_single
+from likelihax.support.arrays import as_matrix, row_weights, setting, whole_number, with_columns
+from likelihax.support.sequences import Sequences, as_lengths, sequences
+from likelihax.support.special import safe_log
+from likelihax.support.trees import Tree, is_traced, node, replaced, static
+
+
+class HMMParams(NamedTuple):
+    start: Array
+    transition: Array
+    density: Tree
+
+
+@node
+class HMM(Sequential, Latent):
+    """p(x) = Σ over paths s of start[s₀]·Π transition[sₜ₋₁, sₜ]·Π density(xₜ; sₜ). A row is a whole sequence.
+
+    On `sequences(observations)` it is fitted by Baum-Welch. On `sequences(observations, states)` it is p(x, s), and has
+    a closed form. `smoothing` adds pseudocounts to every table. A transition stays 0 if `allowed[from, to]` is False,
+    or if it is exactly 0 in the starting values. With `missing`, a NaN is a value that was not observed.
+
+    >>> model = lhx.HMM(lhx.Poisson(), 2)
+    >>> data = lhx.sequences([[1, 3, 2, 20, 30], [25, 2]], [[0, 0, 0, 1, 1], [1, 0]])
+    >>> params = lhx.fit(model, None, data).params
+    >>> params.transition.tolist(), model.decode(params, lhx.sequences([[0, 19, 4]])).tolist()
+    ([[0.667, 0.333], [0.5, 0.5]], [[0, 1, 0]])
+    """
+
+    density: Density
+    n_states: int = static()
+    smoothing: Any = 0.0
+    allowed: Any = static(default=None)
+    missing: bool = static(default=False)
+    penalty: Any = None
+    hidden: bool = static(default=True, init=False)
+    _allowed_starts: Any = static(default=None, init=False)
+
+    Params: ClassVar[Any] = HMMParams
+    noun: ClassVar[str] = "state"
+
+    def __post_init__(self) -> None:
+        self._take_density()
+        object.__setattr__(self, "n_states", whole_number("n_states", self.n_states, 1))
+        object.__setattr__(self, "smoothing", setting("smoothing", self.smoothing))
+        self._take_allowed()
+        if (stuck := np.flatnonzero(~self._allowed.any(axis=1))).size:
+            raise ValueError(f"allowed lets state {stuck[0]} go nowhere. Allow it at least to stay where it is.")
+
+    def __call__(self, params: HMMParams, data: Any) -> Array:
+        data = self.convert(data)[0]
+        recursion = chain.log_partition if data.labels is None else chain.path_scores
+        return recursion(*self._potentials(params, data), data)
+
+    def init(self, data: Any, weights: Any = None, key: Array | None = None) -> HMMParams:
+        """From the states if they are given, and otherwise from k-means++ on the steps, seeded by `key`."""
+        data = self.convert(data)[0]
+        model = self.bind(with_batch_axis(data), used_rows(weights, len(data)), None)
+        x = as_matrix(data.steps, "X")
+        weights = data.per_step(row_weights(weights, jnp.zeros(len(data), x.dtype)))
+        if data.labels is None:
+            groups = model._clusters(x, weights, key)
+        else:
+            groups = known_groups(data.labels, weights, self.n_states)
+        return model._start_from(x, groups, (groups.counts, chain.transition_counts(groups.membership, data)), key)
+
+    def sample(self, params: HMMParams, key: Array, lengths: Any, *, labels: bool = False, **options: Any) -> Sequences:
+        """One sequence for each length, with its states if `labels` is set. Options go to the density."""
+        require_single(params.start, 1)
+        params, lengths = jax.tree.map(jnp.asarray, params), as_lengths(lengths)
+        blank = sequences(np.zeros(lengths.sum()), lengths=lengths)
+        path_key, step_key = jax.random.split(key)
+        scores = jnp.where(blank.firsts[:, None], safe_log(params.start), 0)
+        states, _ = chain.find_paths(scores, safe_log(params.transition), blank, path_key)
+        return blank.holding(self.density.draw(params.density, step_key, states, **options), states if labels else None)
+
+    @property
+    def constraints(self) -> Mapping[str, Constraint]:
+        starts, transitions = self._possible
+        zeros = held_where("start", ~starts) | held_where("transition", ~transitions)
+        return {"start": simplex(), "transition": simplex(), **zeros, **self._density_constraints}
+
+    @property
+    def own_penalties(self) -> tuple[Penalty, ...]:
+        return (*super().own_penalties, Pseudocounts(self.smoothing))
+
+    @property
+    def remedies(self) -> Mapping[Status, str]:
+        if self.hidden:
+            return super().remedies
+        return {
+            Status.UNBOUNDED: f"In state {{classes}} the steps have no spread. {self.density.collapse_remedy}",
+            Status.SINGULAR: "State {classes} is never seen, or never left. Give the model smoothing=1, or more data.",
+        }
+
+    def convert(self, data: Any) -> tuple[Sequences, ColumnNames]:
+        data = in_order_of(self.density, super().convert(data)[0])
+        return data, data.columns
+
+    def bind(self, data: Sequences, used: Any, params: Tree) -> Self:
+        if not is_traced(data.owners):
+            used = np.take_along_axis(used, data.owners, axis=1)
+        elif not is_traced(data.steps):
+            used = np.ones((1, 1), bool)
+        density = self.density.sized(with_columns(data.steps, batched=True), used, getattr(params, "density", None))
+        model = replaced(self, density=density, hidden=data.labels is None)
+        tables = [getattr(params, name, None) for name in ("start", "transition")]
+        if not all(isinstance(table, np.ndarray | jax.Array) for table in tables) or is_traced(tables):
+            return model
+        start, transition = map(np.asarray, tables)
+        if (start.shape, transition.shape) != (self._allowed.shape[:1], self._allowed.shape):
+            return model
+        if transition[~self._allowed].any():
+            raise ValueError("params gives a probability to a transition that `allowed` forbids. Set it to 0.")
+        if not model.hidden:
+            return model
+        return replaced(model, allowed=as_static(transition != 0), _allowed_starts=as_static(start != 0))
+
+    def statistics(self, data: Sequences, weights: Array) -> LatentStatistics:
+        x, weights = as_matrix(data.steps, "X", weights), data.per_step(weights)
+        reference = self._reference(x, weights)
+        if data.labels is None:
+            return LatentStatistics((), None, reference)
+        groups = known_groups(data.labels, weights, self.n_states)
+        return self._counted(x, data, groups, chain.transition_counts(groups.membership, data), reference)
+
+    def expect(
+        self, params: HMMParams, data: Sequences, weights: Array, statistics: LatentStatistics
+    ) -> tuple[Array, LatentStatistics]:
+        loglik, (membership, transitions) = chain.expected_counts(*self._potentials(params, data), data, weights)
+        x = as_matrix(data.steps, "X", params)
+        return loglik, self._counted(x, data, Groups(membership), transitions, statistics.reference)
+
+    def redundant(self, params: HMMParams, data: Sequences, weights: Array) -> HMMParams:
+        entering = jnp.max(jnp.where(jnp.eye(self.n_states, dtype=bool), params.start, params.transition), axis=0)
+        states = self.hidden & self._redundant(self._step_scores(params, data)[0], data.per_step(weights), entering)
+        sound = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, bool), params)
+        return sound._replace(transition=sound.transition | states[:, None])
+
+    @property
+    def _n_classes(self) -> int:
+        return self.n_states
+
+    @property
+    def _possible(self) -> tuple[Any, ...]:
+        return np.array(self._allowed_starts or (True,) * self.n_states), self._allowed
+
+    def _counted(
+        self, x: Any, data: Sequences, groups: Groups, transitions: Array, reference: Tree
+    ) -> LatentStatistics:
+        starts = data.firsts.astype(transitions.dtype) @ groups.membership
+        return LatentStatistics((starts, transitions), self.density.class_statistics(x, groups), reference)
+
+    def _step_scores(self, params: HMMParams, data: Sequences) -> tuple[Array, Array, Array]:
+        scores = self.density.class_log_prob(params.density, as_matrix(data.steps, "X", params))
+        return scores, safe_log(params.start), safe_log(params.transition)
+
+
+def in_order_of(density: Density, data: Sequences) -> Sequences:
+    """The steps as the density reads them: dense if it must have that, and in its order if it knows columns by name."""
+    names = getattr(density, "names", None)
+    if names is None:
+        density.read(data.steps, "X")
+    elif data.columns != names:
+        if set(data.columns or ()) != set(names):
+            raise ValueError(f"Columns names {list(names)}, so each sequence must be a data frame with just those.")
+        assert data.columns is not None
+        return replaced(
+            data, steps=data.steps[..., np.array([data.columns.index(name) for name in names])], columns=names
+        )
+    return data

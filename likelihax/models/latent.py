@@ -1,0 +1,125 @@
+"""What mixtures and hidden Markov models share: tables of probabilities over hidden classes, and a density for each."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from likelihax.densities.counts import total_logs
+from likelihax.densities.groups import Groups, ratio
+from likelihax.engine.status import Status
+from likelihax.models.kmeans import cluster
+from likelihax.models.per_class import PerClass
+from likelihax.support.linalg import epsilon, matmul
+from likelihax.support.sparse import Matrix
+from likelihax.support.trees import Tree
+
+
+class LatentStatistics(NamedTuple):
+    tables: tuple[Array, ...]  # the counts behind each table of probabilities
+    density: Tree
+    reference: Tree  # the density's, if each class had an equal share of every row: what shrinkage reads
+
+
+def share_out(scores: Array, weights: Array) -> tuple[Array, Groups]:
+    """From log p(x, class): the summed log-likelihood, and each row's weight shared by its posterior."""
+    peaks = jnp.max(scores, axis=1)
+    odds = jnp.exp(scores - peaks[:, None])
+    totals = jnp.sum(odds, axis=1)
+    loglik = jnp.sum(jnp.where(weights == 0, 0, weights * (peaks + jnp.log(totals))))
+    return loglik, Groups(odds * (weights / totals)[:, None])
+
+
+class Latent(PerClass):
+    """The parameters are the tables, and then the density's."""
+
+    Params: ClassVar[Any]
+    noun: ClassVar[str]
+
+    @property
+    def _n_classes(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def _possible(self) -> tuple[Any, ...]:
+        """For each table, the entries that are not held at 0."""
+        raise NotImplementedError
+
+    def _normalised(self, tables: tuple[Array, ...]) -> list[Array]:
+        return [
+            ratio(
+                counts, jnp.sum(counts, axis=-1, keepdims=True), possible / possible.sum(axis=-1, keepdims=True)
+            ).astype(counts.dtype)
+            for counts, possible in zip(tables, self._possible, strict=True)
+        ]
+
+    def _clusters(self, x: Matrix, weights: Array, key: Array | None) -> Groups:
+        points, weights = jax.lax.stop_gradient((self.density.embed(x, weights), weights))
+        return Groups.of(cluster(points, weights, self._n_classes, key), weights, self._n_classes)
+
+    def _start_from(self, x: Matrix, groups: Groups, tables: tuple[Array, ...], key: Array | None) -> Tree:
+        """Each table halfway to uniform. A trace of every row keeps empty clusters finite, and unlike each other."""
+        shape, dtype = groups.membership.shape, groups.membership.dtype
+        trace = jax.random.uniform(jax.random.key(0) if key is None else key, shape, dtype) ** 4
+        shared = Groups(groups.membership + 1e-6 * trace * groups.weights[:, None])
+        seen = self._normalised(
+            tuple(counts * possible for counts, possible in zip(tables, self._possible, strict=True))
+        )
+        uniform = self._normalised(tuple(0 * counts for counts in tables))
+        halfway = ((one + other) / 2 for one, other in zip(seen, uniform, strict=True))
+        return self.Params(*halfway, self.density.start_apart(self.density.class_statistics(x, shared)))
+
+    def _reference(self, x: Matrix, weights: Array) -> Tree:
+        shares = jnp.broadcast_to(weights[:, None] / self._n_classes, (len(weights), self._n_classes))
+        return self.density.class_statistics(x, Groups(shares)) if self.density.shrinkages else None
+
+    def _redundant(self, log_densities: Array, weights: Array, reach: Array) -> Array:
+        """The classes that no row favours, that are never entered, or that give every row another's density."""
+        shares, tiny = jax.nn.softmax(log_densities, axis=1), epsilon(weights) ** 0.75
+        weighted = shares.T * (weights / jnp.sum(weights))
+        overlap = matmul(weighted, shares)
+        own = jnp.diagonal(overlap) + jnp.diagonal(overlap)[:, None]
+        repeated = jnp.sum(own - 2 * overlap <= tiny * own, axis=1) > 1
+        return repeated | (jnp.minimum(jnp.sum(weighted, axis=1), reach) < tiny)
+
+    @property
+    def remedies(self) -> Mapping[Status, str]:
+        noun = self.noun
+        return {
+            Status.UNBOUNDED: (
+                f"If a spread is flagged, {noun} {{classes}} has collapsed onto a few points. Try starts=10 or fewer "
+                f"{noun}s, or give a Gaussian density shrinkage=0.01."
+            ),
+            Status.SINGULAR: (
+                f"A {noun} has no weight or repeats another, or the data cannot tell the {noun}s apart. "
+                f"Use fewer {noun}s, or try starts=10."
+            ),
+        }
+
+    def class_view(self, params: Tree, statistics: LatentStatistics) -> tuple[Tree, Tree]:
+        return params.density, statistics.reference
+
+    def add_counts(self, statistics: LatentStatistics, counts: Tree) -> LatentStatistics:
+        tables = tuple(table + extra for table, extra in zip(statistics.tables, counts[:-1], strict=True))
+        return statistics._replace(tables=tables, density=self.density.add_counts(statistics.density, counts.density))
+
+    def closed_form(self, statistics: LatentStatistics) -> Tree:
+        reference = statistics.density if statistics.reference is None else statistics.reference
+        of_density = self.density.estimate_beside(statistics.density, reference)
+        return self.Params(*self._normalised(statistics.tables), of_density)
+
+    def total(self, params: Tree, statistics: LatentStatistics) -> Array:
+        of_tables = sum(total_logs(*pair) for pair in zip(statistics.tables, params[:-1], strict=True))
+        return of_tables + self.density.log_total(params.density, statistics.density)
+
+    def degenerate(self, params: Tree, statistics: LatentStatistics) -> tuple[Tree, Tree]:
+        collapsed, unidentified = self.density.faults(params.density, statistics.density)
+        unseen = [
+            jnp.broadcast_to(
+                (jnp.sum(counts, axis=-1) == 0)[..., None] & (possible.sum(axis=-1) > 1)[..., None], counts.shape
+            )
+            for counts, possible in zip(statistics.tables, self._possible, strict=True)
+        ]
+        return self.Params(*map(jnp.zeros_like, unseen), collapsed), self.Params(*unseen, unidentified)

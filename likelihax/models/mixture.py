@@ -1,0 +1,130 @@
+"""Finite mixtures."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from likelihax.densities.base import Density, used_rows
+from likelihax.engine.constraints import Constraint, simplex
+from likelihax.engine.members import with_batch_axis
+from likelihax.engine.protocol import ColumnNames
+from likelihax.models.classifier import best_labels
+from likelihax.models.latent import Latent, LatentStatistics, share_out
+from likelihax.models.supervised import require_single, warn_where_undefined
+from likelihax.support.arrays import as_matrix, matrix_shape, row_weights, whole_number, with_columns
+from likelihax.support.sparse import Matrix
+from likelihax.support.special import safe_log
+from likelihax.support.trees import Tree, node, static
+
+
+class MixtureParams(NamedTuple):
+    proportion: Array
+    density: Tree
+
+
+@node
+class Mixture(Latent):
+    """p(x) = Σₖ proportion[k]·density(x; k), for data X. It is fitted by EM from a k-means++ start.
+
+    The likelihood has several maxima, so pass `starts=10` to `fit`. With `missing`, a NaN is a value that was not
+    observed, and is integrated out.
+
+    >>> model, x = lhx.Mixture(lhx.Gaussian(), 2), [0, 2, 20, 21, 25]
+    >>> params = lhx.fit(model, None, x).params
+    >>> params.proportion.tolist(), params.density.mean.tolist(), model.decode(params, [3, 19]).tolist()
+    ([0.400, 0.600], [[1.000], [22.000]], [0, 1])
+    """
+
+    density: Density
+    n_components: int = static()
+    missing: bool = static(default=False)
+    penalty: Any = None
+
+    Params: ClassVar[Any] = MixtureParams
+    noun: ClassVar[str] = "component"
+    hidden: ClassVar[bool] = True
+    unpenalised: ClassVar[tuple[str, ...]] = ("proportion",)
+
+    def __post_init__(self) -> None:
+        self._take_density()
+        object.__setattr__(self, "n_components", whole_number("n_components", self.n_components, 1))
+
+    def __call__(self, params: MixtureParams, data: Any) -> Array:
+        return jax.nn.logsumexp(self._scores(params, as_matrix(self._read(data)[0], "X", params)), axis=1)
+
+    def init(self, data: Any, weights: Any = None, key: Array | None = None) -> MixtureParams:
+        """From k-means++, seeded by `key`."""
+        data = self._read(data)[0]
+        x = as_matrix(data, "X")
+        model = self.bind(with_batch_axis(data), used_rows(weights, len(x)), None)
+        groups = model._clusters(x, row_weights(weights, x), key)
+        return model._start_from(x, groups, (groups.counts,), key)
+
+    def posterior(self, params: MixtureParams, data: Any) -> Array:
+        """(n, K): p(component | x). A row that every component finds impossible is NaN, with a warning."""
+        posterior = jax.nn.softmax(self._scores(params, self._inputs(params, data)), axis=1)
+        warn_where_undefined(jnp.isnan(posterior).any(axis=1), "rows", self._why_undefined())
+        return posterior
+
+    def decode(self, params: MixtureParams, data: Any) -> Array:
+        """The most probable component of each row; −1 where the posterior is undefined."""
+        return best_labels(self.posterior(params, data))
+
+    def sample(self, params: MixtureParams, key: Array, n: int, *, labels: bool = False, **options: Any) -> Any:
+        """`n` rows X, or with `labels` the pair (X, components). Options go to the density."""
+        require_single(params.proportion, 1)
+        params = jax.tree.map(jnp.asarray, params)
+        component_key, row_key = jax.random.split(key)
+        components = jax.random.categorical(component_key, jnp.log(params.proportion), shape=(n,))
+        X = self.density.draw(params.density, row_key, components, **options)
+        return (X, components) if labels else X
+
+    @property
+    def constraints(self) -> Mapping[str, Constraint]:
+        return {"proportion": simplex(), **self._density_constraints}
+
+    def convert(self, data: Any) -> tuple[Tree, ColumnNames]:
+        if isinstance(data, tuple) and len(data) == 2 and np.ndim(data[0]):
+            raise ValueError("Mixture takes X alone. With some labels, use lhx.semi_supervised on GDA or NaiveBayes.")
+        return self._read(data)
+
+    def n_rows(self, data: Tree) -> int:
+        return matrix_shape(data, "X")[0]
+
+    def bind(self, data: Tree, used: Any, params: Tree) -> Self:
+        given = getattr(params, "density", None)
+        return self._with_density(self.density.sized(with_columns(data, batched=True), used, given))
+
+    def check_data(self, data: Tree, used: Any, columns: ColumnNames) -> None:
+        self._check_inputs(with_columns(data), used, columns)
+
+    def statistics(self, data: Tree, weights: Array) -> LatentStatistics:
+        return LatentStatistics((), None, self._reference(as_matrix(data, "X", weights), weights))
+
+    def expect(
+        self, params: MixtureParams, data: Tree, weights: Array, statistics: LatentStatistics
+    ) -> tuple[Array, LatentStatistics]:
+        x = as_matrix(data, "X", params)
+        loglik, groups = share_out(self._scores(params, x), weights)
+        return loglik, statistics._replace(tables=(groups.counts,), density=self.density.class_statistics(x, groups))
+
+    def redundant(self, params: MixtureParams, data: Tree, weights: Array) -> MixtureParams:
+        log_densities = self.density.class_log_prob(params.density, as_matrix(data, "X", params))
+        sound = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, bool), params)
+        return sound._replace(proportion=self._redundant(log_densities, weights, params.proportion))
+
+    @property
+    def _n_classes(self) -> int:
+        return self.n_components
+
+    @property
+    def _possible(self) -> tuple[Any, ...]:
+        return (np.ones(self.n_components, bool),)
+
+    def _scores(self, params: MixtureParams, x: Matrix) -> Array:
+        params = jax.tree.map(jnp.asarray, params)
+        return safe_log(params.proportion) + self.density.class_log_prob(params.density, x)

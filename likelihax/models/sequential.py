@@ -1,0 +1,126 @@
+"""What the HMM and the CRF share: their data, their forbidden transitions, and their predictions."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from likelihax.engine.constraints import Constraint, fixed
+from likelihax.engine.protocol import ColumnNames
+from likelihax.models import chain
+from likelihax.models.classifier import labels_below
+from likelihax.models.supervised import Reader, require_single, warn_where_undefined
+from likelihax.support.arrays import matrix_shape, with_columns
+from likelihax.support.sequences import Sequences
+from likelihax.support.trees import Tree, is_traced, map_arrays
+from likelihax.support.values import RowError
+
+
+class Sequential(Reader):
+    allowed: Any
+
+    @property
+    def _n_classes(self) -> int:
+        raise NotImplementedError
+
+    def _step_scores(self, params: Tree, data: Sequences) -> tuple[Array, Array, Array]:
+        """The scores of each state at each step (T, K), of starting in it (K,), and of each transition (K, K)."""
+        raise NotImplementedError
+
+    def posterior(self, params: Tree, data: Sequences) -> Sequences:
+        """p(state | its whole sequence): `result[i]` is (length, K), and `result.steps` holds all end to end.
+
+        Labels in `data` are not used. A sequence that has no possible path is NaN, with a warning.
+        """
+        return self._predicted(_marginals, params, data)
+
+    def decode(self, params: Tree, data: Sequences) -> Sequences:
+        """The most probable path of each sequence, by Viterbi's recursion, in the form that `posterior` has.
+
+        A sequence that has no possible path is −1 throughout, with a warning.
+        """
+        return self._predicted(_find_paths, params, data)
+
+    def convert(self, data: Any) -> tuple[Sequences, ColumnNames]:
+        if not isinstance(data, Sequences):
+            raise ValueError(
+                f"{type(self).__name__} takes lhx.sequences(list_of_arrays) or lhx.sequences(list_of_arrays, "
+                "list_of_labels) as its data. For a single sequence x, pass lhx.sequences([x])."
+            )
+        return data, data.columns
+
+    def n_rows(self, data: Sequences) -> int:
+        if len(data.owners.shape) != 1:
+            raise ValueError("These sequences are a batch. Use lhx.fit_batch, or jax.vmap.")
+        matrix_shape(data.steps, "The array of steps")
+        return data.count
+
+    def n_obs(self, data: Sequences, weights: Array) -> Array:
+        return jnp.sum(weights * data.lengths)
+
+    def check_data(self, data: Sequences, used: Any, columns: ColumnNames, params: Tree = None) -> None:
+        counts = np.broadcast_to(used, len(data))[data.owners]
+        try:
+            self._check_inputs(with_columns(data.steps), counts, columns, params)
+            if data.labels is not None:
+                labels_below(self._n_classes).require(data.labels, "labels", counts)
+        except RowError as error:
+            raise ValueError(
+                str(error).replace(f"row {error.row}", _locate(data, error.row), 1).replace("that row", "that sequence")
+            ) from None
+        if data.labels is not None:
+            codes = np.where(counts, data.labels, 0).astype(int)
+            inner = counts[1:] & (np.diff(data.owners) == 0)
+            if (bad := np.flatnonzero(inner & ~self._allowed[codes[:-1], codes[1:]])).size:
+                raise ValueError(
+                    f"labels goes from {codes[bad[0]]} to {codes[bad[0] + 1]} at {_locate(data, bad[0] + 1)}, which "
+                    "`allowed` forbids. Correct the labels, or allow that transition."
+                )
+
+    def _take_allowed(self) -> None:
+        if self.allowed is None:
+            return
+        mask, size = np.asarray(self.allowed), self._n_classes
+        if mask.shape != (size, size) or not np.isin(mask, (0, 1)).all():
+            raise ValueError(f"allowed[from, to] must be True or False, with shape {(size, size)}; got {mask!r:.200}.")
+        object.__setattr__(self, "allowed", as_static(mask))
+
+    @property
+    def _allowed(self) -> np.ndarray:
+        return np.ones((self._n_classes,) * 2, bool) if self.allowed is None else np.array(self.allowed)
+
+    def _potentials(self, params: Tree, data: Sequences) -> tuple[Array, Array]:
+        scores, start, links = self._step_scores(jax.tree.map(jnp.asarray, params), data)
+        return scores + jnp.where(data.firsts[:, None], start, 0), links.astype(scores.dtype)
+
+    def _predicted(self, recursion: Any, params: Tree, data: Any, *options: Any) -> Sequences:
+        require_single(params.start, 1)
+        data, columns = self.convert(data)
+        self.n_rows(data)
+        given, n_columns = matrix_shape(data.steps, "The array of steps")[1], self._n_columns(params)
+        if n_columns not in (None, given):
+            raise ValueError(f"These steps have {given} columns, but the model was fitted on {n_columns}. Pass those.")
+        unlabelled = data.holding(data.steps)
+        if not is_traced((unlabelled, params)):
+            self.check_data(map_arrays(np.asarray, unlabelled), True, columns, map_arrays(np.asarray, params))
+        values, undefined = recursion(*self._potentials(params, unlabelled), data.holding(None), *options)
+        warn_where_undefined(undefined, "sequences", self._why_undefined())
+        return data.holding(values)
+
+
+_marginals, _find_paths = jax.jit(chain.marginals), jax.jit(chain.find_paths)
+
+
+def as_static(mask: np.ndarray) -> Any:
+    return tuple(map(as_static, mask)) if mask.ndim else bool(mask)
+
+
+def held_where(path: str, mask: np.ndarray) -> dict[str, Constraint]:
+    return {f"{path}[{','.join(map(str, index))}]": fixed() for index in np.argwhere(mask)}
+
+
+def _locate(data: Sequences, position: int) -> str:
+    sequence = data.owners[position]
+    return f"sequence {sequence}, step {position - np.searchsorted(data.owners, sequence)}"
