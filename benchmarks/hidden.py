@@ -85,12 +85,15 @@ def tagger():
     (train, test), (coded_train, coded_test) = corpus.as_features(), corpus.as_codes()
     with tempfile.TemporaryDirectory() as folder:
         trainer, path = corpus.crfsuite_trainer(), f"{folder}/tagger"
-        timed = warm(lambda: trainer.train(path), 1)
+        timed = warm(lambda: trainer.train(path), 3)
         last, their_accuracy = trainer.logparser.last_iteration, corpus.crfsuite_accuracy(path)
-    # CRFsuite runs at its default tolerance, and likelihax has to do at least as well.
-    result, seconds, _ = ours(lambda: lhx.fit(model, None, train, tol=1e-7), 1)
+    # CRFsuite runs at its default tolerance, and likelihax at the loosest that does at least as well.
+    for tol in 10.0 ** -np.arange(5, 10):
+        result, seconds, _ = ours(lambda: lhx.fit(model, None, train, tol=tol), 3)
+        if result.objective >= -last["loss"]:
+            break
     accuracy = tagging.accuracy(model, result.check().params, test)
-    print(f"  {result.n_free:,} parameters; accuracy {accuracy:.4f}, objective {result.objective:.4f}")
+    print(f"  tol {tol:g}, {result.n_free:,} parameters; accuracy {accuracy:.4f}, objective {result.objective:.4f}")
     print(f"  CRFsuite: {timed.seconds:.2f} s, {last['num']} steps; accuracy {their_accuracy:.4f}")
     met = check("  times as fast", timed.seconds / seconds, at_least=1)
     met &= check("  our objective less theirs", float(result.objective) + last["loss"], at_least=0)

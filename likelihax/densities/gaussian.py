@@ -12,7 +12,7 @@ from likelihax.densities.groups import Groups, observed, ratio
 from likelihax.engine.constraints import Constraint, positive
 from likelihax.engine.protocol import AxisLabels
 from likelihax.support.arrays import setting
-from likelihax.support.linalg import matmul
+from likelihax.support.linalg import epsilon, matmul
 from likelihax.support.special import LOG_TAU
 from likelihax.support.trees import Tree, node, static
 
@@ -44,6 +44,10 @@ class Normal(Density):
         object.__setattr__(self, "shrinkage", setting("shrinkage", self.shrinkage, below=1))
 
     def _scatter(self, x: Array, absent: Array | None, groups: Groups, mean: Array) -> Array:
+        raise NotImplementedError
+
+    def _sums_about(self, x: Array, absent: Array | None, groups: Groups, origin: Array) -> tuple[Array, Array]:
+        """Each class's sums of the deviations from its origin, and of their squares or products."""
         raise NotImplementedError
 
     def _outer(self, vectors: Array) -> Array:
@@ -97,8 +101,18 @@ class Normal(Density):
         return self.Params(params.mean[0], self._spread(params)[0])
 
     def summarise(self, x: Array, absent: Array | None, groups: Groups) -> Moments:
-        seen, mean = groups.means(x, absent)
-        return Moments(seen, mean, self._scatter(x, absent, groups, mean))
+        if groups.labels is not None:
+            seen, mean = groups.means(x, absent)
+            return Moments(seen, mean, self._scatter(x, absent, groups, mean))
+        # Each pass over shared rows is one for every class, so the pass for the scatter also corrects the mean.
+        seen = groups.sums_outside(absent)
+        origin = jax.lax.stop_gradient(ratio(groups.sums(observed(x, absent)), seen, 0))
+        sums, squares = self._sums_about(x, absent, groups, origin)
+        shift = ratio(sums, seen, 0)
+        excess = jnp.expand_dims(seen, range(2, squares.ndim)) * self._outer(shift)
+        scatter = squares - excess
+        constant = self._variances(scatter) <= epsilon(x) ** 0.5 * self._variances(excess)
+        return Moments(seen, origin + shift, self._pool(scatter * self._outer((~constant).astype(x.dtype))))
 
     def _target(self, moments: Moments) -> Array:
         """T: the variances over all rows, with 1 for a column that never varies."""
@@ -202,7 +216,10 @@ class Gaussian(Normal):
         return {"mean": (columns,), "var": (columns,)}
 
     def _scatter(self, x: Array, absent: Array | None, groups: Groups, mean: Array) -> Array:
-        return self._pool(groups.sums_about(lambda x, mean: (x - mean) ** 2, x, mean, absent))
+        return self._pool(groups.sums_about(_squared_gap, x, mean, absent))
+
+    def _sums_about(self, x: Array, absent: Array | None, groups: Groups, origin: Array) -> tuple[Array, Array]:
+        return groups.sums_about(jnp.subtract, x, origin, absent), groups.sums_about(_squared_gap, x, origin, absent)
 
     def _outer(self, vectors: Array) -> Array:
         return vectors**2
@@ -231,6 +248,10 @@ class Gaussian(Normal):
 
     def _collapsed(self, spread: Array) -> Array:
         return spread == 0
+
+
+def _squared_gap(x: Array, centre: Array) -> Array:
+    return (x - centre) ** 2
 
 
 def to_unit(variances: Array) -> Array:

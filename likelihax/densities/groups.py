@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from likelihax.support.linalg import matmul
+from likelihax.support.runs import sum_over_runs
 from likelihax.support.sparse import Matrix, Sparse, add_at, pick
 
 
@@ -63,11 +64,12 @@ class Groups(NamedTuple):
         """(K, d): the sums of function(x, its class's centre) over the observed cells."""
         if self.labels is not None:
             return self.sums(observed(function(x, centres[self.labels]), absent))
-        return self.each(lambda weights, centre: matmul(weights, observed(function(x, centre), absent)), centres)
 
-    def each(self, function: Callable[[Array, Array], Array], centres: Array) -> Array:
-        """function(the rows' weights in a class, its centre), one class at a time, which bounds the memory."""
-        return jax.lax.map(lambda pair: function(*pair), (self.membership.T, centres))
+        def of_run(x: Array, absent: Array | None, membership: Array) -> Array:
+            cells = membership[:, :, None] * observed(function(x[:, None], centres), absent)
+            return matmul(jnp.ones(len(x), x.dtype), cells.reshape(len(x), -1)).reshape(centres.shape)
+
+        return sum_over_runs(of_run, (x, absent, self.membership), centres.size)
 
     def means(self, x: Array, absent: Array | None) -> tuple[Array, Array]:
         """The weight of the observed cells, and their means.

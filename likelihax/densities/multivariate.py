@@ -14,6 +14,7 @@ from likelihax.densities.groups import Groups, observed
 from likelihax.engine.constraints import Constraint, positive_definite
 from likelihax.engine.protocol import AxisLabels
 from likelihax.support.linalg import cholesky, eigh, epsilon, matmul
+from likelihax.support.runs import map_over_runs, sum_over_runs
 from likelihax.support.special import LOG_TAU
 from likelihax.support.trees import Tree, node
 
@@ -48,9 +49,12 @@ class MultivariateGaussian(Normal):
             return _marginal_log_prob(params.mean, self._spread(params), x, absent)
         log_det, whiten = _whitening(self._spread(params))
         whiten = jnp.broadcast_to(whiten, (len(params.mean), *whiten.shape[1:]))
-        # One class at a time, so that memory does not grow with classes × rows × columns.
-        distances = jax.lax.map(lambda c: jnp.sum(matmul(x - c[0], c[1].T) ** 2, axis=1), (params.mean, whiten))
-        return observed(-(distances.T + log_det + x.shape[1] * LOG_TAU) / 2, None if absent is None else absent[:, :1])
+
+        def of_run(x: Array) -> Array:
+            return jnp.sum(matmul(whiten, x.T - params.mean[:, :, None]) ** 2, axis=1).T
+
+        distances = map_over_runs(of_run, (x,), params.mean.size)
+        return observed(-(distances + log_det + x.shape[1] * LOG_TAU) / 2, None if absent is None else absent[:, :1])
 
     def draw(self, params: Tree, key: Array, labels: Array) -> Array:
         mean = params.mean[labels]
@@ -65,15 +69,18 @@ class MultivariateGaussian(Normal):
         return {"mean": (columns,), "cov": (columns, columns)}
 
     def _scatter(self, x: Array, absent: Array | None, groups: Groups, mean: Array) -> Array:
-        def about(weights: Array, centres: Array) -> Array:
-            residuals = observed(x - centres, absent)
-            return matmul(residuals.T * weights, residuals)
-
-        if self.tied and groups.labels is not None:
-            products = about(groups.weights, mean[groups.labels])[None]
-        else:
-            products = self._pool(groups.each(about, mean))
+        residuals = observed(x - mean[groups.labels], absent)
+        products = jax.lax.map(lambda column: matmul(residuals.T * column, residuals), self._pool(groups.membership.T))
         return (products + products.mT) / 2
+
+    def _sums_about(self, x: Array, absent: Array | None, groups: Groups, origin: Array) -> tuple[Array, Array]:
+        def of_run(x: Array, absent: Array | None, membership: Array) -> tuple[Array, Array]:
+            residuals = observed(x[:, None] - origin, absent).transpose(1, 2, 0)
+            weighted = residuals * membership.T[:, None]
+            return jnp.sum(weighted, axis=-1), matmul(weighted, residuals.mT)
+
+        sums, products = sum_over_runs(of_run, (x, absent, groups.membership), origin.size)
+        return sums, (products + products.mT) / 2
 
     def _outer(self, vectors: Array) -> Array:
         return vectors[:, None] * vectors[:, :, None]

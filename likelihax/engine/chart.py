@@ -58,6 +58,14 @@ class Chart:
         return mask
 
     @functools.cached_property
+    def immobile(self) -> np.ndarray:
+        """The fixed entries, and those that they leave no choice, such as the only free one of a simplex."""
+        mask = self.fixed.copy()
+        for block in self.blocks:
+            mask[block.entries] = not block.bounded.size
+        return mask
+
+    @functools.cached_property
     def binary_probabilities(self) -> np.ndarray:
         return self.where(lambda constraint: constraint == Interval(0.0, 1.0))
 

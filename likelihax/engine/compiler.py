@@ -86,6 +86,10 @@ def _is_foreign(value: Any) -> bool:
     return not plain and package != "likelihax"
 
 
+def has_user_code(tree: Tree) -> bool:
+    return any(map(_is_foreign, jax.tree.leaves(tree, is_leaf=_is_foreign)))
+
+
 def _user_code(problem: Problem, differentiate: bool) -> Tree:
     """Call everything that a user may have written."""
     objective, u = Objective.at(problem, problem.first_theta())
@@ -133,7 +137,7 @@ class Compiler:
     @classmethod
     def of(cls, problem: Problem) -> "Compiler":
         """`problem` is a single fit; its arrays may be mere shapes."""
-        if not any(map(_is_foreign, jax.tree.leaves(problem, is_leaf=_is_foreign))):
+        if not has_user_code(problem):
             return cls(())
         fingerprint = _Fingerprint()
         try:

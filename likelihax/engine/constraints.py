@@ -156,16 +156,20 @@ class Simplex(_AlongAxis):
 
 @dataclasses.dataclass(frozen=True)
 class SumToZero(_AlongAxis):
+    """An orthonormal basis, each of whose axes is mostly one entry's. A skewed one would slow gradient methods."""
+
     requirement = "sum to 0"
 
     def bounded(self, entries: int) -> np.ndarray:
         return np.zeros(entries - 1, bool)
 
     def to_natural(self, u: Array, anchor: Array, spent: Array) -> Array:
-        return jnp.concatenate([u, -spent - u.sum(axis=1, keepdims=True)], axis=1)
+        size, total = anchor.shape[1], u.sum(axis=1, keepdims=True)
+        return jnp.concatenate([u - total / (size + size**0.5), -total / size**0.5], axis=1) - spent / size
 
     def to_free(self, x: Array, anchor: Array, spent: Array) -> Array:
-        return x[:, :-1] - (x.sum(axis=1, keepdims=True) + spent) / x.shape[1]
+        size = x.shape[1]
+        return x[:, :-1] - x[:, :-1].sum(axis=1, keepdims=True) / (size + size**0.5) - x[:, -1:] / size**0.5
 
     def holds(self, x: np.ndarray, spent: np.ndarray) -> np.ndarray:
         return np.abs(x.sum(axis=1) + spent[:, 0]) <= 1e-4 * np.abs(x).sum(axis=1)

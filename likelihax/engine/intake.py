@@ -11,6 +11,7 @@ import numpy as np
 
 from likelihax.engine import checks, members, planning
 from likelihax.engine.chart import chart_of
+from likelihax.engine.compiler import has_user_code
 from likelihax.engine.constraints import Constraint
 from likelihax.engine.layout import Layout, is_under
 from likelihax.engine.penalties import Lasso, as_penalties
@@ -174,12 +175,20 @@ def _bind(arguments: dict[str, Tree], params: Tree, n_rows: int | None) -> Any:
     return arguments["model"].bind(members.with_batch_axis(arguments["data"]), used, params)
 
 
+def _init(model_and_data: tuple[Any, Tree]) -> Tree:
+    return model_and_data[0].init(model_and_data[1])
+
+
+_remembered_init = jax.jit(_init)
+
+
 def _template(one: dict[str, Tree], conform: bool) -> Tree:
     """The parameters of one fit, or their shapes."""
     given = one["params"]
     if given is not None and not conform:
         return given
-    expected = trace(lambda both: both[0].init(both[1]), (one["model"], one["data"]))[1]
+    both = one["model"], one["data"]
+    expected = trace(_init, both)[1] if has_user_code(both) else _remembered_init.eval_shape(both)
     shapes = map_arrays(lambda leaf: list(leaf.shape), expected)
     if given is not None and map_arrays(lambda leaf: list(leaf.shape), given) != shapes:
         raise ValueError(

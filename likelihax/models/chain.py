@@ -15,7 +15,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from likelihax.models.classifier import at_labels
-from likelihax.support.linalg import matmul
+from likelihax.support.linalg import across, matmul
 from likelihax.support.sequences import Sequences
 from likelihax.support.trees import in_any_member
 
@@ -28,30 +28,29 @@ class Sweep(NamedTuple):
 
 def _forward_scaled(scores: Array, links: Array, firsts: Array) -> tuple[Array, Callable[[], Sweep]]:
     """In probabilities, normalised at each step: ten times as fast as logs."""
-    peaks, top = stop_gradient(jnp.max(scores, axis=1)), stop_gradient(jnp.max(links))
+    peaks, top = stop_gradient(across(jnp.maximum, scores)), stop_gradient(jnp.max(links))
     evidence = jnp.where(peaks[:, None] == -jnp.inf, 1, jnp.exp(scores - jnp.maximum(peaks, _never(peaks))[:, None]))
-    transition = jnp.exp(links - top)
+    transition, ones = jnp.exp(links - top), jnp.ones_like(scores[0])
 
-    def advance(belief: Array, step: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-        joint = step[0] * jnp.where(step[1], 1, jnp.sum(belief[:, None] * transition, axis=0))
-        total = jnp.sum(joint)
-        return joint / total, (joint / total, total)
+    def propagate(matrix: Array, resets: Array, reverse: bool) -> Array:
+        """What the steps before each, or after it, say of its state. The two directions can run side by side."""
 
-    ones = jnp.ones_like(evidence[0])
-    beliefs, totals = jax.lax.scan(advance, ones, (evidence, firsts))[1]
+        def advance(joint: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+            message = jnp.where(step[1], 1, jnp.sum(joint[:, None] * matrix, axis=0) / jnp.sum(joint))
+            return step[0] * message, message
+
+        return jax.lax.scan(advance, ones, (evidence, resets), reverse=reverse)[1]
+
+    joints = evidence * propagate(transition, firsts, reverse=False)
+    totals = across(jnp.add, joints)
     terms = jnp.log(totals) + peaks + jnp.where(firsts, 0, top)
 
     def sweep() -> Sweep:
-        def retreat(future: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-            return jnp.where(step[1], 1, jnp.sum(transition * (step[0] * future), axis=1)), future
-
-        scaled = evidence / totals[:, None]
-        futures = jax.lax.scan(retreat, ones, (scaled, firsts), reverse=True)[1]
-        futures /= jnp.sum(beliefs * futures, axis=1, keepdims=True)  # It is 1, but for rounding that adds up.
-        before, after = (jnp.where(firsts[:, None], 0, part) for part in (jnp.roll(beliefs, 1, 0), scaled * futures))
-        return Sweep(
-            terms, beliefs * futures, lambda table: jnp.sum(matmul(before, transition * table) * after, axis=1)
-        )
+        futures = propagate(transition.T, jnp.roll(firsts, -1), reverse=True)
+        futures /= across(jnp.add, joints * futures)[:, None]
+        before = jnp.where(firsts[:, None], 0, jnp.roll(joints / totals[:, None], 1, axis=0))
+        after = evidence * futures
+        return Sweep(terms, joints * futures, lambda table: across(jnp.add, matmul(before, transition * table) * after))
 
     return terms, sweep
 
@@ -108,7 +107,8 @@ def _forward_in_logs(scores: Array, links: Array, firsts: Array) -> tuple[Array,
 def _either_way(use: Callable[..., tuple[Array, ...]], scores: Array, links: Array, firsts: Array) -> tuple[Array, ...]:
     """A state whose probability underflows cannot matter later, unless some transition is nearly as unlikely."""
     floats = jnp.finfo(scores.dtype)
-    needs_logs = jnp.ptp(stop_gradient(links)) > math.log(floats.eps / floats.tiny) / 2
+    # Values would bear twice this range, but derivatives hold higher powers of the smallest transition.
+    needs_logs = jnp.ptp(stop_gradient(links)) > math.log(floats.eps / floats.tiny) / 4
     in_logs, scaled = (
         lambda forward=forward: use(*forward(scores, links, firsts)) for forward in (_forward_in_logs, _forward_scaled)
     )
@@ -129,7 +129,7 @@ def _log_partition_jvp(count: int, primals: tuple[Array, ...], tangents: tuple[A
 
     def change(terms: Array, sweep: Callable[[], Sweep]) -> tuple[Array, Array]:
         _, marginals, expected = sweep()
-        return terms, jnp.sum(marginals * tangents[0], axis=1) + expected(tangents[1])
+        return terms, across(jnp.add, marginals * tangents[0]) + expected(tangents[1])
 
     terms, changes = _either_way(change, scores, links, data.firsts)
     return data.totals(terms), data.totals(changes)
@@ -142,11 +142,15 @@ def log_partition(scores: Array, links: Array, data: Sequences) -> Array:
 
 def expected_counts(scores: Array, links: Array, data: Sequences, weights: Array) -> tuple[Array, tuple[Array, Array]]:
     """The weighted sum of log Z; and the posterior weight of each state at each step, and of each transition."""
+    of_steps = data.per_step(weights)
 
-    def summed(scores: Array, links: Array) -> Array:
-        return jnp.sum(jnp.where(weights == 0, 0, weights * log_partition(scores, links, data)))
+    def count(terms: Array, sweep: Callable[[], Sweep]) -> tuple[Array, ...]:
+        _, marginals, expected = sweep()
+        total = jnp.sum(jnp.where(of_steps == 0, 0, of_steps * terms))
+        return total, marginals * of_steps[:, None], *jax.vjp(expected, jnp.zeros_like(links))[1](of_steps)
 
-    return jax.value_and_grad(summed, (0, 1))(scores, links)
+    total, states, transitions = _either_way(count, scores, links, data.firsts)
+    return total, (states, transitions)
 
 
 def marginals(scores: Array, links: Array, data: Sequences) -> tuple[Array, Array]:

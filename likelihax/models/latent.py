@@ -12,7 +12,7 @@ from likelihax.densities.groups import Groups, ratio
 from likelihax.engine.status import Status
 from likelihax.models.kmeans import cluster
 from likelihax.models.per_class import PerClass
-from likelihax.support.linalg import epsilon, matmul
+from likelihax.support.linalg import across, epsilon, matmul
 from likelihax.support.sparse import Matrix
 from likelihax.support.trees import Tree
 
@@ -25,9 +25,9 @@ class LatentStatistics(NamedTuple):
 
 def share_out(scores: Array, weights: Array) -> tuple[Array, Groups]:
     """From log p(x, class): the summed log-likelihood, and each row's weight shared by its posterior."""
-    peaks = jnp.max(scores, axis=1)
+    peaks = across(jnp.maximum, scores)
     odds = jnp.exp(scores - peaks[:, None])
-    totals = jnp.sum(odds, axis=1)
+    totals = across(jnp.add, odds)
     loglik = jnp.sum(jnp.where(weights == 0, 0, weights * (peaks + jnp.log(totals))))
     return loglik, Groups(odds * (weights / totals)[:, None])
 
@@ -72,6 +72,7 @@ class Latent(PerClass):
         return self.Params(*halfway, self.density.start_apart(self.density.class_statistics(x, shared)))
 
     def _reference(self, x: Matrix, weights: Array) -> Tree:
+        weights = jax.lax.optimization_barrier(weights)  # XLA takes seconds to fold sums over constant weights.
         shares = jnp.broadcast_to(weights[:, None] / self._n_classes, (len(weights), self._n_classes))
         return self.density.class_statistics(x, Groups(shares)) if self.density.shrinkages else None
 

@@ -88,6 +88,13 @@ def epsilon(array: Array) -> float:
     return float(jnp.finfo(array.dtype).eps)
 
 
+def across(combine: jnp.ufunc, matrix: Array) -> Array:
+    """Each row reduced. A few columns are written out, since that fuses with its neighbours and a reduction cannot."""
+    if 0 < matrix.shape[1] <= 8:
+        return functools.reduce(combine, [matrix[:, column] for column in range(matrix.shape[1])])
+    return combine.reduce(matrix, axis=1)
+
+
 def matmul(a: Array, b: Array) -> Array:
     """A GPU multiplies float32 matrices at reduced precision unless asked not to."""
     return jnp.matmul(a, b, precision="highest")

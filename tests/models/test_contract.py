@@ -1,5 +1,6 @@
 """What every model promises. A new model needs one line in MODELS."""
 
+import dataclasses
 import functools
 
 import chex
@@ -23,6 +24,9 @@ POSITIVE = RNG.gamma(3.0, 1 + LABELS[:, None] / [1, 2])
 SPREAD_COUNTS = RNG.poisson(RNG.gamma(2.0, np.exp(0.3 * REAL[:, 0])))
 MIXED = np.column_stack([BINARY[:, 0], POSITIVE[:, 0], CODES[:, 0], REAL[:, 0]])
 PARTS = [(3, lhx.Gaussian()), (0, lhx.Bernoulli()), (1, lhx.Gamma()), (2, lhx.Categorical(3))]
+APART = REAL + 4 * LABELS[:, None]
+PATHS = [np.cumsum(RNG.choice(3, size=length, p=[0.6, 0.3, 0.1])) % 3 for length in 1 + np.arange(N) % 7]
+STEPS = [RNG.normal(size=(len(path), 2)) + path[:, None] for path in PATHS]
 
 
 def linear_features(x, y):
@@ -43,6 +47,17 @@ MODELS = {
     "categorical nb": (lhx.NaiveBayes(lhx.Categorical([3, 2]), n_classes=3), (CODES, LABELS)),
     "multinomial nb": (lhx.NaiveBayes(lhx.Multinomial(), n_classes=3), (COUNTS, LABELS)),
     "mixed nb": (lhx.NaiveBayes(lhx.Columns(PARTS), n_classes=3), (MIXED, LABELS)),
+    "mixture": (lhx.Mixture(lhx.Gaussian(), 3), APART),
+    "semi-supervised": (
+        lhx.semi_supervised(lhx.GDA("diag", n_classes=3)),
+        (REAL, np.where(np.arange(N) < 45, LABELS, -1)),
+    ),
+    "hmm": (
+        lhx.HMM(lhx.Gaussian(), 2),
+        lhx.sequences([x[:, 0] + 4 * (y > 0) for x, y in zip(STEPS, PATHS, strict=True)]),
+    ),
+    "hmm given its states": (lhx.HMM(lhx.Gaussian(), 3), lhx.sequences(STEPS, PATHS)),
+    "crf": (lhx.CRF(3), lhx.sequences(STEPS, PATHS)),
     "poisson": (lhx.Poisson(), COUNTS),
     "exponential": (lhx.Exponential(), POSITIVE),
     "gamma": (lhx.Gamma(), POSITIVE),
@@ -91,6 +106,8 @@ def test_shapes_jit_vmap_and_gradients(case):
 def test_weight_two_is_the_row_twice_and_weight_zero_removes_nan(case):
     model, data, result = case
     longer = jax.tree.map(lambda leaf: np.concatenate([np.nan * leaf[:1], leaf[:1], leaf]), data)
+    if hasattr(data, "owners"):  # The first sequence is one step long.
+        longer = lhx.sequences(longer.steps, longer.labels, lengths=[1, 1, *data.lengths.tolist()])
     repeated = lhx.fit(model, None, longer, weights=np.arange(N + 2) > 0)
     fields = [(fit.params, fit.cov, fit.loglik, fit.n_obs) for fit in (repeated, result)]
     chex.assert_trees_all_close(*fields, rtol=1e-7, atol=1e-12)
@@ -99,16 +116,19 @@ def test_weight_two_is_the_row_twice_and_weight_zero_removes_nan(case):
 def test_float32_in_a_batch(case):
     model, data, result = case
     stacked = jax.tree.map(lambda leaf: np.stack([leaf, leaf]).astype(np.float32), data)
+    if hasattr(data, "owners"):
+        stacked = dataclasses.replace(stacked, owners=stacked.owners.astype(int))
     rounded = lhx.fit_batch(model, None, stacked, weights=np.stack([WEIGHTS, WEIGHTS]))[1]
     assert rounded.status == lhx.Status.CONVERGED
     chex.assert_type(jax.tree.leaves((rounded.params, rounded.stderr, rounded.loglik)), jnp.float32)
     chex.assert_trees_all_close((rounded.params, rounded.stderr), (result.params, result.stderr), rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "blend"])
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("blend", "crf")])
 def test_shortcuts_match_automatic_differentiation(name):
     model, data = MODELS[name]
-    layout = take_in(model, None, data).problem.plan.layout
+    problem = take_in(model, None, data).problem
+    model, layout = problem.model, problem.plan.layout
     theta = layout.ravel(model.init(data))
     theta = theta + 0.3 + np.sin(np.arange(len(theta))) / 9 if hasattr(model, "derivatives") else theta
 
@@ -121,6 +141,12 @@ def test_shortcuts_match_automatic_differentiation(name):
         if hasattr(model, "derivatives"):
             point = layout.unravel(theta), data, WEIGHTS
             return (*plain, jnp.diag(plain[1])), (*model.derivatives(*point), layout.ravel(model.curvatures(*point)))
+        if getattr(model, "hidden", False):  # Fisher's identity: the score is that of the expected statistics.
+            params = layout.unravel(theta)
+            loglik, expected = model.expect(params, data, WEIGHTS, model.statistics(data, WEIGHTS))
+            total = getattr(model, "model", model).total
+            score = jax.grad(lambda theta: total(layout.unravel(theta), expected))(theta)
+            return (model(params, data) @ WEIGHTS, plain[0]), (loglik, score)
         return plain, derivatives(lambda theta: model.total(layout.unravel(theta), model.statistics(data, WEIGHTS)))
 
     chex.assert_trees_all_close(*both_ways(theta), rtol=1e-9, atol=1e-9)
@@ -129,7 +155,11 @@ def test_shortcuts_match_automatic_differentiation(name):
 def test_the_parameters_are_recovered_from_a_sample(case):
     model, data, result = case
     key, n = jax.random.key(0), 20_000
-    if hasattr(result.params, "coef"):
+    if isinstance(model, lhx.HMM):
+        sample = model.sample(result.params, key, [10] * (n // 10), labels=data.labels is not None)
+    elif isinstance(model, lhx.CRF):
+        sample = model.sample(result.params, key, lhx.sequences(STEPS * 40))
+    elif hasattr(result.params, "coef"):
         X = np.resize(data[0], (n, 2))
         sample = X, model.sample(result.params, key, X)
     else:

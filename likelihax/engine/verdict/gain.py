@@ -14,6 +14,7 @@ from likelihax.support.linalg import epsilon
 from likelihax.support.trees import loop
 
 _MOST_PRODUCTS = 200
+_SHARE_UNDER_RIDGE = 0.01
 
 
 def _linearised(objective: Objective, u: Array) -> tuple[Array, Array, Callable[[Array], Array]]:
@@ -29,7 +30,10 @@ def equilibrate(objective: Objective, u: Array) -> Array:
     problem = objective.problem
     only_simple = all(isinstance(penalty, Ridge | Lasso) for penalty in problem.penalties)
     if has(problem.model, "curvatures") and only_simple and not problem.chart.bounded.any():
-        diagonal = (objective.ask("curvatures", u) + objective.strengths(Ridge)) / objective.total_weight
+        ridge = objective.strengths(Ridge)
+        # Under ridge, most directions of a wide problem have the ridge's curvature alone. Full scaling would part them.
+        share = jnp.where(jnp.any(ridge > 0), _SHARE_UNDER_RIDGE, 1).astype(u.dtype)
+        diagonal = (share * objective.ask("curvatures", u) + ridge) / objective.total_weight
         diagonal = diagonal[problem.chart.owners(objective.anchor)]
         return jnp.where(diagonal > jnp.finfo(u.dtype).tiny, jax.lax.rsqrt(diagonal), 1)
     value, gradient, product = _linearised(objective, u)
@@ -51,11 +55,20 @@ class _Conjugate(NamedTuple):
     done: Array
 
 
+def _least_curvature(objective: Objective) -> Array:
+    """A proven floor on the curvature in every direction, which bounds what a residual can still hide; else 0."""
+    problem, chart = objective.problem, objective.chart
+    simple = all(isinstance(penalty, Ridge | Lasso) for penalty in problem.penalties) and not chart.bounded.any()
+    if not (simple and getattr(problem.model, "concave", False)) or objective.origin is not None:
+        return jnp.zeros_like(objective.total_weight)
+    return jnp.min(jnp.where(chart.fixed, jnp.inf, objective.strengths(Ridge))) / objective.total_weight
+
+
 def gain_left(objective: Objective, u: Array, scale: Array, enough: Array) -> Array:
     """Conjugate gradients, whose estimate only grows: they stop as soon as it passes `enough`."""
     eps = epsilon(u)
     _, gradient, product = _linearised(objective, u)
-    first = gradient * scale
+    first, least = gradient * scale, _least_curvature(objective)
 
     def advance(state: _Conjugate) -> _Conjugate:
         bent = product(state.direction * scale) * scale
@@ -64,6 +77,7 @@ def gain_left(objective: Objective, u: Array, scale: Array, enough: Array) -> Ar
         gain = state.gain + size * (size / curvature) / 2
         residual = state.residual - size / curvature * bent
         exhausted = (curvature <= eps * length) | (residual @ residual <= eps * (first @ first) + eps**2)
+        exhausted |= gain + jnp.sum((residual / scale) ** 2) / (2 * least) <= enough
         done = ~(gain <= enough) | exhausted | (state.products >= min(2 * len(u), _MOST_PRODUCTS))
         return _Conjugate(
             gain, residual, residual + residual @ residual / size * state.direction, state.products + 1, done
