@@ -56,7 +56,9 @@ def conclude(objective: Objective, u: Array, verdict: Verdict) -> Outcome:
             | _any(lasso.has_effect(site) for lasso in problem.penalties_of(Lasso))
         )
         variances = jnp.diagonal(verdict.cov)
-        misleads |= ~problem.chart.immobile & ((variances == 0) | jnp.isinf(variances))  # beyond the range of the floats
+        misleads |= ~problem.chart.immobile & (
+            (variances == 0) | jnp.isinf(variances)
+        )  # beyond the range of the floats
         cov = jnp.where(misleads | misleads[:, None], jnp.nan, verdict.cov)
     return Outcome(
         theta=theta,

@@ -50,11 +50,12 @@ def test_em_and_newton_meet_under_shrinkage_pseudocounts_and_a_fixed_proportion(
 
 
 def test_newton_finishes_where_em_crawls():
-    x = np.random.default_rng(3).normal(size=120) + 1.5 * (COMPONENTS == 0)
+    x = np.random.default_rng(6).normal(size=120) + 1.5 * (COMPONENTS == 0)
     finished = lhx.fit(TWO, two([0, 2]), x)
     assert status(finished) == "CONVERGED"
     with pytest.warns(lhx.FitWarning, match="MAX_STEPS"):
         lhx.fit(TWO, two([0, 2]), x, tol=0, max_steps=2 * int(finished.steps))
+    close(flat(lhx.fit(TWO, two([0, 2]), x, tol=0, max_steps=20_000).params), flat(finished.params))
 
 
 def test_a_collapse_a_saddle_and_an_empty_component():
@@ -161,3 +162,20 @@ def test_semi_supervised_is_the_maximum_of_a_likelihood_written_in_scipy():
 def test_bad_input_is_named(model, data, options, message):
     with pytest.raises(ValueError, match=message):
         lhx.fit(model, None, data, **options)
+
+
+def test_a_spare_component_is_never_called_a_maximum_on_a_bound():
+    def by_hand(p, x):
+        return jax.nn.logsumexp(jax.scipy.stats.poisson.logpmf(x[:, None], p["rate"]), axis=1, b=p["share"])
+
+    x = np.random.default_rng(1).poisson(1, size=(300, 30))
+    underdispersed = x[x.var(axis=1) < 0.9 * x.mean(axis=1)]
+    start = {"share": np.array([0.01, 0.99]), "rate": np.array([0.5, 1.5])}
+    with quietly():
+        built_in = lhx.fit_batch(lhx.Mixture(lhx.Poisson(), 2), None, underdispersed)
+        own = lhx.fit_batch(
+            by_hand, start, underdispersed, constraints={"share": lhx.simplex(), "rate": lhx.positive()}
+        )
+    for result, rates in ((built_in, built_in.params.density.rate[..., 0]), (own, own.params["rate"])):
+        assert np.all(np.ptp(rates, axis=1)[result.converged] > 0.01)
+        assert np.mean(result.status == lhx.Status.SINGULAR) > 0.8

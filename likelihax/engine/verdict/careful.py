@@ -11,6 +11,7 @@ from likelihax.engine.objective import Objective
 from likelihax.engine.solvers.climb import Climb, climb, is_pinched
 from likelihax.engine.status import Status
 from likelihax.engine.verdict import probes
+from likelihax.engine.verdict.large import find_redundant
 from likelihax.engine.verdict.local import Local
 from likelihax.support.linalg import epsilon
 from likelihax.support.trees import loop, update_if
@@ -79,6 +80,9 @@ def _judge(objective: Objective, end: Climb, start: Array, out_of_steps: Array) 
     escaped = chart.entries_of(edges.escaped, objective.anchor)
     suspect = (errors.flagged | escaped) & ~at_edge
 
+    # The share of a component that repeats another is flat, and rounding can make that look like a bound.
+    spare = at_edge & find_redundant(objective, local.u)
+
     stiff = jnp.abs(local.curvatures) > epsilon(local.u) ** 0.5
     levelled = jnp.sum(jnp.where(stiff, local.slopes**2 / local.stiffness, 0)) / 2 <= local.delta
     levelled &= (local.gain <= local.delta) | (~out_of_steps & (local.gain < jnp.sqrt(local.delta)))
@@ -94,7 +98,7 @@ def _judge(objective: Objective, end: Climb, start: Array, out_of_steps: Array) 
         [
             ~local.is_finite,
             blew_up | (levelled & (on_ray | jnp.any(escaped))),
-            levelled & jnp.any(suspect),
+            levelled & jnp.any(suspect | spare),
             is_maximum & jnp.any(at_edge),
             is_maximum,
             out_of_steps,

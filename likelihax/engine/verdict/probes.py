@@ -97,9 +97,11 @@ def try_errors(objective: Objective, local: Local, on_bound: Array) -> Errors:
     along = (steps / jnp.where(local.scale > 0, local.scale, 1)) @ local.axes
     loss = jnp.sum(along**2 * local.stiffness, axis=1) / 2
     length = jnp.sqrt(local.delta / jnp.where(loss > 0, loss, 1)).at[-1].multiply(2)
-    points = local.u + jnp.concatenate([steps * length[:, None], -steps * length[:, None]])
+    # Nearer to the bounds, an entry that only their slack identifies, such as an empty component's mean, loses less.
+    base = local.u - jnp.where(on_bound, objective.chart.inward(local.u), 0)
+    points = base + jnp.vstack([0 * base, steps * length[:, None], -steps * length[:, None]])
     changes = _changes(objective, local, points)
-    losses = -changes.reshape(2, -1)[:, :-1] / local.delta
+    losses = (changes[0] - changes[1:]).reshape(2, -1)[:, :-1] / local.delta
     misfit = (loss[:-1] != 0) & ~jnp.all((losses > 0.5) & (losses < 2), axis=0)
 
     root = inside.direction(jnp.diag(jnp.where(local.flat, 0, local.stiffness**-0.5)))
