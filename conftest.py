@@ -10,6 +10,7 @@ _FLAGS = ["--xla_backend_optimization_level=0"]
 if importlib.metadata.version("jaxlib").startswith("0.10."):
     _FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ.setdefault("XLA_FLAGS", " ".join(_FLAGS))
+os.environ.setdefault("MPLBACKEND", "agg")
 
 import jax
 import jax.numpy as jnp

@@ -8,7 +8,7 @@ import sys
 
 import jax
 
-from benchmarks import batches, hidden, text, verdicts
+from benchmarks import batches, curves, hidden, text, verdicts
 
 CASES = {
     case.__name__: case
@@ -25,6 +25,8 @@ CASES = {
         hidden.hmm,
         hidden.long_chain,
         hidden.tagger,
+        curves.learning_curves,
+        curves.ng_jordan,
         verdicts.separation,
         verdicts.nist,
     )

@@ -1,6 +1,10 @@
 """Maximum likelihood on JAX: one fit or thousands in a compiled call, each with a verdict."""
 
+import typing as _typing
+
 from likelihax.comparison.blend import blend, conditional
+from likelihax.comparison.compare import compare
+from likelihax.comparison.pictures import plot_densities, plot_regions
 from likelihax.comparison.twin import twin
 from likelihax.densities.bernoulli import Bernoulli
 from likelihax.densities.categorical import Categorical
@@ -23,6 +27,7 @@ from likelihax.inference.delta import delta
 from likelihax.inference.hypotheses import lr_test, wald_test
 from likelihax.inference.profile import profile
 from likelihax.inference.scores import influence, sandwich
+from likelihax.interop.fit_frame import fit_frame
 from likelihax.models.crf import CRF
 from likelihax.models.gda import GDA
 from likelihax.models.glm import GLM
@@ -33,8 +38,13 @@ from likelihax.models.mixture import Mixture
 from likelihax.models.naive_bayes import NaiveBayes
 from likelihax.models.semi_supervised import semi_supervised
 from likelihax.models.softmax import Softmax
+from likelihax.support.extras import optional as _optional
 from likelihax.support.sequences import sequences
 from likelihax.support.sparse import sparse
+
+if _typing.TYPE_CHECKING:
+    from likelihax.interop.estimators import Classifier as Classifier
+    from likelihax.interop.estimators import Regressor as Regressor
 
 __all__ = [
     "CRF",
@@ -43,6 +53,7 @@ __all__ = [
     "HMM",
     "Bernoulli",
     "Categorical",
+    "Classifier",
     "Columns",
     "Exponential",
     "Fit",
@@ -57,16 +68,19 @@ __all__ = [
     "MultivariateGaussian",
     "NaiveBayes",
     "Poisson",
+    "Regressor",
     "Softmax",
     "Status",
     "blend",
     "bootstrap",
     "check_mle",
+    "compare",
     "conditional",
     "delta",
     "firth",
     "fit",
     "fit_batch",
+    "fit_frame",
     "fixed",
     "influence",
     "interval",
@@ -74,6 +88,8 @@ __all__ = [
     "lr_test",
     "ordered",
     "pad",
+    "plot_densities",
+    "plot_regions",
     "positive",
     "positive_definite",
     "profile",
@@ -88,3 +104,14 @@ __all__ = [
     "twin",
     "wald_test",
 ]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """The estimators subclass scikit-learn's, which is optional and slow to import."""
+    if name not in ("Classifier", "Regressor"):
+        raise AttributeError(f"module 'likelihax' has no attribute {name!r}")
+    try:
+        from likelihax.interop import estimators
+    except ModuleNotFoundError:  # `help` and `import *` must still work, so the error waits for the call.
+        return lambda *_, **__: _optional("sklearn")
+    return getattr(estimators, name)

@@ -21,7 +21,8 @@ def test_imports_run_one_way():
 
 
 def test_every_public_name_is_exported_with_a_docstring():
-    assert set(lhx.__all__) == {name for name in vars(lhx) if name[0] != "_" and name not in LAYERS}
+    lazy = {"Classifier", "Regressor"}
+    assert set(lhx.__all__) == {name for name in vars(lhx) if name[0] != "_" and name not in LAYERS} | lazy
     assert all(getattr(lhx, name).__doc__ for name in lhx.__all__)
 
 

@@ -87,7 +87,9 @@ class Categorical(Table):
 
     def class_constraints(self, class_index: str) -> Mapping[str, Constraint]:
         sizes = self.n_categories if isinstance(self.n_categories, tuple) else ()
-        padding = {f"prob[{class_index}{j},{size}:]": fixed() for j, size in enumerate(sizes) if size < max(sizes)}
+        # Slices, because a bare number would first be looked up among the columns' names.
+        short = [(j, size) for j, size in enumerate(sizes) if size < max(sizes)]
+        padding = {f"prob[{class_index}{j}:{j + 1},{size}:]": fixed() for j, size in short}
         return {"prob": simplex(), **padding}
 
     def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:

@@ -1,11 +1,9 @@
 """Fit many models in one call."""
 
 import collections
-import contextlib
 import math
 import os
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -23,6 +21,7 @@ from likelihax.engine.protocol import ColumnNames, Loglik
 from likelihax.engine.result import Fit, assemble
 from likelihax.engine.status import PENDING, Status
 from likelihax.support.arrays import whole_number
+from likelihax.support.progress import progress_bar
 from likelihax.support.trees import Tree, is_array, is_traced, map_arrays, split_arrays
 
 # Blocks handed to a CPU thread at a time: enough to hide the cost of a call, few enough to keep the threads level.
@@ -67,8 +66,6 @@ def fit_batch(
 
 
 def run_batch(marked: Problem, batch_size: int | None = None, progress: bool | str = "auto") -> Fit:
-    if progress not in (True, False, "auto"):
-        raise ValueError(f'progress must be True, False or "auto"; got {progress!r}.')
     member, problem = members.member_shapes(marked), members.unmarked(marked)
     leaves = jax.tree.leaves(marked)
     axes = tuple(isinstance(leaf, members.Batched) for leaf in leaves if is_array(members.unmarked(leaf)))
@@ -121,7 +118,7 @@ def _run_on_all_cores(
     programs: dict[bool, Callable[[list[Any]], Any]] = {}
     finished: dict[int, Tree] = {}
     running: collections.deque[tuple[int, list[Any], Future[Tree]]] = collections.deque()
-    with ThreadPoolExecutor(cores) as pool, _progress_bar(count, progress) as advance:
+    with ThreadPoolExecutor(cores) as pool, progress_bar(count, progress) as advance:
 
         def submit(start: int, inputs: list[Any], first: Outcome | None) -> None:
             is_first = first is None
@@ -148,17 +145,6 @@ def _run_on_all_cores(
             collect_oldest()
     in_order = [finished[start] for start in sorted(finished)]
     return jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *in_order))
-
-
-@contextlib.contextmanager
-def _progress_bar(total: int, progress: bool | str) -> Iterator[Callable[[int], Any]]:
-    if progress is False or (progress == "auto" and not (sys.stderr.isatty() or "ipykernel" in sys.modules)):
-        yield lambda _: None
-        return
-    from tqdm import tqdm
-
-    with tqdm(total=total, unit="fit", delay=2 if progress == "auto" else 0, leave=progress is True) as bar:
-        yield bar.update
 
 
 def _why_nonfinite(marked: Problem, result: Fit, columns: ColumnNames) -> str:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -19,11 +19,14 @@ from likelihax.engine.penalties import Firth, Function, Lasso, Penalty
 from likelihax.engine.pipeline import best_index
 from likelihax.engine.problem import Problem
 from likelihax.engine.status import FitError, Status, is_converged
+from likelihax.support import plots
+from likelihax.support.extras import optional
 from likelihax.support.tables import Table
 from likelihax.support.trees import Tree, is_traced, node, static
 
 if TYPE_CHECKING:
     import pandas
+    from matplotlib.axes import Axes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,11 +121,15 @@ class Fit:
 
     def to_frame(self, level: float = 0.95) -> "pandas.DataFrame":
         """One row for each entry, and in a batch for each fit too."""
-        try:
-            import pandas
-        except ImportError as error:
-            raise ImportError("to_frame() needs pandas. Install it, or likelihax's `frames` extra.") from error
-        return pandas.DataFrame(report.columns(self._concrete("to_frame"), level))
+        return optional("pandas").DataFrame(report.columns(self._concrete("to_frame"), level))
+
+    def plot(self, paths: str | Sequence[str] = "", level: float = 0.95, *, ax: "Axes | None" = None) -> "Axes":
+        """The estimates under `paths`, such as "coef", with their Wald intervals. A flagged one is a cross."""
+        if self._concrete("plot").status.ndim:
+            raise ValueError("plot() draws one fit. Take it with result[i], or plot the batch's to_frame().")
+        chosen = np.flatnonzero(self._labels.layout.mask([paths] if isinstance(paths, str) else paths, "plot"))
+        table = {name: np.asarray(column)[chosen] for name, column in report.columns(self, level).items()}
+        return plots.coefficients(table, level, Status(int(self.status)).name, ax)
 
     def check(self) -> "Fit":
         """Raise `FitError` unless every fit converged."""

@@ -7,7 +7,7 @@ spring's tension is the profile's slope.
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax import Array
 from likelihax.engine.implicit import follow, without_derivatives
 from likelihax.engine.intervals import Range, normal_quantile
 from likelihax.engine.objective import Objective
+from likelihax.engine.outcome import Outcome
 from likelihax.engine.penalties import Lasso, Penalty, Site
 from likelihax.engine.pipeline import solve
 from likelihax.engine.planning import DEFAULT_MAX_STEPS
@@ -25,11 +26,16 @@ from likelihax.engine.protocol import Loglik
 from likelihax.engine.result import Fit
 from likelihax.engine.status import FitWarning, Status
 from likelihax.inference.refit import refit
+from likelihax.support import plots
 from likelihax.support.arrays import warn
 from likelihax.support.linalg import epsilon
 from likelihax.support.trees import is_traced, loop, node, select, static
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 _MOST_FITS = 60
+_POINTS_A_SIDE = 10
 _STIFFNESS = 100  # the distance to the target, in the spring's standard deviations
 
 
@@ -40,8 +46,19 @@ class Profile:
     low: Array
     high: Array
     estimate: Array
+    values: Array
+    """Points along the curve, from a little below `low` to a little above `high`. Under `jit`, the estimate alone."""
+    deviances: Array
+    """2·(max ℓ − max ℓ given each of `values`); NaN where that fit failed."""
     name: str = static()
     level: float = static()
+
+    def plot(self, *, ax: "Axes | None" = None) -> "Axes":
+        """The curve, the χ²₁ quantile, and the limits at which they meet."""
+        if self.values.shape != (2 * _POINTS_A_SIDE + 1,):
+            raise ValueError("A profile that was made under jit or vmap has no curve. Profile one fit outside them.")
+        curve, limits = np.array([self.values, self.deviances]), np.array([self.low, self.high])
+        return plots.profile(curve[0], curve[1], limits, normal_quantile(self.level) ** 2, self.name, self.level, ax)
 
 
 def profile(
@@ -74,9 +91,9 @@ def profile(
         method = "newton" if problem.plan.hessian else "lbfgs"
         problem = dataclasses.replace(problem, max_steps=np.int32(DEFAULT_MAX_STEPS[method])).replanned(method=method)
 
-    entry = int(entries[0])
-    low, high, estimate = compiler.run(
-        _limits, problem, result, matches, np.asarray(z, problem.plan.dtype), entry=entry
+    entry, n_points = int(entries[0]), _POINTS_A_SIDE if compiler.is_eager(problem, result) else 0
+    low, high, estimate, values, deviances = compiler.run(
+        _limits, problem, result, matches, np.asarray(z, problem.plan.dtype), entry=entry, n_points=n_points
     )
     if not is_traced(low) and np.isnan([low, high]).any():
         warn(
@@ -85,7 +102,7 @@ def profile(
             "Look for a better maximum with starts=10, or use lhx.bootstrap.",
             FitWarning,
         )
-    return Profile(low, high, estimate, layout.names[entry], level)
+    return Profile(low, high, estimate, values, deviances, layout.names[entry], level)
 
 
 def _is_usable(result: Any) -> Array:
@@ -117,15 +134,29 @@ class _Search(NamedTuple):
     done: Array
 
 
-def _limits(problem: Problem, result: Fit, matches: Array, z: Array, *, entry: int) -> tuple[Array, Array, Array]:
-    limits = without_derivatives(lambda inputs: _search_both_ways(*inputs, entry=entry), (problem, result, matches, z))
+class _Drawing(NamedTuple):
+    """Once the search is done, the same loop walks out again, so that the solver is compiled only once."""
+
+    search: _Search
+    points: Array  # (n, 2): values and deviances
+    drawn: Array
+    start: Array
+
+
+def _limits(problem: Problem, result: Fit, matches: Array, z: Array, *, entry: int, n_points: int) -> tuple[Array, ...]:
+    limits, points = without_derivatives(
+        lambda inputs: _search_both_ways(*inputs, entry=entry, n_points=n_points), (problem, result, matches, z)
+    )
     estimate = result._flat(result._params)[entry]
     # The search has no derivatives, and NaN says so where a zero would mislead.
     low, high = follow(limits, jnp.stack([estimate, estimate]), jnp.full_like(estimate, jnp.nan))
-    return low, high, estimate
+    curve = jnp.vstack([points[0, ::-1], jnp.stack([estimate, 0 * estimate]), points[1]])
+    return low, high, estimate, curve[:, 0], curve[:, 1]
 
 
-def _search_both_ways(problem: Problem, result: Fit, matches: Array, z: Array, *, entry: int) -> Array:
+def _search_both_ways(
+    problem: Problem, result: Fit, matches: Array, z: Array, *, entry: int, n_points: int
+) -> tuple[Array, Array]:
     limits = Range(*(np.asarray(limit[entry]) for limit in problem.chart.limits))
     objective, u = Objective.at(problem, problem.first_theta())
     theta, eps = objective.natural(u), epsilon(u)
@@ -135,19 +166,38 @@ def _search_both_ways(problem: Problem, result: Fit, matches: Array, z: Array, *
     first = jnp.where(error > 0, z * error, guess)
     tolerance = eps**0.5 + 100 * eps * jnp.abs(result.objective)
 
-    def search(side: Array) -> Array:
+    def search(side: Array) -> tuple[Array, Array]:
         # Beyond this distance the entry is on its bound to rounding, or as good as infinite.
         farthest = [first * eps ** (-1 / 3), jnp.abs(centre) - math.log(eps), -0.8 * math.log(eps) - side * centre][
             n_limits
         ]
         at_the_end = (farthest <= 0) | (result._on_bound[entry] & (n_limits == 1) & (side == _side_of_bound(limits)))
 
-        def advance(state: _Search) -> _Search:
-            spring = _Spring(entry, limits, centre + side * state.distance, state.distance / _STIFFNESS)
-            outcome = solve(dataclasses.replace(problem.starting_at(state.start), penalty=(*problem.penalty, spring)))
-            stretch = spring.stretch(outcome.theta)
-            drop = result.objective - outcome.objective - stretch**2 / 2
-            usable = _is_usable(outcome)
+        def advance(state: _Drawing) -> _Drawing:
+            drawing = state.search.done
+            distance, start = state.search.distance, state.search.start
+            if n_points:
+                distance, start = select(drawing, (along_the_curve(state), state.start), (distance, start))
+            spring = _Spring(entry, limits, centre + side * distance, distance / _STIFFNESS)
+            outcome = solve(dataclasses.replace(problem.starting_at(start), penalty=(*problem.penalty, spring)))
+            drop = result.objective - outcome.objective - spring.stretch(outcome.theta) ** 2 / 2
+            searched = state._replace(search=narrow(state.search, spring, outcome, drop))
+            if not n_points:
+                return searched
+            point = jnp.where(_is_usable(outcome), jnp.stack([outcome.theta[entry], 2 * drop]), jnp.nan)
+            start = jnp.where(_is_usable(outcome), outcome.theta, start)
+            drawn = _Drawing(state.search, state.points.at[state.drawn].set(point), state.drawn + 1, start)
+            return select(drawing, drawn, searched)
+
+        def along_the_curve(state: _Drawing) -> Array:
+            """Evenly spaced in natural units."""
+            reach = jnp.abs(state.search.limit - centre)
+            reach = jnp.where(jnp.isfinite(reach), reach + jnp.minimum(reach / 5, 0.3 if n_limits else jnp.inf), first)
+            span = limits.from_line(centre + side * reach) - theta[entry]
+            return jnp.abs(limits.to_line(theta[entry] + span * (state.drawn + 1) / n_points) - centre)
+
+        def narrow(state: _Search, spring: _Spring, outcome: Outcome, drop: Array) -> _Search:
+            stretch, usable = spring.stretch(outcome.theta), _is_usable(outcome)
             # The signed root of the deviance is nearly linear, so Newton's method on it needs about three fits.
             root = jnp.sqrt(2 * jnp.maximum(drop, 0))
             correction = (z - root) * root * spring.spread / (side * stretch)
@@ -175,7 +225,10 @@ def _search_both_ways(problem: Problem, result: Fit, matches: Array, z: Array, *
         start = _Search(
             jnp.minimum(first, farthest), zero, zero + jnp.inf, theta, limit, jnp.int32(0), at_the_end | ~usable
         )
-        return limits.from_line(loop(lambda state: ~state.done, advance, start).limit)
+        blank = jnp.full((n_points, 2), jnp.nan, theta.dtype)
+        undrawn = _Drawing(start, blank, jnp.where(start.done, n_points, 0), theta)
+        end = loop(lambda state: ~state.search.done | (state.drawn < n_points), advance, undrawn)
+        return limits.from_line(end.search.limit), end.points
 
     return jax.lax.map(search, jnp.array([-1, 1], u.dtype))
 

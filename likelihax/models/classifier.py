@@ -67,15 +67,18 @@ class Classifier(Supervised):
 
         A row that has no defined posterior gets −1.
         """
-        merit = self.predict_log_proba(params, X)
-        if loss is not None:
-            loss, n_classes = as_array(loss, "loss"), merit.shape[1]
-            if loss.shape != (n_classes, n_classes):
-                raise ValueError(f"loss[true, chosen] must have shape {(n_classes, n_classes)}, but has {loss.shape}.")
-            if not is_traced(loss) and not np.isfinite(loss).all():
-                raise ValueError("loss must be finite. To forbid a decision, give it a very large loss.")
-            merit = -matmul(jnp.exp(merit), jnp.asarray(loss, merit.dtype))
-        return best_labels(merit)
+        return decide(self.predict_log_proba(params, X), loss)
+
+
+def decide(log_proba: Array, loss: Any) -> Array:
+    if loss is None:
+        return best_labels(log_proba)
+    loss, n_classes = as_array(loss, "loss"), log_proba.shape[1]
+    if loss.shape != (n_classes, n_classes):
+        raise ValueError(f"loss[true, chosen] must have shape {(n_classes, n_classes)}, but has {loss.shape}.")
+    if not is_traced(loss) and not np.isfinite(loss).all():
+        raise ValueError("loss must be finite. To forbid a decision, give it a very large loss.")
+    return best_labels(-matmul(jnp.exp(log_proba), jnp.asarray(loss, log_proba.dtype)))
 
 
 def best_labels(merit: Array) -> Array:

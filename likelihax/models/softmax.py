@@ -71,7 +71,7 @@ class Softmax(Linear, Classifier):
     def constraints(self) -> Mapping[str, Constraint]:
         if self.reference is None:
             return {path: sum_to_zero(0) for path in ("coef", *self.intercepts)}
-        return {f"{path}[{self.reference}]": fixed() for path in ("coef", *self.intercepts)}
+        return {f"{path}[{self.reference}:{self.reference + 1}]": fixed() for path in ("coef", *self.intercepts)}
 
     @property
     def freed_by_lasso(self) -> tuple[str, ...]:

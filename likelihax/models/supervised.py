@@ -78,13 +78,17 @@ class Supervised(Reader):
 
 def beside(X: Any, values: Any, name: str) -> Any:
     """Values that go with the rows of X, as an array."""
+    require_aligned(X, values, name)
+    return as_array(values, name)
+
+
+def require_aligned(X: Any, values: Any, name: str) -> None:
     rows = getattr(X, "index", None), getattr(values, "index", None)
     if all(hasattr(index, "equals") for index in rows) and len(X) == len(values) and not X.index.equals(values.index):
         raise ValueError(
             f"X and {name} have different pandas indexes, so their rows may not match. "
             f"Align them with {name}.loc[X.index], or pass {name}.to_numpy() to pair them by position."
         )
-    return as_array(values, name)
 
 
 def require_one_per_row(X: Any, values: Any, name: str) -> int:

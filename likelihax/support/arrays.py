@@ -1,5 +1,6 @@
 """Turn what users have (lists, frames, integers, booleans) into arrays, or say why that cannot be done."""
 
+import dataclasses
 import decimal
 import functools
 import numbers
@@ -21,8 +22,19 @@ def is_frame(value: Any) -> bool:
     return hasattr(value, "columns") and hasattr(value, "to_numpy")
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Named:
+    """An array that lends names to its last axis as a frame does, and may have a batch axis."""
+
+    values: np.ndarray
+    columns: tuple[str, ...]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.values, dtype, copy=copy)
+
+
 def column_names(value: Any) -> tuple[str, ...] | None:
-    return tuple(str(column) for column in value.columns) if is_frame(value) else None
+    return tuple(str(column) for column in value.columns) if is_frame(value) or isinstance(value, Named) else None
 
 
 def as_array(value: Any, name: str) -> Any:

@@ -88,7 +88,7 @@ def epsilon(array: Array) -> float:
     return float(jnp.finfo(array.dtype).eps)
 
 
-def across(combine: jnp.ufunc, matrix: Array) -> Array:
+def across(combine: Any, matrix: Array) -> Array:
     """Each row reduced. A few columns are written out, since that fuses with its neighbours and a reduction cannot."""
     if 0 < matrix.shape[1] <= 8:
         return functools.reduce(combine, [matrix[:, column] for column in range(matrix.shape[1])])

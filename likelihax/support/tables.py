@@ -31,6 +31,17 @@ class Table(str):
         )
         return table
 
+    @classmethod
+    def joined(cls, *tables: "Table") -> "Table":
+        table = cls("\n\n".join(tables))
+        table._html = "".join(part._html for part in tables)
+        return table
+
+    def under(self, lines: Sequence[str]) -> "Table":
+        table = Table("\n".join([*map(_format, lines), self]))
+        table._html = f"<p>{'<br>'.join(_escape(_format(line)) for line in lines)}</p>{self._html}"
+        return table
+
     def __repr__(self) -> str:
         return str(self)
 

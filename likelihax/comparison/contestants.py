@@ -1,0 +1,134 @@
+"""Fit one model on many training sets, and score it on their test rows."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from likelihax.comparison import encoding
+from likelihax.comparison.splits import Splits
+from likelihax.engine import checks
+from likelihax.engine.batch import run_batch
+from likelihax.engine.compiler import Compiler
+from likelihax.engine.intake import take_in
+from likelihax.engine.status import Status
+from likelihax.models.classifier import at_labels, best_labels
+from likelihax.support.extras import optional
+from likelihax.support.frames import Column
+from likelihax.support.sparse import is_sparse
+from likelihax.support.trees import Tree, map_arrays
+
+# scikit-learn's `log_loss` has the same cap. Without one, a single overconfident row would decide a whole curve.
+LARGEST_LOG_LOSS = -math.log(np.finfo(float).eps)
+FAILED, WARNED, UNCHECKED = "FAILED", "WARNED", "UNCHECKED"
+_CELLS_AT_ONCE = 2**24
+
+
+class Scored(NamedTuple):
+    """Some of the splits, at one size. The first axis of the losses is error, then log loss."""
+
+    size: int  # its position among the sizes
+    splits: slice
+    by_split: Any  # (2, splits): the sum over each split's test rows
+    by_row: Any  # (2, n): the sum over the splits that test each row
+    status: Any
+    complaint: str = ""
+
+
+def _row_losses(log_proba: Array, y: Array) -> Array:
+    log_loss = jnp.fmin(-at_labels(log_proba, y), LARGEST_LOG_LOSS)
+    return jnp.stack([best_labels(log_proba) != y, log_loss])
+
+
+def _score(model: Any, params: Tree, data: Tree, test: Array) -> tuple[Array, Array]:
+    def of_split(by_row: Array, split: tuple[Tree, Array]) -> tuple[Array, Array]:
+        losses = jnp.where(split[1], _row_losses(encoding.class_log_proba(model, split[0], data[0]), data[1]), 0)
+        return by_row + losses, jnp.sum(losses, axis=1)
+
+    dtype = jax.tree.leaves(params)[0].dtype
+    by_row, by_split = jax.lax.scan(of_split, jnp.zeros((2, len(data[1])), dtype), (params, test))
+    return by_split.T, by_row
+
+
+def built_in(model: Any, X: Any, y: np.ndarray, splits: Splits) -> Iterator[Scored]:
+    """Every training set is padded to the largest with rows of weight 0, so one program serves all the sizes."""
+    whole, columns = take_in(model, None, (X, y), stderr=False)  # This reads the classes and categories from all rows.
+    checks.check_data(whole, columns)
+    model, data, compiler = whole.model, whole.data, Compiler.of(whole)
+    on_device, shared = jax.device_put(data), is_sparse(data[0])
+    cells = whole.plan.layout.size + (len(y) if shared else splits.train.shape[1] * math.prod(data[0].shape[1:]))
+    count = len(splits.train)
+    width = math.ceil(count / min(count, math.ceil(count * cells / _CELLS_AT_ONCE)))
+    in_numpy = map_arrays(np.asarray, data)
+
+    def run() -> Iterator[Scored]:
+        for start in range(0, count, width):
+            # A last, short part repeats a split, and tests it on nothing.
+            real, part = min(width, count - start), np.minimum(start + np.arange(width), count - 1)
+            train, test = splits.train[part], splits.test[part] & (np.arange(width) < real)[:, None]
+            rows = on_device if shared else map_arrays(lambda leaf: leaf[train], in_numpy)
+            for position, size in enumerate(splits.sizes):
+                weights = np.zeros(test.shape if shared else train.shape, whole.plan.dtype)
+                np.put_along_axis(weights, train[:, :size] if shared else np.arange(size)[None], 1, axis=1)
+                batch, _ = take_in(
+                    model, None, rows, over="weights" if shared else "data", weights=weights, stderr=False
+                )
+                result = run_batch(batch, progress=False)
+                by_split, by_row = jax.device_get(compiler.run(_score, model, result.params, on_device, test))
+                status = [Status(code).name for code in np.asarray(result.status)[:real]]
+                yield Scored(position, slice(start, start + real), by_split[:, :real], by_row, status)
+
+    return run()
+
+
+def is_sklearn_classifier(estimator: Any) -> bool:
+    return hasattr(estimator, "__sklearn_tags__") and optional("sklearn.base").is_classifier(estimator)
+
+
+def as_rows(X: Any) -> Any:
+    """scikit-learn wants an axis for one column of numbers, none for documents, and sparse rows that it can pick."""
+    if hasattr(X, "tocsr"):
+        return X.tocsr()
+    array = np.asarray(X)
+    return array[:, None] if array.ndim == 1 and array.dtype.kind in "biuf" else array
+
+
+def inputs_for(estimator: Any, X: Any, columns: Callable[[], Mapping[str, Column]]) -> Any:
+    """A frame as it is, if it is all numbers or the estimator picks its own columns; else as codes or dummies."""
+    parts = [part for part in (estimator, *estimator.get_params().values()) if hasattr(part, "__sklearn_tags__")]
+    if any(hasattr(part, "transformers") for part in parts) or not any(own.levels for own in columns().values()):
+        return X
+    if any(optional("sklearn.utils").get_tags(part).input_tags.categorical for part in parts):
+        return encoding.as_codes(columns()).values
+    return encoding.as_dummies(columns()).values
+
+
+def from_sklearn(estimator: Any, X: Any, y: np.ndarray, classes: np.ndarray, splits: Splits) -> Iterator[Scored]:
+    clone, take = optional("sklearn.base").clone, optional("sklearn.utils")._safe_indexing
+    has_proba = hasattr(estimator, "predict_proba")
+
+    def losses_of(train: np.ndarray, test: np.ndarray) -> tuple[np.ndarray, Any]:
+        fitted, rows = clone(estimator).fit(take(X, train), classes[y[train]]), take(X, test)
+        wrong = fitted.predict(rows) != classes[y[test]]
+        if not has_proba:
+            return wrong, np.nan
+        own = np.sum(fitted.predict_proba(rows), axis=1, where=fitted.classes_ == classes[y[test], None])
+        with np.errstate(divide="ignore"):
+            return wrong | np.isnan(own), np.fmin(-np.log(own), LARGEST_LOG_LOSS)
+
+    for number, (train, tested) in enumerate(zip(splits.train, splits.test, strict=True)):
+        for position, size in enumerate(splits.sizes):
+            losses = np.zeros((2, len(y)))
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                try:
+                    losses[0, tested], losses[1, tested] = losses_of(train[:size], np.flatnonzero(tested))
+                    status, complaint = (WARNED, str(caught[0].message)) if caught else (UNCHECKED, "")
+                except (ValueError, IndexError) as error:  # such as too few rows, or an unseen category
+                    losses[0, tested], losses[1, tested] = 1, LARGEST_LOG_LOSS if has_proba else np.nan
+                    status, complaint = FAILED, f"{type(error).__name__}: {error}"
+            yield Scored(position, slice(number, number + 1), losses.sum(axis=1)[:, None], losses, [status], complaint)

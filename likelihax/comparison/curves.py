@@ -1,0 +1,155 @@
+"""The result of a comparison: the curves, and what can be said of their differences."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import scipy.special
+
+from likelihax.comparison.splits import Splits
+from likelihax.engine.intervals import normal_quantile
+from likelihax.support import plots
+from likelihax.support.arrays import one_of
+from likelihax.support.extras import optional
+from likelihax.support.tables import Table
+
+if TYPE_CHECKING:
+    import pandas
+    from matplotlib.axes import Axes
+
+METRICS = ("error", "log_loss")
+_MOST_FOR_ALL_PAIRS = 3
+
+
+class Curve(NamedTuple):
+    by_split: np.ndarray  # (metric, size, split): the mean over the split's test rows
+    by_row: np.ndarray  # (metric, size, row): the mean over the splits that test the row
+    status: np.ndarray  # (size, split)
+
+
+class Difference(NamedTuple):
+    """One entry for each training size."""
+
+    mean: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+class Crossing(NamedTuple):
+    size: float
+    before: str  # the model that is better just below that size
+    after: str
+    clear: bool  # whether an interval on each side excludes 0
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Comparison:
+    """What `compare` returns."""
+
+    classes: np.ndarray
+    _splits: Splits
+    _curves: Mapping[str, Curve]
+
+    @property
+    def train_sizes(self) -> np.ndarray:
+        return self._splits.sizes
+
+    @property
+    def splits(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The (train, test) positions of each split. The training set of size m is `train[:m]`."""
+        return list(zip(self._splits.train, map(np.flatnonzero, self._splits.test), strict=True))
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """A row for each fit: `model, train_size, split, error, log_loss, status`."""
+        by_split, _, status = map(np.stack, zip(*self._curves.values(), strict=True))
+        model, size, split = np.indices(status.shape).reshape(3, -1)
+        where = {"model": np.array(list(self._curves))[model], "train_size": self.train_sizes[size], "split": split}
+        losses = {metric: by_split[:, axis].ravel() for axis, metric in enumerate(METRICS)}
+        return optional("pandas").DataFrame({**where, **losses, "status": status.ravel()})
+
+    def difference(self, first: str, second: str, metric: str = "error", level: float = 0.95) -> Difference:
+        """The first model's loss less the second's, paired by split, with limits for its mean over new data.
+
+        J splits of the same n rows are not independent. With s² the variance between them, t test rows and m training
+        rows, the squared error is s²/J + min(s²·t/(n − t), s²·m/n + r²/n), where r² is the variance between the rows'
+        own mean differences. docs/comparing.md gives the reasons.
+        """
+        normal_quantile(level)
+        axis = METRICS.index(one_of("metric", metric, METRICS))
+        one, other = (self._curves[one_of("A model", name, self._curves)] for name in (first, second))
+        by_split, by_row = one.by_split[axis] - other.by_split[axis], one.by_row[axis] - other.by_row[axis]
+        mean, (count, n_rows), tested = by_split.mean(axis=1), self._splits.test.shape, self._splits.test.mean()
+        if count == 1:
+            return Difference(mean, mean + np.nan, mean + np.nan)
+        spread = by_split.var(axis=1, ddof=1)
+        overlap = np.minimum(spread * tested / (1 - tested), (spread * self.train_sizes + by_row.var(axis=1)) / n_rows)
+        margin = scipy.special.stdtrit(count - 1, (1 + level) / 2) * np.sqrt(spread / count + overlap)
+        return Difference(mean, mean - margin, mean + margin)
+
+    def crossings(self, first: str, second: str, metric: str = "error", level: float = 0.95) -> list[Crossing]:
+        """Where the two mean curves change places, interpolated in the log of the size."""
+        mean, low, high = self.difference(first, second, metric, level)
+        apart = np.flatnonzero(np.abs(mean) > 1e-12)
+        logs, found = np.log(self.train_sizes), []
+        for left, right in itertools.pairwise(apart):
+            if mean[left] * mean[right] < 0:
+                size = np.exp(logs[left] + (logs[right] - logs[left]) * mean[left] / (mean[left] - mean[right]))
+                early, late = (high < 0, low > 0) if mean[left] < 0 else (low > 0, high < 0)
+                names = (first, second) if mean[left] < 0 else (second, first)
+                found.append(Crossing(float(size), *names, bool(early[:right].any() and late[right:].any())))
+        return found
+
+    def summary(self, metric: str = "error", level: float = 0.95) -> Table:
+        """The mean curves with their verdicts, the paired differences and the crossings.
+
+        With more than three models, each is paired with the first alone.
+        """
+        pairs = list(itertools.combinations(self._curves, 2))
+        pairs = pairs if len(self._curves) <= _MOST_FOR_ALL_PAIRS else pairs[: len(self._curves) - 1]
+        return Table.joined(self._curve_table(), *(self._pair_table(*pair, metric, level) for pair in pairs))
+
+    def plot(self, metric: str = "error", *, ax: "Axes | None" = None) -> "Axes":
+        """The mean curves, each in a band that holds the middle half of its splits."""
+        axis = METRICS.index(one_of("metric", metric, METRICS))
+        losses = {name: curve.by_split[axis] for name, curve in self._curves.items()}
+        return plots.learning_curves(self.train_sizes, losses, "held-out " + metric.replace("_", " "), ax)
+
+    def _curve_table(self) -> Table:
+        count, n_rows = self._splits.test.shape
+        rows = [
+            [name, size, *("–" if np.isnan(loss) else f"{loss:.4f}" for loss in losses), _counted(status)]
+            for name, curve in self._curves.items()
+            for size, losses, status in zip(self.train_sizes, curve.by_split.mean(axis=2).T, curve.status, strict=True)
+        ]
+        heading = f"Held-out means over {count:,} splits of {n_rows:,} rows in {len(self.classes)} classes"
+        note = "Every fit is scored. A row with no posterior is an error, and no row's log loss counts above 36."
+        return Table.of([heading], ["model", "train_size", *METRICS, "verdicts"], rows, [note])
+
+    def _pair_table(self, first: str, second: str, metric: str, level: float) -> Table:
+        rows = [
+            [size, *(f"{value:+.4f}" for value in (mean, low, high)), first if high < 0 else second if low > 0 else ""]
+            for size, mean, low, high in zip(
+                self.train_sizes, *self.difference(first, second, metric, level), strict=True
+            )
+        ]
+        notes = [
+            f"The curves cross at about {size:.0f} rows, from {before} to {after}"
+            + ("." if clear else ", but that may be chance.")
+            for size, before, after, clear in self.crossings(first, second, metric, level)
+        ]
+        heading = f"{metric} of {first} less that of {second}, with {100 * level:g}% limits that allow for overlap"
+        columns = ["train_size", "difference", "low", "high", "clearly better"]
+        return Table.of([heading], columns, rows, notes or ["The curves do not cross at these sizes."])
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+
+def _counted(status: np.ndarray) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in collections.Counter(status).most_common())

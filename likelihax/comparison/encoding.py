@@ -1,0 +1,185 @@
+"""A user's table and labels in the form that a given model takes, and its decisions back in the user's labels."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from likelihax.densities.base import Density
+from likelihax.densities.bernoulli import Bernoulli
+from likelihax.densities.categorical import Categorical
+from likelihax.densities.columns import Columns
+from likelihax.engine.protocol import has
+from likelihax.models.glm import GLM
+from likelihax.models.logistic import Logistic
+from likelihax.models.semi_supervised import UNKNOWN, SemiSupervised
+from likelihax.models.wrapper import Wrapper
+from likelihax.support.arrays import Named
+from likelihax.support.frames import Column, Levels, categorise, recoded, require_finite, shown
+from likelihax.support.trees import Tree, replaced
+
+MOST_CELLS = 2**28
+
+
+def _core(model: Any) -> Any:
+    return model.model if isinstance(model, Wrapper) else model
+
+
+def _chosen_density(model: Any) -> Density | None:
+    """The one that the user gave. GDA's is no field: it follows from the covariance."""
+    return model if isinstance(model, Density) else getattr(_core(model), "__dict__", {}).get("density")
+
+
+def takes_codes(model: Any) -> bool:
+    return _chosen_density(model) is not None
+
+
+def takes_missing(model: Any) -> bool:
+    return bool(getattr(_core(model), "missing", False) or getattr(_chosen_density(model), "missing", False))
+
+
+def takes_sparse(model: Any) -> bool:
+    density = getattr(_core(model), "density", None)
+    return has(model, "intercepts") if density is None else density.takes_sparse
+
+
+def require_room(n_rows: int, n_columns: int, culprit: str) -> None:
+    if n_rows * n_columns > MOST_CELLS:
+        raise ValueError(
+            f"{culprit} would make a table of {n_rows:,} rows by {n_columns:,} columns, and the limit is "
+            f"{MOST_CELLS:,} cells. Leave out any identifier, or merge the rare categories."
+        )
+
+
+def as_codes(columns: Mapping[str, Column]) -> Named:
+    return Named(np.column_stack([column.values for column in columns.values()]), tuple(columns))
+
+
+def as_dummies(columns: Mapping[str, Column], intercept: bool = True) -> Named:
+    """A column's first level gets none. Without an intercept, the first categorical column keeps all of its."""
+    blocks, names = [], []
+    for name, (values, levels) in columns.items():
+        if levels is None:
+            blocks.append(values)
+            names.append(name)
+            continue
+        require_room(len(values), len(names) + len(levels), f"The dummies of column {name!r}")
+        codes = np.arange(int(intercept), len(levels))
+        blocks.append((values[:, None] == codes) + 0 * values[:, None])
+        names += [f"{name}[{'T.' * intercept}{levels[code]}]" for code in codes]
+        intercept = True
+    return Named(np.column_stack(blocks), tuple(names))
+
+
+def as_inputs(model: Any, columns: Mapping[str, Column]) -> Named:
+    """Categories reach a density as codes, and other models as dummies."""
+    if not columns:
+        raise ValueError("X has no columns. Pass at least one.")
+    remedy = "Drop or fill those rows, make the gaps a category, or give a generative model missing=True."
+    require_finite(columns, None if takes_missing(model) else remedy)
+    return as_codes(columns) if takes_codes(model) else as_dummies(columns, getattr(model, "intercept", True))
+
+
+def suited(model: Any, schema: Mapping[str, Levels]) -> Any:
+    """The model with a categorical density on each categorical column, and its own on the others."""
+    if isinstance(model, Wrapper):
+        return replaced(model, model=suited(model.model, schema))
+    if (density := _chosen_density(model)) is None:
+        return model
+    if density is model:
+        penalty = getattr(model, "penalty", None)
+        return replaced(_suited_density(replaced(density, penalty=None), schema), penalty=penalty)
+    return replaced(model, density=_suited_density(density, schema))
+
+
+def _suited_density(density: Density, schema: Mapping[str, Levels]) -> Density:
+    names, levels = list(schema), list(schema.values())
+    coded = [position for position, own in enumerate(levels) if own is not None]
+    if isinstance(density, Columns):
+        return _by_position(density, names, levels)
+    if not coded or isinstance(density, Categorical):
+        return density
+    categorical = Categorical(missing=density.missing)
+    plain = [position for position, own in enumerate(levels) if own is None]
+    return Columns([(plain, density), (coded, categorical)], density.missing) if plain else categorical
+
+
+def _by_position(density: Columns, names: list[str], levels: list[Levels]) -> Columns:
+    if density.names is not None:
+        if unmatched := sorted(set(density.names) ^ set(names)):
+            raise ValueError(f"Column {unmatched[0]!r} is in only one of the data and Columns. Give each a density.")
+        positions = tuple(tuple(names.index(density.names[j]) for j in own) for own in density.positions)
+        density = replaced(density, names=None, positions=positions)
+    for part, own in zip(density.parts, density.positions, strict=True):
+        for name, categories in ((names[j], levels[j]) for j in own if j < len(names)):
+            if categories and not isinstance(part, Categorical | Bernoulli):
+                raise ValueError(
+                    f"Column {name!r} holds categories, but Columns gives it {type(part).__name__}. Use Categorical."
+                )
+    return density
+
+
+def is_binomial(model: Any) -> bool:
+    return isinstance(model, GLM) and model.family == "binomial"
+
+
+def is_binary(model: Any) -> bool:
+    return isinstance(model, Logistic) or is_binomial(model)
+
+
+def is_classifier(model: Any) -> bool:
+    return not isinstance(model, type) and callable(model) and (has(model, "predict_log_proba") or is_binomial(model))
+
+
+def read_labels(y: Any) -> Column:
+    cells = y if hasattr(y, "to_list") else np.asarray(y, object if isinstance(y, list | tuple) else None)
+    if len(cells.shape) != 1:
+        raise ValueError(f"y must have shape (n,), with one label for each row, but has shape {cells.shape}.")
+    return categorise(cells.to_list() if hasattr(cells, "to_list") else cells.tolist(), "y")
+
+
+def as_classes(model: Any, labels: Column, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The classes, and each row's code."""
+    if labels.levels is None:
+        labels = categorise(labels.values.tolist(), name)
+    assert labels.levels is not None
+    partly_known = isinstance(model, SemiSupervised)
+    classes = [level for level in labels.levels if not (partly_known and level == UNKNOWN)]
+    if numbers := [level for level in classes if isinstance(level, float)]:
+        if fractional := [number for number in numbers if not number.is_integer()]:
+            raise ValueError(f"{name} holds continuous values such as {fractional[0]}, but a classifier needs labels.")
+        classes = list(map(int, classes))
+    most = 2 if is_binary(model) else getattr(model, "n_classes", None)
+    if len(classes) < 2:
+        raise ValueError(f"{name} has {len(classes)} class, and a classifier needs at least two. Add rows of another.")
+    if most not in (None, len(classes)):
+        remedy = (
+            "Only binary classification is supported. Use lhx.Softmax()" if is_binary(model) else "Change n_classes"
+        )
+        raise ValueError(
+            f"{name} has {len(classes):,} classes ({shown(classes)}), but this model takes {most}. "
+            f"{remedy}, or correct the labels."
+        )
+    codes = {level: code for code, level in enumerate(classes)}
+    values = recoded(labels, (codes.get(level, np.nan) for level in labels.levels))
+    require_finite({name: Column(values, None)}, None if partly_known else "Drop those rows.")
+    return np.array(classes), np.nan_to_num(values, nan=UNKNOWN).astype(int)
+
+
+def class_log_proba(model: Any, params: Tree, X: Any, *offset: Any) -> Array:
+    if not is_binomial(model):
+        return model.predict_log_proba(params, X)
+    success = model.predict(params, X, *offset)
+    return jnp.stack([jnp.log1p(-success), jnp.log(success)], axis=1)
+
+
+def to_labels(codes: Any, classes: Sequence[Any] | np.ndarray) -> np.ndarray:
+    """The code −1 has no label, and indexing would give it the last."""
+    if (undefined := np.flatnonzero(np.asarray(codes) < 0)).size:
+        raise ValueError(
+            f"{undefined.size:,} rows, first at row {undefined[0]}, have no defined posterior and so no label. "
+            "Give the model smoothing or shrinkage, or call predict_proba, which is NaN there."
+        )
+    return np.asarray(classes)[np.asarray(codes)]

@@ -1,0 +1,98 @@
+"""Pictures of a fitted classifier."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from likelihax.comparison import encoding
+from likelihax.models.classifier import decide, labels_below
+from likelihax.models.wrapper import generative_part
+from likelihax.support import plots
+from likelihax.support.arrays import as_array, column_names, with_columns
+from likelihax.support.trees import Tree
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_POINTS = 400
+
+
+def _read(X: Any, n_columns: int, caller: str) -> tuple[np.ndarray, Sequence[str]]:
+    x = with_columns(np.asarray(as_array(X, "X"), float))
+    if x.shape[1:] != (n_columns,) or not np.isfinite(x).any(axis=0).all():
+        raise ValueError(f"{caller} needs X of shape (n, {n_columns}), and a model fitted on that; got {x.shape}.")
+    default = [str(getattr(X, "name", None) or "x")] if n_columns == 1 else ["x[0]", "x[1]"]
+    return x, column_names(X) or default
+
+
+def _span(values: np.ndarray) -> np.ndarray:
+    low, high = np.min(values[np.isfinite(values)]), np.max(values[np.isfinite(values)])
+    margin = (high - low) / 20 or 0.5
+    return np.linspace(low - margin, high + margin, _POINTS)
+
+
+def _class_names(classes: Sequence[Any] | None, n_classes: int) -> list[str]:
+    if classes is not None and len(classes) != n_classes:
+        raise ValueError(f"classes has {len(classes)} names, but the model has {n_classes} classes. Give one each.")
+    return [f"class {code}" for code in range(n_classes)] if classes is None else list(map(str, classes))
+
+
+def plot_regions(
+    model: Any,
+    params: Tree,
+    X: Any,
+    y: Any = None,
+    *,
+    loss: Any = None,
+    classes: Sequence[Any] | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Where a classifier of two columns picks each class, argminᶜ Σₖ p(k | x)·loss[k, c], under the rows X.
+
+    >>> X, y = [[0, 0], [1, 2], [2, 1], [4, 4], [5, 3], [6, 6]], [0, 0, 0, 1, 1, 1]
+    >>> model = lhx.GDA("tied")
+    >>> lhx.plot_regions(model, lhx.fit(model, None, (X, y)).params, X, y).get_xlabel()
+    'x[0]'
+    """
+    if not encoding.is_classifier(model):
+        raise ValueError(f"plot_regions takes a classifier such as lhx.GDA(); got {model!r}.")
+    x, names = _read(X, 2, "plot_regions")
+    model, axes = encoding.suited(model, dict.fromkeys(names)), [_span(column) for column in x.T]
+    grid = np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, 2)
+    # Under jit, a point outside a density's support is NaN instead of an error.
+    log_proba = jax.jit(lambda grid: encoding.class_log_proba(model, params, grid))(grid)
+    if np.isnan(log_proba).all():
+        raise ValueError("The posterior is undefined all over the plane. It takes real-valued columns and a sound fit.")
+    if y is not None:
+        y = np.asarray(as_array(y, "y"))
+        if y.shape != x.shape[:1]:
+            raise ValueError(f"y has shape {y.shape}, but X has {len(x)} rows. Give one label each.")
+        labels_below(log_proba.shape[1]).require(y * 1, "y")
+    decisions = np.asarray(decide(log_proba, loss)).reshape(_POINTS, _POINTS)
+    return plots.regions(axes, decisions, (x, y), names, _class_names(classes, log_proba.shape[1]), ax)
+
+
+def plot_densities(
+    model: Any, params: Tree, X: Any, *, classes: Sequence[Any] | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """Each class's prior[k]·p(x | k) under the posterior p(k | x), over the range of the one column X.
+
+    >>> x, model = [0, 2, 4, 6], lhx.GDA()
+    >>> lhx.plot_densities(model, lhx.fit(model, None, (x, [0, 0, 1, 1])).params, x).get_ylabel()
+    'posterior probability'
+    """
+    x, names = _read(X, 1, "plot_densities")
+    model = encoding.suited(generative_part(model, "plot_densities"), dict.fromkeys(names))
+    model._checked(params, x)
+    grid = _span(x)
+    discrete = bool(np.isnan(model._scores(params, np.array([[0.5]]))).all())
+    grid = np.unique(np.round(grid)) if discrete else grid
+    scores = np.asarray(model._scores(params, grid[:, None]))
+    inside = ~np.isnan(scores).any(axis=1)
+    if not inside.any():
+        raise ValueError("These parameters give no density to draw. Check the fit's status.")
+    joint, posterior = np.exp(scores[inside]), np.asarray(jax.nn.softmax(scores[inside]))
+    labels = _class_names(classes, scores.shape[1])
+    return plots.densities(grid[inside], joint, posterior, names[0], labels, discrete, ax)

@@ -1,0 +1,77 @@
+"""Which rows train, and which test."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from likelihax.support.arrays import whole_number
+
+MOST_POSITIONS = 2**28
+
+
+class Splits(NamedTuple):
+    sizes: np.ndarray
+    train: np.ndarray  # (splits, largest size): a smaller training set is a prefix
+    test: np.ndarray  # (splits, n) booleans
+
+
+def make_splits(y: np.ndarray, train_sizes: Any, splits: Any, seed: int) -> Splits:
+    n_classes = int(y.max()) + 1
+    if not isinstance(splits, numbers.Number):
+        return _given(
+            y, n_classes, train_sizes, list(splits.split(y, y) if hasattr(splits, "get_n_splits") else splits)
+        )
+    if whole_number("splits", splits, 1) * len(y) > MOST_POSITIONS:
+        raise ValueError(
+            f"{splits:,} splits of {len(y):,} rows are too many (the limit is {MOST_POSITIONS:,} in all). "
+            "Use fewer splits, or a sample of the rows."
+        )
+    sizes = _sizes(train_sizes, len(y), n_classes, 4 * len(y) // 5, len(y) - 1)
+    rng = np.random.default_rng(whole_number("seed", seed, 0))
+    train = np.stack([_stratified_order(y, rng)[: sizes[-1]] for _ in range(splits)])  # type: ignore[call-overload]
+    test = np.ones((len(train), len(y)), bool)
+    np.put_along_axis(test, train, False, axis=1)
+    return Splits(sizes, train, test)
+
+
+def _stratified_order(y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A shuffle that starts with one row of each class, and then keeps every prefix in the classes' proportions."""
+    shuffled, counts = rng.permutation(len(y)), np.bincount(y)
+    rows = shuffled[np.argsort(y[shuffled], kind="stable")]
+    ranks = np.arange(len(y)) - np.repeat(np.cumsum(counts) - counts, counts)
+    turns = (ranks + np.repeat(rng.random(len(counts)), counts)) / np.repeat(counts, counts)
+    return rows[np.argsort(turns - (ranks == 0), kind="stable")]
+
+
+def _given(y: np.ndarray, n_classes: int, train_sizes: Any, pairs: list[Any]) -> Splits:
+    if not pairs or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise ValueError("splits must be a number, a scikit-learn splitter, or a list of (train, test) positions.")
+    test = np.zeros((len(pairs), len(y)), bool)
+    for number, pair in enumerate(pairs):
+        rows = np.concatenate(pair)
+        valid = rows.dtype.kind in "iu" and all(map(len, pair)) and rows.min() >= 0 and rows.max() < len(y)
+        if not valid or len(np.unique(rows)) < len(rows):
+            raise ValueError(
+                f"Split {number} must hold positions from 0 to {len(y) - 1}, at least one on each side and none twice."
+            )
+        test[number, pair[1]] = True
+    largest = min(len(train) for train, _ in pairs)
+    sizes = _sizes(train_sizes, len(y), n_classes, largest, largest)
+    return Splits(sizes, np.stack([np.asarray(train)[: sizes[-1]] for train, _ in pairs]), test)
+
+
+def _sizes(train_sizes: Any, n_rows: int, n_classes: int, usual: int, largest: int) -> np.ndarray:
+    if train_sizes is None:
+        usual = max(usual, n_classes)
+        train_sizes = np.geomspace(max(min(5 * n_classes, usual // 2), n_classes), usual, 10).round()
+    given = np.ravel(train_sizes)
+    if given.dtype.kind not in "iuf" or not given.size or not np.all((given < 1) | (given % 1 == 0)):
+        raise ValueError(f"train_sizes must be numbers of rows, or fractions below 1; got {train_sizes!r}.")
+    sizes = np.unique(np.where(given < 1, np.round(given * n_rows), given))
+    if sizes[0] < n_classes or sizes[-1] > largest:
+        raise ValueError(
+            f"train_sizes runs from {sizes[0]:g} to {sizes[-1]:g} rows, but must lie between {n_classes}, which is one "
+            f"for each class, and {largest}, which leaves rows to test on."
+        )
+    return sizes.astype(int)

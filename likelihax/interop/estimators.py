@@ -1,0 +1,194 @@
+"""The built-in models as scikit-learn estimators."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import numpy as np
+import scipy.sparse
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_consistent_length, column_or_1d
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+
+from likelihax.comparison import encoding
+from likelihax.densities.columns import Columns
+from likelihax.engine import checks
+from likelihax.engine.fit import run_fit, warn_unless_converged
+from likelihax.engine.intake import take_in
+from likelihax.engine.protocol import has
+from likelihax.engine.result import Fit
+from likelihax.interop.naming import with_class_names
+from likelihax.models.classifier import decide
+from likelihax.support.arrays import Named, as_array, is_frame
+from likelihax.support.frames import Frame, Levels
+
+_FEWEST_ROWS = 256
+
+
+def _settings(node: Any, prefix: str) -> dict[str, Any]:
+    """The arguments of a model, and of its density and penalty, under scikit-learn's names for nested ones."""
+    if not dataclasses.is_dataclass(node) or isinstance(node, type | Columns):
+        return {}
+    own = {f"{prefix}__{field.name}": getattr(node, field.name) for field in dataclasses.fields(node) if field.init}
+    return own | {key: value for name, child in own.items() for key, value in _settings(child, name).items()}
+
+
+def _with_setting(node: Any, path: list[str], value: Any) -> Any:
+    return (
+        dataclasses.replace(node, **{path[0]: _with_setting(getattr(node, path[0]), path[1:], value)})
+        if path
+        else value
+    )
+
+
+def _merged(X: Any, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct rows that count, in an order that depends on their values alone, with their summed weights."""
+    if scipy.sparse.issparse(X):
+        cells = [X.indices[a:b].tobytes() + X.data[a:b].tobytes() for a, b in zip(X.indptr, X.indptr[1:], strict=False)]
+    else:
+        cells = [row.tobytes() for row in np.asarray(X)]
+    counted = np.flatnonzero(weights)
+    keys = np.array([cells[row] + y[row].tobytes() for row in counted], object)
+    _, firsts, owners = np.unique(keys, return_index=True, return_inverse=True)
+    return counted[firsts], np.bincount(owners, weights[counted])
+
+
+def _fit_rows(model: Any, X: Any, y: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> Fit:
+    """Dense rows are padded to one of a few lengths, so that the folds of a search share a compiled program."""
+    step = max(_FEWEST_ROWS, 2 ** (len(y).bit_length() - 4))
+    extra = 0 if scipy.sparse.issparse(X) else step * -(-len(y) // step) - len(rows)
+    rows, weights = np.pad(rows, (0, extra), "edge"), np.pad(weights, (0, extra))
+    taken = Named(X.values[rows], X.columns) if isinstance(X, Named) else X[rows]
+    problem, columns = take_in(model, None, (taken, y[rows]), weights=weights)
+    checks.check_data(problem, columns)
+    return run_fit(problem)
+
+
+class _Estimator(BaseEstimator):
+    model: Any
+    _schema: dict[str, Levels] | None
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return super().get_params(deep) | (_settings(self.model, "model") if deep else {})
+
+    def set_params(self, **params: Any) -> Self:
+        super().set_params(**{key: value for key, value in params.items() if not key.startswith("model__")})
+        for key in sorted((key for key in params if key.startswith("model__")), key=len):
+            if key not in (known := _settings(self.model, "model")):
+                raise ValueError(f"Invalid parameter {key!r}. This model has {', '.join(known) or 'none'}.")
+            self.model = _with_setting(self.model, key.split("__")[1:], params[key])
+        return self
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = encoding.takes_sparse(self.model)
+        tags.input_tags.allow_nan = encoding.takes_missing(self.model)
+        return tags
+
+    def _inputs(self, X: Any, reset: bool) -> Any:
+        if not reset:
+            check_is_fitted(self)
+        if is_frame(X) and (reset or self._schema is not None):
+            validate_data(self, X, reset=reset, skip_check_array=True)
+            frame = Frame(X)
+            columns = frame.columns(frame.names) if reset else frame.like(self._schema or {})
+            self._schema = {name: column.levels for name, column in columns.items()}
+            return encoding.as_inputs(self.model, columns)
+        if reset:
+            self._schema = None
+        elif any((self._schema or {}).values()):
+            raise ValueError(
+                "This estimator was fitted on a frame with categorical columns, so X must be such a frame."
+            )
+        finite = "allow-nan" if encoding.takes_missing(self.model) else True
+        sparse = "csr" if encoding.takes_sparse(self.model) else False
+        dtype = jax.dtypes.canonicalize_dtype(np.float64) if getattr(X, "dtype", None) == np.float32 else np.float64
+        return validate_data(self, X, reset=reset, dtype=dtype, accept_sparse=sparse, ensure_all_finite=finite)
+
+    def _training_set(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, np.ndarray]:
+        if y is None:
+            raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+        X = self._inputs(X, reset=True)
+        y = y if hasattr(y, "to_list") else column_or_1d(y, warn=True)
+        table = X.values if isinstance(X, Named) else X
+        check_consistent_length(table, y)
+        return X, y, _check_sample_weight(sample_weight, table, dtype=np.float64, ensure_non_negative=True)
+
+    def _fit(self, X: Any, y: np.ndarray, weights: np.ndarray) -> None:
+        model = self.model if self._schema is None else encoding.suited(self.model, self._schema)
+        result = _fit_rows(model, X, y, np.arange(len(y)), weights)
+        if not np.asarray(result.converged) and result._labels.method != "closed_form":
+            # With no one maximum, where the climb stops depends on the order of the rows and on how repeats are given.
+            result = _fit_rows(model, X, y, *_merged(X, y, weights))
+        warn_unless_converged(result)
+        self.model_, self.result_ = model, result
+
+
+class Classifier(ClassifierMixin, _Estimator):
+    """A classifier that predicts argminᶜ Σₖ p(k | x)·loss[k, c], with k and c in the order of `classes_`.
+
+    `result_` is the `Fit`. A search can name the model's settings, as in "model__shrinkage" or
+    "model__penalty__strength".
+
+    >>> estimator = lhx.Classifier(lhx.GDA("tied")).fit([[0], [2], [4], [6]], ["low", "low", "high", "high"])
+    >>> estimator.predict([[1], [7]]).tolist(), bool(estimator.result_.converged)
+    (['low', 'high'], True)
+    """
+
+    def __init__(self, model: Any, loss: Any = None) -> None:
+        self.model = model
+        self.loss = loss
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_class = not encoding.is_binary(self.model)
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        if not encoding.is_classifier(self.model):
+            raise ValueError(f"Classifier takes a model such as lhx.Softmax() or lhx.GDA(); got {self.model!r}.")
+        X, y, weights = self._training_set(X, y, sample_weight)
+        labels, counted = encoding.read_labels(y), np.flatnonzero(weights)
+        # A row of weight 0 stands in for a counted one, so that a class that only such rows have is no class.
+        rows = np.where(weights == 0, counted[0], np.arange(len(weights)))
+        classes, codes = encoding.as_classes(self.model, labels.take(rows), "y")
+        self._fit(X, codes, weights)
+        self.classes_, self.result_ = classes, with_class_names(self.result_, self.model_, classes)
+        return self
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        inputs = self._inputs(X, reset=False)
+        return np.array(encoding.class_log_proba(self.model_, self.result_.params, inputs))
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        return np.exp(self.predict_log_proba(X))
+
+    def predict(self, X: Any) -> np.ndarray:
+        return encoding.to_labels(decide(self.predict_log_proba(X), self.loss), self.classes_)  # type: ignore[arg-type]
+
+
+class Regressor(RegressorMixin, _Estimator):
+    """A regressor that predicts a GLM's mean, link⁻¹(x·coef + intercept). `result_` is the `Fit`.
+
+    >>> lhx.Regressor(lhx.GLM("poisson")).fit([[0], [1]], [2, 5]).predict([[2]]).tolist()
+    [12.500]
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = getattr(self.model, "family", "gaussian") != "gaussian"
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        if isinstance(self.model, type) or not has(self.model, "predict") or has(self.model, "predict_log_proba"):
+            raise ValueError(f'Regressor takes a model such as lhx.GLM("gaussian"); got {self.model!r}.')
+        X, y, weights = self._training_set(X, y, sample_weight)
+        self._fit(X, as_array(y, "y").astype(float), weights)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        inputs = self._inputs(X, reset=False)
+        return np.array(self.model_.predict(self.result_.params, inputs))

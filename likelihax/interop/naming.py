@@ -1,0 +1,36 @@
+"""The user's classes and columns in the names of a fit's entries."""
+
+from typing import Any
+
+import numpy as np
+
+from likelihax.engine.result import Fit
+from likelihax.models.generative import Generative
+from likelihax.models.softmax import Softmax
+from likelihax.models.wrapper import Wrapper
+from likelihax.support.trees import replaced
+
+
+def with_class_names(result: Fit, model: Any, classes: np.ndarray) -> Fit:
+    """In these models a first axis runs over the classes, unless it already has the columns' names."""
+    if not isinstance(model, Softmax | Generative | Wrapper):
+        return result
+    layout = result._labels.layout
+    names = {
+        leaf.path: [classes.tolist(), *leaf.labels[1:]]
+        for leaf in layout.leaves
+        if leaf.shape[:1] == classes.shape and leaf.labels[0] is None
+    }
+    return _labelled(result, names)
+
+
+def with_column_names(result: Fit, columns: tuple[str, ...]) -> Fit:
+    """For a hand-written likelihood whose parameters are one vector, with an entry for each column."""
+    (leaf,) = result._labels.layout.leaves
+    return (
+        _labelled(result, {leaf.path: columns}) if (leaf.shape, leaf.labels) == ((len(columns),), (None,)) else result
+    )
+
+
+def _labelled(result: Fit, names: dict[str, Any]) -> Fit:
+    return replaced(result, _labels=replaced(result._labels, layout=result._labels.layout.labelled(names)))

@@ -1,0 +1,169 @@
+"""The columns of a pandas or polars frame, each as numbers or as categories."""
+
+import decimal
+import difflib
+import numbers
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from likelihax.support.extras import optional
+
+Levels: TypeAlias = tuple[Any, ...] | None  # None for a column of numbers
+
+MISSING = -1
+# Digits with any sign, separators, exponent, currency or percent sign.
+_LOOKS_NUMERIC = re.compile(r"\s*\(?[-+−$€£¥\s]*[.,]?\d[\d.,'’_\s]*([eE][-+]?\d+)?\s*[%$€£¥)-]?\s*")
+_NUMBERS = numbers.Real | np.bool_ | decimal.Decimal
+
+
+class Column(NamedTuple):
+    values: np.ndarray  # floats, which are codes if there are levels; NaN where missing
+    levels: Levels
+
+    def take(self, rows: np.ndarray) -> "Column":
+        """With only the levels that those rows use."""
+        values = self.values[rows]
+        if self.levels is None:
+            return Column(values, None)
+        used = np.unique(values[~np.isnan(values)])
+        codes = np.where(np.isnan(values), np.nan, np.searchsorted(used, values))
+        return Column(codes, tuple(self.levels[int(code)] for code in used))
+
+
+class Frame:
+    """Columns by the text of their names, and rows by position."""
+
+    def __init__(self, frame: Any) -> None:
+        self._narwhals = optional("narwhals.stable.v2")
+        if not self._narwhals.dependencies.is_into_dataframe(frame):
+            hint = " Call .collect() on it." if hasattr(frame, "collect") else ""
+            raise ValueError(f"A pandas or polars DataFrame is needed here; got a {type(frame).__name__}.{hint}")
+        self._frame = self._narwhals.from_native(frame, eager_only=True)
+        self.names = tuple(map(str, self._frame.columns))
+        self._labels = dict(zip(self.names, self._frame.columns, strict=True))
+        if len(self._labels) < len(self.names):
+            raise ValueError(f"Two columns of {list(self._frame.columns)} have the same name as text. Rename one.")
+
+    def __len__(self) -> int:
+        return len(self._frame)
+
+    def _series(self, name: str) -> Any:
+        if name not in self._labels:
+            raise unknown_column(name, self.names)
+        return self._frame.get_column(self._labels[name])
+
+    def categories(self, name: str) -> Column:
+        """Any column as categories: in the order that its type declares, or else sorted."""
+        series = self._series(name)
+        native = series.to_native()
+        declared = getattr(native.dtype, "categories", ()) if series.dtype == self._narwhals.Enum else ()
+        declared = native.cat.categories if str(native.dtype) == "category" else declared
+        return categorise(series.to_list(), f"Column {name!r}", declared)
+
+    def column(self, name: str, may_be_numeric_text: bool = False) -> Column:
+        """Numbers and booleans as floats, and text and categorical types as categories."""
+        narwhals, series = self._narwhals, self._series(name)
+        if series.dtype.is_numeric() or series.dtype == narwhals.Boolean:
+            values = np.full(len(series), np.nan)
+            values[~series.is_null().to_numpy().astype(bool)] = series.drop_nulls().to_numpy()
+            return Column(values, None)
+        column = self.categories(name)
+        assert column.levels is not None
+        if series.dtype in (narwhals.Categorical, narwhals.Enum):
+            return column
+        if all(isinstance(level, _NUMBERS) for level in column.levels):
+            return Column(recoded(column, list(map(float, column.levels))), None)
+        if not may_be_numeric_text:
+            _require_words(name, column.levels)
+        return column
+
+    def columns(self, names: Iterable[str], declared: Collection[str] = ()) -> dict[str, Column]:
+        return {name: self.column(name, name in declared) for name in names}
+
+    def like(self, schema: Mapping[str, Levels]) -> dict[str, Column]:
+        """New rows, coded as the training rows were."""
+        return {name: self._like(name, levels) for name, levels in schema.items()}
+
+    def _like(self, name: str, levels: Levels) -> Column:
+        if levels is not None:
+            return Column(codes_among(self.categories(name), levels, f"Column {name!r}"), levels)
+        column = self.column(name)
+        if column.levels:
+            raise ValueError(f"Column {name!r} held numbers in training, but now holds categories. Convert it.")
+        return Column(column.values, None)
+
+
+def unknown_column(name: str, names: Collection[str]) -> ValueError:
+    guess = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, names, 1))
+    return ValueError(f"The frame has no column {name!r}. It has {shown(names)}.{guess}")
+
+
+def shown(values: Collection[Any], most: int = 12) -> str:
+    listed = ", ".join(map(repr, list(values)[:most]))
+    return listed if len(values) <= most else f"{listed} and {len(values) - most:,} more"
+
+
+def _is_missing(cell: Any) -> bool:
+    return cell is None or type(cell).__name__ == "NAType" or cell != cell
+
+
+def categorise(cells: list[Any], what: str, declared: Iterable[Any] = ()) -> Column:
+    """Levels that no cell uses are left out."""
+    try:
+        present = {cell for cell in set(cells) if not _is_missing(cell)}
+        levels = [level for level in declared if level in present] or sorted(present)
+    except TypeError:
+        kinds = sorted({type(cell).__name__ for cell in cells if not _is_missing(cell)})
+        raise ValueError(f"{what} holds {' and '.join(kinds)} values. Make it all numbers, or all text.") from None
+    codes = {level: code for code, level in enumerate(levels)}
+    return Column(np.array([codes.get(cell, np.nan) for cell in cells], float), tuple(levels))
+
+
+def recoded(column: Column, per_level: Iterable[float]) -> np.ndarray:
+    return np.array([*per_level, np.nan])[np.nan_to_num(column.values, nan=MISSING).astype(int)]
+
+
+def codes_among(column: Column, levels: tuple[Any, ...], what: str) -> np.ndarray:
+    assert column.levels is not None
+    codes = {level: code for code, level in enumerate(levels)}
+    if unseen := [level for level in column.levels if level not in codes]:
+        raise ValueError(
+            f"{what} holds {shown(unseen)}, which the fit never saw; its categories are {shown(levels)}. "
+            "Drop or recode those rows, or fit again with them."
+        )
+    return recoded(column, (codes[level] for level in column.levels))
+
+
+def _require_words(name: str, levels: tuple[Any, ...]) -> None:
+    """Text that is really numbers would otherwise become a dummy for each value."""
+    if not all(isinstance(level, str) for level in levels):
+        raise ValueError(
+            f"Column {name!r} holds {type(levels[0]).__name__} values such as {levels[0]}. Convert it to numbers, such "
+            "as days since a start; or if its values are categories, give it a categorical type."
+        )
+    numeric = [level for level in levels if _LOOKS_NUMERIC.fullmatch(level)]
+    if 2 * len(numeric) > len(levels):
+        others = sorted(set(levels) - set(numeric))
+        raise ValueError(
+            f"Column {name!r} holds numbers stored as text, such as {numeric[0]!r}"
+            + (f", beside {shown(others, 3)}" if others else "")
+            + ". Convert it to numbers; or if they are categories, give it a categorical type, or use C() in a formula."
+        )
+
+
+def require_finite(columns: Mapping[str, Column], remedy: str | None, rows: np.ndarray | None = None) -> None:
+    """`remedy` is for a missing value, and None allows those. `rows` are the positions in the user's frame."""
+    for name, column in columns.items():
+        for bad, kind, advice in (
+            (np.isinf(column.values), "infinite", "Drop or correct those rows."),
+            (np.isnan(column.values), "missing", remedy),
+        ):
+            if advice is not None and bad.any():
+                first = np.argmax(bad) if rows is None else rows[np.argmax(bad)]
+                raise ValueError(
+                    f"Column {name!r} has {kind} values in {bad.sum():,} of {len(bad):,} rows, first at row {first} "
+                    f"(counting from 0). {advice}"
+                )
