@@ -23,6 +23,7 @@ CASES = {
         text.ridge_logistic,
         hidden.mixture,
         hidden.hmm,
+        hidden.hmm_of_columns,
         hidden.long_chain,
         hidden.tagger,
         curves.learning_curves,

@@ -3,6 +3,7 @@
 import json
 import os
 import pathlib
+import warnings
 
 import numpy as np
 
@@ -44,7 +45,7 @@ def learning_curves():
         settings = {"train_sizes": curves.train_sizes, "cv": curves.splits, "n_jobs": n_jobs}
         return 1 - np.ravel([learning_curve(peer, X, y, **settings)[2] for peer in peers])
 
-    with threadpool_limits(1), np.errstate(all="ignore"):
+    with threadpool_limits(1), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         serial, parallel = once(lambda: theirs(1)), warm(lambda: theirs(-1), 1)
     print(f"  scikit-learn's learning_curve: {serial.seconds:.1f} s, and {parallel.seconds:.1f} s on all cores")
     table = curves.to_frame()

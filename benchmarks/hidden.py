@@ -38,20 +38,25 @@ def mixture():
     return compare("scikit-learn", timed, seconds, 3, np.abs(peer.means_ - result.params.density.mean).max())
 
 
-def gaussian_hmm(n_steps):
+def gaussian_hmm(n_steps, n_columns=1):
     rng = np.random.default_rng(0)
     states = np.cumsum((rng.random(n_steps) < 0.1) * rng.integers(1, 4, n_steps)) % 4
     model = lhx.HMM(lhx.Gaussian(), 4)
-    density = model.density.Params(np.array([[-1.0], [1], [3], [7]]), np.full((4, 1), 2.0))
+    density = model.density.Params(np.tile([[-1.0], [1], [3], [7]], n_columns), np.full((4, n_columns), 2.0))
     start = model.Params(np.full(4, 0.25), 0.1 + 0.6 * np.eye(4), density)
-    return model, start, (2.0 * states + rng.normal(size=n_steps))[:, None]
+    return model, start, 2.0 * states[:, None] + rng.normal(size=(n_steps, n_columns)) * n_columns**0.5
 
 
-def hmm():
-    """Gaussian HMM, 100,000 steps, 4 states, 20 EM steps"""
+def hmm_of_columns():
+    """The same with 4 columns"""
+    return hmm(4)
+
+
+def hmm(n_columns=1):
+    """Gaussian HMM, 100,000 steps of one column, 4 states, 20 EM steps"""
     from hmmlearn.hmm import GaussianHMM
 
-    model, start, x = gaussian_hmm(100_000)
+    model, start, x = gaussian_hmm(100_000, n_columns)
     result, seconds, _ = twenty_steps(model, start, lhx.sequences([x]))
 
     def theirs():
@@ -64,7 +69,7 @@ def hmm():
 
 
 def long_chain():
-    """The same HMM on a million steps, and then on four million"""
+    """The HMM of one column on a million steps, and then on four million"""
     seconds, memory = [], [peak_megabytes()]
     for n_steps in (1_000_000, 4_000_000):
         model, start, x = gaussian_hmm(n_steps)
@@ -88,7 +93,7 @@ def tagger():
         timed = warm(lambda: trainer.train(path), 3)
         last, their_accuracy = trainer.logparser.last_iteration, corpus.crfsuite_accuracy(path)
     # CRFsuite runs at its default tolerance, and likelihax at the loosest that does at least as well.
-    for tol in 10.0 ** -np.arange(5, 10):
+    for tol in 10.0 ** -np.arange(4, 10):
         result, seconds, _ = ours(lambda: lhx.fit(model, None, train, tol=tol), 3)
         if result.objective >= -last["loss"]:
             break

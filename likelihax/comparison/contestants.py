@@ -14,7 +14,7 @@ from likelihax.comparison import encoding
 from likelihax.comparison.splits import Splits
 from likelihax.engine import checks
 from likelihax.engine.batch import run_batch
-from likelihax.engine.compiler import Compiler
+from likelihax.engine.compiler import Compiler, has_user_code
 from likelihax.engine.intake import take_in
 from likelihax.engine.status import Status
 from likelihax.models.classifier import at_labels, best_labels
@@ -78,6 +78,8 @@ def built_in(model: Any, X: Any, y: np.ndarray, splits: Splits) -> Iterator[Scor
                 batch, _ = take_in(
                     model, None, rows, over="weights" if shared else "data", weights=weights, stderr=False
                 )
+                if batch.plan.method == "closed_form" and not has_user_code(model):
+                    batch = batch.replanned(hessian=False)  # It knows its degenerate cases, and no errors are needed.
                 result = run_batch(batch, progress=False)
                 by_split, by_row = jax.device_get(compiler.run(_score, model, result.params, on_device, test))
                 status = [Status(code).name for code in np.asarray(result.status)[:real]]

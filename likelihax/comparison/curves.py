@@ -112,7 +112,7 @@ class Comparison:
         return Table.joined(self._curve_table(), *(self._pair_table(*pair, metric, level) for pair in pairs))
 
     def plot(self, metric: str = "error", *, ax: "Axes | None" = None) -> "Axes":
-        """The mean curves, each in a band that holds the middle half of its splits."""
+        """The mean curves. With up to four models, each has a band that holds the middle half of its splits."""
         axis = METRICS.index(one_of("metric", metric, METRICS))
         losses = {name: curve.by_split[axis] for name, curve in self._curves.items()}
         return plots.learning_curves(self.train_sizes, losses, "held-out " + metric.replace("_", " "), ax)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MOST_COEFFICIENTS = 100
+_MOST_BANDS = 4
 _MARKERS = "osD^vP*X<>h"
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
@@ -42,8 +43,9 @@ def learning_curves(sizes: np.ndarray, losses: Mapping[str, np.ndarray], label: 
     for number, (name, values) in enumerate(losses.items()):
         if not np.isnan(values).all():
             (lines[name],) = ax.plot(sizes, values.mean(axis=1), markersize=4, label=name, **_style(number))
-            quartiles = np.quantile(values, [0.25, 0.75], axis=1)
-            ax.fill_between(sizes, *quartiles, color=f"C{number}", alpha=0.12, linewidth=0)
+            if len(losses) <= _MOST_BANDS:
+                quartiles = np.quantile(values, [0.25, 0.75], axis=1)
+                ax.fill_between(sizes, *quartiles, color=f"C{number}", alpha=0.12, linewidth=0)
     ticker = optional("matplotlib.ticker")
     ax.set_xscale("log")
     wide = sizes[-1] > 200 * sizes[0]

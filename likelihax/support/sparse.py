@@ -15,6 +15,7 @@ from likelihax.support.trees import Tree, node, static
 
 # Entries are visited in runs whose intermediates hold this many numbers, and so stay in the cache.
 _RUN = 2**18
+_LANES = 4
 
 
 @node
@@ -53,18 +54,31 @@ class Sparse:
             state = jax.lax.scan(advance, state, length * jnp.arange(n_runs))[0]
         return visit(state, *(part[n_runs * length :] for part in entries))
 
+    def sum_by_row(self, term: Callable[[Array, Array], Array], dtype: Any) -> Array:
+        """Each row's sum of `term(values, columns)`. Neighbours take turns between sums, so no addition waits."""
+        lanes = _LANES if _LANES * len(self) <= min(len(self.values), 2**31 - 1) else 1
+
+        def visit(sums: Array, values: Array, rows: Array, columns: Array) -> Array:
+            return add_at(sums, rows * lanes + jnp.arange(len(rows), dtype=rows.dtype) % lanes, term(values, columns))
+
+        return self.fold(visit, jnp.zeros(len(self) * lanes, dtype)).reshape(len(self), lanes).sum(axis=1)
+
     def _times(self, dense: Any, transposed: bool) -> Array:
         dense = jnp.asarray(dense)
         n_out, n_in = self.shape[::-1] if transposed else self.shape
         if dense.ndim not in (1, 2) or len(dense) != n_in:
             raise ValueError(f"A sparse matrix of shape {self.shape} cannot multiply an array of shape {dense.shape}.")
 
+        dtype = jnp.result_type(self.values, dense)
+        if dense.ndim == 1 and not transposed:
+            return self.sum_by_row(lambda values, columns: values * pick(dense, columns), dtype)
+
         def visit(product: Array, values: Array, rows: Array, columns: Array) -> Array:
             target, source = (columns, rows) if transposed else (rows, columns)
             terms = jnp.expand_dims(values, range(1, dense.ndim)) * pick(dense, source)
             return add_at(product, target, terms)
 
-        zeros = jnp.zeros((n_out, *dense.shape[1:]), jnp.result_type(self.values, dense))
+        zeros = jnp.zeros((n_out, *dense.shape[1:]), dtype)
         return self.fold(visit, zeros, width=max(1, dense[:1].size))
 
     def __matmul__(self, dense: Any) -> Array:
@@ -169,4 +183,4 @@ def row_sums(x: Matrix, function: Callable[[Array], Array] = lambda values: valu
     """Σⱼ function(xᵢⱼ), for a function that takes 0 to 0."""
     if not isinstance(x, Sparse):
         return jnp.sum(function(x), axis=1)
-    return x.fold(lambda sums, values, rows, _: add_at(sums, rows, function(values)), jnp.zeros(len(x), x.dtype))
+    return x.sum_by_row(lambda values, _: function(values), x.dtype)

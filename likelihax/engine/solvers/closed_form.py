@@ -1,5 +1,6 @@
 """A model's closed form, and the verdict on it."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -27,7 +28,8 @@ def judge_closed_form(objective: Objective, theta: Array) -> Verdict:
     """The model says where its closed form is degenerate. Where there is a Hessian, the likelihood checks the rest."""
     chart, layout, eps = objective.chart, objective.chart.layout, epsilon(theta)
     faults = objective.problem.model.degenerate(layout.unravel(theta), smoothed(objective, objective.statistics))
-    collapsed, unidentified = (layout.ravel(mask) & ~chart.fixed for mask in faults)
+    # Many masks are constants, over which XLA would take seconds to fold each reduction.
+    collapsed, unidentified = jax.lax.optimization_barrier([layout.ravel(mask) & ~chart.fixed for mask in faults])
     on_edge = jnp.isinf(objective.free(theta)) & chart.bounded
     on_bound = chart.entries_of(on_edge, theta)
     at_edge = on_bound | (chart.probabilities & (theta == 1) & jnp.any(on_bound))

@@ -79,8 +79,17 @@ def drive(objective: Objective, method: Method, start: Array, tol: Array, max_st
     def advance(state: _State) -> _State:
         u = state.move.u
         scale = equilibrate(objective, u)
-        gain = gain_left(objective.on_orthant(u), u, scale, rounding_tolerance(objective.value(u), tol))
-        done = (state.move.steps >= max_steps) | state.stalled | jnp.isnan(gain) | (stops_early & (gain <= target))
+        value = objective.value(u)
+        gain, step = gain_left(objective.on_orthant(u), u, scale, rounding_tolerance(value, tol))
+        spent = state.move.steps >= max_steps
+        done = spent | state.stalled | jnp.isnan(gain) | (stops_early & (gain <= target))
+        if objective.problem.plan.method == "lbfgs" and not objective.problem.plan.hessian:
+            # Measuring the gain has found the Newton step, which would cost L-BFGS dozens of its own.
+            takes = stops_early & ~spent & (gain <= tol) & (objective.value(u + step) > value)
+            state = state._replace(
+                move=state.move._replace(u=jnp.where(takes, u + step, u), steps=state.move.steps + takes)
+            )
+            done |= takes
         return update_if(~done, lambda state: run_round(state, scale), state._replace(gain=gain, done=done))
 
     no, zero = jnp.bool_(False), jnp.zeros_like(target)

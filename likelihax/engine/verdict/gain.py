@@ -49,6 +49,7 @@ def equilibrate(objective: Objective, u: Array) -> Array:
 
 class _Conjugate(NamedTuple):
     gain: Array
+    step: Array
     residual: Array
     direction: Array
     products: Array
@@ -64,8 +65,8 @@ def _least_curvature(objective: Objective) -> Array:
     return jnp.min(jnp.where(chart.fixed, jnp.inf, objective.strengths(Ridge))) / objective.total_weight
 
 
-def gain_left(objective: Objective, u: Array, scale: Array, enough: Array) -> Array:
-    """Conjugate gradients, whose estimate only grows: they stop as soon as it passes `enough`."""
+def gain_left(objective: Objective, u: Array, scale: Array, enough: Array) -> tuple[Array, Array]:
+    """The gain, and the step that wins it. Conjugate gradients only add to it, so they stop once it passes `enough`."""
     eps = epsilon(u)
     _, gradient, product = _linearised(objective, u)
     first, least = gradient * scale, _least_curvature(objective)
@@ -79,9 +80,12 @@ def gain_left(objective: Objective, u: Array, scale: Array, enough: Array) -> Ar
         exhausted = (curvature <= eps * length) | (residual @ residual <= eps * (first @ first) + eps**2)
         exhausted |= gain + jnp.sum((residual / scale) ** 2) / (2 * least) <= enough
         done = ~(gain <= enough) | exhausted | (state.products >= min(2 * len(u), _MOST_PRODUCTS))
-        return _Conjugate(
-            gain, residual, residual + residual @ residual / size * state.direction, state.products + 1, done
+        step, direction = (
+            state.step + size / curvature * state.direction,
+            residual + residual @ residual / size * state.direction,
         )
+        return _Conjugate(gain, step, residual, direction, state.products + 1, done)
 
-    start = _Conjugate(jnp.zeros((), u.dtype), first, first, jnp.int32(0), first @ first <= eps**2)
-    return loop(lambda state: ~state.done, advance, start).gain
+    start = _Conjugate(jnp.zeros((), u.dtype), 0 * first, first, first, jnp.int32(0), first @ first <= eps**2)
+    end = loop(lambda state: ~state.done, advance, start)
+    return end.gain, end.step * scale
