@@ -1,5 +1,6 @@
 """Settings for the tests and for the examples in docstrings."""
 
+import gc
 import importlib.metadata
 import os
 import pathlib
@@ -11,6 +12,7 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):
     _FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ.setdefault("XLA_FLAGS", " ".join(_FLAGS))
 os.environ.setdefault("MPLBACKEND", "agg")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # The workers already have a core each.
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,7 @@ import pytest
 import likelihax as lhx
 
 jax.config.update("jax_enable_x64", True)
+gc.set_threshold(100_000)  # Tracing makes objects by the million.
 
 
 @pytest.fixture(autouse=True)

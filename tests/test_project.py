@@ -1,9 +1,12 @@
 import ast
+import os
 import pathlib
 import re
 import subprocess
 import sys
 
+import nbclient
+import nbformat
 import pytest
 
 import likelihax as lhx
@@ -27,11 +30,40 @@ def test_every_public_name_is_exported_with_a_docstring():
 
 
 def test_the_quickstart_runs_from_any_folder(tmp_path):
-    run = subprocess.run(
-        [sys.executable, ROOT / "notebooks" / "quickstart.py"], cwd=tmp_path, capture_output=True, text=True
-    )
+    command, as_a_user = [sys.executable, ROOT / "notebooks" / "quickstart.py"], {**os.environ, "XLA_FLAGS": ""}
+    run = subprocess.run(command, cwd=tmp_path, env=as_a_user, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert "check_mle: ok" in run.stdout and "10,000 fits: " in run.stdout
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_the_notebooks_run_without_a_warning_and_are_stored_with_their_outputs(path, tmp_path, monkeypatch):
+    def pictures(notebook):
+        outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+        assert not [output for output in outputs if "Warning" in output.get("text", "") or "ename" in output]
+        return sum("image/png" in output.get("data", {}) for output in outputs)
+
+    notebook = nbformat.read(path, 4)
+    assert all(cell.outputs for cell in notebook.cells if cell.cell_type == "code")
+    stored = pictures(notebook)
+    monkeypatch.delenv("MPLBACKEND")
+    assert pictures(nbclient.execute(notebook, cwd=str(tmp_path))) == stored
+
+
+def test_without_extras_the_core_works_and_the_rest_names_its_extra():
+    program = """
+import sys
+sys.modules.update(dict.fromkeys(["formulaic", "matplotlib", "narwhals", "pandas", "sklearn"]))
+from likelihax import *
+result = fit(Gaussian(), None, [0, 2], stderr=False)
+for feature in (result.to_frame, result.plot, lambda: Classifier(GDA()), lambda: fit_frame(GDA(), "y ~ x", None)):
+    try:
+        feature()
+    except ImportError as error:
+        print(error)
+"""
+    run = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert re.findall(r"likelihax\[(\w+)\]", run.stdout) == ["frames", "plots", "sklearn", "frames"], run.stderr
 
 
 PAGES = [

@@ -55,7 +55,7 @@ def compare(
     if n_rows != len(codes):
         raise ValueError(f"X has {n_rows} rows but y has {len(codes)}. Give one label for each row of X.")
     drawn = make_splits(codes, train_sizes, splits, seed)
-    columns = functools.cache(lambda: Frame(X).columns(Frame(X).names))
+    columns = functools.cache(lambda: Frame(X).columns())
 
     def enter(name: str, model: Any) -> Iterator[Scored]:
         if encoding.is_classifier(model):

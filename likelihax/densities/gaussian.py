@@ -12,7 +12,7 @@ from likelihax.densities.groups import Groups, observed, ratio
 from likelihax.engine.constraints import Constraint, positive
 from likelihax.engine.protocol import AxisLabels
 from likelihax.support.arrays import setting
-from likelihax.support.linalg import epsilon, matmul
+from likelihax.support.linalg import across, epsilon, matmul
 from likelihax.support.special import LOG_TAU
 from likelihax.support.trees import Tree, node, static
 
@@ -203,7 +203,7 @@ class Gaussian(Normal):
 
     def log_prob(self, params: Tree, x: Array, absent: Array | None) -> Array:
         log_var, distances = _logs_and_ratios(self._spread(params), (x[:, None] - params.mean) ** 2)
-        return -jnp.sum(observed(distances + log_var + LOG_TAU, absent), axis=-1) / 2
+        return -across(jnp.add, observed(distances + log_var + LOG_TAU, absent)) / 2
 
     def draw(self, params: Tree, key: Array, labels: Array) -> Array:
         mean, var = params.mean[labels], jnp.broadcast_to(params.var, params.mean.shape)[labels]

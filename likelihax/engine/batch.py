@@ -1,6 +1,8 @@
 """Fit many models in one call."""
 
 import collections
+import functools
+import importlib
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -9,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import threadpoolctl
 
 from likelihax.engine import checks, members
 from likelihax.engine.blocks import Widths, choose_widths, fit_differentiably, take_pass
@@ -99,6 +102,12 @@ def _platform(problem: Problem) -> str:
     return next(iter(deciding.devices())).platform
 
 
+@functools.cache
+def _blas() -> Any:
+    importlib.import_module("scipy.linalg")  # jaxlib calls SciPy's LAPACK, which must be loaded to be found.
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
 def _run_on_all_cores(
     compiler: Compiler, problem: Problem, axes: tuple[bool, ...], widths: Widths, progress: bool | str
 ) -> dict[str, Any]:
@@ -118,7 +127,9 @@ def _run_on_all_cores(
     programs: dict[bool, Callable[[list[Any]], Any]] = {}
     finished: dict[int, Tree] = {}
     running: collections.deque[tuple[int, list[Any], Future[Tree]]] = collections.deque()
-    with ThreadPoolExecutor(cores) as pool, progress_bar(count, progress) as advance:
+    # LAPACK's own threads would spin on the cores that ours are using.
+    one_each = _blas().limit(limits=1 if count > size else None)
+    with one_each, ThreadPoolExecutor(cores) as pool, progress_bar(count, progress) as advance:
 
         def submit(start: int, inputs: list[Any], first: Outcome | None) -> None:
             is_first = first is None

@@ -13,6 +13,7 @@ from likelihax.interop.formula import Side
 from likelihax.models.glm import GLM
 from likelihax.models.mixture import Mixture
 from likelihax.models.semi_supervised import SemiSupervised
+from likelihax.models.sequential import Sequential
 from likelihax.support.arrays import Named
 from likelihax.support.frames import Column, Frame, Levels, codes_among, require_finite, shown
 from likelihax.support.trees import Tree, replaced
@@ -54,6 +55,8 @@ class Design:
 
     def __post_init__(self) -> None:
         model = self.model
+        if isinstance(model, Sequential):
+            raise ValueError(f"{type(model).__name__} takes no formula. Pass lhx.sequences(list_of_frames) to lhx.fit.")
         unlabelled = isinstance(model, Density | Mixture)
         if has(model, "convert") and (self.response is None) != unlabelled:
             form = '"~ x1 + x2", with no response' if unlabelled else '"y ~ x1 + x2", with a response'
@@ -73,6 +76,10 @@ class Design:
     def response_name(self) -> str:
         assert self.response is not None
         return self.response.plain_column or "The response"
+
+    @property
+    def _is_labelled(self) -> bool:
+        return encoding.is_classifier(self.model) and self.roles.trials is None
 
     def read(self, frame: Frame) -> Rows:
         columns = self._columns(frame)
@@ -118,11 +125,11 @@ class Design:
     def _columns(self, frame: Frame) -> dict[str, Column]:
         sides = [side for side in (self.response, self.predictors) if side is not None]
         declared = [name for side in sides for name in side.declared]
-        if self.response is not None and encoding.is_classifier(self.model) and self.roles.trials is None:
-            declared += self.response.columns
-        return frame.columns(
-            dict.fromkeys([*(n for side in sides for n in side.columns), *self.roles.numeric]), declared
-        )
+        labels = self.response.plain_column if self.response is not None and self._is_labelled else None
+        names = [*(name for side in sides for name in side.columns), *self.roles.numeric]
+        return {
+            name: frame.categories(name) if name == labels else frame.column(name, name in declared) for name in names
+        }
 
     def _inputs(self, columns: Mapping[str, Column], rows: np.ndarray, first: bool) -> Named:
         if not encoding.takes_codes(self.model):
@@ -139,8 +146,7 @@ class Design:
         column, *others = [columns[name]] if name else self.response.codes(columns, rows).values()
         if others:
             raise ValueError("The response must make one column. Fit each of its columns apart.")
-        labelled = encoding.is_classifier(self.model) and self.roles.trials is None
-        if not labelled and (has(self.model, "convert") or column.levels is None):
+        if not self._is_labelled and (has(self.model, "convert") or column.levels is None):
             return _numbers(self.response_name, column)
         classes, codes = encoding.as_classes(self.model, column, self.response_name)
         if self.classes is not None and not np.array_equal(classes, self.classes):

@@ -91,7 +91,7 @@ class _Estimator(BaseEstimator):
         if is_frame(X) and (reset or self._schema is not None):
             validate_data(self, X, reset=reset, skip_check_array=True)
             frame = Frame(X)
-            columns = frame.columns(frame.names) if reset else frame.like(self._schema or {})
+            columns = frame.columns() if reset else frame.like(self._schema or {})
             self._schema = {name: column.levels for name, column in columns.items()}
             return encoding.as_inputs(self.model, columns)
         if reset:

@@ -143,6 +143,12 @@ class FrameFit:
         return self._design.classes
 
     @property
+    def categories(self) -> dict[str, tuple[Any, ...]]:
+        """The levels of each text or categorical input, in the order of their codes."""
+        schema = self._design.schema or {}
+        return {name: levels for name in self._design.predictors.columns if (levels := schema[name])}
+
+    @property
     def groups(self) -> list[Any] | None:
         """The value of `by` for each member of `result`; a tuple if `by` has several columns."""
         return None if self._grouping is None else self._grouping.labels

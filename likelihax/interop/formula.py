@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from likelihax.comparison.encoding import require_room
-from likelihax.support.arrays import Named
+from likelihax.support.arrays import Named, is_frame, warn
 from likelihax.support.extras import optional
 from likelihax.support.frames import Column, categorise, codes_among, require_finite, shown, unknown_column
 
@@ -121,6 +121,8 @@ class Side:
             ) from None
         except formulaic.errors.FormulaicError as error:
             raise ValueError(f"{self._restore(str(error))} The columns are {shown(self._names)}.") from None
+        if self._spec is None and (empty := [term for term, at in matrix.model_spec.term_indices.items() if not at]):
+            warn(f"{self._restore(str(empty[0]))} has only one category, so it adds nothing to the fit.", UserWarning)
         self._spec = matrix.model_spec
         return matrix
 
@@ -186,4 +188,5 @@ def parse(
 def _may_serve(name: str, value: Any) -> bool:
     """Functions and settings may come from the caller's scope. Data may not: they would hide a misspelt column."""
     is_transform = name in optional("formulaic.transforms").TRANSFORMS
-    return callable(value) or not (is_transform or (hasattr(value, "__array__") and np.ndim(value) == 1))
+    is_data = is_frame(value) or (hasattr(value, "__array__") and np.ndim(value) == 1)
+    return callable(value) or not (is_transform or is_data)

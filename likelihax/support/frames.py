@@ -78,10 +78,11 @@ class Frame:
             return Column(recoded(column, list(map(float, column.levels))), None)
         if not may_be_numeric_text:
             _require_words(name, column.levels)
+        _require_distinct(name, column.levels)
         return column
 
-    def columns(self, names: Iterable[str], declared: Collection[str] = ()) -> dict[str, Column]:
-        return {name: self.column(name, name in declared) for name in names}
+    def columns(self) -> dict[str, Column]:
+        return {name: self.column(name) for name in self.names}
 
     def like(self, schema: Mapping[str, Levels]) -> dict[str, Column]:
         """New rows, coded as the training rows were."""
@@ -152,6 +153,16 @@ def _require_words(name: str, levels: tuple[Any, ...]) -> None:
             + (f", beside {shown(others, 3)}" if others else "")
             + ". Convert it to numbers; or if they are categories, give it a categorical type, or use C() in a formula."
         )
+
+
+def _require_distinct(name: str, levels: tuple[Any, ...]) -> None:
+    seen: dict[str, Any] = {}
+    for level in levels:
+        if (other := seen.setdefault(str(level).strip(), level)) != level:
+            raise ValueError(
+                f"Column {name!r} holds both {other!r} and {level!r}, which differ only by spaces. "
+                "Strip them; or if they are meant to differ, give the column a categorical type."
+            )
 
 
 def require_finite(columns: Mapping[str, Column], remedy: str | None, rows: np.ndarray | None = None) -> None:

@@ -89,10 +89,10 @@ def epsilon(array: Array) -> float:
 
 
 def across(combine: Any, matrix: Array) -> Array:
-    """Each row reduced. A few columns are written out, since that fuses with its neighbours and a reduction cannot."""
-    if 0 < matrix.shape[1] <= 8:
-        return functools.reduce(combine, [matrix[:, column] for column in range(matrix.shape[1])])
-    return combine.reduce(matrix, axis=1)
+    """The last axis reduced. A short one is written out, since that fuses with its neighbours and a reduction cannot."""
+    if 0 < matrix.shape[-1] <= 12:
+        return functools.reduce(combine, [matrix[..., column] for column in range(matrix.shape[-1])])
+    return combine.reduce(matrix, axis=-1)
 
 
 def matmul(a: Array, b: Array) -> Array:

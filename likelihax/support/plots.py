@@ -48,9 +48,9 @@ def learning_curves(sizes: np.ndarray, losses: Mapping[str, np.ndarray], label: 
                 ax.fill_between(sizes, *quartiles, color=f"C{number}", alpha=0.12, linewidth=0)
     ticker = optional("matplotlib.ticker")
     ax.set_xscale("log")
-    wide = sizes[-1] > 200 * sizes[0]
-    ax.xaxis.set_major_locator(ticker.LogLocator(subs=(1,) if wide else (1, 2, 5)))
-    if sizes[-1] < 5 * sizes[0]:
+    span = sizes[-1] / sizes[0]
+    ax.xaxis.set_major_locator(ticker.LogLocator(subs=(1,) if span > 1000 else (1, 3) if span > 50 else (1, 2, 5)))
+    if span < 5:
         ax.set_xticks(sizes)
     ax.xaxis.set_major_formatter("{x:,.0f}")
     ax.xaxis.set_minor_formatter(ticker.NullFormatter())

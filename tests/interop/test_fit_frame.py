@@ -111,6 +111,7 @@ def test_naive_bayes_gets_categories_and_integrates_out_their_gaps():
     close(fitted.predict_proba(CLEAN), posterior([0, 1]), 1e-12)
     close(fitted.predict_proba(CLEAN.assign(g=None)), posterior([1]), 1e-12)
     assert fitted.predict(CLEAN).tolist() == fitted.classes[np.argmax(posterior([0, 1]), axis=1)].tolist()
+    assert fitted.categories == {"g": ("a", "b", "c")}
     assert {"prior[east]", "density[0].mean[south,x]", "density[1].prob[north,k,2]"} <= set(fitted.result.names)
 
 
@@ -145,6 +146,12 @@ def test_missing_values_are_named_or_counted():
         dropped.predict(gaps)
     with pytest.raises(ValueError, match="response 'count' holds -1 at row 20"):
         lhx.fit_frame(POISSON, "count ~ x", gaps.assign(count=1 - 2 * (gaps.index == 20)), missing="drop")
+
+
+def test_booleans_come_back_as_booleans_and_a_constant_category_is_reported():
+    with pytest.warns(UserWarning, match="g has only one category"):
+        fitted = lhx.fit_frame(LOGISTIC, "y ~ x + g", FORMS["nullable"].assign(g="a"))
+    assert fitted.predict(CLEAN.assign(g="a")).dtype == bool
 
 
 def test_a_hand_written_likelihood_gets_the_design():
@@ -183,6 +190,7 @@ def test_a_row_without_a_posterior_gets_no_label():
         ("count ~ x", {"x": ["n/a", *(f"{value:.2f}".replace(".", ",") for value in CLEAN.x[1:])]}, "beside 'n/a'"),
         ("count ~ x", {"x": pd.Series(["?", *CLEAN.x[1:]])}, "'x' holds float and str"),
         ("count ~ x", {"x": pd.date_range("2020", periods=N)}, "'x' holds Timestamp"),
+        ("count ~ C(g)", {"g": ["a ", *CLEAN.g[1:]]}, "'g' holds both 'a' and 'a '"),
         ("count ~ x", {"x": np.inf}, "'x' has infinite"),
         ("count ~ log(flag)", {}, r"'log\(flag\)' has infinite"),
         ("count ~ flg", {}, "no column 'flg'.*Did you mean 'flag'"),

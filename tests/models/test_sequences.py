@@ -190,7 +190,7 @@ def test_sparse_inputs_and_a_feature_function_give_one_crf():
 def test_the_taggers(data_folder, tmp_path):
     corpus, crf = tagging.Corpus(data_folder), lhx.CRF(17, penalty=lhx.ridge(tagging.RIDGE))
     train, test = corpus.as_features()
-    accuracy = tagging.accuracy(crf, lhx.fit(crf, None, train, tol=1e-4).params, test)
+    accuracy = tagging.accuracy(crf, lhx.fit(crf, None, train, tol=1e-3).params, test)
     corpus.crfsuite_trainer().train(str(tmp_path / "tagger"))
     assert abs(accuracy - corpus.crfsuite_accuracy(tmp_path / "tagger")) < 0.003
     hmm, (train, test) = lhx.HMM(lhx.Categorical(), 17, smoothing=0.1), corpus.as_codes()
