@@ -89,7 +89,7 @@ def epsilon(array: Array) -> float:
 
 
 def across(combine: Any, matrix: Array) -> Array:
-    """The last axis reduced. A short one is written out, since that fuses with its neighbours and a reduction cannot."""
+    """The last axis reduced. A short one is written out, which unlike a reduction fuses with its neighbours."""
     if 0 < matrix.shape[-1] <= 12:
         return functools.reduce(combine, [matrix[..., column] for column in range(matrix.shape[-1])])
     return combine.reduce(matrix, axis=-1)
