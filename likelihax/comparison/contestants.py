@@ -14,13 +14,14 @@ from likelihax.comparison import encoding
 from likelihax.comparison.splits import Splits
 from likelihax.engine import checks
 from likelihax.engine.batch import run_batch
-from likelihax.engine.compiler import Compiler, has_user_code
+from likelihax.engine.compiler import Compiler
 from likelihax.engine.intake import take_in
 from likelihax.engine.status import Status
 from likelihax.models.classifier import at_labels, best_labels
 from likelihax.support.extras import optional
 from likelihax.support.frames import Column
 from likelihax.support.sparse import is_sparse
+from likelihax.support.tracing import has_user_code
 from likelihax.support.trees import Tree, map_arrays
 
 # scikit-learn's `log_loss` has the same cap. Without one, a single overconfident row would decide a whole curve.

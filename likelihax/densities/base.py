@@ -24,6 +24,7 @@ from likelihax.support.arrays import (
     with_columns,
 )
 from likelihax.support.sparse import Matrix, Sparse, entrywise, is_sparse
+from likelihax.support.tracing import call
 from likelihax.support.trees import Tree, is_traced, replaced
 from likelihax.support.values import FINITE, Allowed
 
@@ -260,7 +261,7 @@ class Shrinkage(Penalty):
     density: Density
 
     def value(self, site: Site) -> Array:
-        return self.density.shrinkage_penalty(*site.model.class_view(site.params, site.statistics))
+        return call(self.density, "shrinkage_penalty", *site.model.class_view(site.params, site.statistics))
 
     def has_effect(self, site: Site) -> Any:
         return sum(self.density.shrinkages) != 0

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -89,14 +90,18 @@ class Chart:
         return _take(_join([*parts, _take(rest, np.flatnonzero(self.fixed))]), self._order)
 
     def to_natural(self, u: Array, anchor: Array) -> Array:
-        if self.is_identity:
-            return u
+        return u if self.is_identity else self._to_natural(u, anchor)
+
+    @functools.partial(jax.jit, static_argnums=0)  # A program calls it dozens of times, and so traces it once.
+    def _to_natural(self, u: Array, anchor: Array) -> Array:
         return self._gather([b.constraint.to_natural(part, *b.context(anchor)) for b, part in self._parts(u)], anchor)
 
     def to_free(self, theta: Array, anchor: Array) -> Array:
         """Infinite on a bound, and NaN beyond it."""
-        if self.is_identity:
-            return theta
+        return theta if self.is_identity else self._to_free(theta, anchor)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def _to_free(self, theta: Array, anchor: Array) -> Array:
         return _join([b.constraint.to_free(_take(theta, b.entries), *b.context(anchor)) for b in self.blocks])
 
     def inside(self, u: Array) -> Array:

@@ -21,6 +21,7 @@ from likelihax.engine.protocol import has
 from likelihax.engine.solvers.closed_form import closed_form
 from likelihax.engine.solvers.em import em_step
 from likelihax.engine.solvers.gradient import optax_step
+from likelihax.support.tracing import has_user_code
 from likelihax.support.trees import Tree, is_array, is_traced, split_arrays, trace
 
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
@@ -78,16 +79,6 @@ class _Fingerprint:
                 self.add([value for _, value in sorted(equation.params.items())])
             numbers.update({variable: len(numbers) + offset for offset, variable in enumerate(equation.outvars)})
         add_operands(jaxpr.outvars)
-
-
-def _is_foreign(value: Any) -> bool:
-    package = type(value).__module__.partition(".")[0]
-    plain = value is None or type(value) in (tuple, list, dict) or is_array(value)
-    return not plain and package != "likelihax"
-
-
-def has_user_code(tree: Tree) -> bool:
-    return any(map(_is_foreign, jax.tree.leaves(tree, is_leaf=_is_foreign)))
 
 
 def _user_code(problem: Problem, differentiate: bool) -> Tree:

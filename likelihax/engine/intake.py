@@ -11,7 +11,6 @@ import numpy as np
 
 from likelihax.engine import checks, members, planning
 from likelihax.engine.chart import chart_of
-from likelihax.engine.compiler import has_user_code
 from likelihax.engine.constraints import Constraint
 from likelihax.engine.layout import Layout, is_under
 from likelihax.engine.penalties import Lasso, as_penalties
@@ -28,6 +27,7 @@ from likelihax.support.arrays import (
     working_dtype,
 )
 from likelihax.support.sequences import is_packed
+from likelihax.support.tracing import has_user_code
 from likelihax.support.trees import Tree, is_array, is_traced, map_arrays, trace
 
 

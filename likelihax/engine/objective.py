@@ -15,6 +15,7 @@ from likelihax.engine.problem import Problem
 from likelihax.engine.protocol import has, is_hidden
 from likelihax.support.linalg import invert
 from likelihax.support.sparse import sparse_parts
+from likelihax.support.tracing import call
 from likelihax.support.trees import Tree
 
 # Hessian columns are computed together until they hold this many numbers for each intermediate of one row.
@@ -51,7 +52,7 @@ class Objective:
             data = model.prepare(data, weights)
         if problem.plan.centred:
             data, origin = model.centre(data, weights)
-        statistics = model.statistics(data, weights) if has(model, "statistics") else None
+        statistics = call(model, "statistics", data, weights) if has(model, "statistics") else None
         total_weight = jnp.sum(weights)
         if has(model, "n_obs"):
             total_weight = jnp.maximum(total_weight, jnp.asarray(model.n_obs(data, weights), weights.dtype))
@@ -94,7 +95,9 @@ class Objective:
 
     def _rows(self, inner: Array) -> Array:
         params = self.chart.layout.unravel(inner)
-        rows = concatenate_chunks(self.problem, lambda data: self.problem.model(params, data), self.data)
+        rows = concatenate_chunks(
+            self.problem, lambda data: call(self.problem.model, "__call__", params, data), self.data
+        )
         return jnp.atleast_1d(rows).astype(inner.dtype)
 
     def _weighted(self, inner: Array) -> Array:
@@ -102,7 +105,7 @@ class Objective:
         model = self.problem.model
         summarised = has(model, "statistics", "total") and not has(model, "insufficient") and not is_hidden(model)
         if summarised and self.problem.plan.method in ("closed_form", "newton", "proximal"):
-            return model.total(self.chart.layout.unravel(inner), self.statistics)[None]
+            return call(model, "total", self.chart.layout.unravel(inner), self.statistics)[None]
         rows = self._rows(inner)
         return rows if self.problem.weights is None else self.weights * jnp.where(self.kept, rows, 0)
 
@@ -177,7 +180,7 @@ class Objective:
         inner = self._inner(u)
         params = self.chart.layout.unravel(inner)
         gradient, information = sum_chunks(
-            self.problem, lambda rows: model.derivatives(params, *rows), (self.data, self.weights)
+            self.problem, lambda rows: call(model, "derivatives", params, *rows), (self.data, self.weights)
         )
         if not self.chart.is_identity or self.held is not None:
             gradient, information = self._to_coordinates(u, gradient, information)

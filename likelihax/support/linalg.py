@@ -18,6 +18,7 @@ class Inverse(NamedTuple):
     inflation: Array  # The largest variance inflation factor: a condition number that ignores units.
 
 
+@jax.jit
 def invert(matrix: Array) -> Inverse:
     """Invert a symmetric matrix after scaling it to a unit diagonal.
 

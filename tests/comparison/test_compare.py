@@ -131,9 +131,8 @@ def test_where_curves_cross():
 
 def test_intervals_cover_the_difference_on_new_data_where_naive_ones_do_not():
     """Two models that each see one of two equally good columns differ by exactly 0."""
-    models = {
-        name: lhx.MaxEnt(lambda x, y, j=j: y * x[j : j + 1], 2, penalty=lhx.ridge(1.0)) for j, name in enumerate("ab")
-    }
+    blind = {"a": lhx.ridge(1e6, on="coef[0]"), "b": lhx.ridge(1e6, on="coef[1]")}
+    models = {name: lhx.Logistic(penalty=lhx.ridge(1.0) + penalty) for name, penalty in blind.items()}
     ours, naive = [], []
     for seed in range(80):
         rng = np.random.default_rng(seed)

@@ -161,6 +161,7 @@ def test_the_verdict_agrees_with_a_linear_programme(by_hand):
     assert not (separated & (result.converged | rounded.converged)).any()
 
 
+@pytest.mark.slow
 def test_nist_nonlinear(data_folder):
     solved = 0
     for problem in nist.load(data_folder, "nonlinear").values():

@@ -68,7 +68,8 @@ MODELS = {
     "categorical": (lhx.Categorical([3, 2]), CODES),
     "multinomial": (lhx.Multinomial(), COUNTS),
 }
-WEIGHTS = 1.0 + (np.arange(N) == 0)
+SPARE = [7, 14]  # Like row 0, these are sequences of one step.
+WEIGHTS = 1.0 + (np.arange(N) == 0) - np.isin(np.arange(N), SPARE)
 
 
 @pytest.fixture(params=MODELS)
@@ -105,10 +106,17 @@ def test_shapes_jit_vmap_and_gradients(case):
 
 def test_weight_two_is_the_row_twice_and_weight_zero_removes_nan(case):
     model, data, result = case
-    longer = jax.tree.map(lambda leaf: np.concatenate([np.nan * leaf[:1], leaf[:1], leaf]), data)
-    if hasattr(data, "owners"):  # The first sequence is one step long.
-        longer = lhx.sequences(longer.steps, longer.labels, lengths=[1, 1, *data.lengths.tolist()])
-    repeated = lhx.fit(model, None, longer, weights=np.arange(N + 2) > 0)
+    spare = np.searchsorted(data.owners, SPARE) if hasattr(data, "owners") else SPARE
+
+    def refill(leaf):
+        leaf = np.array(leaf)
+        leaf[spare[0]], leaf[spare[1]] = leaf[0], np.nan if leaf.dtype.kind == "f" else -99
+        return leaf
+
+    refilled = jax.tree.map(refill, data)
+    if hasattr(data, "owners"):
+        refilled = dataclasses.replace(refilled, owners=data.owners)
+    repeated = lhx.fit(model, None, refilled, weights=np.arange(N) != SPARE[1])
     fields = [(fit.params, fit.cov, fit.loglik, fit.n_obs) for fit in (repeated, result)]
     chex.assert_trees_all_close(*fields, rtol=1e-7, atol=1e-12)
 

@@ -187,6 +187,7 @@ def test_sparse_inputs_and_a_feature_function_give_one_crf():
     close(flat(lhx.fit(lhx.CRF(3, penalty=ridge), None, sparse).params), flat(by_function.params), 1e-9)
 
 
+@pytest.mark.slow
 def test_the_taggers(data_folder, tmp_path):
     corpus, crf = tagging.Corpus(data_folder), lhx.CRF(17, penalty=lhx.ridge(tagging.RIDGE))
     train, test = corpus.as_features()
