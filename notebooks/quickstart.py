@@ -41,8 +41,8 @@ for name, model in models.items():
     wrong = np.sum(model.predict(params, X.iloc[test]) != tumours.target.to_numpy()[test])
     print(f"{name:<20} held-out error {wrong / len(test):.3f} ({wrong} of {len(test)})")
 
-print("\n3. GDA's closed form beside the optimum that optax finds\n")
-print(lhx.check_mle(models["GDA"], training))
+print("\n3. Naive Bayes's closed form beside the optimum that optax finds\n")
+print(lhx.check_mle(models["naive Bayes"], training))
 
 print("\n4. 10,000 resamples of the logistic regression, in one call\n")
 counts = np.random.default_rng(1).multinomial(len(train), np.full(len(train), 1 / len(train)), size=10_000)

@@ -72,7 +72,11 @@ SPARE = [7, 14]  # Like row 0, these are sequences of one step.
 WEIGHTS = 1.0 + (np.arange(N) == 0) - np.isin(np.arange(N), SPARE)
 
 
-@pytest.fixture(params=MODELS)
+# Each of these runs the code of another entry, with one part less.
+SUBSUMED = ("gda diag", "gda tied_diag", "gaussian nb", "bernoulli nb", "categorical nb")
+
+
+@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.slow] * (name in SUBSUMED)) for name in MODELS])
 def case(request):
     return *MODELS[request.param], fitted(request.param)
 

@@ -7,7 +7,7 @@ from jax import Array
 
 from likelihax.engine.objective import Objective
 from likelihax.engine.protocol import has
-from likelihax.engine.verdict.quick import is_strict_maximum
+from likelihax.engine.verdict.quick import has_flattened, is_strict_maximum
 from likelihax.support.linalg import Inverse, epsilon, invert
 from likelihax.support.trees import loop, select
 
@@ -38,6 +38,7 @@ class _State(NamedTuple):
     drifting: Array  # steps in a row whose gain fell by 1/e, as it does on the way to infinity
     accepted: Array
     concave: Array
+    sharpest: Array  # each pivot's largest value on the way
 
 
 def allowed_fraction(objective: Objective, step: Array) -> Array:
@@ -73,6 +74,7 @@ def newton(objective: Objective, start: Array, tol: Array, max_steps: Array) -> 
             better &= jnp.isfinite(value) & (homing | (value >= old.value - 256 * eps * (1 + jnp.abs(value))))
         full_step = better & (state.length == 1)
         accepted = full_step & is_strict_maximum(new.gain, jnp.maximum(tol, eps), inverse, old.gain, old.inverse.pivots)
+        accepted &= ~has_flattened(inverse, state.sharpest, objective.chart.bounded)
         drifts = full_step & (new.gain < 1e-3) & (jnp.abs(new.gain / old.gain - 0.37) < 0.06)
         shorter = jnp.where(state.steps < 0, 0, state.length / 4)
         length = allowed_fraction(objective, step)
@@ -85,6 +87,7 @@ def newton(objective: Objective, start: Array, tol: Array, max_steps: Array) -> 
             drifting=jnp.where(drifts, state.drifting + 1, 0),
             accepted=accepted,
             concave=state.concave & (~better | jnp.all(inverse.pivots > 0)),
+            sharpest=jnp.fmax(state.sharpest, jnp.where(better, inverse.pivots, 0)),
         )
 
     zero, zeros = jnp.zeros((), start.dtype), jnp.zeros_like(start)
@@ -92,7 +95,7 @@ def newton(objective: Objective, start: Array, tol: Array, max_steps: Array) -> 
     end = loop(
         unfinished,
         advance,
-        _State(before_start, zero + 1, jnp.int32(-1), jnp.int32(0), jnp.bool_(False), jnp.bool_(True)),
+        _State(before_start, zero + 1, jnp.int32(-1), jnp.int32(0), jnp.bool_(False), jnp.bool_(True), zeros),
     )
     # The step already computed doubles the number of correct digits for nothing.
     polish = end.accepted & (end.steps < max_steps)

@@ -72,7 +72,7 @@ def careful(objective: Objective, start: Array, max_steps: Array) -> Verdict:
 def _judge(objective: Objective, end: Climb, start: Array, out_of_steps: Array) -> tuple[Verdict, probes.Better]:
     local, chart = end.local, objective.chart
     edges = probes.walk_edges(objective, local)
-    errors = probes.try_errors(objective, local, edges.on_bound)
+    errors = probes.try_errors(objective, local, edges)
     inside = objective.holding(edges.on_bound, local.u) if chart.bounded.any() else objective
 
     on_bound = chart.entries_of(edges.on_bound, objective.anchor)

@@ -77,10 +77,11 @@ class Errors(NamedTuple):
     better: Better
 
 
-def try_errors(objective: Objective, local: Local, on_bound: Array) -> Errors:
+def try_errors(objective: Objective, local: Local, edges: Edges) -> Errors:
     """Step both ways along each parameter's column of the covariance, far enough to lose δ if F is the parabola that
     its standard error assumes. Flag it if either loss is off by a factor of 2, or if flat axes carry its variance."""
-    inside = local._replace(scale=jnp.where(on_bound, 0, local.scale))
+    held = edges.on_bound | edges.escaped  # A step along either is huge, and may end where the formula is all noise.
+    inside = local._replace(scale=jnp.where(held, 0, local.scale))
     loadings = (jax.jacfwd(objective.natural)(local.u) * inside.scale) @ local.axes
     # Only ratios within a row matter, and squares of a saturated coordinate's scale would overflow.
     largest = jnp.max(jnp.abs(loadings), axis=1, keepdims=True)
@@ -90,7 +91,7 @@ def try_errors(objective: Objective, local: Local, on_bound: Array) -> Errors:
 
     columns = jnp.where(local.flat, 0, loadings / local.stiffness)
     # One more row leads off a saddle, along the most convex axis that is not a coordinate on its bound.
-    free_part = jnp.sum(jnp.where(on_bound[:, None], 0, local.axes**2), axis=0)
+    free_part = jnp.sum(jnp.where(held[:, None], 0, local.axes**2), axis=0)
     convex = (local.curvatures < -local.flat_below) & (free_part > 0.5)
     escape = (convex & (jnp.cumsum(convex) == 1)).astype(columns.dtype)
     steps = inside.direction(jnp.vstack([columns, 4 * escape]))
@@ -98,7 +99,7 @@ def try_errors(objective: Objective, local: Local, on_bound: Array) -> Errors:
     loss = jnp.sum(along**2 * local.stiffness, axis=1) / 2
     length = jnp.sqrt(local.delta / jnp.where(loss > 0, loss, 1)).at[-1].multiply(2)
     # Nearer to the bounds, an entry that only their slack identifies, such as an empty component's mean, loses less.
-    base = local.u - jnp.where(on_bound, objective.chart.inward(local.u), 0)
+    base = local.u - jnp.where(edges.on_bound, objective.chart.inward(local.u), 0)
     points = base + jnp.vstack([0 * base, steps * length[:, None], -steps * length[:, None]])
     changes = _changes(objective, local, points)
     losses = (changes[0] - changes[1:]).reshape(2, -1)[:, :-1] / local.delta

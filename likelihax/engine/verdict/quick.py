@@ -1,6 +1,7 @@
 """The quick test, which costs nothing beyond the Newton steps. It only ever accepts."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from likelihax.support.linalg import Inverse, epsilon
@@ -18,3 +19,11 @@ def is_strict_maximum(
     steady = jnp.abs(inverse.pivots - pivots_a_step_ago) < 0.05 * pivots_a_step_ago
     quadratic = gain <= jnp.maximum(gain_a_step_ago / 100, epsilon(gain) ** 1.5)
     return (gain <= tol) & quadratic & (inverse.inflation < epsilon(gain) ** -0.5) & jnp.all(steady)
+
+
+def has_flattened(inverse: Inverse, sharpest: Array, bounded: np.ndarray) -> Array:
+    """Whether a curvature may be mere rounding, as on a flat ridge. Scaling to a unit diagonal would hide that.
+
+    It is measured against its own earlier size, and for a log or logit coordinate, which has no units, against 1.
+    """
+    return jnp.any(inverse.pivots < epsilon(sharpest) ** 0.75 * jnp.maximum(sharpest, bounded))
