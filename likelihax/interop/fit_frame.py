@@ -186,7 +186,8 @@ class FrameFit:
         if has(self.model, "_checked"):
             self.model._checked(self.result[0].params, inputs[0])
         if (failed := np.unique(members[~np.asarray(self.result.converged)[members]])).size:
-            groups = shown([self._grouping.labels[member] for member in failed])
+            labels = self._grouping.labels
+            groups = shown([labels[member] for member in failed])
             warn(f"Some rows are predicted by fits that did not converge, in the groups {groups}.", FitWarning)
 
         def of_row(row: tuple[Any, ...]) -> Any:

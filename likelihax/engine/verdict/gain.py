@@ -22,14 +22,19 @@ def _linearised(objective: Objective, u: Array) -> tuple[Array, Array, Callable[
     return value, gradient, lambda direction: -push(direction)[1]
 
 
+def _is_plain(objective: Objective) -> bool:
+    """Whether the curvature is the model's own plus the ridge strengths, with no log or logit coordinate to bend it."""
+    simple = all(isinstance(penalty, Ridge | Lasso) for penalty in objective.problem.penalties)
+    return simple and not objective.chart.bounded.any()
+
+
 def equilibrate(objective: Objective, u: Array) -> Array:
     """A scale for each coordinate that gives the information rows of about unit length, whatever the units.
 
     Each sweep estimates the rows' lengths from random signs and divides by their square roots.
     """
     problem = objective.problem
-    only_simple = all(isinstance(penalty, Ridge | Lasso) for penalty in problem.penalties)
-    if has(problem.model, "curvatures") and only_simple and not problem.chart.bounded.any():
+    if has(problem.model, "curvatures") and _is_plain(objective):
         ridge = objective.strengths(Ridge)
         # Under ridge, most directions of a wide problem have the ridge's curvature alone. Full scaling would part them.
         share = jnp.where(jnp.any(ridge > 0), _SHARE_UNDER_RIDGE, 1).astype(u.dtype)
@@ -59,8 +64,7 @@ class _Conjugate(NamedTuple):
 def _least_curvature(objective: Objective) -> Array:
     """A proven floor on the curvature in every direction, which bounds what a residual can still hide; else 0."""
     problem, chart = objective.problem, objective.chart
-    simple = all(isinstance(penalty, Ridge | Lasso) for penalty in problem.penalties) and not chart.bounded.any()
-    if not (simple and getattr(problem.model, "concave", False)) or objective.origin is not None:
+    if not (_is_plain(objective) and getattr(problem.model, "concave", False)) or objective.origin is not None:
         return jnp.zeros_like(objective.total_weight)
     return jnp.min(jnp.where(chart.fixed, jnp.inf, objective.strengths(Ridge))) / objective.total_weight
 
