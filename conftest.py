@@ -21,6 +21,7 @@ import pytest
 import likelihax as lhx
 
 jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_compilation_cache_dir", str(pathlib.Path(__file__).parent / ".pytest_cache" / "jax"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 gc.set_threshold(100_000)  # Tracing makes objects by the million.

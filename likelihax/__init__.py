@@ -20,7 +20,9 @@ from likelihax.engine.fit import fit
 from likelihax.engine.padding import pad
 from likelihax.engine.penalties import firth, lasso, pseudocounts, ridge
 from likelihax.engine.result import Fit
+from likelihax.engine.solvers.minibatch import minibatch
 from likelihax.engine.status import FitError, FitWarning, Status
+from likelihax.engine.stream import fit_stream
 from likelihax.inference.bootstrap import bootstrap
 from likelihax.inference.check_mle import check_mle
 from likelihax.inference.delta import delta
@@ -81,11 +83,13 @@ __all__ = [
     "fit",
     "fit_batch",
     "fit_frame",
+    "fit_stream",
     "fixed",
     "influence",
     "interval",
     "lasso",
     "lr_test",
+    "minibatch",
     "ordered",
     "pad",
     "plot_densities",

@@ -4,6 +4,7 @@ import contextlib
 import json
 import warnings
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +25,12 @@ def close(actual, expected, atol=1e-6, rtol=0.0):
 
 def flat(tree):
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+def same(first, second, rtol=1e-7):
+    """Two fits are equal in every array but `steps`, which rounding can change."""
+    fields = [(fit.params, fit.stderr, fit.cov, fit.loglik, fit.status, fit.n_obs) for fit in (first, second)]
+    chex.assert_trees_all_close(*fields, rtol=rtol, atol=1e-9)
 
 
 def status(result):

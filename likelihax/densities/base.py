@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from likelihax.densities.groups import Groups, ratio
+from likelihax.densities.groups import Groups, merge_statistics, ratio
 from likelihax.engine.constraints import Constraint
 from likelihax.engine.members import with_batch_axis
 from likelihax.engine.penalties import Penalty, Site
@@ -244,6 +244,8 @@ class Density:
     def statistics(self, data: Tree, weights: Array) -> Tree:
         x = as_matrix(data, "data", weights)
         return self.class_statistics(x, Groups.of(jnp.zeros(len(x), int), weights, 1))
+
+    merge = staticmethod(merge_statistics)
 
     def closed_form(self, statistics: Tree) -> Tree:
         return self.drop_class_axis(self.estimate(statistics))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from likelihax.densities.base import Density, Natural
-from likelihax.densities.groups import Groups, observed, ratio
+from likelihax.densities.groups import Groups, merge_means, observed, ratio
 from likelihax.engine.constraints import Constraint, positive
 from likelihax.engine.protocol import AxisLabels
 from likelihax.support.special import excess, gamma_normaliser
@@ -25,6 +25,13 @@ class LogMoments(NamedTuple):
     seen: Array  # the weight of the observed cells
     mean: Array
     gap: Array  # the log of the mean less the mean of the log: 0 if and only if the column is constant
+
+    def merged(self, other: "LogMoments") -> "LogMoments":
+        seen, mean = self.seen + other.seen, merge_means(self.seen, self.mean, other.seen, other.mean)
+        one, two = (
+            jnp.where(of.seen == 0, 0, of.seen * (of.gap + excess(jnp.log(of.mean / mean)))) for of in (self, other)
+        )
+        return LogMoments(seen, mean, ratio(one + two, seen, 1))
 
 
 @node

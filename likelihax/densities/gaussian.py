@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from likelihax.densities.base import Density, Natural
-from likelihax.densities.groups import Groups, observed, ratio
+from likelihax.densities.groups import Groups, merge_means, observed, ratio
 from likelihax.engine.constraints import Constraint, positive
 from likelihax.engine.protocol import AxisLabels
 from likelihax.support.arrays import setting
@@ -26,6 +26,15 @@ class Moments(NamedTuple):
     seen: Array  # (K, 1), or with missing values (K, d): the weight of the observed cells
     mean: Array  # (K, d)
     scatter: Array  # centred sums of squares (K, d) or of products (K, d, d); summed over classes, with K = 1, if tied
+
+    def merged(self, other: "Moments") -> "Moments":
+        """The scatters add, together with that of the two means about their own."""
+        seen = self.seen + other.seen
+        gap = (other.mean - self.mean) * jnp.sqrt(self.seen * ratio(other.seen, seen, 0))
+        between = gap**2 if self.scatter.ndim == 2 else gap[:, None] * gap[:, :, None]
+        between = between if len(self.scatter) > 1 else jnp.sum(between, axis=0)
+        mean = merge_means(self.seen, self.mean, other.seen, other.mean)
+        return Moments(seen, mean, self.scatter + other.scatter + between)
 
 
 @node

@@ -10,6 +10,7 @@ from jax import Array
 from likelihax.support.linalg import matmul
 from likelihax.support.runs import sum_over_runs
 from likelihax.support.sparse import Matrix, Sparse, add_at, pick
+from likelihax.support.trees import Tree
 
 
 def ratio(top: Array, bottom: Array, otherwise: Any) -> Array:
@@ -88,3 +89,19 @@ class Groups(NamedTuple):
 def observed(values: Array, absent: Array | None) -> Array:
     """The values, with 0 in the cells that were not observed. Axes for the classes lie between rows and columns."""
     return values if absent is None else jnp.where(jnp.expand_dims(absent, range(1, values.ndim - 1)) == 1, 0, values)
+
+
+def merge_statistics(one: Tree, other: Tree) -> Tree:
+    """Statistics are sums, and add, unless their type has a method `merged`."""
+
+    def merges_itself(value: Any) -> bool:
+        return hasattr(value, "merged")
+
+    return jax.tree.map(lambda a, b: a.merged(b) if merges_itself(a) else a + b, one, other, is_leaf=merges_itself)
+
+
+def merge_means(weight: Array, mean: Array, other_weight: Array, other_mean: Array) -> Array:
+    """Exact if the means are equal, or if one has no weight."""
+    return jnp.where(
+        weight == 0, other_mean, mean + ratio(other_weight, weight + other_weight, 0) * (other_mean - mean)
+    )

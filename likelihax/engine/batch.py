@@ -1,34 +1,23 @@
 """Fit many models in one call."""
 
-import collections
-import functools
-import importlib
-import math
-import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-import threadpoolctl
 
 from likelihax.engine import checks, members
-from likelihax.engine.blocks import Widths, choose_widths, fit_differentiably, take_pass
+from likelihax.engine.blocks import choose_widths, fit_differentiably, take_pass
 from likelihax.engine.compiler import Compiler
 from likelihax.engine.fit import warn_unless_converged
 from likelihax.engine.intake import take_in
-from likelihax.engine.outcome import Outcome
+from likelihax.engine.placement import is_local, mesh_of
 from likelihax.engine.problem import Problem
 from likelihax.engine.protocol import ColumnNames, Loglik
 from likelihax.engine.result import Fit, assemble
-from likelihax.engine.status import PENDING, Status
-from likelihax.support.arrays import whole_number
-from likelihax.support.progress import progress_bar
-from likelihax.support.trees import Tree, is_array, is_traced, map_arrays, split_arrays
-
-# Blocks handed to a CPU thread at a time: enough to hide the cost of a call, few enough to keep the threads level.
-_BLOCKS_PER_SLAB = 16
+from likelihax.engine.slabs import any_pending, run_in_slabs
+from likelihax.engine.status import Status
+from likelihax.support.trees import Tree, is_array, is_traced
 
 
 def fit_batch(
@@ -72,96 +61,22 @@ def run_batch(marked: Problem, batch_size: int | None = None, progress: bool | s
     member, problem = members.member_shapes(marked), members.unmarked(marked)
     leaves = jax.tree.leaves(marked)
     axes = tuple(isinstance(leaf, members.Batched) for leaf in leaves if is_array(members.unmarked(leaf)))
-    platform = _platform(problem)
-    widths = choose_widths(member, platform)
-    if batch_size is not None:
-        widths = Widths(whole_number("batch_size", batch_size, 1), min(widths.second, batch_size))
+    widths = choose_widths(member, batch_size, members.batch_size_of(marked))
     compiler = Compiler.of(member)
     if not compiler.is_eager(problem):
         return assemble(member, compiler.run(fit_differentiably, problem, axes=axes, widths=widths))
-    if platform == "cpu":
-        return assemble(member, _run_on_all_cores(compiler, problem, axes, widths, progress))
-    problem = map_arrays(jax.device_put, problem)
+    if mesh_of(problem) is None:
+        return assemble(member, run_in_slabs(compiler, problem, axes, widths, progress))
     outcome, fields = compiler.run(take_pass, problem, None, axes=axes, widths=widths)
-    if _any_pending(outcome):
+    if any_pending(outcome):
         _, fields = compiler.run(take_pass, problem, outcome, axes=axes, widths=widths)
     return assemble(member, fields)
-
-
-def _any_pending(outcome: Outcome) -> bool:
-    """Only then is the second pass compiled, which takes several times the first's time and memory."""
-    return bool(np.any(np.asarray(outcome.status) == PENDING))
-
-
-def _platform(problem: Problem) -> str:
-    placed = [leaf for leaf in jax.tree.leaves(problem) if isinstance(leaf, jax.Array) and not is_traced(leaf)]
-    deciding = next((leaf for leaf in placed if leaf.committed), None)
-    if deciding is None:
-        with jax.ensure_compile_time_eval():
-            deciding = jax.device_put(np.int32(0))
-    return next(iter(deciding.devices())).platform
-
-
-@functools.cache
-def _blas() -> Any:
-    importlib.import_module("scipy.linalg")  # jaxlib calls SciPy's LAPACK, which must be loaded to be found.
-    return threadpoolctl.ThreadpoolController().select(user_api="blas")
-
-
-def _run_on_all_cores(
-    compiler: Compiler, problem: Problem, axes: tuple[bool, ...], widths: Widths, progress: bool | str
-) -> dict[str, Any]:
-    """XLA runs a loop of small operations on one core, so each core gets a thread and its own slabs of the batch."""
-    arrays, rebuild = split_arrays(problem)
-    arrays = [
-        np.asarray(array) if batched else jax.device_put(array) for array, batched in zip(arrays, axes, strict=True)
-    ]
-    count = len(arrays[axes.index(True)])
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    size = min(count, widths.first * min(_BLOCKS_PER_SLAB, math.ceil(count / (cores * widths.first))))
-
-    def slab(start: int) -> list[Any]:
-        start = min(start, count - size)
-        return [array[start : start + size] if batched else array for array, batched in zip(arrays, axes, strict=True)]
-
-    programs: dict[bool, Callable[[list[Any]], Any]] = {}
-    finished: dict[int, Tree] = {}
-    running: collections.deque[tuple[int, list[Any], Future[Tree]]] = collections.deque()
-    # LAPACK's own threads would spin on the cores that ours are using.
-    one_each = _blas().limit(limits=1 if count > size else None)
-    with one_each, ThreadPoolExecutor(cores) as pool, progress_bar(count, progress) as advance:
-
-        def submit(start: int, inputs: list[Any], first: Outcome | None) -> None:
-            is_first = first is None
-            if is_first not in programs:
-                programs[is_first] = compiler.executable(take_pass, rebuild(inputs), first, axes=axes, widths=widths)
-            program, arguments = programs[is_first], inputs + jax.device_put(jax.tree.leaves(first))
-            running.append((start, inputs, pool.submit(lambda: jax.device_get(program(arguments)))))
-
-        def collect_oldest() -> None:
-            start, inputs, future = running.popleft()
-            outcome, fields = future.result()
-            if _any_pending(outcome):
-                submit(start, inputs, outcome)
-            else:
-                new = min(size, count - start)
-                finished[start] = jax.tree.map(lambda leaf: leaf[size - new :], fields)
-                advance(new)
-
-        for start in range(0, count, size):
-            while len(running) > 2 * cores:  # Only a few slabs are ever copied at once.
-                collect_oldest()
-            submit(start, jax.device_put(slab(start)), None)
-        while running:
-            collect_oldest()
-    in_order = [finished[start] for start in sorted(finished)]
-    return jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *in_order))
 
 
 def _why_nonfinite(marked: Problem, result: Fit, columns: ColumnNames) -> str:
     """What `fit` would have raised for the first NONFINITE member."""
     broken = np.flatnonzero(np.asarray(result.status) == Status.NONFINITE)
-    if not broken.size:
+    if not broken.size or not is_local(members.unmarked(marked)):
         return ""
     member = jax.tree.map(
         lambda leaf: np.asarray(leaf.array)[broken[0]] if isinstance(leaf, members.Batched) else leaf, marked

@@ -10,11 +10,14 @@ import numpy as np
 from jax import Array
 
 from likelihax.engine.implicit import with_derivatives, without_derivatives
+from likelihax.engine.limits import require_memory
 from likelihax.engine.outcome import Outcome
 from likelihax.engine.pipeline import first_pass, may_need_second_pass, second_pass
+from likelihax.engine.placement import by_device
 from likelihax.engine.problem import Problem
 from likelihax.engine.result import fields_of
 from likelihax.engine.status import PENDING
+from likelihax.support.arrays import whole_number
 from likelihax.support.trees import Tree, is_array, split_arrays
 
 
@@ -25,16 +28,24 @@ class Widths(NamedTuple):
     second: int
 
 
-def choose_widths(member: Problem, platform: str) -> Widths:
+def choose_widths(member: Problem, asked: int | None, n_fits: int) -> Widths:
     """A CPU wants a block that stays in its cache, and a few members to fill the vector lanes. A GPU wants them all."""
+    plan, size = member.plan, member.plan.layout.size
     data = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(member.data) if is_array(leaf))
-    plan = member.plan
-    hessian = plan.layout.size * (member.working_length + 2 * plan.layout.size) if plan.hessian else 0
-    working_bytes = 4 * plan.dtype.itemsize * (data + hessian + 8 * plan.layout.size)
-    if platform == "cpu":
-        return Widths(int(np.clip(2**22 // working_bytes, 1, 16)), 1)
+    hessian = size * (member.working_length + 2 * size) if plan.hessian else 0
+    working_bytes = 4 * plan.dtype.itemsize * (data + hessian + 8 * size)
+    result_bytes = plan.dtype.itemsize * (3 * size + plan.stderr * size**2 + 8)
+    require_memory(3 * n_fits * result_bytes, f"The results of {n_fits:,} fits", "Fit the batch in parts.")
     widest = max(1, 2**32 // working_bytes)
-    return Widths(widest, min(max(1, widest // 8), 1024))
+    widths = Widths(widest, min(max(1, widest // 8), 1024))
+    if plan.platform == "cpu":
+        widths = Widths(int(np.clip(2**23 // working_bytes, 1, 32)), 1)
+    if asked is None:
+        return widths
+    asked = min(whole_number("batch_size", asked, 1), n_fits)
+    if asked > widths.first:
+        require_memory(asked * working_bytes / 4, f"batch_size={asked:,}", "Lower it, or leave it out.")
+    return Widths(asked, min(widths.second, asked))
 
 
 def _members(problem: Problem, axes: tuple[bool, ...]) -> tuple[list[Array], Callable[[list[Array]], Problem]]:
@@ -97,8 +108,14 @@ def take_pass(
 
     `axes` says which of the problem's arrays have a batch axis.
     """
-    outcome = _first_passes(problem, axes, widths) if first is None else _second_passes(problem, first, axes, widths)
-    return outcome, _fields(problem, outcome, axes)
+
+    def run(problem: Problem, first: Outcome | None) -> tuple[Outcome, dict[str, Any]]:
+        outcome = (
+            _first_passes(problem, axes, widths) if first is None else _second_passes(problem, first, axes, widths)
+        )
+        return outcome, _fields(problem, outcome, axes)
+
+    return _shared_out(run, problem, first, axes)
 
 
 def fit_differentiably(problem: Problem, *, axes: tuple[bool, ...], widths: Widths) -> dict[str, Any]:
@@ -108,7 +125,16 @@ def fit_differentiably(problem: Problem, *, axes: tuple[bool, ...], widths: Widt
         outcome = _first_passes(problem, axes, widths)
         return _second_passes(problem, outcome, axes, widths) if may_need_second_pass(problem) else outcome
 
-    stacked, member = _members(problem, axes)
-    solved = stacked, without_derivatives(solve, problem)
-    outcome = jax.lax.map(lambda pair: with_derivatives(member(pair[0]), pair[1]), solved, batch_size=widths.first)
-    return _fields(problem, outcome, axes)
+    def run(problem: Problem, _: None) -> dict[str, Any]:
+        stacked, member = _members(problem, axes)
+        solved = stacked, without_derivatives(solve, problem)
+        outcome = jax.lax.map(lambda pair: with_derivatives(member(pair[0]), pair[1]), solved, batch_size=widths.first)
+        return _fields(problem, outcome, axes)
+
+    return _shared_out(run, problem, None, axes)
+
+
+def _shared_out(run: Callable[..., Tree], problem: Problem, first: Outcome | None, axes: tuple[bool, ...]) -> Tree:
+    """`run(problem, first)`. On a mesh, each device takes its own members, and waits for no other."""
+    arrays, rebuild = split_arrays((problem, first))
+    return by_device(lambda arrays: run(*rebuild(arrays)), arrays, axes + (True,) * (len(arrays) - len(axes)))

@@ -7,9 +7,12 @@ import numpy as np
 
 from likelihax.engine.layout import path_of
 from likelihax.engine.penalties import STRENGTHS, Function
-from likelihax.engine.problem import Problem
+from likelihax.engine.placement import is_local
+from likelihax.engine.problem import Plan, Problem
 from likelihax.engine.protocol import ColumnNames, Loglik, has
+from likelihax.engine.rows import first_theta
 from likelihax.support.arrays import position
+from likelihax.support.sequences import is_packed
 from likelihax.support.sparse import sparse_parts
 from likelihax.support.trees import Tree, is_array, is_traced, map_arrays, trace
 from likelihax.support.values import FINITE
@@ -52,7 +55,7 @@ def check_weight_shape(weights: Any, n_rows: int | None) -> None:
 
 
 def check_weight_values(weights: Any) -> None:
-    if weights is None or is_traced(weights):
+    if weights is None or is_traced(weights) or not is_local(weights):
         return
     weights = np.asarray(weights)
     if (bad := np.flatnonzero(~((weights >= 0) & np.isfinite(weights)))).size:
@@ -72,6 +75,19 @@ def check_strengths(model: Any, penalty: Tree) -> None:
             )
 
 
+def check_slicing(plan: Plan, data: Tree) -> None:
+    """`data` are those of one fit."""
+    draws = plan.method == "minibatch"
+    if not (draws or plan.independent_rows):
+        return
+    cause = "lhx.minibatch" if draws else "chunk_size"
+    n_rows, leaves = require_rows(plan.n_rows, cause), jax.tree.leaves(data, is_leaf=is_packed)
+    if not any(map(plan.has_rows, leaves)):
+        raise ValueError(f"loglik returns {n_rows} terms, but no array in data has that many rows. Leave out {cause}.")
+    if draws and any(map(is_packed, leaves)):
+        raise ValueError('lhx.minibatch draws dense rows, and these are sparse or sequences. Use method="auto".')
+
+
 def check_start(problem: Problem) -> None:
     if problem.start is not None and problem.plan.method != "closed_form" and not is_traced(problem.start):
         leaves = [np.ravel(np.asarray(leaf)) for leaf in jax.tree.leaves(problem.start) if is_array(leaf)]
@@ -80,10 +96,12 @@ def check_start(problem: Problem) -> None:
 
 def check_data(problem: Problem, columns: ColumnNames) -> None:
     """Raise for a bad value in a row that counts."""
-    if is_traced((problem.data, problem.weights)):
+    if is_traced((problem.data, problem.weights)) or not is_local((problem.data, problem.weights)):
         return
     data = map_arrays(np.asarray, problem.data)
-    used = np.ones(problem.plan.n_rows or 1, bool) if problem.weights is None else np.asarray(problem.weights) != 0
+    used = (
+        np.broadcast_to(True, problem.plan.n_rows or 1) if problem.weights is None else np.asarray(problem.weights) != 0
+    )
     if has(problem.model, "check_data"):
         problem.model.check_data(data, used, columns)
         return
@@ -92,11 +110,11 @@ def check_data(problem: Problem, columns: ColumnNames) -> None:
     floats = [
         (keys, leaf) for keys, leaf in jax.tree.leaves_with_path(data) if is_array(leaf) and leaf.dtype.kind == "f"
     ]
-    suspects = [(keys, leaf) for keys, leaf in floats if not np.isfinite(leaf).all()]
+    suspects = [(keys, leaf) for keys, leaf in floats if not FINITE.holds_for(leaf)]
     if not suspects:
         return
     # A hand-written likelihood may expect them, as with an open-ended interval: they are wrong only if a term is.
-    terms = problem.model(problem.plan.layout.unravel(problem.first_theta()), jax.tree.map(_on_device, data))
+    terms = problem.model(problem.plan.layout.unravel(first_theta(problem)), jax.tree.map(_on_device, data))
     if is_traced(terms):
         return
     broken = ~np.isfinite(np.atleast_1d(terms))
@@ -117,7 +135,7 @@ def _on_device(leaf: Any) -> Any:
 
 def _raise_for_first(problem: Problem, suspects: list[tuple[Any, np.ndarray]], rows: np.ndarray, remedy: str) -> None:
     for keys, leaf in suspects:
-        counts = np.expand_dims(rows, tuple(range(1, leaf.ndim))) if problem.has_rows(leaf) else rows.any()
+        counts = np.expand_dims(rows, tuple(range(1, leaf.ndim))) if problem.plan.has_rows(leaf) else rows.any()
         if len(found := np.argwhere(~np.isfinite(leaf) & counts)):
             index = tuple(found[0])
             value = "NaN" if np.isnan(leaf[index]) else leaf[index]

@@ -16,13 +16,15 @@ import numpy as np
 from jax.extend.core import Literal
 
 from likelihax.engine.objective import Objective
+from likelihax.engine.placement import on_mesh
 from likelihax.engine.problem import Problem
 from likelihax.engine.protocol import has
+from likelihax.engine.rows import first_theta
 from likelihax.engine.solvers.closed_form import closed_form
 from likelihax.engine.solvers.em import em_step
 from likelihax.engine.solvers.gradient import optax_step
 from likelihax.support.tracing import has_user_code
-from likelihax.support.trees import Tree, is_array, is_traced, split_arrays, trace
+from likelihax.support.trees import Tree, is_array, is_traced, split_leaves, trace
 
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 
@@ -83,17 +85,15 @@ class _Fingerprint:
 
 def _user_code(problem: Problem, differentiate: bool) -> Tree:
     """Call everything that a user may have written."""
-    objective, u = Objective.at(problem, problem.first_theta())
+    objective, u = Objective.at(problem, first_theta(problem))
     model, params = problem.model, problem.plan.layout.unravel(objective.anchor)
     if differentiate:
         return jax.grad(objective.value)(u)
-    results: list[Tree] = [objective.terms(u)]
-    if has(model, "n_obs"):
-        results.append(model.n_obs(objective.data, objective.weights))
+    results: list[Tree] = [objective.terms(u), objective.totals]
     if has(model, "derivatives"):
         results.append(objective.derivatives(u))
     if problem.plan.starts is not None and problem.start is None:
-        results.append(problem.first_theta(problem.key))
+        results.append(first_theta(problem, problem.key))
     if problem.plan.method == "closed_form":
         results.append(closed_form(objective))
         results.append(model.degenerate(params, objective.statistics) if has(model, "degenerate") else None)
@@ -113,10 +113,11 @@ class _Keyed:
 
 def _call(keyed: _Keyed, arrays: list[Any]) -> Any:
     with jax.default_matmul_precision("highest"):
-        return keyed.call(arrays)
+        return on_mesh(keyed.call, arrays)
 
 
 _compiled_call = jax.jit(_call, static_argnums=0)
+_probe = jax.jit(lambda x: x + 1)  # Its result is traced wherever a `jit` is recording.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,9 +143,9 @@ class Compiler:
     def _keyed(
         self, function: Callable[..., Any], trees: tuple[Tree, ...], options: dict[str, Any]
     ) -> tuple[_Keyed, Any]:
-        arrays, rebuild = split_arrays(trees)
-        kinds = tuple(map(is_array, jax.tree.leaves(trees)))
-        key = (function, jax.tree.structure(trees), kinds, self.fingerprint, tuple(options.items()))
+        leaves, structure = jax.tree.flatten(trees)
+        arrays, rebuild = split_leaves(leaves, structure)
+        key = (function, structure, tuple(map(is_array, leaves)), self.fingerprint, tuple(options.items()))
         return _Keyed(key, lambda arrays: function(*rebuild(arrays), **options)), arrays
 
     def run(self, function: Callable[..., Any], *trees: Tree, **options: Hashable) -> Any:
@@ -157,4 +158,4 @@ class Compiler:
 
     def is_eager(self, *trees: Tree) -> bool:
         """Whether results will be concrete: nothing is traced, and no `jit` is recording."""
-        return self.fingerprint is not None and not is_traced((trees, jax.device_put(np.int32(0))))
+        return self.fingerprint is not None and not is_traced((trees, _probe(np.int32(0))))

@@ -7,16 +7,18 @@ import numpy as np
 from jax import Array
 
 from likelihax.engine import checks, report
+from likelihax.engine.chunks import borrowing
 from likelihax.engine.compiler import Compiler
 from likelihax.engine.constraints import Constraint
 from likelihax.engine.implicit import with_derivatives, without_derivatives
 from likelihax.engine.intake import take_in
 from likelihax.engine.outcome import Outcome
 from likelihax.engine.pipeline import first_pass, second_pass, solve
+from likelihax.engine.placement import is_spread
 from likelihax.engine.problem import Problem
 from likelihax.engine.protocol import Loglik
 from likelihax.engine.result import Fit, assemble, fields_of
-from likelihax.engine.status import PENDING, FitWarning, is_converged
+from likelihax.engine.status import PENDING, FitWarning, Status, is_converged
 from likelihax.support.arrays import warn
 from likelihax.support.trees import Tree, is_traced
 
@@ -46,14 +48,14 @@ def fit(
         loglik: A function that returns one term for each row, or a scalar total; or a model such as `GDA()`.
         params: The start, as any pytree in natural units. None takes the model's `init`.
         data: Any pytree. Lists of numbers and data frames become arrays; leaves that are not numbers are static.
-        method: "auto", "newton", "lbfgs", "bfgs", "closed_form", "em", or an optax optimiser.
+        method: "auto", "newton", "lbfgs", "bfgs", "closed_form", "em", an optax optimiser, or `minibatch` of one.
         weights: Frequency weights: weight 2 is the row twice.
         penalty: `ridge`, `lasso`, `firth`, `pseudocounts`, a function of the parameters, or a list of these.
         constraints: Paths such as "scale", "mix.mean" or "coef[2]", each mapped to a constraint.
         names: Labels for the entries of a leaf, as in `{"coef": ["age", "sex"]}`.
         stderr: Whether to compute standard errors; "auto" does where the Hessian is affordable.
         starts: Try this many starts, the given one first, and keep the best converged fit.
-        key: The random key for `starts`; by default `jax.random.key(0)`.
+        key: The random key for `starts` and `minibatch`; by default `jax.random.key(0)`.
         tol: The gain that may be left, per unit of weight; by default the rounding level. 0 runs exactly `max_steps`.
         max_steps: The most steps to take.
         chunk_size: Declares that the rows are independent, and evaluates this many at a time.
@@ -81,8 +83,12 @@ def fit(
         chunk_size=chunk_size,
     )
     checks.check_start(problem)
-    checks.check_data(problem, columns)
+    spread = is_spread((problem.data, problem.weights))
+    if not spread:
+        checks.check_data(problem, columns)
     result = run_fit(problem)
+    if spread and not is_traced(result) and np.asarray(result.status) == Status.NONFINITE:
+        checks.check_data(problem, columns)  # It gathers the shards, so it waits until something is known to be wrong.
     warn_unless_converged(result)
     return result
 
@@ -91,6 +97,8 @@ def run_fit(problem: Problem) -> Fit:
     compiler = Compiler.of(problem)
     if not compiler.is_eager(problem):
         return assemble(problem, compiler.run(_differentiable, problem))
+    if problem.plan.platform == "cpu":
+        problem = borrowing(problem)
     # The second pass takes several times as long to compile as the first, and most fits never need it.
     outcome, fields = compiler.run(_first, problem)
     if np.asarray(outcome.status) == PENDING:
@@ -99,7 +107,7 @@ def run_fit(problem: Problem) -> Fit:
 
 
 def warn_unless_converged(result: Fit, detail: str = "") -> None:
-    if not is_traced(result) and not is_converged(np.asarray(result.status)).all():
+    if not is_traced(result.status) and not is_converged(np.asarray(result.status)).all():
         warn(report.failure(result) + detail, FitWarning)
 
 

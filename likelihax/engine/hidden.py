@@ -8,6 +8,7 @@ from likelihax.engine.judging import STEPS_TO_JUDGE, falls_short, judge_quickly
 from likelihax.engine.objective import Objective
 from likelihax.engine.outcome import Outcome, conclude, plain_verdict
 from likelihax.engine.problem import Problem
+from likelihax.engine.rows import first_theta
 from likelihax.engine.solvers import em
 from likelihax.engine.solvers.driver import drive, rounding_tolerance
 from likelihax.engine.solvers.gradient import Lbfgs
@@ -20,7 +21,7 @@ from likelihax.support.trees import select, update_if
 
 
 def solve_by_em(problem: Problem) -> Outcome:
-    start = problem.first_theta()
+    start = first_theta(problem)
     objective, _ = Objective.at(problem, start)
     last, steps = em.ascend(objective, start)
     # Second derivatives would overflow at a rate that EM has taken this near to 0.

@@ -14,6 +14,7 @@ from jax.lax import stop_gradient
 from likelihax.engine.objective import Objective
 from likelihax.engine.outcome import Outcome, count_observations
 from likelihax.engine.problem import Problem
+from likelihax.engine.rows import first_theta
 from likelihax.engine.solvers.closed_form import closed_form
 from likelihax.engine.status import is_converged
 from likelihax.engine.verdict.gain import equilibrate
@@ -32,8 +33,8 @@ def without_derivatives(function: Callable[[Any], T], inputs: Tree) -> T:
 
 def with_derivatives(problem: Problem, outcome: Outcome) -> Outcome:
     """The same numbers, now differentiable. Unless a derivative is taken, the compiler removes all of this."""
-    chart = problem.chart
-    theta = jnp.where(chart.fixed, problem.first_theta(), outcome.theta) if chart.fixed.any() else outcome.theta
+    problem, chart = problem.whole(), problem.chart
+    theta = jnp.where(chart.fixed, first_theta(problem), outcome.theta) if chart.fixed.any() else outcome.theta
     objective, u = Objective.at(problem, theta, _rows_with_derivatives(problem, outcome.theta))
     u = stop_gradient(u)
     objective = objective.holding_entries(outcome.on_bound, u).on_orthant(u)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,10 +10,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from likelihax.engine.chart import Chart
-from likelihax.engine.chunks import concatenate_chunks, sum_chunks
+from likelihax.engine.feed import Totals
 from likelihax.engine.penalties import Firth, Lasso, Site
 from likelihax.engine.problem import Problem
 from likelihax.engine.protocol import has, is_hidden
+from likelihax.engine.rows import Part, Rows
 from likelihax.support.linalg import invert
 from likelihax.support.sparse import sparse_parts
 from likelihax.support.tracing import call
@@ -31,13 +33,9 @@ class Derivatives(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Objective:
     problem: Problem
-    data: Tree  # centred if `origin` is set, and with the removed rows replaced
-    weights: Array
-    total_weight: Array  # the unit of F: the sum of the weights, or for sequences their weighted number of steps
-    kept: Array
-    statistics: Tree
-    origin: Array | None
-    anchor: Array  # the parameters that go with `data`
+    rows: Rows
+    totals: Totals
+    anchor: Array  # the parameters that go with the centred rows
     held: Array | None = None  # coordinates that stay at `held_at`
     held_at: Any = None
     tilt: Array | None = None  # the slope of a lasso penalty within one orthant
@@ -45,18 +43,8 @@ class Objective:
     @classmethod
     def at(cls, problem: Problem, theta: Array, kept: Array | None = None) -> tuple["Objective", Array]:
         """The objective with its chart anchored at the natural point `theta`, and that point's coordinates."""
-        model, weights = problem.model, problem.row_weights()
-        kept = weights != 0 if kept is None else kept
-        data, origin = problem.data_keeping(kept), None
-        if has(model, "prepare"):
-            data = model.prepare(data, weights)
-        if problem.plan.centred:
-            data, origin = model.centre(data, weights)
-        statistics = call(model, "statistics", data, weights) if has(model, "statistics") else None
-        total_weight = jnp.sum(weights)
-        if has(model, "n_obs"):
-            total_weight = jnp.maximum(total_weight, jnp.asarray(model.n_obs(data, weights), weights.dtype))
-        return cls(problem, data, weights, total_weight, kept, statistics, origin, theta).moved_to(theta)
+        rows = Rows.of(problem, kept)
+        return cls(problem, rows, rows.totals(), theta).moved_to(theta)
 
     def moved_to(self, theta: Array) -> tuple["Objective", Array]:
         moved = dataclasses.replace(self, anchor=self._shift(theta, 1))
@@ -74,6 +62,19 @@ class Objective:
         return self.problem.chart
 
     @property
+    def total_weight(self) -> Array:
+        """The unit of F: the sum of the weights, or for sequences their weighted number of steps."""
+        return jnp.maximum(self.totals.weight, self.totals.n_obs)
+
+    @property
+    def statistics(self) -> Tree:
+        return self.totals.statistics
+
+    @property
+    def origin(self) -> Array | None:
+        return self.rows.origin
+
+    @property
     def moving(self) -> Array:
         return jnp.ones(self.chart.size, bool) if self.held is None else ~self.held
 
@@ -84,7 +85,7 @@ class Objective:
         return layout.ravel(self.problem.model.shift(layout.unravel(theta), sign * self.origin))
 
     def _inner(self, u: Array) -> Array:
-        """The flat parameters that go with `self.data`."""
+        """The flat parameters that go with the centred rows."""
         return self.chart.to_natural(u if self.held is None else jnp.where(self.held, self.held_at, u), self.anchor)
 
     def natural(self, u: Array) -> Array:
@@ -93,28 +94,38 @@ class Objective:
     def free(self, theta: Array) -> Array:
         return self.chart.to_free(self._shift(theta, 1), self.anchor)
 
-    def _rows(self, inner: Array) -> Array:
-        params = self.chart.layout.unravel(inner)
-        rows = concatenate_chunks(
-            self.problem, lambda data: call(self.problem.model, "__call__", params, data), self.data
-        )
+    def _each_row(self, inner: Array, part: Part) -> Array:
+        rows = call(self.problem.model, "__call__", self.chart.layout.unravel(inner), part.data)
         return jnp.atleast_1d(rows).astype(inner.dtype)
 
-    def _weighted(self, inner: Array) -> Array:
-        """Terms that sum to the log-likelihood. Gradient methods see the rows alone, so they can check a shortcut."""
+    def _weighted(self, inner: Array, part: Part) -> Array:
+        rows = self._each_row(inner, part)
+        return rows if part.kept is None else part.weights * jnp.where(part.kept, rows, 0)
+
+    def _summed(self, inner: Array, part: Part) -> Array:
+        return jnp.sum(self._weighted(inner, part))
+
+    @property
+    def is_summarised(self) -> bool:
+        """Whether the statistics stand in for the rows. Gradient methods see the rows, so they can check a shortcut."""
         model = self.problem.model
         summarised = has(model, "statistics", "total") and not has(model, "insufficient") and not is_hidden(model)
-        if summarised and self.problem.plan.method in ("closed_form", "newton", "proximal"):
-            return call(model, "total", self.chart.layout.unravel(inner), self.statistics)[None]
-        rows = self._rows(inner)
-        return rows if self.problem.weights is None else self.weights * jnp.where(self.kept, rows, 0)
+        return summarised and self.problem.plan.method in ("closed_form", "newton", "proximal")
+
+    def _total(self, inner: Array) -> Array:
+        if self.is_summarised:
+            return call(self.problem.model, "total", self.chart.layout.unravel(inner), self.statistics)
+        return self.rows.total(self._summed, inner)
 
     def loglik(self, u: Array) -> Array:
-        return jnp.sum(self._weighted(self._inner(u)))
+        return self._total(self._inner(u))
+
+    def loglik_of(self, u: Array, part: Part) -> Array:
+        return self._summed(self._inner(u), part)
 
     def loglik_at(self, theta: Array) -> Array:
         """The log-likelihood at a natural point, which may lie on a bound."""
-        return jnp.sum(self._weighted(self._shift(theta, 1)))
+        return self._total(self._shift(theta, 1))
 
     def site(self, theta: Array, u: Array) -> Site:
         return Site(theta, self.chart, self.problem.model, self.statistics, lambda: self.plain_information(u))
@@ -150,7 +161,8 @@ class Objective:
 
     def terms(self, u: Array) -> Array:
         """Terms that sum to F(u). Subtracting two points' terms before summing loses fewer digits."""
-        terms = self._weighted(self._inner(u))
+        inner = self._inner(u)
+        terms = self._total(inner)[None] if self.is_summarised else self.rows.terms(partial(self._weighted, inner))
         if self.problem.penalties:
             terms = jnp.append(terms, -self.penalty(u))
         return terms / self.total_weight
@@ -160,14 +172,14 @@ class Objective:
 
     def derivatives(self, u: Array) -> Derivatives:
         """F, its gradient and its information. A held coordinate has a row of the identity."""
-        _, gradient, information = self._loglik_derivatives(u)
+        value, gradient, information = self._loglik_derivatives(u)
         if self.problem.penalties:
-            _, slope, curvature = self._differentiate(self.penalty, u)
-            gradient, information = gradient - slope, information - curvature
+            penalty, slope, curvature = self._differentiate(self.penalty, u)
+            value, gradient, information = value - penalty, gradient - slope, information - curvature
         information = information / self.total_weight
         if self.held is not None:
             information += jnp.diag(self.held.astype(u.dtype))
-        return Derivatives(self.value(u), gradient / self.total_weight, information)
+        return Derivatives(value / self.total_weight, gradient / self.total_weight, information)
 
     def plain_information(self, u: Array) -> Array:
         """The observed information of the summed log-likelihood, without penalties, with no coordinate held."""
@@ -175,16 +187,18 @@ class Objective:
 
     def _loglik_derivatives(self, u: Array) -> Derivatives:
         model = self.problem.model
-        if not has(model, "derivatives") or sparse_parts(self.problem.data):
+        if self.is_summarised:
             return self._differentiate(self.loglik, u)
+        if not has(model, "derivatives") or sparse_parts(self.problem.data):
+            return self.rows.reduce(lambda part: self._differentiate(partial(self.loglik_of, part=part), u))
         inner = self._inner(u)
         params = self.chart.layout.unravel(inner)
-        gradient, information = sum_chunks(
-            self.problem, lambda rows: call(model, "derivatives", params, *rows), (self.data, self.weights)
+        value, gradient, information = self.rows.reduce(
+            lambda part: (self._summed(inner, part), *call(model, "derivatives", params, part.data, part.weights))
         )
         if not self.chart.is_identity or self.held is not None:
             gradient, information = self._to_coordinates(u, gradient, information)
-        return Derivatives(self.loglik(u), gradient, information)
+        return Derivatives(value, gradient, information)
 
     def _to_coordinates(self, u: Array, gradient: Array, information: Array) -> tuple[Array, Array]:
         """The chain rule, from derivatives over the natural parameters."""
@@ -196,10 +210,10 @@ class Objective:
         bending = jax.hessian(lambda v: gradient @ self._inner(v))(u)
         return gradient @ jacobian, jacobian.T @ information @ jacobian - bending
 
-    def ask(self, hook: str, u: Array) -> Array:
-        """What a hook of the model says of each entry of θ, at `u`."""
-        layout = self.chart.layout
-        return layout.ravel(getattr(self.problem.model, hook)(layout.unravel(self._inner(u)), self.data, self.weights))
+    def ask(self, hook: str, u: Array) -> Callable[[Part], Tree]:
+        """What a hook of the model says at `u`, of a part of the rows."""
+        params = self.chart.layout.unravel(self._inner(u))
+        return lambda part: getattr(self.problem.model, hook)(params, part.data, part.weights)
 
     def strengths(self, kind: type) -> Array:
         """For each entry of θ, the summed strength of the penalties of this kind."""
@@ -223,8 +237,10 @@ class Objective:
 
     def scores(self, u: Array) -> Array:
         """(n, p): the gradient of each row's log-likelihood; 0 for a removed row."""
-        _, push = jax.linearize(lambda v: self._rows(self._inner(v)), u)
-        return jnp.where(self.kept[:, None], self._along(push, jnp.eye(len(u), dtype=u.dtype)).T, 0)
+        part = self.rows.whole
+        assert part is not None
+        _, push = jax.linearize(lambda v: self._each_row(self._inner(v), part), u)
+        return jnp.where(part.weights[:, None] != 0, self._along(push, jnp.eye(len(u), dtype=u.dtype)).T, 0)
 
     def error_information(self, u: Array) -> Array:
         """The information per unit of weight that standard errors invert: under Firth's penalty, the plain one."""

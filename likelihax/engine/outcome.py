@@ -79,7 +79,5 @@ def _any(flags: Iterable[Array]) -> Array:
 
 
 def count_observations(objective: Objective) -> Array:
-    model, total = objective.problem.model, objective.total_weight
-    if has(model, "n_obs"):
-        return jnp.asarray(model.n_obs(objective.data, objective.weights), total.dtype)
-    return total if objective.problem.plan.n_rows is not None else jnp.full_like(total, jnp.nan)
+    problem, n_obs = objective.problem, objective.totals.n_obs
+    return n_obs if problem.plan.n_rows is not None or has(problem.model, "n_obs") else jnp.full_like(n_obs, jnp.nan)

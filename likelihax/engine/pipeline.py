@@ -1,5 +1,7 @@
 """Solve and certify one fit. Every fit takes the first pass; only those that it leaves pending pay for the second."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -10,9 +12,12 @@ from likelihax.engine.objective import Objective
 from likelihax.engine.outcome import Outcome, conclude, plain_verdict
 from likelihax.engine.problem import Problem
 from likelihax.engine.protocol import has
+from likelihax.engine.rows import first_theta
+from likelihax.engine.solvers import subsample
 from likelihax.engine.solvers.closed_form import closed_form, judge_closed_form
 from likelihax.engine.solvers.driver import Method, drive
 from likelihax.engine.solvers.gradient import Bfgs, Lbfgs, Optax
+from likelihax.engine.solvers.minibatch import Epochs
 from likelihax.engine.solvers.newton import newton
 from likelihax.engine.solvers.proximal import Fista, ProximalNewton
 from likelihax.engine.status import PENDING, Status, is_converged
@@ -41,12 +46,13 @@ def first_pass(problem: Problem) -> Outcome:
         return _solve_in_closed_form(problem)
     if problem.plan.method == "em" and problem.chart.size:
         return solve_by_em(problem)
-    theta = problem.first_theta()
+    theta = first_theta(problem)
     objective, start = Objective.at(problem, theta)
     if not problem.chart.size:
         return conclude(objective, start, plain_verdict(theta, Status.CONVERGED, 0, 0 * jnp.outer(theta, theta)))
     if problem.plan.method == "newton":
-        end = newton(objective, start, problem.tol, problem.max_steps)
+        search = subsample.newton_from_subsample if subsample.is_worthwhile(objective) else newton
+        end = search(objective, start, problem.tol, problem.max_steps)
         status = jnp.where(end.accepted, Status.CONVERGED, PENDING)
         cov = objective.covariance(end.u, end.inverse_information)
         # Plain steps across a convex stretch tend to land in a poor basin, so the second pass then starts over.
@@ -61,7 +67,7 @@ def second_pass(problem: Problem, first: Outcome) -> Outcome:
     if problem.plan.method != "newton":
         return judge_carefully(problem, first)
     # The first pass may have taken its steps blindly, so go on from its end only if that beats the start.
-    theta = problem.first_theta()
+    theta = first_theta(problem)
     objective, start = Objective.at(problem, theta)
     advanced = first.objective / objective.total_weight >= objective.value(start)
     objective, start = objective.moved_to(jnp.where(advanced, first.theta, theta))
@@ -76,6 +82,8 @@ def second_pass(problem: Problem, first: Outcome) -> Outcome:
 def _method(problem: Problem) -> Method:
     if problem.plan.method == "proximal":
         return ProximalNewton() if problem.plan.hessian else Fista()
+    if problem.plan.method == "minibatch":
+        return Epochs(problem)
     if problem.plan.method == "optax":
         return Optax(problem.optimizer)
     return Lbfgs() if problem.plan.method == "lbfgs" else Bfgs()
@@ -97,7 +105,7 @@ def _solve_in_closed_form(problem: Problem) -> Outcome:
 
 def scatter(problem: Problem, key: Array) -> Array:
     """A natural point around the start, about one row's standard deviation or the parameter's own size away."""
-    objective, u = Objective.at(problem, problem.first_theta())
+    objective, u = Objective.at(problem, first_theta(problem))
     spread = jnp.minimum(equilibrate(objective, u), jnp.where(u == 0, jnp.inf, 1e3 * jnp.abs(u)))
     spread = jnp.where(problem.chart.bounded, 1, jnp.maximum(spread, jnp.abs(u)))
     return objective.natural(u + spread * jax.random.normal(key, u.shape, u.dtype))
@@ -106,9 +114,9 @@ def scatter(problem: Problem, key: Array) -> Array:
 def _best_of_starts(problem: Problem) -> Outcome:
     assert problem.plan.starts is not None
     single = problem.replanned(starts=None)
-    draw = single.first_theta if problem.start is None else lambda key: scatter(single, key)
+    draw = functools.partial(first_theta if problem.start is None else scatter, single)
     others = jax.lax.map(draw, jax.random.split(problem.key, problem.plan.starts - 1))
-    thetas = jnp.vstack([single.first_theta(), others])
+    thetas = jnp.vstack([first_theta(single), others])
     outcomes = jax.lax.map(lambda theta: solve(single.starting_at(theta)), thetas)
     best = best_index(outcomes.status, outcomes.objective)
     return jax.tree.map(lambda values: values[best], outcomes)

@@ -9,8 +9,10 @@ import numpy as np
 from jax import Array
 
 from likelihax.engine.chart import Chart, chart_of
+from likelihax.engine.feed import Stream
 from likelihax.engine.layout import Layout
 from likelihax.engine.penalties import Penalty, as_penalties
+from likelihax.support.borrowed import is_borrowed
 from likelihax.support.sequences import Sequences, is_packed
 from likelihax.support.sparse import rows_kept
 from likelihax.support.trees import Tree, is_array, node, static
@@ -22,15 +24,22 @@ class Plan:
 
     layout: Layout
     dtype: np.dtype
-    method: str  # "closed_form", "em", "newton", "proximal", "lbfgs", "bfgs" or "optax"
+    platform: str
+    method: str  # "closed_form", "em", "newton", "proximal", "lbfgs", "bfgs", "optax" or "minibatch"
+    batch_size: int | None  # the rows in a minibatch
     n_rows: int | None  # None for a scalar log-likelihood
     independent_rows: bool
-    chunk_size: int | None
+    chunk_size: int | None  # None if the rows are evaluated whole
+    lanes: int  # how many equal parts the chunked rows are sharded into
+    sample_size: int  # how many chunked rows the start is taken from
     centred: bool
     refined: bool  # whether the model's `refine` improves the start
     hessian: bool  # whether the verdict may form one
     stderr: bool
     starts: int | None
+
+    def has_rows(self, leaf: Any) -> bool:
+        return (is_array(leaf) or is_compound(leaf)) and leaf.shape[:1] == (self.n_rows,)
 
 
 @node
@@ -47,6 +56,7 @@ class Problem:
     tol: Any
     max_steps: Any
     plan: Plan = static()
+    stream: Stream | None = None  # With one, `data` and `weights` are a sample of it.
 
     @property
     def chart(self) -> Chart:
@@ -69,12 +79,11 @@ class Problem:
             [self.plan.chunk_size or self.plan.n_rows or 1, *(leaf.shape[0] for leaf in jax.tree.leaves(packed))]
         )
 
-    def has_rows(self, leaf: Any) -> bool:
-        return (is_array(leaf) or is_packed(leaf)) and leaf.shape[:1] == (self.plan.n_rows,)
-
     def map_rows(self, function: Any, data: Tree) -> Tree:
         """Apply `function` to the leaves that have one entry a row."""
-        return jax.tree.map(lambda leaf: function(leaf) if self.has_rows(leaf) else leaf, data, is_leaf=is_packed)
+        return jax.tree.map(
+            lambda leaf: function(leaf) if self.plan.has_rows(leaf) else leaf, data, is_leaf=is_compound
+        )
 
     def row_weights(self) -> Array:
         """The weights, with NaN for any that is negative or infinite."""
@@ -90,19 +99,21 @@ class Problem:
             lambda leaf: leaf.keeping(keep) if isinstance(leaf, Sequences) else rows_kept(leaf, keep), self.data
         )
 
-    def first_theta(self, key: Any = None) -> Array:
-        """The flat natural start."""
-        if self.start is not None:
-            return self.plan.layout.ravel(self.start)
-        weights = self.row_weights()
-        data = self.data_keeping(weights != 0)
-        params = self.model.init(data, weights, key)
-        if self.plan.refined:
-            params = self.model.refine(params, data, weights)
-        return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(params)]).astype(self.plan.dtype)
+    def on_rows(self, data: Tree, weights: Any, n_rows: int | None) -> "Problem":
+        """The same problem on other rows, which are evaluated whole."""
+        return dataclasses.replace(self, data=data, weights=weights, stream=None).whole().replanned(n_rows=n_rows)
+
+    def whole(self) -> "Problem":
+        """Without chunks, for work whose result has an entry for each row anyway."""
+        return self.replanned(chunk_size=None, lanes=1)
 
     def starting_at(self, theta: Array) -> "Problem":
         return dataclasses.replace(self, start=self.plan.layout.unravel(theta))
 
     def replanned(self, **changes: Any) -> "Problem":
         return dataclasses.replace(self, plan=dataclasses.replace(self.plan, **changes))
+
+
+def is_compound(value: Any) -> bool:
+    """Whether this is a node that stands for one array of rows."""
+    return is_packed(value) or is_borrowed(value)

@@ -72,7 +72,11 @@ class Model(Protocol):
         """The number of rows, from the shapes alone. Raises `ValueError` if they make no sense."""
 
     def bind(self, data: Tree, used: Any, params: Tree) -> "Model":
-        """The model with its open sizes filled in. Each leaf, and the row mask `used`, has a leading batch axis."""
+        """The model with its open sizes filled in. Each leaf, and the row mask `used`, has a leading batch axis.
+
+        Streamed and sharded rows come as a sketch, which keeps only the distinct values of a vector, the largest
+        value of each column of a matrix, and whether rows are wholly or partly NaN.
+        """
 
     def check_data(self, data: Tree, used: Any, columns: ColumnNames) -> None:
         """Raise `ValueError` for a bad value in the used rows of concrete data."""
@@ -85,6 +89,9 @@ class Model(Protocol):
 
     def statistics(self, data: Tree, weights: Array) -> Tree:
         """Weighted sufficient statistics."""
+
+    def merge(self, one: Tree, other: Tree) -> Tree:
+        """The statistics of two sets of rows together; all zeros stand for no rows. Chunks and streams need it."""
 
     def closed_form(self, statistics: Tree) -> Tree:
         """The parameters that maximise the likelihood under `own_penalties`."""
@@ -113,8 +120,8 @@ class Model(Protocol):
     def curvatures(self, params: Tree, data: Tree, weights: Array) -> Tree:
         """The diagonal of that negated Hessian, or an estimate of it, which scales the methods that form none."""
 
-    def rays(self, params: Tree, data: Tree, weights: Array) -> Tree:
-        """A mask of the entries that can go to infinity alone, lowering no row's likelihood and raising one."""
+    def rays(self, params: Tree, data: Tree, weights: Array) -> tuple[Tree, Tree]:
+        """Masks of the entries that can go alone to +∞, and to −∞, without lowering any row's likelihood."""
 
     def first_stride(self, gain: Array) -> Array:
         """The multiple of the Newton step to take from `init`, given the gain that it predicts per unit of weight.
@@ -123,8 +130,11 @@ class Model(Protocol):
         need not evaluate the likelihood.
         """
 
-    def centre(self, data: Tree, weights: Array) -> tuple[Tree, Array]:
-        """Better conditioned data, and the origin that was subtracted."""
+    def origin(self, data: Tree, weights: Array) -> Array:
+        """A point to measure the columns from, so that they are better conditioned."""
+
+    def centre(self, data: Tree, origin: Array) -> Tree:
+        """The data with `origin` subtracted."""
 
     def shift(self, params: Tree, origin: Array) -> Tree:
         """The parameters that give the same likelihood once `origin` is subtracted."""
@@ -136,3 +146,8 @@ def has(model: Any, *hooks: str) -> bool:
 
 def is_hidden(model: Any) -> bool:
     return bool(getattr(model, "hidden", False))
+
+
+def can_merge(model: Any) -> bool:
+    """Whether everything that the model computes from rows can be put together from parts of them."""
+    return has(model, "merge") or not (has(model, "statistics") or has(model, "expect"))

@@ -212,7 +212,7 @@ def assemble(problem: Problem, fields: dict[str, Any]) -> Fit:
         layout=plan.layout,
         method=plan.method,
         errors=errors if plan.stderr else "none",
-        chunk_size=plan.chunk_size or (plan.n_rows if declared else None),
+        chunk_size=(plan.chunk_size or plan.n_rows) if declared else None,
         had_function_penalty=any(isinstance(penalty, Function) for penalty in problem.penalty),
         remedies=tuple(getattr(model, "remedies", {}).items()),
     )

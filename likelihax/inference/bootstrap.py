@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from likelihax.engine import checks, planning
+from likelihax.engine import checks, limits
 from likelihax.engine.batch import run_batch
 from likelihax.engine.fit import warn_unless_converged
 from likelihax.engine.members import Batched
@@ -53,7 +53,7 @@ def bootstrap(
         )
     stderr = "auto" if result.cov is not None else False
     plan = problem.plan
-    hessian, keeps_cov = planning.choose_hessian(plan.layout, plan.method, stderr, problem.penalties, n_resamples)
+    hessian, keeps_cov = limits.choose_hessian(plan.layout, plan.method, stderr, problem.penalties, n_resamples)
     problem = problem.replanned(hessian=hessian, stderr=keeps_cov)
 
     keys = jax.random.split(as_key(key), n_resamples)

@@ -12,10 +12,12 @@ from likelihax.engine import checks
 from likelihax.engine.compiler import Compiler
 from likelihax.engine.fit import run_fit
 from likelihax.engine.intake import take_in
+from likelihax.engine.limits import MOST_FOR_NEWTON
 from likelihax.engine.objective import Objective
-from likelihax.engine.planning import DEFAULT_MAX_STEPS, MOST_FOR_NEWTON
+from likelihax.engine.planning import DEFAULT_MAX_STEPS
 from likelihax.engine.problem import Problem
 from likelihax.engine.result import Fit
+from likelihax.engine.rows import first_theta
 from likelihax.engine.solvers.driver import rounding_tolerance
 from likelihax.engine.status import Status
 from likelihax.engine.verdict.gain import equilibrate
@@ -73,7 +75,7 @@ def check_mle(model: Any, data: Any, weights: Any = None) -> MLECheck:
 
 def _start_away(problem: Problem) -> tuple[Array, Array]:
     """The model's own start, disturbed; and for each entry, how far one row's standard deviation moves it there."""
-    objective, u = Objective.at(problem, problem.first_theta())
+    objective, u = Objective.at(problem, first_theta(problem))
     scale = equilibrate(objective, u)
     scale = jnp.where(problem.chart.bounded, jnp.minimum(scale, 1), scale)
     moves = scale * jax.random.normal(jax.random.key(0), (8, len(u)), u.dtype)

@@ -24,6 +24,7 @@ from likelihax.engine.planning import DEFAULT_MAX_STEPS
 from likelihax.engine.problem import Problem
 from likelihax.engine.protocol import Loglik
 from likelihax.engine.result import Fit
+from likelihax.engine.rows import first_theta
 from likelihax.engine.status import FitWarning, Status
 from likelihax.inference.refit import refit
 from likelihax.support import plots
@@ -158,7 +159,7 @@ def _search_both_ways(
     problem: Problem, result: Fit, matches: Array, z: Array, *, entry: int, n_points: int
 ) -> tuple[Array, Array]:
     limits = Range(*(np.asarray(limit[entry]) for limit in problem.chart.limits))
-    objective, u = Objective.at(problem, problem.first_theta())
+    objective, u = Objective.at(problem, first_theta(problem))
     theta, eps = objective.natural(u), epsilon(u)
     centre, error = jax.jvp(limits.to_line, (theta[entry],), (result._flat(result._stderr)[entry],))
     n_limits = int(np.isfinite(limits).sum())

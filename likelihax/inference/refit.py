@@ -13,6 +13,7 @@ from likelihax.engine.penalties import as_penalties
 from likelihax.engine.problem import Problem
 from likelihax.engine.protocol import Loglik
 from likelihax.engine.result import Fit
+from likelihax.engine.rows import first_theta
 from likelihax.engine.verdict.local import SIGNIFICANT, level_at
 from likelihax.support.linalg import epsilon
 from likelihax.support.trees import is_traced
@@ -64,7 +65,7 @@ def refit(caller: str, loglik: Loglik, result: Fit, data: Any, weights: Any, pen
 
 
 def _reproduces(problem: Problem, reported: Array) -> tuple[Array, Array]:
-    objective, u = Objective.at(problem, problem.first_theta())
+    objective, u = Objective.at(problem, first_theta(problem))
     loglik = objective.loglik(u)
     found = jnp.stack([loglik, loglik - objective.penalty(u) - objective.kinks(u)])
     rounding = SIGNIFICANT * level_at(objective, u).noise + 1e3 * epsilon(u)

@@ -15,6 +15,7 @@ from likelihax.engine.penalties import Lasso
 from likelihax.engine.problem import Problem
 from likelihax.engine.protocol import Loglik
 from likelihax.engine.result import Fit
+from likelihax.engine.rows import first_theta
 from likelihax.inference.refit import Refit, refit
 from likelihax.support.linalg import epsilon, invert
 from likelihax.support.trees import Tree, is_traced
@@ -89,15 +90,15 @@ def _cluster_codes(clusters: Any, problem: Problem) -> Any:
 
 def _effects(problem: Problem, result: Fit, matches: Array) -> tuple[Array, Array, Array]:
     """dθ/dwᵢ for each row, the weights, and the entries for which that would mislead."""
-    theta = problem.first_theta()
-    objective, u = Objective.at(problem, theta)
+    theta = first_theta(problem)
+    objective, u = Objective.at(problem.whole(), theta)
     objective = objective.holding_entries(result._on_bound, u)
     inverse = invert(objective.error_information(u))
     effects = objective.scores(u) @ inverse.matrix @ jax.jacfwd(objective.natural)(u).T / objective.total_weight
     sound = matches & result.converged & jnp.all(inverse.pivots > 0) & (inverse.inflation < 1e-2 / epsilon(u))
     for lasso in problem.penalties_of(Lasso):
         sound &= ~lasso.has_effect(objective.site(theta, u))
-    return effects, objective.weights, result._flat(result._flagged) | ~sound
+    return effects, problem.row_weights(), result._flat(result._flagged) | ~sound
 
 
 def _influence(problem: Problem, result: Fit, matches: Array) -> Array:

@@ -13,7 +13,7 @@ from likelihax.models.supervised import Supervised, warn_where_undefined
 from likelihax.support.arrays import as_array, whole_number, with_columns
 from likelihax.support.linalg import matmul
 from likelihax.support.trees import Tree, is_traced
-from likelihax.support.values import Allowed, codes_below, count_codes
+from likelihax.support.values import Allowed, blocks_of, codes_below, count_codes
 
 RECODE = "Recode the labels with np.unique(y, return_inverse=True)[1]."
 
@@ -92,8 +92,9 @@ def draw_labels(log_proba: Array, key: Array) -> Array:
 def count_classes(y: Any, used: np.ndarray) -> int:
     if is_traced(y):
         raise ValueError("The number of classes cannot be read from traced labels. Give the model n_classes=.")
-    n_classes = int(count_codes(y, used, "label"))
-    present = np.unique(np.broadcast_to(y, np.broadcast_shapes(y.shape, used.shape))[np.broadcast_arrays(y, used)[1]])
+    y, used = (array.T for array in np.broadcast_arrays(y, used))
+    present = np.unique(np.concatenate([np.unique(y[block][used[block]]) for block in blocks_of(y)]))
+    n_classes = int(count_codes(present, np.array(True), "label"))
     absent = np.setdiff1d(np.arange(n_classes), present)
     # Labels that are not codes at all get their own error, which names the row.
     if absent.size and labels_below(n_classes).contains(present).all():

@@ -118,13 +118,17 @@ class CRF(Sequential):
         starts = data.firsts.astype(variances.dtype) @ variances
         return CRFParams(coef, transitions * jnp.maximum(doubt, doubt[:, None]), starts)
 
-    def rays(self, params: CRFParams, data: Sequences, weights: Array) -> CRFParams:
+    def rays(self, params: CRFParams, data: Sequences, weights: Array) -> tuple[Tree, Tree]:
         data = self.prepare(data, params)
         weights = data.per_step(weights)
         membership = known_groups(data.labels, weights, self.n_labels).membership
-        coef = linear.one_sided(LinearParams(params.coef, None), data.steps, weights, membership == 0, membership > 0)
-        never_seen = (chain.transition_counts(membership, data) == 0) & jnp.any(~data.firsts & (weights > 0))
-        return CRFParams(coef.coef, never_seen, data.firsts.astype(weights.dtype) @ membership == 0)
+        up, down = linear.one_sided(
+            LinearParams(params.coef, None), data.steps, weights, membership == 0, membership > 0
+        )
+        unseen, unstarted = chain.transition_counts(membership, data) == 0, data.firsts @ membership == 0
+        return CRFParams(up.coef, unseen & jnp.all(unseen), jnp.zeros_like(unstarted)), CRFParams(
+            down.coef, unseen, unstarted
+        )
 
     @property
     def _n_classes(self) -> int:

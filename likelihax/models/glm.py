@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from likelihax.engine.constraints import Constraint, positive
-from likelihax.engine.planning import MOST_FOR_NEWTON
+from likelihax.engine.limits import MOST_FOR_NEWTON
 from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.status import Status
 from likelihax.models import linear
@@ -18,7 +18,7 @@ from likelihax.models.linear import Linear
 from likelihax.models.links import LINKS, Link
 from likelihax.models.supervised import beside, require_one_per_row
 from likelihax.support.arrays import as_matrix, one_of, row_weights, with_columns
-from likelihax.support.sparse import Matrix, is_sparse
+from likelihax.support.sparse import Matrix, entrywise, is_sparse
 from likelihax.support.trees import Tree, is_traced, node, select, static
 from likelihax.support.values import FINITE, codes_below
 
@@ -154,10 +154,9 @@ class GLM(Linear):
     def prepare(self, data: Tree, weights: Array) -> _Rows:
         return self._rows(data, weights)
 
-    def centre(self, data: Tree, weights: Array) -> tuple[_Rows, Array]:
-        rows = self._rows(data, weights)
-        x, origin = linear.centre_columns(rows.x)
-        return rows._replace(x=x), origin
+    def centre(self, data: Tree, origin: Array) -> _Rows:
+        rows = self._rows(data, origin)
+        return rows._replace(x=entrywise(lambda cells: cells - origin, rows.x))
 
     # What the engine asks about the likelihood.
 
@@ -210,10 +209,10 @@ class GLM(Linear):
         corner = None if params.dispersion is None else jnp.sum(by_log - log_log) / params.dispersion**2
         return linear.diagonal(params, rows.x, -eta_eta)._replace(dispersion=corner)
 
-    def rays(self, params: GLMParams, data: Tree, weights: Array) -> GLMParams:
+    def rays(self, params: GLMParams, data: Tree, weights: Array) -> tuple[Tree, ...]:
         x, _, (y, trials, *_) = self._rows(data, params)
         rays = linear.one_sided(params, x, weights, y < trials * self._link.high, y > trials * self._link.low)
-        return rays._replace(dispersion=None if params.dispersion is None else jnp.bool_(False))
+        return tuple(way._replace(dispersion=None if params.dispersion is None else jnp.bool_(False)) for way in rays)
 
     @property
     def _family(self) -> Family:

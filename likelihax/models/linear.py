@@ -9,10 +9,14 @@ from jax.lax import stop_gradient
 
 from likelihax.engine.protocol import AxisLabels
 from likelihax.models.supervised import Supervised, require_single
+from likelihax.support.arrays import as_matrix
 from likelihax.support.linalg import epsilon, invert, matmul
 from likelihax.support.sparse import Matrix, column_sums, entrywise, product
 from likelihax.support.trees import Tree
 from likelihax.support.values import FINITE
+
+# Up to here a call costs more than its arithmetic, so one product gives everything. Beyond, its transpose costs more.
+_FEW_ROWS = 1000
 
 SEPARATED = (
     "The classes are separated, or one is absent, so the flagged estimates are infinite. "
@@ -42,10 +46,12 @@ class Linear(Supervised):
     def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
         return {"coef": (columns,)}
 
-    def centre(self, data: Tree, weights: Array) -> tuple[Tree, Array]:
-        x, y = self._split(data, weights)
-        x, origin = centre_columns(x)
-        return (x, y), origin
+    def origin(self, data: Tree, weights: Array) -> Array:
+        return middle_row(as_matrix(data[0], "X", weights))
+
+    def centre(self, data: Tree, origin: Array) -> Tree:
+        x, y = self._split(data, origin)
+        return entrywise(lambda cells: cells - origin, x), y
 
     def shift(self, params: Tree, origin: Array) -> Tree:
         return params._replace(intercept=params.intercept + jnp.sum(params.coef * origin, axis=-1))
@@ -70,10 +76,12 @@ def design(params: Tree, x: Any) -> Array:
 
 def chain_rule(params: Tree, x: Any, curvature: Array, *slopes: Array) -> tuple[Array, ...]:
     """Z'·diag(curvature)·Z, and then Z'·slope for each slope, for the Z of `design`."""
-    # One product gives everything that involves X. On small fits each call costs more than its arithmetic.
-    n_columns = x.shape[1]
-    products = matmul(jnp.vstack([x.T * curvature, curvature, *slopes]), x)
-    square, cross, sums = products[:n_columns], products[n_columns : n_columns + 1], products[n_columns + 1 :]
+    if len(x) <= _FEW_ROWS:
+        products = matmul(jnp.vstack([x.T * curvature, curvature, *slopes]), x)
+        square, cross, sums = jnp.split(products, [x.shape[1], x.shape[1] + 1])
+    else:
+        square, cross = matmul(x.T, x * curvature[:, None]), matmul(curvature, x)[None]
+        sums = jnp.stack([matmul(slope, x) for slope in slopes])
     if params.intercept is None:
         return square, *sums
     information = jnp.block([[square, cross.T], [cross, jnp.sum(curvature)]])
@@ -82,8 +90,8 @@ def chain_rule(params: Tree, x: Any, curvature: Array, *slopes: Array) -> tuple[
 
 def least_squares(params: Tree, x: Any, target: Array, weights: Array) -> Tree:
     """The parameters whose η is nearest the target. This is a start, so a trace of ridge makes it always exist."""
-    x, origin = (x, None) if params.intercept is None else centre_columns(x)
-    gram, moments = chain_rule(params, x, weights, weights * target)
+    origin = None if params.intercept is None else middle_row(x)
+    gram, moments = chain_rule(params, x if origin is None else x - origin, weights, weights * target)
     squares = jnp.diagonal(gram)
     solution = matmul(invert(gram + jnp.diag(jnp.where(squares == 0, 1, epsilon(x) ** 0.6 * squares))).matrix, moments)
     if origin is None:
@@ -97,24 +105,24 @@ def diagonal(params: Tree, x: Matrix, curvature: Array) -> Tree:
     return params._replace(coef=column_sums(curvature.T, entrywise(jnp.square, x)), intercept=intercept)
 
 
-def one_sided(params: Tree, x: Matrix, weights: Array, fears_up: Array, fears_down: Array) -> Tree:
-    """The entries that can run to infinity alone, given the rows that lose in the end as η goes up, or down."""
+def one_sided(params: Tree, x: Matrix, weights: Array, fears_up: Array, fears_down: Array) -> tuple[Tree, Tree]:
+    """The entries that can run alone to +∞ and to −∞, given the rows that lose in the end as η goes up, or down."""
     counted = jnp.expand_dims(weights > 0, range(1, fears_up.ndim))
     up, down = ((fears & counted).astype(x.dtype).T for fears in (fears_up, fears_down))
     above, below = (entrywise(lambda cells: (sign * cells > 0).astype(x.dtype), x) for sign in (1, -1))
-    may_rise = column_sums(up, above) + column_sums(down, below) == 0
-    may_fall = column_sums(down, above) + column_sums(up, below) == 0
-    # An empty column may go either way, which is flat and no ray.
-    intercept = None if params.intercept is None else jnp.any(up, axis=-1) != jnp.any(down, axis=-1)
-    return params._replace(coef=may_rise != may_fall, intercept=intercept)
+
+    def unopposed(opposing: Array, others: Array) -> Tree:
+        intercept = None if params.intercept is None else ~jnp.any(opposing, axis=-1)
+        return params._replace(coef=column_sums(opposing, above) + column_sums(others, below) == 0, intercept=intercept)
+
+    return unopposed(up, down), unopposed(down, up)
 
 
-def centre_columns(x: Any) -> tuple[Array, Array]:
+def middle_row(x: Any) -> Array:
     """A column such as the calendar year is nearly the intercept again until it is centred.
 
     The origin is the median of three rows. It needs no pass over the data, ignores an outlier, keeps a dummy a dummy,
     and makes a constant column exactly 0.
     """
     first, middle, last = x[0], x[len(x) // 2], x[-1]
-    origin = stop_gradient(jnp.clip(middle, jnp.minimum(first, last), jnp.maximum(first, last)))
-    return x - origin, origin
+    return stop_gradient(jnp.clip(middle, jnp.minimum(first, last), jnp.maximum(first, last)))

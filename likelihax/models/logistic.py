@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,6 +11,7 @@ from likelihax.models import linear
 from likelihax.models.classifier import Classifier, draw_labels
 from likelihax.models.linear import Linear, LinearParams
 from likelihax.support.sparse import Matrix
+from likelihax.support.special import log_sigmoid, logistic_parts
 from likelihax.support.trees import Tree, node, static
 
 
@@ -39,7 +39,7 @@ class Logistic(Linear, Classifier):
 
     def __call__(self, params: LinearParams, data: Any) -> Array:
         x, y = self._split(data, params)
-        return jax.nn.log_sigmoid(_signs(y) * linear.predictor(params, x))
+        return log_sigmoid(_signs(y) * linear.predictor(params, x))
 
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> LinearParams:
         """Zeros. The likelihood is concave, so `key` changes nothing."""
@@ -60,7 +60,7 @@ class Logistic(Linear, Classifier):
         x, y = self._split(data, params)
         return linear.diagonal(params, x, weights * _slope_and_curvature(linear.predictor(params, x), y)[1])
 
-    def rays(self, params: LinearParams, data: Tree, weights: Array) -> LinearParams:
+    def rays(self, params: LinearParams, data: Tree, weights: Array) -> tuple[Tree, Tree]:
         x, y = self._split(data, params)
         return linear.one_sided(params, x, weights, y == 0, y == 1)
 
@@ -74,12 +74,9 @@ class Logistic(Linear, Classifier):
 
 
 def _slope_and_curvature(eta: Array, y: Array) -> tuple[Array, Array]:
-    """Both tails come from one exponential, and neither is found by subtracting from 1."""
     signs = _signs(y)
-    margin = signs * eta
-    odds = jnp.exp(jnp.where(margin > 0, -margin, margin))
-    larger = 1 / (1 + odds)
-    return signs * jnp.where(margin > 0, odds * larger, larger), odds * larger**2
+    doubt, curvature = logistic_parts(signs * eta)
+    return signs * doubt, curvature
 
 
 def _signs(y: Array) -> Array:

@@ -108,9 +108,9 @@ class MaxEnt(Classifier):
         _, centred, shares = self._moments(params, data, weights)
         return MaxEntParams(matmul(shares, centred**2))
 
-    def rays(self, params: MaxEntParams, data: Tree, weights: Array) -> MaxEntParams:
+    def rays(self, params: MaxEntParams, data: Tree, weights: Array) -> tuple[Tree, Tree]:
         values = jnp.where(weights[:, None, None] > 0, self.prepare(data, params).values, 0)
-        return MaxEntParams(jnp.any(values > 0, axis=(0, 1)) != jnp.any(values < 0, axis=(0, 1)))
+        return MaxEntParams(~jnp.any(values > 0, axis=(0, 1))), MaxEntParams(~jnp.any(values < 0, axis=(0, 1)))
 
     def _moments(self, params: MaxEntParams, data: Tree, weights: Array) -> tuple[Array, Array, Array]:
         """Each row's expected contrast; and for each row and class, the deviation from that and its weight."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from likelihax.densities.base import Density, require_density
+from likelihax.densities.groups import merge_statistics
 from likelihax.engine.constraints import Constraint
 from likelihax.engine.layout import join_path
 from likelihax.engine.penalties import Penalty
@@ -17,6 +18,8 @@ class PerClass(Reader):
 
     density: Density
     missing: bool
+
+    merge = staticmethod(merge_statistics)
 
     def _take_density(self) -> None:
         require_density(self.density, type(self).__name__)

@@ -110,7 +110,7 @@ class Softmax(Linear, Classifier):
         proba, complement = self._proba_and_complement(params, x)
         return linear.diagonal(params, x, weights[:, None] * proba * complement)
 
-    def rays(self, params: LinearParams, data: Tree, weights: Array) -> LinearParams:
+    def rays(self, params: LinearParams, data: Tree, weights: Array) -> tuple[Tree, Tree]:
         x, y = self._split(data, params)
         own = y[:, None] == jnp.arange(len(params.coef))
         return linear.one_sided(params, x, weights, ~own, own)

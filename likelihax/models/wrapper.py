@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from jax import Array
 
+from likelihax.densities.groups import merge_statistics
 from likelihax.engine.constraints import Constraint
 from likelihax.engine.penalties import Penalty
 from likelihax.engine.protocol import AxisLabels, ColumnNames
@@ -17,6 +18,8 @@ class Wrapper(Classifier):
     """It has the generative model's parameters, penalties and predictions, and none of its shortcuts."""
 
     model: Generative
+
+    merge = staticmethod(merge_statistics)
 
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> Tree:
         return self.model.init(data, weights, key)

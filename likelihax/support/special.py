@@ -33,6 +33,27 @@ def log1mexp(t: Array) -> Array:
     return jnp.where(near, jnp.log(-jnp.expm1(jnp.where(near, t, -1))), jnp.log1p(-jnp.exp(jnp.where(near, -1, t))))
 
 
+def logistic_parts(x: Array) -> tuple[Array, Array]:
+    """sigmoid(−x) and sigmoid(x)·sigmoid(−x). Both tails come from one exponential, neither from 1 − p."""
+    odds = jnp.exp(jnp.where(x > 0, -x, x))
+    larger = 1 / (1 + odds)
+    return jnp.where(x > 0, odds * larger, larger), odds * larger**2
+
+
+@jax.custom_jvp
+def log_sigmoid(x: Array) -> Array:
+    """−log(1 + e⁻ˣ), by the series of 2·artanh. XLA's own logarithm takes one number at a time on a CPU."""
+    odds = jnp.exp(-jnp.abs(x))
+    ratio = odds / (2 + odds)  # at most 1/3
+    series = jnp.zeros_like(ratio)
+    for power in range(33, 0, -2):
+        series = series * ratio**2 + 2 / power
+    return jnp.minimum(x, 0) - ratio * series
+
+
+log_sigmoid.defjvps(lambda tangent, _, x: tangent * logistic_parts(x)[0])
+
+
 def log_normalise(scores: Array) -> Array:
     """log softmax over the last axis. The likeliest entry keeps its tiny distance from 0, which shows separation."""
     top = jnp.arange(scores.shape[-1]) == jnp.argmax(scores, axis=-1, keepdims=True)

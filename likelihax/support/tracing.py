@@ -1,34 +1,72 @@
-"""Trace the library's own functions once, however often one program calls them."""
+"""Trace the library's own functions once, however often they are called."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 
-from likelihax.support.trees import Tree, is_array
+from likelihax.support.trees import Tree, is_array, trace
 
 
 def _is_foreign(value: Any) -> bool:
-    package = type(value).__module__.partition(".")[0]
     plain = value is None or type(value) in (tuple, list, dict) or is_array(value)
-    return not plain and package != "likelihax"
+    return not plain and not type(value).__module__.startswith("likelihax.")
 
 
 def has_user_code(tree: Tree) -> bool:
     return any(map(_is_foreign, jax.tree.leaves(tree, is_leaf=_is_foreign)))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _remembered(method: str, structure: Any, statics: tuple[Any, ...], arrays: list[Any]) -> Any:
-    supply = iter(arrays)
-    owner, *arguments = jax.tree.unflatten(structure, [next(supply) if leaf is None else leaf for leaf in statics])
-    return getattr(owner, method)(*arguments)
+class Form(NamedTuple):
+    """A tree with the shapes and dtypes of its arrays in their place, as a key."""
+
+    structure: Any
+    leaves: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, tree: Tree) -> "Form":
+        leaves, structure = jax.tree.flatten(tree)
+        return cls(structure, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) if is_array(x) else x for x in leaves))
+
+    @property
+    def shapes(self) -> list[jax.ShapeDtypeStruct]:
+        return list(filter(is_array, self.leaves))
+
+    def filled(self, arrays: list[Any]) -> Tree:
+        supply = iter(arrays)
+        return jax.tree.unflatten(self.structure, [next(supply) if is_array(leaf) else leaf for leaf in self.leaves])
+
+
+def arrays_of(tree: Tree) -> list[Any]:
+    return list(filter(is_array, jax.tree.leaves(tree)))
+
+
+def _method(name: str) -> Callable[[tuple[Any, ...]], Any]:
+    return lambda given: getattr(given[0], name)(*given[1:])
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _remembered_call(method: str, form: Form, arrays: list[Any]) -> Any:
+    return _method(method)(form.filled(arrays))
 
 
 def call(owner: Any, method: str, *arguments: Tree) -> Any:
     """`owner.method(*arguments)`. A user's code is traced anew, since it may read a global that has changed."""
-    if has_user_code(owner):
-        return getattr(owner, method)(*arguments)
-    leaves, structure = jax.tree.flatten((owner, *arguments))
-    statics = tuple(None if is_array(leaf) else leaf for leaf in leaves)
-    return _remembered(method, structure, statics, [leaf for leaf in leaves if is_array(leaf)])
+    given = owner, *arguments
+    return (
+        _method(method)(given) if has_user_code(owner) else _remembered_call(method, Form.of(given), arrays_of(given))
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _remembered_shapes(method: str, form: Form, x64: bool) -> Tree:
+    return trace(_method(method), form.filled(form.shapes))[1]
+
+
+def shapes_of_call(owner: Any, method: str, *arguments: Tree) -> Tree:
+    """The shapes of what `call` returns."""
+    given = owner, *arguments
+    if has_user_code(given):
+        return trace(_method(method), given)[1]
+    return _remembered_shapes(method, Form.of(given), jax.enable_x64.value)

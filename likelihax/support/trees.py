@@ -11,6 +11,7 @@ import numpy as np
 
 Tree: TypeAlias = Any
 T = TypeVar("T")
+_ARRAYS = (np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Array)
 
 
 def static(*, default: Any = dataclasses.MISSING, init: bool = True) -> Any:
@@ -29,16 +30,19 @@ def node(cls: type[T]) -> type[T]:
     fixed = [field.name for field in fields if field.metadata.get("static")]
     dynamic = [field.name for field in fields if field.name not in fixed]
 
-    def flatten(self: T) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-        children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in dynamic]
-        return children, tuple(getattr(self, name) for name in fixed)
+    def flatten(self: T) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(self, name) for name in dynamic], tuple([getattr(self, name) for name in fixed])
+
+    def flatten_with_keys(self: T) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        children, structure = flatten(self)
+        return list(zip(map(jax.tree_util.GetAttrKey, dynamic), children, strict=True)), structure
 
     def unflatten(structure: Any, children: Iterable[Any]) -> T:
         self = object.__new__(cls)
         vars(self).update(zip(fixed + dynamic, (*structure, *children), strict=True))
         return self
 
-    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     return cls
 
 
@@ -55,7 +59,7 @@ def callable_tree(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+    return isinstance(leaf, _ARRAYS)
 
 
 def is_traced(tree: Tree) -> bool:
@@ -69,20 +73,29 @@ def map_arrays(function: Callable[[Any], Any], tree: T) -> T:
 
 def split_arrays(tree: T) -> tuple[list[Any], Callable[[list[Any]], T]]:
     """The arrays of a tree, and a function that rebuilds it around others. That function keeps no array alive."""
-    leaves, structure = jax.tree.flatten(tree)
+    return split_leaves(*jax.tree.flatten(tree))
+
+
+def split_leaves(leaves: list[Any], structure: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     statics = [None if is_array(leaf) else leaf for leaf in leaves]
 
-    def rebuild(arrays: list[Any]) -> T:
+    def rebuild(arrays: list[Any]) -> Tree:
         supply = iter(arrays)
         return jax.tree.unflatten(structure, [next(supply) if leaf is None else leaf for leaf in statics])
 
     return [leaf for leaf in leaves if is_array(leaf)], rebuild
 
 
+def shapes_of(tree: T) -> T:
+    """Shapes and dtypes in place of the arrays, and nothing of how they are sharded."""
+    return map_arrays(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
+
+
 def trace(function: Callable[[T], Any], tree: T) -> tuple[Any, Any]:
     """The jaxpr and output shapes of `function(tree)`, traced afresh so that edited globals are seen."""
-    arrays, rebuild = split_arrays(tree)
-    return jax.make_jaxpr(lambda arrays: function(rebuild(arrays)), return_shape=True)(arrays)
+    arrays, rebuild = split_arrays(shapes_of(tree))
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return jax.make_jaxpr(lambda arrays: function(rebuild(arrays)), return_shape=True)(arrays)
 
 
 def select(condition: Any, if_true: T, if_false: T) -> T:
@@ -118,3 +131,7 @@ def _over_the_batch(size: int, batched: Any, flags: Any) -> tuple[Any, bool]:
 def blank(function: Callable[[], T]) -> T:
     """Zeros in the shape of what `function` returns: the first state of a loop that computes it."""
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(function))
+
+
+def add(one: T, other: T) -> T:
+    return jax.tree.map(jnp.add, one, other)

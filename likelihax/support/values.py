@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -10,6 +11,7 @@ from likelihax.support.arrays import position
 from likelihax.support.sparse import entrywise, is_sparse
 
 MOST_INFERRED_CODES = 10_000
+_BLOCK = 2**17
 
 
 class RowError(ValueError):
@@ -20,20 +22,31 @@ class RowError(ValueError):
         self.row = row
 
 
+def blocks_of(values: np.ndarray) -> list[Any]:
+    """Indexes that cut the first axis into blocks that stay in the cache."""
+    if values.size <= _BLOCK:
+        return [...]
+    length = max(1, _BLOCK * len(values) // values.size)
+    return [slice(start, start + length) for start in range(0, len(values), length)]
+
+
 class Allowed(NamedTuple):
     contains: Callable[[Any], Any]  # written with operators alone, so that it serves NumPy and JAX
     description: str
     remedy: str
     nan_remedy: str = ""
 
+    def holds_for(self, values: np.ndarray) -> bool:
+        with np.errstate(invalid="ignore"):
+            return all(self.contains(values[block]).all() for block in blocks_of(values))
+
     def require(self, matrix: Any, name: str, used: Any = True, columns: tuple[Any, ...] | None = None) -> None:
         """`matrix` is in NumPy, and may be sparse or a vector."""
         values = matrix.values if is_sparse(matrix) else matrix
-        with np.errstate(invalid="ignore"):
-            good = self.contains(values)
-        if good.all():
+        if self.holds_for(values):
             return
-        bad = np.nonzero(~good)
+        with np.errstate(invalid="ignore"):
+            bad = np.nonzero(~self.contains(values))
         cells = np.column_stack((matrix.rows[bad], matrix.columns[bad]) if is_sparse(matrix) else bad)
         counted = np.flatnonzero(np.broadcast_to(used, len(matrix))[cells[:, 0]])
         if not counted.size:
@@ -51,7 +64,7 @@ class Allowed(NamedTuple):
         return entrywise(lambda values: jnp.where(self.contains(values), values, jnp.nan), matrix)
 
 
-FINITE = Allowed(lambda x: abs(x) < np.inf, "finite numbers", "")
+FINITE = Allowed(lambda x: (jnp if isinstance(x, jax.Array) else np).isfinite(x), "finite numbers", "")
 
 
 def whole_counts(description: str, remedy: str) -> Allowed:

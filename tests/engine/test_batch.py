@@ -1,21 +1,14 @@
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import likelihax as lhx
-from likelihax.engine import batch
-from tests.cases import D8, LINE, close, compilations, logistic, logistic_data, quietly
+from likelihax.engine import intake
+from tests.cases import D8, LINE, close, compilations, logistic, logistic_data, quietly, same
 
 X, Y = D8
 MIXED = np.stack([X, X, np.where(np.arange(8) == 2, np.nan, X)]), np.stack([Y, X, Y])
-
-
-def same(first, second, rtol=1e-7):
-    """Equal in every array but `steps`, which rounding can change."""
-    fields = [(fit.params, fit.stderr, fit.cov, fit.loglik, fit.status, fit.n_obs) for fit in (first, second)]
-    chex.assert_trees_all_close(*fields, rtol=rtol, atol=1e-9)
 
 
 def test_each_member_has_its_own_verdict():
@@ -52,7 +45,7 @@ def many():
 
 def gpu_strategy(X, y):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(batch, "_platform", lambda _: "gpu")
+        patch.setattr(intake, "platform_of", lambda _: "gpu")
         return lhx.fit_batch(lhx.Logistic(), None, (X, y))
 
 
@@ -125,4 +118,18 @@ def test_bad_weights_and_labels_fail_their_own_member():
 def test_progress_is_silent_unless_asked(capsys):
     for progress in ("auto", True):
         lhx.fit_batch(logistic, LINE, (np.stack([X] * 2), np.stack([Y] * 2)), progress=progress)
-        assert ("2/2" in capsys.readouterr().err) == (progress is True and jax.default_backend() == "cpu")
+        assert ("2/2" in capsys.readouterr().err) == (progress is True)
+
+
+def test_what_cannot_fit_in_memory_is_refused_before_anything_compiles():
+    def many(count, *shape):
+        return np.broadcast_to(np.zeros(shape), (count, *shape))
+
+    with compilations() as compiled:
+        with pytest.raises(ValueError, match="results of 10,000,000,000 fits.*GB.*in parts"):
+            lhx.fit_batch(lhx.Logistic(), None, (X, many(10**10, 8)), over="data[1]")
+        with pytest.raises(ValueError, match="batch_size=1,000,000.*GB.*Lower it"):
+            lhx.fit_batch(lhx.Logistic(), None, (many(10**6, 10**4, 50), many(10**6, 10**4)), batch_size=10**6)
+        with pytest.raises(ValueError, match='dense Hessian is too large.*method="auto"'):
+            lhx.fit(lhx.Logistic(), None, (many(8, 10**5), Y), method="newton")
+    assert not compiled

@@ -7,9 +7,10 @@ from jax import Array
 
 from likelihax.engine.objective import Objective
 from likelihax.engine.protocol import has
+from likelihax.engine.rows import Part
 from likelihax.engine.solvers.closed_form import smoothed
 from likelihax.support.linalg import epsilon
-from likelihax.support.trees import loop, select
+from likelihax.support.trees import Tree, loop, select
 
 # While a step gains more than this per unit of weight, EM may still be choosing its basin.
 _SETTLED = 1e-5
@@ -24,7 +25,7 @@ class Step(NamedTuple):
 
 def em_step(objective: Objective, theta: Array) -> Step:
     model, chart, layout = objective.problem.model, objective.chart, objective.chart.layout
-    loglik, expected = model.expect(layout.unravel(theta), objective.data, objective.weights, objective.statistics)
+    loglik, expected = _expect(objective, layout.unravel(theta))
     expected = smoothed(objective, expected)
     params = model.closed_form(expected)
     following, collapsed = layout.ravel(params).astype(theta.dtype), jnp.zeros(theta.shape, bool)
@@ -41,6 +42,18 @@ def em_step(objective: Objective, theta: Array) -> Step:
         shared_out = chart.to_natural(chart.to_free(anchor, anchor), anchor)
         following = jnp.where(chart.probabilities, shared_out, anchor)
     return Step(theta, _penalised(objective, loglik, theta), following, collapsed & ~chart.fixed)
+
+
+def _expect(objective: Objective, params: Tree) -> tuple[Array, Tree]:
+    model, rows = objective.problem.model, objective.rows
+
+    def of_part(part: Part) -> tuple[Array, Tree]:
+        # What `expect` passes on from the statistics gets merged, so it must be the part's own.
+        given = part.data, part.weights
+        is_all = rows.whole is not None or objective.statistics is None
+        return model.expect(params, *given, objective.statistics if is_all else model.statistics(*given))
+
+    return rows.reduce(of_part, lambda one, other: (one[0] + other[0], model.merge(one[1], other[1])))
 
 
 def _penalised(objective: Objective, loglik: Array, theta: Array) -> Array:

@@ -7,7 +7,7 @@ from jax import Array
 
 from likelihax.engine.objective import Objective
 from likelihax.engine.protocol import has
-from likelihax.engine.verdict.quick import has_flattened, is_strict_maximum
+from likelihax.engine.verdict.quick import STEADY, STEADY_BESIDE_A_SAMPLE, has_flattened, is_strict_maximum
 from likelihax.support.linalg import Inverse, epsilon, invert
 from likelihax.support.trees import loop, select
 
@@ -18,9 +18,17 @@ LONGEST_LOG_STEP = 4.0
 class Reached(NamedTuple):
     u: Array
     inverse_information: Array
+    pivots: Array
     steps: Array
     accepted: Array  # by the quick test
     concave: Array  # at every point on the way
+
+
+class Guide(NamedTuple):
+    """The pivots of another Hessian whose steps led to the start, and the gain that they set out from."""
+
+    pivots: Array
+    gain: Array
 
 
 class _Point(NamedTuple):
@@ -41,18 +49,18 @@ class _State(NamedTuple):
     sharpest: Array  # each pivot's largest value on the way
 
 
-def allowed_fraction(objective: Objective, step: Array) -> Array:
-    """How much of a step keeps every log or logit coordinate within `LONGEST_LOG_STEP`."""
+def allowed_fraction(objective: Objective, step: Array, longest: Array | float = LONGEST_LOG_STEP) -> Array:
+    """How much of a step moves no log or logit coordinate by more than `longest`."""
     if not objective.chart.bounded.any():
         return jnp.ones((), step.dtype)
-    return jnp.minimum(1, LONGEST_LOG_STEP / jnp.max(jnp.where(objective.chart.bounded, jnp.abs(step), 0)))
+    return jnp.minimum(1, longest / jnp.max(jnp.where(objective.chart.bounded, jnp.abs(step), 0)))
 
 
-def newton(objective: Objective, start: Array, tol: Array, max_steps: Array) -> Reached:
+def newton(objective: Objective, start: Array, tol: Array, max_steps: Array, guide: Guide | None = None) -> Reached:
     eps = epsilon(start)
     problem = objective.problem
     strides = has(problem.model, "first_stride") and problem.start is None and problem.plan.method == "newton"
-    needs_value = not (strides and objective.chart.is_identity)
+    needs_value = not (strides and objective.chart.is_identity and guide is None)
     stops_early = tol > 0
 
     def unfinished(state: _State) -> Array:
@@ -73,11 +81,16 @@ def newton(objective: Objective, start: Array, tol: Array, max_steps: Array) -> 
             homing = (old.gain < eps**0.5) & (new.gain >= 0) & (new.gain < old.gain / 100)
             better &= jnp.isfinite(value) & (homing | (value >= old.value - 256 * eps * (1 + jnp.abs(value))))
         full_step = better & (state.length == 1)
-        accepted = full_step & is_strict_maximum(new.gain, jnp.maximum(tol, eps), inverse, old.gain, old.inverse.pivots)
+        slack = STEADY if guide is None else jnp.where(state.steps < 0, STEADY_BESIDE_A_SAMPLE, STEADY)
+        steady = jnp.abs(inverse.pivots - old.inverse.pivots) < slack * old.inverse.pivots
+        accepted = full_step & is_strict_maximum(new.gain, jnp.maximum(tol, eps), inverse, old.gain, steady)
         accepted &= ~has_flattened(inverse, state.sharpest, objective.chart.bounded)
         drifts = full_step & (new.gain < 1e-3) & (jnp.abs(new.gain / old.gain - 0.37) < 0.06)
         shorter = jnp.where(state.steps < 0, 0, state.length / 4)
-        length = allowed_fraction(objective, step)
+        concave = jnp.all(inverse.pivots > 0)
+        # In a convex stretch the step's length is a guess, and a wrong one costs a Hessian, so it starts short.
+        wary = jnp.minimum((state.steps + 2).astype(u.dtype) / 2, LONGEST_LOG_STEP)
+        length = allowed_fraction(objective, step, jnp.where(concave, LONGEST_LOG_STEP, wary))
         if not needs_value:
             length = jnp.where(state.steps < 0, problem.model.first_stride(new.gain), length)
         return _State(
@@ -86,12 +99,13 @@ def newton(objective: Objective, start: Array, tol: Array, max_steps: Array) -> 
             steps=state.steps + 1,
             drifting=jnp.where(drifts, state.drifting + 1, 0),
             accepted=accepted,
-            concave=state.concave & (~better | jnp.all(inverse.pivots > 0)),
+            concave=state.concave & (~better | concave),
             sharpest=jnp.fmax(state.sharpest, jnp.where(better, inverse.pivots, 0)),
         )
 
     zero, zeros = jnp.zeros((), start.dtype), jnp.zeros_like(start)
-    before_start = _Point(start, zero - jnp.inf, zeros, zero, Inverse(jnp.outer(zeros, zeros), zeros, zero))
+    pivots, gain = guide or (zeros, zero)
+    before_start = _Point(start, zero - jnp.inf, zeros, gain, Inverse(jnp.outer(zeros, zeros), pivots, zero))
     end = loop(
         unfinished,
         advance,
@@ -100,4 +114,4 @@ def newton(objective: Objective, start: Array, tol: Array, max_steps: Array) -> 
     # The step already computed doubles the number of correct digits for nothing.
     polish = end.accepted & (end.steps < max_steps)
     u = jnp.where(polish, end.point.u + end.point.step, end.point.u)
-    return Reached(u, end.point.inverse.matrix, end.steps + polish, end.accepted, end.concave)
+    return Reached(u, end.point.inverse.matrix, end.point.inverse.pivots, end.steps + polish, end.accepted, end.concave)

@@ -38,7 +38,8 @@ def equilibrate(objective: Objective, u: Array) -> Array:
         ridge = objective.strengths(Ridge)
         # Under ridge, most directions of a wide problem have the ridge's curvature alone. Full scaling would part them.
         share = jnp.where(jnp.any(ridge > 0), _SHARE_UNDER_RIDGE, 1).astype(u.dtype)
-        diagonal = (share * objective.ask("curvatures", u) + ridge) / objective.total_weight
+        own = problem.plan.layout.ravel(objective.rows.reduce(objective.ask("curvatures", u)))
+        diagonal = (share * own + ridge) / objective.total_weight
         diagonal = diagonal[problem.chart.owners(objective.anchor)]
         return jnp.where(diagonal > jnp.finfo(u.dtype).tiny, jax.lax.rsqrt(diagonal), 1)
     value, gradient, product = _linearised(objective, u)

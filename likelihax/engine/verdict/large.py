@@ -27,7 +27,9 @@ def weigh(objective: Objective, u: Array, tolerance: Array) -> Evidence:
     ridged = objective.strengths(Ridge) > 0
     if has(model, "rays"):
         unlimited = chart.where(lambda constraint: type(constraint) in (Constraint, SumToZero))
-        alone = objective.ask("rays", u) & unlimited & ~ridged & ~(objective.strengths(Lasso) > 0)
+        may_rise, may_fall = map(chart.layout.ravel, objective.rows.all(objective.ask("rays", u)))
+        # An empty column may go either way, which is flat and no ray.
+        alone = (may_rise != may_fall) & unlimited & ~ridged & ~(objective.strengths(Lasso) > 0)
         runaway = jnp.where(jnp.any(alone), alone, runaway)
     spared = chart.layout.mask(getattr(model, "unpenalised", ()), "unpenalised")
     provable = getattr(model, "concave", False) and not chart.bounded.any()
@@ -36,7 +38,8 @@ def weigh(objective: Objective, u: Array, tolerance: Array) -> Evidence:
 
 def find_redundant(objective: Objective, u: Array) -> Array:
     if has(objective.problem.model, "redundant"):
-        return objective.ask("redundant", u) & ~objective.chart.fixed
+        chart = objective.chart
+        return chart.layout.ravel(objective.rows.all(objective.ask("redundant", u))) & ~chart.fixed
     return jnp.zeros(objective.anchor.shape, bool)
 
 

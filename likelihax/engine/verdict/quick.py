@@ -6,17 +6,18 @@ from jax import Array
 
 from likelihax.support.linalg import Inverse, epsilon
 
+# How far a pivot may move in a step, and how far it may lie from that of a subsample whose steps converged.
+STEADY = 0.05
+STEADY_BESIDE_A_SAMPLE = 0.25
 
-def is_strict_maximum(
-    gain: Array, tol: Array, inverse: Inverse, gain_a_step_ago: Array, pivots_a_step_ago: Array
-) -> Array:
-    """No gain is left, the information is safely definite, and a full Newton step left its pivots as they were.
+
+def is_strict_maximum(gain: Array, tol: Array, inverse: Inverse, gain_a_step_ago: Array, steady: Array) -> Array:
+    """No gain is left, the information is safely definite, and a full Newton step left its pivots `steady`.
 
     The last part tells a maximum from a slope that flattens out for ever. On the way to infinity the gain vanishes too,
     but each step divides the curvature along it by about e, however small it already is. The gain must also
     have fallen as fast as it does only if the Hessian is right, which it is not where a derivative has underflowed.
     """
-    steady = jnp.abs(inverse.pivots - pivots_a_step_ago) < 0.05 * pivots_a_step_ago
     quadratic = gain <= jnp.maximum(gain_a_step_ago / 100, epsilon(gain) ** 1.5)
     return (gain <= tol) & quadratic & (inverse.inflation < epsilon(gain) ** -0.5) & jnp.all(steady)
 

@@ -1,0 +1,68 @@
+"""Where the arrays of a fit live: on which kind of device, and spread over which mesh."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, PartitionSpec
+
+from likelihax.support.trees import Tree, is_traced
+
+
+def device_of(tree: Tree) -> Any:
+    """A device that one of the arrays was put on, or None if JAX may choose."""
+    placed = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array) and not is_traced(x) and x.committed)
+    return next((device for leaf in placed for device in leaf.devices()), None)
+
+
+def platform_of(tree: Tree) -> str:
+    chosen = device_of(tree) or jax.default_device.value or jax.default_backend()
+    return getattr(chosen, "platform", chosen)
+
+
+def mesh_of(tree: Tree) -> AbstractMesh | None:
+    """The mesh of the first array that lies on several devices. Inside the caller's `shard_map`, none does."""
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, jax.Array):
+            mesh = jax.typeof(leaf).sharding.mesh
+            if mesh.size > 1 and not mesh.manual_axes:
+                return mesh
+    return None
+
+
+def on_mesh(function: Callable[[list[Any]], Tree], arrays: list[Any]) -> Tree:
+    """`function(arrays)`, partitioned by the compiler if the arrays are sharded, with its results on every device."""
+    mesh = mesh_of(arrays)
+    if mesh is None:
+        return function(arrays)
+    with jax.sharding.use_abstract_mesh(mesh):
+        if mesh.explicit_axes:
+            return jax.sharding.auto_axes(function, out_sharding=PartitionSpec())(arrays)
+        return jax.lax.with_sharding_constraint(function(arrays), PartitionSpec())
+
+
+def is_spread(tree: Tree) -> bool:
+    """Whether a concrete array is split between devices. An array of a batch counts too."""
+    arrays = [getattr(leaf, "array", leaf) for leaf in jax.tree.leaves(tree)]
+    return not is_traced(arrays) and any(isinstance(x, jax.Array) and not x.is_fully_replicated for x in arrays)
+
+
+def is_local(tree: Tree) -> bool:
+    """Whether this process can read every one of these concrete arrays."""
+    return all(
+        x.is_fully_addressable or x.is_fully_replicated for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)
+    )
+
+
+def by_device(function: Callable[[list[Any]], Tree], arrays: list[Any], split: Sequence[bool]) -> Tree:
+    """`function(arrays)`, with each device of the mesh on its own share of the first axis of the `split` arrays."""
+    mesh, count = jax.sharding.get_abstract_mesh(), len(arrays[split.index(True)])
+    names: tuple[str, ...] = ()
+    for name in mesh.auto_axes:
+        if count % (share := mesh.shape[name]) == 0:
+            names, count = (*names, name), count // share
+    if not names:
+        return function(arrays)
+    specs = [PartitionSpec(names) if own else PartitionSpec() for own in split]
+    # With `check_vma`, the gradient at a start that all devices share would be summed over them.
+    return jax.shard_map(function, in_specs=(specs,), out_specs=PartitionSpec(names), check_vma=False)(arrays)

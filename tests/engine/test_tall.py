@@ -1,0 +1,111 @@
+"""Chunks, the start from a subsample, and minibatches, against the same fit on whole rows."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+import statsmodels.api as sm
+
+import likelihax as lhx
+from likelihax.engine.compiler import Compiler
+from likelihax.engine.fit import _first
+from likelihax.engine.intake import take_in
+from likelihax.support.borrowed import borrow
+from tests.cases import LINE, close, compilations, flat, logistic, logistic_data, quietly, same, status
+
+N = 600_001
+
+
+def at_offset(array, entries):
+    """A copy that starts this many entries after a 64-byte boundary."""
+    buffer = np.empty(array.size + 16)
+    copy = buffer[-buffer.ctypes.data % 64 // 8 + entries :][: array.size].reshape(array.shape)
+    copy[:] = array
+    return copy
+
+
+@pytest.mark.parametrize("offset", [0, 1, 7])
+def test_a_borrowed_array_has_every_row_and_is_not_copied(offset):
+    array = at_offset(np.arange(1500.0).reshape(500, 3), offset)
+    borrowed = borrow(array, 10)
+    assert np.shares_memory(borrowed.middle, array) and borrowed.middle.ctypes.data % 64 == 0
+    windows = jax.vmap(lambda start: borrowed.rows(start, 10))(np.arange(491))
+    np.testing.assert_array_equal(windows, [array[start : start + 10] for start in range(491)])
+
+
+@pytest.fixture(scope="module")
+def tall():
+    X, y = logistic_data(0, N)
+    return X * [1, 1e-3, 1] + [0, 0, 2000], y
+
+
+def test_a_tall_fit_equals_statsmodels_wherever_its_array_starts(tall):
+    X, y = tall
+    result, peer = lhx.fit(lhx.Logistic(), None, tall), sm.Logit(y, sm.add_constant(X, prepend=False)).fit(disp=False)
+    close(np.append(flat(result.params), flat(result.stderr)), np.append(peer.params, peer.bse), 0, rtol=1e-6)
+    close([result.loglik, result.n_obs], [peer.llf, N])
+    with compilations() as compiled:
+        same(lhx.fit(lhx.Logistic(), None, (at_offset(X, 5), y)), result)
+    assert not compiled
+    with pytest.warns(lhx.FitWarning, match="MAX_STEPS"):
+        assert lhx.fit(lhx.Logistic(), None, tall, max_steps=2).steps == 2
+
+
+def test_what_the_subsample_cannot_see_still_decides_the_verdict(tall):
+    X, y = (array.copy() for array in tall)
+    X[:, 2] = np.isin(np.arange(N), [5, 70_000, N - 1])
+    y[[5, 70_000, N - 1]] = 1, 1, 0
+    assert status(lhx.fit(lhx.Logistic(), None, (X, y))) == "CONVERGED"
+    y[N - 1] = 1
+    with quietly():
+        separated = lhx.fit(lhx.Logistic(), None, (X, y))
+    assert status(separated) == "UNBOUNDED" and flat(separated.flagged).tolist() == [False, False, True, False]
+
+
+def test_a_few_rows_with_weight_among_many_without():
+    X, y = logistic_data(0, 300)
+    padded, weights = (np.full((N, 3), np.nan), np.full(N, -7.0)), np.zeros(N)
+    padded[0][-300:], padded[1][-300:], weights[-300:] = X, y, 2
+    model = lhx.GDA("tied", shrinkage=0.1)
+    same(lhx.fit(model, None, padded, weights=weights), lhx.fit(model, None, (X, y), weights=weights[-300:]))
+
+
+def test_working_memory_does_not_grow_with_the_rows():
+    def temporaries(n_rows):
+        problem = take_in(lhx.Logistic(), None, (np.broadcast_to(0.0, (n_rows, 50)), np.zeros(n_rows))).problem
+        return Compiler.of(problem).executable(_first, problem).memory_analysis().temp_size_in_bytes
+
+    assert temporaries(10**7) < 1.1 * temporaries(10**6) < 0.25 * 8 * 50 * 10**6
+
+
+def test_a_chunked_fit_has_the_derivatives_of_a_whole_one():
+    x, y = logistic_data(0, 50)
+
+    def slope(x, chunk_size):
+        return lhx.fit(logistic, LINE, (x, y), chunk_size=chunk_size, method="lbfgs", stderr=False).params["slope"]
+
+    close(jax.grad(slope)(x[:, 0], 16), jax.grad(slope)(x[:, 0], None))
+
+
+def test_minibatches_reach_the_maximum_at_a_constant_rate():
+    X, y = logistic_data(0, 2000)
+    weights = np.arange(2000) % 3
+    X[0] = np.nan
+    options = {"weights": weights, "penalty": lhx.ridge(5.0)}
+    exact = lhx.fit(lhx.Logistic(), None, (X, y), **options)
+    method = lhx.minibatch(optax.sgd(0.5), 64)
+    same(lhx.fit(lhx.Logistic(), None, (X, y), method=method, **options), exact, rtol=1e-5)
+    with pytest.warns(lhx.FitWarning, match="MAX_STEPS"):
+        one, other = (
+            lhx.fit(lhx.Logistic(), None, (X, y), method=method, max_steps=40, key=key, **options) for key in (1, 2)
+        )
+    assert one.steps == 40 and one.params.coef[0] != other.params.coef[0]
+
+
+def test_minibatch_refuses_what_it_cannot_draw_from():
+    with pytest.raises(ValueError, match="optax optimiser"):
+        lhx.minibatch("adam", 10)
+    with pytest.raises(ValueError, match="batch_size"):
+        lhx.minibatch(optax.sgd(0.1), 0)
+    with pytest.raises(ValueError, match="one term for each row"):
+        lhx.fit(lambda p, x: -((x - p) ** 2).sum(), 0.0, [1.0], method=lhx.minibatch(optax.sgd(0.1), 1))
