@@ -8,17 +8,22 @@ import sys
 
 import jax
 
-from benchmarks import batches, curves, hidden, text, verdicts
+from benchmarks import batches, curves, hidden, tall, text, verdicts
 
 CASES = {
     case.__name__: case
     for case in (
-        batches.first_fit,
+        batches.single_fit,
         batches.logistic,
         batches.separated,
         batches.weibull,
         batches.shared_design,
         batches.negative_binomial,
+        tall.tall_logistic,
+        tall.tall_generative,
+        tall.more_rows,
+        tall.more_fits,
+        tall.stream,
         text.naive_bayes,
         text.ridge_logistic,
         hidden.mixture,
@@ -37,15 +42,17 @@ CASES = {
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="case", help=", ".join(CASES))
-    names = parser.parse_args().cases or list(CASES)
+    parser.add_argument("--float32", action="store_true", help="fit with x64 off; the targets are set for float64")
+    arguments = parser.parse_args()
+    names, flags = arguments.cases or list(CASES), ["--float32"] * arguments.float32
     if unknown := set(names) - set(CASES):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
     if len(names) > 1:
-        print(f"Python {platform.python_version()}, jax {jax.__version__}, {os.cpu_count()} cores, float64", flush=True)
-        return max(subprocess.run([sys.executable, "-m", "benchmarks", name]).returncode for name in names)
-    jax.config.update("jax_enable_x64", True)
+        print(f"Python {platform.python_version()}, jax {jax.__version__}, {os.cpu_count()} cores", flush=True)
+        return max(subprocess.run([sys.executable, "-m", "benchmarks", name, *flags]).returncode for name in names)
+    jax.config.update("jax_enable_x64", not arguments.float32)
     case = CASES[names[0]]
-    print(f"\n{case.__doc__} [{jax.devices()[0].device_kind}]")
+    print(f"\n{case.__doc__} [{jax.devices()[0].device_kind}, {jax.dtypes.canonicalize_dtype(float)}]")
     return 0 if case() else 1
 
 

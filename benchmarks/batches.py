@@ -8,7 +8,8 @@ import numpy as np
 import optax
 
 import likelihax as lhx
-from benchmarks.timing import check, once, peak_megabytes, warm
+from benchmarks.floors import Work, newton_work, report_floor
+from benchmarks.timing import agree, check, in_working_precision, once, peak_megabytes, warm
 
 N_FITS = 10_000
 
@@ -31,7 +32,7 @@ def ours(work, repeats=5):
 def compare(peer, seconds, our_seconds, at_least, gap, largest_gap):
     print(f"  {peer}: {seconds:.2f} s")
     fast = check("  times as fast", seconds / our_seconds, at_least=at_least)
-    return check("  largest difference, in standard errors", gap, at_most=largest_gap) and fast
+    return agree("  largest difference, in standard errors", gap, largest_gap) and fast
 
 
 def statsmodels_loop(X, y):
@@ -70,19 +71,22 @@ def logistic():
     from threadpoolctl import threadpool_limits
 
     X, y = logistic_sets()
-    result, seconds, _ = ours(lambda: lhx.fit_batch(lhx.Logistic(), None, (X, y), progress=False))
+    data = in_working_precision((X, y))
+    result, seconds, _ = ours(lambda: lhx.fit_batch(lhx.Logistic(), None, data, progress=False), repeats=15)
     estimates, errors = np.column_stack(result.check().params), np.column_stack(result.stderr)
     design = np.concatenate([X, np.ones((*y.shape, 1))], axis=-1)
 
     with threadpool_limits(1):  # Threads only slow BLAS down at this size.
         loop = once(lambda: statsmodels_loop(design, y))
     gap = np.max(np.abs(loop.value - np.stack([estimates, errors])) / errors)
-    met = compare("a statsmodels loop", loop.seconds, seconds, 30, gap, 1e-6)
+    met = compare("a statsmodels loop", loop.seconds, seconds, 60, gap, 1e-6)
 
     lbfgs = warm(lambda: optax_lbfgs(design, y), repeats=3)
     gap = np.max(np.abs(lbfgs.value - estimates) / errors)
     peer = f"vmap of optax's L-BFGS (compile {lbfgs.compile_seconds:.1f} s)"
-    return compare(peer, lbfgs.seconds, seconds, 6, gap, 1e-3) and met
+    met &= compare(peer, lbfgs.seconds, seconds, 12, gap, 1e-3)
+    report_floor(Work(*newton_work(200, 9, int(result.steps.sum())), X.nbytes + y.nbytes), seconds)
+    return met
 
 
 def separated():
@@ -130,13 +134,16 @@ def weibull():
         return weibull_terms(p["coef"], p["intercept"], p["shape"], *data, jnp)
 
     start, constraints = {"coef": np.zeros(2), "intercept": 0.0, "shape": 1.0}, {"shape": lhx.positive()}
-    result, seconds, _ = ours(lambda: lhx.fit_batch(loglik, start, data, constraints=constraints, progress=False))
+    own = in_working_precision(data)
+    result, seconds, _ = ours(lambda: lhx.fit_batch(loglik, start, own, constraints=constraints, progress=False), 15)
     estimates, errors = (np.column_stack(jax.tree.leaves(tree)) for tree in (result.check().params, result.stderr))
     with np.errstate(over="ignore"):
         loop = once(lambda: iminuit_loop(*data))
     # iminuit runs at its fastest strategy and its default tolerance, which leaves a few hundredths of an error.
     gap = np.max(np.abs(loop.value - np.stack([estimates, errors])) / errors)
-    return compare("an iminuit loop", loop.seconds, seconds, 30, gap, 0.1)
+    met = compare("an iminuit loop", loop.seconds, seconds, 80, gap, 0.1)
+    report_floor(Work(*newton_work(100, 4, int(result.steps.sum())), sum(array.nbytes for array in data)), seconds)
+    return met
 
 
 def negative_binomial_loop(design, responses):
@@ -165,7 +172,7 @@ def negative_binomial():
     y = rng.negative_binomial(size, size / (size + mean))
     model = lhx.GLM("negative_binomial")
     result, seconds, _ = ours(lambda: lhx.fit_batch(model, None, (X, y), over="data[1]", progress=False))
-    small = check("peak megabytes", peak_megabytes(), at_most=1_000 if jax.default_backend() == "cpu" else np.inf)
+    small = check("peak megabytes", peak_megabytes(), at_most=1_000, on_a_gpu=False)
     estimates, errors = np.column_stack(result.check().params), np.column_stack(result.stderr)
     with threadpool_limits(1):
         loop = once(lambda: negative_binomial_loop(np.column_stack([X, np.ones(len(X))]), y))
@@ -173,12 +180,23 @@ def negative_binomial():
     return compare("a statsmodels loop", loop.seconds, seconds, 50, gap, 1e-4) and small
 
 
-def first_fit():
-    """The first small fit in a new process"""
+def single_fit():
+    """One logistic fit, 200 rows by 8 columns, called from Python: the first in a new process, and later ones"""
+    from threadpoolctl import threadpool_limits
+
     X, y = (array[0] for array in logistic_sets(1))
-    timed = warm(lambda: lhx.fit(lhx.Logistic(), None, (X, y)), repeats=101)
-    print(f"  each later fit: {1e3 * timed.seconds:.2f} ms; peak {peak_megabytes():.0f} MB")
-    return check("seconds for the first, with compilation", timed.compile_seconds + timed.seconds, at_most=2)
+    data, design = in_working_precision((X, y)), np.column_stack([X, np.ones(len(X))])
+    result, seconds, compiling = warm(lambda: lhx.fit(lhx.Logistic(), None, data), repeats=1001)
+    print(f"  likelihax: {1e3 * seconds:.2f} ms, peak {peak_megabytes():.0f} MB")
+    met = check("seconds for the first, with compilation", compiling + seconds, at_most=2)
+    with threadpool_limits(1):
+        peer = warm(lambda: statsmodels_loop([design], [y]), repeats=1001)
+    print(f"  statsmodels: {1e3 * peer.seconds:.2f} ms")
+    estimates, errors = np.hstack(result.check().params), np.hstack(result.stderr)
+    gap = np.max(np.abs(peer.value[:, 0] - [estimates, errors]) / errors)
+    met &= check("  times as fast", peer.seconds / seconds, at_least=1)
+    report_floor(Work(*newton_work(200, 9, int(result.steps)), X.nbytes), seconds)
+    return agree("  largest difference, in standard errors", gap, 1e-6) and met
 
 
 def shared_design():
@@ -186,4 +204,4 @@ def shared_design():
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(10_000, 20)), rng.integers(2, size=(2_000, 10_000), dtype=np.uint8) == 1
     ours(lambda: lhx.fit_batch(lhx.Logistic(), None, (X, y), over="data[1]", progress=False))
-    return check("peak megabytes", peak_megabytes(), at_most=1_600 if jax.default_backend() == "cpu" else np.inf)
+    return check("peak megabytes", peak_megabytes(), at_most=1_600, on_a_gpu=False)

@@ -8,7 +8,7 @@ import numpy as np
 
 import likelihax as lhx
 from benchmarks.batches import ours
-from benchmarks.timing import check, peak_megabytes, warm
+from benchmarks.timing import agree, check, peak_megabytes, warm
 
 
 def twenty_steps(model, start, data):
@@ -19,7 +19,7 @@ def twenty_steps(model, start, data):
 def compare(peer, timed, seconds, at_least, gap):
     print(f"  {peer}: {timed.seconds:.2f} s")
     fast = check("  times as fast", timed.seconds / seconds, at_least=at_least)
-    return check("  largest difference in a mean", gap, at_most=1e-8) and fast
+    return agree("  largest difference in a mean", gap, 1e-8) and fast
 
 
 def mixture():

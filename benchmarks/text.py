@@ -7,7 +7,7 @@ import scipy.special
 
 import likelihax as lhx
 from benchmarks.batches import ours
-from benchmarks.timing import check, once, warm
+from benchmarks.timing import agree, check, once, warm
 
 N_DOCUMENTS, N_WORDS, N_ENTRIES = 200_000, 100_000, 16_000_000
 
@@ -36,7 +36,7 @@ def naive_bayes():
     print(f"  likelihax, on a matrix already converted: {resident:.3f} s, {peer.seconds / resident:.3g} times as fast")
     gap = np.abs(np.log(result.check().params.density.prob) - peer.value.feature_log_prob_).max()
     fast = check("  times as fast", peer.seconds / seconds, at_least=2)
-    return check("  largest difference in a log-probability", gap, at_most=1e-10) and fast
+    return agree("  largest difference in a log-probability", gap, 1e-10) and fast
 
 
 def ridge_logistic():
@@ -58,4 +58,4 @@ def ridge_logistic():
             break
     print(f"  scikit-learn's newton-cg, tol {tol:g}: {peer.seconds:.1f} s")
     print(f"    times as fast: {peer.seconds / seconds:.3g}")
-    return check("  difference in the objective, per row", abs(gap), at_most=1e-10)
+    return agree("  difference in the objective, per row", abs(gap), 1e-10)

@@ -7,6 +7,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
+
+# The peers work in float64, and a float32 result is this near to theirs at best.
+FLOAT32_GAP = 1e-2
 
 
 class Timed(NamedTuple):
@@ -33,8 +37,23 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 
 
-def check(label: str, value: float, *, at_least: float | None = None, at_most: float | None = None) -> bool:
+def check(
+    label: str, value: float, *, at_least: float | None = None, at_most: float | None = None, on_a_gpu: bool = True
+) -> bool:
+    """Limits on the process's memory do not hold on a GPU, whose libraries take gigabytes."""
+    if not on_a_gpu and jax.default_backend() != "cpu":
+        print(f"  {label}: {value:.3g}")
+        return True
     met = value >= at_least if at_least is not None else value <= at_most
     target = f"at least {at_least:g}" if at_least is not None else f"at most {at_most:g}"
     print(f"  {label}: {value:.3g} ({target}: {'met' if met else 'MISSED'})")
     return bool(met)
+
+
+def agree(label: str, gap: float, limit: float) -> bool:
+    return check(label, gap, at_most=limit if jax.enable_x64.value else max(limit, FLOAT32_GAP))
+
+
+def in_working_precision(arrays: Any) -> Any:
+    """As a user who works in float32 would hold them."""
+    return jax.tree.map(lambda array: np.asarray(array, jax.dtypes.canonicalize_dtype(array.dtype)), arrays)

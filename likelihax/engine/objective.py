@@ -15,7 +15,7 @@ from likelihax.engine.penalties import Firth, Lasso, Site
 from likelihax.engine.problem import Problem
 from likelihax.engine.protocol import has, is_hidden
 from likelihax.engine.rows import Part, Rows
-from likelihax.support.linalg import invert
+from likelihax.support.linalg import invert, total_of
 from likelihax.support.sparse import sparse_parts
 from likelihax.support.tracing import call
 from likelihax.support.trees import Tree
@@ -103,7 +103,7 @@ class Objective:
         return rows if part.kept is None else part.weights * jnp.where(part.kept, rows, 0)
 
     def _summed(self, inner: Array, part: Part) -> Array:
-        return jnp.sum(self._weighted(inner, part))
+        return total_of(self._weighted(inner, part))
 
     @property
     def is_summarised(self) -> bool:

@@ -23,7 +23,7 @@ from likelihax.support.progress import progress_bar
 from likelihax.support.trees import Tree, split_arrays
 
 # Blocks handed to a CPU thread at a time: enough to hide the cost of a call, few enough to keep the threads level.
-_BLOCKS_PER_SLAB = 12
+_BLOCKS_PER_SLAB = 8
 
 
 def any_pending(outcome: Outcome) -> bool:

@@ -96,6 +96,11 @@ def across(combine: Any, matrix: Array) -> Array:
     return combine.reduce(matrix, axis=-1)
 
 
+def total_of(vector: Array) -> Array:
+    """The sum. XLA on a CPU moves the arithmetic before a short reduction into a kernel that is ten times as slow."""
+    return matmul(vector, jnp.ones_like(vector)) if 1 < len(vector) <= 1024 else jnp.sum(vector)
+
+
 def matmul(a: Array, b: Array) -> Array:
     """A GPU multiplies float32 matrices at reduced precision unless asked not to."""
     return jnp.matmul(a, b, precision="highest")
