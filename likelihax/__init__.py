@@ -30,6 +30,7 @@ from likelihax.inference.hypotheses import lr_test, wald_test
 from likelihax.inference.profile import profile
 from likelihax.inference.scores import influence, sandwich
 from likelihax.interop.fit_frame import fit_frame
+from likelihax.interop.saving import load, save
 from likelihax.models.crf import CRF
 from likelihax.models.gda import GDA
 from likelihax.models.glm import GLM
@@ -47,6 +48,8 @@ from likelihax.support.sparse import sparse
 if _typing.TYPE_CHECKING:
     from likelihax.interop.estimators import Classifier as Classifier
     from likelihax.interop.estimators import Regressor as Regressor
+
+__version__ = "0.1.0"
 
 __all__ = [
     "CRF",
@@ -88,6 +91,7 @@ __all__ = [
     "influence",
     "interval",
     "lasso",
+    "load",
     "lr_test",
     "minibatch",
     "ordered",
@@ -100,6 +104,7 @@ __all__ = [
     "pseudocounts",
     "ridge",
     "sandwich",
+    "save",
     "semi_supervised",
     "sequences",
     "simplex",

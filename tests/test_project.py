@@ -1,4 +1,5 @@
 import ast
+import inspect
 import os
 import pathlib
 import re
@@ -10,6 +11,9 @@ import nbformat
 import pytest
 
 import likelihax as lhx
+from docs import reference
+from likelihax.engine.protocol import Model
+from likelihax.interop import codec
 
 ROOT = pathlib.Path(__file__).parents[1]
 LAYERS = ["support", "engine", "inference", "densities", "models", "comparison", "interop"]
@@ -27,6 +31,38 @@ def test_every_public_name_is_exported_with_a_docstring():
     lazy = {"Classifier", "Regressor"}
     assert set(lhx.__all__) == {name for name in vars(lhx) if name[0] != "_" and name not in LAYERS} | lazy
     assert all(getattr(lhx, name).__doc__ for name in lhx.__all__)
+
+
+def public_api():
+    lines = []
+    for name in lhx.__all__:
+        heading, _, members = reference.entry(name)
+        lines += [heading, *(f"{name}: {member}" for member in members)]
+    hooks = [reference.signature(name, hook) for name, hook in vars(Model).items() if inspect.isfunction(hook)]
+    lines += [f"hook: {hook}" for hook in [*Model.__annotations__, *hooks] if hook[0] != "_" or "__call__" in hook]
+    return lines + sorted(
+        {f"params: {kind.__name__}{kind._fields}" for kind in codec._BUILT_IN if hasattr(kind, "_fields")}
+    )
+
+
+def test_the_public_api_is_the_one_that_was_promised():
+    assert public_api() == (ROOT / "tests" / "public_api.txt").read_text("utf-8").splitlines()
+
+
+def test_the_reference_is_complete_and_current():
+    assert sorted(" ".join(reference.SECTIONS.values()).split()) == sorted(lhx.__all__)
+    assert reference.page() == (ROOT / "docs" / "reference.md").read_text("utf-8"), "Run python docs/reference.py."
+
+
+def test_the_links_in_the_manual_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(
+            r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`]*`", "", page.read_text("utf-8"))
+        ):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE) if anchor else [""]
+            assert anchor in [title.lower().replace(" ", "-") for title in titles], (page.name, anchor)
 
 
 def test_the_quickstart_runs_from_any_folder(tmp_path):

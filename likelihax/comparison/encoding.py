@@ -103,7 +103,7 @@ def _suited_density(density: Density, schema: Mapping[str, Levels]) -> Density:
         return density
     categorical = Categorical(missing=density.missing)
     plain = [position for position, own in enumerate(levels) if own is None]
-    return Columns([(plain, density), (coded, categorical)], density.missing) if plain else categorical
+    return Columns([(plain, density), (coded, categorical)], missing=density.missing) if plain else categorical
 
 
 def _by_position(density: Columns, names: list[str], levels: list[Levels]) -> Columns:

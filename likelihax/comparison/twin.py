@@ -9,7 +9,7 @@ from jax import Array
 
 from likelihax.densities.base import Density
 from likelihax.engine.protocol import ColumnNames
-from likelihax.models.classifier import Classifier
+from likelihax.models.classifier import ClassifierModel
 from likelihax.models.crf import CRF, CRFParams
 from likelihax.models.hmm import HMM, in_order_of
 from likelihax.models.linear import LinearParams
@@ -85,7 +85,7 @@ class SufficientCRF(CRF):
         return self.features.density.n_columns(self.features.params)
 
 
-def twin(model: Any, params: Tree) -> tuple[Classifier | CRF, Tree]:
+def twin(model: Any, params: Tree) -> tuple[ClassifierModel | CRF, Tree]:
     """A discriminative model and its parameters, with exactly the posterior of a generative one on complete rows.
 
     Each class has log p(x | k) = coef[k]·T(x) + intercept[k] + h(x), and h cancels from the posterior. Where T(x) is x

@@ -25,7 +25,7 @@ from likelihax.support.arrays import (
 )
 from likelihax.support.sparse import Matrix, Sparse, entrywise, is_sparse
 from likelihax.support.tracing import call
-from likelihax.support.trees import Tree, is_traced, replaced
+from likelihax.support.trees import Tree, is_traced, node, replaced, static
 from likelihax.support.values import FINITE, Allowed
 
 WHOLE_ROWS = "whole rows"
@@ -38,6 +38,7 @@ class Natural(NamedTuple):
     intercept: Array
 
 
+@node
 class Density:
     """A family defines the methods of the first part, in which parameters and statistics have the class axis first.
 
@@ -45,7 +46,12 @@ class Density:
     `absent` is 1 in those cells, or None without `missing=True`.
     """
 
-    missing: Any  # a bool; `sized` makes it WHOLE_ROWS if no row is partly missing
+    _: dataclasses.KW_ONLY
+    missing: Any = static(default=False)  # a bool; `sized` makes it WHOLE_ROWS if no row is partly missing
+    penalty: Any = None
+
+    Params: ClassVar[Any]  # a named tuple
+    ranges: ClassVar[Mapping[str, Constraint]] = {}  # the constraints on its fields
     allowed: ClassVar[Allowed] = FINITE
     filler: ClassVar[float] = 0
     takes_sparse: ClassVar[bool] = False
@@ -78,20 +84,21 @@ class Density:
         raise NotImplementedError
 
     def draw(self, params: Tree, key: Array, labels: Array) -> Array:
-        """One row for each label."""
-        raise NotImplementedError
+        """One row for each label. Only `sample` needs it."""
+        raise NotImplementedError(f"{type(self).__name__} defines no draw(), so it cannot be sampled.")
 
     def natural(self, params: Tree) -> Natural:
-        raise NotImplementedError
+        """Only `twin` needs it."""
+        raise NotImplementedError(f"{type(self).__name__} defines no natural(), so it has no twin.")
+
+    # What most families leave as it is.
 
     def class_constraints(self, class_index: str) -> Mapping[str, Constraint]:
         """`class_index` is ":," where paths need an index for the class axis, and "" where there is none."""
-        raise NotImplementedError
+        return self.ranges
 
     def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
-        raise NotImplementedError
-
-    # What most families leave as it is.
+        return dict.fromkeys(self.Params._fields, (columns,))
 
     def estimate_beside(self, statistics: Tree, reference: Tree) -> Tree:
         """The closed form, where shrinkage takes its strength and its target from other statistics."""
@@ -272,7 +279,7 @@ class Shrinkage(Penalty):
 def require_density(density: Any, owner: str) -> None:
     if not isinstance(density, Density):
         raise ValueError(f"{owner} needs a density such as lhx.Bernoulli() or lhx.Gaussian(); got {density!r}.")
-    if getattr(density, "penalty", None) is not None:
+    if density.penalty is not None:
         raise ValueError(f"A density's penalty applies only when it is fitted alone. Give it to {owner} instead.")
 
 

@@ -1,7 +1,7 @@
 """Columns of zeros and ones."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from likelihax.densities.counts import Counts, Table, count_logs, product_outsid
 from likelihax.densities.groups import Groups
 from likelihax.engine.constraints import Constraint, interval
 from likelihax.support.sparse import Matrix, entrywise
-from likelihax.support.trees import Tree, node, static
+from likelihax.support.trees import Tree, node
 from likelihax.support.values import Allowed
 
 
@@ -24,9 +24,7 @@ class Bernoulli(Table):
     [0.75, 0.25]
     """
 
-    missing: bool = static(default=False)
-    penalty: Any = None
-
+    ranges: ClassVar[Mapping[str, Constraint]] = {"prob": interval(0, 1)}
     takes_sparse: ClassVar[bool] = True
     allowed: ClassVar[Allowed] = Allowed(
         lambda x: (x == 0) | (x == 1),
@@ -51,9 +49,6 @@ class Bernoulli(Table):
 
     def draw(self, params: Tree, key: Array, labels: Array) -> Array:
         return jax.random.bernoulli(key, params.prob[labels]).astype(int)
-
-    def class_constraints(self, class_index: str) -> Mapping[str, Constraint]:
-        return {"prob": interval(0, 1)}
 
     def _complete(self, prob: Array) -> Array:
         return jnp.stack([prob, 1 - prob], axis=-1)

@@ -32,8 +32,6 @@ class Categorical(Table):
     """
 
     n_categories: Any = static(default=None)
-    missing: bool = static(default=False)
-    penalty: Any = None
 
     def __post_init__(self) -> None:
         if self.n_categories is not None:

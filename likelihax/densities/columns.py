@@ -34,8 +34,6 @@ class Columns(Density):
     """
 
     parts: Any
-    missing: bool = static(default=False)
-    penalty: Any = None
     positions: tuple[tuple[int, ...], ...] = static(default=(), init=False)
     names: tuple[str, ...] | None = static(default=None, init=False)
 

@@ -1,6 +1,5 @@
 """Sums of counts times logs, and what the densities that are tables of probabilities share."""
 
-from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -8,7 +7,6 @@ from jax import Array
 
 from likelihax.densities.base import Density
 from likelihax.densities.groups import ratio
-from likelihax.engine.protocol import AxisLabels
 from likelihax.support.sparse import Matrix, Sparse, product
 from likelihax.support.trees import Tree
 
@@ -40,6 +38,7 @@ def total_logs(counts: Array, prob: Array) -> Array:
 
 
 class Table(Density):
+    Params: ClassVar[Any] = TableParams
     zero_remedy: ClassVar[str] = "Fit with smoothing above 0, such as smoothing=1."
 
     def _complete(self, prob: Array) -> Array:
@@ -73,6 +72,3 @@ class Table(Density):
         unseen = jnp.sum(statistics.outcomes, axis=-1, keepdims=True) == 0
         unidentified = self._parameter(jnp.broadcast_to(unseen, statistics.outcomes.shape))
         return TableParams(jnp.zeros_like(unidentified)), TableParams(unidentified)
-
-    def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
-        return {"prob": (columns,)}

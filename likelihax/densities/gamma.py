@@ -10,9 +10,8 @@ from jax import Array
 from likelihax.densities.base import Density, Natural
 from likelihax.densities.groups import Groups, merge_means, observed, ratio
 from likelihax.engine.constraints import Constraint, positive
-from likelihax.engine.protocol import AxisLabels
 from likelihax.support.special import excess, gamma_normaliser
-from likelihax.support.trees import Tree, node, static
+from likelihax.support.trees import Tree, node
 from likelihax.support.values import Allowed, positive_reals
 
 
@@ -45,9 +44,8 @@ class Gamma(Density):
     2.0004 3.0000
     """
 
-    missing: bool = static(default=False)
-    penalty: Any = None
-
+    Params: ClassVar[Any] = GammaParams
+    ranges: ClassVar[Mapping[str, Constraint]] = {"shape": positive(), "rate": positive()}
     allowed: ClassVar[Allowed] = positive_reals("values above 0 for Gamma", "Exponential allows zeros.")
     filler: ClassVar[float] = 1
     collapse_remedy: ClassVar[str] = "Drop the constant column, or use Exponential for it."
@@ -94,12 +92,6 @@ class Gamma(Density):
         shape, rate = params
         intercept = jnp.sum(shape * jnp.log(rate) - jax.lax.lgamma(shape), axis=1)
         return Natural(jnp.hstack([-rate, shape]), intercept)
-
-    def class_constraints(self, class_index: str) -> Mapping[str, Constraint]:
-        return {"shape": positive(), "rate": positive()}
-
-    def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
-        return {"shape": (columns,), "rate": (columns,)}
 
 
 def _solve_shape(gap: Array) -> Array:

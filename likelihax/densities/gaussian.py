@@ -1,6 +1,7 @@
 """Normal densities with independent columns, and what they share with those that have a full covariance."""
 
 from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -10,7 +11,6 @@ from jax import Array
 from likelihax.densities.base import Density, Natural
 from likelihax.densities.groups import Groups, merge_means, observed, ratio
 from likelihax.engine.constraints import Constraint, positive
-from likelihax.engine.protocol import AxisLabels
 from likelihax.support.arrays import setting
 from likelihax.support.linalg import across, epsilon, matmul
 from likelihax.support.special import LOG_TAU
@@ -42,11 +42,9 @@ class Normal(Density):
     """The two families differ only in the algebra of their spread: a vector of variances, or a matrix."""
 
     shrinkage: Any = 0.0
-    missing: bool = static(default=False)
-    penalty: Any = None
+    _: KW_ONLY
     tied: bool = static(default=False)
 
-    Params: ClassVar[Any]
     collapse_remedy: ClassVar[str] = "Drop the column, or give the model shrinkage=0.1."
 
     def __post_init__(self) -> None:
@@ -208,6 +206,7 @@ class Gaussian(Normal):
     ([3.0], [5.0])
     """
 
+    ranges: ClassVar[Mapping[str, Constraint]] = {"var": positive()}
     Params: ClassVar[Any] = GaussianParams
 
     def log_prob(self, params: Tree, x: Array, absent: Array | None) -> Array:
@@ -217,12 +216,6 @@ class Gaussian(Normal):
     def draw(self, params: Tree, key: Array, labels: Array) -> Array:
         mean, var = params.mean[labels], jnp.broadcast_to(params.var, params.mean.shape)[labels]
         return mean + jnp.sqrt(var) * jax.random.normal(key, mean.shape, mean.dtype)
-
-    def class_constraints(self, class_index: str) -> Mapping[str, Constraint]:
-        return {"var": positive()}
-
-    def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
-        return {"mean": (columns,), "var": (columns,)}
 
     def _scatter(self, x: Array, absent: Array | None, groups: Groups, mean: Array) -> Array:
         return self._pool(groups.sums_about(_squared_gap, x, mean, absent))

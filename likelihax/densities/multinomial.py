@@ -14,7 +14,7 @@ from likelihax.densities.groups import Groups, ratio
 from likelihax.engine.constraints import Constraint, simplex
 from likelihax.support.sparse import Matrix, row_sums, scale_rows, weighted_total
 from likelihax.support.special import log_factorial
-from likelihax.support.trees import Tree, node, static
+from likelihax.support.trees import Tree, node
 from likelihax.support.values import Allowed
 
 
@@ -29,9 +29,7 @@ class Multinomial(Table):
     [0.5, 0.25, 0.25]
     """
 
-    missing: bool = static(default=False)
-    penalty: Any = None
-
+    ranges: ClassVar[Mapping[str, Constraint]] = {"prob": simplex()}
     takes_sparse: ClassVar[bool] = True
     allowed: ClassVar[Allowed] = Allowed(
         lambda x: (x >= 0) & (x < np.inf), "counts of at least 0 for Multinomial", "For real values, use Gaussian."
@@ -64,6 +62,3 @@ class Multinomial(Table):
     def draw(self, params: Tree, key: Array, labels: Array, trials: Any = 1) -> Array:
         prob = params.prob[labels]
         return jax.random.multinomial(key, jnp.asarray(trials, prob.dtype), prob, dtype=prob.dtype).astype(int)
-
-    def class_constraints(self, class_index: str) -> Mapping[str, Constraint]:
-        return {"prob": simplex()}

@@ -38,6 +38,7 @@ class MultivariateGaussian(Normal):
     [[2.0, 1.0], [1.0, 2.0]]
     """
 
+    ranges: ClassVar[Mapping[str, Constraint]] = {"cov": positive_definite()}
     Params: ClassVar[Any] = MultivariateGaussianParams
 
     @property
@@ -61,9 +62,6 @@ class MultivariateGaussian(Normal):
         noise = jax.random.normal(key, mean.shape, mean.dtype)
         draws = matmul(noise, cholesky(self._spread(params))[0].mT)
         return mean + (draws[0] if self.tied else draws[labels, jnp.arange(len(labels))])
-
-    def class_constraints(self, class_index: str) -> Mapping[str, Constraint]:
-        return {"cov": positive_definite()}
 
     def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
         return {"mean": (columns,), "cov": (columns, columns)}

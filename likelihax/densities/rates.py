@@ -12,10 +12,9 @@ from likelihax.densities.base import Density, Natural
 from likelihax.densities.counts import count_logs, product_outside, total_logs
 from likelihax.densities.groups import Groups, ratio
 from likelihax.engine.constraints import Constraint, positive
-from likelihax.engine.protocol import AxisLabels
 from likelihax.support.sparse import Matrix, Sparse, column_sums, entrywise, product, row_sums, weighted_total
 from likelihax.support.special import log_factorial
-from likelihax.support.trees import Tree, node, static
+from likelihax.support.trees import Tree, node
 from likelihax.support.values import Allowed, whole_counts
 
 
@@ -31,11 +30,9 @@ class Exposure(NamedTuple):
     constant: Array
 
 
-@node
 class _Rate(Density):
-    missing: bool = static(default=False)
-    penalty: Any = None
-
+    Params: ClassVar[Any] = RateParams
+    ranges: ClassVar[Mapping[str, Constraint]] = {"rate": positive()}
     takes_sparse: ClassVar[bool] = True
 
     def estimate(self, statistics: Exposure) -> RateParams:
@@ -54,12 +51,6 @@ class _Rate(Density):
     def faults(self, params: Tree, statistics: Exposure) -> tuple[RateParams, RateParams]:
         events, time, _ = statistics
         return RateParams((time == 0) & (events > 0)), RateParams((time == 0) & (events == 0))
-
-    def class_constraints(self, class_index: str) -> Mapping[str, Constraint]:
-        return {"rate": positive()}
-
-    def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
-        return {"rate": (columns,)}
 
 
 @node

@@ -9,7 +9,7 @@ import numpy as np
 from likelihax.engine import checks, members
 from likelihax.engine.blocks import choose_widths, fit_differentiably, take_pass
 from likelihax.engine.compiler import Compiler
-from likelihax.engine.fit import warn_unless_converged
+from likelihax.engine.fit import require_options_of_fit, warn_unless_converged
 from likelihax.engine.intake import take_in
 from likelihax.engine.placement import is_local, mesh_of
 from likelihax.engine.problem import Problem
@@ -46,6 +46,7 @@ def fit_batch(
     >>> result.params.coef.tolist(), result.converged.tolist()
     ([[2.1972], [1.0986]], [True, True])
     """
+    require_options_of_fit("fit_batch", options)
     problem, columns = take_in(loglik, params, data, over=over or (), **options)
     if not members.is_batched(problem.start):
         checks.check_start(problem)

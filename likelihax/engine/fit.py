@@ -93,6 +93,12 @@ def fit(
     return result
 
 
+def require_options_of_fit(caller: str, options: Mapping[str, Any]) -> None:
+    known = fit.__kwdefaults__ or {}
+    if unknown := sorted(options.keys() - known.keys()):
+        raise TypeError(f"{caller} has no argument {unknown[0]!r}. From fit it takes {', '.join(known)}.")
+
+
 def run_fit(problem: Problem) -> Fit:
     compiler = Compiler.of(problem)
     if not compiler.is_eager(problem):

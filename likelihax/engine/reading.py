@@ -1,4 +1,4 @@
-"""A caller's chunks as checked blocks of rows, and as pieces of the few shapes that a compiled program takes."""
+"""A caller's chunks as checked rows, and as pieces of the few shapes that a compiled program takes."""
 
 import contextlib
 import dataclasses
@@ -24,7 +24,7 @@ CHANGED = (
 )
 
 
-class Block(NamedTuple):
+class HostRows(NamedTuple):
     data: Tree
     weights: np.ndarray  # one for each term
     has_rows: tuple[bool, ...]  # for each of `leaves`
@@ -34,7 +34,7 @@ class Block(NamedTuple):
     def leaves(self) -> list[Any]:
         return jax.tree.leaves(self.data, is_leaf=is_packed)
 
-    def mapped(self, function: Callable[..., Any], weights: np.ndarray, *others: Iterable[Any]) -> "Block":
+    def mapped(self, function: Callable[..., Any], weights: np.ndarray, *others: Iterable[Any]) -> "HostRows":
         """With `function` of each leaf that has rows, and of the matching entries of `others`."""
         entries = zip(self.has_rows, self.leaves, *others, strict=True)
         leaves = [function(leaf, *rest) if has_rows else leaf for has_rows, leaf, *rest in entries]
@@ -42,12 +42,22 @@ class Block(NamedTuple):
             data=jax.tree.unflatten(jax.tree.structure(self.data, is_leaf=is_packed), leaves), weights=weights
         )
 
-    def keeping(self, keep: np.ndarray) -> "Block":
+    def keeping(self, keep: np.ndarray) -> "HostRows":
         return self if keep.all() else self.mapped(lambda leaf: take_rows(leaf, keep), self.weights[keep])
 
-    def joined(self, *others: "Block") -> "Block":
-        weights = np.concatenate([block.weights for block in (self, *others)])
-        return self.mapped(join_rows, weights, *(block.leaves for block in others))
+    def counted(self) -> "HostRows":
+        return self.keeping(self.weights != 0)
+
+    def require_constants_of(self, first: "HostRows") -> None:
+        for has_rows, leaf, original in zip(self.has_rows, self.leaves, first.leaves, strict=True):
+            if not (len(leaf) == len(self.weights) if has_rows else np.array_equal(leaf, original)):
+                raise ValueError(
+                    "an entry has no value for each row, and differs from the first chunk's. Repeat it for each."
+                )
+
+    def joined(self, *others: "HostRows") -> "HostRows":
+        weights = np.concatenate([rows.weights for rows in (self, *others)])
+        return self.mapped(join_rows, weights, *(rows.leaves for rows in others))
 
     @property
     def width(self) -> int:
@@ -58,7 +68,7 @@ class Block(NamedTuple):
     def is_dense(self) -> bool:
         return not any(map(is_packed, self.leaves))
 
-    def split(self, most: int) -> Iterator["Block"]:
+    def split(self, most: int) -> Iterator["HostRows"]:
         """In nearly equal parts. Sparse rows and sequences stay as they came."""
         n_rows = len(self.weights)
         size = math.ceil(n_rows / math.ceil(n_rows / most))
@@ -75,19 +85,19 @@ class Room:
 
     extents: list[np.ndarray] = dataclasses.field(default_factory=list)
 
-    def make_for(self, piece: Block) -> None:
+    def make_for(self, piece: HostRows) -> None:
         needed = self._needed(piece)
         pairs = zip(self.extents or needed, needed, strict=True)
         self.extents = [np.where(need > old, np.maximum(need, old + old // 4), old) for old, need in pairs]
 
-    def fill(self, piece: Block) -> Block:
+    def fill(self, piece: HostRows) -> HostRows:
         if any(np.any(need > room) for need, room in zip(self._needed(piece), self.extents, strict=True)):
             raise ValueError(CHANGED)
         count = max(int(room[0]) for room in self.extents)
         weights = np.pad(piece.weights, (0, count - len(piece.weights)))
         return piece.mapped(lambda leaf, room: padded(leaf, count, *room[1:].tolist()), weights, self.extents)
 
-    def _needed(self, piece: Block) -> list[np.ndarray]:
+    def _needed(self, piece: HostRows) -> list[np.ndarray]:
         pairs = zip(piece.has_rows, piece.leaves, strict=True)
         return [np.array(extent(leaf) if has_rows else [0]) for has_rows, leaf in pairs]
 
@@ -101,28 +111,29 @@ def naming_chunk(number: int) -> Iterator[None]:
 
 
 @dataclasses.dataclass
-class Reader:
+class ChunkReader:
     model: Any
     chunks: Callable[[], Iterable[Any]]
     weights: Any
     count_rows: Callable[[Tree], int | None]
     columns: ColumnNames = None
     _kind: Any = None
+    _has_rows: tuple[bool, ...] = ()
     _checksum: Any = None
 
-    def blocks(self) -> Iterator[tuple[int, Block]]:
+    def read(self) -> Iterator[tuple[int, HostRows]]:
         """One pass, without the chunks that have no weight. Every pass must give what the first did."""
         beside = iter(self.weights()) if callable(self.weights) else None
         n_rows = checksum = 0
         for number, chunk in enumerate(self.chunks()):
             with naming_chunk(number):
                 given = self.weights if beside is None else next(beside, ())
-                block = self._block(chunk, given, None if beside is not None else n_rows)
-            if block is not None:
-                n_rows += len(block.weights)
-                checksum += sum(map(_sum_of_bits, arrays_of(block[:2])))
-                if block.weights.any():
-                    yield number, block
+                rows = self._checked(chunk, given, None if beside is not None else n_rows)
+            if rows is not None:
+                n_rows += len(rows.weights)
+                checksum += sum(map(_sum_of_bits, arrays_of(rows[:2])))
+                if rows.weights.any():
+                    yield number, rows
         if self._checksum not in (None, (n_rows, checksum % 2**64)):
             raise ValueError(CHANGED)
         self._checksum = n_rows, checksum % 2**64
@@ -131,7 +142,7 @@ class Reader:
         ):
             raise ValueError(f"There are more weights than the stream's {n_rows:,} rows. Give one for each row.")
 
-    def _block(self, chunk: Any, weights: Any, first_row: int | None) -> Block | None:
+    def _checked(self, chunk: Any, weights: Any, first_row: int | None) -> HostRows | None:
         data, columns = convert_data(self.model, chunk)
         data = map_arrays(np.asarray, data)
         leaves, structure = jax.tree.flatten(data, is_leaf=is_packed)
@@ -150,12 +161,12 @@ class Reader:
         kind = structure, columns, None if isinstance(data, dict) else headers, list(map(_kind_of, leaves))
         if self._kind is None:
             self._kind, self.columns = kind, columns
+            self._has_rows = tuple(getattr(leaf, "shape", ())[:1] == (n_rows,) for leaf in leaves)
         if kind != self._kind:
             raise ValueError(
                 "it differs from the first in more than its rows. Give all the same columns, in one order."
             )
-        has_rows = tuple(getattr(leaf, "shape", ())[:1] == (n_rows,) for leaf in leaves)
-        return Block(data, weights, has_rows, n_rows is None)
+        return HostRows(data, weights, self._has_rows, n_rows is None)
 
 
 def _is_table(value: Any) -> bool:

@@ -10,19 +10,17 @@ import numpy as np
 
 from likelihax.engine import checks
 from likelihax.engine.feed import Totals, feeding
-from likelihax.engine.fit import run_fit, warn_unless_converged
+from likelihax.engine.fit import require_options_of_fit, run_fit, warn_unless_converged
 from likelihax.engine.intake import take_in
 from likelihax.engine.penalties import Firth
 from likelihax.engine.planning import default_max_steps
 from likelihax.engine.problem import Problem
 from likelihax.engine.protocol import Loglik, can_merge, has
-from likelihax.engine.reading import Block, Reader
+from likelihax.engine.reading import ChunkReader, HostRows
 from likelihax.engine.result import Fit
-from likelihax.engine.survey import Survey
+from likelihax.engine.survey import Survey, survey
 from likelihax.support.tracing import Form
 from likelihax.support.trees import Tree, is_traced
-
-MOST_CHUNK_SHAPES = 8
 
 
 def fit_stream(
@@ -45,6 +43,7 @@ def fit_stream(
     >>> lhx.fit_stream(lhx.GDA(), None, chunks).params.mean.tolist()
     [[1.0], [5.0]]
     """
+    require_options_of_fit("fit_stream", options)
     if not callable(chunks):
         raise ValueError(
             "chunks must be a function that returns the chunks anew for each pass, as in "
@@ -55,9 +54,9 @@ def fit_stream(
     if not can_merge(model):
         raise ValueError("This model has statistics but no merge(one, other) to put those of chunks together. Add it.")
 
-    def pose(block: Block, sketch: Tree) -> Problem:
-        given = None if weights is None else block.weights
-        problem, _ = take_in(model, params, block.data, weights=given, sketch=sketch, columns=reader.columns, **options)
+    def pose(rows: HostRows, sketch: Tree) -> Problem:
+        given = None if weights is None else rows.weights
+        problem, _ = take_in(model, params, rows.data, weights=given, sketch=sketch, columns=reader.columns, **options)
         checks.check_start(problem)
         if problem.penalties_of(Firth):
             raise ValueError(
@@ -65,28 +64,22 @@ def fit_stream(
             )
         return problem.replanned(centred=problem.plan.centred and not has(model, "statistics"))
 
-    reader = Reader(model, chunks, weights, _row_counter(model, params))
-    independent = options.get("chunk_size") is not None or getattr(model, "independent_rows", False)
-    survey = Survey(reader, pose, independent, options.get("chunk_size")).run()
-    forms = (Form.of(survey.chunk_of(survey.last)[:2]),) if independent else tuple(survey.forms)
-    if len(forms) > MOST_CHUNK_SHAPES:
-        raise ValueError(
-            f"The chunks come in {len(forms)} shapes, each of which compiles, and the limit is {MOST_CHUNK_SHAPES}. "
-            "Make them equally long, or pass chunk_size=4096 to declare that the rows are independent."
-        )
-    problem = _streamed(survey, forms, options.get("max_steps"))
-    weight, n_obs = (np.asarray(total, problem.plan.dtype) for total in survey.totals[:2])
-    with feeding(survey.chunks, forms, Totals(weight, n_obs, survey.totals.statistics), survey.n_pieces) as stream:
+    reader = ChunkReader(model, chunks, weights, _row_counter(model, params))
+    found = survey(reader, pose, options.get("chunk_size"))
+    forms, tally = found.forms, found.tally
+    problem = _streamed(found, forms, options.get("max_steps"))
+    weight, n_obs = (np.asarray(total, problem.plan.dtype) for total in tally.totals[:2])
+    with feeding(found.chunks, forms, Totals(weight, n_obs, tally.totals.statistics), tally.n_pieces) as stream:
         result = jax.block_until_ready(run_fit(dataclasses.replace(problem, stream=stream)))
     warn_unless_converged(result)
     return result
 
 
-def _streamed(survey: Survey, forms: tuple[Form, ...], max_steps: int | None) -> Problem:
-    problem, n_sampled = survey.problem, len(survey.sample.weights)
+def _streamed(found: Survey, forms: tuple[Form, ...], max_steps: int | None) -> Problem:
+    problem, n_sampled = found.problem, len(found.sample.weights)
     if max_steps is None:
-        problem = dataclasses.replace(problem, max_steps=np.int32(default_max_steps(problem.plan, survey.n_rows)))
-    is_a_small_share = survey.sample.is_dense and 4 * n_sampled <= survey.n_rows
+        problem = dataclasses.replace(problem, max_steps=np.int32(default_max_steps(problem.plan, found.tally.n_rows)))
+    is_a_small_share = found.sample.is_dense and 4 * n_sampled <= found.tally.n_rows
     longest = max(form.shapes[-1].shape[0] for form in forms)
     return problem.replanned(chunk_size=longest, sample_size=n_sampled if is_a_small_share else 0)
 

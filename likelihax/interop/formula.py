@@ -27,10 +27,49 @@ class Side:
     """The terms on one side of the tilde. The first table that it makes fixes its categories, centres and knots."""
 
     def __init__(self, terms: Any, names: tuple[str, ...], scope: Mapping[str, Any]) -> None:
-        self.terms, self._names, self._scope, self._spec = list(terms), names, scope, None
+        self.terms, self._names, self.scope = list(terms), names, scope
+        self._spec: Any = None
+        self._column_names: tuple[str, ...] | None = None
         for factor in self._factors():
             if factor.eval_method.value == "lookup" and not _STAND_IN.fullmatch(factor.expr):
                 raise unknown_column(self._restore(factor.expr), names)
+
+    def learned(self) -> dict[str, Any]:
+        """The terms, and what the first table fixed, as plain data."""
+        spec = self._spec
+        return {
+            "terms": [[(factor.expr, factor.eval_method.value) for factor in term.factors] for term in self.terms],
+            "names": self._names,
+            "evaluated": spec
+            and {
+                "full_rank": spec.ensure_full_rank,
+                "transforms": spec.transform_state,
+                "factors": {
+                    expr: (kind.value, own.get("categories")) for expr, (kind, own) in spec.encoder_state.items()
+                },
+                "columns": self._column_names,
+            },
+        }
+
+    @classmethod
+    def having_learned(cls, learned: Mapping[str, Any], scope: Mapping[str, Any]) -> "Side":
+        """The reverse of `learned`. It evaluates nothing."""
+        types = optional("formulaic.parser.types")
+        terms = [types.Term([types.Factor(expr, eval_method=how) for expr, how in term]) for term in learned["terms"]]
+        side = cls(terms, learned["names"], scope)
+        if evaluated := learned["evaluated"]:
+            encoders = {
+                expr: (types.Factor.Kind(kind), {} if categories is None else {"categories": categories})
+                for expr, (kind, categories) in evaluated["factors"].items()
+            }
+            state = {"transform_state": evaluated["transforms"], "encoder_state": encoders}
+            side._spec, side._column_names = side._new_spec(evaluated["full_rank"], **state), evaluated["columns"]
+        return side
+
+    def _new_spec(self, full_rank: bool, **state: Any) -> Any:
+        formulaic = optional("formulaic")
+        terms = formulaic.SimpleFormula(self.terms, _ordering="none")
+        return formulaic.ModelSpec(terms, output="numpy", na_action="ignore", ensure_full_rank=full_rank, **state)
 
     def _factors(self) -> list[Any]:
         return [factor for term in self.terms for factor in term.factors]
@@ -62,7 +101,7 @@ class Side:
         return self.columns[0] if is_plain else None
 
     def without_intercept(self) -> "Side":
-        return Side([term for term in self.terms if term != _INTERCEPT], self._names, self._scope)
+        return Side([term for term in self.terms if term != _INTERCEPT], self._names, self.scope)
 
     def dummies(self, columns: Mapping[str, Column], rows: np.ndarray, *, keep_intercept: bool = False) -> Named:
         blocks = [block for block in self._blocks(columns, rows, True) if keep_intercept or block[0] != _INTERCEPT]
@@ -106,14 +145,13 @@ class Side:
         spec = self._spec
         if spec is None:
             self._require_room(columns, n_rows)
-            terms = formulaic.SimpleFormula(self.terms, _ordering="none")
-            spec = formulaic.ModelSpec(terms, output="numpy", na_action="ignore", ensure_full_rank=full_rank)
+            spec = self._new_spec(full_rank)
         else:
             self._require_seen(columns)
         unseen = formulaic.errors.DataMismatchWarning
         try:
             with warnings.catch_warnings(action="error", category=unseen), np.errstate(all="ignore"):
-                matrix = copy.deepcopy(spec).get_model_matrix(clean, context=self._scope)
+                matrix = copy.deepcopy(spec).get_model_matrix(clean, context=self.scope)
         except unseen as error:
             raise ValueError(
                 f"A term of {shown(self.declared or self.columns)} has a category outside its levels. "
@@ -123,7 +161,13 @@ class Side:
             raise ValueError(f"{self._restore(str(error))} The columns are {shown(self._names)}.") from None
         if self._spec is None and (empty := [term for term, at in matrix.model_spec.term_indices.items() if not at]):
             warn(f"{self._restore(str(empty[0]))} has only one category, so it adds nothing to the fit.", UserWarning)
-        self._spec = matrix.model_spec
+        made = tuple(matrix.model_spec.column_names)
+        if self._column_names not in (None, made):
+            raise ValueError(
+                f"The formula now makes the columns {shown(list(map(self._restore, made)))}, which are not those that "
+                "were fitted. Load the fit with its own functions, or fit again."
+            )
+        self._spec, self._column_names = matrix.model_spec, made
         return matrix
 
     def _require_room(self, columns: Mapping[str, Column], n_rows: int) -> None:

@@ -21,16 +21,16 @@ def with_class_names(result: Fit, model: Any, classes: np.ndarray) -> Fit:
         for leaf in layout.leaves
         if leaf.shape[:1] == classes.shape and leaf.labels[0] is None
     }
-    return _labelled(result, names)
+    return with_names(result, names)
 
 
 def with_column_names(result: Fit, columns: tuple[str, ...]) -> Fit:
     """For a hand-written likelihood whose parameters are one vector, with an entry for each column."""
     (leaf,) = result._labels.layout.leaves
     return (
-        _labelled(result, {leaf.path: columns}) if (leaf.shape, leaf.labels) == ((len(columns),), (None,)) else result
+        with_names(result, {leaf.path: columns}) if (leaf.shape, leaf.labels) == ((len(columns),), (None,)) else result
     )
 
 
-def _labelled(result: Fit, names: dict[str, Any]) -> Fit:
+def with_names(result: Fit, names: dict[str, Any]) -> Fit:
     return replaced(result, _labels=replaced(result._labels, layout=result._labels.layout.labelled(names)))

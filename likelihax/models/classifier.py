@@ -37,7 +37,7 @@ def known_groups(y: Any, weights: Array, n_classes: int) -> Groups:
     return Groups.of(jnp.where(valid, y, 0).astype(int), jnp.where(valid, weights, jnp.nan), n_classes)
 
 
-class Classifier(Supervised):
+class ClassifierModel(Supervised):
     n_classes: Any
 
     def _scores(self, params: Tree, x: Any) -> Array:

@@ -1,6 +1,7 @@
 """The linear-chain conditional random field."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -51,6 +52,7 @@ class CRF(Sequential):
     n_labels: int = static()
     features: Callable[[Array], Any] | None = None
     allowed: Any = static(default=None)
+    _: KW_ONLY
     penalty: Any = None
 
     concave: ClassVar[bool] = True

@@ -1,5 +1,6 @@
 """Gaussian discriminant analysis."""
 
+from dataclasses import KW_ONLY
 from typing import Any, NamedTuple, Self
 
 from jax import Array
@@ -36,6 +37,7 @@ class GDA(Generative):
 
     covariance: str = static(default="full")
     shrinkage: Any = 0.0
+    _: KW_ONLY
     n_classes: int | None = static(default=None)
     missing: bool = static(default=False)
     penalty: Any = None

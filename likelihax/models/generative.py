@@ -12,7 +12,7 @@ from likelihax.densities.counts import total_logs
 from likelihax.engine.constraints import Constraint, simplex
 from likelihax.engine.members import with_batch_axis
 from likelihax.engine.status import Status
-from likelihax.models.classifier import Classifier, at_labels, count_classes, known_groups
+from likelihax.models.classifier import ClassifierModel, at_labels, count_classes, known_groups
 from likelihax.models.per_class import PerClass
 from likelihax.models.supervised import require_single
 from likelihax.support.arrays import row_weights, with_columns
@@ -26,7 +26,7 @@ class ClassStatistics(NamedTuple):
     reference: Tree = None  # where rows are shared between classes, the statistics that shrinkage reads
 
 
-class Generative(PerClass, Classifier):
+class Generative(PerClass, ClassifierModel):
     """A subclass has the fields `density` and `n_classes`, and says how its parameters hold the density's."""
 
     n_classes: int | None

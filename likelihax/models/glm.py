@@ -1,6 +1,7 @@
 """Generalised linear models."""
 
 from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from typing import Any, NamedTuple
 
 import jax
@@ -61,6 +62,7 @@ class GLM(Linear):
 
     family: str = static()
     link: str | None = static(default=None)
+    _: KW_ONLY
     intercept: bool = static(default=True)
     penalty: Any = None
 

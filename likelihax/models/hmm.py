@@ -1,6 +1,7 @@
 """Hidden Markov models."""
 
 from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -49,6 +50,7 @@ class HMM(Sequential, Latent):
 
     density: Density
     n_states: int = static()
+    _: KW_ONLY
     smoothing: Any = 0.0
     allowed: Any = static(default=None)
     missing: bool = static(default=False)

@@ -1,6 +1,7 @@
 """Logistic regression."""
 
 from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jax import Array
 
 from likelihax.engine.status import Status
 from likelihax.models import linear
-from likelihax.models.classifier import Classifier, draw_labels
+from likelihax.models.classifier import ClassifierModel, draw_labels
 from likelihax.models.linear import Linear, LinearParams
 from likelihax.support.sparse import Matrix
 from likelihax.support.special import log_sigmoid, logistic_parts
@@ -16,7 +17,7 @@ from likelihax.support.trees import Tree, node, static
 
 
 @node
-class Logistic(Linear, Classifier):
+class Logistic(Linear, ClassifierModel):
     """p(y = 1 | x) = sigmoid(x·coef + intercept), for data (X, y) with labels 0 and 1.
 
     >>> model = lhx.Logistic()
@@ -28,6 +29,7 @@ class Logistic(Linear, Classifier):
     """
 
     intercept: bool = static(default=True)
+    _: KW_ONLY
     penalty: Any = None
 
     n_classes = 2

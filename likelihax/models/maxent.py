@@ -1,6 +1,7 @@
 """The conditional maximum-entropy model."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ from jax import Array
 
 from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.status import Status
-from likelihax.models.classifier import Classifier, at_labels, draw_labels
+from likelihax.models.classifier import ClassifierModel, at_labels, draw_labels
 from likelihax.models.supervised import require_single
 from likelihax.support.arrays import as_array, cast_data, column_names, row_weights, whole_number, working_dtype
 from likelihax.support.linalg import matmul
@@ -32,7 +33,7 @@ class _Contrasts(NamedTuple):
 
 
 @node
-class MaxEnt(Classifier):
+class MaxEnt(ClassifierModel):
     """p(y | x) ∝ exp(coef·features(x, y)), for data (X, y) with labels 0 … n_classes − 1.
 
     `features` is written in `jax.numpy`. It gets one row of X and one label, and returns a vector. Of all conditional
@@ -47,6 +48,7 @@ class MaxEnt(Classifier):
 
     features: Callable[[Array, Array], Any]
     n_classes: int = static()
+    _: KW_ONLY
     penalty: Any = None
 
     concave: ClassVar[bool] = True

@@ -1,6 +1,7 @@
 """Finite mixtures."""
 
 from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -41,6 +42,7 @@ class Mixture(Latent):
 
     density: Density
     n_components: int = static()
+    _: KW_ONLY
     missing: bool = static(default=False)
     penalty: Any = None
 

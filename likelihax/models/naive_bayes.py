@@ -1,5 +1,6 @@
 """Naive Bayes."""
 
+from dataclasses import KW_ONLY
 from typing import Any, NamedTuple
 
 from jax import Array
@@ -32,6 +33,7 @@ class NaiveBayes(Generative):
 
     density: Density
     smoothing: Any = 1.0
+    _: KW_ONLY
     n_classes: int | None = static(default=None)
     missing: bool = static(default=False)
     penalty: Any = None

@@ -1,6 +1,7 @@
 """Softmax regression."""
 
 from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar, Self
 
 import jax
@@ -13,7 +14,7 @@ from likelihax.engine.constraints import Constraint, fixed, sum_to_zero
 from likelihax.engine.members import with_batch_axis
 from likelihax.engine.status import Status
 from likelihax.models import linear
-from likelihax.models.classifier import Classifier, at_labels, count_classes, draw_labels
+from likelihax.models.classifier import ClassifierModel, at_labels, count_classes, draw_labels
 from likelihax.models.linear import Linear, LinearParams
 from likelihax.models.supervised import require_single
 from likelihax.support.arrays import whole_number
@@ -24,7 +25,7 @@ from likelihax.support.trees import Tree, node, replaced, static
 
 
 @node
-class Softmax(Linear, Classifier):
+class Softmax(Linear, ClassifierModel):
     """p(y = k | x) ∝ exp(x·coef[k] + intercept[k]), for data (X, y) with labels 0 … K − 1.
 
     The parameters sum to zero over the classes, unless `reference` names a class whose own are held at zero. Without a
@@ -37,6 +38,7 @@ class Softmax(Linear, Classifier):
     """
 
     reference: int | None = static(default=None)
+    _: KW_ONLY
     n_classes: int | None = static(default=None)
     intercept: bool = static(default=True)
     penalty: Any = None

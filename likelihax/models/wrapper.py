@@ -9,12 +9,12 @@ from likelihax.densities.groups import merge_statistics
 from likelihax.engine.constraints import Constraint
 from likelihax.engine.penalties import Penalty
 from likelihax.engine.protocol import AxisLabels, ColumnNames
-from likelihax.models.classifier import Classifier
+from likelihax.models.classifier import ClassifierModel
 from likelihax.models.generative import Generative
 from likelihax.support.trees import Tree, replaced
 
 
-class Wrapper(Classifier):
+class Wrapper(ClassifierModel):
     """It has the generative model's parameters, penalties and predictions, and none of its shortcuts."""
 
     model: Generative

@@ -61,6 +61,7 @@ def call(owner: Any, method: str, *arguments: Tree) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _remembered_shapes(method: str, form: Form, x64: bool) -> Tree:
+    """`x64` is part of the key, since the dtypes depend on it."""
     return trace(_method(method), form.filled(form.shapes))[1]
 
 

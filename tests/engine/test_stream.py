@@ -85,7 +85,7 @@ def test_rows_that_depend_on_each_other_keep_their_chunks():
     products, squares = sum(np.array([x[1:] @ x[:-1], x[:-1] @ x[:-1]]) for x in series())
     result = lhx.fit_stream(autoregression, 0.0, series)
     close([result.params, result.stderr], [products / squares, squares**-0.5], 1e-9)
-    with pytest.raises(ValueError, match="9 shapes.*chunk_size"):
+    with pytest.raises(ValueError, match="over 8 shapes.*chunk_size"):
         lhx.fit_stream(autoregression, 0.0, lambda: map(np.ones, range(2, 11)))
 
 

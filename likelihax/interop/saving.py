@@ -1,0 +1,192 @@
+"""Save a fit, an estimator or a fitted formula, and load it again."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from likelihax.engine.layout import Layout
+from likelihax.engine.result import Fit, Labels
+from likelihax.engine.status import Status
+from likelihax.interop import archive
+from likelihax.interop.codec import Decoder, Encoder, LikeNeeded
+from likelihax.interop.design import Design, Roles
+from likelihax.interop.fit_frame import FrameFit
+from likelihax.interop.formula import Side
+from likelihax.interop.groups import Grouping
+from likelihax.support.extras import optional
+from likelihax.support.trees import Tree, is_array, is_traced, map_arrays
+
+_ESTIMATORS = "likelihax.interop.estimators"
+# The names in a file, and the attributes that hold them.
+_FIT_ARRAYS = {name: name for name in ("cov", "loglik", "objective", "n_obs", "n_free", "steps", "status")} | {
+    name: f"_{name}" for name in ("stderr", "flagged", "penalised", "on_bound", "penalty")
+}
+_LEARNED = {"classes": "classes_", "schema": "_schema", "n_columns": "n_features_in_", "columns": "feature_names_in_"}
+_PLAIN_LABELS = ("method", "errors", "chunk_size", "had_function_penalty")
+
+
+def save(path: str | os.PathLike[str], fitted: Any) -> None:
+    """Write a `Fit`, single or batched, a fitted `Classifier` or `Regressor`, or what `fit_frame` returned.
+
+    The file holds arrays and JSON, and no code. It appears whole or not at all, and every later release opens it.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     lhx.save(pathlib.Path(folder, "fit.npz"), lhx.fit(lhx.Gaussian(), None, [0, 2, 4, 6]))
+    ...     lhx.load(pathlib.Path(folder, "fit.npz")).params.mean.tolist()
+    [3.0]
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise ValueError(f"save takes the path first, as in lhx.save(path, result); got {type(path).__name__}.")
+    encode, kind = Encoder(), type(fitted).__name__
+    if isinstance(fitted, Fit):
+        content = _describe_fit(fitted, encode)
+    elif isinstance(fitted, FrameFit):
+        content = _describe_frame_fit(fitted, encode)
+    elif type(fitted).__module__ == _ESTIMATORS:
+        content = _describe_estimator(fitted, encode)
+    else:
+        raise ValueError(f"save takes a Fit, a fitted Classifier or Regressor, or the result of fit_frame; got {kind}.")
+    archive.write(path, {"kind": kind, "content": content}, encode.arrays)
+
+
+def load(path: str | os.PathLike[str], like: Any = None) -> Any:
+    """What `save` wrote. Loading runs no code from the file; but a formula is code once you predict with it.
+
+    Args:
+        like: What the file could not hold, because it is your own code. For a `Fit`, parameters of your own classes,
+            such as the start; named tuples load without it too. For an estimator or a fitted formula, your model, or a
+            dict with any of "model", "params" and the names of your functions in the formula.
+
+    >>> import collections, tempfile
+    >>> start = collections.namedtuple("Line", "slope")(0.0)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     lhx.save(f"{folder}/fit.npz", lhx.fit(lambda p, y: -((y - p.slope) ** 2), start, [1.0, 3.0]))
+    ...     type(lhx.load(f"{folder}/fit.npz", like=start).params) is type(start)
+    True
+    """
+    document, arrays = archive.read(path)
+    decode = Decoder(arrays)
+    try:
+        kind, content = document["kind"], document["content"]
+        if kind == "Fit":
+            return _rebuild_fit(content, decode, like.params if isinstance(like, Fit) else like)
+        if kind == "FrameFit":
+            return _rebuild_frame_fit(content, decode, _own_parts(like))
+        return _rebuild_estimator(kind, content, decode, _own_parts(like))
+    except LikeNeeded:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise archive.damaged(path, error) from error
+
+
+def _own_parts(like: Any) -> Mapping[str, Any]:
+    if isinstance(like, Mapping):
+        return like
+    if like is None or callable(like):
+        return {"model": like}
+    if not hasattr(like, "model"):
+        return {"params": like}
+    result = getattr(like, "result_", getattr(like, "result", None))
+    scope = like._design.predictors.scope if isinstance(like, FrameFit) else {}
+    return {**scope, "model": like.model, "params": None if result is None else result.params}
+
+
+def _describe_fit(result: Fit, encode: Encoder) -> dict[str, Any]:
+    if is_traced(result):
+        raise ValueError("save needs concrete values. Return the Fit from jit or vmap, and save it there.")
+    labels = result._labels
+    return {
+        "params": encode(result.params),
+        **{name: encode(getattr(result, attribute)) for name, attribute in _FIT_ARRAYS.items()},
+        **{name: getattr(labels, name) for name in _PLAIN_LABELS},
+        "labels": encode({leaf.path: leaf.labels for leaf in labels.layout.leaves}),
+        "constraints": encode(labels.layout.constraints),
+        "remedies": {status.name: remedy for status, remedy in labels.remedies},
+    }
+
+
+def _rebuild_fit(saved: dict[str, Any], decode: Decoder, like: Tree) -> Fit:
+    fields = {attribute: decode(saved[name]) for name, attribute in _FIT_ARRAYS.items()}
+    params, n_batch_axes = decode(saved["params"], like), fields["status"].ndim
+    layout = Layout.of(map_arrays(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[n_batch_axes:], leaf.dtype), params))
+    axis_labels = decode(saved["labels"])
+    layout = dataclasses.replace(
+        layout,
+        leaves=tuple(leaf._replace(labels=axis_labels[leaf.path]) for leaf in layout.leaves),
+        constraints=decode(saved["constraints"]),
+    )
+    remedies = tuple((Status[name], remedy) for name, remedy in saved["remedies"].items())
+    labels = Labels(layout=layout, remedies=remedies, **{name: saved[name] for name in _PLAIN_LABELS})
+    result = Fit(_params=tuple(filter(is_array, jax.tree.leaves(params))), **fields, _labels=labels)
+    # With x64 off, JAX would round float64 arrays, so they stay NumPy's.
+    keeps_digits = jax.dtypes.canonicalize_dtype(result.loglik.dtype) == result.loglik.dtype
+    return jax.device_put(result) if keeps_digits else result
+
+
+def _describe_estimator(estimator: Any, encode: Encoder) -> dict[str, Any]:
+    if not hasattr(estimator, "result_"):
+        raise ValueError(f"This {type(estimator).__name__} is not fitted. Call its fit(X, y) first.")
+    learned = {name: getattr(estimator, key) for name, key in _LEARNED.items() if hasattr(estimator, key)}
+    return {
+        "model": encode(estimator.model),
+        "fitted_model": encode(estimator.model_),
+        "loss": encode.data(_plain_loss(getattr(estimator, "loss", None))),
+        "learned": encode.data(learned),
+        "result": _describe_fit(estimator.result_, encode),
+    }
+
+
+def _plain_loss(loss: Any) -> Any:
+    return np.asarray(loss) if hasattr(loss, "__array__") else loss
+
+
+def _rebuild_estimator(kind: str, saved: dict[str, Any], decode: Decoder, like: Mapping[str, Any]) -> Any:
+    optional("sklearn")
+    from likelihax.interop.estimators import Classifier, Regressor
+
+    model = decode(saved["model"], like.get("model"))
+    estimator = {"Classifier": Classifier(model, decode(saved["loss"])), "Regressor": Regressor(model)}[kind]
+    estimator.model_ = decode(saved["fitted_model"], like.get("model"))
+    estimator.result_ = _rebuild_fit(saved["result"], decode, like.get("params"))
+    for name, value in decode(saved["learned"]).items():
+        setattr(estimator, _LEARNED[name], value)
+    return estimator
+
+
+def _describe_frame_fit(fitted: FrameFit, encode: Encoder) -> dict[str, Any]:
+    design, grouping = fitted._design, fitted._grouping
+    return {
+        "formula": fitted.formula,
+        "n_dropped": fitted.n_dropped,
+        "model": encode(design.model),
+        "scope": encode(dict(design.predictors.scope)),
+        "response": None if design.response is None else encode.data(design.response.learned()),
+        "predictors": encode.data(design.predictors.learned()),
+        "roles": encode(design.roles._asdict()),
+        "drops": design.drops,
+        "schema": encode.data(design.schema),
+        "classes": encode.data(design.classes),
+        "groups": None if grouping is None else encode.data(grouping.keys),
+        "result": _describe_fit(fitted.result, encode),
+    }
+
+
+def _rebuild_frame_fit(saved: dict[str, Any], decode: Decoder, like: Mapping[str, Any]) -> FrameFit:
+    scope, roles = decode(saved["scope"], dict(like)), Roles(**decode(saved["roles"]))
+    design = Design(
+        model=decode(saved["model"], like.get("model")),
+        response=saved["response"] and Side.having_learned(decode(saved["response"]), scope),
+        predictors=Side.having_learned(decode(saved["predictors"]), scope),
+        roles=roles,
+        drops=saved["drops"],
+        schema=decode(saved["schema"]),
+        classes=decode(saved["classes"]),
+    )
+    grouping = saved["groups"] and Grouping(roles.by, decode(saved["groups"]))
+    result = _rebuild_fit(saved["result"], decode, like.get("params"))
+    return FrameFit(result, saved["formula"], saved["n_dropped"], design, grouping)
