@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import pytest
 
 import likelihax as lhx
 
@@ -31,6 +32,11 @@ def same(first, second, rtol=1e-7):
     """Two fits are equal in every array but `steps`, which rounding can change."""
     fields = [(fit.params, fit.stderr, fit.cov, fit.loglik, fit.status, fit.n_obs) for fit in (first, second)]
     chex.assert_trees_all_close(*fields, rtol=rtol, atol=1e-9)
+
+
+def slow_unless(quick, values):
+    """Parameters for a test, of which the usual run takes only the quick ones."""
+    return [pytest.param(value, marks=[] if value in quick else [pytest.mark.slow]) for value in values]
 
 
 def status(result):

@@ -125,7 +125,9 @@ class ChunkReader:
         """One pass, without the chunks that have no weight. Every pass must give what the first did."""
         beside = iter(self.weights()) if callable(self.weights) else None
         n_rows = checksum = 0
-        for number, chunk in enumerate(self.chunks()):
+        if (chunks := self.chunks()) is None:
+            raise ValueError("chunks() returned None. It must yield the chunks, or return an iterable of them.")
+        for number, chunk in enumerate(chunks):
             with naming_chunk(number):
                 given = self.weights if beside is None else next(beside, ())
                 rows = self._checked(chunk, given, None if beside is not None else n_rows)

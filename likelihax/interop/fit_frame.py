@@ -191,7 +191,9 @@ class FrameFit:
             warn(f"Some rows are predicted by fits that did not converge, in the groups {groups}.", FitWarning)
 
         def of_row(row: tuple[Any, ...]) -> Any:
-            return function(jax.tree.map(lambda leaf: leaf[row[0]], params), *(part[None] for part in row[1:]))[0]
+            return function(
+                jax.tree.map(lambda leaf: jax.numpy.asarray(leaf)[row[0]], params), *(part[None] for part in row[1:])
+            )[0]
 
         values = jax.lax.map(of_row, (members, *map(np.asarray, inputs)), batch_size=_ROWS_AT_ONCE)
         if values.ndim == 2:

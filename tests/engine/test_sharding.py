@@ -46,8 +46,11 @@ def test_newton_sends_sums_and_no_rows():
     sent = re.findall(r"= (.*?) (?:all-reduce|all-gather|all-to-all|collective-permute)(?:-start)?\(", program)
     sizes = [math.prod(json.loads(shape)) for line in sent for shape in re.findall(r"\[[\d,]*\]", line)]
     assert max(sizes) == 4 * 4
-    with pytest.raises(ValueError, match="X holds NaN at row 0"):
-        lhx.fit(lhx.Logistic(), None, sharded((np.where(data[0] == data[0][0, 0], np.nan, data[0]), data[1])))
+
+
+def test_a_bad_value_in_a_shard_is_named_by_its_row():
+    with pytest.raises(ValueError, match="holds -1 at row 301"):
+        lhx.fit(lhx.Poisson(), None, sharded(np.where(np.arange(400) == 301, -1, Y)), stderr=False)
 
 
 def test_rows_that_depend_on_their_neighbours_across_shards():

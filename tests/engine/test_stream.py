@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse
 
 import likelihax as lhx
-from tests.cases import D8, SEPARATED, assert_d8, close, logistic_data, same, status
+from tests.cases import D8, SEPARATED, assert_d8, close, logistic_data, same, slow_unless, status
 from tests.models.test_contract import COUNTS, LABELS, MODELS, REAL, WEIGHTS, fitted
 
 
@@ -30,9 +30,7 @@ class Chunks:
 QUICK = ("gda tied", "mixed nb", "hmm given its states", "mixture")
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in MODELS]
-)
+@pytest.mark.parametrize("name", slow_unless(QUICK, MODELS))
 def test_a_stream_gives_the_fit_in_memory(name):
     model, data = MODELS[name]
     chunks = Chunks(data, [40, 41, 70])

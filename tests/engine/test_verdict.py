@@ -84,7 +84,19 @@ def negative_binomial(mean, size, y):
 
 def test_underdispersion_is_a_bound_in_the_dispersion_and_a_ray_in_the_size():
     y, start = [2, 3, 2, 3, 2, 3], {"mean": 1, "k": 1}
-    result = lhx.fit(lambda p, y: negative_binomial(p["mean"], 1 / p["k"], y), start, y, constraints=lhx.positive())
+    # This formula is mostly rounding near the bound, so where a climb ends depends on its start.
+    starts = {"mean": np.geomspace(1, 4, 200), "k": np.geomspace(1, 1 / 20, 200) * np.resize([1, 7], 200)}
+    with quietly():
+        results = lhx.fit_batch(
+            lambda p, y: negative_binomial(p["mean"], 1 / p["k"], y),
+            starts,
+            y,
+            over="params",
+            constraints=lhx.positive(),
+        )
+    sound, result = results[results.converged], results[0]
+    assert len(sound) > 190 and (sound.status == lhx.Status.AT_BOUND).all()
+    close(sound.loglik, np.full(len(sound), -8.710359), 1e-4)
     assert status(result) == "AT_BOUND" and result.flagged == {"k": True, "mean": False}
     close([result.params["mean"], result.loglik, result.stderr["mean"]], [2.5, -8.710359, np.sqrt(2.5 / 6)])
     failing(

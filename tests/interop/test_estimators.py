@@ -18,7 +18,11 @@ LABELS = np.where(Y, "yes", "no")
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @pytest.mark.parametrize(
     "estimator",
-    [lhx.Classifier(lhx.Softmax()), lhx.Classifier(lhx.GDA(shrinkage=0.1)), lhx.Regressor(lhx.GLM("gaussian"))],
+    [
+        pytest.param(lhx.Classifier(lhx.Softmax()), marks=pytest.mark.slow),
+        lhx.Classifier(lhx.GDA(shrinkage=0.1)),
+        lhx.Regressor(lhx.GLM("gaussian")),
+    ],
     ids=["softmax", "shrunk GDA", "Gaussian GLM"],
 )
 def test_check_estimator(estimator):

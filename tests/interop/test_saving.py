@@ -8,6 +8,7 @@ import os
 import pathlib
 import pickle
 import typing
+import warnings
 import zipfile
 
 import chex
@@ -30,7 +31,7 @@ FRAME = pd.DataFrame(
         "dose (mg)": np.linspace(1, 9, 120),
         "arm": np.resize(["甲", "b", "<c>"], 120),
         "visit": np.resize([1, 1, 2, 5], 120),
-        "day": pd.to_datetime(np.repeat(["2020-01-01", "2020-06-01"], 60)).tz_localize("Europe/Oslo"),
+        "day": pd.to_datetime(np.resize(["2020-01-01"] * 5 + ["2020-06-01"] * 5, 120)).tz_localize("Europe/Oslo"),
         "cured": np.where(RNG.random(120) < 0.5, "yes", "no"),
         "count": RNG.poisson(3, 120),
     }
@@ -143,7 +144,7 @@ def test_a_formula_keeps_its_centres_knots_categories_and_groups(again):
     formula = (
         "cured ~ bs(`dose (mg)`, knots=KNOTS, degree=1) + C(arm, contr.sum) + C(visit) + band + center(halved(count))"
     )
-    fitted, new = lhx.fit_frame(lhx.Logistic(), formula, FRAME, by="day"), FRAME.iloc[[100, 3]]
+    fitted, new = lhx.fit_frame(lhx.Logistic(), formula, FRAME, by="day"), FRAME.iloc[[105, 3]]
     calls.clear()
     loaded = again(fitted, {"halved": halved})
     assert loaded.summary() == fitted.summary() and loaded.groups == fitted.groups and not calls
@@ -244,3 +245,11 @@ def test_the_files_of_format_version_1():
     new = pd.DataFrame({"x": [1], "arm": ["b"], "site": ["south"]})
     close(fitted.predict(new), 6 * np.exp(0.168186 + 0.360752), 1e-4)
     assert fitted.groups == ["north", "south"] and fitted.n_dropped == 1
+
+
+def test_float64_files_keep_their_digits_and_predict_with_x64_off():
+    with jax.enable_x64(False), warnings.catch_warnings(action="ignore", category=UserWarning):
+        fitted = lhx.load(VERSION_1 / "frame_fit.npz")
+        mean = fitted.predict(pd.DataFrame({"x": [1], "arm": ["a"], "site": ["north"]}))
+    assert fitted.result.params.coef.dtype == np.float64
+    close(mean, np.exp(0.168186 + 0.360752), 1e-5)

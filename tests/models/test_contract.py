@@ -74,6 +74,7 @@ WEIGHTS = 1.0 + (np.arange(N) == 0) - np.isin(np.arange(N), SPARE)
 
 # Each of these runs the code of another entry, with one part less.
 SUBSUMED = ("gda diag", "gda tied_diag", "gaussian nb", "bernoulli nb", "categorical nb")
+SUBSUMED += ("logistic without intercept", "multivariate gaussian", "multinomial", "columns")
 
 
 @pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.slow] * (name in SUBSUMED)) for name in MODELS])

@@ -9,7 +9,7 @@ import scipy.stats
 import statsmodels.api as sm
 
 import likelihax as lhx
-from tests.cases import D8, P6, assert_d8, close, flat, quietly, status
+from tests.cases import D8, P6, assert_d8, close, flat, quietly, slow_unless, status
 
 LINKS = {
     "identity": sm.families.links.Identity(),
@@ -45,8 +45,14 @@ def log_density(frozen, y):
     return frozen.logpmf(y) if hasattr(frozen, "pmf") else frozen.logpdf(y)
 
 
-@pytest.mark.parametrize(("family", "link"), list(itertools.product(FAMILIES, LINKS)))
-def test_every_family_and_link_agrees_with_statsmodels(family, link):
+PAIRS = list(itertools.product(FAMILIES, LINKS))
+# A family and a link meet only through the link's interface, so the usual run crosses each with one of the others.
+CROSSED = [(family, link) for family, link in PAIRS if family == "binomial" or link in ("log", "identity")]
+
+
+@pytest.mark.parametrize("pair", slow_unless(CROSSED, PAIRS), ids="-".join)
+def test_every_family_and_link_agrees_with_statsmodels(pair):
+    family, link = pair
     rng = np.random.default_rng(1)
     X, offset, trials = rng.uniform(-1, 1, (N, 2)), rng.uniform(-0.02, 0.02, N), rng.integers(1, 9, N)
     eta = LINKS[link](0.5) + LINKS[link].deriv(np.array(0.5)) * X @ [0.1, -0.06] + offset
@@ -124,7 +130,7 @@ def test_dispersions_on_the_edge():
         lhx.fit(lhx.GLM("gaussian"), None, (P6[0], 0.3 * P6[0] + 1))
 
 
-@pytest.mark.parametrize("link", ["probit", "cloglog"])
+@pytest.mark.parametrize("link", slow_unless(["cloglog"], ["probit", "cloglog"]))
 def test_separation_under_other_links(link):
     x = np.array([[0, 0, 0, 0, 1, 1, 1], [-9, -2, -1, 1, 2, 3, 900]])
     y = np.array([[0, 1, 0, 1, 1, 1, 1], [0, 0, 0, 1, 1, 1, 1]])

@@ -75,7 +75,11 @@ def climb(objective: Objective, start: Array, max_steps: Array) -> Climb:
         old, first = state.climb, state.climb.steps < 0
         new = examine(objective, jnp.where(first, start, old.local.u + state.next_step))
         change = jnp.sum(new.level.terms - old.local.level.terms)
-        moves = first | (new.is_finite & (state.rising | (change > -old.local.delta / 10)))
+        # A formula that cancels towards a bound gets noisier on the way, and there the noise passes for a gain.
+        far = jnp.max(jnp.where(objective.chart.bounded, jnp.abs(state.next_step), 0))
+        drowns = (far > 0.5) & (new.level.noise > 2 * old.local.level.noise)
+        drowns &= new.level.noise > old.local.gain * jnp.exp(-far)
+        moves = first | (new.is_finite & ~drowns & (state.rising | (change > -old.local.delta / 10)))
         local = select(moves, new, old.local)
         overflows = state.overflows + ~moves
         collapsed = moves & ~first & (change > 1e-3) & jnp.any(is_pinched(local))

@@ -7,8 +7,15 @@ from jax import Array
 
 from likelihax.engine.objective import Objective
 from likelihax.engine.protocol import has
-from likelihax.engine.verdict.quick import STEADY, STEADY_BESIDE_A_SAMPLE, has_flattened, is_strict_maximum
+from likelihax.engine.verdict.quick import (
+    STEADY,
+    STEADY_BESIDE_A_SAMPLE,
+    has_flattened,
+    is_strict_maximum,
+    nears_the_noise,
+)
 from likelihax.support.linalg import Inverse, epsilon, invert
+from likelihax.support.tracing import has_user_code
 from likelihax.support.trees import loop, select
 
 _MOST_STEPS = 40
@@ -45,6 +52,7 @@ class _State(NamedTuple):
     steps: Array
     drifting: Array  # steps in a row whose gain fell by 1/e, as it does on the way to infinity
     accepted: Array
+    doubtful: Array  # for good, so that the careful test must decide
     concave: Array
     sharpest: Array  # each pivot's largest value on the way
 
@@ -61,10 +69,10 @@ def newton(objective: Objective, start: Array, tol: Array, max_steps: Array, gui
     problem = objective.problem
     strides = has(problem.model, "first_stride") and problem.start is None and problem.plan.method == "newton"
     needs_value = not (strides and objective.chart.is_identity and guide is None)
-    stops_early = tol > 0
+    stops_early, may_cancel = tol > 0, has_user_code(problem.model)
 
     def unfinished(state: _State) -> Array:
-        hopeful = (state.steps < _MOST_STEPS) & (state.drifting < 3) & (state.length > 1e-6)
+        hopeful = (state.steps < _MOST_STEPS) & (state.drifting < 3) & (state.length > 1e-6) & ~state.doubtful
         return (state.steps < max_steps) & (~stops_early | (hopeful & ~state.accepted))
 
     def advance(state: _State) -> _State:
@@ -85,6 +93,7 @@ def newton(objective: Objective, start: Array, tol: Array, max_steps: Array, gui
         steady = jnp.abs(inverse.pivots - old.inverse.pivots) < slack * old.inverse.pivots
         accepted = full_step & is_strict_maximum(new.gain, jnp.maximum(tol, eps), inverse, old.gain, steady)
         accepted &= ~has_flattened(inverse, state.sharpest, objective.chart.bounded)
+        doubtful = state.doubtful | (may_cancel & better & nears_the_noise(inverse, objective.chart.bounded))
         drifts = full_step & (new.gain < 1e-3) & (jnp.abs(new.gain / old.gain - 0.37) < 0.06)
         shorter = jnp.where(state.steps < 0, 0, state.length / 4)
         concave = jnp.all(inverse.pivots > 0)
@@ -98,7 +107,8 @@ def newton(objective: Objective, start: Array, tol: Array, max_steps: Array, gui
             length=jnp.where(better, length, shorter),
             steps=state.steps + 1,
             drifting=jnp.where(drifts, state.drifting + 1, 0),
-            accepted=accepted,
+            accepted=accepted & ~doubtful,
+            doubtful=doubtful,
             concave=state.concave & (~better | concave),
             sharpest=jnp.fmax(state.sharpest, jnp.where(better, inverse.pivots, 0)),
         )
@@ -109,7 +119,16 @@ def newton(objective: Objective, start: Array, tol: Array, max_steps: Array, gui
     end = loop(
         unfinished,
         advance,
-        _State(before_start, zero + 1, jnp.int32(-1), jnp.int32(0), jnp.bool_(False), jnp.bool_(True), zeros),
+        _State(
+            before_start,
+            zero + 1,
+            jnp.int32(-1),
+            jnp.int32(0),
+            jnp.bool_(False),
+            jnp.bool_(False),
+            jnp.bool_(True),
+            zeros,
+        ),
     )
     # The step already computed doubles the number of correct digits for nothing.
     polish = end.accepted & (end.steps < max_steps)

@@ -21,13 +21,18 @@ class Level(NamedTuple):
 
 
 def level_at(objective: Objective, u: Array) -> Level:
-    """Second differences over a few rounding units of the parameters are pure noise."""
+    """Over a few rounding units of the parameters, whatever departs from a line is noise.
+
+    The points are unevenly spaced, since evenly spaced values that were rounded coarsely often lie on a line exactly.
+    """
     eps = epsilon(u)
     size = jnp.where(objective.chart.bounded, jnp.maximum(jnp.abs(u), 1), jnp.abs(u))
     irregular = np.cos(np.arange(len(u)) * 2.4)
     nudge = (u + eps * size * (3 * irregular + np.sign(irregular)).astype(u.dtype)) - u
-    terms = jax.vmap(lambda k: objective.terms(u + k * nudge))(jnp.arange(5, dtype=u.dtype))
-    wobble = jnp.abs(jnp.diff(jnp.sum(terms - terms[0], axis=1), 2))
+    spots = jnp.array([0, 1, 3, 5, 7], u.dtype)
+    terms = jax.vmap(lambda k: objective.terms(u + k * nudge))(spots)
+    changes = jnp.sum(terms - terms[0], axis=1)
+    wobble = 2 * jnp.abs(changes - changes[-1] * spots / spots[-1])
     # The floors: the rounding of the terms themselves, and of one ordinary row where every term has vanished.
     sizes = jnp.abs(terms[0])
     floor = eps * jnp.maximum(jnp.sum(sizes) * max(len(sizes) ** -0.5, 1 / 32), 1 / len(sizes))
