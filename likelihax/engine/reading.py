@@ -14,7 +14,7 @@ from likelihax.engine.intake import convert_data
 from likelihax.engine.protocol import ColumnNames
 from likelihax.support.arrays import as_array, column_names, is_frame
 from likelihax.support.resize import extent, join_rows, padded, take_rows
-from likelihax.support.sequences import is_packed
+from likelihax.support.sequences import Sequences, is_packed
 from likelihax.support.tracing import arrays_of
 from likelihax.support.trees import Tree, is_array, map_arrays
 
@@ -139,9 +139,11 @@ class ChunkReader:
         if self._checksum not in (None, (n_rows, checksum % 2**64)):
             raise ValueError(CHANGED)
         self._checksum = n_rows, checksum % 2**64
-        if self.weights is not None and (
-            len(self.weights) != n_rows if beside is None else next(beside, None) is not None
-        ):
+        if beside is None:
+            left_over = self.weights is not None and len(self.weights) != n_rows
+        else:
+            left_over = next(beside, None) is not None
+        if left_over:
             raise ValueError(f"There are more weights than the stream's {n_rows:,} rows. Give one for each row.")
 
     def _checked(self, chunk: Any, weights: Any, first_row: int | None) -> HostRows | None:
@@ -159,8 +161,9 @@ class ChunkReader:
             checks.check_weight_shape(weights, n_rows)
             if weights.any():
                 checks.check_weight_values(weights)
-        headers = [column_names(leaf) for leaf in jax.tree.leaves(chunk, is_leaf=_is_table) if is_frame(leaf)]
-        kind = structure, columns, None if isinstance(data, dict) else headers, list(map(_kind_of, leaves))
+        # A frame that is the whole chunk is read by name, and one among other things by position.
+        headers = [column_names(leaf) for leaf in jax.tree.leaves(chunk) if is_frame(leaf) and leaf is not chunk]
+        kind = structure, columns, headers, list(map(_kind_of, leaves))
         if self._kind is None:
             self._kind, self.columns = kind, columns
             self._has_rows = tuple(getattr(leaf, "shape", ())[:1] == (n_rows,) for leaf in leaves)
@@ -171,15 +174,13 @@ class ChunkReader:
         return HostRows(data, weights, self._has_rows, n_rows is None)
 
 
-def _is_table(value: Any) -> bool:
-    return is_frame(value) or (isinstance(value, list) and not any(map(is_frame, value[:8])))
-
-
 def _kind_of(leaf: Any) -> Any:
     """What every chunk must have in common in this leaf."""
-    if hasattr(leaf, "steps"):
+    if isinstance(leaf, Sequences):
         return _kind_of(leaf.steps), leaf.labels is None
-    return (is_packed(leaf), leaf.shape[1:]) if is_array(leaf) or is_packed(leaf) else isinstance(leaf, float) or leaf
+    if is_array(leaf) or is_packed(leaf):
+        return is_packed(leaf), leaf.shape[1:]
+    return float if isinstance(leaf, float) else leaf
 
 
 def _sum_of_bits(array: np.ndarray) -> int:
