@@ -11,8 +11,8 @@ from likelihax.engine.verdict.quick import (
     STEADY,
     STEADY_BESIDE_A_SAMPLE,
     has_flattened,
+    is_faint,
     is_strict_maximum,
-    nears_the_noise,
 )
 from likelihax.support.linalg import Inverse, epsilon, invert
 from likelihax.support.tracing import has_user_code
@@ -93,7 +93,7 @@ def newton(objective: Objective, start: Array, tol: Array, max_steps: Array, gui
         steady = jnp.abs(inverse.pivots - old.inverse.pivots) < slack * old.inverse.pivots
         accepted = full_step & is_strict_maximum(new.gain, jnp.maximum(tol, eps), inverse, old.gain, steady)
         accepted &= ~has_flattened(inverse, state.sharpest, objective.chart.bounded)
-        doubtful = state.doubtful | (may_cancel & better & nears_the_noise(inverse, objective.chart.bounded))
+        doubtful = state.doubtful | (may_cancel & better & jnp.any(is_faint(inverse.pivots, objective.chart.bounded)))
         drifts = full_step & (new.gain < 1e-3) & (jnp.abs(new.gain / old.gain - 0.37) < 0.06)
         shorter = jnp.where(state.steps < 0, 0, state.length / 4)
         concave = jnp.all(inverse.pivots > 0)

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from likelihax.engine.objective import Objective
+from likelihax.engine.verdict.quick import is_faint
 from likelihax.support.linalg import eigh, epsilon
 from likelihax.support.trees import update_if
 
@@ -20,13 +21,17 @@ class Level(NamedTuple):
     noise: Array  # how much a difference in F near here can be off through rounding
 
 
-def level_at(objective: Objective, u: Array) -> Level:
+def level_at(objective: Objective, u: Array, diagonal: Array | None = None) -> Level:
     """Over a few rounding units of the parameters, whatever departs from a line is noise.
 
     The points are unevenly spaced, since evenly spaced values that were rounded coarsely often lie on a line exactly.
+    Two terms that cancel can even round alike, so given the curvatures, a flat log coordinate is moved much farther.
     """
     eps = epsilon(u)
     size = jnp.where(objective.chart.bounded, jnp.maximum(jnp.abs(u), 1), jnp.abs(u))
+    if diagonal is not None and objective.chart.bounded.any():
+        unbent = jnp.minimum(jnp.sqrt(eps / jnp.abs(diagonal)) / 100, 1e-4)
+        size = jnp.where(is_faint(diagonal, objective.chart.bounded), jnp.maximum(unbent / eps, size), size)
     irregular = np.cos(np.arange(len(u)) * 2.4)
     nudge = (u + eps * size * (3 * irregular + np.sign(irregular)).astype(u.dtype)) - u
     spots = jnp.array([0, 1, 3, 5, 7], u.dtype)
@@ -92,9 +97,9 @@ class Local(NamedTuple):
 
 
 def examine(objective: Objective, u: Array) -> Local:
-    level = level_at(objective, u)
     _, gradient, information = objective.derivatives(u)
     diagonal = jnp.diagonal(information)
+    level = level_at(objective, u, diagonal)
     # Where the curvature vanishes but the slope does not, the slope says how far it is sensible to go.
     reach = jnp.where(objective.chart.bounded, jnp.abs(gradient) / 4, 0) + gradient * (
         gradient / (1 + jnp.sum(jnp.abs(level.terms)))

@@ -50,7 +50,7 @@ def walk_edges(objective: Objective, local: Local) -> Edges:
 
         def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             distance = state[0] + stride
-            level = level_at(objective, u.at[coordinate].add(distance))
+            level = level_at(objective, u.at[coordinate].add(distance), local.diagonal)
             change = jnp.sum(level.terms - local.level.terms)
             # A formula that cancels towards a limit gets noisier on the way, and then says nothing more.
             real = jnp.abs(change) > local.delta + 30 * level.noise

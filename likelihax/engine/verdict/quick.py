@@ -30,9 +30,9 @@ def has_flattened(inverse: Inverse, sharpest: Array, bounded: np.ndarray) -> Arr
     return jnp.any(inverse.pivots < epsilon(sharpest) ** 0.75 * jnp.maximum(sharpest, bounded))
 
 
-def nears_the_noise(inverse: Inverse, bounded: np.ndarray) -> Array:
-    """Whether a log or logit coordinate is so flat that a formula which cancels towards its bound may be mostly noise.
+def is_faint(curvatures: Array, bounded: np.ndarray) -> Array:
+    """The log or logit coordinates so flat that a formula which cancels towards its bound may be mostly noise.
 
     Its curvature then falls and its rounding grows until they meet near √ε, where Newton's steps find false maxima.
     """
-    return jnp.any(bounded & (jnp.abs(inverse.pivots) < epsilon(inverse.pivots) ** (1 / 3)))
+    return bounded & (jnp.abs(curvatures) < epsilon(curvatures) ** (1 / 3))
