@@ -34,7 +34,9 @@ class Groups(NamedTuple):
 
     @property
     def weights(self) -> Array:
-        return jnp.sum(self.membership, axis=1)
+        if self.labels is None:
+            return jnp.sum(self.membership, axis=1)
+        return jnp.take_along_axis(self.membership, self.labels[:, None], axis=1)[:, 0]
 
     def sums(self, values: Matrix) -> Array:
         if not isinstance(values, Sparse):
@@ -72,16 +74,23 @@ class Groups(NamedTuple):
 
         return sum_over_runs(of_run, (x, absent, self.membership), centres.size)
 
+    def _heaviest_rows(self) -> Array:
+        """The first of each class. Two scatters are several times as fast as `argmax` on a CPU."""
+        n_rows, n_classes = self.membership.shape
+        if self.labels is None:
+            return jnp.argmax(self.membership, axis=0)
+        weights = jax.lax.stop_gradient(self.weights)
+        heaviest = weights == jax.ops.segment_max(weights, self.labels, n_classes)[self.labels]
+        firsts = jnp.full(n_classes, n_rows).at[self.labels].min(jnp.where(heaviest, jnp.arange(n_rows), n_rows))
+        return firsts % n_rows
+
     def means(self, x: Array, absent: Array | None) -> tuple[Array, Array]:
         """The weight of the observed cells, and their means.
 
         Measured from an origin within its own class, a constant column is exact and a large offset costs no digits.
         """
         seen = self.sums_outside(absent)
-        if absent is None:
-            origin = x[jnp.argmax(self.membership, axis=0)]
-        else:
-            origin = ratio(self.sums(observed(x, absent)), seen, 1)
+        origin = x[self._heaviest_rows()] if absent is None else ratio(self.sums(observed(x, absent)), seen, 1)
         origin = jax.lax.stop_gradient(origin)
         return seen, origin + ratio(self.sums_about(jnp.subtract, x, origin, absent), seen, 0)
 

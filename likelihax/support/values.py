@@ -1,6 +1,7 @@
 """Sets of allowed values: an error that names the cell when data are concrete, and NaN when they are traced."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ from likelihax.support.arrays import position
 from likelihax.support.sparse import entrywise, is_sparse
 
 MOST_INFERRED_CODES = 10_000
-_BLOCK = 2**17
+_BLOCK, _THREADS = 2**17, 4
 
 
 class RowError(ValueError):
@@ -37,8 +38,15 @@ class Allowed(NamedTuple):
     nan_remedy: str = ""
 
     def holds_for(self, values: np.ndarray) -> bool:
-        with np.errstate(invalid="ignore"):
-            return all(self.contains(values[block]).all() for block in blocks_of(values))
+        def holds_in(blocks: list[Any]) -> bool:
+            with np.errstate(invalid="ignore"):
+                return all(self.contains(values[block]).all() for block in blocks)
+
+        blocks = blocks_of(values)
+        if len(blocks) < _THREADS**2:
+            return holds_in(blocks)
+        with ThreadPoolExecutor(_THREADS) as pool:  # One core cannot read as fast as memory delivers.
+            return all(pool.map(holds_in, (blocks[first::_THREADS] for first in range(_THREADS))))
 
     def require(self, matrix: Any, name: str, used: Any = True, columns: tuple[Any, ...] | None = None) -> None:
         """`matrix` is in NumPy, and may be sparse or a vector."""

@@ -49,6 +49,10 @@ def test_a_tall_fit_equals_statsmodels_wherever_its_array_starts(tall):
     assert not compiled
     with pytest.warns(lhx.FitWarning, match="MAX_STEPS"):
         assert lhx.fit(lhx.Logistic(), None, tall, max_steps=2).steps == 2
+    wide = np.hstack([X, X])
+    wide[-1, 4] = np.inf
+    with pytest.raises(ValueError, match=f"inf at row {N - 1}, column 4"):
+        lhx.fit(lhx.Logistic(), None, (wide, y))
 
 
 def test_what_the_subsample_cannot_see_still_decides_the_verdict(tall):
