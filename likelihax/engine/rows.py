@@ -151,6 +151,6 @@ def first_theta(problem: Problem, key: Any = None) -> Array:
     weights = sample.row_weights()
     data = sample.data_keeping(weights != 0)
     params = problem.model.init(data, weights, key)
-    if problem.plan.refined:
+    if problem.plan.refined and problem.plan.chunk_size is None:  # It could make a row that it never saw impossible.
         params = problem.model.refine(params, data, weights)
     return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(params)]).astype(problem.plan.dtype)

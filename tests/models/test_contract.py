@@ -11,7 +11,7 @@ import pytest
 
 import likelihax as lhx
 from likelihax.engine.intake import take_in
-from tests.cases import close, flat
+from tests.cases import close, flat, slow_unless
 
 RNG = np.random.default_rng(0)
 N = 90
@@ -126,8 +126,13 @@ def test_weight_two_is_the_row_twice_and_weight_zero_removes_nan(case):
     chex.assert_trees_all_close(*fields, rtol=1e-7, atol=1e-12)
 
 
-def test_float32_in_a_batch(case):
-    model, data, result = case
+# One of each kind of solver and statistic. The others differ from these in what the other tests cover.
+KINDS = ("logistic", "softmax", "negative binomial glm", "gda full", "multinomial nb", "mixed nb", "mixture", "crf")
+
+
+@pytest.mark.parametrize("name", slow_unless(KINDS, MODELS))
+def test_float32_in_a_batch(name):
+    (model, data), result = MODELS[name], fitted(name)
     stacked = jax.tree.map(lambda leaf: np.stack([leaf, leaf]).astype(np.float32), data)
     if hasattr(data, "owners"):
         stacked = dataclasses.replace(stacked, owners=stacked.owners.astype(int))
