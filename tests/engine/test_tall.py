@@ -82,6 +82,7 @@ def test_working_memory_does_not_grow_with_the_rows():
     assert temporaries(10**7) < 1.1 * temporaries(10**6) < 0.25 * 8 * 50 * 10**6
 
 
+@pytest.mark.slow
 def test_a_chunked_fit_has_the_derivatives_of_a_whole_one():
     x, y = logistic_data(0, 50)
 

@@ -26,7 +26,9 @@ CASES = {
 
 
 # The others run the same code as one of these, with other settings.
-DISTINCT = [name for name in CASES if name not in ("full, shrunk", "tied_diag", "bernoulli", "categorical")]
+DISTINCT = [
+    name for name in CASES if name not in ("full, shrunk", "tied_diag", "bernoulli", "categorical", "diag, shrunk")
+]
 
 
 @pytest.mark.parametrize("name", slow_unless(DISTINCT, CASES))
