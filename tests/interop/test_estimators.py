@@ -21,7 +21,7 @@ LABELS = np.where(Y, "yes", "no")
     [
         pytest.param(lhx.Classifier(lhx.Softmax()), marks=pytest.mark.slow),
         lhx.Classifier(lhx.GDA(shrinkage=0.1)),
-        lhx.Regressor(lhx.GLM("gaussian")),
+        pytest.param(lhx.Regressor(lhx.GLM("gaussian")), marks=pytest.mark.slow),
     ],
     ids=["softmax", "shrunk GDA", "Gaussian GLM"],
 )

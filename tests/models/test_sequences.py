@@ -123,6 +123,7 @@ def test_a_ragged_batch_and_a_state_that_gets_no_weight():
     close(batch.loglik[1], model(batch[1].params, sets[1]).sum(), 1e-9)
 
 
+@pytest.mark.slow
 def test_earthquakes(data_folder):
     criteria = [lhx.fit(lhx.Poisson(), None, published(data_folder, "earthquakes_hmm2")[1]["count"]).bic]
     for size in (2, 3):
