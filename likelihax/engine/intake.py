@@ -151,7 +151,7 @@ def _as_numbers(model: Any, params: Tree, data: Tree, weights: Any, penalty: Tre
 
 def _bind(arguments: dict[str, Tree], params: Tree, n_rows: int | None, sketch: Tree) -> Any:
     model, given = arguments["model"], (arguments["data"], arguments["weights"])
-    if sketch is None and is_spread(given):
+    if sketch is None and is_spread(members.unmarked(given)):
         sketch = sketch_of_shards(*given, n_rows)
     if sketch is not None:
         return model.bind(members.with_batch_axis(sketch), np.ones((1, 1), bool), params)

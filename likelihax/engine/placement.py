@@ -42,8 +42,8 @@ def on_mesh(function: Callable[[list[Any]], Tree], arrays: list[Any]) -> Tree:
 
 
 def is_spread(tree: Tree) -> bool:
-    """Whether a concrete array is split between devices. An array of a batch counts too."""
-    arrays = [getattr(leaf, "array", leaf) for leaf in jax.tree.leaves(tree)]
+    """Whether a concrete array is split between devices."""
+    arrays = jax.tree.leaves(tree)
     return not is_traced(arrays) and any(isinstance(x, jax.Array) and not x.is_fully_replicated for x in arrays)
 
 

@@ -18,7 +18,8 @@ from likelihax.interop.fit_frame import FrameFit
 from likelihax.interop.formula import Side
 from likelihax.interop.groups import Grouping
 from likelihax.support.extras import optional
-from likelihax.support.trees import Tree, is_array, is_traced, map_arrays
+from likelihax.support.tracing import arrays_of
+from likelihax.support.trees import Tree, is_traced, map_arrays
 
 _ESTIMATORS = "likelihax.interop.estimators"
 # The names in a file, and the attributes that hold them.
@@ -122,7 +123,7 @@ def _rebuild_fit(saved: dict[str, Any], decode: Decoder, like: Tree) -> Fit:
     )
     remedies = tuple((Status[name], remedy) for name, remedy in saved["remedies"].items())
     labels = Labels(layout=layout, remedies=remedies, **{name: saved[name] for name in _PLAIN_LABELS})
-    result = Fit(_params=tuple(filter(is_array, jax.tree.leaves(params))), **fields, _labels=labels)
+    result = Fit(_params=tuple(arrays_of(params)), **fields, _labels=labels)
     # With x64 off, JAX would round float64 arrays, so they stay NumPy's.
     keeps_digits = jax.dtypes.canonicalize_dtype(result.loglik.dtype) == result.loglik.dtype
     return jax.device_put(result) if keeps_digits else result
