@@ -1,16 +1,9 @@
 """Settings for the tests and for the examples in docstrings."""
 
 import gc
-import importlib.metadata
 import os
 import pathlib
 
-# The tests spend their time compiling tiny programs, and these flags cut that to a third. Later versions of XLA lack
-# the second one.
-_FLAGS = ["--xla_backend_optimization_level=0"]
-if importlib.metadata.version("jaxlib").startswith("0.10."):
-    _FLAGS.append("--xla_cpu_use_fusion_emitters=false")
-os.environ.setdefault("XLA_FLAGS", " ".join(_FLAGS))
 os.environ.setdefault("MPLBACKEND", "agg")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The workers already have a core each.
 

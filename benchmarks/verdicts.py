@@ -71,4 +71,4 @@ def nist():
             f"  {name}: {np.sum(reached & claimed)} solved, {np.sum(reached & ~claimed)} reached but not claimed, "
             f"{np.sum(~reached & claimed)} claimed elsewhere"
         )
-    return check("runs that likelihax solves, of 52", np.all(runs["likelihax"], axis=1).sum(), at_least=48)
+    return check("runs that likelihax solves, of 52", np.all(runs["likelihax"], axis=1).sum(), at_least=51)

@@ -14,15 +14,23 @@ from likelihax.densities.gaussian import Gaussian
 from likelihax.densities.multinomial import Multinomial
 from likelihax.densities.multivariate import MultivariateGaussian
 from likelihax.densities.rates import Exponential, Poisson
-from likelihax.engine.batch import fit_batch
-from likelihax.engine.constraints import fixed, interval, ordered, positive, positive_definite, simplex, sum_to_zero
-from likelihax.engine.fit import fit
-from likelihax.engine.padding import pad
-from likelihax.engine.penalties import firth, lasso, pseudocounts, ridge
-from likelihax.engine.result import Fit
+from likelihax.engine.data.padding import pad
+from likelihax.engine.parameters.constraints import (
+    fixed,
+    interval,
+    ordered,
+    positive,
+    positive_definite,
+    simplex,
+    sum_to_zero,
+)
+from likelihax.engine.parameters.penalties import firth, lasso, pseudocounts, ridge
+from likelihax.engine.results.fit import Fit
+from likelihax.engine.run.batch.fit_batch import fit_batch
+from likelihax.engine.run.fit import fit
+from likelihax.engine.run.stream.fit_stream import fit_stream
 from likelihax.engine.solvers.minibatch import minibatch
 from likelihax.engine.status import FitError, FitWarning, Status
-from likelihax.engine.stream import fit_stream
 from likelihax.inference.bootstrap import bootstrap
 from likelihax.inference.check_mle import check_mle
 from likelihax.inference.delta import delta

@@ -9,9 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-import pytest
 
 import likelihax as lhx
+from likelihax.engine.pipeline.passes import first_pass
+from likelihax.engine.run.programs import Call, executable
+from likelihax.engine.setup.arguments import take_in
+from likelihax.engine.setup.user_code import examined
 
 D8 = np.array([0.0, 0, 0, 0, 1, 1, 1, 1]), np.array([0.0, 0, 0, 1, 0, 1, 1, 1])
 G4 = np.array([0.0, 2, 4, 6]), np.array([0, 0, 1, 1])
@@ -30,13 +33,10 @@ def flat(tree):
 
 def same(first, second, rtol=1e-7):
     """Two fits are equal in every array but `steps`, which rounding can change."""
-    fields = [(fit.params, fit.stderr, fit.cov, fit.loglik, fit.status, fit.n_obs) for fit in (first, second)]
+    fields = [
+        (fit.params, fit.stderr, fit.cov, fit.loglik, fit.status, fit.flagged, fit.n_obs) for fit in (first, second)
+    ]
     chex.assert_trees_all_close(*fields, rtol=rtol, atol=1e-9)
-
-
-def slow_unless(quick, values):
-    """Parameters for a test, of which the usual run takes only the quick ones."""
-    return [pytest.param(value, marks=[] if value in quick else [pytest.mark.slow]) for value in values]
 
 
 def status(result):
@@ -83,6 +83,11 @@ def published(data_folder, name):
     """An entry of the published tables, and its data as frames."""
     entry = json.loads((data_folder / "classic" / "published.json").read_text())[name]
     return entry, *(pd.read_csv(data_folder / "classic" / file) for file in np.ravel(entry["file"] or []))
+
+
+def compiled_first_pass(model, data):
+    problem = examined(take_in(model, None, data))
+    return executable(Call(first_pass, (problem,), {}, problem.fingerprint), cheaply=False)[0].compiled
 
 
 @contextlib.contextmanager

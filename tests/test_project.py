@@ -1,6 +1,5 @@
 import ast
 import inspect
-import os
 import pathlib
 import re
 import subprocess
@@ -17,6 +16,8 @@ from likelihax.interop import codec
 
 ROOT = pathlib.Path(__file__).parents[1]
 LAYERS = ["support", "engine", "inference", "densities", "models", "comparison", "interop"]
+ENGINE = ["parameters", "status", "protocol", "hooks", "data", "objective", "curvature", "solvers", "verdict"]
+ENGINE += ["pipeline", "results", "setup", "run"]
 
 
 def test_imports_run_one_way():
@@ -25,6 +26,14 @@ def test_imports_run_one_way():
         for statement in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(statement, ast.ImportFrom) and statement.module.startswith("likelihax"):
                 assert LAYERS.index(statement.module.split(".")[1]) <= LAYERS.index(layer), path
+
+
+def test_imports_run_one_way_inside_the_engine():
+    for path in (ROOT / "likelihax" / "engine").glob("**/*.py"):
+        if path.stem != "__init__":
+            layer = path.relative_to(ROOT).with_suffix("").parts[2]
+            for imported in re.findall(r"from likelihax\.engine(?:\.| import )(\w+)", path.read_text("utf-8")):
+                assert ENGINE.index(imported) <= ENGINE.index(layer), path
 
 
 def test_every_public_name_is_exported_with_a_docstring():
@@ -66,8 +75,8 @@ def test_the_links_in_the_manual_lead_somewhere():
 
 
 def test_the_quickstart_runs_from_any_folder(tmp_path):
-    command, as_a_user = [sys.executable, ROOT / "notebooks" / "quickstart.py"], {**os.environ, "XLA_FLAGS": ""}
-    run = subprocess.run(command, cwd=tmp_path, env=as_a_user, capture_output=True, text=True)
+    command = [sys.executable, ROOT / "notebooks" / "quickstart.py"]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert "check_mle: ok" in run.stdout and "10,000 fits: " in run.stdout
 

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import likelihax as lhx
-from likelihax.engine.chart import chart_of
-from likelihax.engine.intake import take_in
+from likelihax.engine.setup.arguments import take_in
 from likelihax.interop.naming import with_names
 from tests.cases import close, flat, quietly, same
 
@@ -99,10 +98,10 @@ CONSTRAINED = {
 @pytest.mark.parametrize(("constraint", "start", "holds"), CONSTRAINED.values(), ids=CONSTRAINED)
 @given(arrays(float, 3, elements=st.floats(-4, 4)))
 def test_constraint_round_trips(constraint, start, holds, u):
-    chart = chart_of(take_in(lambda p, _: p.sum(), start, None, constraints=constraint).problem.plan.layout)
-    theta = chart.to_natural(u, start.ravel())
+    transform = take_in(lambda p, _: p.sum(), start, None, constraints=constraint).transform
+    theta = transform.to_natural(u, start.ravel())
     assert holds(np.reshape(theta, start.shape))
-    close(chart.to_free(theta, start.ravel()), u, 1e-8)
+    close(transform.to_free(theta, start.ravel()), u, 1e-8)
 
 
 PARTS = [lhx.Gaussian(missing=True), lhx.MultivariateGaussian(tied=True), lhx.MultivariateGaussian(), lhx.Gamma()]

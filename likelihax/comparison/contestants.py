@@ -12,17 +12,19 @@ from jax import Array
 
 from likelihax.comparison import encoding
 from likelihax.comparison.splits import Splits
-from likelihax.engine import checks
-from likelihax.engine.batch import run_batch
-from likelihax.engine.compiler import Compiler
-from likelihax.engine.intake import take_in
+from likelihax.engine.data.problem import Problem
+from likelihax.engine.run.batch.fit_batch import run_batch
+from likelihax.engine.run.dispatch import compiled
+from likelihax.engine.setup import validation
+from likelihax.engine.setup.arguments import take_in
+from likelihax.engine.setup.user_code import examined
 from likelihax.engine.status import Status
 from likelihax.models.classifier import at_labels, best_labels
 from likelihax.support.extras import optional
 from likelihax.support.frames import Column
 from likelihax.support.sparse import is_sparse
 from likelihax.support.tracing import has_user_code
-from likelihax.support.trees import Tree, map_arrays
+from likelihax.support.trees import Tree, map_arrays, replaced
 
 # scikit-learn's `log_loss` has the same cap. Without one, a single overconfident row would decide a whole curve.
 LARGEST_LOG_LOSS = -math.log(np.finfo(float).eps)
@@ -46,7 +48,9 @@ def _row_losses(log_proba: Array, y: Array) -> Array:
     return jnp.stack([best_labels(log_proba) != y, log_loss])
 
 
-def _score(model: Any, params: Tree, data: Tree, test: Array) -> tuple[Array, Array]:
+def _score(whole: Problem, params: Tree, test: Array) -> tuple[Array, Array]:
+    model, data = whole.model, whole.rows.data
+
     def of_split(by_row: Array, split: tuple[Tree, Array]) -> tuple[Array, Array]:
         losses = jnp.where(split[1], _row_losses(encoding.class_log_proba(model, split[0], data[0]), data[1]), 0)
         return by_row + losses, jnp.sum(losses, axis=1)
@@ -58,11 +62,12 @@ def _score(model: Any, params: Tree, data: Tree, test: Array) -> tuple[Array, Ar
 
 def built_in(model: Any, X: Any, y: np.ndarray, splits: Splits) -> Iterator[Scored]:
     """Every training set is padded to the largest with rows of weight 0, so one program serves all the sizes."""
-    whole, columns = take_in(model, None, (X, y), stderr=False)  # This reads the classes and categories from all rows.
-    checks.check_data(whole, columns)
-    model, data, compiler = whole.model, whole.data, Compiler.of(whole)
+    whole = take_in(model, None, (X, y), stderr=False)  # This reads the classes and categories from all rows.
+    validation.check_data(whole)
+    model, data = whole.model, whole.rows.data
     on_device, shared = jax.device_put(data), is_sparse(data[0])
-    cells = whole.plan.layout.size + (len(y) if shared else splits.train.shape[1] * math.prod(data[0].shape[1:]))
+    whole = examined(replaced(whole, rows=replaced(whole.rows, data=on_device)))
+    cells = whole.layout.size + (len(y) if shared else splits.train.shape[1] * math.prod(data[0].shape[1:]))
     count = len(splits.train)
     width = math.ceil(count / min(count, math.ceil(count * cells / _CELLS_AT_ONCE)))
     in_numpy = map_arrays(np.asarray, data)
@@ -74,15 +79,13 @@ def built_in(model: Any, X: Any, y: np.ndarray, splits: Splits) -> Iterator[Scor
             train, test = splits.train[part], splits.test[part] & (np.arange(width) < real)[:, None]
             rows = on_device if shared else map_arrays(lambda leaf: leaf[train], in_numpy)
             for position, size in enumerate(splits.sizes):
-                weights = np.zeros(test.shape if shared else train.shape, whole.plan.dtype)
+                weights = np.zeros(test.shape if shared else train.shape, whole.rows.dtype)
                 np.put_along_axis(weights, train[:, :size] if shared else np.arange(size)[None], 1, axis=1)
-                batch, _ = take_in(
-                    model, None, rows, over="weights" if shared else "data", weights=weights, stderr=False
-                )
-                if batch.plan.method == "closed_form" and not has_user_code(model):
+                batch = take_in(model, None, rows, over="weights" if shared else "data", weights=weights, stderr=False)
+                if not batch.plan.method.iterative and not has_user_code(model):
                     batch = batch.replanned(hessian=False)  # It knows its degenerate cases, and no errors are needed.
                 result = run_batch(batch, progress=False)
-                by_split, by_row = jax.device_get(compiler.run(_score, model, result.params, on_device, test))
+                by_split, by_row = jax.device_get(compiled(_score, whole, result.params, test))
                 status = [Status(code).name for code in np.asarray(result.status)[:real]]
                 yield Scored(position, slice(start, start + real), by_split[:, :real], by_row, status)
 

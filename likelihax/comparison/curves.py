@@ -10,7 +10,7 @@ import numpy as np
 import scipy.special
 
 from likelihax.comparison.splits import Splits
-from likelihax.engine.intervals import normal_quantile
+from likelihax.engine.results.intervals import normal_quantile
 from likelihax.support import plots
 from likelihax.support.arrays import one_of
 from likelihax.support.extras import optional

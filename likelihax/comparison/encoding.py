@@ -11,7 +11,7 @@ from likelihax.densities.base import Density
 from likelihax.densities.bernoulli import Bernoulli
 from likelihax.densities.categorical import Categorical
 from likelihax.densities.columns import Columns
-from likelihax.engine.protocol import has
+from likelihax.engine.hooks import has
 from likelihax.models.glm import GLM
 from likelihax.models.logistic import Logistic
 from likelihax.models.semi_supervised import UNKNOWN, SemiSupervised

@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from likelihax.densities.groups import Groups, merge_statistics, ratio
-from likelihax.engine.constraints import Constraint
-from likelihax.engine.members import with_batch_axis
-from likelihax.engine.penalties import Penalty, Site
+from likelihax.engine.data.members import with_batch_axis
+from likelihax.engine.parameters.constraints import Constraint
+from likelihax.engine.parameters.penalties import Penalty, Point
 from likelihax.engine.protocol import AxisLabels, ColumnNames
 from likelihax.engine.status import Status
 from likelihax.support.arrays import (
@@ -269,10 +269,10 @@ class Density:
 class Shrinkage(Penalty):
     density: Density
 
-    def value(self, site: Site) -> Array:
-        return call(self.density, "shrinkage_penalty", *site.model.class_view(site.params, site.statistics))
+    def value(self, point: Point) -> Array:
+        return call(self.density, "shrinkage_penalty", *point.model.class_view(point.params, point.statistics))
 
-    def has_effect(self, site: Site) -> Any:
+    def has_effect(self, point: Point) -> Any:
         return sum(self.density.shrinkages) != 0
 
 

@@ -10,7 +10,7 @@ from jax import Array
 from likelihax.densities.base import Natural
 from likelihax.densities.counts import Counts, Table, count_logs, product_outside
 from likelihax.densities.groups import Groups
-from likelihax.engine.constraints import Constraint, interval
+from likelihax.engine.parameters.constraints import Constraint, interval
 from likelihax.support.sparse import Matrix, entrywise
 from likelihax.support.trees import Tree, node
 from likelihax.support.values import Allowed

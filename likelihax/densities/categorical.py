@@ -11,7 +11,7 @@ from jax import Array
 from likelihax.densities.base import Natural
 from likelihax.densities.counts import Counts, Table
 from likelihax.densities.groups import Groups, observed
-from likelihax.engine.constraints import Constraint, fixed, simplex
+from likelihax.engine.parameters.constraints import Constraint, fixed, simplex
 from likelihax.engine.protocol import AxisLabels
 from likelihax.support.arrays import whole_number
 from likelihax.support.sparse import Sparse

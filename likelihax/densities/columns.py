@@ -13,8 +13,8 @@ from jax import Array
 from likelihax.densities.base import Density, Natural, require_density
 from likelihax.densities.groups import Groups
 from likelihax.densities.multinomial import Multinomial
-from likelihax.engine.constraints import Constraint
-from likelihax.engine.layout import join_path
+from likelihax.engine.parameters.constraints import Constraint
+from likelihax.engine.parameters.layout import join_path
 from likelihax.engine.protocol import AxisLabels, ColumnNames
 from likelihax.support.arrays import is_frame
 from likelihax.support.trees import Tree, node, replaced, static

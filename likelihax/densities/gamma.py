@@ -9,7 +9,7 @@ from jax import Array
 
 from likelihax.densities.base import Density, Natural
 from likelihax.densities.groups import Groups, merge_means, observed, ratio
-from likelihax.engine.constraints import Constraint, positive
+from likelihax.engine.parameters.constraints import Constraint, positive
 from likelihax.support.special import excess, gamma_normaliser
 from likelihax.support.trees import Tree, node
 from likelihax.support.values import Allowed, positive_reals

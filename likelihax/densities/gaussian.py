@@ -10,7 +10,7 @@ from jax import Array
 
 from likelihax.densities.base import Density, Natural
 from likelihax.densities.groups import Groups, merge_means, observed, ratio
-from likelihax.engine.constraints import Constraint, positive
+from likelihax.engine.parameters.constraints import Constraint, positive
 from likelihax.support.arrays import setting
 from likelihax.support.linalg import across, epsilon, matmul
 from likelihax.support.special import LOG_TAU

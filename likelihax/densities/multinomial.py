@@ -11,7 +11,7 @@ from jax import Array
 from likelihax.densities.base import WHOLE_ROWS, Natural
 from likelihax.densities.counts import Counts, Table, count_logs, product_outside
 from likelihax.densities.groups import Groups, ratio
-from likelihax.engine.constraints import Constraint, simplex
+from likelihax.engine.parameters.constraints import Constraint, simplex
 from likelihax.support.sparse import Matrix, row_sums, scale_rows, weighted_total
 from likelihax.support.special import log_factorial
 from likelihax.support.trees import Tree, node

@@ -11,7 +11,7 @@ from jax import Array
 from likelihax.densities.base import WHOLE_ROWS
 from likelihax.densities.gaussian import Moments, Normal, to_unit
 from likelihax.densities.groups import Groups, observed
-from likelihax.engine.constraints import Constraint, positive_definite
+from likelihax.engine.parameters.constraints import Constraint, positive_definite
 from likelihax.engine.protocol import AxisLabels
 from likelihax.support.linalg import cholesky, eigh, epsilon, matmul
 from likelihax.support.runs import map_over_runs, sum_over_runs

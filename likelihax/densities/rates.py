@@ -11,7 +11,7 @@ from jax import Array
 from likelihax.densities.base import Density, Natural
 from likelihax.densities.counts import count_logs, product_outside, total_logs
 from likelihax.densities.groups import Groups, ratio
-from likelihax.engine.constraints import Constraint, positive
+from likelihax.engine.parameters.constraints import Constraint, positive
 from likelihax.support.sparse import Matrix, Sparse, column_sums, entrywise, product, row_sums, weighted_total
 from likelihax.support.special import log_factorial
 from likelihax.support.trees import Tree, node

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 
 from jax import Array
 
-from likelihax.engine.constraints import Constraint
+from likelihax.engine.parameters.constraints import Constraint
 from likelihax.engine.status import Status
 from likelihax.support.trees import Tree
 
@@ -74,7 +74,7 @@ class Model(Protocol):
     def bind(self, data: Tree, used: Any, params: Tree) -> "Model":
         """The model with its open sizes filled in. Each leaf, and the row mask `used`, has a leading batch axis.
 
-        Streamed and sharded rows come as a sketch, which keeps only the distinct values of a vector, the largest
+        Streamed and sharded rows come as a few rows that keep only the distinct values of a vector, the largest
         value of each column of a matrix, and whether rows are wholly or partly NaN.
         """
 
@@ -138,16 +138,3 @@ class Model(Protocol):
 
     def shift(self, params: Tree, origin: Array) -> Tree:
         """The parameters that give the same likelihood once `origin` is subtracted."""
-
-
-def has(model: Any, *hooks: str) -> bool:
-    return all(getattr(model, hook, None) is not None for hook in hooks)
-
-
-def is_hidden(model: Any) -> bool:
-    return bool(getattr(model, "hidden", False))
-
-
-def can_merge(model: Any) -> bool:
-    """Whether everything that the model computes from rows can be put together from parts of them."""
-    return has(model, "merge") or not (has(model, "statistics") or has(model, "expect"))

@@ -1,6 +1,5 @@
 """The nonparametric bootstrap, as one batch over weights."""
 
-import dataclasses
 import functools
 import math
 from typing import Any
@@ -10,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from likelihax.engine import checks, limits
-from likelihax.engine.batch import run_batch
-from likelihax.engine.fit import warn_unless_converged
-from likelihax.engine.members import Batched
+from likelihax.engine.data.members import Batched
 from likelihax.engine.protocol import Loglik
-from likelihax.engine.result import Fit
+from likelihax.engine.results.fit import Fit
+from likelihax.engine.run.batch.fit_batch import run_batch
+from likelihax.engine.run.fit import warn_unless_converged
+from likelihax.engine.setup import limits, validation
 from likelihax.inference.refit import refit
 from likelihax.support.arrays import as_key, whole_number
-from likelihax.support.trees import is_traced
+from likelihax.support.trees import is_traced, replaced
 
 _MOST_WEIGHTS_AT_ONCE = 2**25
 
@@ -37,7 +36,7 @@ def bootstrap(
     """A batch of fits, each to Σ weights rows drawn with replacement: its weights are Multinomial(Σw, w/Σw).
 
     Resamples that fail stay in the batch with their status, and one warning counts them. `penalty` is needed only if
-    the fit had a function as one.
+    the fit had a function as one. The terms must be independent, which those of a partial likelihood are not.
 
     >>> model, x = lhx.Gaussian(), jnp.arange(100.0)
     >>> resamples = lhx.bootstrap(model, lhx.fit(model, None, x), x, jax.random.key(0))
@@ -45,35 +44,62 @@ def bootstrap(
     (1000, 3)
     """
     n_resamples = whole_number("n_resamples", n_resamples, 1)
-    problem, _, matches = refit("bootstrap", loglik, result, data, weights, penalty)
-    n_rows = checks.require_rows(problem.plan.n_rows, "bootstrap")
-    if problem.weights is not None and not is_traced(problem.weights) and np.asarray(problem.weights).sum() < 1.5:
+    problem, matches = refit("bootstrap", loglik, result, data, weights, penalty)
+    n_rows = validation.require_rows(problem.rows.count, "bootstrap")
+    if (
+        problem.rows.weights is not None
+        and not is_traced(problem.rows.weights)
+        and np.asarray(problem.rows.weights).sum() < 1.5
+    ):
         raise ValueError(
             "The bootstrap draws sum(weights) rows, which is under 2. Fit with counts as weights, not shares."
         )
     stderr = "auto" if result.cov is not None else False
-    plan = problem.plan
-    hessian, keeps_cov = limits.choose_hessian(plan.layout, plan.method, stderr, problem.penalties, n_resamples)
+    hessian, keeps_cov = limits.choose_hessian(
+        problem.layout, problem.plan.method, stderr, problem.penalty, n_resamples
+    )
     problem = problem.replanned(hessian=hessian, stderr=keeps_cov)
 
+    def fit_part(keys: Array) -> Fit:
+        counts = _draw_counts(keys, problem.rows.weights, matches, n_rows, problem.rows.dtype)
+        return run_batch(replaced(problem, rows=replaced(problem.rows, weights=Batched(counts))), progress=progress)
+
     keys = jax.random.split(as_key(key), n_resamples)
-    parts = []
-    for part in jnp.array_split(keys, min(n_resamples, math.ceil(n_resamples * n_rows / _MOST_WEIGHTS_AT_ONCE))):
-        counts = jnp.where(matches, _draw_counts(part, problem.weights, n_rows, plan.dtype), jnp.nan)
-        parts.append(run_batch(dataclasses.replace(problem, weights=Batched(counts)), progress=progress))
-    resamples = parts[0] if len(parts) == 1 else jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
+    n_parts = min(n_resamples, math.ceil(n_resamples * n_rows / _MOST_WEIGHTS_AT_ONCE))
+    parts = list(map(fit_part, jnp.array_split(keys, n_parts)))
+    resamples = parts[0] if n_parts == 1 else jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
     warn_unless_converged(
         resamples, "\nFailed resamples are often the extreme ones: the others may understate the spread."
     )
     return resamples
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _draw_counts(keys: Array, weights: Array | None, n_rows: int, dtype: np.dtype) -> Array:
-    def draw(key: Array) -> Array:
-        if weights is None:
-            return jnp.zeros(n_rows, dtype).at[jax.random.randint(key, (n_rows,), 0, n_rows)].add(1)
-        # The cost of this does not grow with the sum of the weights, which may be in the billions.
-        return jax.random.multinomial(key, jnp.round(jnp.sum(weights)), weights / jnp.sum(weights), dtype=dtype)
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _draw_counts(keys: Array, weights: Array | None, matches: Array, n_rows: int, dtype: np.dtype) -> Array:
+    if weights is None:
+        counts = jax.vmap(
+            lambda key: jnp.zeros(n_rows, dtype).at[jax.random.randint(key, (n_rows,), 0, n_rows)].add(1)
+        )(keys)
+    else:
+        seeds, shape = jax.vmap(lambda key: jax.random.bits(key, (4,), np.uint32))(keys), (len(keys), n_rows)
+        bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(weights), np.uint32)
+        result = jax.ShapeDtypeStruct(shape + bits.shape[1:], np.uint32)
+        drawn = jax.pure_callback(functools.partial(_multinomial, dtype), result, seeds, bits, vmap_method="sequential")
+        counts = jax.lax.bitcast_convert_type(drawn, dtype)
+    return jnp.where(matches, counts, jnp.nan)
 
-    return jax.vmap(draw)(keys)
+
+def _multinomial(dtype: np.dtype, seeds: Any, bits: Any) -> np.ndarray:
+    """NumPy's is exact for billions of rows, where JAX's loses its spread to float32.
+
+    Floats travel as bits, since a callback's thread does not have the caller's x64 setting and would round them.
+    """
+    weights = np.array(bits).ravel().view(dtype).astype(float)
+    counts = np.full((len(seeds), len(weights)), np.nan, dtype)
+    if np.all(weights >= 0) and 0 < weights.sum() < 2**63:
+        counted, counts[:] = weights > 0, 0  # NumPy gives the last row whatever rounding leaves.
+        for own, seed in zip(counts, np.asarray(seeds), strict=True):
+            own[counted] = np.random.default_rng(seed).multinomial(
+                round(weights.sum()), weights[counted] / weights.sum()
+            )
+    return counts.view(np.uint32).reshape(len(seeds), *bits.shape)

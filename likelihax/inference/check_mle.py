@@ -1,6 +1,5 @@
 """Check a closed form against the optimum that optax finds from the log-likelihood alone."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -8,22 +7,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from likelihax.engine import checks
-from likelihax.engine.compiler import Compiler
-from likelihax.engine.fit import run_fit
-from likelihax.engine.intake import take_in
-from likelihax.engine.limits import MOST_FOR_NEWTON
-from likelihax.engine.objective import Objective
-from likelihax.engine.planning import DEFAULT_MAX_STEPS
-from likelihax.engine.problem import Problem
-from likelihax.engine.result import Fit
-from likelihax.engine.rows import first_theta
+from likelihax.engine.curvature.matrix_free import equilibrate
+from likelihax.engine.data.problem import Problem
+from likelihax.engine.objective.objective import Objective
+from likelihax.engine.objective.start import first_theta
+from likelihax.engine.pipeline.methods import METHODS
+from likelihax.engine.results.fit import Fit
+from likelihax.engine.run.dispatch import compiled
+from likelihax.engine.run.fit import run_fit
+from likelihax.engine.setup import validation
+from likelihax.engine.setup.arguments import take_in
+from likelihax.engine.setup.limits import MOST_FOR_NEWTON
+from likelihax.engine.setup.user_code import examined
 from likelihax.engine.solvers.driver import rounding_tolerance
 from likelihax.engine.status import Status
-from likelihax.engine.verdict.gain import equilibrate
 from likelihax.support.linalg import epsilon
 from likelihax.support.tables import Table
-from likelihax.support.trees import is_traced, node
+from likelihax.support.trees import is_traced, node, replaced
 
 
 @node
@@ -60,33 +60,33 @@ def check_mle(model: Any, data: Any, weights: Any = None) -> MLECheck:
     >>> bool(check.ok), bool(check.param_gap < 1e-6)
     (True, True)
     """
-    closed, columns = take_in(model, None, data, weights=weights, method="closed_form")
-    checks.check_data(closed, columns)
-    climbing = dataclasses.replace(closed, max_steps=np.int32(DEFAULT_MAX_STEPS["lbfgs"]))
-    climbing = climbing.replanned(method="lbfgs", hessian=closed.chart.size <= MOST_FOR_NEWTON, stderr=False)
-    compiler = Compiler.of(climbing)
-    start, units = compiler.run(_start_away, climbing)
-    exact, found = run_fit(closed), run_fit(climbing.starting_at(start))
-    ok, param_gap, loglik_gap = compiler.run(
-        _compare, climbing, exact._flat(exact._params), found._flat(found._params), units
-    )
-    return MLECheck(ok & exact.converged & found.converged, param_gap, loglik_gap, exact, found)
+    closed = take_in(model, None, data, weights=weights, method="closed_form")
+    validation.check_data(closed)
+    climbing = closed.by(METHODS["lbfgs"]).replanned(hessian=closed.transform.size <= MOST_FOR_NEWTON, stderr=False)
+    climbing = examined(climbing)
+    start, units = compiled(_start_away, climbing)
+    exact, found = run_fit(closed), run_fit(replaced(climbing, start=climbing.layout.assemble(start)))
+    estimates = (result._flat(result._params) for result in (exact, found))
+    return MLECheck(*compiled(_compare, climbing, *estimates, units, exact.converged, found.converged), exact, found)
 
 
-def _start_away(problem: Problem) -> tuple[Array, Array]:
+def _start_away(problem: Problem) -> tuple[tuple[Array, ...], Array]:
     """The model's own start, disturbed; and for each entry, how far one row's standard deviation moves it there."""
     objective, u = Objective.at(problem, first_theta(problem))
     scale = equilibrate(objective, u)
-    scale = jnp.where(problem.chart.bounded, jnp.minimum(scale, 1), scale)
+    scale = jnp.where(problem.transform.bounded, jnp.minimum(scale, 1), scale)
     moves = scale * jax.random.normal(jax.random.key(0), (8, len(u)), u.dtype)
     responses = jax.lax.map(lambda move: jax.jvp(objective.natural, (u,), (move,))[1], moves)
-    return objective.natural(u + moves[0] / 4), jnp.sqrt(jnp.mean(responses**2, axis=0))
+    return problem.layout.split(objective.natural(u + moves[0] / 4)), jnp.sqrt(jnp.mean(responses**2, axis=0))
 
 
-def _compare(problem: Problem, exact: Array, found: Array, units: Array) -> tuple[Array, Array, Array]:
+def _compare(
+    problem: Problem, exact: Array, found: Array, units: Array, *converged: Array
+) -> tuple[Array, Array, Array]:
     objective, u = Objective.at(problem, found)
-    gap = jnp.abs(jnp.sum(objective.terms(u) - objective.terms(problem.chart.inside(objective.free(exact)))))
+    gap = jnp.abs(jnp.sum(objective.terms(u) - objective.terms(problem.transform.inside(objective.free(exact)))))
     eps, tolerance = epsilon(u), rounding_tolerance(objective.value(u), problem.tol)
     difference = jnp.maximum(jnp.abs(exact - found) - 4 * eps * jnp.abs(found), 0)
     param_gap = jnp.max(jnp.where(difference == 0, 0, difference / units))
-    return (gap <= 2 * tolerance) & (param_gap <= 10 * eps ** (1 / 3)), param_gap, gap * objective.total_weight
+    ok = converged[0] & converged[1] & (gap <= 2 * tolerance) & (param_gap <= 10 * eps ** (1 / 3))
+    return ok, param_gap, gap * objective.total_weight

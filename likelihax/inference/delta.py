@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from likelihax.engine.constraints import Constraint
-from likelihax.engine.intervals import Range, standard_errors
-from likelihax.engine.result import Fit
+from likelihax.engine.parameters.constraints import Constraint
+from likelihax.engine.results.fit import Fit
+from likelihax.engine.results.intervals import Range, standard_errors
 from likelihax.inference.refit import require_fit
 from likelihax.support.linalg import matmul
 from likelihax.support.trees import Tree, node, static

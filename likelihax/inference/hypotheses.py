@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from likelihax.engine.result import Fit
+from likelihax.engine.results.fit import Fit
 from likelihax.inference.delta import linearise, over_batch
 from likelihax.inference.refit import require_fit
+from likelihax.support.control import without_compiling, xp
 from likelihax.support.linalg import epsilon, matmul
 from likelihax.support.trees import Tree, is_traced
 
@@ -21,8 +23,8 @@ class ChiSquaredTest(NamedTuple):
 
 
 def _test(statistic: Array, df: Array) -> ChiSquaredTest:
-    pvalue = jax.scipy.special.gammaincc(df.astype(statistic.dtype) / 2, statistic / 2)
-    return ChiSquaredTest(statistic, df, jnp.where(jnp.isnan(statistic), jnp.nan, pvalue))
+    pvalue = xp.gammaincc(df.astype(statistic.dtype) / 2, statistic / 2)
+    return ChiSquaredTest(statistic, df, xp.where(xp.isnan(statistic), np.nan, pvalue))
 
 
 def lr_test(null: Fit, full: Fit) -> ChiSquaredTest:
@@ -38,6 +40,10 @@ def lr_test(null: Fit, full: Fit) -> ChiSquaredTest:
     """
     require_fit(null, "lr_test")
     require_fit(full, "lr_test")
+    return without_compiling(_ratio_test, null, full)
+
+
+def _ratio_test(null: Fit, full: Fit) -> ChiSquaredTest:
     statistic, df = 2 * (full.loglik - null.loglik), full.n_free - null.n_free
     rounding = 1e3 * max(epsilon(null.loglik), epsilon(full.loglik))
     obstacles = {
@@ -46,18 +52,18 @@ def lr_test(null: Fit, full: Fit) -> ChiSquaredTest:
             null._penalised | full._penalised
         ),
         "the fits are of different rows (n_obs differs). Fit both to the same rows and weights": (
-            ~jnp.isclose(null.n_obs, full.n_obs, rtol=rounding / 100, atol=0, equal_nan=True)
+            ~xp.isclose(null.n_obs, full.n_obs, rtol=rounding / 100, atol=0, equal_nan=True)
         ),
         "full has no more free parameters than null. Pass the smaller model first": df <= 0,
         "null fits better than full, so they are not nested, not of the same rows, or full is at a poor local "
         "maximum. Check the models, or start full from null's estimate": statistic
-        < -rounding * (1 + jnp.abs(null.loglik)),
+        < -rounding * (1 + xp.abs(null.loglik)),
     }
     for reason, applies in obstacles.items():
         if not statistic.ndim and not is_traced(applies) and applies:
             raise ValueError(f"lr_test cannot compare these fits: {reason}.")
-        statistic = jnp.where(applies, jnp.nan, statistic)
-    return _test(jnp.maximum(statistic, 0), df)
+        statistic = xp.where(applies, np.nan, statistic)
+    return _test(xp.maximum(statistic, 0), df)
 
 
 def wald_test(result: Fit, function: Callable[[Tree], Any]) -> ChiSquaredTest:

@@ -5,32 +5,31 @@ to rest, the other parameters are at their best for that value, so the point is 
 spring's tension is the profile's slope.
 """
 
-import dataclasses
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from likelihax.engine.implicit import follow, without_derivatives
-from likelihax.engine.intervals import Range, normal_quantile
-from likelihax.engine.objective import Objective
-from likelihax.engine.outcome import Outcome
-from likelihax.engine.penalties import Lasso, Penalty, Site
-from likelihax.engine.pipeline import solve
-from likelihax.engine.planning import DEFAULT_MAX_STEPS
-from likelihax.engine.problem import Problem
+from likelihax.engine.data.problem import Problem
+from likelihax.engine.objective.objective import Objective
+from likelihax.engine.objective.start import first_theta
+from likelihax.engine.parameters.penalties import Lasso, Penalty, Point
+from likelihax.engine.pipeline.implicit import follow, without_derivatives
+from likelihax.engine.pipeline.methods import METHODS
+from likelihax.engine.pipeline.passes import solve
 from likelihax.engine.protocol import Loglik
-from likelihax.engine.result import Fit
-from likelihax.engine.rows import first_theta
+from likelihax.engine.results.fit import Fit
+from likelihax.engine.results.intervals import Range, normal_quantile
+from likelihax.engine.run.dispatch import compiled, controlled, is_eager
 from likelihax.engine.status import FitWarning, Status
+from likelihax.engine.verdict.outcome import Outcome
 from likelihax.inference.refit import refit
 from likelihax.support import plots
 from likelihax.support.arrays import warn
+from likelihax.support.control import count_up, each, loop, select, update_if, xp
 from likelihax.support.linalg import epsilon
-from likelihax.support.trees import is_traced, loop, node, select, static
+from likelihax.support.trees import is_traced, node, replaced, static
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -76,26 +75,29 @@ def profile(
     0.005991 0.371636
     """
     z = normal_quantile(level)
-    problem, compiler, matches = refit("profile", loglik, result, data, weights, penalty, stderr=False)
-    layout = problem.plan.layout
+    problem, matches = refit("profile", loglik, result, data, weights, penalty, stderr=False)
+    layout = problem.naming.layout
     entries = np.flatnonzero(layout.mask([name], "profile"))
     if len(entries) != 1:
         example = f", such as {layout.names[entries[0]]!r}" if len(entries) else ""
         raise ValueError(f"profile takes one entry{example}, but {name!r} has {len(entries)}.")
-    if problem.chart.fixed[entries[0]]:
+    if problem.transform.fixed[entries[0]]:
         raise ValueError(f"{name} is fixed in this fit, so it has no interval. Fit again without lhx.fixed() on it.")
     if problem.penalties_of(Lasso):
         raise ValueError("A profile under lasso is no confidence interval. Use lhx.bootstrap, or fit with ridge.")
     if not is_traced(result.status) and np.asarray(result.status) >= Status.MAX_STEPS:
         result.check()
-    if problem.plan.method in ("closed_form", "em"):
-        method = "newton" if problem.plan.hessian else "lbfgs"
-        problem = dataclasses.replace(problem, max_steps=np.int32(DEFAULT_MAX_STEPS[method])).replanned(method=method)
+    if problem.plan.method.by_closed_form or not problem.plan.method.iterative:  # Neither can take the spring.
+        problem = problem.by(METHODS["newton" if problem.plan.hessian else "lbfgs"])
 
-    entry, n_points = int(entries[0]), _POINTS_A_SIDE if compiler.is_eager(problem, result) else 0
-    low, high, estimate, values, deviances = compiler.run(
-        _limits, problem, result, matches, np.asarray(z, problem.plan.dtype), entry=entry, n_points=n_points
-    )
+    entry, dtype = entries[0], problem.rows.dtype
+    limits = Range(*(np.asarray(limit[entry], dtype) for limit in problem.transform.limits))
+    question = _Question(np.int32(entry), limits, np.asarray(z, dtype), replaced(result, _labels=None), matches)
+    if is_eager(problem, result):
+        ends, reaches = controlled(_search, problem, question)
+        low, high, estimate, values, deviances = controlled(_with_curve, problem, question, ends, reaches)
+    else:
+        low, high, estimate, values, deviances = compiled(_without_curve, problem, question)
     if not is_traced(low) and np.isnan([low, high]).any():
         warn(
             f"A profile limit of {layout.names[entry]} could not be found, and is NaN. On the way the fits failed, "
@@ -108,12 +110,23 @@ def profile(
 
 def _is_usable(result: Any) -> Array:
     """Separated and singular fits are at the top of their likelihood too."""
-    return (result.status < Status.MAX_STEPS.value) & jnp.isfinite(result.objective)
+    return (result.status < Status.MAX_STEPS.value) & xp.isfinite(result.objective)
 
 
-@dataclasses.dataclass(frozen=True)
+class _Question(NamedTuple):
+    entry: Any
+    limits: Range
+    z: Any
+    result: Fit
+    matches: Array
+
+    def of_entry(self, leaves: tuple[Array, ...]) -> Array:
+        return xp.concatenate([xp.ravel(leaf) for leaf in leaves])[self.entry]
+
+
+@node
 class _Spring(Penalty):
-    entry: int
+    entry: Array
     limits: Range
     target: Array
     spread: Array
@@ -121,118 +134,120 @@ class _Spring(Penalty):
     def stretch(self, theta: Array) -> Array:
         return (self.target - self.limits.to_line(theta[self.entry])) / self.spread
 
-    def value(self, site: Site) -> Array:
-        return self.stretch(site.theta) ** 2 / 2
+    def value(self, point: Point) -> Array:
+        return self.stretch(point.theta) ** 2 / 2
+
+
+def _pull(
+    problem: Problem, question: _Question, start: Array, centre: Array, move: Array
+) -> tuple[Outcome, Array, Array]:
+    """The fit with the entry pulled that far along its line, how much ℓ has dropped there, and how fast it drops."""
+    spring = _Spring(question.entry, question.limits, centre + move, xp.abs(move) / _STIFFNESS)
+    outcome = solve(replaced(problem.starting_at(start), penalty=(*problem.penalty, spring)))
+    stretch = spring.stretch(outcome.theta)
+    drop = question.result.objective - outcome.objective - stretch**2 / 2
+    return outcome, drop, xp.sign(move) * stretch / spring.spread
+
+
+def _origin(problem: Problem, question: _Question) -> tuple[Array, Array]:
+    """The estimate, just inside any bound; and its entry, on the scale where that has no bounds."""
+    objective, u = Objective.at(problem, first_theta(problem))
+    theta = objective.natural(u)
+    return theta, question.limits.to_line(theta[question.entry])
 
 
 class _Search(NamedTuple):
-    distance: Array  # of the next target from the estimate, on the entry's unconstrained scale
+    distance: Array  # of the next target from the estimate
     inside: Array  # the farthest distance known to be within the interval
     outside: Array  # the nearest known to be beyond it
     start: Array  # the parameters at `inside`
     limit: Array
-    fits: Array
+    fits: Any
     done: Array
 
 
-class _Drawing(NamedTuple):
-    """Once the search is done, the same loop walks out again, so that the solver is compiled only once."""
+def _search(problem: Problem, question: _Question) -> tuple[Array, Array]:
+    """The two limits, and how far along the entry's line a curve to each should go; NaN if there is none to draw."""
+    entry, limits, z, result, matches = question
+    theta, centre = _origin(problem, question)
+    eps, error = epsilon(theta), limits.slope(theta[entry]) * question.of_entry(result._stderr)
+    has_low, has_high = xp.isfinite(limits.low), xp.isfinite(limits.high)
+    guess = xp.where(has_low | has_high | (centre == 0), xp.maximum(xp.abs(centre) / 2, 1), xp.abs(centre) / 2)
+    first = xp.where(error > 0, z * error, guess)
+    tolerance = eps**0.5 + 100 * eps * xp.abs(result.objective)
 
-    search: _Search
-    points: Array  # (n, 2): values and deviances
-    drawn: Array
-    start: Array
-
-
-def _limits(problem: Problem, result: Fit, matches: Array, z: Array, *, entry: int, n_points: int) -> tuple[Array, ...]:
-    limits, points = without_derivatives(
-        lambda inputs: _search_both_ways(*inputs, entry=entry, n_points=n_points), (problem, result, matches, z)
-    )
-    estimate = result._flat(result._params)[entry]
-    # The search has no derivatives, and NaN says so where a zero would mislead.
-    low, high = follow(limits, jnp.stack([estimate, estimate]), jnp.full_like(estimate, jnp.nan))
-    curve = jnp.vstack([points[0, ::-1], jnp.stack([estimate, 0 * estimate]), points[1]])
-    return low, high, estimate, curve[:, 0], curve[:, 1]
-
-
-def _search_both_ways(
-    problem: Problem, result: Fit, matches: Array, z: Array, *, entry: int, n_points: int
-) -> tuple[Array, Array]:
-    limits = Range(*(np.asarray(limit[entry]) for limit in problem.chart.limits))
-    objective, u = Objective.at(problem, first_theta(problem))
-    theta, eps = objective.natural(u), epsilon(u)
-    centre, error = jax.jvp(limits.to_line, (theta[entry],), (result._flat(result._stderr)[entry],))
-    n_limits = int(np.isfinite(limits).sum())
-    guess = jnp.maximum(jnp.abs(centre) / 2, 1) if n_limits else jnp.where(centre == 0, 1, jnp.abs(centre) / 2)
-    first = jnp.where(error > 0, z * error, guess)
-    tolerance = eps**0.5 + 100 * eps * jnp.abs(result.objective)
-
-    def search(side: Array) -> tuple[Array, Array]:
+    def towards(side: Array) -> tuple[Array, Array]:
         # Beyond this distance the entry is on its bound to rounding, or as good as infinite.
-        farthest = [first * eps ** (-1 / 3), jnp.abs(centre) - math.log(eps), -0.8 * math.log(eps) - side * centre][
-            n_limits
-        ]
-        at_the_end = (farthest <= 0) | (result._on_bound[entry] & (n_limits == 1) & (side == _side_of_bound(limits)))
+        farthest = xp.select(
+            [has_low & has_high, has_low | has_high],
+            [-0.8 * math.log(eps) - side * centre, xp.abs(centre) - math.log(eps)],
+            first * eps ** (-1 / 3),
+        )
+        at_the_end = (farthest <= 0) | (result._on_bound[entry] & (has_low != has_high) & ((side < 0) == has_low))
 
-        def advance(state: _Drawing) -> _Drawing:
-            drawing = state.search.done
-            distance, start = state.search.distance, state.search.start
-            if n_points:
-                distance, start = select(drawing, (along_the_curve(state), state.start), (distance, start))
-            spring = _Spring(entry, limits, centre + side * distance, distance / _STIFFNESS)
-            outcome = solve(dataclasses.replace(problem.starting_at(start), penalty=(*problem.penalty, spring)))
-            drop = result.objective - outcome.objective - spring.stretch(outcome.theta) ** 2 / 2
-            searched = state._replace(search=narrow(state.search, spring, outcome, drop))
-            if not n_points:
-                return searched
-            point = jnp.where(_is_usable(outcome), jnp.stack([outcome.theta[entry], 2 * drop]), jnp.nan)
-            start = jnp.where(_is_usable(outcome), outcome.theta, start)
-            drawn = _Drawing(state.search, state.points.at[state.drawn].set(point), state.drawn + 1, start)
-            return select(drawing, drawn, searched)
-
-        def along_the_curve(state: _Drawing) -> Array:
-            """Evenly spaced in natural units."""
-            reach = jnp.abs(state.search.limit - centre)
-            reach = jnp.where(jnp.isfinite(reach), reach + jnp.minimum(reach / 5, 0.3 if n_limits else jnp.inf), first)
-            span = limits.from_line(centre + side * reach) - theta[entry]
-            return jnp.abs(limits.to_line(theta[entry] + span * (state.drawn + 1) / n_points) - centre)
-
-        def narrow(state: _Search, spring: _Spring, outcome: Outcome, drop: Array) -> _Search:
-            stretch, usable = spring.stretch(outcome.theta), _is_usable(outcome)
+        def narrow(state: _Search) -> _Search:
+            outcome, drop, slope = _pull(problem, question, state.start, centre, side * state.distance)
+            usable = _is_usable(outcome)
             # The signed root of the deviance is nearly linear, so Newton's method on it needs about three fits.
-            root = jnp.sqrt(2 * jnp.maximum(drop, 0))
-            correction = (z - root) * root * spring.spread / (side * stretch)
-            found = usable & (jnp.abs(root - z) < tolerance)
+            root = xp.sqrt(2 * xp.maximum(drop, 0))
+            correction = (z - root) * root / slope
+            found = usable & (xp.abs(root - z) < tolerance)
             within = usable & (root < z)
             inside, outside = select(within, (state.distance, state.outside), (state.inside, state.distance))
-            cautious = jnp.where(jnp.isinf(outside), 4 * inside, (inside + outside) / 2)
+            cautious = xp.where(xp.isinf(outside), 4 * inside, (inside + outside) / 2)
             newton = state.distance + correction
-            trusted = usable & (newton > inside) & (newton < jnp.where(jnp.isinf(outside), 4 * inside, outside))
+            trusted = usable & (newton > inside) & (newton < xp.where(xp.isinf(outside), 4 * inside, outside))
             endless = within & (state.distance >= farthest)
             rose = usable & (drop < -1e-3 - tolerance)
-            reached = limits.to_line(outcome.theta[entry]) + side * jnp.where(trusted, correction, 0)
+            reached = limits.to_line(outcome.theta[entry]) + side * xp.where(trusted, correction, 0)
             return _Search(
-                distance=jnp.minimum(jnp.where(trusted, newton, cautious), farthest),
+                distance=xp.minimum(xp.where(trusted, newton, cautious), farthest),
                 inside=inside,
                 outside=outside,
-                start=jnp.where(within, outcome.theta, state.start),
-                limit=jnp.select([rose, found, endless], [jnp.nan, reached, side * jnp.inf], jnp.nan),
+                start=xp.where(within, outcome.theta, state.start),
+                limit=xp.select([rose, found, endless], [np.nan, reached, side * np.inf], np.nan),
                 fits=state.fits + 1,
                 done=found | endless | rose | (state.fits >= _MOST_FITS),
             )
 
         usable, zero = matches & _is_usable(result), 0 * side
-        limit = jnp.where(usable & at_the_end, side * jnp.inf, jnp.nan)
-        start = _Search(
-            jnp.minimum(first, farthest), zero, zero + jnp.inf, theta, limit, jnp.int32(0), at_the_end | ~usable
+        limit, done = xp.where(usable & at_the_end, side * np.inf, np.nan), at_the_end | ~usable
+        start = _Search(xp.minimum(first, farthest), zero, zero + np.inf, theta, limit, np.int32(0), done)
+        limit = loop(lambda state: ~state.done, narrow, start).limit
+        reach = xp.abs(limit - centre)
+        reach = xp.where(
+            xp.isfinite(reach), reach + xp.minimum(reach / 5, xp.where(has_low | has_high, 0.3, np.inf)), first
         )
-        blank = jnp.full((n_points, 2), jnp.nan, theta.dtype)
-        undrawn = _Drawing(start, blank, jnp.where(start.done, n_points, 0), theta)
-        end = loop(lambda state: ~state.search.done | (state.drawn < n_points), advance, undrawn)
-        return limits.from_line(end.search.limit), end.points
+        return limits.from_line(limit), xp.where(done, np.nan, side * reach)
 
-    return jax.lax.map(search, jnp.array([-1, 1], u.dtype))
+    return each(towards, xp.asarray([-1, 1], theta.dtype))
 
 
-def _side_of_bound(limits: Range) -> int:
-    return -1 if np.isfinite(limits.low) else 1
+def _with_curve(problem: Problem, question: _Question, ends: Array, reaches: Array) -> tuple[Array, ...]:
+    entry, limits = question.entry, question.limits
+    theta, centre = _origin(problem, question)
+
+    def draw(reach: Array) -> Array:
+        """Values, evenly spaced in natural units, and their deviances."""
+        span = limits.from_line(centre + reach) - theta[entry]
+
+        def add_point(number: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            move = limits.to_line(theta[entry] + span * (number + 1) / _POINTS_A_SIDE) - centre
+            outcome, drop, _ = _pull(problem, question, state[0], centre, move)
+            drawn = outcome.theta, xp.put(state[1], number, xp.stack([outcome.theta[entry], 2 * drop]))
+            return select(_is_usable(outcome), drawn, state)
+
+        undrawn = theta, xp.full((_POINTS_A_SIDE, 2), np.nan, theta.dtype)
+        return update_if(~xp.isnan(reach), lambda state: count_up(_POINTS_A_SIDE, add_point, state), undrawn)[1]
+
+    points, estimate = each(draw, reaches), question.of_entry(question.result._params)
+    curve = xp.vstack([points[0, ::-1], xp.stack([estimate, 0 * estimate]), points[1]])
+    return ends[0], ends[1], estimate, curve[:, 0], curve[:, 1]
+
+
+def _without_curve(problem: Problem, question: _Question) -> tuple[Array, ...]:
+    ends, _ = without_derivatives(lambda inputs: _search(*inputs), (problem, question))
+    estimate = question.of_entry(question.result._params)
+    # The search has no derivatives, and NaN says so where a zero would mislead.
+    low, high = follow(ends, xp.stack([estimate, estimate]), xp.full_like(estimate, np.nan))
+    return low, high, estimate, estimate[None], 0 * estimate[None]

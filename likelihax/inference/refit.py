@@ -1,28 +1,22 @@
 """Rebuild the problem behind a `Fit`, and make sure that it is the same one."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from likelihax.engine.compiler import Compiler
-from likelihax.engine.intake import take_in
-from likelihax.engine.objective import Objective
-from likelihax.engine.penalties import as_penalties
-from likelihax.engine.problem import Problem
+from likelihax.engine.curvature.quadratic import SIGNIFICANT, level_at
+from likelihax.engine.data.problem import Problem
+from likelihax.engine.objective.objective import Objective
+from likelihax.engine.objective.start import first_theta
+from likelihax.engine.parameters.penalties import as_penalties
 from likelihax.engine.protocol import Loglik
-from likelihax.engine.result import Fit
-from likelihax.engine.rows import first_theta
-from likelihax.engine.verdict.local import SIGNIFICANT, level_at
+from likelihax.engine.results.fit import Fit
+from likelihax.engine.run.dispatch import compiled, controlled, is_eager
+from likelihax.engine.setup.arguments import take_in
+from likelihax.engine.setup.user_code import examined
+from likelihax.support.control import xp
 from likelihax.support.linalg import epsilon
 from likelihax.support.trees import is_traced
-
-
-class Refit(NamedTuple):
-    problem: Problem  # which starts at the estimate
-    compiler: Compiler
-    matches: Array  # can be False only when traced
 
 
 def require_fit(result: Any, caller: str) -> None:
@@ -30,7 +24,10 @@ def require_fit(result: Any, caller: str) -> None:
         raise ValueError(f"{caller} takes the Fit that lhx.fit returned, but was given {type(result).__name__}.")
 
 
-def refit(caller: str, loglik: Loglik, result: Fit, data: Any, weights: Any, penalty: Any, **options: Any) -> Refit:
+def refit(
+    caller: str, loglik: Loglik, result: Fit, data: Any, weights: Any, penalty: Any, **options: Any
+) -> tuple[Problem, Array]:
+    """The problem, which starts at the estimate; and whether it matches, which can be False only when traced."""
     require_fit(result, caller)
     if result.status.ndim:
         raise ValueError(
@@ -42,7 +39,7 @@ def refit(caller: str, loglik: Loglik, result: Fit, data: Any, weights: Any, pen
         raise ValueError(
             f"This fit had a function as a penalty, which a Fit does not keep. Give it to {caller} as penalty=."
         )
-    problem, _ = take_in(
+    problem = take_in(
         loglik,
         result.params,
         data,
@@ -52,23 +49,25 @@ def refit(caller: str, loglik: Loglik, result: Fit, data: Any, weights: Any, pen
         layout=labels.layout,
         **options,
     )
-    compiler = Compiler.of(problem)
-    agrees, found = compiler.run(_reproduces, problem, jnp.stack([result.loglik, result.objective]))
-    if not is_traced(agrees) and not np.all(agrees):
-        if agrees[0]:
+    problem = examined(problem)
+    run = controlled if is_eager(problem, result) else compiled
+    matches, same_loglik, found = run(_reproduces, problem, result.loglik, result.objective)
+    if not is_traced(matches) and not matches:
+        if same_loglik:
             raise ValueError(f"The penalty differs from the fit's. Give {caller} only the function that the fit had.")
         raise ValueError(
             f"loglik, data and weights give a log-likelihood of {found:.10g} at the estimate, but the fit has "
             f"{result.loglik:.10g}. Pass {caller} the same ones as the fit, weights= included."
         )
-    return Refit(problem, compiler, jnp.all(agrees))
+    return problem, matches
 
 
-def _reproduces(problem: Problem, reported: Array) -> tuple[Array, Array]:
+def _reproduces(problem: Problem, *figures: Array) -> tuple[Array, Array, Array]:
     objective, u = Objective.at(problem, first_theta(problem))
-    loglik = objective.loglik(u)
-    found = jnp.stack([loglik, loglik - objective.penalty(u) - objective.kinks(u)])
+    loglik, reported = objective.likelihood.value(objective.inner(u)), xp.stack(figures)
+    found = xp.stack([loglik, loglik - objective.smooth_penalty(u) - objective.kinks(u) * objective.total_weight])
     rounding = SIGNIFICANT * level_at(objective, u).noise + 1e3 * epsilon(u)
-    close = jnp.abs(found - reported) <= objective.total_weight * rounding + 1e3 * epsilon(u) * jnp.abs(reported)
+    close = xp.abs(found - reported) <= objective.total_weight * rounding + 1e3 * epsilon(u) * xp.abs(reported)
     # A fit without a finite log-likelihood has nothing to reproduce, and its status already says so.
-    return close | ~jnp.isfinite(reported), loglik
+    agrees = close | ~xp.isfinite(reported)
+    return xp.all(agrees), agrees[0], loglik

@@ -29,7 +29,7 @@ from likelihax.densities import (
     multivariate,
     rates,
 )
-from likelihax.engine import constraints, penalties
+from likelihax.engine.parameters import constraints, penalties
 from likelihax.models import (
     crf,
     gda,

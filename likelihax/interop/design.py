@@ -8,7 +8,7 @@ import numpy as np
 
 from likelihax.comparison import encoding
 from likelihax.densities.base import Density
-from likelihax.engine.protocol import has
+from likelihax.engine.hooks import Inputs, has
 from likelihax.interop.formula import Side
 from likelihax.models.glm import GLM
 from likelihax.models.mixture import Mixture
@@ -58,14 +58,14 @@ class Design:
         if isinstance(model, Sequential):
             raise ValueError(f"{type(model).__name__} takes no formula. Pass lhx.sequences(list_of_frames) to lhx.fit.")
         unlabelled = isinstance(model, Density | Mixture)
-        if has(model, "convert") and (self.response is None) != unlabelled:
+        if Inputs.of(model).declared and (self.response is None) != unlabelled:
             form = '"~ x1 + x2", with no response' if unlabelled else '"y ~ x1 + x2", with a response'
             raise ValueError(f"{type(model).__name__} takes a formula such as {form}.")
         if self.response is not None and len(self.response.terms) != 1:
             raise ValueError('The response must be one term. For successes out of trials, add trials="column".')
         if self.roles.trials is not None and not encoding.is_binomial(model):
             raise ValueError('trials= needs lhx.GLM("binomial").')
-        if self.roles.offset is not None and has(model, "convert") and not isinstance(model, GLM):
+        if self.roles.offset is not None and Inputs.of(model).declared and not isinstance(model, GLM):
             raise ValueError('offset= needs a GLM. For a logistic regression, use lhx.GLM("binomial").')
         if encoding.takes_codes(model) or not getattr(model, "intercept", True):
             self.predictors = self.predictors.without_intercept()
@@ -133,7 +133,7 @@ class Design:
 
     def _inputs(self, columns: Mapping[str, Column], rows: np.ndarray, first: bool) -> Named:
         if not encoding.takes_codes(self.model):
-            return self.predictors.dummies(columns, rows, keep_intercept=not has(self.model, "convert"))
+            return self.predictors.dummies(columns, rows, keep_intercept=not Inputs.of(self.model).declared)
         coded = self.predictors.codes(columns, rows)
         X = encoding.as_inputs(self.model, coded)
         if first:
@@ -146,7 +146,7 @@ class Design:
         column, *others = [columns[name]] if name else self.response.codes(columns, rows).values()
         if others:
             raise ValueError("The response must make one column. Fit each of its columns apart.")
-        if not self._is_labelled and (has(self.model, "convert") or column.levels is None):
+        if not self._is_labelled and (Inputs.of(self.model).declared or column.levels is None):
             return _numbers(self.response_name, column)
         classes, codes = encoding.as_classes(self.model, column, self.response_name)
         if self.classes is not None and not np.array_equal(classes, self.classes):

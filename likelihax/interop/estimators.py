@@ -12,11 +12,11 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 
 from likelihax.comparison import encoding
 from likelihax.densities.columns import Columns
-from likelihax.engine import checks
-from likelihax.engine.fit import run_fit, warn_unless_converged
-from likelihax.engine.intake import take_in
-from likelihax.engine.protocol import has
-from likelihax.engine.result import Fit
+from likelihax.engine.hooks import has
+from likelihax.engine.results.fit import Fit
+from likelihax.engine.run.fit import run_fit, warn_unless_converged
+from likelihax.engine.setup import validation
+from likelihax.engine.setup.arguments import take_in
 from likelihax.interop.naming import with_class_names
 from likelihax.models.classifier import decide
 from likelihax.support.arrays import Named, as_array, is_frame
@@ -59,8 +59,8 @@ def _fit_rows(model: Any, X: Any, y: np.ndarray, rows: np.ndarray, weights: np.n
     extra = 0 if scipy.sparse.issparse(X) else step * -(-len(y) // step) - len(rows)
     rows, weights = np.pad(rows, (0, extra), "edge"), np.pad(weights, (0, extra))
     taken = Named(X.values[rows], X.columns) if isinstance(X, Named) else X[rows]
-    problem, columns = take_in(model, None, (taken, y[rows]), weights=weights)
-    checks.check_data(problem, columns)
+    problem = take_in(model, None, (taken, y[rows]), weights=weights)
+    validation.check_data(problem)
     return run_fit(problem)
 
 

@@ -9,12 +9,12 @@ import jax
 import numpy as np
 
 from likelihax.comparison import encoding
-from likelihax.engine import checks
-from likelihax.engine.batch import fit_batch
-from likelihax.engine.fit import fit
-from likelihax.engine.intake import take_in
-from likelihax.engine.protocol import has
-from likelihax.engine.result import Fit
+from likelihax.engine.hooks import Inputs, has
+from likelihax.engine.results.fit import Fit
+from likelihax.engine.run.batch.fit_batch import fit_batch
+from likelihax.engine.run.fit import fit
+from likelihax.engine.setup import validation
+from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.status import FitWarning, Status
 from likelihax.interop.design import Design, Roles, Rows
 from likelihax.interop.formula import parse
@@ -84,14 +84,14 @@ def fit_frame(
     rows = design.read(table)
     if weights is not None and roles.weights is None:
         given = np.asarray(beside(frame, weights, "weights"))
-        checks.check_weight_shape(given, len(table))
+        validation.check_weight_shape(given, len(table))
         rows = rows._replace(weights=given[rows.positions])
     design.model = _bound_and_checked(design, rows, params)
 
     grouping = Grouping.of(rows.keys) if groupers else None
     data, weights = _arranged(rows, grouping)
     result = (fit_batch if groupers else fit)(design.model, params, data, weights=weights, **options)
-    if not has(model, "convert") and isinstance(result.params, jax.Array):
+    if not Inputs.of(model).declared and isinstance(result.params, jax.Array):
         result = with_column_names(result, jax.tree.leaves(rows.data)[0].columns)
     if design.classes is not None:
         result = with_class_names(result, design.model, design.classes)
@@ -105,11 +105,11 @@ def _bound_and_checked(design: Design, rows: Rows, params: Tree) -> Any:
             f"The weights{f' in column {design.roles.weights!r}' * bool(design.roles.weights)} must be at least 0, "
             f"but are {rows.weights[bad[0]]:g} at row {rows.positions[bad[0]]}. Correct or drop that row."
         )
-    if not has(design.model, "check_data"):
+    if not Inputs.of(design.model).check_data:
         return design.model
-    whole, columns = take_in(design.model, params, rows.data, weights=rows.weights, stderr=False)
+    whole = take_in(design.model, params, rows.data, weights=rows.weights, stderr=False)
     try:
-        checks.check_data(whole, columns)
+        validation.check_data(whole)
     except RowError as error:
         message = str(error).replace(f"row {error.row}", f"row {rows.positions[error.row]}", 1)
         if design.response is not None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from likelihax.engine.result import Fit
+from likelihax.engine.results.fit import Fit
 from likelihax.models.generative import Generative
 from likelihax.models.softmax import Softmax
 from likelihax.models.wrapper import Wrapper

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from likelihax.engine.layout import Layout
-from likelihax.engine.result import Fit, Labels
+from likelihax.engine.parameters.layout import Layout
+from likelihax.engine.results.fit import Fit, Labels
 from likelihax.engine.status import Status
 from likelihax.interop import archive
 from likelihax.interop.codec import Decoder, Encoder, LikeNeeded

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from likelihax.densities.groups import ratio
-from likelihax.engine.constraints import Constraint, sum_to_zero
+from likelihax.engine.parameters.constraints import Constraint, sum_to_zero
 from likelihax.engine.protocol import AxisLabels
 from likelihax.engine.status import Status
 from likelihax.models import chain, linear

@@ -9,8 +9,8 @@ from jax import Array
 
 from likelihax.densities.base import used_rows
 from likelihax.densities.counts import total_logs
-from likelihax.engine.constraints import Constraint, simplex
-from likelihax.engine.members import with_batch_axis
+from likelihax.engine.data.members import with_batch_axis
+from likelihax.engine.parameters.constraints import Constraint, simplex
 from likelihax.engine.status import Status
 from likelihax.models.classifier import ClassifierModel, at_labels, count_classes, known_groups
 from likelihax.models.per_class import PerClass

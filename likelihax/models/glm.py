@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from likelihax.engine.constraints import Constraint, positive
-from likelihax.engine.limits import MOST_FOR_NEWTON
+from likelihax.engine.parameters.constraints import Constraint, positive
 from likelihax.engine.protocol import ColumnNames
+from likelihax.engine.setup.limits import MOST_FOR_NEWTON
 from likelihax.engine.status import Status
 from likelihax.models import linear
 from likelihax.models.families import FAMILIES, Family, Response
@@ -19,8 +19,9 @@ from likelihax.models.linear import Linear
 from likelihax.models.links import LINKS, Link
 from likelihax.models.supervised import beside, require_one_per_row
 from likelihax.support.arrays import as_matrix, one_of, row_weights, with_columns
+from likelihax.support.control import select
 from likelihax.support.sparse import Matrix, entrywise, is_sparse
-from likelihax.support.trees import Tree, is_traced, node, select, static
+from likelihax.support.trees import Tree, is_traced, node, static
 from likelihax.support.values import FINITE, codes_below
 
 _PAIR = "For successes out of trials, pass y as the tuple (successes, trials)."

@@ -11,9 +11,9 @@ from jax import Array
 
 from likelihax.densities.base import Density, used_rows
 from likelihax.densities.groups import Groups
-from likelihax.engine.constraints import Constraint, simplex
-from likelihax.engine.members import with_batch_axis
-from likelihax.engine.penalties import Penalty, Pseudocounts
+from likelihax.engine.data.members import with_batch_axis
+from likelihax.engine.parameters.constraints import Constraint, simplex
+from likelihax.engine.parameters.penalties import Penalty, Pseudocounts
 from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.status import Status
 from likelihax.models import chain

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 
 from likelihax.densities.base import Density, used_rows
-from likelihax.engine.constraints import Constraint, simplex
-from likelihax.engine.members import with_batch_axis
+from likelihax.engine.data.members import with_batch_axis
+from likelihax.engine.parameters.constraints import Constraint, simplex
 from likelihax.engine.protocol import ColumnNames
 from likelihax.models.classifier import best_labels
 from likelihax.models.latent import Latent, LatentStatistics, share_out

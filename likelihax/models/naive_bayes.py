@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from likelihax.densities.base import Density
-from likelihax.engine.penalties import Penalty, Pseudocounts
+from likelihax.engine.parameters.penalties import Penalty, Pseudocounts
 from likelihax.models.generative import Generative
 from likelihax.support.arrays import setting
 from likelihax.support.trees import Tree, node, static

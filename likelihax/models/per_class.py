@@ -5,9 +5,9 @@ from typing import Any, Self
 
 from likelihax.densities.base import Density, require_density
 from likelihax.densities.groups import merge_statistics
-from likelihax.engine.constraints import Constraint
-from likelihax.engine.layout import join_path
-from likelihax.engine.penalties import Penalty
+from likelihax.engine.parameters.constraints import Constraint
+from likelihax.engine.parameters.layout import join_path
+from likelihax.engine.parameters.penalties import Penalty
 from likelihax.engine.protocol import AxisLabels, ColumnNames
 from likelihax.models.supervised import Reader, require_single
 from likelihax.support.trees import Tree, replaced

@@ -10,7 +10,7 @@ from jax import Array
 
 from likelihax.densities.base import used_rows
 from likelihax.densities.groups import Groups
-from likelihax.engine.members import with_batch_axis
+from likelihax.engine.data.members import with_batch_axis
 from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.status import Status
 from likelihax.models.classifier import count_classes, labels_below

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from likelihax.engine.constraints import Constraint, fixed
+from likelihax.engine.parameters.constraints import Constraint, fixed
 from likelihax.engine.protocol import ColumnNames
 from likelihax.models import chain
 from likelihax.models.classifier import labels_below

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 
 from likelihax.densities.base import used_rows
-from likelihax.engine.constraints import Constraint, fixed, sum_to_zero
-from likelihax.engine.members import with_batch_axis
+from likelihax.engine.data.members import with_batch_axis
+from likelihax.engine.parameters.constraints import Constraint, fixed, sum_to_zero
 from likelihax.engine.status import Status
 from likelihax.models import linear
 from likelihax.models.classifier import ClassifierModel, at_labels, count_classes, draw_labels

@@ -6,8 +6,8 @@ from typing import Any, Self
 from jax import Array
 
 from likelihax.densities.groups import merge_statistics
-from likelihax.engine.constraints import Constraint
-from likelihax.engine.penalties import Penalty
+from likelihax.engine.parameters.constraints import Constraint
+from likelihax.engine.parameters.penalties import Penalty
 from likelihax.engine.protocol import AxisLabels, ColumnNames
 from likelihax.models.classifier import ClassifierModel
 from likelihax.models.generative import Generative

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from likelihax.support.sparse import Matrix, entrywise, is_sparse, sparse
+from likelihax.support.sparse import Matrix, entrywise, in_native_dtype, is_sparse, sparse
 from likelihax.support.trees import Tree, is_array, is_traced
 
 
@@ -63,7 +63,7 @@ def as_array(value: Any, name: str) -> Any:
         return _from_objects(np.asarray(value, dtype=object), name)
     if array.dtype.kind in "cmM":
         raise ValueError(f"{name} holds {array.dtype} values. Convert them to real numbers.")
-    return array
+    return array if isinstance(array, jax.Array) else in_native_dtype(array)
 
 
 def _is_any_sparse(value: Any) -> bool:

@@ -6,7 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
 from jax import Array
+
+from likelihax.support.control import count_up, is_on_host, traced_once, xp
 
 # Below this size a call to LAPACK costs more than the arithmetic, and cannot share vector lanes across a batch.
 _LARGEST_SWEPT = 24
@@ -18,35 +22,35 @@ class Inverse(NamedTuple):
     inflation: Array  # The largest variance inflation factor: a condition number that ignores units.
 
 
-@jax.jit
+@traced_once
 def invert(matrix: Array) -> Inverse:
     """Invert a symmetric matrix after scaling it to a unit diagonal.
 
     A small indefinite matrix has its pivots made positive, so that a Newton step still climbs. A large one gives NaN.
     """
-    diagonal = jnp.abs(jnp.diagonal(matrix))
-    scale = jax.lax.rsqrt(diagonal)
+    diagonal = xp.abs(xp.diagonal(matrix))
+    scale = xp.rsqrt(diagonal)
     scaled = matrix * scale * scale[:, None]
     if len(matrix) <= _LARGEST_SWEPT:
         inverse, pivots = _sweep(scaled)
     else:
         factor, whiten = cholesky(scaled)
-        inverse, pivots = matmul(whiten.T, whiten), jnp.diagonal(factor) ** 2
-    return Inverse(inverse * scale * scale[:, None], pivots * diagonal, jnp.max(jnp.diagonal(inverse)))
+        inverse, pivots = matmul(whiten.T, whiten), xp.diagonal(factor) ** 2
+    return Inverse(inverse * scale * scale[:, None], pivots * diagonal, xp.max(xp.diagonal(inverse)))
 
 
 def _sweep(matrix: Array) -> tuple[Array, Array]:
     """Gauss-Jordan elimination in its symmetric form, one rank-one update for each pivot."""
-    positions = jnp.arange(len(matrix))
+    positions = xp.arange(len(matrix))
 
     def eliminate(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         matrix, pivots = state
         here, row = positions == k, matrix[k]
-        column = jnp.where(here, -1, row)
-        swept = jnp.where(here[:, None] | here, 0, matrix) - column[:, None] * (column / jnp.abs(row[k]))
-        return swept, jnp.where(here, row, pivots)
+        column = xp.where(here, -1, row)
+        swept = xp.where(here[:, None] | here, 0, matrix) - column[:, None] * (column / xp.abs(row[k]))
+        return swept, xp.where(here, row, pivots)
 
-    swept, pivots = jax.lax.fori_loop(0, len(matrix), eliminate, (matrix, jnp.zeros_like(matrix[0])))
+    swept, pivots = count_up(len(matrix), eliminate, (matrix, xp.zeros_like(matrix[0])))
     return -swept, pivots
 
 
@@ -64,29 +68,51 @@ def _one_at_a_time(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
     return apply
 
 
-eigh = _one_at_a_time(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
-svd = _one_at_a_time(lambda matrix: tuple(jnp.linalg.svd(matrix, full_matrices=False)))
+def _either(in_jax: Callable[[Array], Any], in_numpy: Callable[[Any], Any]) -> Callable[[Array], Any]:
+    return lambda matrices: (in_numpy if is_on_host() else in_jax)(matrices)
+
+
+def _numpy_cholesky(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """NumPy's own raises where JAX's gives NaN."""
+    factorise, invert_triangle = scipy.linalg.get_lapack_funcs(("potrf", "trtri"), (matrices,))
+    factors, inverses = np.full((2, *matrices.shape), np.nan, matrices.dtype)
+    for index in np.ndindex(matrices.shape[:-2]):
+        factor, failed = factorise((matrices[index] + matrices[index].T) / 2, lower=True)
+        if not failed:
+            factors[index], inverses[index] = factor, invert_triangle(factor, lower=True)[0]
+    return factors, inverses
+
+
+# Both need finite matrices.
+eigh = _either(_one_at_a_time(lambda m: tuple(jnp.linalg.eigh(m))), lambda m: np.linalg.eigh((m + m.mT) / 2))
+svd = _either(
+    _one_at_a_time(lambda m: tuple(jnp.linalg.svd(m, full_matrices=False))),
+    functools.partial(np.linalg.svd, full_matrices=False),
+)
 
 
 @jax.custom_jvp
 @_one_at_a_time
-def cholesky(matrix: Array) -> tuple[Array, Array]:
-    """L and L⁻¹, where the matrix is LL'. NaN unless it is positive definite."""
+def _jax_cholesky(matrix: Array) -> tuple[Array, Array]:
     factor = jnp.linalg.cholesky(matrix)
     return factor, jax.scipy.linalg.solve_triangular(factor, jnp.eye(len(matrix), dtype=matrix.dtype), lower=True)
 
 
-@cholesky.defjvp
+@_jax_cholesky.defjvp
 def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    factor, whiten = cholesky(*primals)
+    factor, whiten = _jax_cholesky(*primals)
     size = factor.shape[-1]
     change = functools.reduce(matmul, [whiten, (tangents[0] + tangents[0].mT) / 2, whiten.mT])
     lower = change * (jnp.tri(size, dtype=factor.dtype) - jnp.eye(size, dtype=factor.dtype) / 2)
     return (factor, whiten), (matmul(factor, lower), -matmul(lower, whiten))
 
 
+# L and L⁻¹, where the matrix is LL'. NaN unless it is positive definite.
+cholesky = _either(_jax_cholesky, _numpy_cholesky)
+
+
 def epsilon(array: Array) -> float:
-    return float(jnp.finfo(array.dtype).eps)
+    return float(np.finfo(array.dtype).eps)
 
 
 def across(combine: Any, matrix: Array) -> Array:
@@ -98,9 +124,9 @@ def across(combine: Any, matrix: Array) -> Array:
 
 def total_of(vector: Array) -> Array:
     """The sum. XLA on a CPU moves the arithmetic before a short reduction into a kernel that is ten times as slow."""
-    return matmul(vector, jnp.ones_like(vector)) if 1 < len(vector) <= 1024 else jnp.sum(vector)
+    return matmul(vector, xp.ones_like(vector)) if 1 < len(vector) <= 1024 else xp.sum(vector)
 
 
 def matmul(a: Array, b: Array) -> Array:
-    """A GPU multiplies float32 matrices at reduced precision unless asked not to."""
-    return jnp.matmul(a, b, precision="highest")
+    """At full precision on a GPU too."""
+    return xp.matmul(a, b)

@@ -123,9 +123,15 @@ def sparse(X: Any) -> Sparse:
         compressed = compressed.copy()
         compressed.sum_duplicates()
     rows = np.repeat(np.arange(X.shape[0], dtype=np.int32), np.diff(compressed.indptr))
-    floats = X.dtype if X.dtype.kind == "f" else jax.dtypes.canonicalize_dtype(float)
-    parts = _aligned(compressed.data, floats), _aligned(rows, np.int32), _aligned(compressed.indices, np.int32)
+    values = in_native_dtype(compressed.data)
+    floats = values.dtype if values.dtype.kind == "f" else jax.dtypes.canonicalize_dtype(float)
+    parts = _aligned(values, floats), _aligned(rows, np.int32), _aligned(compressed.indices, np.int32)
     return Sparse(*parts, (int(X.shape[0]), int(X.shape[1])))
+
+
+def in_native_dtype(array: np.ndarray) -> np.ndarray:
+    """JAX takes neither the other byte order, as FITS files have it, nor long doubles."""
+    return array.astype(np.float64 if array.dtype.type is np.longdouble else array.dtype.newbyteorder("="), copy=False)
 
 
 def _aligned(vector: np.ndarray, dtype: Any) -> np.ndarray:

@@ -126,3 +126,9 @@ def _log_shifts(count: Array, step: Array) -> Array:
 def _log_shifts_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Any]:
     terms, changes = jax.jvp(lambda count, step: [count * rate for rate in _shift_rates(step)], primals, tangents)
     return _log_shifts(*primals), sum(change * (1 + term) ** -1 for term, change in zip(terms, changes, strict=True))
+
+
+def scrambled(numbers: Any) -> Any:
+    """A hash of uint32 whose high bits pass for random. It compiles far sooner than a random generator does."""
+    mixed = numbers * np.uint32(0x9E3779B1)
+    return (mixed ^ (mixed >> 15)) * np.uint32(0x85EBCA6B)

@@ -18,14 +18,14 @@ def has_user_code(tree: Tree) -> bool:
     return any(map(_is_foreign, jax.tree.leaves(tree, is_leaf=_is_foreign)))
 
 
-class Form(NamedTuple):
+class Signature(NamedTuple):
     """A tree with the shapes and dtypes of its arrays in their place, as a key."""
 
     structure: Any
     leaves: tuple[Any, ...]
 
     @classmethod
-    def of(cls, tree: Tree) -> "Form":
+    def of(cls, tree: Tree) -> "Signature":
         leaves, structure = jax.tree.flatten(tree)
         return cls(structure, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) if is_array(x) else x for x in leaves))
 
@@ -47,22 +47,24 @@ def _method(name: str) -> Callable[[tuple[Any, ...]], Any]:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _remembered_call(method: str, form: Form, arrays: list[Any]) -> Any:
-    return _method(method)(form.filled(arrays))
+def _remembered_call(method: str, signature: Signature, arrays: list[Any]) -> Any:
+    return _method(method)(signature.filled(arrays))
 
 
 def call(owner: Any, method: str, *arguments: Tree) -> Any:
     """`owner.method(*arguments)`. A user's code is traced anew, since it may read a global that has changed."""
     given = owner, *arguments
     return (
-        _method(method)(given) if has_user_code(owner) else _remembered_call(method, Form.of(given), arrays_of(given))
+        _method(method)(given)
+        if has_user_code(owner)
+        else _remembered_call(method, Signature.of(given), arrays_of(given))
     )
 
 
 @functools.lru_cache(maxsize=256)
-def _remembered_shapes(method: str, form: Form, x64: bool) -> Tree:
+def _remembered_shapes(method: str, signature: Signature, x64: bool) -> Tree:
     """`x64` is part of the key, since the dtypes depend on it."""
-    return trace(_method(method), form.filled(form.shapes))[1]
+    return trace(_method(method), signature.filled(signature.shapes))[1]
 
 
 def shapes_of_call(owner: Any, method: str, *arguments: Tree) -> Tree:
@@ -70,4 +72,4 @@ def shapes_of_call(owner: Any, method: str, *arguments: Tree) -> Tree:
     given = owner, *arguments
     if has_user_code(given):
         return trace(_method(method), given)[1]
-    return _remembered_shapes(method, Form.of(given), jax.enable_x64.value)
+    return _remembered_shapes(method, Signature.of(given), jax.enable_x64.value)

@@ -1,4 +1,4 @@
-"""Pytree helpers: frozen dataclasses as nodes, and control flow over whole trees."""
+"""Pytree helpers: frozen dataclasses as nodes, and trees that mix arrays with other leaves."""
 
 import copy
 import dataclasses
@@ -62,6 +62,10 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, _ARRAYS)
 
 
+def is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def is_traced(tree: Tree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
@@ -73,13 +77,10 @@ def map_arrays(function: Callable[[Any], Any], tree: T) -> T:
 
 def split_arrays(tree: T) -> tuple[list[Any], Callable[[list[Any]], T]]:
     """The arrays of a tree, and a function that rebuilds it around others. That function keeps no array alive."""
-    return split_leaves(*jax.tree.flatten(tree))
-
-
-def split_leaves(leaves: list[Any], structure: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    leaves, structure = jax.tree.flatten(tree)
     statics = [None if is_array(leaf) else leaf for leaf in leaves]
 
-    def rebuild(arrays: list[Any]) -> Tree:
+    def rebuild(arrays: list[Any]) -> T:
         supply = iter(arrays)
         return jax.tree.unflatten(structure, [next(supply) if leaf is None else leaf for leaf in statics])
 
@@ -98,25 +99,6 @@ def trace(function: Callable[[T], Any], tree: T) -> tuple[Any, Any]:
         return jax.make_jaxpr(lambda arrays: function(rebuild(arrays)), return_shape=True)(arrays)
 
 
-def select(condition: Any, if_true: T, if_false: T) -> T:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
-
-
-def cast_like(tree: T, template: T) -> T:
-    return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, jnp.result_type(like)), tree, template)
-
-
-def loop(unfinished: Callable[[T], Any], advance: Callable[[T], T], state: T) -> T:
-    """`lax.while_loop`, with the state held to its first dtypes."""
-    state = cast_like(state, state)
-    return jax.lax.while_loop(unfinished, lambda current: cast_like(advance(current), state), state)
-
-
-def update_if(condition: Any, update: Callable[[T], T], state: T) -> T:
-    """`update(state)` if the condition holds. Unlike `lax.cond`, `vmap` skips it unless a member needs it."""
-    return loop(lambda pair: pair[0], lambda pair: (False, update(pair[1])), (condition, state))[1]
-
-
 @jax.custom_batching.custom_vmap
 def in_any_member(flag: Any) -> Any:
     """The flag; under `vmap`, whether any member has it. A `lax.cond` on that stays a real branch."""
@@ -131,7 +113,3 @@ def _over_the_batch(size: int, batched: Any, flags: Any) -> tuple[Any, bool]:
 def blank(function: Callable[[], T]) -> T:
     """Zeros in the shape of what `function` returns: the first state of a loop that computes it."""
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(function))
-
-
-def add(one: T, other: T) -> T:
-    return jax.tree.map(jnp.add, one, other)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import likelihax as lhx
-from likelihax.engine import intake
+from likelihax.engine.setup import arguments
 from tests.cases import D8, LINE, close, compilations, logistic, logistic_data, quietly, same
 
 X, Y = D8
@@ -45,7 +45,7 @@ def many():
 
 def gpu_strategy(X, y):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(intake, "platform_of", lambda _: "gpu")
+        patch.setattr(arguments, "platform_of", lambda _: "gpu")
         return lhx.fit_batch(lhx.Logistic(), None, (X, y))
 
 

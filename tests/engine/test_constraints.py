@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import likelihax as lhx
-from likelihax.engine.chart import Chart
-from likelihax.engine.layout import Layout
+from likelihax.engine.parameters.layout import Layout
+from likelihax.engine.parameters.transform import Transform
 from tests.cases import close, coin, status
 
 MATRIX = np.array([[2.0, 0.5], [0.5, 1.0]])
@@ -26,14 +26,14 @@ POINTS = {
 def test_each_constraint_is_a_bijection_with_no_spare_coordinate(name):
     constraint, value, n_free = POINTS[name]
     theta = jnp.ravel(np.array(value))
-    chart = Chart(dataclasses.replace(Layout.of(np.array(value)), constraints=(("", constraint),)))
-    u = chart.to_free(theta, theta)
-    close(chart.to_natural(u, theta), theta, 1e-14)
-    assert len(u) == n_free == np.linalg.matrix_rank(jax.jacfwd(chart.to_natural)(u, theta))
+    transform = Transform(dataclasses.replace(Layout.of(np.array(value)), constraints=(("", constraint),)))
+    u = transform.to_free(theta, theta)
+    close(transform.to_natural(u, theta), theta, 1e-14)
+    assert len(u) == n_free == np.linalg.matrix_rank(jax.jacfwd(transform.to_natural)(u, theta))
     for move in np.random.default_rng(0).normal(size=(10, n_free)):
-        elsewhere = chart.to_natural(u + move, theta)
-        chart.check(np.asarray(elsewhere))
-        close(chart.to_free(elsewhere, theta), u + move, 1e-12)
+        elsewhere = transform.to_natural(u + move, theta)
+        transform.check(np.asarray(elsewhere))
+        close(transform.to_free(elsewhere, theta), u + move, 1e-12)
 
 
 def die(prob, face):

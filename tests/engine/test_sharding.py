@@ -16,10 +16,7 @@ import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import likelihax as lhx
-from likelihax.engine.compiler import Compiler
-from likelihax.engine.fit import _first
-from likelihax.engine.intake import take_in
-from tests.cases import LINE, close, flat, logistic, logistic_data, quietly, same
+from tests.cases import LINE, close, compiled_first_pass, flat, logistic, logistic_data, quietly, same
 
 X, Y = logistic_data(0, 400)
 
@@ -41,8 +38,7 @@ def test_newton_sends_sums_and_no_rows():
     data = logistic_data(0, 600_000)
     on_devices = sharded(data)
     same(lhx.fit(lhx.Logistic(), None, on_devices), lhx.fit(lhx.Logistic(), None, data))
-    problem = take_in(lhx.Logistic(), None, on_devices).problem
-    program = Compiler.of(problem).executable(_first, problem).as_text()
+    program = compiled_first_pass(lhx.Logistic(), on_devices).as_text()
     sent = re.findall(r"= (.*?) (?:all-reduce|all-gather|all-to-all|collective-permute)(?:-start)?\(", program)
     sizes = [math.prod(json.loads(shape)) for line in sent for shape in re.findall(r"\[[\d,]*\]", line)]
     assert max(sizes) == 4 * 4
@@ -61,7 +57,7 @@ def test_rows_that_depend_on_their_neighbours_across_shards():
     close(lhx.fit(autoregression, 0.0, sharded(x, AxisType.Explicit)).params, x @ np.roll(x, 1) / (x @ x), 1e-12)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, pytest.param(AxisType.Explicit, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_batch_sharded_by_fit_from_one_shared_start(kind):
     x, y = X[:, 0].reshape(8, 50), Y.reshape(8, 50).copy()
     y[5] = x[5] > 0
@@ -71,7 +67,7 @@ def test_a_batch_sharded_by_fit_from_one_shared_start(kind):
     same(result[result.converged], expected[expected.converged])
 
 
-@pytest.mark.parametrize("kind", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
 def test_gradients_through_sharded_fits(kind):
     def squares(mean, x):
         return -((x - mean) ** 2) / 2

@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse
 
 import likelihax as lhx
-from tests.cases import D8, SEPARATED, assert_d8, close, logistic_data, same, slow_unless, status
+from tests.cases import D8, SEPARATED, assert_d8, close, logistic_data, same, status
 from tests.models.test_contract import COUNTS, LABELS, MODELS, REAL, WEIGHTS, fitted
 
 
@@ -27,10 +27,7 @@ class Chunks:
                 yield jax.tree.map(lambda leaf: leaf[slice(*span)], self.data)
 
 
-QUICK = ("gda tied", "mixed nb", "hmm given its states", "mixture")
-
-
-@pytest.mark.parametrize("name", slow_unless(QUICK, MODELS))
+@pytest.mark.parametrize("name", MODELS)
 def test_a_stream_gives_the_fit_in_memory(name):
     model, data = MODELS[name]
     chunks = Chunks(data, [40, 41, 70])
@@ -65,7 +62,6 @@ def test_classes_that_come_late_in_sparse_chunks():
     same(lhx.fit_stream(model, None, Chunks((X, y), [30, 60])), lhx.fit(model, None, (X, y)))
 
 
-@pytest.mark.slow
 def test_gaps_that_come_late_are_integrated_out():
     X = REAL.copy()
     X[3], X[80, 0], X[85, 1] = np.nan, np.nan, np.nan

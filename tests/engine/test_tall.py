@@ -7,11 +7,19 @@ import pytest
 import statsmodels.api as sm
 
 import likelihax as lhx
-from likelihax.engine.compiler import Compiler
-from likelihax.engine.fit import _first
-from likelihax.engine.intake import take_in
 from likelihax.support.borrowed import borrow
-from tests.cases import LINE, close, compilations, flat, logistic, logistic_data, quietly, same, status
+from tests.cases import (
+    LINE,
+    close,
+    compilations,
+    compiled_first_pass,
+    flat,
+    logistic,
+    logistic_data,
+    quietly,
+    same,
+    status,
+)
 
 N = 600_001
 
@@ -76,13 +84,12 @@ def test_a_few_rows_with_weight_among_many_without():
 
 def test_working_memory_does_not_grow_with_the_rows():
     def temporaries(n_rows):
-        problem = take_in(lhx.Logistic(), None, (np.broadcast_to(0.0, (n_rows, 50)), np.zeros(n_rows))).problem
-        return Compiler.of(problem).executable(_first, problem).memory_analysis().temp_size_in_bytes
+        data = np.broadcast_to(0.0, (n_rows, 50)), np.zeros(n_rows)
+        return compiled_first_pass(lhx.Logistic(), data).memory_analysis().temp_size_in_bytes
 
     assert temporaries(10**7) < 1.1 * temporaries(10**6) < 0.25 * 8 * 50 * 10**6
 
 
-@pytest.mark.slow
 def test_a_chunked_fit_has_the_derivatives_of_a_whole_one():
     x, y = logistic_data(0, 50)
 

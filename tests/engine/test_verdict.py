@@ -1,4 +1,3 @@
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -171,26 +170,6 @@ def test_the_verdict_agrees_with_a_linear_programme(by_hand):
         result, rounded = (separation.verdicts(rescaled, by_hand, dtype) for dtype in (np.float64, np.float32))
     assert np.mean(result.status == truth) >= 0.99
     assert not (separated & (result.converged | rounded.converged)).any()
-
-
-@pytest.mark.slow
-def test_nist_nonlinear(data_folder):
-    solved = 0
-    for problem in nist.load(data_folder, "nonlinear").values():
-        for start in ("start1", "start2"):
-            with quietly():
-                result = problem.fit(problem.entry[start])
-            at_certified = abs(result.loglik - problem.certified_loglik) < 1e-4
-            solved += bool(result.converged & at_certified)
-            if result.converged and not at_certified:
-                nearby = np.random.default_rng(0).multivariate_normal(np.zeros(len(result.cov)), result.cov, 200) / 100
-                values = [
-                    problem.loglik({"b": x[:-1], "var": x[-1]}, problem.y, np).sum()
-                    for x in flat(result.params) + nearby
-                ]
-                assert max(values) < result.loglik
-        jax.clear_caches()
-    assert solved >= 48
 
 
 def test_nist_longley_and_filip(data_folder):

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import likelihax as lhx
-from tests.cases import slow_unless
 from tests.models.test_contract import BINARY, CODES, COUNTS, LABELS, MIXED, PARTS, POSITIVE, REAL, WEIGHTS
 
 RAW = REAL * [1e-4, 1e5] + [0, 1e7]
@@ -25,13 +24,7 @@ CASES = {
 }
 
 
-# The others run the same code as one of these, with other settings.
-DISTINCT = [
-    name for name in CASES if name not in ("full, shrunk", "tied_diag", "bernoulli", "categorical", "diag, shrunk")
-]
-
-
-@pytest.mark.parametrize("name", slow_unless(DISTINCT, CASES))
+@pytest.mark.parametrize("name", CASES)
 def test_each_closed_form_is_the_gradient_optimum(name):
     model, X = CASES[name]
     check = lhx.check_mle(model, (X, LABELS), WEIGHTS)

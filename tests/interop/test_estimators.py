@@ -19,9 +19,9 @@ LABELS = np.where(Y, "yes", "no")
 @pytest.mark.parametrize(
     "estimator",
     [
-        pytest.param(lhx.Classifier(lhx.Softmax()), marks=pytest.mark.slow),
+        lhx.Classifier(lhx.Softmax()),
         lhx.Classifier(lhx.GDA(shrinkage=0.1)),
-        pytest.param(lhx.Regressor(lhx.GLM("gaussian")), marks=pytest.mark.slow),
+        lhx.Regressor(lhx.GLM("gaussian")),
     ],
     ids=["softmax", "shrunk GDA", "Gaussian GLM"],
 )

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import likelihax as lhx
-from likelihax.engine.intake import take_in
-from tests.cases import close, flat, slow_unless
+from likelihax.engine.setup.arguments import take_in
+from tests.cases import close, flat
 
 RNG = np.random.default_rng(0)
 N = 90
@@ -72,12 +72,7 @@ SPARE = [7, 14]  # Like row 0, these are sequences of one step.
 WEIGHTS = 1.0 + (np.arange(N) == 0) - np.isin(np.arange(N), SPARE)
 
 
-# Each of these runs the code of another entry, with one part less.
-SUBSUMED = ("gda diag", "gda tied_diag", "gaussian nb", "bernoulli nb", "categorical nb")
-SUBSUMED += ("logistic without intercept", "multivariate gaussian", "multinomial", "columns")
-
-
-@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.slow] * (name in SUBSUMED)) for name in MODELS])
+@pytest.fixture(params=MODELS)
 def case(request):
     return *MODELS[request.param], fitted(request.param)
 
@@ -126,11 +121,7 @@ def test_weight_two_is_the_row_twice_and_weight_zero_removes_nan(case):
     chex.assert_trees_all_close(*fields, rtol=1e-7, atol=1e-12)
 
 
-# One of each kind of solver and statistic. The others differ from these in what the other tests cover.
-KINDS = ("logistic", "softmax", "negative binomial glm", "gda full", "multinomial nb", "mixed nb", "mixture", "crf")
-
-
-@pytest.mark.parametrize("name", slow_unless(KINDS, MODELS))
+@pytest.mark.parametrize("name", MODELS)
 def test_float32_in_a_batch(name):
     (model, data), result = MODELS[name], fitted(name)
     stacked = jax.tree.map(lambda leaf: np.stack([leaf, leaf]).astype(np.float32), data)
@@ -145,8 +136,8 @@ def test_float32_in_a_batch(name):
 @pytest.mark.parametrize("name", [name for name in MODELS if name not in ("blend", "crf")])
 def test_shortcuts_match_automatic_differentiation(name):
     model, data = MODELS[name]
-    problem = take_in(model, None, data).problem
-    model, layout = problem.model, problem.plan.layout
+    problem = take_in(model, None, data)
+    model, layout = problem.model, problem.layout
     theta = layout.ravel(model.init(data))
     theta = theta + 0.3 + np.sin(np.arange(len(theta))) / 9 if hasattr(model, "derivatives") else theta
 

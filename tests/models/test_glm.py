@@ -9,7 +9,7 @@ import scipy.stats
 import statsmodels.api as sm
 
 import likelihax as lhx
-from tests.cases import D8, P6, assert_d8, close, flat, quietly, slow_unless, status
+from tests.cases import D8, P6, assert_d8, close, flat, quietly, status
 
 LINKS = {
     "identity": sm.families.links.Identity(),
@@ -46,11 +46,9 @@ def log_density(frozen, y):
 
 
 PAIRS = list(itertools.product(FAMILIES, LINKS))
-# A family and a link meet only through the link's interface, so the usual run crosses each with one of the others.
-CROSSED = [(family, link) for family, link in PAIRS if family == "binomial" or link in ("log", "identity")]
 
 
-@pytest.mark.parametrize("pair", slow_unless(CROSSED, PAIRS), ids="-".join)
+@pytest.mark.parametrize("pair", PAIRS, ids="-".join)
 def test_every_family_and_link_agrees_with_statsmodels(pair):
     family, link = pair
     rng = np.random.default_rng(1)
@@ -130,7 +128,7 @@ def test_dispersions_on_the_edge():
         lhx.fit(lhx.GLM("gaussian"), None, (P6[0], 0.3 * P6[0] + 1))
 
 
-@pytest.mark.parametrize("link", slow_unless(["cloglog"], ["probit", "cloglog"]))
+@pytest.mark.parametrize("link", ["probit", "cloglog"])
 def test_separation_under_other_links(link):
     x = np.array([[0, 0, 0, 0, 1, 1, 1], [-9, -2, -1, 1, 2, 3, 900]])
     y = np.array([[0, 1, 0, 1, 1, 1, 1], [0, 0, 0, 1, 1, 1, 1]])

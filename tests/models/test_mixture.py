@@ -109,7 +109,6 @@ def test_three_coins(data_folder):
         close(result.loglik, entry["recomputed"]["loglik"])
 
 
-@pytest.mark.slow
 def test_old_faithful(data_folder):
     entry, frame = published(data_folder, "faithful_waiting")
     result, known = lhx.fit(TWO, None, frame.waiting), entry["recomputed"]

@@ -55,7 +55,6 @@ def test_lung(data_folder):
     close([*flat(result.stderr)[order], result.loglik], [*expected["se"], expected["loglik"]], 1e-7)
 
 
-@pytest.mark.slow
 def test_dobson_profile_intervals(data_folder):
     entry, frame = published(data_folder, "dobson_poisson")
     data = pd.get_dummies(frame[["outcome", "treatment"]].astype(str), drop_first=True), frame.counts

@@ -10,7 +10,6 @@ import scipy.sparse
 import scipy.special
 
 import likelihax as lhx
-from benchmarks import tagging
 from likelihax.models import chain
 from tests.cases import close, flat, published, status
 
@@ -123,7 +122,6 @@ def test_a_ragged_batch_and_a_state_that_gets_no_weight():
     close(batch.loglik[1], model(batch[1].params, sets[1]).sum(), 1e-9)
 
 
-@pytest.mark.slow
 def test_earthquakes(data_folder):
     criteria = [lhx.fit(lhx.Poisson(), None, published(data_folder, "earthquakes_hmm2")[1]["count"]).bic]
     for size in (2, 3):
@@ -186,17 +184,6 @@ def test_sparse_inputs_and_a_feature_function_give_one_crf():
     sparse = lhx.sequences([scipy.sparse.csr_array(np.eye(4)[part]) for part in codes], labels)
     by_function = lhx.fit(lhx.CRF(3, lambda code: jnp.eye(4)[code], penalty=ridge), None, lhx.sequences(codes, labels))
     close(flat(lhx.fit(lhx.CRF(3, penalty=ridge), None, sparse).params), flat(by_function.params), 1e-9)
-
-
-@pytest.mark.slow
-def test_the_taggers(data_folder, tmp_path):
-    corpus, crf = tagging.Corpus(data_folder), lhx.CRF(17, penalty=lhx.ridge(tagging.RIDGE))
-    train, test = corpus.as_features()
-    accuracy = tagging.accuracy(crf, lhx.fit(crf, None, train, tol=1e-3).params, test)
-    corpus.crfsuite_trainer().train(str(tmp_path / "tagger"))
-    assert abs(accuracy - corpus.crfsuite_accuracy(tmp_path / "tagger")) < 0.003
-    hmm, (train, test) = lhx.HMM(lhx.Categorical(), 17, smoothing=0.1), corpus.as_codes()
-    assert 0.85 < tagging.accuracy(hmm, lhx.fit(hmm, None, train).params, test) < accuracy
 
 
 def test_frames_lend_their_names_in_any_order():

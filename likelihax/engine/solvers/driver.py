@@ -1,28 +1,33 @@
-"""The loop that runs every method but Newton's, and stops it on the gain that is left rather than on its own word."""
+"""The loop that runs every method but Newton's, and stops it on the Newton decrement rather than on its own word."""
 
 from typing import Any, NamedTuple, Protocol
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from likelihax.engine.objective import Objective
-from likelihax.engine.verdict.gain import equilibrate, gain_left
+from likelihax.engine.curvature.matrix_free import equilibrate, newton_step
+from likelihax.engine.objective.objective import Objective
+from likelihax.engine.solvers.newton import Solution
+from likelihax.support.control import long_loop, loop, select, update_if, xp
 from likelihax.support.linalg import epsilon
-from likelihax.support.trees import loop, select, update_if
 
 
 class Move(NamedTuple):
     u: Array
     memory: Any
-    steps: Array
-    promise: Array  # the method's own guess at the gain left: NaN if the move failed, 0 if it cannot go on
+    steps: Any
+    predicted: Array  # the method's own guess at the increase that is left: NaN if it failed, 0 if it cannot go on
 
 
-class Method(Protocol):
-    """`scale` makes the coordinates comparable. It is measured anew for each round."""
+class Stepper(Protocol):
+    """A pytree node. `scale` makes the coordinates comparable, and is measured anew for each round."""
 
-    steps_per_round: int
-    climbs: bool  # every step raises F, so a round that gains nothing is a stall
+    @property
+    def steps_per_round(self) -> int: ...
+
+    @property
+    def climbs(self) -> bool:
+        """Every step raises F, so a round that gains nothing is a stall."""
 
     def begin(self, objective: Objective, u: Array, scale: Array, memory: Any) -> Any:
         """The memory for a new round, given that of the last one (None at first)."""
@@ -30,71 +35,71 @@ class Method(Protocol):
     def move(self, objective: Objective, u: Array, scale: Array, memory: Any, budget: Array) -> Move: ...
 
 
-class Driven(NamedTuple):
-    u: Array
-    steps: Array
-    gain: Array  # a lower bound on what is left; exact enough if it is under the tolerance
-
-
 class _State(NamedTuple):
     move: Move
-    gain: Array
-    patience: Array  # the promise under which a round ends early
-    stalled: Array
-    done: Array
+    decrement: Array
+    patience: Array  # the predicted increase under which a round ends early
+    stalled: Any
+    done: Any
 
 
 def penalised_value(objective: Objective, u: Array) -> Array:
     """F, with the kinks of a lasso penalty included."""
-    return objective.value(u) - objective.kinks(u) / objective.total_weight
+    return objective.value(u) - objective.kinks(u)
 
 
 def rounding_tolerance(value: Array, tol: Array) -> Array:
-    """The gain that may be left by a method that steers by values of F, and so cannot see below their rounding."""
-    return jnp.maximum(tol, 100 * epsilon(value) * jnp.maximum(1, jnp.abs(value)))
+    """The increase that may be left by a method that steers by values of F, and so cannot see below their rounding."""
+    return xp.maximum(tol, 100 * epsilon(value) * xp.maximum(1, xp.abs(value)))
 
 
-def drive(objective: Objective, method: Method, start: Array, tol: Array, max_steps: Array) -> Driven:
-    eps = epsilon(start)
-    target, stops_early = jnp.maximum(tol, eps) / 2, tol > 0
+def measure(objective: Objective, u: Array, scale: Array, tol: Array) -> tuple[Array, Array, Array]:
+    """F, the Newton step, and its decrement: a lower bound, which is exact enough if it is under the tolerance."""
+    smooth = objective.on_orthant(u)
+    value, gradient = smooth.gradient(u)
+    return value, *newton_step(smooth, u, gradient, scale, rounding_tolerance(value, tol))
+
+
+def _round(objective: Objective, stepper: Stepper, scale: Array, last_step: Array, patience: Array) -> tuple[Any, Any]:
+    def advance(old: Move) -> Move:
+        new = stepper.move(objective, old.u, scale, old.memory, last_step - old.steps)
+        return new._replace(u=select(xp.isnan(new.predicted), old.u, new.u), steps=old.steps + new.steps)
+
+    return lambda move: (move.steps < last_step) & (move.predicted > patience), advance
+
+
+def drive(
+    objective: Objective, stepper: Stepper, start: Array, tol: Array, max_steps: Array, ends_by_newton: bool = False
+) -> Solution:
+    """Measuring the decrement finds the Newton step, so a method that `ends_by_newton` saves dozens of its own."""
+    target, stops_early = xp.maximum(tol, epsilon(start)) / 2, tol > 0
 
     def run_round(state: _State, scale: Array) -> _State:
-        last_step = jnp.minimum(max_steps, state.move.steps + method.steps_per_round)
-
-        def advance(old: Move) -> Move:
-            new = method.move(objective, old.u, scale, old.memory, last_step - old.steps)
-            return new._replace(u=select(jnp.isnan(new.promise), old.u, new.u), steps=old.steps + new.steps)
-
-        def unfinished(move: Move) -> Array:
-            return (move.steps < last_step) & (move.promise > jnp.where(stops_early, state.patience, -1))
-
-        memory = method.begin(objective, state.move.u, scale, state.move.memory)
-        move = loop(unfinished, advance, state.move._replace(memory=memory, promise=jnp.full_like(target, jnp.inf)))
-        stalled = jnp.isnan(move.promise) | jnp.all(move.u == state.move.u)
-        if method.climbs:
-            stalled = ~(penalised_value(objective, move.u) > penalised_value(objective, state.move.u))
-        patience = jnp.where(move.promise <= state.patience, state.patience / 100, state.patience)
+        old = state.move
+        limits = xp.minimum(max_steps, old.steps + stepper.steps_per_round), xp.where(stops_early, state.patience, -1)
+        first = old._replace(memory=stepper.begin(objective, old.u, scale, old.memory), predicted=target + np.inf)
+        move = long_loop(_round, first, objective, stepper, scale, *limits, compilable=objective.compilable)
+        stalled = xp.isnan(move.predicted) | xp.all(move.u == old.u)
+        if stepper.climbs:
+            stalled = ~(penalised_value(objective, move.u) > penalised_value(objective, old.u))
+        patience = xp.where(move.predicted <= state.patience, state.patience / 100, state.patience)
         return state._replace(move=move, patience=patience, stalled=stalled)
 
     def advance(state: _State) -> _State:
-        u = state.move.u
-        scale = equilibrate(objective, u)
-        value = objective.value(u)
-        gain, step = gain_left(objective.on_orthant(u), u, scale, rounding_tolerance(value, tol))
-        spent = state.move.steps >= max_steps
-        done = spent | state.stalled | jnp.isnan(gain) | (stops_early & (gain <= target))
-        if objective.problem.plan.method == "lbfgs" and not objective.problem.plan.hessian:
-            # Measuring the gain has found the Newton step, which would cost L-BFGS dozens of its own.
-            takes = stops_early & ~spent & (gain <= tol) & (objective.value(u + step) > value)
-            state = state._replace(
-                move=state.move._replace(u=jnp.where(takes, u + step, u), steps=state.move.steps + takes)
-            )
-            done |= takes
-        return update_if(~done, lambda state: run_round(state, scale), state._replace(gain=gain, done=done))
+        move = state.move
+        scale = equilibrate(objective, move.u)
+        value, step, decrement = measure(objective, move.u, scale, tol)
+        spent = move.steps >= max_steps
+        done = spent | state.stalled | xp.isnan(decrement) | (stops_early & (decrement <= target))
+        if ends_by_newton:
+            takes = stops_early & ~spent & (decrement <= tol) & (objective.value(move.u + step) > value)
+            move, done = move._replace(u=xp.where(takes, move.u + step, move.u), steps=move.steps + takes), done | takes
+        state = state._replace(move=move, decrement=decrement, done=done)
+        return update_if(~done, lambda state: run_round(state, scale), state)
 
-    no, zero = jnp.bool_(False), jnp.zeros_like(target)
-    move = Move(start, method.begin(objective, start, jnp.ones_like(start), None), jnp.int32(0), zero)
-    end = loop(lambda state: ~state.done, advance, _State(move, zero, target / 10, no, no))
+    zero = xp.zeros_like(target)
+    move = Move(start, stepper.begin(objective, start, xp.ones_like(start), None), np.int32(0), zero)
+    end = loop(lambda state: ~state.done, advance, _State(move, zero, target / 10, np.False_, np.False_))
     # A stall with tol=0 counts as having run every step: the rest would change nothing.
-    steps = jnp.where(~stops_early & end.stalled & ~jnp.isnan(end.move.promise), max_steps, end.move.steps)
-    return Driven(end.move.u, steps, end.gain)
+    steps = xp.where(~stops_early & end.stalled & ~xp.isnan(end.move.predicted), max_steps, end.move.steps)
+    return Solution(end.move.u, steps, end.decrement)

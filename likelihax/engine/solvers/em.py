@@ -1,16 +1,17 @@
 """Expectation-maximisation. It climbs for as long as its steps are the cheapest, and never decides that it is done."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from likelihax.engine.objective import Objective
-from likelihax.engine.protocol import has
-from likelihax.engine.rows import Part
+from likelihax.engine.data.rows import Chunk
+from likelihax.engine.objective.likelihood import Likelihood
+from likelihax.engine.objective.objective import Objective
 from likelihax.engine.solvers.closed_form import smoothed
+from likelihax.support.control import kernel, long_loop, select, xp
 from likelihax.support.linalg import epsilon
-from likelihax.support.trees import Tree, loop, select
+from likelihax.support.trees import Tree
 
 # While a step gains more than this per unit of weight, EM may still be choosing its basin.
 _SETTLED = 1e-5
@@ -24,52 +25,57 @@ class Step(NamedTuple):
 
 
 def em_step(objective: Objective, theta: Array) -> Step:
-    model, chart, layout = objective.problem.model, objective.chart, objective.chart.layout
-    loglik, expected = _expect(objective, layout.unravel(theta))
+    loglik, expected = objective.likelihood.reduce(_expect, theta, merge=_merge)
+    return Step(theta, _penalised(objective, loglik, theta), *_maximise(objective, theta, expected))
+
+
+def _expect(likelihood: Likelihood, chunk: Chunk, theta: Array) -> tuple[Array, Tree]:
+    model, statistics = likelihood.model, likelihood.prepared.totals.statistics
+    if likelihood.prepared.whole is None and statistics is not None:
+        statistics = model.statistics(*chunk[:2])  # What `expect` passes on gets merged, so it must be the chunk's own.
+    return model.expect(likelihood.transform.layout.unravel(theta), *chunk[:2], statistics)
+
+
+def _merge(model: Any, one: tuple[Array, Tree], other: tuple[Array, Tree]) -> tuple[Array, Tree]:
+    return one[0] + other[0], model.merge(one[1], other[1])
+
+
+@kernel
+def _maximise(objective: Objective, theta: Array, expected: Tree) -> tuple[Array, Array]:
+    model, transform, layout = objective.likelihood.model, objective.transform, objective.transform.layout
     expected = smoothed(objective, expected)
     params = model.closed_form(expected)
-    following, collapsed = layout.ravel(params).astype(theta.dtype), jnp.zeros(theta.shape, bool)
-    if has(model, "degenerate"):
+    following, collapsed = layout.ravel(params).astype(theta.dtype), xp.zeros(theta.shape, bool)
+    if objective.hooks.degenerate:
         collapsed, unidentified = map(layout.ravel, model.degenerate(params, expected))
-        following = jnp.where(unidentified, theta, following)
+        following = xp.where(unidentified, theta, following)
 
     # EM multiplies probabilities, so one that rounded to 0 could never come back.
     eps = epsilon(theta)
-    following = jnp.where(chart.probabilities, jnp.maximum(following, eps**2), following)
-    following = jnp.where(chart.binary_probabilities, jnp.minimum(following, 1 - eps), following)
-    if chart.fixed.any():
-        anchor = jnp.where(chart.fixed, theta, following)
-        shared_out = chart.to_natural(chart.to_free(anchor, anchor), anchor)
-        following = jnp.where(chart.probabilities, shared_out, anchor)
-    return Step(theta, _penalised(objective, loglik, theta), following, collapsed & ~chart.fixed)
-
-
-def _expect(objective: Objective, params: Tree) -> tuple[Array, Tree]:
-    model, rows = objective.problem.model, objective.rows
-
-    def of_part(part: Part) -> tuple[Array, Tree]:
-        # What `expect` passes on from the statistics gets merged, so it must be the part's own.
-        given = part.data, part.weights
-        is_all = rows.whole is not None or objective.statistics is None
-        return model.expect(params, *given, objective.statistics if is_all else model.statistics(*given))
-
-    return rows.reduce(of_part, lambda one, other: (one[0] + other[0], model.merge(one[1], other[1])))
+    following = xp.where(transform.probabilities, xp.maximum(following, eps**2), following)
+    following = xp.where(transform.binary_probabilities, xp.minimum(following, 1 - eps), following)
+    if transform.fixed.any():
+        anchor = xp.where(transform.fixed, theta, following)
+        shared_out = transform.to_natural(transform.to_free(anchor, anchor), anchor)
+        following = xp.where(transform.probabilities, shared_out, anchor)
+    return following, collapsed & ~transform.fixed
 
 
 def _penalised(objective: Objective, loglik: Array, theta: Array) -> Array:
-    return (loglik - objective.penalty(theta[:0], theta)) / objective.total_weight
+    return (loglik - objective.smooth_penalty(theta[:0], theta)) / objective.total_weight
 
 
-def next_gain(objective: Objective, step: Step) -> Array:
-    """What one more step would gain. A large gain proves that this is no maximum; a small one proves nothing."""
-    return _penalised(objective, objective.loglik_at(step.following), step.following) - step.value
+def next_increase(objective: Objective, step: Step) -> Array:
+    """What one more step would gain. Much proves that this is no maximum; little proves nothing."""
+    loglik = objective.likelihood.value(objective.likelihood.shift(step.following, 1))
+    return _penalised(objective, loglik, step.following) - step.value
 
 
 def _slack(objective: Objective, theta: Array) -> Array:
     """Each probability's distance from its bound, and 1 for the other entries."""
-    chart = objective.chart
-    return jnp.where(
-        chart.binary_probabilities, jnp.minimum(theta, 1 - theta), jnp.where(chart.probabilities, theta, 1)
+    transform = objective.transform
+    return xp.where(
+        transform.binary_probabilities, xp.minimum(theta, 1 - theta), xp.where(transform.probabilities, theta, 1)
     )
 
 
@@ -81,29 +87,35 @@ def vanishing(objective: Objective, step: Step) -> Array:
 
 class _State(NamedTuple):
     step: Step
-    gain: Array
-    steps: Array
-    done: Array
+    increase: Array
+    steps: Any
+    done: Any
 
 
-def ascend(objective: Objective, start: Array) -> tuple[Step, Array]:
-    """The last finite point, and the number of steps to it."""
-    problem, eps = objective.problem, epsilon(start)
-    steps_like_a_finish = 20 + 5 * min(objective.chart.size, 100)
+def _steps(objective: Objective, tol: Array, max_steps: Array) -> tuple[Any, Any]:
+    steps_like_a_finish = 20 + 5 * min(objective.transform.size, 100)
 
     def advance(state: _State) -> _State:
         new = em_step(objective, state.step.following)
-        moves = jnp.isfinite(new.value) | (state.steps < 0)
-        gain, goal = new.value - state.step.value, jnp.maximum(problem.tol, eps * jnp.abs(new.value))
-        crawls = (gain < _SETTLED) & (jnp.log(gain / goal) > steps_like_a_finish * jnp.log(state.gain / gain))
+        moves = xp.isfinite(new.value) | (state.steps < 0)
+        increase, goal = new.value - state.step.value, xp.maximum(tol, epsilon(new.value) * xp.abs(new.value))
+        crawls = (increase < _SETTLED) & (
+            xp.log(increase / goal) > steps_like_a_finish * xp.log(state.increase / increase)
+        )
         # A tiny probability that grows gains nothing yet, and no other method can see it without a Hessian.
-        reviving = jnp.any(_slack(objective, new.following) > 1.05 * _slack(objective, new.theta))
-        hands_over = (problem.tol > 0) & ((gain <= goal) | (crawls & (gain < state.gain))) & ~reviving
-        broken = jnp.any(new.collapsed) | ~jnp.isfinite(new.value + jnp.sum(new.following))
+        reviving = xp.any(_slack(objective, new.following) > 1.05 * _slack(objective, new.theta))
+        hands_over = (tol > 0) & ((increase <= goal) | (crawls & (increase < state.increase))) & ~reviving
+        broken = xp.any(new.collapsed) | ~xp.isfinite(new.value + xp.sum(new.following))
         steps = state.steps + moves
-        return _State(select(moves, new, state.step), gain, steps, broken | hands_over | (steps >= problem.max_steps))
+        return _State(select(moves, new, state.step), increase, steps, broken | hands_over | (steps >= max_steps))
 
-    infinity = jnp.full((), jnp.inf, start.dtype)
-    unborn = Step(start, -infinity, start, jnp.zeros(start.shape, bool))
-    end = loop(lambda state: ~state.done, advance, _State(unborn, infinity, jnp.int32(-1), jnp.bool_(False)))
+    return lambda state: ~state.done, advance
+
+
+def ascend(objective: Objective, start: Array, tol: Array, max_steps: Array) -> tuple[Step, Array]:
+    """The last finite point, and the number of steps to it."""
+    infinity = xp.full((), np.inf, start.dtype)
+    unborn = Step(start, -infinity, start, xp.zeros(start.shape, bool))
+    first = _State(unborn, infinity, np.int32(-1), np.False_)
+    end = long_loop(_steps, first, objective, tol, max_steps, compilable=objective.compilable)
     return end.step, end.steps

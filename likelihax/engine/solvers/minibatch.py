@@ -2,22 +2,22 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
-from likelihax.engine.chunks import take
-from likelihax.engine.feed import Chunk
-from likelihax.engine.objective import Objective
-from likelihax.engine.problem import Problem
+from likelihax.engine.data.chunks import take
+from likelihax.engine.data.rows import Chunk, Rows
+from likelihax.engine.objective.objective import Objective
 from likelihax.engine.solvers.driver import Move
-from likelihax.engine.solvers.gradient import optax_step
+from likelihax.engine.solvers.first_order import first_state, optax_step, predicted_increase
 from likelihax.support.arrays import whole_number
-from likelihax.support.trees import Tree, loop
+from likelihax.support.control import long_loop, xp
+from likelihax.support.trees import Tree, node, replaced, static
 
 _EPOCHS_PER_ROUND = 10
 
@@ -50,63 +50,54 @@ class _Walk(NamedTuple):
     steps: Array  # in all epochs
 
 
+@node
 class Epochs:
     """One move is an epoch, and a pass for the full gradient at its end."""
 
+    optimizer: optax.GradientTransformation
+    rows: Rows
+    key: Array
+    batch_size: int = static()
+
     climbs = False
 
-    def __init__(self, problem: Problem) -> None:
-        plan, stream = problem.plan, problem.stream
-        assert plan.batch_size and plan.n_rows
-        n_rows = plan.n_rows if stream is None else stream.n_chunks * (plan.chunk_size or 1)
-        self.batch_size = plan.batch_size
-        self.steps_per_round = min(max(1000, _EPOCHS_PER_ROUND * math.ceil(n_rows / plan.batch_size)), 2**30)
+    @property
+    def steps_per_round(self) -> int:
+        n_rows = self.rows.count if self.rows.stream is None else self.rows.stream.n_rows
+        return min(max(1000, _EPOCHS_PER_ROUND * math.ceil((n_rows or 1) / self.batch_size)), 2**30)
 
     def begin(self, objective: Objective, u: Array, scale: Array, memory: Any) -> Any:
-        if memory is not None:
-            return memory
-        return objective.problem.optimizer.init(objective.chart.as_tree(u)), jnp.int32(0), jax.grad(objective.loglik)(u)
+        return memory or (first_state(self.optimizer, u, on=objective.transform), np.int32(0), objective.gradient(u)[1])
 
     def move(self, objective: Objective, u: Array, scale: Array, memory: Any, budget: Array) -> Move:
-        problem, (state, taken, full_gradient) = objective.problem, memory
+        (state, taken, full_gradient), stream = memory, self.rows.stream
+        parts = [self.rows] if stream is None else (self.rows.others(*c[:2], len(c.weights)) for c in stream.read())
+        walk = _Walk(u, state, taken)
+        for rows in parts:
+            last = xp.minimum(taken + budget, walk.steps + math.ceil((rows.count or 1) / self.batch_size))
+            walk = long_loop(_steps, walk, replaced(self, rows=rows), objective, u, full_gradient, last)
+        value, gradient = objective.gradient(walk.u)
+        memory = walk.state, walk.steps, gradient
+        return Move(walk.u, memory, walk.steps - taken, predicted_increase(value, gradient, scale))
 
-        def step(walk: _Walk, draw: Callable[[Array], tuple[Tree, Array, Array]]) -> _Walk:
-            part = objective.rows.ready(*draw(jax.random.fold_in(problem.key, walk.steps)))
-            weight = jnp.sum(part.weights)
-            share = objective.totals.weight / jnp.where(weight > 0, weight, 1)
-            correction = full_gradient - share * jax.grad(objective.loglik_of)(u, part)
 
-            def estimate(v: Array) -> Array:
-                loglik = share * objective.loglik_of(v, part) + correction @ (v - u)
-                return (loglik - objective.penalty(v)) / objective.total_weight
+def _steps(epochs: Epochs, objective: Objective, origin: Array, full_gradient: Array, last: Array) -> tuple[Any, Any]:
+    rows, likelihood = epochs.rows, objective.likelihood
+    stand_in = 0 if rows.weights is None else jnp.argmax(rows.weights)  # A row of weight 0 may hold anything.
 
-            here = walk.u, walk.state, *jax.value_and_grad(estimate)(walk.u)
-            update, state = optax_step(problem.optimizer, objective.chart.as_tree, estimate, *here)
-            return _Walk(walk.u + update, state, walk.steps + 1)
+    def draw(key: Array) -> Chunk:
+        """With weights that add up to those of all the rows."""
+        positions = jax.random.randint(key, (epochs.batch_size,), 0, rows.count or 1)
+        weights = take(rows, positions)[1]
+        share = likelihood.prepared.totals.weight / jnp.where(jnp.any(weights > 0), jnp.sum(weights), 1)
+        return Chunk(take(rows, jnp.where(weights != 0, positions, stand_in))[0], share * weights, weights != 0)
 
-        def through(walk: _Walk, rows: Problem) -> _Walk:
-            last = jnp.minimum(taken + budget, walk.steps + math.ceil((rows.plan.n_rows or 1) / self.batch_size))
-            draw = self._drawing_from(rows)
-            return loop(lambda walk: walk.steps < last, lambda walk: step(walk, draw), walk)
+    def advance(walk: _Walk) -> _Walk:
+        rough = replaced(objective, likelihood=likelihood.on_chunk(draw(jax.random.fold_in(epochs.key, walk.steps))))
+        estimate = replaced(rough, linear=full_gradient - rough.gradient(origin)[1])
+        here = walk.u, walk.state, *estimate.gradient(walk.u)
+        return _Walk(
+            *optax_step(epochs.optimizer, objective.transform, estimate.differentiable(), *here), walk.steps + 1
+        )
 
-        def through_chunk(walk: _Walk, chunk: Chunk) -> _Walk:
-            return through(walk, problem.on_rows(chunk.data, chunk.weights, len(chunk.weights)))
-
-        start = _Walk(u, state, taken)
-        end = through(start, problem) if problem.stream is None else problem.stream.fold(through_chunk, start)
-        loglik, gradient = jax.value_and_grad(objective.loglik)(end.u)
-        slope = (gradient - jax.grad(objective.penalty)(end.u)) / objective.total_weight
-        promise = jnp.sum((slope * scale) ** 2) / 2 + 0 * loglik
-        promise = jnp.where(jnp.isfinite(promise), promise, jnp.nan)
-        return Move(end.u, (end.state, end.steps, gradient), end.steps - taken, promise)
-
-    def _drawing_from(self, rows: Problem) -> Callable[[Array], tuple[Tree, Array, Array]]:
-        """From a key to rows, their weights, and which of them count."""
-        stand_in = 0 if rows.weights is None else jnp.argmax(rows.weights)  # A row of weight 0 may hold anything.
-
-        def draw(key: Array) -> tuple[Tree, Array, Array]:
-            positions = jax.random.randint(key, (self.batch_size,), 0, rows.plan.n_rows or 1)
-            weights = take(rows, positions)[1]
-            return take(rows, jnp.where(weights != 0, positions, stand_in))[0], weights, weights != 0
-
-        return draw
+    return lambda walk: walk.steps < last, advance

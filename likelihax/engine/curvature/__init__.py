@@ -1,0 +1,1 @@
+"""What the Hessian says at one point, with or without forming it."""

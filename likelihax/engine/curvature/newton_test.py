@@ -1,0 +1,41 @@
+"""The quick test, which costs nothing beyond the Newton steps. It only ever accepts."""
+
+import numpy as np
+from jax import Array
+
+from likelihax.support.control import xp
+from likelihax.support.linalg import Inverse, epsilon
+
+# How far a pivot may move in a step, and how far it may lie from that of a subsample whose steps converged.
+STEADY = 0.05
+STEADY_BESIDE_A_SAMPLE = 0.25
+
+
+def is_strict_maximum(decrement: Array, tol: Array, a_step_ago: Array, steady: Array) -> Array:
+    """The Newton decrement, g'H⁻¹g/2, has vanished, and a full step left the pivots of the information `steady`.
+
+    The last part tells a maximum from a slope that flattens out for ever. On the way to infinity the decrement vanishes
+    too, but each step divides the curvature along it by about e, however small it already is. The decrement must also
+    have fallen as fast as it does only if the Hessian is right, which it is not where a derivative has underflowed.
+    """
+    quadratic = decrement <= xp.maximum(a_step_ago / 100, epsilon(decrement) ** 1.5)
+    return (decrement <= tol) & quadratic & xp.all(steady)
+
+
+def is_safely_definite(inverse: Inverse, sharpest: Array, bounded: np.ndarray, exact: bool) -> Array:
+    """No curvature may be mere rounding, of which a Hessian from differences has more than an `exact` one.
+
+    Scaling to a unit diagonal would hide that on a flat ridge. So each is also measured against its own earlier size,
+    and for a log or logit coordinate, which has no units, against 1.
+    """
+    eps = epsilon(sharpest)
+    flattened = xp.any(inverse.pivots < eps**0.75 * xp.maximum(sharpest, bounded))
+    return (inverse.inflation < eps ** (-0.5 if exact else -0.25)) & ~flattened
+
+
+def is_faint(curvatures: Array, bounded: np.ndarray) -> Array:
+    """The log or logit coordinates so flat that a formula which cancels towards its bound may be mostly noise.
+
+    Its curvature then falls and its rounding grows until they meet near √ε, where Newton's steps find false maxima.
+    """
+    return bounded & (xp.abs(curvatures) < epsilon(curvatures) ** (1 / 3))

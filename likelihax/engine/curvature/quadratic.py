@@ -1,0 +1,124 @@
+"""What can be measured at one point: the rounding noise, and the curvature down to axes that are nearly flat."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+
+from likelihax.engine.curvature.newton_test import is_faint
+from likelihax.engine.objective.objective import Objective
+from likelihax.support.control import each, update_if, xp
+from likelihax.support.linalg import eigh, epsilon
+
+# A change in F counts as real when it is this many times the noise.
+SIGNIFICANT = 100
+
+
+class Level(NamedTuple):
+    terms: Array
+    noise: Array  # how much a difference in F near here can be off through rounding
+
+
+def level_at(objective: Objective, u: Array, diagonal: Array | None = None) -> Level:
+    """Over a few rounding units of the parameters, whatever departs from a line is noise.
+
+    The points are unevenly spaced, since evenly spaced values that were rounded coarsely often lie on a line exactly.
+    Two terms that cancel can even round alike, so given the curvatures, a flat log coordinate is moved much farther.
+    """
+    eps = epsilon(u)
+    size = xp.where(objective.transform.bounded, xp.maximum(xp.abs(u), 1), xp.abs(u))
+    if diagonal is not None and objective.transform.bounded.any():
+        unbent = xp.minimum(xp.sqrt(eps / xp.abs(diagonal)) / 100, 1e-4)
+        size = xp.where(is_faint(diagonal, objective.transform.bounded), xp.maximum(unbent / eps, size), size)
+    irregular = np.cos(np.arange(len(u)) * 2.4)
+    nudge = (u + eps * size * (3 * irregular + np.sign(irregular)).astype(u.dtype)) - u
+    spots = xp.array([0, 1, 3, 5, 7], u.dtype)
+    # Code that JAX cannot differentiate twice may hold a callback, which need not take a batch.
+    at_once = len(spots) if objective.likelihood.differentiation.twice else None
+    terms = each(lambda k: objective.terms(u + k * nudge), spots, at_once)
+    changes = xp.sum(terms - terms[0], axis=1)
+    wobble = 2 * xp.abs(changes - changes[-1] * spots / spots[-1])
+    # The floors: the rounding of the terms themselves, and of one ordinary row where every term has vanished.
+    sizes = xp.abs(terms[0])
+    floor = eps * xp.maximum(xp.sum(sizes) * max(len(sizes) ** -0.5, 1 / 32), 1 / len(sizes))
+    return Level(terms[0], xp.maximum(xp.max(xp.fmax(wobble, 0)), floor))
+
+
+class Quadratic(NamedTuple):
+    """The information is diag(1/scale)·axes·diag(curvatures)·axes'·diag(1/scale), with curvatures ascending."""
+
+    u: Array
+    level: Level
+    gradient: Array
+    diagonal: Array
+    scale: Array  # 0 for a held coordinate
+    axes: Array
+    curvatures: Array
+
+    @property
+    def flat_below(self) -> float:
+        return len(self.u) * epsilon(self.u) ** 1.5
+
+    @property
+    def flat(self) -> Array:
+        return xp.abs(self.curvatures) < self.flat_below
+
+    @property
+    def stiffness(self) -> Array:
+        return xp.maximum(xp.abs(self.curvatures), self.flat_below)
+
+    @property
+    def slopes(self) -> Array:
+        """The gradient along the axes, less what is only rounding, which a soft axis would blow up into a step."""
+        eps = epsilon(self.u)
+        slopes = (self.gradient * self.scale) @ self.axes
+        rounding = xp.where(self.flat, eps**0.75, eps) + 16 * eps * xp.max(xp.abs(slopes))
+        return xp.where((xp.abs(self.curvatures) < eps**0.5) & (xp.abs(slopes) < rounding), 0, slopes)
+
+    @property
+    def decrement(self) -> Array:
+        return xp.sum(self.slopes**2 / self.stiffness) / 2
+
+    @property
+    def delta(self) -> Array:
+        return SIGNIFICANT * self.level.noise
+
+    @property
+    def is_finite(self) -> Array:
+        return xp.isfinite(xp.sum(self.level.terms) + self.delta) & xp.all(xp.isfinite(self.gradient + self.curvatures))
+
+    def direction(self, along_axes: Array) -> Array:
+        """A move in u. Rounding in the axes is dropped, since a saturated coordinate's scale would blow it up."""
+        scaled = along_axes @ self.axes.T
+        rounding = 32 * epsilon(self.u) * xp.max(xp.abs(scaled), axis=-1, keepdims=True)
+        return xp.where(xp.abs(scaled) < rounding, 0, scaled) * self.scale
+
+
+def examine(objective: Objective, u: Array) -> Quadratic:
+    _, gradient, information = objective.derivatives(u)
+    diagonal = xp.diagonal(information)
+    level = level_at(objective, u, diagonal)
+    # Where the curvature vanishes but the slope does not, the slope says how far it is sensible to go.
+    reach = xp.where(objective.transform.bounded, xp.abs(gradient) / 4, 0) + gradient * (
+        gradient / (1 + xp.sum(xp.abs(level.terms)))
+    )
+    unit = xp.maximum(xp.abs(diagonal), reach)
+    scale = xp.where(unit > np.finfo(u.dtype).tiny, xp.rsqrt(unit), xp.maximum(xp.abs(u), 1))
+    scaled = information * scale * scale[:, None]
+    curvatures, axes = eigh(xp.nan_to_num(scaled, posinf=0, neginf=0))
+    curvatures = xp.where(xp.all(xp.isfinite(scaled) & xp.isfinite(unit)), curvatures, np.nan)
+    local = Quadratic(u, level, gradient, diagonal, xp.where(objective.moving, scale, 0), axes, curvatures)
+    soft = xp.abs(curvatures) < epsilon(u) ** 0.5
+    return update_if(xp.any(soft), lambda local: _remeasure(objective, local, soft), local)
+
+
+def _remeasure(objective: Objective, local: Quadratic, soft: Array) -> Quadratic:
+    """Measure the soft axes again by Hessian-vector products: in the matrix they drown in the stiff ones' rounding."""
+    directions = local.axes * local.scale[:, None]
+    block = objective.products(local.u, directions.T) @ directions
+    block = xp.where(soft & soft[:, None] & xp.isfinite(block), block, 0)
+    # Small distinct stand-ins keep the stiff axes in their places without costing the soft ones any digits.
+    rank = xp.arange(len(soft), dtype=block.dtype) / len(soft)
+    stand_ins = xp.where(soft, 0, (8 * xp.sign(local.curvatures) + rank) * epsilon(block) ** 0.5)
+    curvatures, rotation = eigh(block + xp.diag(stand_ins))
+    return local._replace(axes=local.axes @ rotation, curvatures=xp.where(soft, curvatures, local.curvatures))

@@ -1,0 +1,1 @@
+"""Rows: whole, in chunks, on several devices, or in a batch."""

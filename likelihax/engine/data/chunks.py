@@ -1,0 +1,120 @@
+"""Independent rows in memory, a chunk at a time, so that intermediates stay the size of a chunk.
+
+A shard is summed on the device where it lies, and only its sums move.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from likelihax.engine.data.rows import Chunk, Rows
+from likelihax.support.borrowed import borrow, is_borrowed
+from likelihax.support.sparse import rows_kept
+from likelihax.support.special import scrambled
+from likelihax.support.trees import Tree, blank, replaced, split_arrays
+
+
+def borrowing(rows: Rows) -> Rows:
+    """With tall NumPy arrays left where they are, for a concrete fit on a CPU."""
+    size = rows.chunk_size
+    if size is None or rows.stream is not None or rows.n_shards > 1:
+        return rows
+    return replaced(rows, data=rows.map(lambda leaf: borrow(leaf, size), rows.data))
+
+
+def _in_each_shard(rows: Rows, function: Callable[[Rows], Tree]) -> Tree:
+    """The results for each shard's own rows, stacked."""
+    if rows.n_shards == 1:
+        return jax.tree.map(lambda leaf: leaf[None], function(rows))
+    assert rows.count
+    arrays, rebuild = split_arrays(replaced(rows, count=rows.count // rows.n_shards, n_shards=1))
+    axes = [0 if rows.has_rows(array) else None for array in arrays]
+    shards = rows.map(lambda leaf: leaf.reshape(rows.n_shards, -1, *leaf.shape[1:]), arrays)
+    return jax.vmap(lambda *arrays: function(rebuild(list(arrays))), axes)(*shards)
+
+
+def take(rows: Rows, positions: Array) -> tuple[Tree, Array]:
+    """These rows of the data, and their weights."""
+    data = rows.map(lambda leaf: leaf.take(positions) if is_borrowed(leaf) else jnp.asarray(leaf)[positions], rows.data)
+    given = None if rows.weights is None else jnp.asarray(rows.weights)[positions]
+    return data, rows.others(data, given, len(positions)).row_weights()
+
+
+def _replace_removed(rows: Rows, data: Tree, weights: Array, filler: Tree) -> Tree:
+    """With the filler's first row wherever the weight is 0. Masking the terms is not enough: 0·NaN is NaN."""
+    if rows.weights is None:
+        return data
+
+    def replace(whole: Any, part: Any, spare: Any) -> Any:
+        if not rows.has_rows(whole):
+            return part
+        return jnp.where(jnp.expand_dims(weights != 0, range(1, part.ndim)), part, spare[0])
+
+    return jax.tree.map(replace, rows.data, data, filler, is_leaf=is_borrowed)
+
+
+def reduce_chunks(
+    rows: Rows, function: Callable[[Chunk], Tree], merge: Callable[[Tree, Tree], Tree] | None, filler: Tree
+) -> Tree:
+    """The results for every chunk, merged or else added. Merging with zeros must change nothing."""
+    combine = merge or (lambda one, other: jax.tree.map(jnp.add, one, other))
+
+    def of_shard(shard: Rows) -> Tree:
+        count, size = shard.count, shard.chunk_size
+        assert count and size
+
+        @jax.checkpoint  # A derivative would otherwise keep the intermediates of every chunk.
+        def of_chunk(number: Array) -> Tree:
+            # The last chunk overlaps the one before it, at weight 0, so that one shape serves all.
+            start = jnp.minimum(number * size, count - size)
+
+            def cut(leaf: Any) -> Array:
+                return leaf.rows(start, size) if is_borrowed(leaf) else jax.lax.dynamic_slice_in_dim(leaf, start, size)
+
+            weights = shard.others(None, None if shard.weights is None else cut(shard.weights), size).row_weights()
+            data = _replace_removed(shard, shard.map(cut, shard.data), weights, filler)
+            weights = jnp.where(start + jnp.arange(size) >= number * size, weights, 0)
+            return function(Chunk(data, weights, weights != 0, number))
+
+        first = jnp.zeros((), int)
+        zeros = blank(lambda: of_chunk(first))
+        return jax.lax.fori_loop(0, shard.n_chunks, lambda at, total: combine(total, of_chunk(first + at)), zeros)
+
+    stacked = _in_each_shard(rows, of_shard)
+    if merge is None or rows.n_shards == 1:
+        return jax.tree.map(lambda leaf: jnp.sum(leaf, axis=0, dtype=leaf.dtype), stacked)
+    first, others = (jax.tree.map(lambda leaf: leaf[part], stacked) for part in (0, slice(1, None)))
+    return jax.lax.scan(lambda total, shard: (merge(total, shard), None), first, others)[0]
+
+
+def subsample(rows: Rows) -> Rows:
+    """Rows that can be held at once: all if they are not chunked, and else some that count, from all over the data."""
+    if rows.chunk_size is None or rows.stream is not None:
+        return rows.whole()
+    size = rows.sample_size // rows.n_shards
+
+    def positions_in(shard: Rows) -> Array:
+        """One of the rows j, j + size, j + 2·size, … for each j, picked by a hash that prefers a weight above 0."""
+        assert shard.count
+        depth = math.ceil(shard.count / size)
+        grid = size * jnp.arange(depth, dtype=jnp.uint32)[:, None] + jnp.arange(size, dtype=jnp.uint32)
+        merit = (scrambled(grid) >> 2) + 1
+        if shard.weights is not None:
+            counts = jnp.pad(shard.weights != 0, (0, grid.size - shard.count))
+            merit |= counts.reshape(grid.shape).astype(jnp.uint32) << 31
+        return size * jnp.argmax(jnp.where(grid < shard.count, merit, 0), axis=0) + jnp.arange(size)
+
+    def drawn_from(shard: Rows) -> tuple[list[Array], Array]:
+        data, weights = take(shard, positions_in(shard))
+        pairs = zip(jax.tree.leaves(shard.data, is_leaf=is_borrowed), jax.tree.leaves(data), strict=True)
+        return [part for whole, part in pairs if shard.has_rows(whole)], weights
+
+    leaves, weights = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), _in_each_shard(rows, drawn_from))
+    if rows.weights is not None:
+        leaves = [rows_kept(leaf, weights != 0) for leaf in leaves]
+    supply = iter(leaves)
+    return rows.others(rows.map(lambda _: next(supply), rows.data), weights, len(weights))

@@ -1,0 +1,113 @@
+"""Which arrays of a batch carry its axis, as `over` says."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from likelihax.engine.hooks import Inputs
+from likelihax.engine.parameters.layout import path_of
+from likelihax.engine.parameters.penalties import STRENGTHS
+from likelihax.support.sparse import is_sparse
+from likelihax.support.trees import Tree, is_array
+
+_ARGUMENTS = ("data", "params", "weights", "penalty")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Batched:
+    """Marks a leaf whose first axis runs over the members."""
+
+    array: Any
+
+
+def member_shapes(tree: Tree) -> Tree:
+    """One member of the batch, with shapes in place of its own arrays."""
+
+    def shape(leaf: Any) -> Any:
+        return jax.ShapeDtypeStruct(leaf.array.shape[1:], leaf.array.dtype) if isinstance(leaf, Batched) else leaf
+
+    return jax.tree.map(shape, tree)
+
+
+def unmarked(tree: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: leaf.array if isinstance(leaf, Batched) else leaf, tree)
+
+
+def with_batch_axis(tree: Tree) -> Tree:
+    """Every array with a leading axis, of length 1 where it is shared. Concrete ones come back as NumPy."""
+
+    def lift(leaf: Any) -> Any:
+        array = leaf.array if isinstance(leaf, Batched) else leaf
+        if not is_array(array):
+            return array
+        array = array if isinstance(array, jax.core.Tracer) else np.asarray(array)
+        return array if isinstance(leaf, Batched) else array[None]
+
+    return jax.tree.map(lift, tree)
+
+
+def is_batched(tree: Tree) -> bool:
+    return any(isinstance(leaf, Batched) for leaf in jax.tree.leaves(tree))
+
+
+def batch_size_of(tree: Tree) -> int:
+    return next((len(leaf.array) for leaf in jax.tree.leaves(tree) if isinstance(leaf, Batched)), 1)
+
+
+def _words(path: str) -> list[str]:
+    return re.findall(r"[^.\[\]'\"]+", path)
+
+
+def mark(arguments: dict[str, Tree], over: str | Sequence[str]) -> dict[str, Tree]:
+    """The arguments, with each leaf that `over` names wrapped in `Batched`. The model counts as part of the penalty."""
+    paths = [over] if isinstance(over, str) else list(over) if isinstance(over, list | tuple) else []
+    if not paths or any(not isinstance(path, str) or (_words(path) or [""])[0] not in _ARGUMENTS for path in paths):
+        raise ValueError(
+            f'over must be "data", a path such as "data[1]", "params", "weights", "penalty", '
+            f"or a tuple of these; got {over!r}."
+        )
+    lengths: dict[str, int] = {}
+    matched: set[str] = set()
+
+    def covers(path: str, words: list[str], leaf: Any) -> bool:
+        if words[0] in ("penalty", "model"):
+            ours = words[0] == "penalty" or Inputs.of(arguments["model"]).declared
+            return path == "penalty" and ours and words[-1] in STRENGTHS and leaf.ndim > 0
+        return words[: len(_words(path))] == _words(path) or (path, words[0]) == ("data", "weights")
+
+    def visit(keys: Any, leaf: Any) -> Any:
+        name = path_of(keys)
+        covering = [path for path in paths if (is_array(leaf) or is_sparse(leaf)) and covers(path, _words(name), leaf)]
+        if not covering:
+            return leaf
+        if is_sparse(leaf):
+            raise ValueError(
+                f"{name} is a sparse matrix, which has no batch axis. "
+                'Share it between the fits, with over="data[1]", "weights" or "penalty".'
+            )
+        if leaf.ndim < (2 if name == "weights" else 1):
+            raise ValueError(
+                f"over={over!r} needs a batch axis on {name}, whose shape is {leaf.shape}. "
+                'Give it one, or name only the leaves that have one, as in over="data[1]".'
+            )
+        matched.update(covering)
+        lengths[name] = len(leaf)
+        return Batched(leaf)
+
+    marked = jax.tree.map_with_path(visit, arguments, is_leaf=is_sparse)
+    if missed := [path for path in paths if path not in matched]:
+        hint = " Give an array of strengths, as in lhx.ridge(jnp.array([0.1, 1.0]))." if "penalty" in missed else ""
+        raise ValueError(f"over names {missed[0]!r}, but no array was given there.{hint}")
+    if len(set(lengths.values())) > 1:
+        found = ", ".join(f"{name} has {length}" for name, length in lengths.items())
+        raise ValueError(
+            f"The arrays under over={over!r} must have one entry for each fit along their first axis, but {found}. "
+            'To share an array, name only the others, as in over="data[1]"; for a list of data sets, use lhx.pad.'
+        )
+    if 0 in lengths.values():
+        raise ValueError("The batch is empty. Pass at least one fit.")
+    return marked

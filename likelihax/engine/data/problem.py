@@ -1,0 +1,107 @@
+"""One fit, checked and ready to run: its arrays, and the static plan for them."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from likelihax.engine.data.rows import Rows
+from likelihax.engine.hooks import Hooks, all_penalties
+from likelihax.engine.parameters.layout import Layout
+from likelihax.engine.parameters.penalties import Penalty
+from likelihax.engine.parameters.transform import Transform
+from likelihax.engine.protocol import ColumnNames
+from likelihax.support.trees import Tree, node, replaced, static
+
+
+class Method(NamedTuple):
+    """A row of the table in `pipeline/methods.py`."""
+
+    name: str
+    max_steps: int  # by default
+    first_pass: Callable[..., Any]  # (problem) -> outcome
+    second_pass: Callable[..., Any]  # (problem, the first's outcome) -> outcome
+    on_statistics: bool = False  # The others see the rows, so that they can check a shortcut.
+    dense: bool = False  # It holds a matrix as large as the Hessian.
+    takes_hessian: bool = False  # so the verdict has one at any size
+    by_closed_form: bool = False  # Its steps are the model's M step.
+    iterative: bool = True
+
+
+class Differentiation(NamedTuple):
+    """What JAX can do with the user's code. At least one of the modes works."""
+
+    reverse: bool = True
+    forward: bool = True
+    twice: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The choices that shape the programs."""
+
+    transform: Transform  # whose layout has only the labels that some path needs
+    hooks: Hooks
+    differentiation: Differentiation
+    platform: str
+    method: Method
+    batch_size: int | None  # the rows in a minibatch
+    centred: bool
+    refined: bool  # whether the model's `refine` improves the start
+    hessian: bool  # whether the verdict may form one
+    stderr: bool
+    starts: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Naming:
+    """What the user calls things. It is a static leaf, so no program depends on it."""
+
+    layout: Layout
+    columns: ColumnNames
+
+
+@node
+class Problem:
+    """Leaves that are not arrays (a function, a string) are static. In a batch, some arrays have a leading axis."""
+
+    model: Any
+    start: Tree  # None: the model's `init`
+    rows: Rows
+    penalty: tuple[Penalty, ...]  # the caller's
+    optimizer: Any
+    key: Any
+    tol: Any
+    max_steps: Any
+    naming: Naming
+    plan: Plan = static()
+    fingerprint: Any = None  # of the user's code, once it has been examined and unless it closes over a tracer
+
+    @property
+    def transform(self) -> Transform:
+        return self.plan.transform
+
+    @property
+    def layout(self) -> Layout:
+        return self.plan.transform.layout
+
+    def penalties_of(self, kind: type) -> list[Any]:
+        return [penalty for penalty in all_penalties(self.model, self.penalty) if isinstance(penalty, kind)]
+
+    def starting_at(self, theta: Array) -> "Problem":
+        return replaced(self, start=self.layout.unravel(theta))
+
+    def with_whole_rows(self) -> "Problem":
+        """Without chunks, for work whose result has an entry for each row anyway. A stream leaves its sample."""
+        return replaced(self, rows=self.rows.whole())
+
+    def on_rows_in_memory(self) -> "Problem":
+        return self if self.rows.stream is None else self.with_whole_rows()
+
+    def by(self, method: Method) -> "Problem":
+        return replaced(self, max_steps=np.int32(method.max_steps)).replanned(method=method)
+
+    def replanned(self, **changes: Any) -> "Problem":
+        return replaced(self, plan=dataclasses.replace(self.plan, **changes))

@@ -1,0 +1,96 @@
+"""The data and the weights of one fit, and how they are divided into rows."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from likelihax.support.borrowed import is_borrowed
+from likelihax.support.sequences import Sequences, is_packed
+from likelihax.support.sparse import rows_kept
+from likelihax.support.trees import Tree, is_array, node, replaced, static
+
+
+class Chunk(NamedTuple):
+    """Rows that are evaluated together."""
+
+    data: Tree
+    weights: Any
+    kept: Any = None  # the rows whose terms count; None if all do
+    number: Any = 0
+
+
+class Totals(NamedTuple):
+    weight: Any
+    n_obs: Any
+    statistics: Tree
+
+
+class Stream:
+    """Chunks that the host reads anew for each pass. To a kernel it is a static leaf."""
+
+    def __init__(self, read: Callable[[], Iterator[Chunk]], totals: Totals, n_rows: int) -> None:
+        self.read, self.totals, self.n_rows = read, totals, n_rows
+
+
+@node
+class Rows:
+    data: Tree
+    weights: Any
+    count: int | None = static()  # None for a scalar log-likelihood
+    dtype: np.dtype = static()
+    independent: bool = static()
+    chunk_size: int | None = static(default=None)  # None if the rows are evaluated whole
+    n_chunks: int = static(default=1)  # in each shard
+    n_shards: int = static(default=1)
+    sample_size: int = static(default=0)  # how many chunked rows the start is taken from
+    stream: Stream | None = None  # With one, `data` and `weights` are a sample of it.
+
+    def has_rows(self, leaf: Any) -> bool:
+        return (is_array(leaf) or _is_compound(leaf)) and leaf.shape[:1] == (self.count,)
+
+    def map(self, function: Callable[[Any], Any], data: Tree) -> Tree:
+        """Apply `function` to the leaves that have one entry a row."""
+        return jax.tree.map(lambda leaf: function(leaf) if self.has_rows(leaf) else leaf, data, is_leaf=_is_compound)
+
+    @property
+    def working_length(self) -> int:
+        """How many rows, steps or sparse entries one evaluation of the log-likelihood holds at once."""
+        packed = [leaf for leaf in jax.tree.leaves(self.data, is_leaf=is_packed) if is_packed(leaf)]
+        return max([self.chunk_size or self.count or 1, *(leaf.shape[0] for leaf in jax.tree.leaves(packed))])
+
+    def row_weights(self) -> Array:
+        """The weights, with NaN for any that is negative or infinite."""
+        if self.weights is None:
+            return jnp.ones(self.count or 1, self.dtype)
+        return jnp.where((self.weights >= 0) & jnp.isfinite(self.weights), self.weights, jnp.nan)
+
+    def as_chunk(self, kept: Array | None = None) -> Chunk:
+        """All the rows, with those of weight 0 replaced by another, unless `kept` names them."""
+        weights, data = self.row_weights(), self.data
+        if self.weights is None:
+            return Chunk(data, weights)
+        kept = weights != 0 if kept is None else kept
+        if self.independent:
+            data = self.map(lambda x: x.keeping(kept) if isinstance(x, Sequences) else rows_kept(x, kept), data)
+        return Chunk(data, weights, kept)
+
+    def others(self, data: Tree, weights: Any, count: int | None) -> "Rows":
+        """Rows of the same kind, which are evaluated whole."""
+        return Rows(data, weights, count, self.dtype, self.independent)
+
+    def whole(self) -> "Rows":
+        return self.others(self.data, self.weights, self.count)
+
+    def in_chunks(self, size: int, n_shards: int, sample_size: int = 0) -> "Rows":
+        assert self.count
+        size = min(size, length := self.count // n_shards)
+        return replaced(self, chunk_size=size, n_chunks=-(-length // size), n_shards=n_shards, sample_size=sample_size)
+
+
+def _is_compound(value: Any) -> bool:
+    """Whether this is a node that stands for one array of rows."""
+    return is_packed(value) or is_borrowed(value)

@@ -1,0 +1,1 @@
+"""The value, the gradient and the Hessian at a point."""

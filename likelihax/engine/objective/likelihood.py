@@ -1,0 +1,311 @@
+"""The weighted sum of the user's terms, and its derivatives over the free coordinates u.
+
+Everything that is learnt from the data is a `reduce` over chunks of rows. For the host each kind of reduction is one
+kernel, which knows nothing of penalties or of the method, and so serves a fit, its profile and its robust errors alike.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from likelihax.engine.data import chunks
+from likelihax.engine.data.problem import Differentiation, Problem
+from likelihax.engine.data.rows import Chunk, Rows, Totals
+from likelihax.engine.hooks import Hooks
+from likelihax.engine.objective.differentiation import Derivatives, second_derivatives, value_and_gradient
+from likelihax.engine.parameters.transform import Transform
+from likelihax.support.control import device_kernel, each, kernel, xp
+from likelihax.support.linalg import total_of
+from likelihax.support.sparse import sparse_parts
+from likelihax.support.tracing import call
+from likelihax.support.trees import Tree, node, replaced, static
+
+# Chunked terms are added into at least this many partial sums, whose differences show the rounding noise.
+_PARTIAL_SUMS = 1024
+# Hessian columns are computed together until they hold this many numbers for each intermediate of one row.
+_ROW_TANGENTS = 2**23
+
+
+class Prepared(NamedTuple):
+    """What is worked out from the rows once."""
+
+    whole: Chunk | None  # ready for the model; None if the rows come in chunks
+    sample: Rows | None  # of chunked rows
+    origin: Array | None  # that the columns are measured from
+    totals: Any
+
+
+@node
+class Likelihood:
+    """With centred rows, the *inner* parameters that go with them differ from the natural ones in the intercepts."""
+
+    model: Any
+    rows: Rows  # without their data, unless those are in memory and chunked
+    prepared: Prepared
+    anchor: Array  # inner parameters nearby, for the transform
+    transform: Transform = static()
+    hooks: Hooks = static()
+    differentiation: Differentiation = static()
+    summarised: bool = static()  # whether the statistics stand in for the rows
+    columns_at_once: int = static()
+
+    @classmethod
+    def of(cls, problem: Problem, kept: Array | None = None) -> "Likelihood":
+        """It has no anchor yet. `kept` names rows to leave in place although their weight is 0."""
+        plan, rows = problem.plan, problem.rows
+        raw = cls(
+            model=problem.model,
+            rows=rows,
+            prepared=Prepared(None, None, None, None),
+            anchor=None,  # type: ignore[arg-type]
+            transform=plan.transform,
+            hooks=plan.hooks,
+            differentiation=plan.differentiation,
+            summarised=plan.hooks.sufficient and plan.method.on_statistics,
+            columns_at_once=max(1, _ROW_TANGENTS // rows.working_length),
+        )
+        prepared = _prepare(raw, kept, centred=plan.centred)
+        weight, n_obs, statistics = prepared.totals if rows.stream is None else rows.stream.totals
+        prepared = prepared._replace(totals=Totals(xp.asarray(weight), xp.asarray(n_obs), statistics))
+        is_read = rows.chunk_size is not None and rows.stream is None
+        return replaced(raw, rows=rows if is_read else replaced(rows, data=None, weights=None), prepared=prepared)
+
+    def sampled(self, total_weight: Array) -> "Likelihood":
+        """On the subsample in place of all the rows, with weights that add up to theirs."""
+        sample, rows = self.prepared.sample, self.rows
+        assert sample is not None and rows.chunk_size
+        weights = _shares(sample) * total_weight
+        return replaced(self, rows=replaced(sample, weights=weights).in_chunks(rows.chunk_size, rows.n_shards))
+
+    def on_chunk(self, chunk: Chunk) -> "Likelihood":
+        """On these rows alone, with the totals of all."""
+        rows = self.rows.others(None, None, len(chunk.weights))
+        return replaced(self, rows=rows, prepared=self.prepared._replace(whole=self._ready(chunk), sample=None))
+
+    # The parameters
+
+    def shift(self, theta: Array, sign: int) -> Array:
+        """From natural parameters to inner ones (1), or back (−1)."""
+        origin = self.prepared.origin
+        return (
+            theta
+            if origin is None
+            else _shift(self.model, theta, origin, xp.asarray(sign, theta.dtype), on=self.transform)
+        )
+
+    def inner(self, u: Array) -> Array:
+        return self.transform.to_natural(u, self.anchor)
+
+    def natural(self, u: Array) -> Array:
+        return self.shift(self.inner(u), -1)
+
+    def free(self, theta: Array) -> Array:
+        return self.transform.to_free(self.shift(theta, 1), self.anchor)
+
+    def jacobian(self, u: Array) -> Array:
+        """Of `natural`."""
+        return _jacobian(self, u, of=Likelihood.natural) if self.is_curved else xp.eye(len(u), dtype=u.dtype)
+
+    def inverse_jacobian(self, theta: Array) -> Array:
+        """Of `free`."""
+        return _jacobian(self, theta, of=Likelihood.free) if self.is_curved else xp.eye(len(theta), dtype=theta.dtype)
+
+    @property
+    def is_curved(self) -> bool:
+        """Whether the coordinates differ from the natural parameters."""
+        return not self.transform.is_identity or self.prepared.origin is not None
+
+    # The sum and its derivatives
+
+    def value(self, inner: Array) -> Array:
+        """It takes inner parameters, which may lie on a bound."""
+        return self._sum(_value, inner) if self.prepared.whole is None else total_of(self.terms(inner))
+
+    def terms(self, inner: Array) -> Array:
+        """`n_terms` numbers that add up to `value`: of chunks, partial sums, so that their number does not grow."""
+        return self._sum(_terms, inner)
+
+    @property
+    def n_terms(self) -> int:
+        size = self.rows.chunk_size
+        if self.summarised or size is None:
+            return 1 if self.summarised else self.rows.count or 1
+        return size * min(math.ceil(_PARTIAL_SUMS / size), self.rows.n_chunks)
+
+    def gradient(self, u: Array) -> tuple[Array, Array]:
+        """With the value."""
+        return self._sum(_gradient, u)
+
+    def derivatives(self, u: Array, directions: Array | None = None) -> Derivatives:
+        """Given rows of `directions`, the information is its product with each of them."""
+        return self._sum(_derivatives, u, directions)
+
+    def scores(self, u: Array) -> Array:
+        """(n, p): the gradient of each row's log-likelihood; 0 for a removed row. The rows must be whole."""
+        return self.reduce(_scores, u)
+
+    def ask(self, hook: str, u: Array) -> Array:
+        """A hook that answers in the form of the parameters, flat and added over the chunks."""
+        return self.reduce(_answer, u, hook=hook)
+
+    def everywhere(self, hook: str, u: Array) -> Array:
+        """A hook that answers with masks over the parameters: where they hold in every chunk that has any weight."""
+        return (self.reduce(_objections, u, hook=hook) == 0).reshape(-1, self.transform.layout.size)
+
+    def first_stride(self, decrement: Array) -> Array:
+        return _first_stride(self.model, decrement)
+
+    def _sum(self, function: Callable[..., Tree], *arguments: Tree) -> Tree:
+        if self.summarised:
+            return _of_chunk(self, None, arguments, function=function)
+        return self.reduce(function, *arguments)
+
+    def reduce(self, function: Callable[..., Tree], *arguments: Tree, merge: Any = None, **options: Any) -> Tree:
+        """`function(self, chunk, *arguments, **options)` for each chunk, added or merged by `merge(model, a, b)`."""
+        if self.rows.stream is None:
+            return _over_rows(self, arguments, function=function, merge=merge, **options)
+        results = (_of_chunk(self, chunk, arguments, function=function, **options) for chunk in self.rows.stream.read())
+        combine = functools.partial(kernel(merge), self.model) if merge else functools.partial(jax.tree.map, xp.add)
+        return functools.reduce(combine, results)
+
+    def _ready(self, chunk: Chunk) -> Chunk:
+        data = self.model.prepare(chunk.data, chunk.weights) if self.hooks.prepare else chunk.data
+        origin = self.prepared.origin
+        return chunk._replace(data=data if origin is None else self.model.centre(data, origin))
+
+
+@device_kernel
+def _prepare(raw: Likelihood, kept: Array | None, *, centred: bool) -> Prepared:
+    sample = chunks.subsample(raw.rows)
+    chunk = sample.as_chunk(kept)
+    prepared = Prepared(None, sample, raw.model.origin(chunk.data, chunk.weights) if centred else None, None)
+    if raw.rows.chunk_size is None:
+        prepared = prepared._replace(whole=replaced(raw, prepared=prepared)._ready(chunk), sample=None)
+    if raw.rows.stream is not None:
+        return prepared
+    reduce, hooks = replaced(raw, prepared=prepared).reduce, raw.hooks
+    n_obs = weight = reduce(lambda _, chunk: jnp.sum(chunk.weights))
+    if hooks.n_obs:
+        n_obs = reduce(lambda _, chunk: jnp.asarray(raw.model.n_obs(*chunk[:2]), weight.dtype))
+    statistics = None
+    if hooks.statistics:
+        statistics = reduce(
+            lambda _, chunk: call(raw.model, "statistics", *chunk[:2]), merge=lambda model, *both: model.merge(*both)
+        )
+    return prepared._replace(totals=Totals(weight, n_obs, statistics))
+
+
+@kernel
+def _over_rows(
+    likelihood: Likelihood, arguments: tuple[Tree, ...], *, function: Any, merge: Any, **options: Any
+) -> Tree:
+    whole, sample = likelihood.prepared[:2]
+    if sample is None:
+        return function(likelihood, whole, *arguments, **options)
+    of_chunk = functools.partial(_of_chunk, likelihood, arguments=arguments, function=function, **options)
+    merged = merge and functools.partial(merge, likelihood.model)
+    return chunks.reduce_chunks(likelihood.rows, of_chunk, merged, sample.data)
+
+
+@kernel
+def _of_chunk(
+    likelihood: Likelihood, chunk: Any, arguments: tuple[Tree, ...], *, function: Any, **options: Any
+) -> Tree:
+    return function(likelihood, chunk and likelihood._ready(chunk), *arguments, **options)
+
+
+@kernel
+def _shares(rows: Rows) -> Array:
+    return rows.row_weights() / jnp.sum(rows.row_weights())
+
+
+@kernel
+def _shift(model: Any, theta: Array, origin: Array, sign: Array, *, on: Transform) -> Array:
+    return on.layout.ravel(model.shift(on.layout.unravel(theta), sign * origin))
+
+
+@kernel
+def _first_stride(model: Any, decrement: Array) -> Array:
+    return jnp.asarray(model.first_stride(decrement), decrement.dtype)
+
+
+@kernel
+def _jacobian(likelihood: Likelihood, at: Array, *, of: Callable[[Likelihood, Array], Array]) -> Array:
+    return jax.jacfwd(of, 1)(likelihood, at)
+
+
+# What is reduced. The chunk is None where the statistics stand in for the rows.
+
+
+def _each_row(likelihood: Likelihood, chunk: Chunk, inner: Array) -> Array:
+    terms = call(likelihood.model, "__call__", likelihood.transform.layout.unravel(inner), chunk.data)
+    return jnp.atleast_1d(terms).astype(inner.dtype)
+
+
+def _weighted(likelihood: Likelihood, chunk: Chunk | None, inner: Array) -> Array:
+    if chunk is None:
+        params, statistics = likelihood.transform.layout.unravel(inner), likelihood.prepared.totals.statistics
+        return call(likelihood.model, "total", params, statistics)[None]
+    terms = _each_row(likelihood, chunk, inner)
+    return terms if chunk.kept is None else chunk.weights * jnp.where(chunk.kept, terms, 0)
+
+
+def _value(likelihood: Likelihood, chunk: Chunk | None, inner: Array) -> Array:
+    return total_of(_weighted(likelihood, chunk, inner))
+
+
+def _terms(likelihood: Likelihood, chunk: Chunk | None, inner: Array) -> Array:
+    terms, size = _weighted(likelihood, chunk, inner), likelihood.rows.chunk_size
+    if chunk is None or size is None:
+        return terms
+    depth = likelihood.n_terms // size
+    own = jnp.arange(depth)[:, None] == chunk.number % depth
+    return jnp.where(own, jnp.pad(terms, (0, size - len(terms))), 0).ravel()
+
+
+def _gradient(likelihood: Likelihood, chunk: Chunk | None, u: Array) -> tuple[Array, Array]:
+    return value_and_gradient(lambda v: _value(likelihood, chunk, likelihood.inner(v)), likelihood.differentiation)(u)
+
+
+def _derivatives(likelihood: Likelihood, chunk: Chunk | None, u: Array, directions: Array | None) -> Derivatives:
+    if not likelihood.hooks.derivatives or directions is not None or chunk is None or sparse_parts(chunk.data):
+        return second_derivatives(
+            functools.partial(_gradient, likelihood, chunk), u, directions, likelihood.columns_at_once
+        )
+    inner, transform = likelihood.inner(u), likelihood.transform
+    gradient, information = call(likelihood.model, "derivatives", transform.layout.unravel(inner), *chunk[:2])
+    # The hook's are over the parameters, so the chain rule is left to apply.
+    if transform.is_entrywise and not transform.is_identity:
+        ones = jnp.ones_like(u)
+        slopes, bends = jax.jvp(lambda v: jax.jvp(likelihood.inner, (v,), (ones,))[1], (u,), (ones,))
+        gradient, information = gradient * slopes, information * slopes * slopes[:, None] - jnp.diag(gradient * bends)
+    elif not transform.is_identity:
+        jacobian, bending = jax.jacfwd(likelihood.inner)(u), jax.hessian(lambda v: gradient @ likelihood.inner(v))(u)
+        gradient, information = gradient @ jacobian, jacobian.T @ information @ jacobian - bending
+    return Derivatives(_value(likelihood, chunk, inner), gradient, information)
+
+
+def _scores(likelihood: Likelihood, chunk: Chunk, u: Array) -> Array:
+    def terms(v: Array) -> Array:
+        return _each_row(likelihood, chunk, likelihood.inner(v))
+
+    if likelihood.differentiation.forward:
+        scores = each(jax.linearize(terms, u)[1], jnp.eye(len(u), dtype=u.dtype), likelihood.columns_at_once).T
+    else:
+        pull, rows = jax.vjp(terms, u)[1], jnp.arange(len(chunk.weights))
+        scores = each(lambda row: pull((rows == row).astype(u.dtype))[0], rows)
+    return jnp.where(chunk.weights[:, None] != 0, scores, 0)
+
+
+def _answer(likelihood: Likelihood, chunk: Chunk, u: Array, *, hook: str) -> Array:
+    layout = likelihood.transform.layout
+    return layout.ravel(getattr(likelihood.model, hook)(layout.unravel(likelihood.inner(u)), *chunk[:2]))
+
+
+def _objections(likelihood: Likelihood, chunk: Chunk, u: Array, *, hook: str) -> Array:
+    return (~_answer(likelihood, chunk, u, hook=hook) & jnp.any(chunk.weights != 0)).astype(jnp.int32)

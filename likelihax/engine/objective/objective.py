@@ -1,0 +1,268 @@
+"""The penalised log-likelihood per unit of weight, as a function F(u) of the free coordinates."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from likelihax.engine.data.problem import Problem
+from likelihax.engine.hooks import Hooks, all_penalties
+from likelihax.engine.objective.differentiation import (
+    Derivatives,
+    by_differences,
+    second_derivatives,
+    value_and_gradient,
+    with_gradient,
+)
+from likelihax.engine.objective.likelihood import Likelihood
+from likelihax.engine.parameters.penalties import Firth, Lasso, Penalty, Point
+from likelihax.engine.parameters.transform import Transform
+from likelihax.support.control import each, is_on_host, kernel, xp
+from likelihax.support.linalg import epsilon, invert
+from likelihax.support.trees import node, replaced
+
+
+@node
+class Objective:
+    likelihood: Likelihood
+    penalty: tuple[Penalty, ...]  # the caller's
+    held: Array | None = None  # coordinates that stay at `held_at`
+    held_at: Any = None
+    linear: Array | None = None  # F gains linear·u, such as the slope of a lasso penalty within one orthant
+
+    @classmethod
+    def at(cls, problem: Problem, theta: Array, kept: Array | None = None) -> tuple["Objective", Array]:
+        """The objective with its transform anchored at the natural point `theta`, and that point's coordinates."""
+        return cls(Likelihood.of(problem, kept), problem.penalty).moved_to(theta)
+
+    def moved_to(self, theta: Array) -> tuple["Objective", Array]:
+        inner = self.likelihood.shift(theta, 1)
+        return self.anchored(inner), self.transform.inside(self.transform.to_free(inner, inner))
+
+    def anchored(self, anchor: Array) -> "Objective":
+        return replaced(self, likelihood=replaced(self.likelihood, anchor=anchor))
+
+    def holding(self, held: Array, u: Array) -> "Objective":
+        return replaced(self, held=held if self.held is None else held | self.held, held_at=u)
+
+    def holding_entries(self, entries: Array, u: Array) -> "Objective":
+        """Hold the coordinates that stand for these entries of θ, which are on their bounds."""
+        return self.holding(entries[self.owners], u) if self.transform.bounded.any() else self
+
+    @property
+    def transform(self) -> Transform:
+        return self.likelihood.transform
+
+    @property
+    def hooks(self) -> Hooks:
+        return self.likelihood.hooks
+
+    @property
+    def anchor(self) -> Array:
+        return self.likelihood.anchor
+
+    @property
+    def owners(self) -> Array:
+        return self.transform.owners(self.anchor)
+
+    def entries_of(self, coordinates: Array) -> Array:
+        return self.transform.entries_of(coordinates, self.anchor)
+
+    @property
+    def total_weight(self) -> Array:
+        """The unit of F: the sum of the weights, or for sequences their weighted number of steps."""
+        return xp.maximum(*self.likelihood.prepared.totals[:2])
+
+    @property
+    def compilable(self) -> bool:
+        """A stream is read by the host, so no kernel can hold a pass over it."""
+        return self.likelihood.rows.stream is None
+
+    @property
+    def moving(self) -> Array:
+        return xp.ones(self.transform.size, bool) if self.held is None else ~self.held
+
+    def _pinned(self, u: Array) -> Array:
+        return u if self.held is None else xp.where(self.held, self.held_at, u)
+
+    def _along_moving(self, vectors: Array) -> Array:
+        return vectors if self.held is None else xp.where(self.held, 0, vectors)
+
+    def inner(self, u: Array) -> Array:
+        return self.likelihood.inner(self._pinned(u))
+
+    def natural(self, u: Array) -> Array:
+        return self.likelihood.natural(self._pinned(u))
+
+    def free(self, theta: Array) -> Array:
+        return self.likelihood.free(theta)
+
+    def jacobian(self, u: Array) -> Array:
+        return self._along_moving(self.likelihood.jacobian(self._pinned(u)))
+
+    # Penalties
+
+    @property
+    def penalties(self) -> tuple[Penalty, ...]:
+        return all_penalties(self.likelihood.model, self.penalty)
+
+    def penalties_of(self, kind: type) -> list[Any]:
+        return [penalty for penalty in self.penalties if isinstance(penalty, kind)]
+
+    def smooth_penalty(self, u: Array, theta: Array | None = None) -> Array:
+        """`theta` is the natural point, where that may lie on a bound."""
+        return (
+            _penalty(self.likelihood, self.penalty, self._pinned(u), theta) if self.penalties else xp.zeros((), u.dtype)
+        )
+
+    def is_penalised(self, u: Array, theta: Array, kind: type = Penalty) -> Array:
+        """Whether a penalty of this kind has an effect there."""
+        if not self.penalties_of(kind):
+            return xp.zeros((), bool)
+        return _has_effect(self.likelihood, self.penalty, u, theta, kind=kind)
+
+    def strengths(self, kind: type) -> Array:
+        """For each entry of θ, the summed strength of the penalties of this kind."""
+        terms = (term.strength * term.mask(self.transform, self.hooks.unpenalised) for term in self.penalties_of(kind))
+        return sum(terms, xp.zeros_like(self.anchor))
+
+    def thresholds(self) -> Array:
+        """The lasso strength on each coordinate, per unit of weight."""
+        return xp.where(self.transform.unconstrained, self.strengths(Lasso), 0)[self.owners] / self.total_weight
+
+    def kinks(self, u: Array) -> Array:
+        """The part of the penalty that is not smooth, per unit of weight."""
+        return xp.sum(self.thresholds() * xp.abs(u)) if self.penalties_of(Lasso) else xp.zeros((), u.dtype)
+
+    def on_orthant(self, u: Array) -> "Objective":
+        """Lasso's smooth problem near `u`: signs frozen, and zeros held where their slope cannot free them."""
+        if not self.penalties_of(Lasso):
+            return self
+        thresholds, slope = self.thresholds(), self.gradient(u)[1]
+        # A zero on the very point of leaving is set free, so that a tie between columns shows as a flat direction.
+        held = (u == 0) & (xp.abs(slope) < thresholds * (1 - epsilon(u) ** 0.5))
+        return replaced(
+            self.holding(held, u), linear=xp.where(held, 0, -thresholds * xp.sign(xp.where(u == 0, slope, u)))
+        )
+
+    # F and its derivatives
+
+    def _less_penalty(self, u: Array) -> Array:
+        rest = -self.smooth_penalty(u) / self.total_weight
+        return rest if self.linear is None else rest + self.linear @ u
+
+    def value(self, u: Array) -> Array:
+        return self.likelihood.value(self.inner(u)) / self.total_weight + self._less_penalty(u)
+
+    def terms(self, u: Array) -> Array:
+        """Terms that sum to F(u). Subtracting two points' terms before summing loses fewer digits."""
+        terms = self.likelihood.terms(self.inner(u)) / self.total_weight
+        return xp.append(terms, self._less_penalty(u)) if self.penalties else terms
+
+    @property
+    def n_terms(self) -> int:
+        return self.likelihood.n_terms + bool(self.penalties)
+
+    def _combined(self, u: Array, of_likelihood: Any, of_penalty: Any, *arguments: Any) -> list[Array]:
+        """The value, the gradient and perhaps the information, from those of the two parts."""
+        parts = of_likelihood(self._pinned(u), *arguments)
+        if self.penalties:
+            parts = map(xp.subtract, parts, of_penalty(self.likelihood, self.penalty, self._pinned(u), *arguments))
+        value, gradient, *rest = (part / self.total_weight for part in parts)
+        if self.linear is not None:
+            value, gradient = value + self.linear @ u, gradient + self.linear
+        return [value, *map(self._along_moving, (gradient, *rest))]
+
+    def gradient(self, u: Array) -> tuple[Array, Array]:
+        """With the value."""
+        value, gradient = self._combined(u, self.likelihood.gradient, _penalty_gradient)
+        return value, gradient
+
+    def differentiable(self) -> Callable[[Array], Array]:
+        return with_gradient(self.value, self.gradient)
+
+    def products(self, u: Array, directions: Array) -> Array:
+        """The information times each row of `directions`: accurate even where the matrix itself has cancelled."""
+        directions = self._along_moving(directions)
+        if self.likelihood.differentiation.twice:
+            return self._combined(u, self.likelihood.derivatives, _penalty_derivatives, directions)[2]
+        return each(functools.partial(by_differences, self.gradient, u, bounded=self.transform.bounded), directions)
+
+    def linearised(self, u: Array) -> Callable[[Array], Array]:
+        """The product of the information with a vector, for a method that takes many at one point."""
+        if is_on_host() or self.likelihood.prepared.whole is None or not self.likelihood.differentiation.twice:
+            return lambda direction: self.products(u, direction[None])[0]
+        return jax.linearize(lambda v: -self.gradient(v)[1], u)[1]
+
+    def derivatives(self, u: Array) -> Derivatives:
+        """F, its gradient and its information. A held coordinate has a row of the identity."""
+        if self.likelihood.differentiation.twice:
+            value, gradient, information = self._combined(u, self.likelihood.derivatives, _penalty_derivatives, None)
+        else:
+            (value, gradient), columns = self.gradient(u), self.products(u, xp.eye(len(u), dtype=u.dtype))
+            information = (columns + columns.T) / 2
+        return Derivatives(value, gradient, self._identity_where_held(information))
+
+    def _identity_where_held(self, matrix: Array) -> Array:
+        if self.held is None:
+            return matrix
+        return xp.where(self.held | self.held[:, None], xp.eye(len(matrix), dtype=matrix.dtype), matrix)
+
+    # Standard errors
+
+    def error_information(self, u: Array) -> Array:
+        """The information per unit of weight that standard errors invert: under Firth's penalty, the plain one."""
+        if not self.penalties_of(Firth):
+            return self.derivatives(u).information
+        return self._identity_where_held(self.likelihood.derivatives(self._pinned(u)).information / self.total_weight)
+
+    def covariance(self, u: Array, inverse_information: Array, axes: Array | None = None) -> Array:
+        """The covariance of the natural parameters, given the inverse of `derivatives(u).information`.
+
+        That inverse may be given along `axes`. Mapping the axes first keeps a huge variance on one of them from
+        drowning the parameters that do not depend on it.
+        """
+        if self.penalties_of(Firth):
+            inverse_information, axes = invert(self.error_information(u)).matrix, None
+        covariance = inverse_information / self.total_weight
+        if self.likelihood.is_curved or self.held is not None or axes is not None:
+            jacobian = self.jacobian(u) if axes is None else self.jacobian(u) @ axes
+            covariance = jacobian @ covariance @ jacobian.T
+        return (covariance + covariance.T) / 2
+
+
+def _point(likelihood: Likelihood, u: Array, theta: Array | None) -> Point:
+    return Point(
+        likelihood.natural(u) if theta is None else theta,
+        likelihood.transform,
+        likelihood.hooks.unpenalised,
+        likelihood.model,
+        likelihood.prepared.totals.statistics,
+        lambda: likelihood.derivatives(u).information,
+    )
+
+
+@kernel
+def _penalty(likelihood: Likelihood, given: tuple[Penalty, ...], u: Array, theta: Array | None = None) -> Array:
+    point = _point(likelihood, u, theta)
+    return sum((penalty.value(point) for penalty in all_penalties(likelihood.model, given)), jnp.zeros((), u.dtype))
+
+
+@kernel
+def _penalty_gradient(likelihood: Likelihood, given: tuple[Penalty, ...], u: Array) -> tuple[Array, Array]:
+    return value_and_gradient(functools.partial(_penalty, likelihood, given), likelihood.differentiation)(u)
+
+
+@kernel
+def _penalty_derivatives(likelihood: Likelihood, given: tuple[Penalty, ...], u: Array, directions: Any) -> Derivatives:
+    both = functools.partial(_penalty_gradient, likelihood, given)
+    return second_derivatives(both, u, directions, likelihood.columns_at_once)
+
+
+@kernel
+def _has_effect(likelihood: Likelihood, given: tuple[Penalty, ...], u: Array, theta: Array, *, kind: type) -> Array:
+    point, penalties = _point(likelihood, u, theta), all_penalties(likelihood.model, given)
+    return jnp.any(jnp.array([penalty.has_effect(point) for penalty in penalties if isinstance(penalty, kind)]))

@@ -1,0 +1,210 @@
+"""Penalties, which are subtracted from the summed log-likelihood."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import xlog1py, xlogy
+
+from likelihax.engine.parameters.layout import is_under
+from likelihax.engine.parameters.transform import Transform
+from likelihax.support.arrays import setting
+from likelihax.support.linalg import cholesky
+from likelihax.support.trees import Tree, node, static
+
+Paths: TypeAlias = str | Sequence[str] | None
+
+# The fields of penalties and models that `over="penalty"` maps over.
+STRENGTHS = ("strength", "smoothing", "shrinkage", "alpha")
+
+
+class Point(NamedTuple):
+    """Where a penalty is evaluated, with everything that it may depend on there."""
+
+    theta: Array
+    transform: Transform
+    spared: tuple[str, ...]  # the model's `unpenalised`
+    model: Any
+    statistics: Tree
+    information: Callable[[], Array]  # of the summed log-likelihood, over the free coordinates
+
+    @property
+    def params(self) -> Tree:
+        return self.transform.layout.unravel(self.theta)
+
+
+class Penalty:
+    """Several penalties add up: pass a list, or write `ridge(1.0) + lasso(0.5)`."""
+
+    def value(self, point: Point) -> Array:
+        raise NotImplementedError
+
+    def has_effect(self, point: Point) -> Any:
+        return True
+
+    def check(self, transform: Transform, spared: tuple[str, ...]) -> None:
+        """Raise `ValueError` if the penalty makes no sense for these parameters."""
+
+    def __add__(self, other: Any) -> tuple["Penalty", ...]:
+        return as_penalties([self, other])
+
+    def __radd__(self, other: Any) -> tuple["Penalty", ...]:
+        return as_penalties([other, self])
+
+
+@node
+class Function(Penalty):
+    function: Callable[[Tree], Array]
+
+    def value(self, point: Point) -> Array:
+        value = jnp.asarray(self.function(point.params), point.theta.dtype)
+        if value.ndim:
+            raise ValueError(f"The penalty must return one number, but returned shape {value.shape}. Sum it.")
+        return value
+
+    def has_effect(self, point: Point) -> Array:
+        value, slope = jax.value_and_grad(lambda theta: self.value(point._replace(theta=theta)))(point.theta)
+        return (value != 0) | jnp.any(slope != 0)
+
+
+@node
+class OnEntries(Penalty):
+    """A penalty with a strength, on the entries that `on` names, or else on all but the model's `unpenalised`."""
+
+    strength: Any
+    on: tuple[str, ...] | None = static(default=None)
+
+    def mask(self, transform: Transform, spared: tuple[str, ...]) -> np.ndarray:
+        paths = self.on
+        if paths is None:
+            leaves = transform.layout.leaves
+            paths = tuple(leaf.path for leaf in leaves if not any(is_under(leaf.path, path) for path in spared))
+        return transform.layout.mask(paths, "on=")
+
+    def has_effect(self, point: Point) -> Any:
+        return (self.strength != 0) & (self.mask(point.transform, point.spared) & ~point.transform.fixed).any()
+
+    def check(self, transform: Transform, spared: tuple[str, ...]) -> None:
+        self.mask(transform, spared)
+
+
+@node
+class Ridge(OnEntries):
+    def value(self, point: Point) -> Array:
+        return self.strength / 2 * jnp.sum(jnp.where(self.mask(point.transform, point.spared), point.theta, 0) ** 2)
+
+
+@node
+class Lasso(OnEntries):
+    """`value` leaves out the entries that can cross zero, because proximal steps handle those."""
+
+    def kinked(self, transform: Transform, spared: tuple[str, ...]) -> np.ndarray:
+        return self.mask(transform, spared) & transform.unconstrained
+
+    def value(self, point: Point) -> Array:
+        smooth = self.mask(point.transform, point.spared) & ~self.kinked(point.transform, point.spared)
+        return self.strength * jnp.sum(jnp.where(smooth, jnp.abs(point.theta), 0))
+
+    def check(self, transform: Transform, spared: tuple[str, ...]) -> None:
+        low, high = transform.limits
+        impossible = (
+            self.mask(transform, spared) & ~self.kinked(transform, spared) & ~transform.fixed & (low < 0) & (high > 0)
+        )
+        if impossible.any():
+            raise ValueError(
+                f"lasso cannot give {transform.layout.names[np.argmax(impossible)]} an exact zero while it is "
+                "constrained. Drop the constraint, or leave the parameter out with lasso(strength, on=...)."
+            )
+
+
+@node
+class Pseudocounts(OnEntries):
+    def mask(self, transform: Transform, spared: tuple[str, ...]) -> np.ndarray:
+        return super().mask(transform, spared) & transform.probabilities
+
+    def value(self, point: Point) -> Array:
+        mask = self.mask(point.transform, point.spared)
+        binary = mask & point.transform.binary_probabilities
+        logs = xlogy(self.strength, jnp.where(mask, point.theta, 1))
+        if binary.any():
+            logs += xlog1py(self.strength, -jnp.where(binary, point.theta, 0))
+        return -jnp.sum(logs)
+
+    def check(self, transform: Transform, spared: tuple[str, ...]) -> None:
+        if not self.mask(transform, spared).any():
+            raise ValueError(
+                "pseudocounts found no probabilities to act on. They need the constraint lhx.simplex() or "
+                'lhx.interval(0, 1), and a class prior has to be named: pseudocounts(1, on="prior").'
+            )
+
+
+@node
+class Firth(Penalty):
+    def value(self, point: Point) -> Array:
+        return -jnp.sum(jnp.log(jnp.diagonal(cholesky(point.information())[0])))
+
+
+def as_penalties(penalty: Any) -> tuple[Penalty, ...]:
+    if penalty is None:
+        return ()
+    if isinstance(penalty, Penalty):
+        return (penalty,)
+    if isinstance(penalty, list | tuple):
+        return tuple(term for part in penalty for term in as_penalties(part))
+    if callable(penalty) and penalty not in (ridge, lasso, firth, pseudocounts):
+        return (Function(penalty),)
+    raise ValueError(
+        f"penalty must be a call such as lhx.ridge(1.0), a function of the parameters, "
+        f"or a list of these; got {penalty!r}."
+    )
+
+
+def _paths(on: Paths) -> tuple[str, ...] | None:
+    return None if on is None else (on,) if isinstance(on, str) else tuple(on)
+
+
+def ridge(strength: Any, on: Paths = None) -> Penalty:
+    """strength/2 · Σ w², over the paths in `on`; by default over every parameter but a built-in intercept or prior.
+
+    >>> result = lhx.fit(lambda mean, y: -((y - mean) ** 2) / 2, 0.0, [2.0, 4.0], penalty=lhx.ridge(1.0))
+    >>> print(f"{result.params:.3f}")
+    2.000
+    """
+    return Ridge(setting("strength", strength), _paths(on))
+
+
+def lasso(strength: Any, on: Paths = None) -> Penalty:
+    """strength · Σ |w|, over the same entries as `ridge`. Estimates can be exactly zero, and have no standard errors.
+
+    >>> result = lhx.fit(lambda mean, y: -((y - mean) ** 2) / 2, jnp.ones(2), [0.5, 4.0], penalty=lhx.lasso(1.0))
+    >>> result.params.tolist()
+    [0.0, 3.0]
+    """
+    return Lasso(setting("strength", strength), _paths(on))
+
+
+def pseudocounts(count: Any, on: Paths = None) -> Penalty:
+    """−count · Σ log p over probabilities: as if every outcome had been seen `count` more times.
+
+    It acts on entries under `simplex()`, and under `interval(0, 1)`, where 1 − p counts too.
+
+    >>> result = lhx.fit(lhx.Bernoulli(), None, [0, 0, 0], penalty=lhx.pseudocounts(1))
+    >>> result.params.prob.tolist()
+    [0.2]
+    """
+    return Pseudocounts(setting("count", count), _paths(on))
+
+
+def firth() -> Penalty:
+    """−½ log det I, with I the observed information: Firth's bias reduction, which keeps separated fits finite.
+
+    It is Firth's exactly where the observed information is the expected one, as in logistic and Poisson regression.
+
+    >>> x, y = [0, 0, 0, 0, 1, 1, 1], [0, 1, 0, 1, 1, 1, 1]
+    >>> print(f"{lhx.fit(lhx.Logistic(), None, (x, y), penalty=lhx.firth()).params.coef[0]:.4f}")
+    1.9459
+    """
+    return Firth()

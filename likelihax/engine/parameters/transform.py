@@ -1,0 +1,223 @@
+"""The map between natural parameters θ and free coordinates u, assembled from the constraints."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from likelihax.engine.parameters.constraints import Constraint, Fixed, Interval, Simplex
+from likelihax.engine.parameters.layout import Layout
+from likelihax.support.control import traced_once, xp
+from likelihax.support.trees import Tree
+
+
+class Block(NamedTuple):
+    """Groups of one size, in one leaf, under one constraint."""
+
+    path: str
+    constraint: Constraint
+    entries: np.ndarray  # (groups, size): positions in θ
+    fixed: np.ndarray  # (groups, any): the positions of the same groups' fixed entries
+
+    @property
+    def bounded(self) -> np.ndarray:
+        return np.tile(self.constraint.bounded(self.entries.shape[1]), (len(self.entries), 1))
+
+    def context(self, theta: Any) -> tuple[Any, Any]:
+        """The block's values, and the sum of each group's fixed entries."""
+        return _take(theta, self.entries), _take(theta, self.fixed).sum(axis=1, keepdims=True)
+
+
+class Transform:
+    """`anchor` is a natural point nearby. It supplies the fixed values, and each simplex's reference entry."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.fixed, self.blocks = _resolve(layout)
+        bounded = [block.bounded for block in self.blocks]
+        self.bounded = np.concatenate([np.zeros(0, bool), *(part.ravel() for part in bounded)])
+        self.size = len(self.bounded)
+        self._shapes = [part.shape for part in bounded]
+        self._ends = np.cumsum([part.size for part in bounded], dtype=int)
+        self._order = np.argsort(
+            np.concatenate([*(b.entries.ravel() for b in self.blocks), np.flatnonzero(self.fixed)])
+        )
+        self.unconstrained = self.where(lambda constraint: type(constraint) is Constraint)
+        self.is_identity = bool(self.unconstrained.all())
+        # Coordinate i then stands for entry i, and for no other.
+        self.is_entrywise = self.where(lambda constraint: type(constraint) in (Constraint, Interval)).all() and (
+            np.array_equal(self._order, np.arange(layout.size))
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Transform) and self.layout == other.layout
+
+    def __hash__(self) -> int:
+        return hash(self.layout)
+
+    def where(self, test: Callable[[Constraint], bool]) -> np.ndarray:
+        """The entries of θ that are not fixed and whose constraint passes the test."""
+        mask = np.zeros(self.layout.size, bool)
+        for block in self.blocks:
+            mask[block.entries] = test(block.constraint)
+        return mask
+
+    @functools.cached_property
+    def immobile(self) -> np.ndarray:
+        """The fixed entries, and those that they leave no choice, such as the only free one of a simplex."""
+        mask = self.fixed.copy()
+        for block in self.blocks:
+            mask[block.entries] = not block.bounded.size
+        return mask
+
+    @functools.cached_property
+    def binary_probabilities(self) -> np.ndarray:
+        return self.where(lambda constraint: constraint == Interval(0.0, 1.0))
+
+    @functools.cached_property
+    def probabilities(self) -> np.ndarray:
+        return self.binary_probabilities | self.where(lambda constraint: isinstance(constraint, Simplex))
+
+    @functools.cached_property
+    def limits(self) -> tuple[np.ndarray, np.ndarray]:
+        low, high = np.full(self.layout.size, -np.inf), np.full(self.layout.size, np.inf)
+        for block in self.blocks:
+            low[block.entries], high[block.entries] = block.constraint.limits(block.entries.shape[1])
+        return low, high
+
+    def _parts(self, u: Array) -> Iterator[tuple[Block, Array]]:
+        for block, shape, end in zip(self.blocks, self._shapes, self._ends, strict=True):
+            yield block, u[end - shape[0] * shape[1] : end].reshape(shape)
+
+    def _gather(self, parts: list[Array], rest: Array) -> Array:
+        """One value for each entry of θ: the blocks' from `parts`, the fixed ones from `rest`."""
+        return _take(_join([*parts, _take(rest, np.flatnonzero(self.fixed))]), self._order)
+
+    def to_natural(self, u: Array, anchor: Array) -> Array:
+        return u if self.is_identity else self._to_natural(u, anchor)
+
+    @functools.partial(traced_once, static_argnums=(0,))
+    def _to_natural(self, u: Array, anchor: Array) -> Array:
+        return self._gather([b.constraint.to_natural(part, *b.context(anchor)) for b, part in self._parts(u)], anchor)
+
+    def to_free(self, theta: Array, anchor: Array) -> Array:
+        """Infinite on a bound, and NaN beyond it."""
+        return theta if self.is_identity else self._to_free(theta, anchor)
+
+    @functools.partial(traced_once, static_argnums=(0,))
+    def _to_free(self, theta: Array, anchor: Array) -> Array:
+        return _join([b.constraint.to_free(_take(theta, b.entries), *b.context(anchor)) for b in self.blocks])
+
+    def inside(self, u: Array) -> Array:
+        """Move coordinates that are on a bound to the nearest finite value."""
+        if not self.bounded.any():
+            return u
+        farthest = _join([xp.full_like(part, block.constraint.farthest(part)) for block, part in self._parts(u)])
+        return xp.where(self.bounded & xp.isinf(u), xp.sign(u) * farthest, u)
+
+    def inward(self, u: Array) -> Array:
+        return _join([block.constraint.inward(part) for block, part in self._parts(u)])
+
+    def owners(self, anchor: Array) -> Array:
+        """For each coordinate, the entry of θ that it stands for."""
+        return _join(
+            [
+                xp.take_along_axis(xp.asarray(b.entries), b.constraint.owners(_take(anchor, b.entries)), axis=1)
+                for b in self.blocks
+            ]
+        )
+
+    def entries_of(self, coordinates: Array, anchor: Array) -> Array:
+        """A mask over u, as a mask over θ."""
+        if self.is_identity:
+            return coordinates
+        return xp.put(xp.zeros(self.layout.size, bool), self.owners(anchor), coordinates)
+
+    def touching(self, on_bound: Array) -> Array:
+        return self._gather([b.constraint.touching(_take(on_bound, b.entries)) for b in self.blocks], on_bound)
+
+    def as_tree(self, u: Array) -> Tree:
+        """The coordinates in the structure of the parameters, for optimisers that treat leaves differently."""
+        arrays = []
+        for leaf in self.layout.leaves:
+            part = _join([u[:0], *(part for block, part in self._parts(u) if block.path == leaf.path)])
+            arrays.append(part.reshape(leaf.shape) if part.size == leaf.size else part)
+        return arrays if any(leaf is not None for leaf in self.layout.statics) else self.layout.assemble(arrays)
+
+    def check(self, theta: np.ndarray) -> None:
+        """Refuse a start that is not strictly inside the constraints."""
+        for block in self.blocks:
+            values, spent = block.context(theta)
+            holds = block.constraint.holds(values, spent)
+            if not holds.all():
+                group = np.argmin(holds)
+                name = self.layout.names[block.entries[group, 0]] if values.shape[1] == 1 else block.path
+                raise ValueError(
+                    f"params starts {name} at {np.array2string(values[group].squeeze(), threshold=12)}, but it must "
+                    f"{block.constraint.requirement}. Change the start; to hold a value on a bound, use lhx.fixed()."
+                )
+
+
+@functools.lru_cache(maxsize=64)
+def transform_of(layout: Layout) -> Transform:
+    return Transform(layout)
+
+
+def _join(parts: list[Array]) -> Array:
+    return xp.concatenate([part.ravel() for part in parts]) if parts else xp.zeros(0, np.float32)
+
+
+def _take(vector: Any, positions: np.ndarray) -> Any:
+    """`vector[positions]`, as a slice where possible: XLA removes slices, and keeps gathers."""
+    first = int(positions.flat[0]) if positions.size else 0
+    if np.array_equal(positions.ravel(), np.arange(first, first + positions.size)):
+        return vector[first : first + positions.size].reshape(positions.shape)
+    return vector[positions]
+
+
+def _resolve(layout: Layout) -> tuple[np.ndarray, list[Block]]:
+    """The fixed entries, and blocks that cover each of the others once, in the order of the leaves."""
+    fixed = np.zeros(layout.size, bool)
+    claims = [(leaf.path, Constraint(), leaf.positions) for leaf in layout.leaves]
+    for path, constraint in layout.constraints:
+        for positions in layout.select(path, "constraints"):
+            if isinstance(constraint, Fixed):
+                fixed[positions] = True
+            else:
+                claims.append((path, constraint, positions))
+    owner = np.empty(layout.size, int)
+    for number, (_, _, positions) in enumerate(claims):
+        owner[positions] = number
+    leaf_of = np.repeat(np.arange(len(layout.leaves)), [leaf.size for leaf in layout.leaves])
+
+    blocks = []
+    for number, (path, constraint, positions) in enumerate(claims):
+        if not positions.size:
+            continue
+        try:
+            for entries, held in _split_groups(constraint, constraint.group(positions), owner == number, fixed):
+                blocks.append(Block(layout.leaves[leaf_of[entries[0, 0]]].path, constraint, entries, held))
+        except ValueError as error:
+            raise ValueError(f"The constraint on {path!r} cannot apply: {error}.") from None
+    return fixed, sorted(blocks, key=lambda block: block.entries[0, 0])
+
+
+def _split_groups(
+    constraint: Constraint, groups: np.ndarray, owned: np.ndarray, fixed: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The free and the fixed positions of the groups that a constraint keeps, sorted by how many are free."""
+    if (owned[groups].any(axis=1) != owned[groups].all(axis=1)).any():
+        raise ValueError(
+            "it ties entries together, and some of them have another constraint. Only lhx.fixed() combines"
+        )
+    groups = groups[owned[groups[:, 0]]]
+    n_free = (~fixed[groups]).sum(axis=1)
+    for count in np.unique(n_free[n_free > 0]):
+        if count < groups.shape[1] and not constraint.allows_fixed_entries:
+            raise ValueError(
+                "some of its entries are fixed. Fix all of them, or make the fixed ones a leaf of their own"
+            )
+        alike = groups[n_free == count]
+        yield alike[~fixed[alike]].reshape(len(alike), count), alike[fixed[alike]].reshape(len(alike), -1)

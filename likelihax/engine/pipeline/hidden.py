@@ -1,0 +1,79 @@
+"""The first pass of a model with hidden variables: EM, and then a method that can finish and be judged."""
+
+import numpy as np
+from jax import Array
+
+from likelihax.engine.data.problem import Problem
+from likelihax.engine.objective.objective import Objective
+from likelihax.engine.objective.start import first_theta
+from likelihax.engine.pipeline.judging import STEPS_TO_JUDGE, falls_short, judge_quickly
+from likelihax.engine.solvers import em
+from likelihax.engine.solvers.driver import drive, rounding_tolerance
+from likelihax.engine.solvers.first_order import Lbfgs
+from likelihax.engine.solvers.newton import newton
+from likelihax.engine.status import PENDING, Status
+from likelihax.engine.verdict.careful import entries_at_edge
+from likelihax.engine.verdict.outcome import Outcome, conclude
+from likelihax.engine.verdict.without_hessian import find_redundant
+from likelihax.support.control import select, update_if, xp
+from likelihax.support.linalg import epsilon
+
+
+def solve_by_em(problem: Problem) -> Outcome:
+    start = first_theta(problem)
+    objective, _ = Objective.at(problem, start)
+    last, steps = em.ascend(objective, start, problem.tol, problem.max_steps)
+    # Second derivatives would overflow at a rate that EM has taken this near to 0.
+    underflows = (problem.transform.limits[0] == 0) & (last.theta < np.finfo(start.dtype).tiny ** 0.4)
+    objective, u = objective.moved_to(xp.where(underflows, 0, last.theta))
+
+    rising = em.next_increase(objective, last) > rounding_tolerance(last.value, problem.tol)
+    status = xp.select(
+        [~xp.isfinite(last.value), xp.any(last.collapsed), rising & (steps >= problem.max_steps)],
+        [Status.NONFINITE, Status.UNBOUNDED, Status.MAX_STEPS],
+        PENDING,
+    )
+    cov = xp.full((len(start), len(start)), np.nan, start.dtype) if problem.plan.hessian else None
+    verdict = Outcome.plain(objective.natural(u), status, steps, cov)._replace(flagged=last.collapsed)
+    if problem.plan.hessian:
+        vanishing = em.vanishing(objective, last)
+        verdict = update_if(status == PENDING, lambda ended: _finish(problem, objective, u, vanishing, ended), verdict)
+        return conclude(problem, *objective.moved_to(verdict.theta), verdict)
+
+    def finish_without_a_hessian(_: Outcome) -> Outcome:
+        end = drive(objective, Lbfgs(), u, problem.tol, problem.max_steps - steps)
+        return judge_quickly(problem, objective, end._replace(steps=steps + end.steps))
+
+    return update_if(status == PENDING, finish_without_a_hessian, conclude(problem, objective, u, verdict))
+
+
+def _finish(problem: Problem, objective: Objective, u: Array, vanishing: Array, ended: Outcome) -> Outcome:
+    """Newton steps with the vanishing probabilities on their bounds. They stand if every such slope points outward.
+
+    The start probabilities of a single sequence always end on a bound, and this spares them the careful test.
+    """
+    transform, eps = objective.transform, epsilon(u)
+    held, outward = vanishing[objective.owners], -transform.inward(u)
+    on_edge = transform.inside(xp.where(held, outward * np.inf, u))
+    inside = objective.holding(held, on_edge)
+    end = newton(inside, on_edge, xp.maximum(problem.tol, eps), STEPS_TO_JUDGE)
+
+    pressure = objective.gradient(end.u)[1] * outward * xp.exp(xp.abs(on_edge)) * objective.total_weight
+    sound = end.accepted & end.concave & xp.all(~held | (pressure > eps**0.25))
+    sound &= ~falls_short(objective, end.u, u, problem.tol) & ~xp.any(find_redundant(objective, end.u))
+
+    on_bound = objective.entries_of(held)
+    finished = Outcome(
+        theta=objective.natural(end.u),
+        status=xp.where(xp.any(held), Status.AT_BOUND, Status.CONVERGED),
+        flagged=entries_at_edge(objective, inside, on_bound, end.u),
+        on_bound=on_bound,
+        cov=inside.covariance(end.u, end.inverse.matrix),
+        steps=ended.steps + end.steps,
+    )
+    # With no steps to spare, the fit keeps EM's point, and Newton's only says what that is.
+    judged = finished._replace(theta=ended.theta, steps=ended.steps)
+    judged = select(
+        falls_short(objective, u, end.u, problem.tol), ended._replace(status=np.int32(Status.MAX_STEPS)), judged
+    )
+    return select(sound, select(finished.steps <= problem.max_steps, finished, judged), ended)

@@ -1,0 +1,81 @@
+"""The verdict on a point that a method other than Newton's reached, from Newton steps on a copy of it."""
+
+import numpy as np
+from jax import Array
+
+from likelihax.engine.data.problem import Problem
+from likelihax.engine.objective.objective import Objective
+from likelihax.engine.objective.start import first_theta
+from likelihax.engine.solvers.driver import rounding_tolerance
+from likelihax.engine.solvers.newton import Solution, newton
+from likelihax.engine.status import PENDING, Status, is_converged
+from likelihax.engine.verdict import without_hessian
+from likelihax.engine.verdict.careful import careful
+from likelihax.engine.verdict.outcome import Outcome, conclude
+from likelihax.support.control import select, update_if, xp
+from likelihax.support.linalg import epsilon
+
+STEPS_TO_JUDGE = np.int32(100)
+
+
+def _unfinished(problem: Problem, steps: Array) -> Array:
+    return xp.where(steps >= problem.max_steps, Status.MAX_STEPS, Status.STALLED)
+
+
+def falls_short(objective: Objective, u: Array, optimum: Array, tol: Array) -> Array:
+    gap = xp.sum(objective.terms(optimum) - objective.terms(u))
+    return ~(gap <= rounding_tolerance(objective.value(u), tol))
+
+
+def judge_quickly(problem: Problem, objective: Objective, end: Solution) -> Outcome:
+    if not problem.plan.hessian:
+        return conclude(problem, objective, end.u, _judge_without_hessian(problem, objective, end))
+    smooth = objective.on_orthant(end.u)
+    copy = newton(smooth, end.u, xp.asarray(epsilon(end.u), end.u.dtype), STEPS_TO_JUDGE)
+    status = xp.where(
+        falls_short(smooth, end.u, copy.u, problem.tol), _unfinished(problem, end.steps), Status.CONVERGED
+    )
+    cov = smooth.covariance(copy.u, copy.inverse.matrix)
+    verdict = Outcome.plain(objective.natural(end.u), xp.where(copy.accepted, status, PENDING), end.steps, cov)
+    return conclude(problem, objective, end.u, verdict)
+
+
+def _judge_without_hessian(problem: Problem, objective: Objective, end: Solution) -> Outcome:
+    tolerance = rounding_tolerance(objective.value(end.u), problem.tol)
+    settled, strict = end.decrement <= tolerance, without_hessian.is_strictly_concave(objective)
+    redundant = without_hessian.find_redundant(objective, end.u)
+    runaway = without_hessian.find_runaways(objective, end.u, tolerance)
+
+    def search(_: Array) -> Array:
+        start = objective.transform.inside(objective.free(first_theta(problem)))
+        return without_hessian.find_joint_runaways(objective, end.u, start, tolerance)
+
+    if not objective.hooks.hidden:  # Their entries go to bounds and collapse, but the data keep them from receding.
+        runaway = update_if(settled & ~strict & ~xp.any(runaway), search, runaway)
+    status = xp.select(
+        [xp.isnan(end.decrement) & (end.steps == 0), xp.any(runaway), xp.any(redundant), ~settled, strict],
+        [Status.NONFINITE, Status.UNBOUNDED, Status.SINGULAR, _unfinished(problem, end.steps), Status.CONVERGED],
+        Status.UNCERTIFIED,
+    )
+    return Outcome.plain(objective.natural(end.u), status, end.steps, None)._replace(flagged=runaway | redundant)
+
+
+def judge_carefully(problem: Problem, first: Outcome, finishes: bool = False) -> Outcome:
+    """A method that these steps `finish` takes their end as its own, if it has that many to spare."""
+    objective, u = Objective.at(problem, first.theta)
+    smooth, spare = objective.on_orthant(u), problem.max_steps - first.steps
+    copy = careful(smooth, u, xp.maximum(finishes * spare, STEPS_TO_JUDGE))
+    short = falls_short(smooth, u, objective.transform.inside(smooth.free(copy.theta)), problem.tol)
+    # With its signs frozen, a lasso problem can have a flat or rising direction that the real one lacks.
+    fault_is_real = ~xp.any(copy.flagged & objective.entries_of(objective.thresholds() > 0))
+    stands = xp.select(
+        [copy.status == Status.NONFINITE, (copy.status == Status.UNBOUNDED) | (copy.status == Status.SINGULAR)],
+        [True, fault_is_real | ~short],
+        is_converged(copy.status) & ~short,
+    )
+    status = xp.where(stands, copy.status, Status.MAX_STEPS if finishes else _unfinished(problem, first.steps))
+    verdict = copy._replace(theta=first.theta, status=status, cov=xp.where(short, np.nan, copy.cov), steps=first.steps)
+    if not finishes:
+        return conclude(problem, objective, u, verdict)
+    verdict = select(copy.steps <= spare, copy._replace(steps=first.steps + copy.steps), verdict)
+    return conclude(problem, *objective.moved_to(verdict.theta), verdict)

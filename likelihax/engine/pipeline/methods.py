@@ -1,0 +1,97 @@
+"""The table of methods, and the passes of each. EM's first is in `hidden.py`."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from likelihax.engine.curvature.matrix_free import equilibrate
+from likelihax.engine.data.problem import Method, Problem
+from likelihax.engine.objective.objective import Objective
+from likelihax.engine.objective.start import first_theta
+from likelihax.engine.pipeline.hidden import solve_by_em
+from likelihax.engine.pipeline.judging import judge_carefully, judge_quickly
+from likelihax.engine.solvers import subsample
+from likelihax.engine.solvers.closed_form import closed_form
+from likelihax.engine.solvers.driver import Stepper, drive, measure
+from likelihax.engine.solvers.first_order import Bfgs, Lbfgs, Optax
+from likelihax.engine.solvers.minibatch import Epochs
+from likelihax.engine.solvers.newton import Solution, newton
+from likelihax.engine.solvers.proximal import Fista, ProximalNewton
+from likelihax.engine.status import PENDING, Status
+from likelihax.engine.verdict.careful import careful
+from likelihax.engine.verdict.closed_form import judge_closed_form
+from likelihax.engine.verdict.outcome import Outcome, conclude
+from likelihax.support.control import xp
+from likelihax.support.linalg import epsilon
+
+
+def _plain_newton(problem: Problem) -> Outcome:
+    objective, start = Objective.at(problem, first_theta(problem))
+    search = subsample.newton_from_subsample if subsample.is_worthwhile(objective) else newton
+    end = search(objective, start, problem.tol, problem.max_steps, from_init=problem.start is None)
+    status, cov = xp.where(end.accepted, Status.CONVERGED, PENDING), objective.covariance(end.u, end.inverse.matrix)
+    # Plain steps across a convex stretch tend to land in a poor basin, so the second pass then starts over.
+    keeps = end.accepted | end.concave | (end.steps >= problem.max_steps)
+    u, steps = xp.where(keeps, end.u, start), xp.where(keeps, end.steps, 0)
+    return conclude(problem, objective, u, Outcome.plain(objective.natural(u), status, steps, cov))
+
+
+def _damped_newton(problem: Problem, first: Outcome) -> Outcome:
+    # The first pass may have taken its steps blindly, so go on from its end only if that beats the start.
+    theta = first_theta(problem)
+    objective, start = Objective.at(problem, theta)
+    advanced = first.objective / objective.total_weight >= objective.value(start)
+    objective, start = objective.moved_to(xp.where(advanced, first.theta, theta))
+    steps = xp.where(advanced | (problem.tol == 0), first.steps, 0)
+    verdict = careful(objective, start, problem.max_steps - steps)
+    # A climb that stalls on the edge of a support must not be rounded over it on the way back to natural units.
+    retreat = verdict.theta + epsilon(theta) ** 0.75 * (theta - verdict.theta)
+    theta = xp.where(verdict.status == Status.STALLED, retreat, verdict.theta)
+    return conclude(problem, *objective.moved_to(theta), verdict._replace(theta=theta, steps=steps + verdict.steps))
+
+
+def _in_closed_form(problem: Problem) -> Outcome:
+    objective, _ = Objective.at(problem, xp.zeros(problem.layout.size, problem.rows.dtype))
+    theta = closed_form(objective)
+    objective, u = objective.moved_to(theta)
+    if objective.hooks.degenerate:
+        return conclude(problem, objective, u, judge_closed_form(objective, theta, problem.plan.hessian))
+    decrement = (
+        0 * problem.tol if problem.plan.hessian else measure(objective, u, equilibrate(objective, u), problem.tol)[2]
+    )
+    return judge_quickly(problem, objective, Solution(u, xp.zeros((), np.int32), decrement))._replace(theta=theta)
+
+
+def driven(stepper_for: Callable[[Problem], Stepper], ends_by_newton: bool = False) -> Callable[[Problem], Outcome]:
+    """The first pass of a method that the driver runs. With a Hessian, Newton's steps only judge it."""
+
+    def first_pass(problem: Problem) -> Outcome:
+        objective, start = Objective.at(problem, first_theta(problem))
+        limits = problem.tol, problem.max_steps, ends_by_newton and not problem.plan.hessian
+        return judge_quickly(problem, objective, drive(objective, stepper_for(problem), start, *limits))
+
+    return first_pass
+
+
+def _proximal(problem: Problem) -> Stepper:
+    return ProximalNewton() if problem.plan.hessian else Fista()
+
+
+def _epochs(problem: Problem) -> Stepper:
+    return Epochs(problem.optimizer, problem.rows, problem.key, problem.plan.batch_size or 1)
+
+
+METHODS = {
+    method.name: method
+    for method in (
+        Method("closed_form", 1, _in_closed_form, judge_carefully, on_statistics=True, iterative=False),
+        Method("em", 5000, solve_by_em, functools.partial(judge_carefully, finishes=True), by_closed_form=True),
+        Method("newton", 1000, _plain_newton, _damped_newton, on_statistics=True, dense=True, takes_hessian=True),
+        Method("proximal", 5000, driven(_proximal), judge_carefully, on_statistics=True),
+        Method("lbfgs", 5000, driven(lambda _: Lbfgs(), ends_by_newton=True), judge_carefully),
+        Method("bfgs", 5000, driven(lambda _: Bfgs()), judge_carefully, dense=True),
+        Method("optax", 20000, driven(lambda problem: Optax(problem.optimizer)), judge_carefully),
+        Method("minibatch", 20000, driven(_epochs), judge_carefully),
+    )
+}

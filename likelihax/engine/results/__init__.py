@@ -1,0 +1,1 @@
+"""The `Fit`, with its tables and intervals."""

@@ -1,0 +1,235 @@
+"""The result of a fit, or of a batch of them."""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from likelihax.engine.data.problem import Problem
+from likelihax.engine.parameters.layout import Layout
+from likelihax.engine.parameters.penalties import Firth, Function, Lasso, Penalty
+from likelihax.engine.parameters.transform import transform_of
+from likelihax.engine.pipeline.passes import best_index
+from likelihax.engine.results import report
+from likelihax.engine.results.intervals import Range, standard_errors
+from likelihax.engine.status import FitError, Status, is_converged
+from likelihax.engine.verdict.outcome import Outcome
+from likelihax.support import plots
+from likelihax.support.control import without_compiling, xp
+from likelihax.support.extras import optional
+from likelihax.support.tables import Table
+from likelihax.support.trees import Tree, is_traced, node, replaced, static
+
+if TYPE_CHECKING:
+    import pandas
+    from matplotlib.axes import Axes
+
+
+@dataclasses.dataclass(frozen=True)
+class Labels:
+    """What a `Fit` knows that is not an array."""
+
+    layout: Layout
+    method: str
+    errors: str  # how the standard errors were made: a key of `report.ERROR_NOTES`
+    chunk_size: int | None  # set if the caller declared the rows independent
+    had_function_penalty: bool
+    remedies: tuple[tuple[Status, str], ...]
+    # What is not finite, if that is known. It is left out of comparisons, so that such a fit stacks with the others.
+    diagnosis: str = dataclasses.field(default="", compare=False)
+
+
+@node
+class Fit:
+    """Estimates, their errors and the verdict: a pytree of arrays that holds no data and no function.
+
+    In a batch every array has a leading axis, and `result[i]` is one member.
+
+    >>> result = lhx.fit(lhx.Logistic(), None, ([0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 1, 0, 1, 1, 1]))
+    >>> result.names, result.stderr.coef.tolist(), bool(result.converged)
+    (('coef[0]', 'intercept'), [1.633], True)
+    """
+
+    _params: tuple[Array, ...]
+    _stderr: tuple[Array, ...]
+    _flagged: tuple[Array, ...]
+    cov: Array | None
+    """The covariance in the order of `names`, in natural units; None if errors were not computed."""
+    loglik: Array
+    """The weighted sum of the terms, without the penalty."""
+    objective: Array
+    """`loglik` less the penalty: what was maximised."""
+    n_obs: Array
+    """The sum of the weights; NaN for a scalar log-likelihood."""
+    n_free: Array
+    steps: Array
+    status: Array
+    _penalised: Array
+    _on_bound: Array
+    _penalty: tuple[Penalty, ...]
+    _labels: Labels = static()
+
+    @property
+    def params(self) -> Tree:
+        return self._labels.layout.assemble(self._params)
+
+    @property
+    def stderr(self) -> Tree:
+        """NaN wherever an error would mislead, or was not computed; 0 for a fixed entry."""
+        return self._labels.layout.assemble(self._stderr)
+
+    @property
+    def flagged(self) -> Tree:
+        """Which entries are at fault, or on a bound."""
+        return self._labels.layout.assemble(self._flagged)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self._labels.layout.names
+
+    @property
+    def converged(self) -> Array:
+        return without_compiling(is_converged, self.status)
+
+    @property
+    def aic(self) -> Array:
+        """2·n_free − 2·loglik; NaN under a penalty that has an effect."""
+        return self._criterion(lambda n_obs: 2)
+
+    @property
+    def bic(self) -> Array:
+        """log(n_obs)·n_free − 2·loglik; NaN under a penalty that has an effect."""
+        return self._criterion(lambda n_obs: xp.log(n_obs))
+
+    def _criterion(self, price: Callable[[Array], Any]) -> Array:
+        def of(penalised: Array, n_obs: Array, n_free: Array, loglik: Array) -> Array:
+            return xp.where(penalised, np.nan, price(n_obs) * n_free - 2 * loglik)
+
+        return without_compiling(of, self._penalised, self.n_obs, self.n_free, self.loglik)
+
+    def _flat(self, leaves: tuple[Array, ...]) -> Array:
+        def join(*leaves: Array) -> Array:
+            batch = self.status.shape
+            return xp.concatenate([leaf.reshape(*batch, math.prod(leaf.shape[len(batch) :])) for leaf in leaves], -1)
+
+        return without_compiling(join, *leaves)
+
+    def _flat_interval(self, level: float) -> tuple[Array, Array]:
+        limits = Range(*transform_of(self._labels.layout).limits)
+        return limits.wald(self._flat(self._params), self._flat(self._stderr), level)
+
+    def conf_int(self, level: float = 0.95) -> tuple[Tree, Tree]:
+        """Wald limits (low, high): h⁻¹(h(θ) ± z·h′(θ)·stderr), where h is the log or logit that frees the entry."""
+        layout = self._labels.layout
+        low, high = (without_compiling(layout.split, limit) for limit in self._flat_interval(level))
+        return layout.assemble(low), layout.assemble(high)
+
+    def summary(self, level: float = 0.95) -> Table:
+        """The verdict and the estimates: text when printed, a table in a notebook. A batch's counts its verdicts."""
+        return report.summary(self._concrete("summary"), level)
+
+    def to_frame(self, level: float = 0.95) -> "pandas.DataFrame":
+        """One row for each entry, and in a batch for each fit too."""
+        return optional("pandas").DataFrame(report.columns(self._concrete("to_frame"), level))
+
+    def plot(self, paths: str | Sequence[str] = "", level: float = 0.95, *, ax: "Axes | None" = None) -> "Axes":
+        """The estimates under `paths`, such as "coef", with their Wald intervals. A flagged one is a cross."""
+        if self._concrete("plot").status.ndim:
+            raise ValueError("plot() draws one fit. Take it with result[i], or plot the batch's to_frame().")
+        chosen = np.flatnonzero(self._labels.layout.mask([paths] if isinstance(paths, str) else paths, "plot"))
+        table = {name: np.asarray(column)[chosen] for name, column in report.columns(self, level).items()}
+        return plots.coefficients(table, level, Status(int(self.status)).name, ax)
+
+    def check(self) -> "Fit":
+        """Raise `FitError` unless every fit converged."""
+        if not is_converged(np.asarray(self._concrete("check").status)).all():
+            raise FitError(report.failure(self))
+        return self
+
+    def best(self) -> "Fit":
+        """The converged member with the highest `objective`. With none: `FitError`, or under `jit` a failed one."""
+        self._length()
+        if not is_traced(self) and not is_converged(np.asarray(self.status)).any():
+            raise FitError(report.failure(self))
+        return self[without_compiling(best_index, self.status, self.objective)]
+
+    def _concrete(self, method: str) -> "Fit":
+        if is_traced(self):
+            raise TypeError(f"{method}() needs concrete values. Return the Fit from jit or vmap, and call it there.")
+        return self
+
+    def _length(self) -> int:
+        if not self.status.ndim:
+            raise TypeError("This is a single fit, not a batch. Its estimates are in .params.")
+        return len(self.status)
+
+    def __len__(self) -> int:
+        return self._length()
+
+    def __bool__(self) -> bool:
+        raise TypeError("A Fit is neither true nor false. Test .converged instead.")
+
+    def __iter__(self) -> Iterator["Fit"]:
+        return (self[index] for index in range(self._length()))
+
+    def __getitem__(self, index: Any) -> "Fit":
+        """Members by position, slice, positions or mask. A traced position out of range gives a NONFINITE fit."""
+        length = self._length()
+        if not is_traced(index):
+            positions = np.arange(length)[index if isinstance(index, slice) else np.asarray(index)]
+            return without_compiling(lambda batch: jax.tree.map(operator.itemgetter(positions), batch), self)
+        taken = jax.tree.map(lambda leaf: jnp.asarray(leaf).at[index].get(mode="fill"), self)
+        inside = (index >= -length) & (index < length)
+        return dataclasses.replace(taken, status=jnp.where(inside, taken.status, Status.NONFINITE.value))
+
+    def __repr__(self) -> str:
+        if not isinstance(self.status, jax.Array | np.ndarray) or is_traced(self):
+            return f"Fit({', '.join(leaf.path for leaf in self._labels.layout.leaves)})"
+        return self.summary()
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+
+def unlabelled_fit(problem: Problem, outcome: Outcome) -> Fit:
+    """The arrays alone, so that no program depends on a name."""
+    split = problem.layout.split
+    variances = xp.full_like(outcome.theta, np.nan) if outcome.cov is None else xp.diagonal(outcome.cov)
+    return Fit(
+        _params=split(outcome.theta),
+        _stderr=split(standard_errors(variances)),
+        _flagged=split(outcome.flagged),
+        cov=outcome.cov,
+        loglik=outcome.loglik,
+        objective=outcome.objective,
+        n_obs=outcome.n_obs,
+        n_free=xp.asarray(problem.transform.size, np.int32),
+        steps=outcome.steps,
+        status=outcome.status,
+        _penalised=outcome.penalised,
+        _on_bound=outcome.on_bound,
+        _penalty=tuple(penalty for penalty in problem.penalty if not isinstance(penalty, Function)),
+        _labels=None,  # type: ignore[arg-type]
+    )
+
+
+def labelled(problem: Problem, result: Fit, diagnosis: str = "") -> Fit:
+    plan, rows = problem.plan, problem.rows
+    errors = "lasso" if problem.penalties_of(Lasso) else "firth" if problem.penalties_of(Firth) else "observed"
+    declared = rows.independent and not plan.hooks.inputs.independent_rows
+    labels = Labels(
+        layout=problem.naming.layout,
+        method=plan.method.name,
+        errors=errors if plan.stderr else "none",
+        chunk_size=(rows.chunk_size or rows.count) if declared else None,
+        had_function_penalty=any(isinstance(penalty, Function) for penalty in problem.penalty),
+        remedies=plan.hooks.remedies,
+        diagnosis=diagnosis,
+    )
+    return replaced(result, _labels=labels)

@@ -1,0 +1,57 @@
+"""Wald intervals on a scale where each entry's range is the whole line, so that they stay inside it."""
+
+from typing import Any, NamedTuple
+
+import scipy.special
+from jax import Array
+
+from likelihax.support.control import without_compiling, xp
+
+
+class Range(NamedTuple):
+    """Limits for each entry: logit between two of them, log from one, and the identity with none."""
+
+    low: Any
+    high: Any
+
+    def _ends(self, like: Array) -> tuple[Array, Array, Array, Array]:
+        """Whether each limit is finite, and then each, with 0 for one that is not."""
+        has_low, has_high = xp.isfinite(self.low), xp.isfinite(self.high)
+        low, high = xp.where(has_low, self.low, 0), xp.where(has_high, self.high, 0)
+        return has_low, has_high, low.astype(like.dtype), high.astype(like.dtype)
+
+    def to_line(self, x: Array) -> Array:
+        has_low, has_high, low, high = self._ends(x)
+        logs = xp.log(xp.where(has_low, x - low, 1)) - xp.log(xp.where(has_high, high - x, 1))
+        return xp.where(has_low | has_high, logs, x)
+
+    def slope(self, x: Array) -> Array:
+        """Of `to_line`."""
+        has_low, has_high, low, high = self._ends(x)
+        slopes = has_low / xp.where(has_low, x - low, 1) + has_high / xp.where(has_high, high - x, 1)
+        return xp.where(has_low | has_high, slopes, 1)
+
+    def from_line(self, t: Array) -> Array:
+        has_low, has_high, low, high = self._ends(t)
+        above, below = xp.exp(xp.where(has_low & ~has_high, t, 0)), xp.exp(xp.where(has_high & ~has_low, -t, 0))
+        between = low + (high - low) * xp.sigmoid(t)
+        return xp.select([has_low & has_high, has_low, has_high], [between, low + above, high - below], t)
+
+    def wald(self, estimate: Array, stderr: Array, level: float) -> tuple[Array, Array]:
+        def limits(estimate: Array, stderr: Array) -> tuple[Array, Array]:
+            centre, half_width = self.to_line(estimate), normal_quantile(level) * self.slope(estimate) * stderr
+            return self.from_line(centre - half_width), self.from_line(centre + half_width)
+
+        return without_compiling(limits, estimate, stderr)
+
+
+def normal_quantile(level: float) -> float:
+    """z such that ±z holds `level` of a standard normal."""
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie strictly between 0 and 1, such as 0.95; got {level}.")
+    return float(scipy.special.ndtri((1 + level) / 2))
+
+
+def standard_errors(variances: Array) -> Array:
+    """Square roots whose derivatives stay finite beside a fixed or flagged entry."""
+    return xp.where(variances > 0, xp.sqrt(xp.where(variances > 0, variances, 1)), variances)

@@ -1,0 +1,164 @@
+"""A fit in words and tables."""
+
+import textwrap
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+import scipy.special
+from numpy.typing import ArrayLike
+
+from likelihax.engine.parameters.transform import transform_of
+from likelihax.engine.status import CAUSES, REMEDIES, Status, is_converged
+from likelihax.support.tables import Table
+
+if TYPE_CHECKING:
+    from likelihax.engine.results.fit import Fit
+
+_MOST_ROWS = 60
+
+ERROR_NOTES = {
+    "observed": "Standard errors invert the penalised Hessian. They leave out the bias of the penalty.",
+    "firth": "Standard errors invert the plain information, without Firth's penalty.",
+    "lasso": "There are no standard errors under lasso: the estimates are not normal around the truth.",
+    "sandwich": "Standard errors are robust (sandwich) ones.",
+    "clustered": "Standard errors are robust (sandwich) ones, by cluster.",
+    "none": "Standard errors were not computed. Ask for them with stderr=True.",
+}
+
+
+def _listed(items: Sequence[Any] | np.ndarray, most: int = 8) -> str:
+    shown = ", ".join(map(str, items[:most]))
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def _members(result: "Fit") -> "Fit":
+    """The result in NumPy, with exactly one batch axis."""
+    batch = result.status.shape
+    return jax.tree.map(
+        lambda leaf: np.asarray(leaf).reshape(np.prod(batch, dtype=int), *leaf.shape[len(batch) :]), result
+    )
+
+
+def _flat(leaves: Sequence[Any]) -> np.ndarray:
+    return np.concatenate([leaf.reshape(len(leaf), np.prod(leaf.shape[1:], dtype=int)) for leaf in leaves], axis=1)
+
+
+def _explain(members: "Fit", index: int) -> str:
+    status = Status(int(members.status[index]))
+    flagged = [leaf[index] for leaf in members._flagged]
+    text = f"{status.name}: {CAUSES[status]}."
+    if status != Status.NONFINITE and any(leaf.any() for leaf in flagged):
+        positions = np.flatnonzero(np.concatenate([leaf.ravel() for leaf in flagged]))
+        text += f" Flagged: {_listed([members.names[position] for position in positions])}."
+    classes = sorted({int(first) for leaf in flagged if leaf.ndim for first in np.nonzero(leaf)[0]})
+    remedy = dict(members._labels.remedies).get(status, REMEDIES.get(status, ""))
+    if status == Status.NONFINITE and members._labels.diagnosis:
+        return f"{text} {members._labels.diagnosis}"
+    return f"{text} {remedy.replace('{classes}', _listed(classes))}".strip()
+
+
+def _counts(status: ArrayLike) -> str:
+    values, counts = np.unique(status, return_counts=True)
+    return ", ".join(f"{count:,} {Status(value).name}" for value, count in zip(values, counts, strict=True))
+
+
+def _failures(members: "Fit") -> list[str]:
+    """For each kind of failure, the members that have it, and the explanation of the first."""
+    lines = []
+    for status in np.unique(members.status[~is_converged(members.status)]):
+        fits = np.flatnonzero(members.status == status)
+        others = (
+            f" (and so {'is fit' if len(fits) == 2 else 'are fits'} {_listed(fits[1:], 5)})" if len(fits) > 1 else ""
+        )
+        lines.append(f"Fit {fits[0]} is " + _explain(members, fits[0]).replace(":", f"{others}:", 1))
+    return lines
+
+
+def failure(result: "Fit") -> str:
+    members = _members(result)
+    if not result.status.ndim:
+        return f"The fit is {_explain(members, 0)}"
+    failed = members.status[~is_converged(members.status)]
+    heading = f"{len(failed):,} of {len(members.status):,} fits did not converge ({_counts(failed)}); see .status."
+    return "\n".join([heading, *_failures(members)])
+
+
+def columns(result: "Fit", level: float) -> dict[str, Any]:
+    members = _members(result)
+    estimate, stderr = _flat(members._params).ravel(), _flat(members._stderr).ravel()
+    z = estimate / np.where(stderr > 0, stderr, np.nan)
+    low, high = (np.asarray(limit).ravel() for limit in result._flat_interval(level))
+    table = {
+        "name": list(result.names) * len(members.status),
+        "estimate": estimate,
+        "stderr": stderr,
+        "z": z,
+        "pvalue": 2 * scipy.special.ndtr(-np.abs(z)),
+        "low": low,
+        "high": high,
+        "flagged": _flat(members._flagged).ravel(),
+    }
+    if not result.status.ndim:
+        return table
+    fits = np.repeat(np.arange(len(members.status)), len(result.names))
+    return {"fit": fits, **table, "status": np.array([status.name for status in Status])[members.status[fits]]}
+
+
+def summary(result: "Fit", level: float) -> Table:
+    members = _members(result)
+    heading, names, rows, notes = _batch_parts(members, level) if result.status.ndim else _single_parts(result, level)
+    if len(result.names) > _MOST_ROWS:
+        notes.insert(0, f"The first {_MOST_ROWS} of {len(result.names):,} entries are shown; to_frame() has all.")
+    errors = result._labels.errors
+    if errors in ("sandwich", "clustered", "none") or members._penalised.any():
+        notes.append(ERROR_NOTES[errors])
+    return Table.of(heading, names, rows, [textwrap.fill(note, 100, break_on_hyphens=False) for note in notes])
+
+
+_Parts = tuple[list[str], list[str], list[list[Any]], list[str]]
+
+
+def _single_parts(result: "Fit", level: float) -> _Parts:
+    status, table = Status(int(result.status)), columns(result, level)
+    fixed = transform_of(result._labels.layout).fixed
+    how = "closed form" if result._labels.method == "closed_form" else f"{result._labels.method}, {result.steps} steps"
+    heading = [
+        f"{status.name} ({how})" if result.converged else f"NOT CONVERGED: {status.name} ({how})",
+        f"log-likelihood {result.loglik:.8g}   observations {result.n_obs:.8g}   free parameters {result.n_free}   "
+        f"AIC {result.aic:.8g}   BIC {result.bic:.8g}",
+    ]
+    rows = [
+        [
+            table["name"][entry],
+            *(float(table[column][entry]) for column in ("estimate", "stderr")),
+            f"{table['z'][entry]:.2f}",
+            f"{table['pvalue'][entry]:.3g}",
+            *(float(table[column][entry]) for column in ("low", "high")),
+            "YES" if table["flagged"][entry] else "(fixed)" if fixed[entry] else "",
+        ]
+        for entry in range(min(len(fixed), _MOST_ROWS))
+    ]
+    notes = [] if status == Status.CONVERGED else [_explain(_members(result), 0)]
+    return heading, list(table), rows, [*notes, f"low and high are {100 * level:g}% Wald limits."]
+
+
+def _batch_parts(members: "Fit", level: float) -> _Parts:
+    converged = is_converged(members.status)
+    estimates, errors = (_flat(leaves)[converged, :_MOST_ROWS] for leaves in (members._params, members._stderr))
+    flagged = _flat(members._flagged).sum(axis=0)
+    tail = (1 - level) / 2
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # An empty column is rightly NaN.
+        quantiles = np.nanquantile(
+            np.vstack([estimates, np.full(estimates.shape[1], np.nan)]), [tail, 1 - tail], axis=0
+        )
+        figures = [estimates.mean(axis=0), estimates.std(axis=0, ddof=1), *quantiles, np.nanmean(errors, axis=0)]
+    rows = [
+        [name, *(float(figure[entry]) for figure in figures), int(flagged[entry])]
+        for entry, name in enumerate(members.names[:_MOST_ROWS])
+    ]
+    names = ["name", "mean", "sd", f"{100 * tail:g}%", f"{100 - 100 * tail:g}%", "mean stderr", "flagged"]
+    notes = [f"The figures are over the {converged.sum():,} converged fits.", *_failures(members)]
+    return [f"{len(converged):,} fits: {_counts(members.status)}"], names, rows, notes

@@ -1,0 +1,106 @@
+"""Run a concrete batch on one device a portion at a time, so that only its results grow with the number of fits."""
+
+import collections
+import contextlib
+import functools
+import math
+import os
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+import threadpoolctl
+
+from likelihax.engine.data.devices import device_of
+from likelihax.engine.data.problem import Problem
+from likelihax.engine.results.fit import Fit
+from likelihax.engine.run.batch.blocks import Widths, take_pass
+from likelihax.engine.run.dispatch import Effort
+from likelihax.engine.run.programs import Call, executable
+from likelihax.engine.status import PENDING
+from likelihax.engine.verdict.outcome import Outcome
+from likelihax.support.progress import progress_bar
+from likelihax.support.trees import Tree, split_arrays
+
+# Blocks handed to a CPU thread at a time: enough to hide the cost of a call, few enough to keep the threads level.
+_BLOCKS_PER_PORTION = 8
+
+
+def any_pending(outcome: Outcome) -> bool:
+    """Only then is the second pass compiled, which takes several times the first's time and memory."""
+    return bool(np.any(np.asarray(outcome.status) == PENDING))
+
+
+@functools.cache
+def _blas() -> Any:
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+_LIMITS: list[Any] = []  # one for each running batch; the first knows the original number of threads
+_LIMITS_LOCK = threading.Lock()
+
+
+@contextlib.contextmanager
+def _workers(count: int) -> Iterator[ThreadPoolExecutor]:
+    """LAPACK's own threads would spin on the cores that these are using, so it has one until the last batch ends."""
+    pool = ThreadPoolExecutor(count)
+    with _LIMITS_LOCK:
+        _LIMITS.append(_LIMITS[0] if _LIMITS else _blas().limit(limits=1))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # After Ctrl-C, no one waits for the running portions.
+        with _LIMITS_LOCK:
+            limit = _LIMITS.pop()
+            if not _LIMITS:
+                limit.restore_original_limits()
+
+
+def run_in_portions(problem: Problem, axes: tuple[bool, ...], widths: Widths, progress: bool | str) -> Fit:
+    """XLA runs a loop of small operations on one core, so each core gets a thread and its own portions of the batch."""
+    on_cpu, device = problem.plan.platform == "cpu", device_of(problem)
+    host_view = np.asarray if on_cpu else lambda array: array
+    arrays, rebuild = split_arrays(problem)
+    arrays = [
+        host_view(array) if batched else jax.device_put(array, device)
+        for array, batched in zip(arrays, axes, strict=True)
+    ]
+    count = len(arrays[axes.index(True)])
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores, most_blocks = (cores, _BLOCKS_PER_PORTION) if on_cpu else (1, 1)
+    size = min(count, widths.first * min(most_blocks, math.ceil(count / (cores * widths.first))))
+
+    def portion(start: int) -> list[Any]:
+        start = min(start, count - size)
+        return [array[start : start + size] if batched else array for array, batched in zip(arrays, axes, strict=True)]
+
+    finished: dict[int, Tree] = {}
+    running: collections.deque[tuple[int, list[Any], Future[Tree]]] = collections.deque()
+    with Effort(take_pass, problem) as effort, _workers(cores) as pool, progress_bar(count, progress) as advance:
+
+        def submit(start: int, inputs: list[Any], first: Outcome | None) -> None:
+            call = Call(take_pass, (rebuild(inputs), first), {"axes": axes, "widths": widths}, problem.fingerprint)
+            program, leaves = executable(call, effort.cheaply)
+            running.append((start, inputs, pool.submit(lambda: jax.block_until_ready(program(leaves)))))
+
+        def collect_oldest() -> None:
+            start, inputs, future = running.popleft()
+            outcome, result = future.result()
+            if any_pending(outcome):
+                submit(start, inputs, outcome)
+            else:
+                new = min(size, count - start)
+                finished[start] = jax.tree.map(lambda leaf: np.asarray(leaf)[size - new :], result)
+                advance(new)
+
+        for start in range(0, count, size):
+            while len(running) > 2 * cores - 1:  # Only a few portions are ever copied at once.
+                collect_oldest()
+            submit(start, jax.device_put(portion(start), device), None)
+        while running:
+            collect_oldest()
+    in_order = [finished[start] for start in sorted(finished)]
+    return jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *in_order), device)

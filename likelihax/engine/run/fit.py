@@ -1,0 +1,140 @@
+"""Fit one model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from likelihax.engine.data.chunks import borrowing
+from likelihax.engine.data.devices import is_spread
+from likelihax.engine.data.problem import Problem
+from likelihax.engine.parameters.constraints import Constraint
+from likelihax.engine.pipeline.implicit import with_derivatives, without_derivatives
+from likelihax.engine.pipeline.passes import first_pass, second_pass, solve
+from likelihax.engine.protocol import Loglik
+from likelihax.engine.results import report
+from likelihax.engine.results.fit import Fit, labelled, unlabelled_fit
+from likelihax.engine.run.dispatch import compiled, controlled, is_eager
+from likelihax.engine.setup import validation
+from likelihax.engine.setup.arguments import take_in
+from likelihax.engine.setup.user_code import examined
+from likelihax.engine.status import PENDING, FitWarning, Status, is_converged
+from likelihax.engine.verdict.diagnosis import diagnosis, probe_start
+from likelihax.engine.verdict.outcome import Outcome
+from likelihax.support.arrays import warn
+from likelihax.support.trees import Tree, is_traced, replaced
+
+
+def fit(
+    loglik: Loglik,
+    params: Tree,
+    data: Any,
+    *,
+    method: Any = "auto",
+    weights: Any = None,
+    penalty: Any = None,
+    constraints: Mapping[str, Constraint] | Constraint | None = None,
+    names: Mapping[str, Any] | None = None,
+    stderr: bool | str = "auto",
+    starts: int | None = None,
+    key: Array | None = None,
+    tol: float | None = None,
+    max_steps: int | None = None,
+    chunk_size: int | None = None,
+) -> Fit:
+    """Maximise Σᵢ weightsᵢ · loglik(params, data)ᵢ − penalty(params), and say whether the answer can be trusted.
+
+    It works under `jit`, `vmap` and `grad`. On concrete values, a fit that did not converge issues a `FitWarning`.
+
+    Args:
+        loglik: A function that returns one term for each row, or a scalar total; or a model such as `GDA()`.
+        params: The start, as any pytree in natural units. None takes the model's `init`.
+        data: Any pytree. Lists of numbers and data frames become arrays; leaves that are not numbers are static.
+        method: "auto", "newton", "lbfgs", "bfgs", "closed_form", "em", an optax optimiser, or `minibatch` of one.
+        weights: Frequency weights: weight 2 is the row twice.
+        penalty: `ridge`, `lasso`, `firth`, `pseudocounts`, a function of the parameters, or a list of these.
+        constraints: Paths such as "scale", "mix.mean" or "coef[2]", each mapped to a constraint.
+        names: Labels for the entries of a leaf, as in `{"coef": ["age", "sex"]}`.
+        stderr: Whether to compute standard errors; "auto" does where the Hessian is affordable.
+        starts: Try this many starts, the given one first, and keep the best converged fit.
+        key: The random key for `starts` and `minibatch`; by default `jax.random.key(0)`.
+        tol: The gain that may be left, per unit of weight; by default the rounding level. 0 runs exactly `max_steps`.
+        max_steps: The most steps to take.
+        chunk_size: Declares that the rows are independent, and evaluates this many at a time.
+
+    >>> def normal(p, x):
+    ...     return jax.scipy.stats.norm.logpdf(x, p["mean"], jnp.sqrt(p["var"]))
+    >>> result = lhx.fit(normal, {"mean": 0, "var": 1}, [0, 2, 4, 6], constraints={"var": lhx.positive()})
+    >>> print(f"{result.params['mean']:.3f} {result.params['var']:.3f} {result.stderr['mean']:.3f}")
+    3.000 5.000 1.118
+    """
+    problem = take_in(
+        loglik,
+        params,
+        data,
+        method=method,
+        weights=weights,
+        penalty=penalty,
+        constraints=constraints,
+        names=names,
+        stderr=stderr,
+        starts=starts,
+        key=key,
+        tol=tol,
+        max_steps=max_steps,
+        chunk_size=chunk_size,
+    )
+    validation.check_start(problem)
+    spread = is_spread(problem.rows)
+    if not spread:
+        validation.check_data(problem)
+    result = run_fit(problem)
+    if spread and not is_traced(result) and np.asarray(result.status) == Status.NONFINITE:
+        validation.check_data(problem)  # It gathers the shards, so it waits until something is known to be wrong.
+    warn_unless_converged(result)
+    return result
+
+
+def require_options_of_fit(caller: str, options: Mapping[str, Any]) -> None:
+    known = fit.__kwdefaults__ or {}
+    if unknown := sorted(options.keys() - known.keys()):
+        raise TypeError(f"{caller} has no argument {unknown[0]!r}. From fit it takes {', '.join(known)}.")
+
+
+def run_fit(problem: Problem) -> Fit:
+    problem = examined(problem)
+    if not is_eager(problem):
+        return labelled(problem, compiled(_differentiable, problem))
+    ready = replaced(problem, rows=borrowing(problem.rows)) if problem.plan.platform == "cpu" else problem
+    # The second pass takes several times as long to compile as the first, and most fits never need it.
+    outcome, result = controlled(_first, ready)
+    if np.asarray(outcome.status) == PENDING:
+        result = controlled(_second, ready, outcome)
+    return labelled(problem, result, why_nonfinite(problem) if np.asarray(result.status) == Status.NONFINITE else "")
+
+
+def why_nonfinite(problem: Problem) -> str:
+    """It needs all the rows in one place, and a start."""
+    if problem.rows.stream is not None or is_spread(problem.rows) or not problem.plan.method.iterative:
+        return ""
+    return diagnosis(problem, *map(np.asarray, controlled(probe_start, problem)))
+
+
+def warn_unless_converged(result: Fit, detail: str = "") -> None:
+    if not is_traced(result.status) and not is_converged(np.asarray(result.status)).all():
+        warn(report.failure(result) + detail, FitWarning)
+
+
+def _first(problem: Problem) -> tuple[Outcome, Fit]:
+    outcome = first_pass(problem)
+    return outcome, unlabelled_fit(problem, outcome)
+
+
+def _second(problem: Problem, outcome: Outcome) -> Fit:
+    return unlabelled_fit(problem, second_pass(problem, outcome))
+
+
+def _differentiable(problem: Problem) -> Fit:
+    outcome = without_derivatives(solve, problem, refuses=not problem.plan.differentiation.twice)
+    return unlabelled_fit(problem, with_derivatives(problem, outcome))

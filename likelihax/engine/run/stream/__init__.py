@@ -1,0 +1,1 @@
+"""Data that are read a chunk at a time."""

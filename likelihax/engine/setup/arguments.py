@@ -1,0 +1,160 @@
+"""From the arguments of `fit` and `fit_batch` to a checked `Problem`."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from likelihax.engine.data import members
+from likelihax.engine.data.devices import is_spread, mesh_of, platform_of
+from likelihax.engine.data.problem import Problem
+from likelihax.engine.hooks import Inputs
+from likelihax.engine.parameters.layout import Layout
+from likelihax.engine.parameters.penalties import as_penalties
+from likelihax.engine.protocol import ColumnNames
+from likelihax.engine.setup import validation
+from likelihax.engine.setup.extremes import extremes_of_shards
+from likelihax.engine.setup.plan import Request, default_max_steps, plan_for
+from likelihax.support.arrays import (
+    as_array,
+    as_data,
+    as_floats,
+    as_key,
+    cast_data,
+    setting,
+    whole_number,
+    working_dtype,
+)
+from likelihax.support.trees import Tree, is_array, is_traced, replaced
+
+
+def convert_data(model: Any, data: Any) -> tuple[Tree, ColumnNames]:
+    return model.convert(data) if Inputs.of(model).declared else (as_data(data), None)
+
+
+def take_in(
+    model: Any,
+    params: Tree,
+    data: Any,
+    *,
+    over: str | Sequence[str] | None = None,
+    method: Any = "auto",
+    weights: Any = None,
+    penalty: Any = None,
+    constraints: Any = None,
+    names: Mapping[str, Any] | None = None,
+    stderr: bool | str = "auto",
+    starts: int | None = None,
+    key: Any = None,
+    tol: float | None = None,
+    max_steps: int | None = None,
+    chunk_size: int | None = None,
+    layout: Layout | None = None,
+    extremes: Tree = None,
+    columns: ColumnNames = None,
+) -> Problem:
+    """`layout` is that of an earlier fit, whose names and constraints are then used as they are.
+
+    Where `data` are converted rows of a stream, `extremes` stand for the others, and `columns` holds their names.
+    """
+    if isinstance(model, type) or not callable(model):
+        raise ValueError(f"loglik must be a function loglik(params, data) or a model such as lhx.GDA(); got {model!r}.")
+    inputs = Inputs.of(model)
+    if params is None and not inputs.init:
+        raise ValueError("params is None, but this log-likelihood has no init(). Pass starting values.")
+    if columns is None:
+        data, columns = convert_data(model, data)
+    validation.warn_of_plain_numbers(params, constraints)
+    arguments, dtype = _as_numbers(model, inputs.declared, params, data, weights, as_penalties(penalty))
+    if over is not None:
+        arguments = members.mark(arguments, over)
+    one = members.member_shapes(arguments)
+
+    n_rows = model.n_rows(one["data"]) if inputs.n_rows else None
+    if inputs.bind:
+        validation.check_weight_shape(one["weights"], n_rows)
+        arguments["model"] = _bind(arguments, one["params"], n_rows, extremes)
+        one["model"] = members.member_shapes(arguments["model"])
+    several_starts = starts is not None and whole_number("starts", starts, 1) > 1
+    mesh = mesh_of(arguments["data"]) if over is None else None
+    request = Request(
+        method=method,
+        stderr=stderr,
+        starts=starts if several_starts else None,
+        chunk_size=None if chunk_size is None else whole_number("chunk_size", chunk_size, 1),
+        names=names,
+        constraints=constraints,
+        layout=layout,
+        columns=columns,
+        dtype=dtype,
+        n_rows=n_rows,
+        n_fits=members.batch_size_of(arguments),
+        n_devices=mesh.size if mesh else 1,
+        platform=platform_of(members.unmarked(arguments)),
+    )
+    plan, naming, rows = plan_for(one, request)
+    if not members.is_batched(arguments["weights"]):
+        validation.check_weight_values(one["weights"])
+    if max_steps is None:
+        max_steps = default_max_steps(plan, rows.count)
+    return Problem(
+        model=arguments["model"],
+        start=arguments["params"],
+        rows=replaced(rows, data=arguments["data"], weights=arguments["weights"]),
+        penalty=arguments["penalty"],
+        optimizer=None if isinstance(method, str) else getattr(method, "optimizer", method),
+        key=as_key(0 if key is None else key) if plan.starts or plan.batch_size else None,
+        tol=as_floats(np.finfo(dtype).eps if tol is None else setting("tol", tol), dtype),
+        max_steps=max_steps if is_traced(max_steps) else np.int32(min(whole_number("max_steps", max_steps, 0), 2**30)),
+        naming=naming,
+        plan=plan,
+    )
+
+
+def _as_numbers(
+    model: Any, declared: bool, params: Tree, data: Tree, weights: Any, penalty: Tree
+) -> tuple[dict[str, Tree], np.dtype]:
+    """Every argument in one working dtype."""
+
+    def is_vector(value: Any) -> bool:
+        return isinstance(value, list) and declared
+
+    def as_parameter(leaf: Any) -> Any:
+        if is_vector(leaf):
+            return as_array(leaf, "params").astype(float).tolist()
+        return as_array(leaf, "params") if hasattr(leaf, "__array__") else leaf
+
+    def is_number(leaf: Any) -> bool:
+        return is_array(leaf) or is_vector(leaf) or (isinstance(leaf, numbers.Real) and not isinstance(leaf, bool))
+
+    params = jax.tree.map(as_parameter, params, is_leaf=is_vector)
+    dtype = working_dtype(params, data)
+
+    def cast_setting(leaf: Any) -> Any:
+        is_float = isinstance(leaf, float) or (is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating))
+        return as_floats(leaf, dtype) if is_float else leaf
+
+    arguments = {
+        "model": jax.tree.map(cast_setting, model),
+        "params": jax.tree.map(
+            lambda leaf: as_floats(leaf, dtype) if is_number(leaf) else leaf, params, is_leaf=is_vector
+        ),
+        "data": cast_data(data, dtype),
+        "weights": None if weights is None else as_floats(as_array(weights, "weights"), dtype),
+        "penalty": jax.tree.map(cast_setting, penalty),
+    }
+    return arguments, dtype
+
+
+def _bind(arguments: dict[str, Tree], params: Tree, n_rows: int | None, extremes: Tree) -> Any:
+    model, given = arguments["model"], (arguments["data"], arguments["weights"])
+    if extremes is None and is_spread(members.unmarked(given)):
+        extremes = extremes_of_shards(*given, n_rows)
+    if extremes is not None:
+        return model.bind(members.with_batch_axis(extremes), np.ones((1, 1), bool), params)
+    data, weights = members.with_batch_axis(given)
+    used = np.broadcast_to(True, (1, n_rows or 1)) if weights is None or is_traced(weights) else weights != 0
+    return model.bind(data, used, params)

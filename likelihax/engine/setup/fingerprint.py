@@ -1,0 +1,132 @@
+"""What a trace computes, as a key: its operations and its constants."""
+
+import functools
+import hashlib
+import os
+import types
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
+
+import likelihax
+
+_OURS, _JAX = (os.path.dirname(package.__file__ or "") + os.sep for package in (likelihax, jax))
+_CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
+
+
+class ClosesOverTracer(Exception):
+    pass
+
+
+def _digest(array: np.ndarray) -> Hashable:
+    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return array.dtype, array.shape, hashlib.sha1(content.data, usedforsecurity=False).digest()
+
+
+def _file_of(function: Any) -> str:
+    return getattr(function, "jaxpr", function).debug_info.func_filename or ""
+
+
+class Fingerprint:
+    """Equal for two functions that compute the same, and different once a global that one reads has been edited."""
+
+    def __init__(self, context: Hashable = None) -> None:
+        self.context = context  # in which JAX's own caches hold no outdated trace of this code
+        self.has_inner_function = False  # such as the body of a scan, whose trace JAX may have remembered
+        self.has_custom_rule = False  # one that can be edited, and that shows only in the trace of a derivative
+        self.n_bytes = 0
+        self._parts: list[Hashable] = []
+        self._shared: list[tuple[np.ndarray, Hashable]] = []
+        self._functions: list[Any] = []
+        self._intact: set[int] = set()
+
+    @functools.cached_property
+    def key(self) -> tuple[int, tuple[Hashable, ...]]:
+        """With its hash, which spares most comparisons."""
+        return hash(parts := tuple(self._parts)), parts
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fingerprint) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return self.key[0]
+
+    def vouches_for(self, twin: "Fingerprint") -> bool:
+        """A trace refers to its NumPy constants where they lie, and their owner may have overwritten the twin's."""
+        if id(twin) not in self._intact and all(_digest(array) == digest for array, digest in twin._shared):
+            self._intact.add(id(twin))
+        return id(twin) in self._intact
+
+    def add(self, value: Any) -> None:
+        if isinstance(value, jax.core.Tracer):
+            raise ClosesOverTracer
+        if hasattr(value, "eqns"):
+            self._add_jaxpr(value)
+        elif type(value) in (list, tuple):
+            self._parts.append(len(value))
+            for item in value:
+                self.add(item)
+        elif isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            with jax.ensure_compile_time_eval():
+                self.add(jax.random.key_data(value))
+        elif isinstance(value, float | np.generic):
+            self._parts.append(np.asarray(value).tobytes())
+        elif (
+            hasattr(value, "__array__") and not isinstance(value, type) and (array := np.asarray(value)).dtype != object
+        ):
+            self._parts.append(digest := _digest(array))
+            self._shared += [] if isinstance(value, jax.Array) else [(array, digest)]
+            self.n_bytes += array.nbytes
+        elif isinstance(value, functools.partial):
+            self.add((value.func, value.args, list(value.keywords.items())))
+        elif isinstance(value, types.FunctionType) and value not in self._functions:
+            # A callback is often a new closure in each trace. It reads its globals as it runs, so they cannot go stale.
+            self._functions.append(value)
+            self._parts += [value.__code__, id(value.__globals__)]
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            self.add((cells, value.__defaults__, list((value.__kwdefaults__ or {}).items())))
+        elif isinstance(value, types.FunctionType):
+            self._parts.append(self._functions.index(value))
+        else:
+            # Anything unknown stands for itself: at worst that compiles again, and it is never stale.
+            self._parts.append(value if isinstance(value, Hashable) else object())
+
+    def _add_jaxpr(self, closed: Any) -> None:
+        self.add(tuple(getattr(closed, "consts", ())))
+        jaxpr = getattr(closed, "jaxpr", closed)
+        numbers = {variable: number for number, variable in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+        def add_operands(operands: Any) -> None:
+            for operand in operands:
+                if isinstance(operand, Literal):
+                    self.add((operand.val, operand.aval))
+                else:
+                    self._parts.append(numbers[operand])
+
+        for equation in jaxpr.eqns:
+            self._parts.append(equation.primitive.name)
+            add_operands(equation.invars)
+            self._add_parameters(equation.primitive.name, equation.params)
+            numbers.update({variable: len(numbers) + offset for offset, variable in enumerate(equation.outvars)})
+        add_operands(jaxpr.outvars)
+
+    def _add_parameters(self, primitive: str, parameters: dict[str, Any]) -> None:
+        if primitive in _CUSTOM_RULES:
+            rule = _file_of(parameters.get("jvp_jaxpr_fun") or parameters["fwd_jaxpr_thunk"])
+            is_jaxs = rule.startswith(_JAX) and not rule.endswith("custom_derivatives.py")  # That one wraps a user's.
+            self.has_custom_rule |= not (is_jaxs or _file_of(parameters["call_jaxpr"]).startswith(_OURS))
+            return self.add(parameters["call_jaxpr"])
+        if primitive == "custom_vmap_call":  # Its rule is a new object in every trace, and changes no result.
+            return self.add(parameters["call"])
+        for _, value in sorted(parameters.items()):
+            for inner in value if isinstance(value, tuple) else (value,):
+                if hasattr(inner, "eqns"):
+                    self.has_inner_function |= not _file_of(inner).startswith(
+                        (_OURS, _JAX) if primitive == "jit" else _OURS
+                    )
+                self.add(getattr(inner, "callback_func", inner))
+            self._parts.append(None)

@@ -1,0 +1,75 @@
+"""What is affordable: Hessians, chunks of rows, and the memory of a batch."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+
+from likelihax.engine.data.problem import Method
+from likelihax.engine.data.rows import Rows
+from likelihax.engine.parameters.layout import Layout
+from likelihax.engine.parameters.penalties import Firth, Penalty
+from likelihax.engine.parameters.transform import transform_of
+
+MOST_FOR_NEWTON = 300
+MOST_FOR_CLOSED_FORM_ERRORS = 1000
+MOST_FOR_ANY_HESSIAN = 5000
+MOST_COVARIANCE_ENTRIES = 2**28
+MOST_NUMBERS_UNCHUNKED = 2**22
+
+
+def choose_hessian(
+    layout: Layout, method: Method, stderr: Any, penalties: tuple[Penalty, ...], n_fits: int
+) -> tuple[bool, bool]:
+    """Whether the verdict forms a Hessian, and whether the result keeps the covariance."""
+    if not (isinstance(stderr, bool | np.bool_) or stderr == "auto"):
+        raise ValueError(f'stderr must be True, False or "auto"; got {stderr!r}.')
+    demanded, n_free = stderr != "auto" and bool(stderr), transform_of(layout).size
+    storable = n_fits * layout.size**2 <= MOST_COVARIANCE_ENTRIES
+    dense = method.dense or demanded or any(isinstance(penalty, Firth) for penalty in penalties)
+    if dense and n_free > MOST_FOR_ANY_HESSIAN:
+        raise ValueError(
+            f"With {n_free:,} free parameters a dense Hessian is too large (the limit is {MOST_FOR_ANY_HESSIAN:,}). "
+            'Use method="auto" and stderr="auto", and a penalty other than firth().'
+        )
+    if demanded and not storable:
+        raise ValueError(
+            f"{n_fits:,} covariance matrices of {layout.size:,} parameters are too large to hold (the limit is "
+            f"{MOST_COVARIANCE_ENTRIES:,} entries). Pass stderr=False, or fit the batch in parts."
+        )
+    wanted = demanded or (stderr == "auto" and storable)
+    affordable = n_free <= (MOST_FOR_CLOSED_FORM_ERRORS if wanted and not method.iterative else MOST_FOR_NEWTON)
+    hessian = affordable or demanded or method.takes_hessian
+    return hessian, hessian and wanted
+
+
+def rows_at_once(width: int, platform: str) -> int:
+    """For rows of `width` numbers: a CPU wants a chunk that stays in its cache, and a GPU one that fills its cores."""
+    return max(256, 2 ** int(np.log2(max(1, (2**18 if platform == "cpu" else 2**24) // max(width, 8)))))
+
+
+def sample_size(width: int) -> int:
+    return int(np.clip(2**23 // max(width, 1), 8, 2**15))
+
+
+def choose_chunks(rows: Rows, width: int, asked: int | None, n_devices: int, platform: str) -> Rows:
+    """How independent, dense rows of `width` numbers are evaluated."""
+    n_rows = rows.count or 1
+    n_shards = math.gcd(n_rows, n_devices)
+    size = asked or rows_at_once(width, platform)
+    is_tall = size < n_rows if asked else n_rows * max(width, 8) >= MOST_NUMBERS_UNCHUNKED and n_rows >= 4 * size
+    if not is_tall and n_shards == 1:
+        return rows
+    return rows.in_chunks(size, n_shards, n_shards * min(n_rows // n_shards, sample_size(width) // n_shards or 1))
+
+
+def memory_of() -> int:
+    """In bytes. A CPU device reports none of its own."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
+
+
+def require_memory(needed: float, what: str, remedy: str) -> None:
+    if needed > 2**30 and needed > (there := memory_of()):
+        raise ValueError(f"{what} would take about {needed / 1e9:,.0f} GB, and there are {there / 1e9:,.0f}. {remedy}")

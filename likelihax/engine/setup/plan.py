@@ -1,0 +1,177 @@
+"""From the shapes of one fit and the caller's options to its `Plan`."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from likelihax.engine.data.problem import Differentiation, Naming, Plan
+from likelihax.engine.data.rows import Rows
+from likelihax.engine.hooks import Hooks, added_penalties, all_penalties
+from likelihax.engine.parameters.constraints import Constraint
+from likelihax.engine.parameters.layout import Layout, is_under
+from likelihax.engine.parameters.penalties import Lasso, Penalty
+from likelihax.engine.parameters.transform import transform_of
+from likelihax.engine.protocol import ColumnNames
+from likelihax.engine.setup import limits, validation
+from likelihax.engine.setup.method import added_constraints, choose_method
+from likelihax.support.sequences import is_packed
+from likelihax.support.tracing import Signature, has_user_code, shapes_of_call
+from likelihax.support.trees import Tree, is_array, map_arrays, replaced
+
+_MAX_EPOCHS = 200
+
+
+class Request(NamedTuple):
+    """The caller's options, and what was found out about the arrays."""
+
+    method: Any
+    stderr: bool | str
+    starts: int | None
+    chunk_size: int | None
+    names: Any
+    constraints: Any
+    layout: Layout | None
+    columns: ColumnNames
+    dtype: np.dtype
+    n_rows: int | None  # if the model counts them
+    n_fits: int
+    n_devices: int
+    platform: str
+
+
+def default_max_steps(plan: Plan, n_rows: int | None) -> int:
+    epochs = _MAX_EPOCHS * (n_rows or 0) // plan.batch_size if plan.batch_size else 0
+    return min(max(plan.method.max_steps, epochs), 2**30)
+
+
+def plan_for(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
+    """For the arguments of one fit; the rows hold no arrays yet. A plain plan is kept: it costs more than a fit."""
+    is_plain = isinstance(request.method, str) and isinstance(request.stderr, bool | str)
+    if is_plain and request.names is None and request.constraints is None and not has_user_code(one):
+        return _remembered_plan(Signature.of(one), request)
+    return _plan(one, request)
+
+
+@functools.lru_cache(maxsize=256)
+def _remembered_plan(signature: Signature, request: Request) -> tuple[Plan, Naming, Rows]:
+    return _plan(signature.filled(signature.shapes), request)
+
+
+def _plan(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
+    model, data, n_rows = one["model"], one["data"], request.n_rows
+    hooks = Hooks.of(model)
+    validation.check_strengths(model, one["penalty"], hooks.inputs.declared)
+    template = _template(one, conform=hooks.inputs.declared)
+    if not hooks.inputs.n_rows:
+        n_rows = validation.count_terms(model, template, data)
+    if n_rows == 0:
+        raise ValueError("The data have no rows, so there is nothing to fit.")
+    validation.check_weight_shape(one["weights"], n_rows)
+
+    added = added_penalties(model, one["penalty"])
+    layout = request.layout or _layout(model, hooks, template, request, added)
+    transform, dense = transform_of(layout), not any(map(is_packed, jax.tree.leaves(data, is_leaf=is_packed)))
+    for term in added:
+        term.check(transform, hooks.unpenalised)
+    method = choose_method(request.method, hooks, added, layout)
+    hessian, keeps_cov = limits.choose_hessian(layout, method, request.stderr, added, request.n_fits)
+
+    if request.chunk_size is not None:
+        validation.require_rows(n_rows, "chunk_size=")
+    independent = n_rows is not None and (request.chunk_size is not None or hooks.inputs.independent_rows)
+    rows = Rows(None, None, n_rows, request.dtype, independent)
+    if n_rows and independent and dense and hooks.inputs.mergeable:
+        rows = limits.choose_chunks(
+            rows, row_width(data, n_rows), request.chunk_size, request.n_devices, request.platform
+        )
+    batch_size = getattr(request.method, "batch_size", None)
+    validation.check_slicing(replaced(rows, data=data), draws=batch_size is not None)
+
+    paths = [path for term in all_penalties(model, one["penalty"]) for path in getattr(term, "on", None) or ()]
+    plan = Plan(
+        transform=transform_of(layout.anonymous(paths)),
+        hooks=hooks,
+        differentiation=Differentiation(),
+        platform=request.platform,
+        method=method,
+        batch_size=batch_size,
+        centred=dense and _may_centre(hooks, layout, added),
+        refined=dense and hooks.refine and method.takes_hessian and not (added_constraints(hooks, layout) or added),
+        hessian=hessian,
+        stderr=keeps_cov,
+        starts=request.starts if method.iterative and transform.size else None,
+    )
+    return plan, Naming(layout, request.columns), rows
+
+
+def row_width(data: Tree, n_rows: int) -> int:
+    """How many numbers a row holds."""
+    arrays = [leaf for leaf in jax.tree.leaves(data) if is_array(leaf) and leaf.shape[:1] == (n_rows,)]
+    return sum(math.prod(leaf.shape[1:]) for leaf in arrays)
+
+
+def _may_centre(hooks: Hooks, layout: Layout, penalties: tuple[Penalty, ...]) -> bool:
+    """Centring moves the intercepts, so they must be free of the caller's constraints and of lasso's kink."""
+    intercepts = layout.mask(hooks.intercepts, "intercepts")
+    taken = layout.mask(list(added_constraints(hooks, layout)), "constraints")
+    for penalty in penalties:
+        if isinstance(penalty, Lasso):
+            taken |= penalty.mask(transform_of(layout), hooks.unpenalised)
+    return bool(intercepts.any()) and not (taken & intercepts).any()
+
+
+def _template(one: dict[str, Tree], conform: bool) -> Tree:
+    """The parameters of one fit, or their shapes."""
+    given = one["params"]
+    if given is not None and not conform:
+        return given
+    expected = shapes_of_call(one["model"], "init", one["data"])
+    if given is None:
+        return expected
+    shapes = map_arrays(lambda leaf: list(leaf.shape), expected)
+    if map_arrays(lambda leaf: list(leaf.shape), given) != shapes:
+        raise ValueError(
+            f"params does not match this model and data, which need the shapes {shapes}. "
+            "Pass None for the default start, or change model.init(data) with ._replace()."
+        )
+    return given
+
+
+def _layout(model: Any, hooks: Hooks, template: Tree, request: Request, penalties: Tree) -> Layout:
+    layout, columns, names, constraints = Layout.of(template), request.columns, request.names, request.constraints
+    if not layout.size:
+        raise ValueError(
+            "params holds no numbers, so there is nothing to fit. Pass starting values such as {'mean': 0.0}."
+        )
+    if columns is not None and hooks.column_labels:
+        lent = {
+            path: [None] * (layout.select(path, "names")[0].ndim - len(labels)) + list(labels)
+            for path, labels in model.column_labels(columns).items()
+        }
+        layout = layout.labelled(lent)
+    if names is not None and not isinstance(names, Mapping):
+        raise ValueError('names must map a path to its labels, as in {"coef": ["age", "sex"]}.')
+    layout = layout.labelled(names or {})
+
+    given = {"": constraints} if isinstance(constraints, Constraint) else constraints or {}
+    if not isinstance(given, Mapping) or not all(isinstance(constraint, Constraint) for constraint in given.values()):
+        raise ValueError(
+            f'constraints must map paths to calls, as in {{"mix.scale": lhx.positive()}}; got {constraints!r}.'
+        )
+    # The narrower path comes later, and so wins.
+    breadth = {path: sum(positions.size for positions in layout.select(path, "constraints")) for path in given}
+    ordered = sorted(given.items(), key=lambda item: -breadth[item[0]])
+    freed = [
+        (path, Constraint())
+        for lasso in penalties
+        if isinstance(lasso, Lasso)
+        for leaf in hooks.freed_by_lasso
+        for path in lasso.on or (leaf,)
+        if is_under(path, leaf)
+    ]
+    return dataclasses.replace(layout, constraints=(*hooks.constraints, *freed, *ordered))

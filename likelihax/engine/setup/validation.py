@@ -1,0 +1,191 @@
+"""Refuse input that is plainly wrong, before anything compiles. Traced values cannot be seen, and become NONFINITE."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from likelihax.engine.data.devices import is_local
+from likelihax.engine.data.problem import Problem
+from likelihax.engine.data.rows import Rows
+from likelihax.engine.objective.start import first_theta
+from likelihax.engine.parameters.layout import is_under, path_of
+from likelihax.engine.parameters.penalties import STRENGTHS, Function
+from likelihax.engine.parameters.transform import transform_of
+from likelihax.engine.protocol import Loglik
+from likelihax.support.arrays import position, warn
+from likelihax.support.sequences import is_packed
+from likelihax.support.sparse import sparse_parts
+from likelihax.support.trees import Tree, is_array, is_traced, map_arrays, trace
+from likelihax.support.values import FINITE
+
+_CHANGES = {
+    jax.errors.TracerArrayConversionError: "calls NumPy or SciPy on a JAX array: use jax.numpy and jax.scipy instead",
+    jax.errors.TracerBoolConversionError: "tests an array with if, while, and, or, min or max: use jnp.where instead",
+    jax.errors.TracerIntegerConversionError: "takes an array as a Python index or a range: index a jnp.array instead",
+    jax.errors.NonConcreteBooleanIndexError: "picks rows by a mask: keep them all, and choose terms with jnp.where",
+    jax.errors.ConcretizationTypeError: "turns an array into a Python number (math, float, .item): use jax.numpy",
+}
+
+
+@contextlib.contextmanager
+def explaining_trace_errors() -> Iterator[None]:
+    """JAX's own error, with a first line that says what to change."""
+    try:
+        yield
+    except tuple(_CHANGES) as error:
+        change = next(change for kind, change in _CHANGES.items() if isinstance(error, kind))
+        error.args = (f"Your log-likelihood or penalty {change}.\n{error}",)
+        raise
+    except (TypeError, AttributeError) as error:
+        error.add_note(
+            "likelihax calls loglik(params, data) with JAX arrays, so it has to use jax.numpy in place of numpy and "
+            "math. A list in params stays a list: write jnp.array([...]) for a vector."
+        )
+        raise
+
+
+def warn_of_plain_numbers(params: Tree, constraints: Any) -> None:
+    """In a module of the user's own class, a plain number beside the arrays is more often a setting than a start."""
+
+    def is_module(value: Any) -> bool:
+        return not isinstance(value, dict | list | tuple)
+
+    named = constraints if isinstance(constraints, Mapping) else ()
+    paths = [
+        path_of(outer + keys)
+        for outer, module in jax.tree.leaves_with_path(params, is_leaf=is_module)
+        if not is_array(module) and any(map(is_array, jax.tree.leaves(module)))
+        for keys, leaf in jax.tree.leaves_with_path(module)
+        if type(leaf) in (int, float)
+    ]
+    if paths := [path for path in paths if not any(is_under(path, str(prefix)) for prefix in named)]:
+        warn(
+            f"params holds plain numbers that will be fitted beside its arrays: {', '.join(paths)}. To hold one, make "
+            f"it a static field or pass constraints={{{paths[0]!r}: lhx.fixed()}}; to fit it, make it a jnp.array.",
+            UserWarning,
+        )
+
+
+def count_terms(loglik: Loglik, params: Tree, data: Tree) -> int | None:
+    """How many terms the log-likelihood returns; None for a scalar total."""
+    with explaining_trace_errors():
+        terms = trace(lambda given: given[0](*given[1:]), (loglik, params, data))[1]
+    if not is_array(terms):
+        raise ValueError(
+            f"loglik must return one array, with a term for each row, but returned {type(terms).__name__}."
+        )
+    if terms.ndim > 1:
+        raise ValueError(
+            f"loglik must return shape (n,) or a scalar, but returned {terms.shape}. If a column (n, 1) met a "
+            "vector (n,), flatten it with .ravel(); if each row has several terms, sum them with .sum(axis=-1)."
+        )
+    return terms.shape[0] if terms.ndim else None
+
+
+def require_rows(n_rows: int | None, what: str) -> int:
+    if n_rows is None:
+        raise ValueError(f"{what} needs one term for each row, but loglik returns a scalar. Leave out its final sum.")
+    return n_rows
+
+
+def check_weight_shape(weights: Any, n_rows: int | None) -> None:
+    if weights is not None and weights.shape != (require_rows(n_rows, "weights="),):
+        raise ValueError(
+            f"weights has shape {weights.shape} for one fit, but there are {n_rows} rows. Give one weight each; "
+            'for different weights in each fit of a batch, add "weights" to over=.'
+        )
+
+
+def check_weight_values(weights: Any) -> None:
+    if weights is None or is_traced(weights) or not is_local(weights):
+        return
+    weights = np.asarray(weights)
+    if (bad := np.flatnonzero(~((weights >= 0) & np.isfinite(weights)))).size:
+        raise ValueError(f"weights holds {weights[bad[0]]:g} at row {bad[0]}. Weights must be finite and at least 0.")
+    if not weights.any():
+        raise ValueError("Every weight is 0, so there is nothing to fit. Give at least one row a positive weight.")
+
+
+def check_strengths(model: Any, penalty: Tree, declared: bool) -> None:
+    """The settings of one fit must be single numbers."""
+    for keys, leaf in jax.tree.leaves_with_path((model, [term for term in penalty if not isinstance(term, Function)])):
+        name = path_of(keys).rpartition(".")[2]
+        if name in STRENGTHS and is_array(leaf) and leaf.ndim and (keys[0].idx == 1 or declared):
+            raise ValueError(
+                f"{name} must be one number for each fit, but has shape {leaf.shape}. "
+                'For a path of values, use lhx.fit_batch(..., over="penalty").'
+            )
+
+
+def check_slicing(rows: Rows, draws: bool) -> None:
+    """`rows` are those of one fit, and a minibatch `draws` from them."""
+    if not (draws or rows.independent):
+        return
+    cause = "lhx.minibatch" if draws else "chunk_size"
+    n_rows, leaves = require_rows(rows.count, cause), jax.tree.leaves(rows.data, is_leaf=is_packed)
+    if not any(map(rows.has_rows, leaves)):
+        raise ValueError(f"loglik returns {n_rows} terms, but no array in data has that many rows. Leave out {cause}.")
+    if draws and any(map(is_packed, leaves)):
+        raise ValueError('lhx.minibatch draws dense rows, and these are sparse or sequences. Use method="auto".')
+
+
+def check_start(problem: Problem) -> None:
+    if problem.start is not None and problem.plan.method.iterative and not is_traced(problem.start):
+        leaves = [np.ravel(np.asarray(leaf)) for leaf in jax.tree.leaves(problem.start) if is_array(leaf)]
+        transform_of(problem.naming.layout).check(np.concatenate(leaves))
+
+
+def check_data(problem: Problem) -> None:
+    """Raise for a bad value in a row that counts."""
+    if is_traced(problem.rows) or not is_local(problem.rows):
+        return
+    data = map_arrays(np.asarray, problem.rows.data)
+    used = (
+        np.broadcast_to(True, problem.rows.count or 1)
+        if problem.rows.weights is None
+        else np.asarray(problem.rows.weights) != 0
+    )
+    if problem.plan.hooks.inputs.check_data:
+        problem.model.check_data(data, used, problem.naming.columns)
+        return
+    for matrix in sparse_parts(data):
+        FINITE.require(matrix, "The sparse matrix in data", used if problem.rows.independent else True)
+    floats = [
+        (keys, leaf) for keys, leaf in jax.tree.leaves_with_path(data) if is_array(leaf) and leaf.dtype.kind == "f"
+    ]
+    suspects = [(keys, leaf) for keys, leaf in floats if not FINITE.holds_for(leaf)]
+    if not suspects:
+        return
+    # A hand-written likelihood may expect them, as with an open-ended interval: they are wrong only if a term is.
+    terms = problem.model(problem.layout.unravel(first_theta(problem)), jax.tree.map(_on_device, data))
+    if is_traced(terms):
+        return
+    broken = ~np.isfinite(np.atleast_1d(terms))
+    removable = (
+        "" if problem.rows.count is None else " If rows are independent, chunk_size= lets weight 0 remove a row."
+    )
+    remedy = "Drop that row or fill it in."
+    _raise_for_first(problem, suspects, broken & used, remedy)
+    if not problem.rows.independent:
+        _raise_for_first(
+            problem, suspects, broken, f"Its weight is 0, but other rows might depend on it.{removable} {remedy}"
+        )
+
+
+def _on_device(leaf: Any) -> Any:
+    return jax.device_put(leaf) if is_array(leaf) else leaf
+
+
+def _raise_for_first(problem: Problem, suspects: list[tuple[Any, np.ndarray]], rows: np.ndarray, remedy: str) -> None:
+    for keys, leaf in suspects:
+        counts = np.expand_dims(rows, tuple(range(1, leaf.ndim))) if problem.rows.has_rows(leaf) else rows.any()
+        if len(found := np.argwhere(~np.isfinite(leaf) & counts)):
+            index = tuple(found[0])
+            value = "NaN" if np.isnan(leaf[index]) else leaf[index]
+            raise ValueError(
+                f"data{jax.tree_util.keystr(keys)} holds {value}{position(index)}, "
+                f"and the log-likelihood is not finite. {remedy}"
+            )

@@ -1,0 +1,114 @@
+"""The second pass: damped Newton steps on the absolute curvatures, until the decrement is mere rounding."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from likelihax.engine.curvature.quadratic import Level, Quadratic, examine
+from likelihax.engine.objective.objective import Objective
+from likelihax.engine.solvers.newton import allowed_fraction
+from likelihax.support.control import loop, select, xp
+from likelihax.support.linalg import epsilon
+
+_MOST_OVERFLOWS = 6
+
+
+class Climb(NamedTuple):
+    local: Quadratic
+    step: Array  # the last one taken
+    steps: Any
+    collapsed: Any
+
+
+class _Search(NamedTuple):
+    step: Array  # the best so far
+    change: Array  # what it gains
+    damping: Array
+    stretch: Array
+    done: Array
+
+
+def _search(objective: Objective, local: Quadratic, may_stretch: Array) -> _Search:
+    """Damp until a step wins a quarter of its predicted increase. If it wins more, double it while that pays."""
+    slopes, stiffness, noise = local.slopes, local.stiffness, local.level.noise
+
+    def attempt(search: _Search) -> _Search:
+        along = slopes / (stiffness + search.damping)
+        step = local.direction(along) * search.stretch
+        fraction = allowed_fraction(objective, step)
+        predicted = fraction * xp.sum(along * (slopes - fraction * stiffness * along / 2))
+        change = xp.sum(objective.terms(local.u + fraction * step) - local.level.terms)
+        stretching = search.stretch > 1
+        wins = xp.isfinite(change) & (change > xp.where(stretching, search.change + local.delta, predicted / 4))
+        stretches = wins & may_stretch & (fraction == 1) & (stretching | (change > 1.1 * predicted + local.delta))
+        # Adding the curvature along the step halves the step.
+        damping = search.damping + xp.sum(slopes * along) / xp.sum(along**2) * (2 / fraction - 1)
+        return _Search(
+            step=xp.where(wins, fraction * step, search.step),
+            change=xp.where(wins, change, search.change),
+            damping=xp.where(wins, search.damping, damping),
+            stretch=xp.where(stretches, 2 * search.stretch, search.stretch),
+            done=xp.where(wins, ~stretches, stretching | ~(predicted > noise) | ~(damping > search.damping)),
+        )
+
+    zero = xp.zeros_like(noise)
+    return loop(
+        lambda search: ~search.done, attempt, _Search(0 * slopes, zero, zero, zero + 1, ~(local.decrement > noise))
+    )
+
+
+def is_pinched(local: Quadratic) -> Array:
+    """Whether one row pins a coordinate down to its last digits, as a collapsing variance does to its mean."""
+    resolution = local.diagonal * (epsilon(local.u) * local.u) ** 2
+    return resolution > 1e-2 * xp.maximum(1, 1e-3 * xp.sum(xp.abs(local.level.terms)))
+
+
+class _State(NamedTuple):
+    climb: Climb
+    next_step: Array
+    rising: Any  # whether that step gains more than noise
+    overflows: Any
+    done: Any
+
+
+def climb(objective: Objective, start: Array, max_steps: Array) -> Climb:
+    def advance(state: _State) -> _State:
+        old, first = state.climb, state.climb.steps < 0
+        new = examine(objective, xp.where(first, start, old.local.u + state.next_step))
+        change = xp.sum(new.level.terms - old.local.level.terms)
+        # A formula that cancels towards a bound gets noisier on the way, and there the noise passes for a gain.
+        far = xp.max(xp.where(objective.transform.bounded, xp.abs(state.next_step), 0))
+        drowns = (far > 0.5) & (new.level.noise > 2 * old.local.level.noise)
+        drowns &= new.level.noise > old.local.decrement * xp.exp(-far)
+        moves = first | (new.is_finite & ~drowns & (state.rising | (change > -old.local.delta / 10)))
+        local = select(moves, new, old.local)
+        overflows = state.overflows + ~moves
+        collapsed = moves & ~first & (change > 1e-3) & xp.any(is_pinched(local))
+        now = Climb(local, xp.where(moves, state.next_step, old.step), old.steps + moves, collapsed)
+
+        search = _search(objective, local, overflows == 0)
+        rising = search.change > 0
+        # Below the noise a search is blind, but one more full step still adds digits.
+        polish = ~rising & state.rising & (local.decrement < local.delta)
+        full_step = local.direction(xp.where(local.flat, 0, local.slopes / local.stiffness))
+        step = xp.where(rising, search.step, full_step * allowed_fraction(objective, full_step))
+        spent = (now.steps >= max_steps) | (overflows >= _MOST_OVERFLOWS) | collapsed | ~local.is_finite
+        retry = ~moves & state.rising
+        return _State(
+            climb=now,
+            next_step=xp.where(retry, state.next_step / 4, step),
+            rising=rising | retry,
+            overflows=overflows,
+            done=spent | ~(rising | polish | retry),
+        )
+
+    zeros, no, yes = xp.zeros_like(start), np.bool_(False), np.bool_(True)
+    unborn = Climb(_blank_quadratic(objective, start), zeros, np.int32(-1), no)
+    return loop(lambda state: ~state.done, advance, _State(unborn, zeros, yes, np.int32(0), no)).climb
+
+
+def _blank_quadratic(objective: Objective, u: Array) -> Quadratic:
+    zeros = xp.zeros_like(u)
+    level = Level(xp.zeros(objective.n_terms, u.dtype), xp.zeros((), u.dtype))
+    return Quadratic(zeros, level, zeros, zeros, zeros, xp.outer(zeros, zeros), zeros)

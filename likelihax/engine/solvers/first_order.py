@@ -1,0 +1,121 @@
+"""Methods that need only gradients: optax's L-BFGS, any optax optimiser, and jax.scipy's BFGS."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.optimize
+import numpy as np
+import optax
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from likelihax.engine.objective.objective import Objective
+from likelihax.engine.parameters.transform import Transform
+from likelihax.engine.solvers.driver import Move
+from likelihax.support.control import cast_like, each, kernel, xp
+from likelihax.support.trees import Tree, node
+
+
+def _scaled_loss(objective: Objective, origin: Array, scale: Array) -> Callable[[Array], Array]:
+    function = objective.differentiable()
+
+    def loss(offset: Array) -> Array:
+        value = -function(origin + scale * offset)
+        return jnp.where(jnp.isfinite(value), value, jnp.inf)
+
+    return loss
+
+
+@kernel
+def _empty_history(offset: Array) -> Tree:
+    return optax.lbfgs().init(offset)
+
+
+@node
+class Lbfgs:
+    """Each round starts afresh, in coordinates scaled to the curvature, so the units of a column do not matter."""
+
+    steps_per_round = 200
+    climbs = True
+
+    def begin(self, objective: Objective, u: Array, scale: Array, memory: Any) -> Any:
+        offset = xp.zeros_like(u)
+        return u, offset, _empty_history(offset)
+
+    def move(self, objective: Objective, u: Array, scale: Array, memory: Any, budget: Array) -> Move:
+        origin, offset, state = jax.tree.map(jnp.asarray, memory)
+        loss = _scaled_loss(objective, origin, scale)
+        value, gradient = optax.value_and_grad_from_state(loss)(offset, state=state)
+        update, state = optax.lbfgs().update(gradient, state, offset, value=value, grad=gradient, value_fn=loss)
+        offset += update.astype(u.dtype)
+        reached = optax.tree.get(state, "value") + 0 * jnp.sum(optax.tree.get(state, "grad"))
+        predicted = jnp.where(reached <= value + 1e-6 * jnp.abs(value), jnp.abs(gradient @ update), jnp.nan)
+        return Move(origin + scale * offset, (origin, offset, state), np.int32(1), predicted)
+
+
+@node
+class Bfgs:
+    """`jax.scipy.optimize.minimize` runs a whole round in one call. It often gives up; the driver restarts it."""
+
+    steps_per_round = 200
+    climbs = True
+
+    def begin(self, objective: Objective, u: Array, scale: Array, memory: Any) -> Any:
+        return ()
+
+    def move(self, objective: Objective, u: Array, scale: Array, memory: Any, budget: Array) -> Move:
+        loss, here = _scaled_loss(objective, u, scale), jnp.zeros_like(u)
+        options = {"maxiter": budget, "gtol": jnp.finfo(u.dtype).eps ** 0.5 / 10}
+        found = jax.scipy.optimize.minimize(loss, here, method="BFGS", options=options)
+        # After a failed line search its `x` can be worse than the start, and `fun` belongs to another point.
+        gradient = jax.grad(loss)(here)
+        offsets = jnp.vstack([found.x, -gradient * 0.25 ** jnp.arange(8, dtype=u.dtype)[:, None], here])
+        best = offsets[jnp.argmin(each(loss, offsets))]
+        return Move(u + scale * best, (), jnp.maximum(found.nit, 1).astype(jnp.int32), jnp.zeros((), u.dtype))
+
+
+@node
+class Optax:
+    """The user's optimiser minimises −F over the unscaled coordinates, so its learning rate means what it says."""
+
+    optimizer: optax.GradientTransformation
+
+    steps_per_round = 1000
+    climbs = False
+
+    def begin(self, objective: Objective, u: Array, scale: Array, memory: Any) -> Any:
+        return memory or (first_state(self.optimizer, u, on=objective.transform), *objective.gradient(u))
+
+    def move(self, objective: Objective, u: Array, scale: Array, memory: Any, budget: Array) -> Move:
+        u, state = optax_step(self.optimizer, objective.transform, objective.differentiable(), u, *memory)
+        value, gradient = objective.gradient(u)
+        return Move(u, (state, value, gradient), np.int32(1), predicted_increase(value, gradient, scale))
+
+
+def predicted_increase(value: Array, gradient: Array, scale: Array) -> Array:
+    predicted = xp.sum((gradient * scale) ** 2) / 2 + 0 * value
+    return xp.where(xp.isfinite(predicted), predicted, np.nan)
+
+
+@kernel
+def first_state(optimizer: optax.GradientTransformation, u: Array, *, on: Transform) -> Tree:
+    return optimizer.init(on.as_tree(u))
+
+
+def optax_step(
+    optimizer: optax.GradientTransformation,
+    transform: Transform,
+    function: Callable[[Array], Array],
+    u: Array,
+    state: Tree,
+    value: Array,
+    gradient: Array,
+) -> tuple[Array, Tree]:
+    """One ascent step on `function`, with the extra arguments that line searches ask for."""
+    descent, state, at = jax.tree.map(jnp.asarray, (transform.as_tree(-gradient), state, transform.as_tree(u)))
+    update, new_state = optax.with_extra_args_support(optimizer).update(
+        descent, state, at, value=-value, grad=descent, value_fn=lambda tree: -function(ravel_pytree(tree)[0])
+    )
+    return u + xp.asarray(ravel_pytree(update)[0], u.dtype), cast_like(new_state, state)

@@ -1,0 +1,70 @@
+"""What is known of one fit, over the flat parameters."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from likelihax.engine.data.problem import Problem
+from likelihax.engine.objective.objective import Objective
+from likelihax.engine.parameters.penalties import Lasso
+from likelihax.engine.status import PENDING, Status
+from likelihax.support.control import xp
+
+
+class Outcome(NamedTuple):
+    """A test gives the first six, and `conclude` the others."""
+
+    theta: Array
+    status: Any
+    flagged: Array
+    on_bound: Array  # the entries whose own coordinate is on its bound
+    cov: Any
+    steps: Any
+    loglik: Any = None
+    objective: Any = None  # the log-likelihood less the penalties
+    n_obs: Any = None
+    penalised: Any = None
+
+    @classmethod
+    def plain(cls, theta: Array, status: Any, steps: Any, cov: Array | None) -> "Outcome":
+        nowhere = xp.zeros(theta.shape, bool)
+        return cls(theta, xp.asarray(status), nowhere, nowhere, cov, xp.asarray(steps))
+
+
+def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome) -> Outcome:
+    """Measure the point, and blank every standard error that would mislead."""
+    likelihood, theta, status = objective.likelihood, verdict.theta, verdict.status
+    if problem.plan.method.iterative:
+        loglik, penalty = likelihood.value(objective.inner(u)), objective.smooth_penalty(u)
+    else:  # A closed form may lie on a bound, which has no coordinates.
+        loglik, penalty = likelihood.value(likelihood.shift(theta, 1)), objective.smooth_penalty(u, theta)
+        collapsed = status == Status.UNBOUNDED
+        loglik, penalty = xp.where(collapsed, np.inf, loglik), xp.where(collapsed, 0, penalty)
+    penalty = penalty + objective.kinks(u) * objective.total_weight
+
+    broken = ~xp.isfinite(loglik - penalty) & (status != Status.UNBOUNDED) | ~(objective.total_weight > 0)
+    status = xp.where(broken & (status != PENDING), Status.NONFINITE, status)
+    flagged = ((status == Status.NONFINITE) | verdict.flagged) & ~problem.transform.fixed
+
+    cov = None
+    if problem.plan.stderr:
+        variances = xp.diagonal(verdict.cov)
+        misleads = flagged | (status >= Status.MAX_STEPS) | objective.is_penalised(u, theta, Lasso)
+        misleads |= ~problem.transform.immobile & ((variances == 0) | xp.isinf(variances))  # beyond the floats' range
+        cov = xp.where(misleads | misleads[:, None], np.nan, verdict.cov)
+    return verdict._replace(
+        status=xp.asarray(status, np.int32),
+        flagged=flagged,
+        cov=cov,
+        steps=xp.asarray(verdict.steps, np.int32),
+        loglik=loglik,
+        objective=loglik - penalty,
+        n_obs=count_observations(objective),
+        penalised=objective.is_penalised(u, theta),
+    )
+
+
+def count_observations(objective: Objective) -> Array:
+    n_obs, is_scalar = objective.likelihood.prepared.totals.n_obs, objective.likelihood.rows.count is None
+    return xp.full_like(n_obs, np.nan) if is_scalar and not objective.hooks.n_obs else n_obs
