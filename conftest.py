@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import pytest
 
 import likelihax as lhx
+from likelihax.engine.run import dispatch
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
@@ -30,6 +31,12 @@ def _release_compiled_programs():
     """Thousands of live executables would exhaust the process's memory maps."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(params=["on the host", "compiled whole"])
+def either_way(request, monkeypatch):
+    """The two ways in which a concrete fit runs."""
+    monkeypatch.setattr(dispatch, "CALLS_UNTIL_COMPILED", 10**9 if request.param == "on the host" else 0)
 
 
 @pytest.fixture(scope="session")

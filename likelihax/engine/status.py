@@ -59,9 +59,9 @@ REMEDIES = {
     ),
     Status.MAX_STEPS: 'Raise max_steps, start nearer the maximum, or use method="newton".',
     Status.STALLED: (
-        'Use method="newton" or another start. If that stalls too, look for a kink (abs, clip), for the edge of a '
-        "support that should be a constraint, or for an unstable formula: "
-        "write log_sigmoid(-z) for log(1 - sigmoid(z))."
+        'The start may be too far off: give one on the scale of the data, and use method="newton". If that stalls too, '
+        "look for a kink (abs, clip), for the edge of a support that should be a constraint, or for an unstable "
+        "formula: write log_sigmoid(-z) for log(1 - sigmoid(z))."
     ),
     Status.NONFINITE: (
         "Remove NaN, infinity and values that the model does not allow from the data and the weights, "

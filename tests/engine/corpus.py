@@ -90,7 +90,7 @@ CASES = {
         np.array([[3.0, 3], [-3, -3], [0.5, -0.5], [-0.5, 0.5]]),
         {"constraints": lhx.positive_definite()},
     ),
-    "a mixture by hand": mixture_by_hand(TWO_PEAKS, [-1.0, 1]),
+    "a mixture by hand": mixture_by_hand(TWO_PEAKS, [1.0, 3]),
     "a collapsing component by hand": mixture_by_hand(SPIKE, [0.0, 5]),
     "a mixture": (lhx.Mixture(lhx.Gaussian(), 2), None, TWO_PEAKS, {}),
     "a collapsing component": (lhx.Mixture(lhx.Gaussian(), 2), None, np.resize(SPIKE, 100), {}),

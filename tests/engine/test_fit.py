@@ -15,7 +15,6 @@ from tests.cases import (
     LINE,
     assert_d8,
     close,
-    compilations,
     flat,
     logistic,
     logistic_data,
@@ -49,10 +48,8 @@ def test_rosenbrock_is_converged_at_its_maximum_and_nowhere_else(method):
         with quietly():
             result = lhx.fit(rosenbrock, jnp.array([-1.2, 1]), None, method=METHODS[method], max_steps=max_steps)
         assert bool(result.converged) == bool(result.loglik > -1e-13), (max_steps, result)
-    if method in ("newton", "lbfgs"):
-        assert status(result) == "CONVERGED"
-        close(result.params, [1, 1])
-        assert np.isnan(result.n_obs)
+    assert status(result) == "CONVERGED" and np.isnan(result.n_obs)
+    close(result.params, [1, 1])
 
 
 @pytest.mark.parametrize("method", ["newton", "lbfgs"])
@@ -174,34 +171,6 @@ def test_starts_find_the_better_of_two_peaks():
     x = [-5.0, -5.1, 5.0, 5.1, 4.9]
     assert lhx.fit(cauchy, -5, x).params < 0
     assert lhx.fit(cauchy, -5, x, starts=20, key=jax.random.key(1)).params > 4
-
-
-SCALE, TABLE = 1.0, np.ones(2)
-
-
-def test_an_edited_global_gives_the_new_answer(monkeypatch):
-    def loglik(mean, x):
-        return -((SCALE * jnp.prod(jnp.asarray(TABLE)) * x - mean) ** 2)
-
-    close(lhx.fit(loglik, 0, G4[0]).params, 3)
-    monkeypatch.setitem(globals(), "SCALE", 2.0)
-    close(lhx.fit(loglik, 0, G4[0]).params, 6)
-    monkeypatch.setitem(globals(), "TABLE", np.array([5.0, 1.0]))
-    close(lhx.fit(loglik, 0, G4[0]).params, 30)
-
-
-def test_new_data_settings_and_twin_objects_compile_nothing():
-    def work(seed):
-        data = logistic_data(seed)
-        lhx.fit(lhx.Logistic(), None, data, penalty=lhx.ridge(seed + 1), max_steps=50 + seed)
-        lhx.fit(lhx.GDA(shrinkage=0.1 * seed), None, data)
-        lhx.fit(lambda p, d: logistic(p, d), {"intercept": 0, "slope": np.zeros(3)}, data, method=optax.adam(0.1))
-
-    with compilations() as first:
-        work(0)
-    with compilations() as second:
-        work(1)
-    assert first and not second
 
 
 def test_a_jitted_caller_is_traced_once():

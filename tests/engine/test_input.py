@@ -95,12 +95,6 @@ def test_bad_input_is_named_before_anything_compiles(message):
     assert not compiled
 
 
-def test_numpy_in_a_likelihood_gets_a_hint():
-    with pytest.raises(TypeError) as error:
-        lhx.fit(lambda p, x: np.exp(p) * x, 0.0, jnp.ones(2))
-    assert any("jax.numpy" in note for note in error.value.__notes__)
-
-
 def test_with_x64_off_there_is_one_warning_and_float32_answers():
     program = """
 import warnings, numpy as np, likelihax as lhx

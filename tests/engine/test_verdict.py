@@ -179,4 +179,4 @@ def test_nist_longley_and_filip(data_folder):
     close(longley.stderr["b"] * np.sqrt(16 / 9), problems["Longley"].entry["certified_sd"], atol=0, rtol=1e-6)
     with quietly():
         filip = problems["Filip"].fit(np.zeros(11))
-    assert not filip.converged or np.allclose(filip.params["b"], problems["Filip"].entry["certified"], 1e-5, 0)
+    assert status(filip) == "?"

@@ -178,3 +178,23 @@ def test_intervals_cover_at_their_nominal_rate():
     print(f"coverage: profile {profile}, Wald {wald}, sandwich {sandwich}, Wald when overdispersed {misspecified}")
     close([profile, wald, sandwich], [0.95] * 3, atol=3 * np.sqrt(0.95 * 0.05 / n_fits))
     assert misspecified < 0.85
+
+
+def test_a_profile_under_complete_separation_has_one_finite_limit():
+    def limits(seed):
+        X = np.random.default_rng(seed).normal(size=(30, 2))
+        data = X, X.sum(axis=1) > 0
+        with pytest.warns(lhx.FitWarning, match="UNBOUNDED"):
+            result = lhx.fit(lhx.Logistic(), None, data)
+        interval = lhx.profile(lhx.Logistic(), result, data, "coef[0]")
+        return interval.low, interval.high
+
+    lows, highs = np.transpose([limits(seed) for seed in range(40)])
+    assert np.isfinite(lows).all() and np.isposinf(highs).all()
+    close(lows[5], 1.752882)
+
+
+def test_the_bootstrap_of_huge_counts_in_float32():
+    model, x, weights = lhx.Bernoulli(), np.float32([1, 0]), np.float32([3e7, 7e7])
+    resamples = lhx.bootstrap(model, lhx.fit(model, None, x, weights=weights), x, 0, 4000, weights=weights)
+    close(np.std(np.asarray(resamples.params.prob, float)), 4.58e-5, atol=0, rtol=0.04)

@@ -66,9 +66,8 @@ def test_a_collapse_a_saddle_and_an_empty_component():
         empty = lhx.fit(TWO, two([0, 1e4]), X)
     assert flat(empty.flagged).tolist() == [True, True, False, True, False, True]
     close(flat(empty.params.density)[::2], [X.mean(), X.var()])
-    with quietly():
-        symmetric = lhx.fit(TWO, two([X.mean()] * 2, [X.var()] * 2), X)
-    assert not symmetric.converged or symmetric.loglik > empty.loglik + 1
+    symmetric = lhx.fit(TWO, two([X.mean()] * 2, [X.var()] * 2), X)
+    assert symmetric.converged and symmetric.loglik > empty.loglik + 1
 
 
 def test_shrinkage_mends_a_collapse():

@@ -51,7 +51,7 @@ def _signature(leaf: Any) -> Hashable:
     if isinstance(leaf, jax.core.Tracer):
         return jax.typeof(leaf)
     if isinstance(leaf, jax.Array):
-        return leaf.shape, leaf.dtype, leaf.weak_type, leaf.committed and leaf.sharding
+        return leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False), leaf.committed and leaf.sharding
     if is_array(leaf):
         return leaf.shape, leaf.dtype, False, False
     return (type(leaf), leaf) if isinstance(leaf, str | int) else None  # The fingerprint stands for the others.
@@ -110,7 +110,8 @@ class Executable(NamedTuple):
     sources: list[int]  # for each leaf of the result, its place among the arguments, the statics and the outputs
 
     def __call__(self, leaves: list[Any]) -> Tree:
-        pool = leaves + self.statics + self.compiled(list(filter(is_array, leaves)))
+        with jax.disable_jit(False):
+            pool = leaves + self.statics + self.compiled(list(filter(is_array, leaves)))
         return jax.tree.unflatten(self.structure, [pool[source] for source in self.sources])
 
 

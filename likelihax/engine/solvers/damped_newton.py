@@ -29,7 +29,7 @@ class _Search(NamedTuple):
     done: Array
 
 
-def _search(objective: Objective, local: Quadratic, may_stretch: Array) -> _Search:
+def _line_search(objective: Objective, local: Quadratic, may_stretch: Array) -> _Search:
     """Damp until a step wins a quarter of its predicted increase. If it wins more, double it while that pays."""
     slopes, stiffness, noise = local.slopes, local.stiffness, local.level.noise
 
@@ -56,6 +56,32 @@ def _search(objective: Objective, local: Quadratic, may_stretch: Array) -> _Sear
     return loop(
         lambda search: ~search.done, attempt, _Search(0 * slopes, zero, zero, zero + 1, ~(local.decrement > noise))
     )
+
+
+def is_astray(objective: Objective, local: Quadratic) -> Array:
+    """Whether F is so low, and so steep, that it shows how far off the start was and nothing of the maximum."""
+    depth, sizes = -xp.sum(local.level.terms), xp.where(objective.transform.bounded, 1, xp.abs(local.u))
+    within_reach = xp.minimum(xp.abs(local.gradient) * sizes, (local.gradient * local.scale) ** 2)
+    return (depth > 30) & (xp.max(within_reach) > depth / 10)
+
+
+def _search(objective: Objective, local: Quadratic, may_stretch: Array) -> _Search:
+    """Along Newton's direction, and if the fit is astray along each coordinate too.
+
+    F can then be all but kinked in one coordinate, whose damping would hold back the others.
+    """
+    ones, zero = xp.ones_like(local.u), xp.zeros_like(local.delta)
+    identity = xp.diag(ones)
+
+    def advance(state: tuple[Array, _Search]) -> tuple[Array, _Search]:
+        coordinate, best = state
+        alone = local._replace(gradient=local.gradient * identity[coordinate], axes=identity, curvatures=ones)
+        found = _line_search(objective, select(coordinate < 0, local, alone), may_stretch)
+        return coordinate + 1, select(found.change > best.change, found, best)
+
+    count = xp.where(is_astray(objective, local), len(identity), 0)
+    nothing = _Search(xp.zeros_like(local.u), zero, zero, zero, np.False_)
+    return loop(lambda state: state[0] < count, advance, (np.int32(-1), nothing))[1]
 
 
 def is_pinched(local: Quadratic) -> Array:

@@ -8,12 +8,12 @@ from jax import Array
 
 from likelihax.engine.curvature.quadratic import Quadratic
 from likelihax.engine.objective.objective import Objective
-from likelihax.engine.solvers.damped_newton import Climb, climb, is_pinched
+from likelihax.engine.solvers.damped_newton import Climb, climb, is_astray, is_pinched
 from likelihax.engine.status import Status
 from likelihax.engine.verdict import probes
 from likelihax.engine.verdict.outcome import Outcome
 from likelihax.engine.verdict.without_hessian import find_redundant
-from likelihax.support.control import loop, update_if, xp
+from likelihax.support.control import loop, select, update_if, xp
 from likelihax.support.linalg import epsilon
 
 _MOST_ROUNDS = 20
@@ -48,8 +48,10 @@ def careful(objective: Objective, start: Array, max_steps: Array) -> Outcome:
         resumes = improves & may_go_on & (steps < max_steps)
         unfinished = xp.where(steps >= max_steps, Status.MAX_STEPS, Status.STALLED)
         status = xp.where(improves & (verdict.status != Status.UNBOUNDED), unfinished, verdict.status)
+        # A probe's point may lie where the derivatives overflow, which says nothing against the last verdict.
+        overflowed = ~end.local.is_finite & (state.rounds > 0)
         return _Round(
-            verdict._replace(status=status, steps=steps + resumes),
+            select(overflowed, state.verdict, verdict._replace(status=status, steps=steps + resumes)),
             xp.where(stale, anchor, state.anchor),
             next_u,
             resumes | (stale & may_go_on & ~improves & (state.rounds < 3)),
@@ -83,7 +85,7 @@ def _judge(objective: Objective, end: Climb, start: Array, out_of_steps: Array) 
         lambda _: probes.runs_away(objective, local, suspect),
         (np.bool_(False), probes.Better(xp.zeros_like(local.delta), local.u)),
     )
-    blew_up = end.collapsed | (~levelled & _left_the_range(objective, local, start))
+    blew_up = (end.collapsed | (~levelled & _left_the_range(objective, local, start))) & ~is_astray(objective, local)
     is_maximum = (local.decrement <= local.delta / 4) & errors.concave
 
     status = xp.select(
