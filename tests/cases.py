@@ -87,7 +87,7 @@ def published(data_folder, name):
 
 def compiled_first_pass(model, data):
     problem = examined(take_in(model, None, data))
-    return executable(Call(first_pass, (problem,), {}, problem.fingerprint), cheaply=False)[0].compiled
+    return executable(Call(first_pass, problem.fingerprint, problem), cheaply=False).compiled
 
 
 @contextlib.contextmanager

@@ -36,7 +36,9 @@ if TYPE_CHECKING:
 
 _MOST_FITS = 60
 _POINTS_A_SIDE = 10
-_STIFFNESS = 100  # the distance to the target, in the spring's standard deviations
+_STIFFNESS = (
+    100  # the distance to the target, or the width of the likelihood there, in the spring's standard deviations
+)
 
 
 @node
@@ -93,7 +95,7 @@ def profile(
     entry, dtype = entries[0], problem.rows.dtype
     limits = Range(*(np.asarray(limit[entry], dtype) for limit in problem.transform.limits))
     question = _Question(np.int32(entry), limits, np.asarray(z, dtype), replaced(result, _labels=None), matches)
-    if is_eager(problem, result):
+    if is_eager(problem):
         ends, reaches = controlled(_search, problem, question)
         low, high, estimate, values, deviances = controlled(_with_curve, problem, question, ends, reaches)
     else:
@@ -139,10 +141,10 @@ class _Spring(Penalty):
 
 
 def _pull(
-    problem: Problem, question: _Question, start: Array, centre: Array, move: Array
+    problem: Problem, question: _Question, start: Array, centre: Array, move: Array, width: Any = np.inf
 ) -> tuple[Outcome, Array, Array]:
     """The fit with the entry pulled that far along its line, how much ℓ has dropped there, and how fast it drops."""
-    spring = _Spring(question.entry, question.limits, centre + move, xp.abs(move) / _STIFFNESS)
+    spring = _Spring(question.entry, question.limits, centre + move, xp.minimum(xp.abs(move), width) / _STIFFNESS)
     outcome = solve(replaced(problem.starting_at(start), penalty=(*problem.penalty, spring)))
     stretch = spring.stretch(outcome.theta)
     drop = question.result.objective - outcome.objective - stretch**2 / 2
@@ -161,6 +163,7 @@ class _Search(NamedTuple):
     inside: Array  # the farthest distance known to be within the interval
     outside: Array  # the nearest known to be beyond it
     start: Array  # the parameters at `inside`
+    width: Array  # of the interval, if ℓ were the parabola that it is like at `outside`
     limit: Array
     fits: Any
     done: Array
@@ -186,25 +189,29 @@ def _search(problem: Problem, question: _Question) -> tuple[Array, Array]:
         at_the_end = (farthest <= 0) | (result._on_bound[entry] & (has_low != has_high) & ((side < 0) == has_low))
 
         def narrow(state: _Search) -> _Search:
-            outcome, drop, slope = _pull(problem, question, state.start, centre, side * state.distance)
+            outcome, drop, slope = _pull(problem, question, state.start, centre, side * state.distance, state.width)
             usable = _is_usable(outcome)
             # The signed root of the deviance is nearly linear, so Newton's method on it needs about three fits.
             root = xp.sqrt(2 * xp.maximum(drop, 0))
             correction = (z - root) * root / slope
             found = usable & (xp.abs(root - z) < tolerance)
             within = usable & (root < z)
-            inside, outside = select(within, (state.distance, state.outside), (state.inside, state.distance))
+            rested = xp.where(usable, side * (limits.to_line(outcome.theta[entry]) - centre), state.distance)
+            inside, outside = select(within, (rested, state.outside), (state.inside, rested))
             cautious = xp.where(xp.isinf(outside), 4 * inside, (inside + outside) / 2)
-            newton = state.distance + correction
+            newton = rested + correction
             trusted = usable & (newton > inside) & (newton < xp.where(xp.isinf(outside), 4 * inside, outside))
             endless = within & (state.distance >= farthest)
             rose = usable & (drop < -1e-3 - tolerance)
             reached = limits.to_line(outcome.theta[entry]) + side * xp.where(trusted, correction, 0)
+            width = xp.where(usable & ~within, xp.fmax(z * root / slope, rested * eps ** (1 / 3)), state.width)
+            stretch = slope * (xp.minimum(newton, width) / _STIFFNESS) ** 2  # by which the spring will fall short
             return _Search(
-                distance=xp.minimum(xp.where(trusted, newton, cautious), farthest),
+                distance=xp.minimum(xp.where(trusted, newton + stretch, cautious), farthest),
                 inside=inside,
                 outside=outside,
                 start=xp.where(within, outcome.theta, state.start),
+                width=width,
                 limit=xp.select([rose, found, endless], [np.nan, reached, side * np.inf], np.nan),
                 fits=state.fits + 1,
                 done=found | endless | rose | (state.fits >= _MOST_FITS),
@@ -212,7 +219,9 @@ def _search(problem: Problem, question: _Question) -> tuple[Array, Array]:
 
         usable, zero = matches & _is_usable(result), 0 * side
         limit, done = xp.where(usable & at_the_end, side * np.inf, np.nan), at_the_end | ~usable
-        start = _Search(xp.minimum(first, farthest), zero, zero + np.inf, theta, limit, np.int32(0), done)
+        start = _Search(
+            xp.minimum(first, farthest), zero, zero + np.inf, theta, zero + np.inf, limit, np.int32(0), done
+        )
         limit = loop(lambda state: ~state.done, narrow, start).limit
         reach = xp.abs(limit - centre)
         reach = xp.where(

@@ -11,7 +11,7 @@ from likelihax.engine.objective.start import first_theta
 from likelihax.engine.parameters.penalties import as_penalties
 from likelihax.engine.protocol import Loglik
 from likelihax.engine.results.fit import Fit
-from likelihax.engine.run.dispatch import compiled, controlled, is_eager
+from likelihax.engine.run.dispatch import controlled
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.user_code import examined
 from likelihax.support.control import xp
@@ -50,8 +50,7 @@ def refit(
         **options,
     )
     problem = examined(problem)
-    run = controlled if is_eager(problem, result) else compiled
-    matches, same_loglik, found = run(_reproduces, problem, result.loglik, result.objective)
+    matches, same_loglik, found = controlled(_reproduces, problem, result.loglik, result.objective)
     if not is_traced(matches) and not matches:
         if same_loglik:
             raise ValueError(f"The penalty differs from the fit's. Give {caller} only the function that the fit had.")

@@ -1,6 +1,5 @@
 """Pytree helpers: frozen dataclasses as nodes, and trees that mix arrays with other leaves."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
@@ -48,8 +47,8 @@ def node(cls: type[T]) -> type[T]:
 
 def replaced(instance: T, **changes: Any) -> T:
     """`dataclasses.replace` without `__post_init__`, which would refuse the placeholders of a batch."""
-    changed = copy.copy(instance)
-    vars(changed).update(changes)
+    changed = object.__new__(type(instance))
+    vars(changed).update(vars(instance), **changes)
     return changed
 
 

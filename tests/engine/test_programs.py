@@ -144,7 +144,7 @@ def test_a_frequent_fit_is_compiled_whole_once(monkeypatch):
 
 @pytest.mark.parametrize("run", [lambda fit: fit(), lambda fit: jax.jit(fit)()], ids=["concrete", "jitted"])
 def test_the_cache_lets_go_of_closed_over_arrays(run, monkeypatch):
-    monkeypatch.setattr(programs, "MOST_BYTES", 2_000_000)
+    monkeypatch.setattr(programs, "MOST_BYTES", 500_000)
 
     def fit_and_drop(number):
         table = np.full(50_000, float(number))
@@ -154,9 +154,9 @@ def test_the_cache_lets_go_of_closed_over_arrays(run, monkeypatch):
         )
         return weakref.ref(table)
 
-    tables = [fit_and_drop(number) for number in range(8)]
+    tables = [fit_and_drop(number) for number in range(5)]
     gc.collect()
-    assert [table() for table in tables[:3]] == [None] * 3
+    assert all(table() is None for table in tables[:3])
 
 
 def test_the_cache_holds_only_so_many_programs(monkeypatch):

@@ -180,7 +180,7 @@ def test_far_starts(constraints):
     with quietly():
         far = lhx.fit_batch(logistic_density, start, x, constraints=constraints)
     best = [scipy.stats.logistic.logpdf(row, *scipy.stats.logistic.fit(row)).sum() for row in standard]
-    reached = np.abs(far.loglik - best + 50 * np.log(scale[:, 0])) < 1e-3
+    reached = np.abs(far.loglik - np.array(best) + 50 * np.log(scale[:, 0])) < 1e-3
     assert np.mean(far.converged) > 0.98 and reached[far.converged].all()
     assert not (far.status == lhx.Status.UNBOUNDED).any()
 

@@ -177,6 +177,5 @@ def test_nist_longley_and_filip(data_folder):
     longley = problems["Longley"].fit(np.zeros(7))
     close(longley.params["b"], problems["Longley"].entry["certified"], atol=0, rtol=1e-8)
     close(longley.stderr["b"] * np.sqrt(16 / 9), problems["Longley"].entry["certified_sd"], atol=0, rtol=1e-6)
-    with quietly():
-        filip = problems["Filip"].fit(np.zeros(11))
-    assert status(filip) == "?"
+    filip = problems["Filip"].fit(np.zeros(11))
+    close(filip.params["b"], problems["Filip"].entry["certified"], atol=0, rtol=1e-5)

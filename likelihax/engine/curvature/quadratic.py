@@ -121,4 +121,6 @@ def _remeasure(objective: Objective, local: Quadratic, soft: Array) -> Quadratic
     rank = xp.arange(len(soft), dtype=block.dtype) / len(soft)
     stand_ins = xp.where(soft, 0, (8 * xp.sign(local.curvatures) + rank) * epsilon(block) ** 0.5)
     curvatures, rotation = eigh(block + xp.diag(stand_ins))
-    return local._replace(axes=local.axes @ rotation, curvatures=xp.where(soft, curvatures, local.curvatures))
+    source = xp.argmax(xp.abs(rotation), axis=0)  # A noisy axis may turn out stiff, and change its place.
+    curvatures = xp.where(soft[source], curvatures, local.curvatures[source])
+    return local._replace(axes=local.axes @ rotation, curvatures=curvatures)

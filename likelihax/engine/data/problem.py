@@ -44,6 +44,7 @@ class Plan:
 
     transform: Transform  # whose layout has only the labels that some path needs
     hooks: Hooks
+    has_user_code: bool
     differentiation: Differentiation
     platform: str
     method: Method

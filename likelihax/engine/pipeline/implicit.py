@@ -19,7 +19,7 @@ from likelihax.engine.solvers.closed_form import closed_form
 from likelihax.engine.status import is_converged
 from likelihax.engine.verdict.outcome import Outcome, count_observations
 from likelihax.support.linalg import epsilon, invert
-from likelihax.support.trees import Tree, split_arrays
+from likelihax.support.trees import Tree, is_traced, split_arrays
 
 T = TypeVar("T")
 
@@ -27,8 +27,11 @@ T = TypeVar("T")
 def without_derivatives(function: Callable[[Any], T], inputs: Tree, refuses: bool = False) -> T:
     """`function(inputs)` as a constant, even with respect to values that the user's code closes over."""
     arrays, rebuild = split_arrays(inputs)
-    closed, captured = jax.closure_convert(lambda arrays: function(rebuild(arrays)), arrays)
-    return closed(*jax.tree.map(_refuse_derivatives if refuses else stop_gradient, [arrays, *captured]))
+    # `jax.closure_convert` would do this too, but its cache keeps the function, and all that it refers to, alive.
+    closed, shapes = jax.make_jaxpr(lambda arrays: function(rebuild(arrays)), return_shape=True)(arrays)
+    stop = _refuse_derivatives if refuses else stop_gradient
+    constants, arrays = ([stop(x) if is_traced(x) else x for x in part] for part in (closed.consts, arrays))
+    return jax.tree.unflatten(jax.tree.structure(shapes), jax.core.eval_jaxpr(closed.jaxpr, constants, *arrays))
 
 
 @jax.custom_jvp

@@ -1,7 +1,8 @@
 """Compile once for each computation, rather than once for each function object, and keep only so many programs."""
 
-import collections
 import contextvars
+import dataclasses
+import itertools
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jaxlib
+import numpy as np
 
 from likelihax.engine.data.devices import on_mesh
 from likelihax.engine.setup.fingerprint import Fingerprint
@@ -26,59 +28,66 @@ if jaxlib.__version__.startswith("0.10."):
     _CHEAPLY["xla_cpu_use_fusion_emitters"] = False
 
 
-class Call(NamedTuple):
-    """`function(*trees, **options)`, where `function` is defined at a module's top level and the options are static."""
+class Call:
+    """`function(*trees, **options)`, where `function` is defined at a module's top level and the options are static.
 
-    function: Callable[..., Tree]
-    trees: tuple[Tree, ...]
-    options: dict[str, Any]
-    fingerprint: Fingerprint  # of the user's code in the trees
+    The fingerprint is that of the user's code in the trees.
+    """
 
-    def key(self, leaves: list[Any], structure: Any) -> Hashable:
+    def __init__(self, function: Callable[..., Tree], fingerprint: Any, /, *trees: Tree, **options: Any) -> None:
+        self.function, self.fingerprint, self.trees, self.options = function, fingerprint, trees, options
+        self.leaves, structure = jax.tree.flatten(trees)
+        self.arrays = list(filter(is_array, self.leaves))
         settings = jax.enable_x64.value, jax.default_device.value, jax.sharding.get_abstract_mesh()
-        signatures = tuple(map(_signature, leaves))
-        return self.function, tuple(self.options.items()), structure, signatures, self.fingerprint, settings
+        signatures = tuple(map(_signature, self.leaves))
+        self.key = function, tuple(options.items()), structure, signatures, fingerprint, settings
 
-    def on(self, arrays: list[Any]) -> Tree:
+    def on(self, arrays: list[Any], function: Callable[..., Tree] | None = None) -> Tree:
         """Traced, with these in place of the trees' arrays."""
         rebuild = split_arrays(self.trees)[1]
         context = trace_context(self.fingerprint and self.fingerprint.context)
         with off_host(), context, jax.default_matmul_precision("highest"):
-            return on_mesh(lambda arrays: self.function(*rebuild(arrays), **self.options), arrays)
+            return on_mesh(lambda arrays: (function or self.function)(*rebuild(arrays), **self.options), arrays)
 
 
 def _signature(leaf: Any) -> Hashable:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.shape, leaf.dtype, False, False
     if isinstance(leaf, jax.core.Tracer):
         return jax.typeof(leaf)
     if isinstance(leaf, jax.Array):
         return leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False), leaf.committed and leaf.sharding
-    if is_array(leaf):
-        return leaf.shape, leaf.dtype, False, False
     return (type(leaf), leaf) if isinstance(leaf, str | int) else None  # The fingerprint stands for the others.
+
+
+@dataclasses.dataclass
+class _Entry:
+    program: Any
+    source: Fingerprint
+    used: int
 
 
 class _Cache:
     """The least recently used go first. Those of the latest code stay whatever their bytes: it is still alive."""
 
     def __init__(self) -> None:
-        self._entries: collections.OrderedDict[Hashable, tuple[Any, Fingerprint]] = collections.OrderedDict()
-        self._lock = threading.Lock()
+        self._entries: dict[Hashable, _Entry] = {}
+        self._lock, self._clock = threading.Lock(), itertools.count()
 
     def get(self, key: Hashable, fingerprint: Fingerprint, make: Callable[[], Any]) -> Any:
         with self._lock:
-            entry = self._entries.pop(key, None)
-            if entry is not None and (entry[1] is fingerprint or fingerprint.vouches_for(entry[1])):
-                return self._entries.setdefault(key, entry)[0]
+            entry = self._entries.get(key)
+            if entry is not None and fingerprint.vouches_for(entry.source):
+                entry.used = next(self._clock)
+                return entry.program
         program = make()
         with self._lock:
-            self._entries[key] = program, fingerprint
-            n_bytes = sum(source.n_bytes for _, source in self._entries.values())
-            for old, (_, source) in list(self._entries.items()):
-                if len(self._entries) > MOST_PROGRAMS or (
-                    n_bytes > MOST_BYTES and source.n_bytes and source != fingerprint
-                ):
-                    del self._entries[old]
-                    n_bytes -= source.n_bytes
+            self._entries[key] = _Entry(program, fingerprint, next(self._clock))
+            n_bytes = sum(entry.source.n_bytes for entry in self._entries.values())
+            for old, entry in sorted(self._entries.items(), key=lambda item: item[1].used):
+                is_heavy = n_bytes > MOST_BYTES and entry.source.n_bytes and entry.source != fingerprint
+                if is_heavy or len(self._entries) > MOST_PROGRAMS:
+                    n_bytes -= self._entries.pop(old).source.n_bytes
         return program
 
 
@@ -88,15 +97,12 @@ _CALL: contextvars.ContextVar[Call] = contextvars.ContextVar("call")
 
 def traced(call: Call) -> Tree:
     """For a call under a transformation. The cached function holds no code of the user's: it traces the current."""
-    leaves, structure = jax.tree.flatten(call.trees)
-    arrays = list(filter(is_array, leaves))
     if call.fingerprint is None:
-        return call.on(arrays)
-    key = call.key(leaves, structure)
-    program = _PROGRAMS.get(key, call.fingerprint, lambda: jax.jit(lambda arrays: _CALL.get().on(arrays)))
+        return call.on(call.arrays)
+    program = _PROGRAMS.get(call.key, call.fingerprint, lambda: jax.jit(lambda arrays: _CALL.get().on(arrays)))
     token = _CALL.set(call)
     try:
-        return program(arrays)
+        return program(call.arrays)
     finally:
         _CALL.reset(token)
 
@@ -109,25 +115,25 @@ class Executable(NamedTuple):
     statics: list[Any]
     sources: list[int]  # for each leaf of the result, its place among the arguments, the statics and the outputs
 
-    def __call__(self, leaves: list[Any]) -> Tree:
-        with jax.disable_jit(False):
-            pool = leaves + self.statics + self.compiled(list(filter(is_array, leaves)))
+    def __call__(self, call: Call) -> Tree:
+        """It has finished with its arguments on return, so their owner may overwrite them."""
+        outputs = self.compiled(call.arrays)
+        jax.block_until_ready(outputs[:1])
+        pool = call.leaves + self.statics + outputs
         return jax.tree.unflatten(self.structure, [pool[source] for source in self.sources])
 
 
-def executable(call: Call, cheaply: bool, forwards: bool = False) -> tuple[Executable, list[Any]]:
-    """The program for a concrete call, and its arguments. One that `forwards` returns an unchanged array uncopied."""
-    leaves, structure = jax.tree.flatten(call.trees)
-    key = call.key(leaves, structure), cheaply
-    return _PROGRAMS.get(key, call.fingerprint, lambda: _compile(call, cheaply, forwards)), leaves
+def executable(call: Call, cheaply: bool, forwards: bool = False) -> Executable:
+    """The program for a concrete call. One that `forwards` returns an unchanged array uncopied."""
+    return _PROGRAMS.get((call.key, cheaply), call.fingerprint, lambda: _compile(call, cheaply, forwards))
 
 
 def _compile(call: Call, cheaply: bool, forwards: bool) -> Executable:
     form: list[Any] = []
 
-    def flat(*trees: Tree) -> list[Any]:
+    def flat(*trees: Tree, **options: Any) -> list[Any]:
         given = jax.tree.leaves(trees)
-        results, structure = jax.tree.flatten(call.function(*trees, **call.options))
+        results, structure = jax.tree.flatten(call.function(*trees, **options))
         inputs = {id(leaf) for leaf in given if forwards or not is_array(leaf)}
         statics, outputs = (
             [x for x in results if id(x) not in inputs and is_array(x) == kind] for kind in (False, True)
@@ -136,9 +142,8 @@ def _compile(call: Call, cheaply: bool, forwards: bool) -> Executable:
         form[:] = structure, statics, [places[id(leaf)] for leaf in results]
         return outputs
 
-    flat.__name__ = call.function.__name__
     with off_host():
-        lowered = jax.jit(call._replace(function=flat, options={}).on).lower(split_arrays(call.trees)[0])
+        lowered = jax.jit(lambda arrays: call.on(arrays, flat)).lower(call.arrays)
     pool = ThreadPoolExecutor(1)  # Waiting for another thread, unlike XLA, can be interrupted.
     compiling = pool.submit(lowered.compile, _CHEAPLY if cheaply else None)
     pool.shutdown(wait=False)

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import types
+import weakref
 from collections.abc import Hashable
 from typing import Any
 
@@ -42,7 +43,7 @@ class Fingerprint:
         self._parts: list[Hashable] = []
         self._shared: list[tuple[np.ndarray, Hashable]] = []
         self._functions: list[Any] = []
-        self._intact: set[int] = set()
+        self._intact = weakref.ref(self)  # the last twin that was checked
 
     @functools.cached_property
     def key(self) -> tuple[int, tuple[Hashable, ...]]:
@@ -57,9 +58,11 @@ class Fingerprint:
 
     def vouches_for(self, twin: "Fingerprint") -> bool:
         """A trace refers to its NumPy constants where they lie, and their owner may have overwritten the twin's."""
-        if id(twin) not in self._intact and all(_digest(array) == digest for array, digest in twin._shared):
-            self._intact.add(id(twin))
-        return id(twin) in self._intact
+        if twin is self or not twin._shared or self._intact() is twin:
+            return True
+        if intact := all(_digest(array) == digest for array, digest in twin._shared):
+            self._intact = weakref.ref(twin)
+        return intact
 
     def add(self, value: Any) -> None:
         if isinstance(value, jax.core.Tracer):

@@ -96,6 +96,7 @@ def _plan(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
     plan = Plan(
         transform=transform_of(layout.anonymous(paths)),
         hooks=hooks,
+        has_user_code=has_user_code(one) or not isinstance(request.method, str),
         differentiation=Differentiation(),
         platform=request.platform,
         method=method,

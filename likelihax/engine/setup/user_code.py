@@ -26,20 +26,20 @@ from likelihax.engine.solvers.closed_form import closed_form
 from likelihax.engine.solvers.em import em_step
 from likelihax.engine.solvers.first_order import first_state, optax_step
 from likelihax.engine.verdict.closed_form import find_degenerate
-from likelihax.support.tracing import has_user_code
 from likelihax.support.trees import Tree, replaced, trace
 
 # JAX remembers the trace of a scan's body or of an inner jit, but only within one value of this context.
 trace_context = jax.make_user_context(None)
 _CONTEXTS = itertools.count()
+_NO_CODE = Fingerprint()
 _NO_RULE = (NotImplementedError, TypeError, ValueError)  # what JAX raises where a derivative is missing
 
 
 def examined(problem: Problem, member: Problem | None = None) -> Problem:
     """With its fingerprint, and what JAX can do with its code. Of a batch, `member` is one fit, perhaps as shapes."""
     member = member or problem
-    if not has_user_code(member):
-        return replaced(problem, fingerprint=Fingerprint())
+    if not problem.plan.has_user_code:
+        return replaced(problem, fingerprint=_NO_CODE)
     fingerprint, modes = Fingerprint(), None
     try:
         with explaining_trace_errors():
@@ -55,7 +55,7 @@ def examined(problem: Problem, member: Problem | None = None) -> Problem:
     except ClosesOverTracer:
         return problem.replanned(differentiation=_checked(member, _try_derivatives(member)[0]))
     if modes is None:
-        known = _known_modes(fingerprint.key, member.rows.dtype)
+        known = _known_modes(hash(fingerprint), member.rows.dtype)
         modes = known[0] if known else _try_derivatives(member)[0]
         known[:] = [modes]
     return replaced(problem, fingerprint=fingerprint).replanned(differentiation=_checked(member, modes))
@@ -63,7 +63,7 @@ def examined(problem: Problem, member: Problem | None = None) -> Problem:
 
 @functools.lru_cache(maxsize=256)
 def _known_modes(*key: Any) -> list[Differentiation]:
-    """A cell to keep them in."""
+    """A cell to keep them in. The key holds a hash, which keeps nothing alive."""
     return []
 
 

@@ -86,7 +86,9 @@ def _judge(objective: Objective, end: Climb, start: Array, out_of_steps: Array) 
         (np.bool_(False), probes.Better(xp.zeros_like(local.delta), local.u)),
     )
     blew_up = (end.collapsed | (~levelled & _left_the_range(objective, local, start))) & ~is_astray(objective, local)
-    is_maximum = (local.decrement <= local.delta / 4) & errors.concave
+    # The walk found nothing to gain along a coordinate on its bound, whose slope there is mere rounding.
+    remaining = local._replace(gradient=xp.where(edges.on_bound, 0, local.gradient)).decrement
+    is_maximum = (xp.minimum(remaining, local.decrement) <= local.delta / 4) & errors.concave
 
     status = xp.select(
         [

@@ -79,12 +79,12 @@ def run_in_portions(problem: Problem, axes: tuple[bool, ...], widths: Widths, pr
 
     finished: dict[int, Tree] = {}
     running: collections.deque[tuple[int, list[Any], Future[Tree]]] = collections.deque()
-    with Effort(take_pass, problem) as effort, _workers(cores) as pool, progress_bar(count, progress) as advance:
+    effort = Effort(Call(take_pass, problem.fingerprint, problem))
+    with effort, _workers(cores) as pool, progress_bar(count, progress) as advance:
 
         def submit(start: int, inputs: list[Any], first: Outcome | None) -> None:
-            call = Call(take_pass, (rebuild(inputs), first), {"axes": axes, "widths": widths}, problem.fingerprint)
-            program, leaves = executable(call, effort.cheaply)
-            running.append((start, inputs, pool.submit(lambda: jax.block_until_ready(program(leaves)))))
+            call = Call(take_pass, problem.fingerprint, rebuild(inputs), first, axes=axes, widths=widths)
+            running.append((start, inputs, pool.submit(executable(call, effort.cheaply), call)))
 
         def collect_oldest() -> None:
             start, inputs, future = running.popleft()
