@@ -77,7 +77,8 @@ class Hooks:
             **{name: tuple(getattr(model, name, ())) for name in ("unpenalised", "freed_by_lasso")},
             **{name: bool(getattr(model, name, False)) for name in ("hidden", "concave")},
         }
-        return cls(**read, **{name: has(model, name) for name in cls.__annotations__.keys() - read.keys()})
+        read |= {name: has(model, name) for name in cls.__annotations__.keys() - read.keys()}
+        return cls(**read)
 
     @property
     def sufficient(self) -> bool:

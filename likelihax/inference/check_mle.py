@@ -67,7 +67,8 @@ def check_mle(model: Any, data: Any, weights: Any = None) -> MLECheck:
     start, units = compiled(_start_away, climbing)
     exact, found = run_fit(closed), run_fit(replaced(climbing, start=climbing.layout.assemble(start)))
     estimates = (result._flat(result._params) for result in (exact, found))
-    return MLECheck(*compiled(_compare, climbing, *estimates, units, exact.converged, found.converged), exact, found)
+    ok, param_gap, loglik_gap = compiled(_compare, climbing, *estimates, units, exact.converged, found.converged)
+    return MLECheck(ok, param_gap, loglik_gap, exact, found)
 
 
 def _start_away(problem: Problem) -> tuple[tuple[Array, ...], Array]:

@@ -1,7 +1,7 @@
 """The delta method."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,11 @@ from likelihax.engine.parameters.constraints import Constraint
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.results.intervals import Range, standard_errors
 from likelihax.inference.refit import require_fit
+from likelihax.support.control import without_compiling, xp
 from likelihax.support.linalg import matmul
 from likelihax.support.trees import Tree, node, static
+
+T = TypeVar("T")
 
 
 @node
@@ -34,28 +37,29 @@ class Derived:
         return Range(low[positions], high[positions]).wald(self.value, self.stderr, level)
 
 
-def over_batch(function: Callable[[Fit], Any], result: Fit) -> Any:
-    for _ in range(result.status.ndim):
-        function = jax.vmap(function)
-    return function(result)
-
-
-def linearise(caller: str, result: Fit, function: Callable[[Tree], Any]) -> tuple[Array, Array, Array]:
-    """For one fit: the value, its Jacobian over the flat entries, and the covariance with flagged entries zeroed.
+def linearised(caller: str, result: Fit, function: Callable[[Tree], Any], finish: Callable[..., T]) -> T:
+    """`finish(value, jacobian, cov)` for each fit, over the flat entries and with the flagged ones zeroed in `cov`.
 
     An entry of the value that depends on a parameter without an error has NaN in its row of the Jacobian.
     """
+    require_fit(result, caller)
     if result.cov is None:
         raise ValueError(f"{caller} needs the fit's covariance, which was not computed. Fit with stderr=True.")
-    theta = result._flat(result._params)
+    if result.status.ndim:
+        return jax.vmap(lambda member: linearised(caller, member, function, finish))(result)
+    layout, dtype = result._labels.layout, result.cov.dtype
 
-    def flat_function(theta: Array) -> Array:
-        return jnp.asarray(function(result._labels.layout.unravel(theta)), theta.dtype)
+    def push(tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+        arrays = jax.device_put(result._params)
+        return jax.jvp(lambda arrays: jnp.asarray(function(layout.assemble(arrays)), dtype), (arrays,), (tangents,))
 
-    jacobian = jax.jacfwd(flat_function)(theta).reshape(-1, len(theta))
-    variances = jnp.diagonal(result.cov)
-    jacobian = jnp.where(jnp.isnan(variances) & (jacobian != 0), jnp.nan, jnp.where(variances == 0, 0, jacobian))
-    return flat_function(theta), jacobian, jnp.nan_to_num(result.cov)
+    def with_errors(value: Array, slopes: Array, cov: Array) -> T:
+        jacobian, variances = slopes.reshape(layout.size, -1).T, xp.diagonal(cov)
+        jacobian = xp.where(xp.isnan(variances) & (jacobian != 0), np.nan, xp.where(variances == 0, 0, jacobian))
+        return finish(value, jacobian, xp.nan_to_num(cov))
+
+    value, slopes = jax.vmap(push, out_axes=(None, 0))(jax.device_put(layout.split(np.eye(layout.size, dtype=dtype))))
+    return without_compiling(with_errors, value, slopes, result.cov)
 
 
 def delta(result: Fit, function: Callable[[Tree], Any], constraint: Constraint | None = None) -> Derived:
@@ -68,13 +72,11 @@ def delta(result: Fit, function: Callable[[Tree], Any], constraint: Constraint |
     >>> print(f"{odds_ratio.value:.2f}", *(f"{limit:.2f}" for limit in odds_ratio.conf_int()))
     9.00 0.37 220.93
     """
-    require_fit(result, "delta")
     if not isinstance(constraint, Constraint | None):
         raise ValueError(f"constraint must be a call such as lhx.positive(); got {constraint!r}.")
 
-    def derive(result: Fit) -> Derived:
-        value, jacobian, cov = linearise("delta", result, function)
-        variances = jnp.maximum(jnp.sum(matmul(jacobian, cov) * jacobian, axis=1), 0)
+    def derive(value: Array, jacobian: Array, cov: Array) -> Derived:
+        variances = xp.maximum(xp.sum(matmul(jacobian, cov) * jacobian, axis=1), 0)
         return Derived(value, standard_errors(variances).reshape(value.shape), value.shape, constraint or Constraint())
 
-    return over_batch(derive, result)
+    return linearised("delta", result, function, derive)

@@ -3,16 +3,14 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from likelihax.engine.results.fit import Fit
-from likelihax.inference.delta import linearise, over_batch
+from likelihax.inference.delta import linearised
 from likelihax.inference.refit import require_fit
 from likelihax.support.control import without_compiling, xp
-from likelihax.support.linalg import epsilon, matmul
+from likelihax.support.linalg import eigh, epsilon, matmul
 from likelihax.support.trees import Tree, is_traced
 
 
@@ -76,22 +74,18 @@ def wald_test(result: Fit, function: Callable[[Tree], Any]) -> ChiSquaredTest:
     >>> print(f"{lhx.wald_test(result, lambda p: p.coef).pvalue:.3f}")
     0.178
     """
-    require_fit(result, "wald_test")
 
-    def test(result: Fit) -> ChiSquaredTest:
-        value, jacobian, cov = linearise("wald_test", result, function)
+    def test(value: Array, jacobian: Array, cov: Array) -> ChiSquaredTest:
         eps, value = epsilon(value), value.ravel()
         spread = matmul(matmul(jacobian, cov), jacobian.T)
         # A variance that is only the rounding of its terms, as for the sum of a simplex, is really 0.
-        varies = jnp.diagonal(spread) > 16 * eps * matmul(jnp.abs(jacobian), jnp.sqrt(jnp.diagonal(cov))) ** 2
-        scale = jnp.where(varies, jax.lax.rsqrt(jnp.diagonal(spread)), 0)
-        variances, axes = jnp.linalg.eigh(jnp.nan_to_num(spread * scale * scale[:, None]))
+        varies = xp.diagonal(spread) > 16 * eps * matmul(xp.abs(jacobian), xp.sqrt(xp.diagonal(cov))) ** 2
+        scale = xp.where(varies, xp.rsqrt(xp.diagonal(spread)), 0)
+        variances, axes = eigh(xp.nan_to_num(spread * scale * scale[:, None]))
         counts, z = variances > 100 * len(value) * eps, matmul(value * scale, axes)
-        statistic = jnp.sum(jnp.where(counts, z**2 / variances, 0))
-        impossible = jnp.any(~counts & (jnp.abs(z) > eps**0.25 * (1 + jnp.max(jnp.abs(z)))))
-        impossible |= jnp.any(~varies & (jnp.abs(value) > eps**0.5))
-        return _test(
-            jnp.where(impossible | ~jnp.any(counts) | jnp.isnan(spread).any(), jnp.nan, statistic), jnp.sum(counts)
-        )
+        statistic = xp.sum(xp.where(counts, z**2 / variances, 0))
+        impossible = xp.any(~counts & (xp.abs(z) > eps**0.25 * (1 + xp.max(xp.abs(z)))))
+        impossible |= xp.any(~varies & (xp.abs(value) > eps**0.5))
+        return _test(xp.where(impossible | ~xp.any(counts) | xp.isnan(spread).any(), np.nan, statistic), xp.sum(counts))
 
-    return over_batch(test, result)
+    return linearised("wald_test", result, function, test)

@@ -163,7 +163,7 @@ class _Search(NamedTuple):
     inside: Array  # the farthest distance known to be within the interval
     outside: Array  # the nearest known to be beyond it
     start: Array  # the parameters at `inside`
-    width: Array  # of the interval, if ℓ were the parabola that it is like at `outside`
+    width: Array  # at most that of the interval, if ℓ were the parabola that it is like at `outside`
     limit: Array
     fits: Any
     done: Array
@@ -205,7 +205,8 @@ def _search(problem: Problem, question: _Question) -> tuple[Array, Array]:
             rose = usable & (drop < -1e-3 - tolerance)
             reached = limits.to_line(outcome.theta[entry]) + side * xp.where(trusted, correction, 0)
             width = xp.where(usable & ~within, xp.fmax(z * root / slope, rested * eps ** (1 / 3)), state.width)
-            stretch = slope * (xp.minimum(newton, width) / _STIFFNESS) ** 2  # by which the spring will fall short
+            width = xp.where(trusted, xp.minimum(newton, width), width)
+            stretch = slope * (width / _STIFFNESS) ** 2  # by which the spring will fall short
             return _Search(
                 distance=xp.minimum(xp.where(trusted, newton + stretch, cautious), farthest),
                 inside=inside,

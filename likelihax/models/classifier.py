@@ -10,8 +10,9 @@ from jax import Array
 from likelihax.densities.groups import Groups
 from likelihax.engine.protocol import ColumnNames
 from likelihax.models.supervised import Supervised, warn_where_undefined
-from likelihax.support.arrays import as_array, whole_number, with_columns
+from likelihax.support.arrays import as_array, cast_data, whole_number, with_columns, working_dtype
 from likelihax.support.linalg import matmul
+from likelihax.support.tracing import call
 from likelihax.support.trees import Tree, is_traced
 from likelihax.support.values import Allowed, blocks_of, codes_below, count_codes
 
@@ -54,9 +55,14 @@ class ClassifierModel(Supervised):
 
     def predict_log_proba(self, params: Tree, X: Any) -> Array:
         """(n, K): log p(y = k | x). A row that has no defined posterior is NaN, with a warning."""
-        log_proba = jax.nn.log_softmax(self._scores(params, self._inputs(params, X)), axis=1)
-        warn_where_undefined(jnp.isnan(log_proba).any(axis=1), "rows", self._why_undefined())
+        x = self._checked(params, X)
+        log_proba, undefined = call(self, "_posterior", params, cast_data(x, working_dtype(x, params)))
+        warn_where_undefined(undefined, "rows", self._why_undefined())
         return log_proba
+
+    def _posterior(self, params: Tree, x: Any) -> tuple[Array, Array]:
+        log_proba = jax.nn.log_softmax(self._scores(params, self._inputs(params, x)), axis=1)
+        return log_proba, jnp.isnan(log_proba).any(axis=1)
 
     def predict_proba(self, params: Tree, X: Any) -> Array:
         """(n, K): p(y = k | x)."""
@@ -81,6 +87,7 @@ def decide(log_proba: Array, loss: Any) -> Array:
     return best_labels(-matmul(jnp.exp(log_proba), jnp.asarray(loss, log_proba.dtype)))
 
 
+@jax.jit
 def best_labels(merit: Array) -> Array:
     return jnp.where(jnp.isnan(merit).any(axis=1), -1, jnp.argmax(merit, axis=1))
 

@@ -21,7 +21,8 @@ def test_a_hard_fit_is_as_recorded(name, either_way, request):
     assert (found["status"], found["flagged"]) == (expected["status"], expected["flagged"])
     errors = np.array(expected["stderr"])
     if LEFT_TO_ROUNDING.get(name) != "stderr":
-        close(found["stderr"], errors, atol=0, rtol=1e-4)
+        # Bennett5's errors move in their fourth digit with the last bits of the start.
+        close(found["stderr"], errors, atol=0, rtol=1e-3 if "Bennett5" in name else 1e-4)
     # An entry without an error may lie anywhere along its ray or ridge, unless the fit converged.
     settled = np.isfinite(errors) | (expected["status"] in ("CONVERGED", "AT_BOUND"))
     gaps = np.abs(np.subtract(found["estimates"], expected["estimates"])) / np.nan_to_num(errors, nan=1)

@@ -116,7 +116,11 @@ def test_reading_a_result_compiles_nothing():
     with compilations() as seen:
         for fit in (result, batch, batch[1], batch[1:], batch.best()):
             fit.check().summary(), fit.to_frame(), fit.conf_int(), fit.aic, fit.bic, fit.converged, repr(fit)
-        lhx.lr_test(null, result)
+        (
+            lhx.lr_test(null, result),
+            lhx.wald_test(result, lambda p: p.coef),
+            lhx.delta(result, lambda p: p.coef).conf_int(),
+        )
     assert not seen
 
 

@@ -1,7 +1,7 @@
 """First and second derivatives of a function that JAX may be able to differentiate only once, or in one mode."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +50,7 @@ class _Difference(NamedTuple):
     product: Array  # the best so far
     error: Array  # its relative error, before the extrapolation
     step: Array  # the next to try
-    tries: Array
+    tries: Any
 
 
 def by_differences(both: ValueAndGradient, u: Array, direction: Array, bounded: np.ndarray) -> Array:

@@ -45,7 +45,7 @@ class Objective:
     def anchored(self, anchor: Array) -> "Objective":
         return replaced(self, likelihood=replaced(self.likelihood, anchor=anchor))
 
-    def holding(self, held: Array, u: Array) -> "Objective":
+    def holding(self, held: Any, u: Array) -> "Objective":
         return replaced(self, held=held if self.held is None else held | self.held, held_at=u)
 
     def holding_entries(self, entries: Array, u: Array) -> "Objective":

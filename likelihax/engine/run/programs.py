@@ -50,7 +50,7 @@ class Call:
             return on_mesh(lambda arrays: (function or self.function)(*rebuild(arrays), **self.options), arrays)
 
 
-def _signature(leaf: Any) -> Hashable:
+def _signature(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.shape, leaf.dtype, False, False
     if isinstance(leaf, jax.core.Tracer):

@@ -76,7 +76,7 @@ def _checked(problem: Problem, modes: Differentiation) -> Differentiation:
 def _trace(function: Callable[[Problem, Objective, Array], Tree], problem: Problem) -> Any:
     """At a symbolic point, so that a fit and whatever starts from its estimate have one fingerprint."""
 
-    def at(given: tuple[Problem, Array, Array]) -> Tree:
+    def at(given: tuple[Any, ...]) -> Tree:
         problem, theta, u = given
         return function(problem, Objective(Likelihood.of(problem), problem.penalty).anchored(theta), u)
 

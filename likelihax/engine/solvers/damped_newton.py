@@ -26,7 +26,7 @@ class _Search(NamedTuple):
     change: Array  # what it gains
     damping: Array
     stretch: Array
-    done: Array
+    done: Any
 
 
 def _line_search(objective: Objective, local: Quadratic, may_stretch: Array) -> _Search:
@@ -73,7 +73,7 @@ def _search(objective: Objective, local: Quadratic, may_stretch: Array) -> _Sear
     ones, zero = xp.ones_like(local.u), xp.zeros_like(local.delta)
     identity = xp.diag(ones)
 
-    def advance(state: tuple[Array, _Search]) -> tuple[Array, _Search]:
+    def advance(state: tuple[Any, _Search]) -> tuple[Any, _Search]:
         coordinate, best = state
         alone = local._replace(gradient=local.gradient * identity[coordinate], axes=identity, curvatures=ones)
         found = _line_search(objective, select(coordinate < 0, local, alone), may_stretch)

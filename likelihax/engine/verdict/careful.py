@@ -83,7 +83,7 @@ def _judge(objective: Objective, end: Climb, start: Array, out_of_steps: Array) 
     recedes, off_plateau = update_if(
         levelled & xp.any(suspect),
         lambda _: probes.runs_away(objective, local, suspect),
-        (np.bool_(False), probes.Better(xp.zeros_like(local.delta), local.u)),
+        (xp.asarray(False), probes.Better(xp.zeros_like(local.delta), local.u)),
     )
     blew_up = (end.collapsed | (~levelled & _left_the_range(objective, local, start))) & ~is_astray(objective, local)
     # The walk found nothing to gain along a coordinate on its bound, whose slope there is mere rounding.

@@ -10,7 +10,7 @@ from likelihax.support.control import xp
 from likelihax.support.trees import replaced
 
 
-def probe_start(problem: Problem) -> tuple[Array, Array, Array, Array]:
+def probe_start(problem: Problem) -> tuple[Array, ...]:
     """Each row's term and the penalty; and the entries whose first derivative, and whose second, is not finite."""
     objective, u = Objective.at(problem.with_whole_rows(), first_theta(problem))
     terms = replaced(objective.likelihood, summarised=False).terms(objective.inner(u))

@@ -84,7 +84,7 @@ def run_in_portions(problem: Problem, axes: tuple[bool, ...], widths: Widths, pr
 
         def submit(start: int, inputs: list[Any], first: Outcome | None) -> None:
             call = Call(take_pass, problem.fingerprint, rebuild(inputs), first, axes=axes, widths=widths)
-            running.append((start, inputs, pool.submit(executable(call, effort.cheaply), call)))
+            running.append((start, inputs, pool.submit(executable(call, effort.cheaply).__call__, call)))
 
         def collect_oldest() -> None:
             start, inputs, future = running.popleft()
