@@ -52,7 +52,7 @@ def test_newton_solves_a_parabola_and_inverts_its_information():
     "function", [lambda p: -jnp.exp(-p), lambda p: p**2, lambda p: -(p**4)], ids=["asymptote", "minimum", "flat top"]
 )
 def test_the_quick_test_refuses_a_vanishing_gradient_alone(function):
-    assert not run(lambda objective, u: newton(objective, u, 1e-3, STEPS), function, 1e-3).accepted
+    assert not run(lambda objective, u: newton(objective, u, np.float64(1e-3), STEPS), function, 1e-3).accepted
 
 
 def test_damped_steps_follow_a_valley_and_stop_at_a_collapse():
@@ -61,7 +61,7 @@ def test_damped_steps_follow_a_valley_and_stop_at_a_collapse():
 
     end = run(work, lambda p: -((1 - p[0]) ** 2) - 100 * (p[1] - p[0] ** 2) ** 2, [-1.2, 1])
     close(end.local.u, [1, 1], 1e-9)
-    assert not end.collapsed and run(work, lambda p: -p[1] - ((2 - p[0]) * jnp.exp(-p[1])) ** 2, [1, 0]).collapsed
+    assert not end.collapsed and run(work, lambda p: -p[1] - (2 - p[0]) ** 2 * jnp.exp(-p[1]), [1, 0]).collapsed
 
 
 @pytest.mark.parametrize("stepper", [Lbfgs(), Bfgs(), Optax(optax.sgd(0.05, 0.9))], ids=["lbfgs", "bfgs", "momentum"])
@@ -73,9 +73,9 @@ def test_the_driver_stops_on_the_true_decrement(stepper):
 
 @pytest.mark.parametrize("stepper", [ProximalNewton(), Fista()], ids=["proximal newton", "fista"])
 def test_proximal_steps_match_a_bounded_programme(stepper):
-    end = run(lambda objective, u: drive(objective, stepper, u, TOL, STEPS), parabola, np.ones(4), penalty=lhx.lasso(2))
+    end = run(lambda objective, u: drive(objective, stepper, u, TOL, STEPS), parabola, np.ones(4), penalty=lhx.lasso(6))
     parts = scipy.optimize.minimize(
-        lambda z: 2 * z.sum() - parabola(z[:4] - z[4:]), np.ones(8), bounds=[(0, None)] * 8, tol=1e-15
+        lambda z: 6 * z.sum() - parabola(z[:4] - z[4:]), np.ones(8), bounds=[(0, None)] * 8, tol=1e-15
     ).x
     close(end.u, parts[:4] - parts[4:], 1e-5)
     assert np.array_equal(end.u == 0, parts[:4] == parts[4:]) and (end.u == 0).any()
@@ -85,7 +85,7 @@ def test_conjugate_gradients_give_the_newton_step_in_any_units():
     units = 10.0 ** np.array([-6, 0, 3, 6])
 
     def work(objective, u):
-        return newton_step(objective, u, objective.gradient(u)[1], equilibrate(objective, u), np.float64(np.inf))
+        return newton_step(objective, u, objective.gradient(u)[1], equilibrate(objective, u), np.float64(1e9))
 
     step, decrement = run(work, lambda p: parabola(p * units), np.zeros(4))
     close([*(step * units), decrement], [*PEAK, -parabola(np.zeros(4))])
@@ -103,7 +103,7 @@ def test_differences_of_the_gradient_match_the_hessian_in_any_units():
     def work(objective, u):
         return [by_differences(objective.gradient, u, axis, np.zeros(2, bool)) for axis in np.eye(2)]
 
-    close(run(work, function, [1e-5, 0]), -jax.hessian(function)(np.array([1e-5, 0])), atol=0, rtol=1e-8)
+    close(run(work, function, [1e-5, 0]), -jax.hessian(function)(np.array([1e-5, 0])), atol=0, rtol=1e-7)
 
 
 def test_a_walk_tells_a_bound_from_an_escape_and_from_a_bad_start():

@@ -20,7 +20,9 @@ from likelihax.support.trees import Tree, is_key, map_arrays, replaced
 
 # After this many short calls, what they lose to a fully compiled program is about what that costs to compile.
 CALLS_UNTIL_COMPILED = 100
-_SHORT = 0.5  # seconds
+_SHORT = 0.5  # seconds, beside what the host adds
+_SECONDS_FOR_A_KERNEL = 1e-3  # that it adds
+_KERNELS_LIKE_A_CALL = 100
 _FEW_NUMBERS = 2**16
 
 
@@ -52,11 +54,12 @@ class Effort:
         self.cheaply = problem.plan.platform == "cpu" and n_numbers <= _FEW_NUMBERS and not self.is_frequent
 
     def __enter__(self) -> "Effort":
-        self._started = time.perf_counter()
+        self._started, self.n_kernels = time.perf_counter(), 0
         return self
 
     def __exit__(self, *_: Any) -> None:
-        self._calls[0] += time.perf_counter() - self._started < _SHORT
+        if time.perf_counter() - self._started < _SHORT + self.n_kernels * _SECONDS_FOR_A_KERNEL:
+            self._calls[0] += 1 + self.n_kernels // _KERNELS_LIKE_A_CALL
 
 
 def compiled(function: Callable[..., Tree], problem: Problem, *trees: Tree, **options: Any) -> Tree:
@@ -81,6 +84,7 @@ def controlled(function: Callable[..., Tree], problem: Problem, *trees: Tree) ->
 
         def run_kernel(kernel: Callable[..., Tree], *arguments: Tree, **options: Any) -> Tree:
             call = Call(kernel, problem.fingerprint, *arguments, **options)
+            effort.n_kernels += 1
             with jax.disable_jit(False):
                 return executable(call, effort.cheaply, forwards=True)(call)
 
