@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from likelihax.engine.parameters.constraints import Constraint
 from likelihax.engine.parameters.penalties import Penalty, as_penalties
 from likelihax.engine.status import Status
+from likelihax.support.tracing import has_user_code
 
 
 def has(model: Any, *hooks: str) -> bool:
@@ -58,6 +59,7 @@ class Hooks:
     expect: bool
     redundant: bool
     # Curvature
+    may_cancel: bool  # The built-in formulas are known to keep their digits towards a bound, and a user's are not.
     derivatives: bool
     curvatures: bool
     rays: bool
@@ -71,6 +73,7 @@ class Hooks:
     def of(cls, model: Any) -> "Hooks":
         read: dict[str, Any] = {
             "inputs": Inputs.of(model),
+            "may_cancel": has_user_code(model),
             "insufficient": getattr(model, "insufficient", None),
             "intercepts": tuple(model.intercepts) if has(model, "centre", "shift") else (),
             **{name: tuple(getattr(model, name, {}).items()) for name in ("constraints", "remedies")},

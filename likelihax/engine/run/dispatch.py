@@ -3,6 +3,7 @@
 The first calls are made to start soon, and those of a problem that keeps coming back to run fast.
 """
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable
@@ -23,7 +24,8 @@ CALLS_UNTIL_COMPILED = 100
 _SHORT = 0.5  # seconds, beside what the host adds
 _SECONDS_FOR_A_KERNEL = 1e-3  # that it adds
 _KERNELS_LIKE_A_CALL = 100
-_FEW_NUMBERS = 2**16
+# Programs for this few numbers are compiled cheaply, until they have run for this long.
+_FEW_NUMBERS, _SECONDS_UNTIL_OPTIMISED = 2**16, 5
 
 
 with jax.core.eval_context(), take_current_trace() as _EVALUATION:
@@ -36,30 +38,38 @@ def is_eager(problem: Problem) -> bool:
         return current is _EVALUATION and problem.fingerprint is not None
 
 
+@dataclasses.dataclass
+class _History:
+    short_calls: int = 0
+    seconds: float | None = None  # of all calls but the first, which compiled
+
+
 @functools.lru_cache(maxsize=1024)
-def _short_calls(key: int) -> list[int]:
-    """A cell that counts them. The key is a hash, which keeps nothing alive."""
-    return [0]
+def _history(key: int) -> _History:
+    """The key is a hash, which keeps nothing alive."""
+    return _History()
 
 
 class Effort:
     """How hard a call's programs are compiled. As a context, it counts the call."""
 
-    def __init__(self, call: Call) -> None:
-        problem = call.trees[0]
-        self._calls = _short_calls(hash(call.key))
-        self.is_frequent = self._calls[0] >= CALLS_UNTIL_COMPILED
+    def __init__(self, call: Call, is_small: bool = True) -> None:
+        problem, self._past = call.trees[0], _history(hash(call.key))
+        self.is_frequent = self._past.short_calls >= CALLS_UNTIL_COMPILED
         n_numbers = sum(array.size for array in call.arrays) + call.fingerprint.n_bytes // 8
         n_numbers += problem.rows.stream.n_rows if problem.rows.stream else 0
-        self.cheaply = problem.plan.platform == "cpu" and n_numbers <= _FEW_NUMBERS and not self.is_frequent
+        is_new = not self.is_frequent and (self._past.seconds or 0) < _SECONDS_UNTIL_OPTIMISED
+        self.cheaply = is_new and is_small and n_numbers <= _FEW_NUMBERS and problem.plan.platform == "cpu"
 
     def __enter__(self) -> "Effort":
         self._started, self.n_kernels = time.perf_counter(), 0
         return self
 
     def __exit__(self, *_: Any) -> None:
-        if time.perf_counter() - self._started < _SHORT + self.n_kernels * _SECONDS_FOR_A_KERNEL:
-            self._calls[0] += 1 + self.n_kernels // _KERNELS_LIKE_A_CALL
+        past, seconds = self._past, time.perf_counter() - self._started
+        past.seconds = 0 if past.seconds is None else past.seconds + seconds
+        if seconds < _SHORT + self.n_kernels * _SECONDS_FOR_A_KERNEL:
+            past.short_calls += 1 + self.n_kernels // _KERNELS_LIKE_A_CALL
 
 
 def compiled(function: Callable[..., Tree], problem: Problem, *trees: Tree, **options: Any) -> Tree:

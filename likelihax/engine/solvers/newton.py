@@ -15,7 +15,6 @@ from likelihax.engine.curvature.newton_test import (
 from likelihax.engine.objective.objective import Objective
 from likelihax.support.control import loop, select, xp
 from likelihax.support.linalg import Inverse, epsilon, invert
-from likelihax.support.tracing import has_user_code
 
 _MOST_STEPS = 40
 LONGEST_LOG_STEP = 4.0
@@ -70,7 +69,7 @@ def newton(
 ) -> Solution:
     eps, bounded, exact = epsilon(start), objective.transform.bounded, objective.likelihood.differentiation.twice
     needs_value = not (from_init and objective.hooks.first_stride and objective.transform.is_identity)
-    stops_early, may_cancel = tol > 0, has_user_code(objective.likelihood.model)
+    stops_early, may_cancel = tol > 0, objective.hooks.may_cancel
 
     def unfinished(state: _State) -> Array:
         hopeful = (state.steps < _MOST_STEPS) & (state.drifting < 3) & (state.length > 1e-6) & ~state.doubtful
