@@ -173,6 +173,16 @@ def test_starts_find_the_better_of_two_peaks():
     assert lhx.fit(cauchy, -5, x, starts=20, key=jax.random.key(1)).params > 4
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_float32_data_give_a_float32_fit_in_either_pass(method):
+    start, options = {"intercept": 0, "slope": 1}, {"method": METHODS[method], "constraints": {"slope": lhx.positive()}}
+    for y, verdict in ((Y8, "CONVERGED"), (1 - Y8, "AT_BOUND"), (X8 * Y8, "UNBOUNDED")):
+        with quietly():
+            result = lhx.fit(logistic, start, (np.float32(X8), np.float32(y)), **options)
+        assert status(result) == verdict
+        chex.assert_type(jax.tree.leaves((result.params, result.stderr, result.cov, result.aic)), np.float32)
+
+
 def test_a_jitted_caller_is_traced_once():
     @jax.jit
     @chex.assert_max_traces(n=1)

@@ -95,8 +95,7 @@ def controlled(function: Callable[..., Tree], problem: Problem, *trees: Tree) ->
         def run_kernel(kernel: Callable[..., Tree], *arguments: Tree, **options: Any) -> Tree:
             call = Call(kernel, problem.fingerprint, *arguments, **options)
             effort.n_kernels += 1
-            with jax.disable_jit(False):
-                return executable(call, effort.cheaply, forwards=True)(call)
+            return executable(call, effort.cheaply, forwards=True)(call)
 
         device = device_of(whole.arrays)
         model, rows = map_arrays(

@@ -117,7 +117,8 @@ class Executable(NamedTuple):
 
     def __call__(self, call: Call) -> Tree:
         """It has finished with its arguments on return, so their owner may overwrite them."""
-        outputs = self.compiled(call.arrays)
+        with jax.disable_jit(False):
+            outputs = self.compiled(call.arrays)
         jax.block_until_ready(outputs[:1])
         pool = call.leaves + self.statics + outputs
         return jax.tree.unflatten(self.structure, [pool[source] for source in self.sources])
