@@ -56,12 +56,14 @@ class ClassifierModel(Supervised):
     def predict_log_proba(self, params: Tree, X: Any) -> Array:
         """(n, K): log p(y = k | x). A row that has no defined posterior is NaN, with a warning."""
         x = self._checked(params, X)
-        log_proba, undefined = call(self, "_posterior", params, cast_data(x, working_dtype(x, params)))
+        dtype = working_dtype(x, params)
+        model = jax.tree.map(lambda leaf: np.asarray(leaf, dtype) if isinstance(leaf, float) else leaf, self)
+        log_proba, undefined = call(model, "_posterior", params, cast_data(x, dtype))
         warn_where_undefined(undefined, "rows", self._why_undefined())
         return log_proba
 
     def _posterior(self, params: Tree, x: Any) -> tuple[Array, Array]:
-        log_proba = jax.nn.log_softmax(self._scores(params, self._inputs(params, x)), axis=1)
+        log_proba = jax.nn.log_softmax(self._scores(params, self._converted(params, x)), axis=1)
         return log_proba, jnp.isnan(log_proba).any(axis=1)
 
     def predict_proba(self, params: Tree, X: Any) -> Array:

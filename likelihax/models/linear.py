@@ -56,8 +56,8 @@ class Linear(Supervised):
     def shift(self, params: Tree, origin: Array) -> Tree:
         return params._replace(intercept=params.intercept + jnp.sum(params.coef * origin, axis=-1))
 
-    def _inputs(self, params: Tree, X: Any) -> Matrix:
-        return FINITE.or_nan(super()._inputs(params, X))
+    def _converted(self, params: Tree, x: Any) -> Matrix:
+        return FINITE.or_nan(super()._converted(params, x))
 
     def _n_columns(self, params: Tree) -> int:
         require_single(params.coef, 1)

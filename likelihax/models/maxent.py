@@ -137,8 +137,8 @@ class MaxEnt(ClassifierModel):
     def _read(self, X: Any) -> tuple[Any, ColumnNames]:
         return as_array(X, "X"), column_names(X)
 
-    def _inputs(self, params: Tree, X: Any) -> Any:
-        return self._checked(params, X)
+    def _converted(self, params: Tree, x: Any) -> Any:
+        return x
 
     def _n_columns(self, params: Tree) -> int | None:
         require_single(params.coef, 1)

@@ -55,7 +55,10 @@ class Reader:
 
     def _inputs(self, params: Tree, X: Any) -> Any:
         """New rows, checked against the parameters."""
-        return as_matrix(self._checked(params, X), "X", params)
+        return self._converted(params, self._checked(params, X))
+
+    def _converted(self, params: Tree, x: Any) -> Any:
+        return as_matrix(x, "X", params)
 
 
 class Supervised(Reader):

@@ -40,30 +40,32 @@ def examined(problem: Problem, member: Problem | None = None) -> Problem:
     member = member or problem
     if not problem.plan.has_user_code:
         return replaced(problem, fingerprint=_NO_CODE)
-    fingerprint, modes = Fingerprint(), None
+    # A fresh context is always right, and slow. Code that needed one last time is not tried without it first.
+    fingerprint, modes, needs_context = Fingerprint(), None, _cell("context", id(member.model))
     try:
-        with explaining_trace_errors():
-            fingerprint.add(_trace(_call_everything, member))
-        if fingerprint.has_inner_function or fingerprint.has_custom_rule:
+        if not needs_context:
+            fingerprint.add(_trace_everything(member))
+        if needs_context or fingerprint.has_inner_function or fingerprint.has_custom_rule:
             fingerprint = Fingerprint(next(_CONTEXTS))
             with trace_context(fingerprint.context):
-                fingerprint.add(_trace(_call_everything, member))
+                fingerprint.add(_trace_everything(member))
                 if fingerprint.has_custom_rule:
                     modes, traces = _try_derivatives(member)
                     fingerprint.add(traces)
+            needs_context[:] = [True] * (fingerprint.has_inner_function or fingerprint.has_custom_rule)
         fingerprint.add(jax.tree.structure(member.penalties_of(object)))
     except ClosesOverTracer:
         return problem.replanned(differentiation=_checked(member, _try_derivatives(member)[0]))
     if modes is None:
-        known = _known_modes(hash(fingerprint), member.rows.dtype)
+        known = _cell("modes", hash(fingerprint), member.rows.dtype)
         modes = known[0] if known else _try_derivatives(member)[0]
         known[:] = [modes]
     return replaced(problem, fingerprint=fingerprint).replanned(differentiation=_checked(member, modes))
 
 
 @functools.lru_cache(maxsize=256)
-def _known_modes(*key: Any) -> list[Differentiation]:
-    """A cell to keep them in. The key holds a hash, which keeps nothing alive."""
+def _cell(*key: Any) -> list[Any]:
+    """To remember something in. The key holds only numbers, which keep nothing alive."""
     return []
 
 
@@ -84,6 +86,11 @@ def _trace(function: Callable[[Problem, Objective, Array], Tree], problem: Probl
         jax.ShapeDtypeStruct((size,), problem.rows.dtype) for size in (problem.layout.size, problem.transform.size)
     )
     return trace(at, (replaced(problem.on_rows_in_memory(), start=None if problem.start is None else ()), *points))[0]
+
+
+def _trace_everything(problem: Problem) -> Any:
+    with explaining_trace_errors():
+        return _trace(_call_everything, problem)
 
 
 def _call_everything(problem: Problem, objective: Objective, u: Array) -> Tree:
