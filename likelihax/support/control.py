@@ -22,7 +22,7 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 # A kernel that runs a loop is given more iterations until it takes this long. Ctrl-C is only seen between two calls.
-_SECONDS_IN_A_KERNEL = 0.1
+_SECONDS_IN_A_KERNEL = 0.3
 
 
 class _Host(NamedTuple):
