@@ -16,7 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
-from likelihax.support.trees import Tree, is_array, is_key, is_traced, map_arrays
+from likelihax.support.tracing import arrays_of
+from likelihax.support.trees import Tree, is_key, is_traced, map_arrays
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -102,7 +103,7 @@ def without_compiling(function: Callable[..., T], *trees: Tree) -> T:
     """`function(*trees)`, in NumPy if they are concrete: each eager JAX call would compile. JAX arrays stay so."""
     if is_traced(trees):
         return function(*trees)
-    arrays = list(filter(is_array, jax.tree.leaves(trees)))
+    arrays = arrays_of(trees)
     with on_host(np.float64 if any(array.dtype == np.float64 for array in arrays) else np.float32):
         result = function(*in_numpy(trees))
     return jax.device_put(result) if any(isinstance(array, jax.Array) for array in arrays) else result

@@ -22,13 +22,10 @@ from tests.cases import (
     quietly,
     status,
 )
+from tests.engine.corpus import rosenbrock
 
 METHODS = {"newton": "newton", "lbfgs": "lbfgs", "bfgs": "bfgs", "adam": optax.adam(0.05), "optax": optax.lbfgs()}
 X8, Y8 = D8
-
-
-def rosenbrock(p, _):
-    return -((1 - p[0]) ** 2 + 100 * (p[1] - p[0] ** 2) ** 2)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 
 from likelihax.engine.objective.objective import Objective
-from likelihax.engine.parameters.penalties import Lasso, Ridge
+from likelihax.engine.parameters.penalties import Ridge
 from likelihax.support.control import count_up, each, long_loop, xp
 from likelihax.support.linalg import epsilon
 from likelihax.support.special import scrambled
@@ -18,8 +18,7 @@ _SWEEPS, _SIGNS_IN_A_SWEEP = 10, 3
 
 def _is_plain(objective: Objective) -> bool:
     """Whether the curvature is the model's own plus the ridge strengths, with no log or logit coordinate to bend it."""
-    simple = all(isinstance(penalty, Ridge | Lasso) for penalty in objective.penalties)
-    return simple and not objective.transform.bounded.any()
+    return objective.has_plain_penalties and not objective.transform.bounded.any()
 
 
 def equilibrate(objective: Objective, u: Array) -> Array:

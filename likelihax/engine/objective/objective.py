@@ -18,7 +18,7 @@ from likelihax.engine.objective.differentiation import (
     with_gradient,
 )
 from likelihax.engine.objective.likelihood import Likelihood
-from likelihax.engine.parameters.penalties import Firth, Lasso, Penalty, Point
+from likelihax.engine.parameters.penalties import Firth, Lasso, Penalty, Point, Ridge
 from likelihax.engine.parameters.transform import Transform
 from likelihax.support.control import each, is_on_host, kernel, xp
 from likelihax.support.linalg import epsilon, invert
@@ -111,6 +111,10 @@ class Objective:
 
     def penalties_of(self, kind: type) -> list[Any]:
         return [penalty for penalty in self.penalties if isinstance(penalty, kind)]
+
+    @property
+    def has_plain_penalties(self) -> bool:
+        return all(isinstance(penalty, Ridge | Lasso) for penalty in self.penalties)
 
     def smooth_penalty(self, u: Array, theta: Array | None = None) -> Array:
         """`theta` is the natural point, where that may lie on a bound."""

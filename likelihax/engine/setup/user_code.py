@@ -19,7 +19,7 @@ from likelihax.engine.data.problem import Differentiation, Problem
 from likelihax.engine.objective.likelihood import Likelihood
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.objective.start import first_theta
-from likelihax.engine.parameters.penalties import Firth
+from likelihax.engine.parameters.penalties import Firth, Penalty
 from likelihax.engine.setup.fingerprint import ClosesOverTracer, Fingerprint
 from likelihax.engine.setup.validation import explaining_trace_errors
 from likelihax.engine.solvers.closed_form import closed_form
@@ -88,6 +88,11 @@ def _trace(function: Callable[[Problem, Objective, Array], Tree], problem: Probl
     return trace(at, (replaced(problem.on_rows_in_memory(), start=None if problem.start is None else ()), *points))[0]
 
 
+def _all_but_firth(problem: Problem) -> tuple[Penalty, ...]:
+    """It holds no code of the user's, and needs derivatives that may not exist."""
+    return tuple(term for term in problem.penalty if not isinstance(term, Firth))
+
+
 def _trace_everything(problem: Problem) -> Any:
     with explaining_trace_errors():
         return _trace(_call_everything, problem)
@@ -102,7 +107,7 @@ def _call_everything(problem: Problem, objective: Objective, u: Array) -> Tree:
     if hooks.statistics and hooks.inputs.mergeable and not hooks.hidden:
         results.append(problem.model.merge(totals.statistics, totals.statistics))
     if objective.penalties:
-        plain = replaced(objective, penalty=tuple(term for term in problem.penalty if not isinstance(term, Firth)))
+        plain = replaced(objective, penalty=_all_but_firth(problem))
         results += [plain.smooth_penalty(u), objective.kinks(u)]
     if problem.start is None:
         results += [first_theta(problem), plan.starts and first_theta(problem, problem.key)]
@@ -124,7 +129,7 @@ def _call_everything(problem: Problem, objective: Objective, u: Array) -> Tree:
 def _try_derivatives(problem: Problem) -> tuple[Differentiation, list[Any]]:
     """Which derivatives exist, and their traces. With none, the fit goes ahead, and JAX says what is missing."""
     traces: list[Any] = []
-    plain = replaced(problem, penalty=tuple(term for term in problem.penalty if not isinstance(term, Firth)))
+    plain = replaced(problem, penalty=_all_but_firth(problem))
 
     def exists(function: Callable[[Objective, Array], Tree], problem: Problem) -> bool:
         with contextlib.suppress(*_NO_RULE):

@@ -160,7 +160,7 @@ def check_data(problem: Problem) -> None:
     if not suspects:
         return
     # A hand-written likelihood may expect them, as with an open-ended interval: they are wrong only if a term is.
-    terms = problem.model(problem.layout.unravel(first_theta(problem)), jax.tree.map(_on_device, data))
+    terms = problem.model(problem.layout.unravel(first_theta(problem)), map_arrays(jax.device_put, data))
     if is_traced(terms):
         return
     broken = ~np.isfinite(np.atleast_1d(terms))
@@ -173,10 +173,6 @@ def check_data(problem: Problem) -> None:
         _raise_for_first(
             problem, suspects, broken, f"Its weight is 0, but other rows might depend on it.{removable} {remedy}"
         )
-
-
-def _on_device(leaf: Any) -> Any:
-    return jax.device_put(leaf) if is_array(leaf) else leaf
 
 
 def _raise_for_first(problem: Problem, suspects: list[tuple[Any, np.ndarray]], rows: np.ndarray, remedy: str) -> None:

@@ -13,14 +13,10 @@ from likelihax.support.control import xp
 from likelihax.support.linalg import epsilon
 
 
-def _has_plain_penalties(objective: Objective) -> bool:
-    return all(isinstance(penalty, Ridge | Lasso) for penalty in objective.penalties)
-
-
 def is_strictly_concave(objective: Objective) -> Any:
     """Whether a point with no increase left is the one maximum."""
     transform = objective.transform
-    if not (objective.hooks.concave and _has_plain_penalties(objective)) or transform.bounded.any():
+    if not (objective.hooks.concave and objective.has_plain_penalties) or transform.bounded.any():
         return np.False_
     spared = transform.layout.mask(objective.hooks.unpenalised, "unpenalised")
     return xp.all((objective.strengths(Ridge) > 0) | spared | transform.fixed)
@@ -37,7 +33,7 @@ def find_runaways(objective: Objective, u: Array, tolerance: Array) -> Array:
     """The entries without a finite optimum: those that the model names, or all of a completely separated fit."""
     transform = objective.transform
     runaway = _receding(objective, u, xp.where(transform.bounded, 0, u), tolerance)
-    if not (objective.hooks.rays and _has_plain_penalties(objective)):
+    if not (objective.hooks.rays and objective.has_plain_penalties):
         return runaway
     unlimited = transform.where(lambda constraint: type(constraint) in (Constraint, SumToZero))
     may_rise, may_fall = objective.likelihood.everywhere("rays", u)
