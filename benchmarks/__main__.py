@@ -8,14 +8,14 @@ import sys
 
 import jax
 
-from benchmarks import batches, curves, first_calls, hidden, tall, text, verdicts
+from benchmarks import batches, curves, first_calls, first_hour, hidden, tall, text, verdicts
 
 CASES = {
     case.__name__: case
     for case in (
         first_calls.first_fit,
         first_calls.repeated_fit,
-        first_calls.notebook,
+        first_hour.first_hour,
         batches.single_fit,
         batches.logistic,
         batches.separated,

@@ -95,32 +95,6 @@ def repeated_fit():
     return True
 
 
-def notebook():
-    """The first call of each step of a notebook, in one process"""
-    rng = np.random.default_rng(0)
-    X = rng.normal(size=(500, 4))
-    y, counts = rng.logistic(size=500) < X[:, 0], rng.poisson(rng.gamma(2, np.exp(X[:, 0] / 2)))
-    peaks, model = X[:, 0] + 5 * (np.arange(500) // 50 % 2), lhx.Logistic()
-    first = once(lambda: lhx.fit(model, None, (X, y)))
-    result = first.value
-    steps = {
-        "its summary": result.summary,
-        "its predictions": lambda: model.predict_proba(result.params, X),
-        "an odds ratio by delta": lambda: lhx.delta(result, lambda p: jnp.exp(p.coef[0])).conf_int(),
-        "its profile": lambda: lhx.profile(model, result, (X, y), "coef[0]"),
-        "its sandwich errors": lambda: lhx.sandwich(model, result, (X, y)),
-        "one column less": lambda: lhx.fit(model, None, (X[:, :3], y)),
-        "a negative binomial": lambda: lhx.fit(lhx.GLM("negative_binomial"), None, (X, counts)),
-        "GDA": lambda: lhx.fit(lhx.GDA(), None, (X, y)),
-        "a mixture": lambda: lhx.fit(lhx.Mixture(lhx.Gaussian(), 2), None, peaks),
-        "an HMM": lambda: lhx.fit(lhx.HMM(lhx.Gaussian(), 2), None, lhx.sequences([peaks])),
-    }
-    print(f"  a logistic fit: {first.seconds:.3f} s")
-    for name, work in steps.items():
-        print(f"  {name}: {once(work).seconds:.3f} s")
-    return True
-
-
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", bool(int(sys.argv[2])))
     jax.config.update("jax_enable_compilation_cache", False)
