@@ -39,16 +39,16 @@ from likelihax.inference.profile import profile
 from likelihax.inference.scores import influence, sandwich
 from likelihax.interop.fit_frame import fit_frame
 from likelihax.interop.saving import load, save
-from likelihax.models.crf import CRF
-from likelihax.models.gda import GDA
-from likelihax.models.glm import GLM
-from likelihax.models.hmm import HMM
-from likelihax.models.logistic import Logistic
-from likelihax.models.maxent import MaxEnt
-from likelihax.models.mixture import Mixture
-from likelihax.models.naive_bayes import NaiveBayes
-from likelihax.models.semi_supervised import semi_supervised
-from likelihax.models.softmax import Softmax
+from likelihax.models.generative.gda import GDA
+from likelihax.models.generative.naive_bayes import NaiveBayes
+from likelihax.models.generative.semi_supervised import semi_supervised
+from likelihax.models.latent.hmm import HMM
+from likelihax.models.latent.mixture import Mixture
+from likelihax.models.linear.crf import CRF
+from likelihax.models.linear.glm import GLM
+from likelihax.models.linear.logistic import Logistic
+from likelihax.models.linear.maxent import MaxEnt
+from likelihax.models.linear.softmax import Softmax
 from likelihax.support.extras import optional as _optional
 from likelihax.support.sequences import sequences
 from likelihax.support.sparse import sparse

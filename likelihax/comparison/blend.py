@@ -9,8 +9,8 @@ from jax import Array
 
 from likelihax.engine.status import Status
 from likelihax.models.classifier import at_labels
-from likelihax.models.generative import Generative
-from likelihax.models.wrapper import Wrapper, generative_part
+from likelihax.models.generative.base import Generative
+from likelihax.models.generative.wrapper import Wrapper, generative_part
 from likelihax.support.arrays import setting
 from likelihax.support.special import log_normalise
 from likelihax.support.trees import Tree, is_traced, node

@@ -12,10 +12,10 @@ from likelihax.densities.bernoulli import Bernoulli
 from likelihax.densities.categorical import Categorical
 from likelihax.densities.columns import Columns
 from likelihax.engine.hooks import has
-from likelihax.models.glm import GLM
-from likelihax.models.logistic import Logistic
-from likelihax.models.semi_supervised import UNKNOWN, SemiSupervised
-from likelihax.models.wrapper import Wrapper
+from likelihax.models.generative.semi_supervised import UNKNOWN, SemiSupervised
+from likelihax.models.generative.wrapper import Wrapper
+from likelihax.models.linear.glm import GLM
+from likelihax.models.linear.logistic import Logistic
 from likelihax.support.arrays import Named
 from likelihax.support.frames import Column, Levels, categorise, recoded, require_finite, shown
 from likelihax.support.trees import Tree, replaced

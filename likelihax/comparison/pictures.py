@@ -8,7 +8,7 @@ import numpy as np
 
 from likelihax.comparison import encoding
 from likelihax.models.classifier import decide, labels_below
-from likelihax.models.wrapper import generative_part
+from likelihax.models.generative.wrapper import generative_part
 from likelihax.support import plots
 from likelihax.support.arrays import as_array, column_names, with_columns
 from likelihax.support.trees import Tree

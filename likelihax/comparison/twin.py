@@ -10,14 +10,14 @@ from jax import Array
 from likelihax.densities.base import Density
 from likelihax.engine.protocol import ColumnNames
 from likelihax.models.classifier import ClassifierModel
-from likelihax.models.crf import CRF, CRFParams
-from likelihax.models.hmm import HMM, in_order_of
-from likelihax.models.linear import LinearParams
-from likelihax.models.logistic import Logistic
-from likelihax.models.maxent import MaxEnt, MaxEntParams
+from likelihax.models.generative.wrapper import generative_part
+from likelihax.models.latent.hmm import HMM, in_order_of
+from likelihax.models.linear.crf import CRF, CRFParams
+from likelihax.models.linear.logistic import Logistic
+from likelihax.models.linear.maxent import MaxEnt, MaxEntParams
+from likelihax.models.linear.predictor import LinearParams
+from likelihax.models.linear.softmax import Softmax
 from likelihax.models.per_class import PerClass
-from likelihax.models.softmax import Softmax
-from likelihax.models.wrapper import generative_part
 from likelihax.support.sequences import Sequences
 from likelihax.support.trees import Tree, is_traced, node, static
 from likelihax.support.values import FINITE

@@ -30,19 +30,9 @@ from likelihax.densities import (
     rates,
 )
 from likelihax.engine.parameters import constraints, penalties
-from likelihax.models import (
-    crf,
-    gda,
-    glm,
-    hmm,
-    linear,
-    logistic,
-    maxent,
-    mixture,
-    naive_bayes,
-    semi_supervised,
-    softmax,
-)
+from likelihax.models.generative import gda, naive_bayes, semi_supervised
+from likelihax.models.latent import hmm, mixture
+from likelihax.models.linear import crf, glm, logistic, maxent, predictor, softmax
 from likelihax.support.extras import optional
 
 _BUILT_IN = (
@@ -56,7 +46,7 @@ _BUILT_IN = (
     *(
         logistic.Logistic,
         softmax.Softmax,
-        linear.LinearParams,
+        predictor.LinearParams,
         glm.GLM,
         glm.GLMParams,
         maxent.MaxEnt,

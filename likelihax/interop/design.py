@@ -10,9 +10,9 @@ from likelihax.comparison import encoding
 from likelihax.densities.base import Density
 from likelihax.engine.hooks import Inputs, has
 from likelihax.interop.formula import Side
-from likelihax.models.glm import GLM
-from likelihax.models.mixture import Mixture
-from likelihax.models.semi_supervised import SemiSupervised
+from likelihax.models.generative.semi_supervised import SemiSupervised
+from likelihax.models.latent.mixture import Mixture
+from likelihax.models.linear.glm import GLM
 from likelihax.models.sequential import Sequential
 from likelihax.support.arrays import Named
 from likelihax.support.frames import Column, Frame, Levels, codes_among, require_finite, shown

@@ -21,7 +21,7 @@ from likelihax.interop.formula import parse
 from likelihax.interop.groups import Grouping
 from likelihax.interop.naming import with_class_names, with_column_names
 from likelihax.models.classifier import decide
-from likelihax.models.mixture import Mixture
+from likelihax.models.latent.mixture import Mixture
 from likelihax.models.supervised import beside, warn_where_undefined
 from likelihax.support.arrays import one_of, warn
 from likelihax.support.extras import optional

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from likelihax.engine.results.fit import Fit
-from likelihax.models.generative import Generative
-from likelihax.models.softmax import Softmax
-from likelihax.models.wrapper import Wrapper
+from likelihax.models.generative.base import Generative
+from likelihax.models.generative.wrapper import Wrapper
+from likelihax.models.linear.softmax import Softmax
 from likelihax.support.trees import replaced
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from likelihax.models import linear
+from likelihax.models.linear import predictor
 from likelihax.models.links import LINKS, Link
 from likelihax.support.special import LOG_TAU, excess, gamma_normaliser, log_poisson_peak, log_rising
 from likelihax.support.values import FINITE, Allowed, positive_reals, whole_counts
@@ -104,7 +104,7 @@ class BinomialFamily(Family):
     allowed = whole_counts("whole counts of at least 0", "For proportions, pass y as the pair (successes, trials).")
     has_dispersion = False
     high = 1
-    unbounded_remedy = linear.SEPARATED
+    unbounded_remedy = predictor.SEPARATED
 
     def _constant(self, y: Array, trials: Any, log_y: Array) -> Any:
         if not jnp.ndim(trials):

@@ -13,9 +13,9 @@ from likelihax.engine.parameters.constraints import Constraint, positive
 from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.setup.limits import MOST_FOR_NEWTON
 from likelihax.engine.status import Status
-from likelihax.models import linear
 from likelihax.models.families import FAMILIES, Family, Response
-from likelihax.models.linear import Linear
+from likelihax.models.linear import predictor
+from likelihax.models.linear.predictor import Linear
 from likelihax.models.links import LINKS, Link
 from likelihax.models.supervised import beside, require_one_per_row
 from likelihax.support.arrays import as_matrix, one_of, row_weights, with_columns
@@ -85,20 +85,20 @@ class GLM(Linear):
         params = GLMParams(jnp.zeros(rows.x.shape[1], rows.x.dtype), level if self.intercept else None, None)
         zero_is_a_mean = self.link != "inverse" and not self._can_leave_range
         if not (self.intercept or zero_is_a_mean or is_sparse(rows.x) or len(params.coef) > MOST_FOR_NEWTON):
-            params = linear.least_squares(params, rows.x, level + 0 * shares, shares)
+            params = predictor.least_squares(params, rows.x, level + 0 * shares, shares)
         return self._with_dispersion(params, rows, shares)
 
     def predict(self, params: GLMParams, X: Any, offset: Any = None) -> Array:
         """The mean of each row; for a binomial, the probability of a success."""
         x = self._inputs(params, X)
         if offset is None:
-            return self._link.mean(linear.predictor(params, x))
+            return self._link.mean(predictor.eta(params, x))
         offset = beside(X, offset, "offset")
         if offset.ndim:
             require_one_per_row(x, offset, "offset")
         if not is_traced(offset):
             FINITE.require(np.atleast_1d(offset), "offset")
-        return self._link.mean(linear.predictor(params, x) + jnp.asarray(offset, x.dtype))
+        return self._link.mean(predictor.eta(params, x) + jnp.asarray(offset, x.dtype))
 
     def deviance(self, params: GLMParams, data: Any, weights: Any = None) -> Array:
         """2φ·(the saturated log-likelihood − the log-likelihood). A negative binomial's has no factor φ."""
@@ -178,7 +178,7 @@ class GLM(Linear):
     @property
     def remedies(self) -> Mapping[Status, str]:
         edge = f'The best mean may lie on the edge of its range. link="{self._family.default_link}" has no edge.'
-        remedies = {Status.UNBOUNDED: self._family.unbounded_remedy, Status.SINGULAR: linear.COLLINEAR}
+        remedies = {Status.UNBOUNDED: self._family.unbounded_remedy, Status.SINGULAR: predictor.COLLINEAR}
         return remedies | ({Status.STALLED: edge, Status.MAX_STEPS: edge} if self._can_leave_range else {})
 
     def refine(self, params: GLMParams, data: Tree, weights: Array) -> GLMParams:
@@ -190,7 +190,7 @@ class GLM(Linear):
         y, trials = rows.response[:2]
         target = eta - rows.offset + (y / jnp.maximum(trials, 1) - mean) / slope
         precision = shares * trials * slope * (slope / self._family.variance(mean, params.dispersion))
-        refined = self._with_dispersion(linear.least_squares(params, rows.x, target, precision), rows, shares)
+        refined = self._with_dispersion(predictor.least_squares(params, rows.x, target, precision), rows, shares)
         fitted = self._link.mean(_eta(refined, rows))
         sound = jnp.isfinite(_log_dispersion(refined, eta)) & jnp.all(self._family.means.contains(fitted))
         return select(sound & jnp.all(self._family.variance(fitted, 1) > 0), refined, params)
@@ -199,9 +199,9 @@ class GLM(Linear):
         rows = self._rows(data, params)
         by_eta, by_log, eta_eta, eta_log, log_log = (weights * part for part in self._row_derivatives(params, rows))
         if params.dispersion is None:
-            information, gradient = linear.chain_rule(params, rows.x, -eta_eta, by_eta)
+            information, gradient = predictor.chain_rule(params, rows.x, -eta_eta, by_eta)
             return gradient, information
-        information, gradient, cross = linear.chain_rule(params, rows.x, -eta_eta, by_eta, -eta_log)
+        information, gradient, cross = predictor.chain_rule(params, rows.x, -eta_eta, by_eta, -eta_log)
         per_unit = 1 / params.dispersion
         corner, cross = jnp.sum(by_log - log_log) * per_unit * per_unit, cross[None] * per_unit
         return jnp.append(gradient, jnp.sum(by_log) * per_unit), jnp.block([[information, cross.T], [cross, corner]])
@@ -210,11 +210,11 @@ class GLM(Linear):
         rows = self._rows(data, params)
         _, by_log, eta_eta, _, log_log = (weights * part for part in self._row_derivatives(params, rows))
         corner = None if params.dispersion is None else jnp.sum(by_log - log_log) / params.dispersion**2
-        return linear.diagonal(params, rows.x, -eta_eta)._replace(dispersion=corner)
+        return predictor.diagonal(params, rows.x, -eta_eta)._replace(dispersion=corner)
 
     def rays(self, params: GLMParams, data: Tree, weights: Array) -> tuple[Tree, ...]:
         x, _, (y, trials, *_) = self._rows(data, params)
-        rays = linear.one_sided(params, x, weights, y < trials * self._link.high, y > trials * self._link.low)
+        rays = predictor.one_sided(params, x, weights, y < trials * self._link.high, y > trials * self._link.low)
         return tuple(way._replace(dispersion=None if params.dispersion is None else jnp.bool_(False)) for way in rays)
 
     @property
@@ -284,7 +284,7 @@ class GLM(Linear):
 
 
 def _eta(params: GLMParams, rows: _Rows) -> Array:
-    return linear.predictor(params, rows.x) + rows.offset
+    return predictor.eta(params, rows.x) + rows.offset
 
 
 def _log_dispersion(params: GLMParams, like: Array) -> Array:

@@ -13,9 +13,9 @@ from likelihax.densities.base import used_rows
 from likelihax.engine.data.members import with_batch_axis
 from likelihax.engine.parameters.constraints import Constraint, fixed, sum_to_zero
 from likelihax.engine.status import Status
-from likelihax.models import linear
 from likelihax.models.classifier import ClassifierModel, at_labels, count_classes, draw_labels
-from likelihax.models.linear import Linear, LinearParams
+from likelihax.models.linear import predictor
+from likelihax.models.linear.predictor import Linear, LinearParams
 from likelihax.models.supervised import require_single
 from likelihax.support.arrays import whole_number
 from likelihax.support.linalg import matmul
@@ -45,8 +45,8 @@ class Softmax(Linear, ClassifierModel):
 
     concave: ClassVar[bool] = True
     remedies: ClassVar[Mapping[Status, str]] = {
-        Status.UNBOUNDED: linear.SEPARATED,
-        Status.SINGULAR: f"{linear.COLLINEAR} Under lasso, an even number of classes can tie: pass reference=0.",
+        Status.UNBOUNDED: predictor.SEPARATED,
+        Status.SINGULAR: f"{predictor.COLLINEAR} Under lasso, an even number of classes can tie: pass reference=0.",
     }
 
     def __post_init__(self) -> None:
@@ -94,7 +94,7 @@ class Softmax(Linear, ClassifierModel):
     def derivatives(self, params: LinearParams, data: Tree, weights: Array) -> tuple[Array, Array]:
         x, y = self._split(data, params)
         proba, complement = self._proba_and_complement(params, x)
-        (n_classes, n_columns), z = params.coef.shape, linear.design(params, x)
+        (n_classes, n_columns), z = params.coef.shape, predictor.design(params, x)
         residuals = (
             jnp.where(y[:, None] == jnp.arange(n_classes), complement, -proba) + 0 * at_labels(proba, y)[:, None]
         )
@@ -110,19 +110,19 @@ class Softmax(Linear, ClassifierModel):
     def curvatures(self, params: LinearParams, data: Tree, weights: Array) -> LinearParams:
         x, _ = self._split(data, params)
         proba, complement = self._proba_and_complement(params, x)
-        return linear.diagonal(params, x, weights[:, None] * proba * complement)
+        return predictor.diagonal(params, x, weights[:, None] * proba * complement)
 
     def rays(self, params: LinearParams, data: Tree, weights: Array) -> tuple[Tree, Tree]:
         x, y = self._split(data, params)
         own = y[:, None] == jnp.arange(len(params.coef))
-        return linear.one_sided(params, x, weights, ~own, own)
+        return predictor.one_sided(params, x, weights, ~own, own)
 
     def _proba_and_complement(self, params: LinearParams, x: Matrix) -> tuple[Array, Array]:
         log_proba = log_normalise(self._scores(params, x))
         return jnp.exp(log_proba), -jnp.expm1(log_proba)
 
     def _scores(self, params: LinearParams, x: Matrix) -> Array:
-        return linear.predictor(params, x)
+        return predictor.eta(params, x)
 
     def _n_columns(self, params: Tree) -> int:
         require_single(params.coef, 2)

@@ -12,10 +12,11 @@ from likelihax.densities.groups import ratio
 from likelihax.engine.parameters.constraints import Constraint, sum_to_zero
 from likelihax.engine.protocol import AxisLabels
 from likelihax.engine.status import Status
-from likelihax.models import chain, linear
+from likelihax.models import chain
 from likelihax.models.classifier import known_groups
-from likelihax.models.linear import LinearParams
-from likelihax.models.maxent import feature_vector
+from likelihax.models.linear import predictor
+from likelihax.models.linear.maxent import feature_vector
+from likelihax.models.linear.predictor import LinearParams
 from likelihax.models.sequential import Sequential, held_where
 from likelihax.support.arrays import as_matrix, cast_data, whole_number, working_dtype
 from likelihax.support.sequences import Sequences
@@ -116,7 +117,7 @@ class CRF(Sequential):
         _, (membership, transitions) = chain.expected_counts(*self._potentials(params, data), data, weights)
         variances = membership * (1 - ratio(membership, jnp.sum(membership, axis=1, keepdims=True), 1))
         doubt = jnp.sum(variances, axis=0) / jnp.sum(membership, axis=0)
-        coef = linear.diagonal(LinearParams(params.coef, None), data.steps, variances).coef
+        coef = predictor.diagonal(LinearParams(params.coef, None), data.steps, variances).coef
         starts = data.firsts.astype(variances.dtype) @ variances
         return CRFParams(coef, transitions * jnp.maximum(doubt, doubt[:, None]), starts)
 
@@ -124,7 +125,7 @@ class CRF(Sequential):
         data = self.prepare(data, params)
         weights = data.per_step(weights)
         membership = known_groups(data.labels, weights, self.n_labels).membership
-        up, down = linear.one_sided(
+        up, down = predictor.one_sided(
             LinearParams(params.coef, None), data.steps, weights, membership == 0, membership > 0
         )
         unseen, unstarted = chain.transition_counts(membership, data) == 0, data.firsts @ membership == 0
@@ -164,5 +165,5 @@ class CRF(Sequential):
             raise ValueError(
                 f"There are {x.shape[1]} features, but coef has shape {params.coef.shape}. They must agree."
             )
-        scores = linear.predictor(LinearParams(params.coef, None), x)
+        scores = predictor.eta(LinearParams(params.coef, None), x)
         return scores, params.start, jnp.where(self._allowed, params.transition, -jnp.inf)

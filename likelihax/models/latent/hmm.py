@@ -18,7 +18,7 @@ from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.status import Status
 from likelihax.models import chain
 from likelihax.models.classifier import known_groups
-from likelihax.models.latent import Latent, LatentStatistics
+from likelihax.models.latent.base import Latent, LatentStatistics
 from likelihax.models.sequential import Sequential, as_static, held_where
 from likelihax.models.supervised import require_single
 from likelihax.support.arrays import as_matrix, row_weights, setting, whole_number, with_columns

@@ -64,7 +64,7 @@ class Linear(Supervised):
         return len(params.coef)
 
 
-def predictor(params: Tree, x: Matrix) -> Array:
+def eta(params: Tree, x: Matrix) -> Array:
     eta = product(x, jnp.asarray(params.coef, x.dtype).T)
     return eta if params.intercept is None else eta + params.intercept
 

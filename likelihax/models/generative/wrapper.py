@@ -10,7 +10,7 @@ from likelihax.engine.parameters.constraints import Constraint
 from likelihax.engine.parameters.penalties import Penalty
 from likelihax.engine.protocol import AxisLabels, ColumnNames
 from likelihax.models.classifier import ClassifierModel
-from likelihax.models.generative import Generative
+from likelihax.models.generative.base import Generative
 from likelihax.support.trees import Tree, replaced
 
 

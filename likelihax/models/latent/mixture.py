@@ -14,7 +14,7 @@ from likelihax.engine.data.members import with_batch_axis
 from likelihax.engine.parameters.constraints import Constraint, simplex
 from likelihax.engine.protocol import ColumnNames
 from likelihax.models.classifier import best_labels
-from likelihax.models.latent import Latent, LatentStatistics, share_out
+from likelihax.models.latent.base import Latent, LatentStatistics, share_out
 from likelihax.models.supervised import require_single, warn_where_undefined
 from likelihax.support.arrays import as_matrix, matrix_shape, row_weights, whole_number, with_columns
 from likelihax.support.sparse import Matrix

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from likelihax.engine.status import Status
-from likelihax.models import linear
 from likelihax.models.classifier import ClassifierModel, draw_labels
-from likelihax.models.linear import Linear, LinearParams
+from likelihax.models.linear import predictor
+from likelihax.models.linear.predictor import Linear, LinearParams
 from likelihax.support.sparse import Matrix
 from likelihax.support.special import log_sigmoid, logistic_parts
 from likelihax.support.trees import Tree, node, static
@@ -35,13 +35,13 @@ class Logistic(Linear, ClassifierModel):
     n_classes = 2
     concave: ClassVar[bool] = True
     remedies: ClassVar[Mapping[Status, str]] = {
-        Status.UNBOUNDED: linear.SEPARATED,
-        Status.SINGULAR: linear.COLLINEAR,
+        Status.UNBOUNDED: predictor.SEPARATED,
+        Status.SINGULAR: predictor.COLLINEAR,
     }
 
     def __call__(self, params: LinearParams, data: Any) -> Array:
         x, y = self._split(data, params)
-        return log_sigmoid(_signs(y) * linear.predictor(params, x))
+        return log_sigmoid(_signs(y) * predictor.eta(params, x))
 
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> LinearParams:
         """Zeros. The likelihood is concave, so `key` changes nothing."""
@@ -54,24 +54,24 @@ class Logistic(Linear, ClassifierModel):
 
     def derivatives(self, params: LinearParams, data: Tree, weights: Array) -> tuple[Array, Array]:
         x, y = self._split(data, params)
-        slope, curvature = _slope_and_curvature(linear.predictor(params, x), y)
-        information, gradient = linear.chain_rule(params, x, weights * curvature, weights * slope)
+        slope, curvature = _slope_and_curvature(predictor.eta(params, x), y)
+        information, gradient = predictor.chain_rule(params, x, weights * curvature, weights * slope)
         return gradient, information
 
     def curvatures(self, params: LinearParams, data: Tree, weights: Array) -> LinearParams:
         x, y = self._split(data, params)
-        return linear.diagonal(params, x, weights * _slope_and_curvature(linear.predictor(params, x), y)[1])
+        return predictor.diagonal(params, x, weights * _slope_and_curvature(predictor.eta(params, x), y)[1])
 
     def rays(self, params: LinearParams, data: Tree, weights: Array) -> tuple[Tree, Tree]:
         x, y = self._split(data, params)
-        return linear.one_sided(params, x, weights, y == 0, y == 1)
+        return predictor.one_sided(params, x, weights, y == 0, y == 1)
 
     def first_stride(self, gain: Array) -> Array:
         """From zeros the Newton step is least squares with R² = 2·gain, and LDA is that step over 1 − R²."""
         return 1 / jnp.maximum(1 - 2 * gain, 0.5)
 
     def _scores(self, params: LinearParams, x: Matrix) -> Array:
-        eta = linear.predictor(params, x)
+        eta = predictor.eta(params, x)
         return jnp.stack([jnp.zeros_like(eta), eta], axis=1)
 
 

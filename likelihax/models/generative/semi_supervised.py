@@ -14,9 +14,9 @@ from likelihax.engine.data.members import with_batch_axis
 from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.status import Status
 from likelihax.models.classifier import count_classes, labels_below
-from likelihax.models.generative import ClassStatistics, Generative
-from likelihax.models.latent import share_out
-from likelihax.models.wrapper import Wrapper, generative_part
+from likelihax.models.generative.base import ClassStatistics, Generative
+from likelihax.models.generative.wrapper import Wrapper, generative_part
+from likelihax.models.latent.base import share_out
 from likelihax.support.arrays import row_weights, with_columns
 from likelihax.support.trees import Tree, is_traced, node, replaced
 from likelihax.support.values import Allowed

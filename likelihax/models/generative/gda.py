@@ -8,7 +8,7 @@ from jax import Array
 from likelihax.densities.base import Density
 from likelihax.densities.gaussian import Gaussian
 from likelihax.densities.multivariate import MultivariateGaussian
-from likelihax.models.generative import Generative
+from likelihax.models.generative.base import Generative
 from likelihax.support.arrays import one_of, setting
 from likelihax.support.trees import Tree, node, replaced, static
 

@@ -10,7 +10,7 @@ from jax import Array
 from likelihax.densities.counts import total_logs
 from likelihax.densities.groups import Groups, ratio
 from likelihax.engine.status import Status
-from likelihax.models.kmeans import cluster
+from likelihax.models.latent.kmeans import cluster
 from likelihax.models.per_class import PerClass
 from likelihax.support.linalg import across, epsilon, matmul
 from likelihax.support.sparse import Matrix

@@ -1,0 +1,1 @@
+"""Classifiers with a density for each class."""
