@@ -6,14 +6,15 @@ from likelihax.comparison.blend import blend, conditional
 from likelihax.comparison.compare import compare
 from likelihax.comparison.pictures import plot_densities, plot_regions
 from likelihax.comparison.twin import twin
-from likelihax.densities.bernoulli import Bernoulli
+from likelihax.densities.binomial import Bernoulli
 from likelihax.densities.categorical import Categorical
 from likelihax.densities.columns import Columns
+from likelihax.densities.exponential import Exponential
 from likelihax.densities.gamma import Gamma
 from likelihax.densities.gaussian import Gaussian
 from likelihax.densities.multinomial import Multinomial
 from likelihax.densities.multivariate import MultivariateGaussian
-from likelihax.densities.rates import Exponential, Poisson
+from likelihax.densities.poisson import Poisson
 from likelihax.engine.data.padding import pad
 from likelihax.engine.parameters.constraints import (
     fixed,

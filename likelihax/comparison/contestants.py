@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -14,12 +13,13 @@ from likelihax.comparison import encoding
 from likelihax.comparison.splits import Splits
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.run.batch.fit_batch import run_batch
-from likelihax.engine.run.dispatch import compiled
+from likelihax.engine.run.dispatch import compiled, controlled, suits_numpy
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.user_code import examined
 from likelihax.engine.status import Status
 from likelihax.models.classifier import at_labels, best_labels
+from likelihax.support.control import count_up, xp
 from likelihax.support.extras import optional
 from likelihax.support.frames import Column
 from likelihax.support.sparse import is_sparse
@@ -44,19 +44,22 @@ class Scored(NamedTuple):
 
 
 def _row_losses(log_proba: Array, y: Array) -> Array:
-    log_loss = jnp.fmin(-at_labels(log_proba, y), LARGEST_LOG_LOSS)
-    return jnp.stack([best_labels(log_proba) != y, log_loss])
+    log_loss = xp.fmin(-at_labels(log_proba, y), LARGEST_LOG_LOSS)
+    return xp.stack([best_labels(log_proba) != y, log_loss])
 
 
 def _score(whole: Problem, params: Tree, test: Array) -> tuple[Array, Array]:
     model, data = whole.model, whole.rows.data
 
-    def of_split(by_row: Array, split: tuple[Tree, Array]) -> tuple[Array, Array]:
-        losses = jnp.where(split[1], _row_losses(encoding.class_log_proba(model, split[0], data[0]), data[1]), 0)
-        return by_row + losses, jnp.sum(losses, axis=1)
+    def add_split(number: Any, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        log_proba = encoding.class_log_proba(model, jax.tree.map(lambda leaf: leaf[number], params), data[0])
+        losses = xp.where(test[number], _row_losses(log_proba, data[1]), 0)
+        return xp.put(sums[0], number, xp.sum(losses, axis=1)), sums[1] + losses
 
     dtype = jax.tree.leaves(params)[0].dtype
-    by_row, by_split = jax.lax.scan(of_split, jnp.zeros((2, len(data[1])), dtype), (params, test))
+    by_split, by_row = count_up(
+        len(test), add_split, (xp.zeros((len(test), 2), dtype), xp.zeros((2, len(data[1])), dtype))
+    )
     return by_split.T, by_row
 
 
@@ -72,6 +75,8 @@ def built_in(model: Any, X: Any, y: np.ndarray, splits: Splits) -> Iterator[Scor
     width = math.ceil(count / min(count, math.ceil(count * cells / _CELLS_AT_ONCE)))
     in_numpy = map_arrays(np.asarray, data)
 
+    scorer = controlled if suits_numpy(whole) and count * len(splits.sizes) <= 200 else compiled
+
     def run() -> Iterator[Scored]:
         for start in range(0, count, width):
             # A last, short part repeats a split, and tests it on nothing.
@@ -84,8 +89,8 @@ def built_in(model: Any, X: Any, y: np.ndarray, splits: Splits) -> Iterator[Scor
                 batch = take_in(model, None, rows, over="weights" if shared else "data", weights=weights, stderr=False)
                 if not batch.plan.method.iterative and not has_user_code(model):
                     batch = batch.replanned(hessian=False)  # It knows its degenerate cases, and no errors are needed.
-                result = run_batch(batch, progress=False)
-                by_split, by_row = jax.device_get(compiled(_score, whole, result.params, test))
+                result = run_batch(batch, progress=False, repeats=len(splits.sizes) * math.ceil(count / width))
+                by_split, by_row = jax.device_get(scorer(_score, whole, result.params, test))
                 status = [Status(code).name for code in np.asarray(result.status)[:real]]
                 yield Scored(position, slice(start, start + real), by_split[:, :real], by_row, status)
 

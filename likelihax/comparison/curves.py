@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import scipy.special
+import scipy
 
 from likelihax.comparison.splits import Splits
 from likelihax.engine.results.intervals import normal_quantile

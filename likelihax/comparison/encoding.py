@@ -3,12 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from likelihax.densities.base import Density
-from likelihax.densities.bernoulli import Bernoulli
+from likelihax.densities.binomial import Bernoulli
 from likelihax.densities.categorical import Categorical
 from likelihax.densities.columns import Columns
 from likelihax.engine.hooks import has
@@ -16,7 +15,9 @@ from likelihax.models.generative.semi_supervised import UNKNOWN, SemiSupervised
 from likelihax.models.generative.wrapper import Wrapper
 from likelihax.models.linear.glm import GLM
 from likelihax.models.linear.logistic import Logistic
+from likelihax.models.supervised import numpy_if_few
 from likelihax.support.arrays import Named
+from likelihax.support.control import xp
 from likelihax.support.frames import Column, Levels, categorise, recoded, require_finite, shown
 from likelihax.support.trees import Tree, replaced
 
@@ -172,7 +173,7 @@ def class_log_proba(model: Any, params: Tree, X: Any, *offset: Any) -> Array:
     if not is_binomial(model):
         return model.predict_log_proba(params, X)
     success = model.predict(params, X, *offset)
-    return jnp.stack([jnp.log1p(-success), jnp.log(success)], axis=1)
+    return numpy_if_few(lambda success: xp.stack([xp.log1p(-success), xp.log(success)], axis=1), success)
 
 
 def to_labels(codes: Any, classes: Sequence[Any] | np.ndarray) -> np.ndarray:

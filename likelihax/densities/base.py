@@ -1,11 +1,10 @@
-"""What every density shares. A family is written once, for K classes at a time; with K = 1 it is a model of its own."""
+"""What every density shares. It is written once, for K classes at a time; with K = 1 it is a model of its own."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -23,6 +22,7 @@ from likelihax.support.arrays import (
     row_weights,
     with_columns,
 )
+from likelihax.support.control import xp
 from likelihax.support.sparse import Matrix, Sparse, entrywise, is_sparse
 from likelihax.support.tracing import call
 from likelihax.support.trees import Tree, is_traced, node, replaced, static
@@ -40,7 +40,7 @@ class Natural(NamedTuple):
 
 @node
 class Density:
-    """A family defines the methods of the first part, in which parameters and statistics have the class axis first.
+    """A density defines the methods of the first part, in which parameters and statistics have the class axis first.
 
     They get `x` with NaN for a value that is not allowed, and with `filler` in each cell that was not observed.
     `absent` is 1 in those cells, or None without `missing=True`.
@@ -56,6 +56,7 @@ class Density:
     filler: ClassVar[float] = 0
     takes_sparse: ClassVar[bool] = False
     independent_rows: ClassVar[bool] = True
+    in_numpy = False
     collapse_remedy: ClassVar[str] = ""
     zero_remedy: ClassVar[str] = ""
 
@@ -91,7 +92,11 @@ class Density:
         """Only `twin` needs it."""
         raise NotImplementedError(f"{type(self).__name__} defines no natural(), so it has no twin.")
 
-    # What most families leave as it is.
+    def log_total_change(self, params: Tree, statistics: Tree, direction: Tree) -> tuple[Tree, Tree]:
+        """The gradient of `log_total`, and its derivative along `direction`. Only a density `in_numpy` needs it."""
+        raise NotImplementedError
+
+    # What most densities leave as it is.
 
     def class_constraints(self, class_index: str) -> Mapping[str, Constraint]:
         """`class_index` is ":," where paths need an index for the class axis, and "" where there is none."""
@@ -111,11 +116,11 @@ class Density:
     def embed(self, x: Any, weights: Array) -> Matrix:
         """The rows as points whose distances mean something, for k-means. `x` may hold NaN."""
         if self.takes_sparse:
-            return entrywise(lambda counts: jnp.sqrt(jnp.nan_to_num(counts)), x)
-        shares = jnp.where(jnp.isnan(x), 0, weights[:, None])
-        shares = ratio(shares, jnp.sum(shares, axis=0), 0)
-        centred = jnp.nan_to_num(x - jnp.sum(shares * jnp.nan_to_num(x), axis=0))
-        return ratio(centred, jnp.sqrt(jnp.sum(shares * centred**2, axis=0)), 0)
+            return entrywise(lambda counts: xp.sqrt(xp.nan_to_num(counts)), x)
+        shares = xp.where(xp.isnan(x), 0, weights[:, None])
+        shares = ratio(shares, xp.sum(shares, axis=0), 0)
+        centred = xp.nan_to_num(x - xp.sum(shares * xp.nan_to_num(x), axis=0))
+        return ratio(centred, xp.sqrt(xp.sum(shares * centred**2, axis=0)), 0)
 
     @property
     def is_linear(self) -> bool:
@@ -141,7 +146,11 @@ class Density:
         return ()
 
     def shrinkage_penalty(self, params: Tree, statistics: Tree) -> Array:
-        return jnp.zeros((), jax.tree.leaves(params)[0].dtype)
+        return xp.zeros((), jax.tree.leaves(params)[0].dtype)
+
+    def shrinkage_change(self, params: Tree, statistics: Tree, direction: Tree) -> tuple[Tree, Tree]:
+        zeros = jax.tree.map(xp.zeros_like, params)
+        return zeros, zeros
 
     def sized(self, x: Any, used: Any, params: Tree) -> Self:
         """With what was left open read from the data, which have a leading batch axis, or from `params`."""
@@ -158,7 +167,7 @@ class Density:
         return self.allowed
 
     def add_class_axis(self, params: Tree) -> Tree:
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], params)
+        return jax.tree.map(lambda leaf: xp.asarray(leaf)[None], params)
 
     def drop_class_axis(self, params: Tree) -> Tree:
         return jax.tree.map(lambda leaf: leaf[0], params)
@@ -187,8 +196,8 @@ class Density:
         checked = self.values(params).or_nan(x)
         if not self.missing:
             return checked, None
-        absent = entrywise(lambda cells: jnp.isnan(cells).astype(cells.dtype), x)
-        return entrywise(lambda cells, gaps: jnp.where(gaps == 1, self.filler, cells), checked, absent), absent
+        absent = entrywise(lambda cells: xp.isnan(cells).astype(cells.dtype), x)
+        return entrywise(lambda cells, gaps: xp.where(gaps == 1, self.filler, cells), checked, absent), absent
 
     def class_log_prob(self, params: Tree, x: Matrix) -> Array:
         return self.log_prob(params, *self._cells(x, params))
@@ -197,8 +206,8 @@ class Density:
         if not isinstance(x, Sparse) or self.missing:
             return self.summarise(*self._cells(x), groups)
         # A checked copy of the entries would cost more than the statistics do, so a bad one spoils these instead.
-        sound = x.fold(lambda sound, values, *_: sound & jnp.all(self.values().contains(values)), jnp.bool_(True))
-        return jax.tree.map(lambda part: jnp.where(sound, part, jnp.nan), self.summarise(x, None, groups))
+        sound = x.fold(lambda sound, values, *_: sound & xp.all(self.values().contains(values)), np.True_)
+        return jax.tree.map(lambda part: xp.where(sound, part, np.nan), self.summarise(x, None, groups))
 
     def class_sufficient(self, params: Tree, x: Array) -> Array:
         return self.sufficient(params, self.values(params).or_nan(x))
@@ -218,7 +227,7 @@ class Density:
 
     def sample(self, params: Tree, key: Array, n: int, **options: Any) -> Array:
         """`n` rows drawn from the density."""
-        return self.draw(self.add_class_axis(params), key, jnp.zeros(n, int), **options)
+        return self.draw(self.add_class_axis(params), key, xp.zeros(n, int), **options)
 
     @property
     def constraints(self) -> Mapping[str, Constraint]:
@@ -250,7 +259,7 @@ class Density:
 
     def statistics(self, data: Tree, weights: Array) -> Tree:
         x = as_matrix(data, "data", weights)
-        return self.class_statistics(x, Groups.of(jnp.zeros(len(x), int), weights, 1))
+        return self.class_statistics(x, Groups.of(xp.zeros(len(x), int), weights, 1))
 
     merge = staticmethod(merge_statistics)
 
@@ -259,6 +268,12 @@ class Density:
 
     def total(self, params: Tree, statistics: Tree) -> Array:
         return self.log_total(self.add_class_axis(params), statistics)
+
+    def total_change(self, params: Tree, statistics: Tree, direction: Tree) -> tuple[Tree, Tree]:
+        gradient, change = self.log_total_change(
+            self.add_class_axis(params), statistics, self.add_class_axis(direction)
+        )
+        return self.drop_class_axis(gradient), self.drop_class_axis(change)
 
     def degenerate(self, params: Tree, statistics: Tree) -> tuple[Tree, Tree]:
         collapsed, unidentified = self.faults(self.add_class_axis(params), statistics)
@@ -271,6 +286,25 @@ class Shrinkage(Penalty):
 
     def value(self, point: Point) -> Array:
         return call(self.density, "shrinkage_penalty", *point.model.class_view(point.params, point.statistics))
+
+    def products(self, point: Point, directions: Array) -> tuple[Array, Array]:
+        layout, zeros = point.transform.layout, xp.zeros_like(point.theta)
+        if not self.has_effect(point):
+            return zeros, 0 * directions
+
+        def own_part(params: Tree) -> Tree:
+            return point.model.class_view(params, point.statistics)[0]
+
+        view, places = (
+            point.model.class_view(point.params, point.statistics),
+            own_part(layout.unravel(np.arange(layout.size))),
+        )
+
+        def change(direction: Tree) -> tuple[Tree, Tree]:
+            found = self.density.shrinkage_change(*view, own_part(direction))
+            return tuple(xp.put(zeros, layout.ravel(places), layout.ravel(part)) for part in found)
+
+        return layout.products_of(change, point.theta)(directions)
 
     def has_effect(self, point: Point) -> Any:
         return sum(self.density.shrinkages) != 0

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -14,6 +13,7 @@ from likelihax.densities.groups import Groups, observed
 from likelihax.engine.parameters.constraints import Constraint, fixed, simplex
 from likelihax.engine.protocol import AxisLabels
 from likelihax.support.arrays import whole_number
+from likelihax.support.control import xp
 from likelihax.support.sparse import Sparse
 from likelihax.support.special import safe_log
 from likelihax.support.trees import Tree, is_traced, node, replaced, static
@@ -62,26 +62,26 @@ class Categorical(Table):
         return codes_below(sizes, "codes from 0 up to that column's number of categories, less 1", remedy)
 
     def log_prob(self, params: Tree, x: Array, absent: Array | None) -> Array:
-        logs = safe_log(params.prob)[:, jnp.arange(x.shape[1]), jnp.nan_to_num(x).astype(int)]
-        return jnp.sum(observed(logs.swapaxes(0, 1), absent), axis=-1) + _nan_rows(x)[:, None]
+        logs = safe_log(params.prob)[:, xp.arange(x.shape[1]), xp.nan_to_num(x).astype(int)]
+        return xp.sum(observed(logs.swapaxes(0, 1), absent), axis=-1) + _nan_rows(x)[:, None]
 
     def summarise(self, x: Array, absent: Array | None, groups: Groups) -> Counts:
         counts = groups.sums(self._one_hot(x, absent)).reshape(-1, x.shape[1], np.max(self.n_categories))
-        return Counts(counts + jnp.sum(_nan_rows(x)), jnp.zeros((), x.dtype))
+        return Counts(counts + xp.sum(_nan_rows(x)), xp.zeros((), x.dtype))
 
     def embed(self, x: Array, weights: Array) -> Sparse:
         codes = self.values().or_nan(x)
-        return self._one_hot(codes, jnp.isnan(codes))
+        return self._one_hot(codes, xp.isnan(codes))
 
     def _one_hot(self, x: Array, absent: Array | None) -> Sparse:
-        rows, columns = jnp.indices(x.shape, jnp.int32)
+        rows, columns = xp.indices(x.shape, np.int32)
         width = int(np.max(self.n_categories))
-        positions = columns * width + jnp.nan_to_num(x).astype(jnp.int32)
-        ones = observed(jnp.ones_like(x), absent)
+        positions = columns * width + xp.nan_to_num(x).astype(np.int32)
+        ones = observed(xp.ones_like(x), absent)
         return Sparse(ones.ravel(), rows.ravel(), positions.ravel(), (len(x), x.shape[1] * width))
 
     def draw(self, params: Tree, key: Array, labels: Array) -> Array:
-        return jax.random.categorical(key, jnp.log(params.prob)[labels])
+        return jax.random.categorical(key, xp.log(params.prob)[labels])
 
     def class_constraints(self, class_index: str) -> Mapping[str, Constraint]:
         sizes = self.n_categories if isinstance(self.n_categories, tuple) else ()
@@ -107,8 +107,8 @@ class Categorical(Table):
 
     def natural(self, params: Tree) -> Natural:
         columns, codes = self._indicators(params)
-        logs = jnp.log(params.prob)
-        return Natural(logs[:, columns, codes] - logs[:, columns, 0], jnp.sum(logs[:, :, 0], axis=1))
+        logs = xp.log(params.prob)
+        return Natural(logs[:, columns, codes] - logs[:, columns, 0], xp.sum(logs[:, :, 0], axis=1))
 
     def _indicators(self, params: Tree) -> tuple[np.ndarray, np.ndarray]:
         sizes = np.broadcast_to(self.n_categories, self.n_columns(params))
@@ -117,7 +117,7 @@ class Categorical(Table):
 
     def _possible(self, outcomes: Array) -> Any:
         exists = np.arange(outcomes.shape[-1]) < np.reshape(self.n_categories, (-1, 1))
-        return jnp.broadcast_to(exists, outcomes.shape).astype(outcomes.dtype)
+        return xp.broadcast_to(exists, outcomes.shape).astype(outcomes.dtype)
 
 
 def _sizes_in_use(prob: Any) -> Any:
@@ -128,4 +128,4 @@ def _sizes_in_use(prob: Any) -> Any:
 
 def _nan_rows(x: Array) -> Array:
     """NaN for a row that holds one, and otherwise 0. Indexing would have hidden it."""
-    return jnp.where(jnp.isnan(x).any(axis=1), jnp.nan, jnp.zeros((), x.dtype))
+    return xp.where(xp.isnan(x).any(axis=1), np.nan, xp.zeros((), x.dtype))

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -17,6 +16,7 @@ from likelihax.engine.parameters.constraints import Constraint
 from likelihax.engine.parameters.layout import join_path
 from likelihax.engine.protocol import AxisLabels, ColumnNames
 from likelihax.support.arrays import is_frame
+from likelihax.support.control import is_on_host, xp
 from likelihax.support.trees import Tree, node, replaced, static
 
 
@@ -69,14 +69,14 @@ class Columns(Density):
         return [x[..., np.array(columns)] for columns in self.positions]
 
     def _join(self, blocks: list[Array]) -> Array:
-        return jnp.hstack(blocks)[:, np.argsort(np.concatenate(self.positions))]
+        return xp.hstack(blocks)[:, np.argsort(np.concatenate(self.positions))]
 
     def n_columns(self, params: Tree) -> int:
         return sum(map(len, self.positions))
 
     def read(self, X: Any, name: str) -> tuple[Any, ColumnNames]:
-        """A frame's columns are put in the order of the parts. A JAX array is taken to be in that order already."""
-        if self.names is None or isinstance(X, jax.Array):
+        """A frame's columns are put in the order of the parts. What the engine passes is in that order already."""
+        if self.names is None or isinstance(X, jax.Array) or is_on_host():
             return super().read(X, name)
         if not is_frame(X):
             raise ValueError(f"Columns was given names, so {name} must be a data frame. For an array, give positions.")
@@ -107,11 +107,11 @@ class Columns(Density):
 
     def class_sufficient(self, params: Tree, x: Array) -> Array:
         blocks = [part.class_sufficient(own, cells) for part, own, cells in self._each(params, self._split(x))]
-        return self._join(blocks) if self.is_linear else jnp.hstack(blocks)
+        return self._join(blocks) if self.is_linear else xp.hstack(blocks)
 
     def natural(self, params: Tree) -> Natural:
         coefs, intercepts = zip(*(part.natural(own) for part, own in self._each(params)), strict=True)
-        return Natural(self._join(list(coefs)) if self.is_linear else jnp.hstack(coefs), _sum(intercepts))
+        return Natural(self._join(list(coefs)) if self.is_linear else xp.hstack(coefs), _sum(intercepts))
 
     def estimate(self, statistics: Tree) -> Tree:
         return tuple(part.estimate(own) for part, own in self._each(statistics))
@@ -135,10 +135,13 @@ class Columns(Density):
         return _sum(part.shrinkage_penalty(*own) for part, *own in self._each(params, statistics))
 
     def faults(self, params: Tree, statistics: Tree) -> tuple[Tree, Tree]:
-        collapsed, unidentified = zip(
-            *(part.faults(*own) for part, *own in self._each(params, statistics)), strict=True
-        )
-        return collapsed, unidentified
+        return _unzipped(part.faults(*own) for part, *own in self._each(params, statistics))
+
+    def log_total_change(self, params: Tree, statistics: Tree, direction: Tree) -> tuple[Tree, Tree]:
+        return _unzipped(part.log_total_change(*own) for part, *own in self._each(params, statistics, direction))
+
+    def shrinkage_change(self, params: Tree, statistics: Tree, direction: Tree) -> tuple[Tree, Tree]:
+        return _unzipped(part.shrinkage_change(*own) for part, *own in self._each(params, statistics, direction))
 
     def draw(self, params: Tree, key: Array, labels: Array, **for_multinomial: Any) -> Array:
         return self._join(
@@ -163,6 +166,10 @@ class Columns(Density):
         )
 
     @property
+    def in_numpy(self) -> bool:  # type: ignore[override]
+        return all(part.in_numpy for part in self.parts)
+
+    @property
     def is_linear(self) -> bool:
         return all(part.is_linear for part in self.parts)
 
@@ -184,7 +191,12 @@ class Columns(Density):
 
 
 def _sum(terms: Iterable[Array]) -> Array:
-    return functools.reduce(jnp.add, terms)
+    return functools.reduce(xp.add, terms)
+
+
+def _unzipped(pairs: Iterable[tuple[Tree, Tree]]) -> tuple[Tree, Tree]:
+    firsts, seconds = zip(*pairs, strict=True)
+    return firsts, seconds
 
 
 def _as_list(columns: Any) -> list[Any]:

@@ -2,11 +2,12 @@
 
 from typing import Any, ClassVar, NamedTuple
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from likelihax.densities.base import Density
 from likelihax.densities.groups import ratio
+from likelihax.support.control import xp
 from likelihax.support.sparse import Matrix, Sparse, product
 from likelihax.support.trees import Tree
 
@@ -23,22 +24,30 @@ class Counts(NamedTuple):
 def product_outside(mask: Matrix | None, table: Array) -> Array:
     """(1 − mask) @ table, without forming the complement of a sparse mask. No mask is one of zeros."""
     if mask is None:
-        return jnp.sum(table, axis=0)
-    return jnp.sum(table, axis=0) - mask @ table if isinstance(mask, Sparse) else product(1 - mask, table)
+        return xp.sum(table, axis=0)
+    return xp.sum(table, axis=0) - mask @ table if isinstance(mask, Sparse) else product(1 - mask, table)
 
 
-def count_logs(counts: Matrix, prob: Array, multiply: Any = product) -> Array:
-    """counts · log(prob)', with 0·log 0 = 0 and finite derivatives there."""
-    possible = multiply(counts, jnp.log(jnp.where(prob == 0, 1, prob)).T)
-    return jnp.where(multiply(counts, (prob == 0).astype(counts.dtype).T) > 0, -jnp.inf, possible)
+def count_logs(counts: Matrix, logs: Array, multiply: Any = product) -> Array:
+    """counts · logs', with 0·log 0 = 0."""
+    impossible = logs == -np.inf
+    possible = multiply(counts, xp.where(impossible, 0, logs).T)
+    return xp.where(multiply(counts, impossible.astype(counts.dtype).T) > 0, -np.inf, possible)
 
 
 def total_logs(counts: Array, prob: Array) -> Array:
-    return jnp.sum(counts * jnp.log(jnp.where((prob == 0) & (counts == 0), 1, prob)))
+    return xp.sum(counts * xp.log(xp.where((prob == 0) & (counts == 0), 1, prob)))
+
+
+def total_logs_change(counts: Array, prob: Array, direction: Array) -> tuple[Array, Array]:
+    """The gradient of `total_logs`, and its derivative along the direction."""
+    slope = ratio(counts, prob, 0)
+    return slope, -slope * ratio(direction, prob, 0)
 
 
 class Table(Density):
     Params: ClassVar[Any] = TableParams
+    in_numpy = True
     zero_remedy: ClassVar[str] = "Fit with smoothing above 0, such as smoothing=1."
 
     def _complete(self, prob: Array) -> Array:
@@ -50,16 +59,16 @@ class Table(Density):
 
     def _possible(self, outcomes: Array) -> Any:
         """1 for each outcome that exists, and 0 for padding."""
-        return jnp.ones_like(outcomes)
+        return xp.ones_like(outcomes)
 
     def estimate(self, statistics: Counts) -> TableParams:
         counts, possible = statistics.outcomes, self._possible(statistics.outcomes)
-        uniform = possible / jnp.sum(possible, axis=-1, keepdims=True)
-        return TableParams(self._parameter(ratio(counts, jnp.sum(counts, axis=-1, keepdims=True), uniform)))
+        uniform = possible / xp.sum(possible, axis=-1, keepdims=True)
+        return TableParams(self._parameter(ratio(counts, xp.sum(counts, axis=-1, keepdims=True), uniform)))
 
     def start(self, statistics: Counts) -> TableParams:
         counts = statistics.outcomes
-        extra = jnp.mean(counts, axis=-1, keepdims=True) * self._possible(counts)
+        extra = xp.mean(counts, axis=-1, keepdims=True) * self._possible(counts)
         return self.estimate(statistics._replace(outcomes=counts + extra))
 
     def add_counts(self, statistics: Counts, counts: Tree) -> Counts:
@@ -68,7 +77,11 @@ class Table(Density):
     def log_total(self, params: Tree, statistics: Counts) -> Array:
         return total_logs(statistics.outcomes, self._complete(params.prob)) + statistics.constant
 
+    def log_total_change(self, params: Tree, statistics: Counts, direction: Tree) -> tuple[Tree, Tree]:
+        slope, change = total_logs_change(statistics.outcomes, params.prob, direction.prob)
+        return TableParams(slope), TableParams(change)
+
     def faults(self, params: Tree, statistics: Counts) -> tuple[TableParams, TableParams]:
-        unseen = jnp.sum(statistics.outcomes, axis=-1, keepdims=True) == 0
-        unidentified = self._parameter(jnp.broadcast_to(unseen, statistics.outcomes.shape))
-        return TableParams(jnp.zeros_like(unidentified)), TableParams(unidentified)
+        unseen = xp.sum(statistics.outcomes, axis=-1, keepdims=True) == 0
+        unidentified = self._parameter(xp.broadcast_to(unseen, statistics.outcomes.shape))
+        return TableParams(xp.zeros_like(unidentified)), TableParams(unidentified)

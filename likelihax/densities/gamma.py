@@ -1,18 +1,46 @@
-"""Columns of positive, skewed values."""
+"""The gamma distribution."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from likelihax.densities.base import Density, Natural
-from likelihax.densities.groups import Groups, merge_means, observed, ratio
+from likelihax.densities.base import Natural
+from likelihax.densities.elementwise import Elementwise
+from likelihax.densities.family import MeanFamily, Response
+from likelihax.densities.groups import Groups, merge_means, ratio
+from likelihax.densities.links import INVERSE, LOG, Parameter
 from likelihax.engine.parameters.constraints import Constraint, positive
+from likelihax.support.control import xp
+from likelihax.support.kernels import elementwise
 from likelihax.support.special import excess, gamma_normaliser
 from likelihax.support.trees import Tree, node
 from likelihax.support.values import Allowed, positive_reals
+
+
+class GammaFamily(MeanFamily):
+    links = MappingProxyType({"mean": "log", "dispersion": "log"})
+    support = positive_reals("values above 0", "Model the zeros apart, or choose another family.")
+
+    def constant(self, y: Array, trials: Any, log_y: Array) -> Any:
+        return -log_y
+
+    def kernel(self, response: Response, mean: Parameter, dispersion: Parameter) -> Array:
+        # A ratio keeps the digits that a difference of logs loses, and the log link has the log for nothing.
+        log_ratio = response.log_y - mean.log if mean.link is LOG else xp.log(response.y * mean.reciprocal)
+        return gamma_normaliser(-dispersion.log) - excess(log_ratio) * dispersion.reciprocal
+
+    def variance(self, mean: Array, dispersion: Any) -> Array:
+        return dispersion * mean**2
+
+    def sample(self, key: Array, mean: Array, dispersion: Array) -> Array:
+        return mean * dispersion * jax.random.gamma(key, 1 / dispersion, mean.shape, mean.dtype)
+
+
+GAMMA = GammaFamily()
 
 
 class GammaParams(NamedTuple):
@@ -28,13 +56,13 @@ class LogMoments(NamedTuple):
     def merged(self, other: "LogMoments") -> "LogMoments":
         seen, mean = self.seen + other.seen, merge_means(self.seen, self.mean, other.seen, other.mean)
         one, two = (
-            jnp.where(of.seen == 0, 0, of.seen * (of.gap + excess(jnp.log(of.mean / mean)))) for of in (self, other)
+            xp.where(of.seen == 0, 0, of.seen * (of.gap + excess(xp.log(of.mean / mean)))) for of in (self, other)
         )
         return LogMoments(seen, mean, ratio(one + two, seen, 1))
 
 
 @node
-class Gamma(Density):
+class Gamma(Elementwise):
     """Independent positive columns: log p(x) = Σⱼ shapeⱼ log rateⱼ − log Γ(shapeⱼ) + (shapeⱼ − 1) log xⱼ − rateⱼ·xⱼ.
 
     The closed form solves log shape − ψ(shape) = log mean(x) − mean(log x) to rounding.
@@ -44,66 +72,80 @@ class Gamma(Density):
     2.0004 3.0000
     """
 
+    family = GAMMA
+    in_numpy = True
     Params: ClassVar[Any] = GammaParams
     ranges: ClassVar[Mapping[str, Constraint]] = {"shape": positive(), "rate": positive()}
     allowed: ClassVar[Allowed] = positive_reals("values above 0 for Gamma", "Exponential allows zeros.")
     filler: ClassVar[float] = 1
     collapse_remedy: ClassVar[str] = "Drop the constant column, or use Exponential for it."
 
-    def log_prob(self, params: Tree, x: Array, absent: Array | None) -> Array:
-        misfit = excess(jnp.log(x[:, None] * (params.rate / params.shape)))
-        cells = gamma_normaliser(jnp.log(params.shape)) - params.shape * misfit - jnp.log(x)[:, None]
-        return jnp.sum(observed(cells, absent), axis=-1)
+    def parameters(self, params: Tree) -> tuple[Parameter, ...]:
+        return Parameter(INVERSE, params.rate / params.shape), Parameter(INVERSE, params.shape)
 
     def summarise(self, x: Array, absent: Array | None, groups: Groups) -> LogMoments:
-        seen, mean = jnp.broadcast_arrays(*groups.means(x, absent))
-        gaps = groups.sums_about(lambda x, mean: excess(jnp.log(x / mean)), x, mean, absent)
+        seen, mean = xp.broadcast_arrays(*groups.means(x, absent))
+        gaps = groups.sums_about(lambda x, mean: excess(xp.log(x / mean)), x, mean, absent)
         return LogMoments(seen, mean, ratio(gaps, seen, 1))
 
     def estimate(self, statistics: LogMoments) -> GammaParams:
         constant = statistics.gap == 0
-        shape = jnp.where(constant, jnp.inf, _solve_shape(jnp.where(constant, 1, statistics.gap)))
+        shape = xp.where(constant, np.inf, _solve_shape(xp.where(constant, 1, statistics.gap)))
         return GammaParams(shape, shape / statistics.mean)
 
     def start(self, statistics: LogMoments) -> GammaParams:
-        shape = 1 / jnp.where(statistics.gap == 0, 1, 2 * statistics.gap)
+        shape = 1 / xp.where(statistics.gap == 0, 1, 2 * statistics.gap)
         return GammaParams(shape, shape / statistics.mean)
 
     def log_total(self, params: Tree, statistics: LogMoments) -> Array:
         seen, mean, gap = statistics
-        misfit = gap + excess(jnp.log(mean * params.rate / params.shape))
-        return jnp.sum(seen * (gamma_normaliser(jnp.log(params.shape)) - params.shape * misfit - jnp.log(mean) + gap))
+        misfit = gap + excess(xp.log(mean * params.rate / params.shape))
+        return xp.sum(seen * (gamma_normaliser(xp.log(params.shape)) - params.shape * misfit - xp.log(mean) + gap))
+
+    def log_total_change(self, params: Tree, statistics: LogMoments, direction: Tree) -> tuple[Tree, Tree]:
+        (seen, mean, gap), (shape, rate) = statistics, params
+        slope, bend = _normaliser_derivatives(xp.log(shape))
+        growth, tilt = direction.shape / shape, direction.rate / rate - direction.shape / shape
+        gradient = slope / shape - gap + xp.log(mean * rate / shape), shape / rate - mean
+        change = (bend - slope) / shape * growth + tilt, -shape / rate * tilt
+        return GammaParams(*(seen * part for part in gradient)), GammaParams(*(seen * part for part in change))
 
     def faults(self, params: Tree, statistics: LogMoments) -> tuple[GammaParams, GammaParams]:
         constant, unseen = statistics.gap == 0, statistics.seen == 0
         return GammaParams(constant, constant), GammaParams(unseen, unseen)
-
-    def draw(self, params: Tree, key: Array, labels: Array) -> Array:
-        return jax.random.gamma(key, params.shape[labels], dtype=params.shape.dtype) / params.rate[labels]
 
     @property
     def is_linear(self) -> bool:
         return False
 
     def sufficient(self, params: Tree, x: Array) -> Array:
-        return jnp.hstack([x, jnp.log(x)])
+        return xp.hstack([x, xp.log(x)])
 
     def natural(self, params: Tree) -> Natural:
         shape, rate = params
-        intercept = jnp.sum(shape * jnp.log(rate) - jax.lax.lgamma(shape), axis=1)
-        return Natural(jnp.hstack([-rate, shape]), intercept)
+        intercept = xp.sum(shape * xp.log(rate) - jax.lax.lgamma(shape), axis=1)
+        return Natural(xp.hstack([-rate, shape]), intercept)
 
 
+def _normaliser_slope(log_shape: Array) -> Array:
+    return jax.jvp(gamma_normaliser, (log_shape,), (xp.ones_like(log_shape),))[1]
+
+
+@elementwise
+def _normaliser_derivatives(log_shape: Array) -> tuple[Array, Array]:
+    return jax.jvp(_normaliser_slope, (log_shape,), (xp.ones_like(log_shape),))
+
+
+@elementwise
 def _solve_shape(gap: Array) -> Array:
     """Newton's method on the logs of both sides, between which the equation is nearly linear."""
-    ones = jnp.ones_like(gap)
 
     def mismatch(log_shape: Array) -> Array:
-        return jnp.log(jax.jvp(gamma_normaliser, (log_shape,), (ones,))[1] / gap) - log_shape
+        return xp.log(_normaliser_slope(log_shape) / gap) - log_shape
 
     def improve(_: Array, log_shape: Array) -> Array:
-        value, slope = jax.jvp(mismatch, (log_shape,), (ones,))
+        value, slope = jax.jvp(mismatch, (log_shape,), (xp.ones_like(gap),))
         return log_shape - value / slope
 
     # The shape lies between 1/(2·gap) and 1/gap.
-    return jnp.exp(jax.lax.fori_loop(0, 6, improve, jnp.log(0.7 / gap)))
+    return xp.exp(jax.lax.fori_loop(0, 6, improve, xp.log(0.7 / gap)))

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from likelihax.support.control import is_on_host, xp
 from likelihax.support.linalg import matmul
 from likelihax.support.runs import sum_over_runs
 from likelihax.support.sparse import Matrix, Sparse, add_at, pick
@@ -15,7 +16,7 @@ from likelihax.support.trees import Tree
 
 def ratio(top: Array, bottom: Array, otherwise: Any) -> Array:
     """top / bottom, or `otherwise` for a class with no weight. NaN stays NaN, and derivatives stay finite."""
-    return jnp.where(bottom == 0, otherwise, top / jnp.where(bottom == 0, 1, bottom))
+    return xp.where(bottom == 0, otherwise, top / xp.where(bottom == 0, 1, bottom))
 
 
 class Groups(NamedTuple):
@@ -26,17 +27,17 @@ class Groups(NamedTuple):
 
     @classmethod
     def of(cls, labels: Array, weights: Array, n_classes: int) -> "Groups":
-        return cls(jax.nn.one_hot(labels, n_classes, dtype=weights.dtype) * weights[:, None], labels)
+        return cls((labels[:, None] == xp.arange(n_classes)).astype(weights.dtype) * weights[:, None], labels)
 
     @property
     def counts(self) -> Array:
-        return jnp.sum(self.membership, axis=0)
+        return xp.sum(self.membership, axis=0)
 
     @property
     def weights(self) -> Array:
         if self.labels is None:
-            return jnp.sum(self.membership, axis=1)
-        return jnp.take_along_axis(self.membership, self.labels[:, None], axis=1)[:, 0]
+            return xp.sum(self.membership, axis=1)
+        return xp.take_along_axis(self.membership, self.labels[:, None], axis=1)[:, 0]
 
     def sums(self, values: Matrix) -> Array:
         if not isinstance(values, Sparse):
@@ -44,12 +45,12 @@ class Groups(NamedTuple):
         n_classes, n_columns = self.membership.shape[1], values.shape[1]
         if self.labels is None or n_classes * n_columns >= 2**31:
             return self.membership.T @ values
-        starts, weights = self.labels.astype(jnp.int32) * n_columns, self.weights
+        starts, weights = self.labels.astype(np.int32) * n_columns, self.weights
 
         def visit(table: Array, entries: Array, rows: Array, columns: Array) -> Array:
             return add_at(table, pick(starts, rows) + columns, entries * pick(weights, rows))
 
-        return values.fold(visit, jnp.zeros(n_classes * n_columns, weights.dtype)).reshape(n_classes, n_columns)
+        return values.fold(visit, xp.zeros(n_classes * n_columns, weights.dtype)).reshape(n_classes, n_columns)
 
     def sums_outside(self, mask: Matrix | None) -> Array:
         """The weight of each class's cells where the mask is 0. It is exactly 0 if there are none."""
@@ -59,7 +60,7 @@ class Groups(NamedTuple):
             return self.sums(1 - mask)
         present = self._replace(membership=(self.membership != 0).astype(mask.dtype))
         filled = present.sums(mask) == present.counts[:, None]
-        return jnp.where(filled, 0, jnp.maximum(self.counts[:, None] - self.sums(mask), 0))
+        return xp.where(filled, 0, xp.maximum(self.counts[:, None] - self.sums(mask), 0))
 
     def sums_about(
         self, function: Callable[[Array, Array], Array], x: Array, centres: Array, absent: Array | None
@@ -70,18 +71,18 @@ class Groups(NamedTuple):
 
         def of_run(x: Array, absent: Array | None, membership: Array) -> Array:
             cells = membership[:, :, None] * observed(function(x[:, None], centres), absent)
-            return matmul(jnp.ones(len(x), x.dtype), cells.reshape(len(x), -1)).reshape(centres.shape)
+            return matmul(xp.ones(len(x), x.dtype), cells.reshape(len(x), -1)).reshape(centres.shape)
 
         return sum_over_runs(of_run, (x, absent, self.membership), centres.size)
 
     def _heaviest_rows(self) -> Array:
         """The first of each class. Two scatters are several times as fast as `argmax` on a CPU."""
         n_rows, n_classes = self.membership.shape
-        if self.labels is None:
-            return jnp.argmax(self.membership, axis=0)
-        weights = jax.lax.stop_gradient(self.weights)
+        if self.labels is None or is_on_host():
+            return xp.argmax(self.membership, axis=0)
+        weights = xp.stop_gradient(self.weights)
         heaviest = weights == jax.ops.segment_max(weights, self.labels, n_classes)[self.labels]
-        firsts = jnp.full(n_classes, n_rows).at[self.labels].min(jnp.where(heaviest, jnp.arange(n_rows), n_rows))
+        firsts = xp.full(n_classes, n_rows).at[self.labels].min(xp.where(heaviest, xp.arange(n_rows), n_rows))
         return firsts % n_rows
 
     def means(self, x: Array, absent: Array | None) -> tuple[Array, Array]:
@@ -91,13 +92,13 @@ class Groups(NamedTuple):
         """
         seen = self.sums_outside(absent)
         origin = x[self._heaviest_rows()] if absent is None else ratio(self.sums(observed(x, absent)), seen, 1)
-        origin = jax.lax.stop_gradient(origin)
-        return seen, origin + ratio(self.sums_about(jnp.subtract, x, origin, absent), seen, 0)
+        origin = xp.stop_gradient(origin)
+        return seen, origin + ratio(self.sums_about(xp.subtract, x, origin, absent), seen, 0)
 
 
 def observed(values: Array, absent: Array | None) -> Array:
     """The values, with 0 in the cells that were not observed. Axes for the classes lie between rows and columns."""
-    return values if absent is None else jnp.where(jnp.expand_dims(absent, range(1, values.ndim - 1)) == 1, 0, values)
+    return values if absent is None else xp.where(xp.expand_dims(absent, range(1, values.ndim - 1)) == 1, 0, values)
 
 
 def merge_statistics(one: Tree, other: Tree) -> Tree:
@@ -111,6 +112,4 @@ def merge_statistics(one: Tree, other: Tree) -> Tree:
 
 def merge_means(weight: Array, mean: Array, other_weight: Array, other_mean: Array) -> Array:
     """Exact if the means are equal, or if one has no weight."""
-    return jnp.where(
-        weight == 0, other_mean, mean + ratio(other_weight, weight + other_weight, 0) * (other_mean - mean)
-    )
+    return xp.where(weight == 0, other_mean, mean + ratio(other_weight, weight + other_weight, 0) * (other_mean - mean))

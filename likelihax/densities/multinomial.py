@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -12,8 +11,9 @@ from likelihax.densities.base import WHOLE_ROWS, Natural
 from likelihax.densities.counts import Counts, Table, count_logs, product_outside
 from likelihax.densities.groups import Groups, ratio
 from likelihax.engine.parameters.constraints import Constraint, simplex
+from likelihax.support.control import xp
 from likelihax.support.sparse import Matrix, row_sums, scale_rows, weighted_total
-from likelihax.support.special import log_factorial
+from likelihax.support.special import log_factorial, safe_log
 from likelihax.support.trees import Tree, node
 from likelihax.support.values import Allowed
 
@@ -40,25 +40,25 @@ class Multinomial(Table):
         return "a multinomial with missing counts has none" if self.missing not in (False, WHOLE_ROWS) else None
 
     def log_prob(self, params: Tree, x: Matrix, absent: Matrix | None) -> Array:
-        logs = count_logs(x, params.prob) + (log_factorial(row_sums(x)) - row_sums(x, log_factorial))[:, None]
+        logs = count_logs(x, safe_log(params.prob)) + (log_factorial(row_sums(x)) - row_sums(x, log_factorial))[:, None]
         if absent is None:
             return logs
         totals, visible = row_sums(x)[:, None], product_outside(absent, params.prob.T)
-        return logs - totals * jnp.log(jnp.where((totals == 0) | (visible <= 0), 1, visible))
+        return logs - totals * xp.log(xp.where((totals == 0) | (visible <= 0), 1, visible))
 
     def summarise(self, x: Matrix, absent: Matrix | None, groups: Groups) -> Counts:
         weights = groups.weights
-        constant = jnp.sum(weights * log_factorial(row_sums(x))) - weighted_total(weights, x, log_factorial)
+        constant = xp.sum(weights * log_factorial(row_sums(x))) - weighted_total(weights, x, log_factorial)
         return Counts(groups.sums(x), constant)
 
     def embed(self, x: Matrix, weights: Array) -> Matrix:
         """Roots of shares, so that long and short rows of one kind lie together."""
         roots = super().embed(x, weights)
-        return scale_rows(roots, ratio(jnp.ones((), x.dtype), jnp.sqrt(row_sums(roots, jnp.square)), 0))
+        return scale_rows(roots, ratio(xp.ones((), x.dtype), xp.sqrt(row_sums(roots, xp.square)), 0))
 
     def natural(self, params: Tree) -> Natural:
-        return Natural(jnp.log(params.prob), jnp.zeros_like(params.prob[:, 0]))
+        return Natural(xp.log(params.prob), xp.zeros_like(params.prob[:, 0]))
 
     def draw(self, params: Tree, key: Array, labels: Array, trials: Any = 1) -> Array:
         prob = params.prob[labels]
-        return jax.random.multinomial(key, jnp.asarray(trials, prob.dtype), prob, dtype=prob.dtype).astype(int)
+        return jax.random.multinomial(key, xp.asarray(trials, prob.dtype), prob, dtype=prob.dtype).astype(int)

@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from likelihax.densities.base import WHOLE_ROWS
-from likelihax.densities.gaussian import Moments, Normal, to_unit
 from likelihax.densities.groups import Groups, observed
+from likelihax.densities.normal import Moments, Normal, to_unit
 from likelihax.engine.parameters.constraints import Constraint, positive_definite
 from likelihax.engine.protocol import AxisLabels
+from likelihax.support.control import each, xp
 from likelihax.support.linalg import cholesky, eigh, epsilon, matmul
 from likelihax.support.runs import map_over_runs, sum_over_runs
 from likelihax.support.special import LOG_TAU
@@ -49,10 +49,10 @@ class MultivariateGaussian(Normal):
         if absent is not None and self.missing != WHOLE_ROWS:
             return _marginal_log_prob(params.mean, self._spread(params), x, absent)
         log_det, whiten = _whitening(self._spread(params))
-        whiten = jnp.broadcast_to(whiten, (len(params.mean), *whiten.shape[1:]))
+        whiten = xp.broadcast_to(whiten, (len(params.mean), *whiten.shape[1:]))
 
         def of_run(x: Array) -> Array:
-            return jnp.sum(matmul(whiten, x.T - params.mean[:, :, None]) ** 2, axis=1).T
+            return xp.sum(matmul(whiten, x.T - params.mean[:, :, None]) ** 2, axis=1).T
 
         distances = map_over_runs(of_run, (x,), params.mean.size)
         return observed(-(distances + log_det + x.shape[1] * LOG_TAU) / 2, None if absent is None else absent[:, :1])
@@ -61,40 +61,50 @@ class MultivariateGaussian(Normal):
         mean = params.mean[labels]
         noise = jax.random.normal(key, mean.shape, mean.dtype)
         draws = matmul(noise, cholesky(self._spread(params))[0].mT)
-        return mean + (draws[0] if self.tied else draws[labels, jnp.arange(len(labels))])
+        return mean + (draws[0] if self.tied else draws[labels, xp.arange(len(labels))])
 
     def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
         return {"mean": (columns,), "cov": (columns, columns)}
 
     def _scatter(self, x: Array, absent: Array | None, groups: Groups, mean: Array) -> Array:
         residuals = observed(x - mean[groups.labels], absent)
-        products = jax.lax.map(lambda column: matmul(residuals.T * column, residuals), self._pool(groups.membership.T))
+        products = each(lambda column: matmul(residuals.T * column, residuals), self._pool(groups.membership.T))
         return (products + products.mT) / 2
 
     def _sums_about(self, x: Array, absent: Array | None, groups: Groups, origin: Array) -> tuple[Array, Array]:
         def of_run(x: Array, absent: Array | None, membership: Array) -> tuple[Array, Array]:
             residuals = observed(x[:, None] - origin, absent).transpose(1, 2, 0)
             weighted = residuals * membership.T[:, None]
-            return jnp.sum(weighted, axis=-1), matmul(weighted, residuals.mT)
+            return xp.sum(weighted, axis=-1), matmul(weighted, residuals.mT)
 
         sums, products = sum_over_runs(of_run, (x, absent, groups.membership), origin.size)
         return sums, (products + products.mT) / 2
 
-    def _outer(self, vectors: Array) -> Array:
-        return vectors[:, None] * vectors[:, :, None]
+    def _outer(self, one: Array, other: Array) -> Array:
+        return one[:, :, None] * other[:, None]
+
+    def _inverse(self, spread: Array) -> Array:
+        whiten = _whitening(spread)[1]
+        return matmul(whiten.mT, whiten)
+
+    def _times(self, one: Array, other: Array) -> Array:
+        return matmul(one, other)
+
+    def _applied(self, spread: Array, vectors: Array) -> Array:
+        return matmul(spread, vectors[..., None])[..., 0]
 
     def _embed(self, variances: Array) -> Array:
-        return jnp.diag(variances)
+        return xp.diag(variances)
 
     def _variances(self, spread: Array) -> Array:
-        return jnp.diagonal(spread, axis1=-2, axis2=-1)
+        return xp.diagonal(spread, axis1=-2, axis2=-1)
 
     def _weight_behind(self, moments: Moments) -> Array:
-        return jnp.max(self._pool(moments.seen), axis=1)[:, None, None]
+        return xp.max(self._pool(moments.seen), axis=1)[:, None, None]
 
     def _misfit(self, spread: Array, weight: Array, scatter: Array) -> Array:
         log_det, whiten = _whitening(spread)
-        return jnp.sum(weight.ravel() * log_det) + jnp.sum(matmul(whiten, scatter) * whiten)
+        return xp.sum(weight.ravel() * log_det) + xp.sum(matmul(whiten, scatter) * whiten)
 
     def _solve(self, spread: Array, vectors: Array) -> tuple[Array, Array]:
         log_det, whiten = _whitening(spread)
@@ -106,22 +116,21 @@ class MultivariateGaussian(Normal):
 
     def _second_order_coef(self, spread: Array) -> Array:
         first, second = np.triu_indices(spread.shape[-1])
-        whiten = _whitening(spread)[1]
-        precision = matmul(whiten.mT, whiten)[:, first, second]
-        return jnp.where(first == second, -precision / 2, -precision)
+        precision = self._inverse(spread)[:, first, second]
+        return xp.where(first == second, -precision / 2, -precision)
 
     def _collapsed(self, spread: Array) -> Array:
         """The diagonal entries of the columns that are constant, or a combination of others, to rounding."""
         variances = self._variances(spread)
-        scale = jax.lax.rsqrt(jnp.where(variances > 0, variances, 1))
-        values, vectors = eigh(jnp.nan_to_num(spread * scale[:, None] * scale[:, :, None]))
+        scale = xp.rsqrt(xp.where(variances > 0, variances, 1))
+        values, vectors = eigh(xp.nan_to_num(spread * scale[:, None] * scale[:, :, None]))
         null = values < (8 + 2 * spread.shape[-1]) * epsilon(spread)
-        involved = jnp.sum(jnp.where(null[:, None], vectors**2, 0), axis=-1) > 1e-4
-        return involved[:, None] & jnp.eye(spread.shape[-1], dtype=bool)
+        involved = xp.sum(xp.where(null[:, None], vectors**2, 0), axis=-1) > 1e-4
+        return involved[:, None] & xp.eye(spread.shape[-1], dtype=bool)
 
 
 def _correlations(cov: Array) -> tuple[Array, Array]:
-    scale = to_unit(jnp.diagonal(cov, axis1=-2, axis2=-1))
+    scale = to_unit(xp.diagonal(cov, axis1=-2, axis2=-1))
     return cov * scale[:, None] * scale[:, :, None], scale
 
 
@@ -129,7 +138,7 @@ def _whitening(cov: Array) -> tuple[Array, Array]:
     """log det Σ, and L⁻¹ where Σ = LL'."""
     correlations, scale = _correlations(cov)
     factor, whiten = cholesky(correlations)
-    log_det = 2 * jnp.sum(jnp.log(jnp.diagonal(factor, axis1=-2, axis2=-1) / scale), axis=-1)
+    log_det = 2 * xp.sum(xp.log(xp.diagonal(factor, axis1=-2, axis2=-1) / scale), axis=-1)
     return log_det, whiten * scale[:, None]
 
 
@@ -145,10 +154,10 @@ def _marginal_log_prob(mean: Array, cov: Array, x: Array, absent: Array) -> Arra
             spread, residuals = state
             variance, residual, seen = spread[:, j, j], residuals[:, j], 1 - gaps[j]
             slopes = seen * spread[:, j] / variance[:, None]
-            term = seen * (jnp.log(scale[:, j]) - (LOG_TAU + jnp.log(variance) + residual**2 / variance) / 2)
+            term = seen * (xp.log(scale[:, j]) - (LOG_TAU + xp.log(variance) + residual**2 / variance) / 2)
             return (spread - slopes[:, None] * spread[:, j, :, None], residuals - slopes * residual[:, None]), term
 
-        start = correlations, jnp.where(gaps == 1, 0, cells - mean) * scale
-        return jnp.sum(jax.lax.scan(condition, start, jnp.arange(len(cells)))[1], axis=0)
+        start = correlations, xp.where(gaps == 1, 0, cells - mean) * scale
+        return xp.sum(jax.lax.scan(condition, start, xp.arange(len(cells)))[1], axis=0)
 
     return jax.lax.map(of_row, (x, absent), batch_size=max(1, _MARGINAL_ENTRIES // cov.size))

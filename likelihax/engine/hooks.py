@@ -13,6 +13,11 @@ def has(model: Any, *hooks: str) -> bool:
     return all(getattr(model, hook, None) is not None for hook in hooks)
 
 
+def is_in_numpy(model: Any) -> bool:
+    """A subclass inherits the flag, but not the promise. Missing values that spoil the statistics need JAX."""
+    return getattr(model, "in_numpy", False) and not getattr(model, "insufficient", None) and not has_user_code(model)
+
+
 class Inputs(NamedTuple):
     """How a model takes its arguments. It is known before `bind`, unlike the rest."""
 
@@ -44,6 +49,7 @@ class Hooks:
     n_obs: bool
     column_labels: bool
     prepare: bool
+    in_numpy: bool
     # Penalties
     unpenalised: tuple[str, ...]
     freed_by_lasso: tuple[str, ...]
@@ -61,6 +67,9 @@ class Hooks:
     # Curvature
     may_cancel: bool  # The built-in formulas are known to keep their digits towards a bound, and a user's are not.
     derivatives: bool
+    products: bool
+    row_scores: bool
+    total_change: bool
     curvatures: bool
     rays: bool
     concave: bool
@@ -74,6 +83,7 @@ class Hooks:
         read: dict[str, Any] = {
             "inputs": Inputs.of(model),
             "may_cancel": has_user_code(model),
+            "in_numpy": is_in_numpy(model),
             "insufficient": getattr(model, "insufficient", None),
             "intercepts": tuple(model.intercepts) if has(model, "centre", "shift") else (),
             **{name: tuple(getattr(model, name, {}).items()) for name in ("constraints", "remedies")},

@@ -139,6 +139,12 @@ class _Spring(Penalty):
     def value(self, point: Point) -> Array:
         return self.stretch(point.theta) ** 2 / 2
 
+    def products(self, point: Point, directions: Array) -> tuple[Array, Array]:
+        x, own = point.theta[self.entry], xp.arange(len(point.theta)) == self.entry
+        stretch, slope = self.stretch(point.theta), self.limits.slope(x) / self.spread
+        curvature = slope * (slope - stretch * self.limits.log_slope_change(x))
+        return xp.where(own, -stretch * slope, 0), xp.where(own, -curvature * directions, 0)
+
 
 def _pull(
     problem: Problem, question: _Question, start: Array, centre: Array, move: Array, width: Any = np.inf

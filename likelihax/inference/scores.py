@@ -3,8 +3,6 @@
 import dataclasses
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -15,9 +13,10 @@ from likelihax.engine.parameters.penalties import Lasso
 from likelihax.engine.protocol import Loglik
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.results.intervals import standard_errors
-from likelihax.engine.run.dispatch import compiled
+from likelihax.engine.run.dispatch import controlled
 from likelihax.engine.setup import validation
 from likelihax.inference.refit import refit
+from likelihax.support.control import xp
 from likelihax.support.linalg import epsilon, invert
 from likelihax.support.trees import Tree, is_traced, replaced
 
@@ -32,7 +31,7 @@ def influence(loglik: Loglik, result: Fit, data: Any, *, weights: Any = None, pe
     [[-0.75], [-0.25], [0.25], [0.75]]
     """
     problem, matches = _prepare("influence", loglik, result, data, weights, penalty)
-    return problem.layout.assemble(compiled(_influence, problem, _unnamed(result), matches))
+    return problem.layout.assemble(controlled(_influence, problem, _unnamed(result), matches))
 
 
 def sandwich(
@@ -45,14 +44,14 @@ def sandwich(
 
     >>> def poisson(p, data):
     ...     x, y = data
-    ...     return jax.scipy.stats.poisson.logpmf(y, jnp.exp(p[0] + p[1] * x))
+    ...     return jax.scipy.stats.poisson.logpmf(y, xp.exp(p[0] + p[1] * x))
     >>> data = jnp.arange(6.0), [1, 0, 4, 3, 9, 4]
     >>> lhx.sandwich(poisson, lhx.fit(poisson, jnp.zeros(2), data), data).stderr.tolist()
     [0.4951, 0.1467]
     """
     problem, matches = _prepare("sandwich", loglik, result, data, weights, penalty)
     codes = None if clusters is None else _cluster_codes(clusters, problem)
-    cov, stderr = compiled(_sandwich, problem, _unnamed(result), matches, codes)
+    cov, stderr = controlled(_sandwich, problem, _unnamed(result), matches, codes)
     errors = "lasso" if problem.penalties_of(Lasso) else "sandwich" if clusters is None else "clustered"
     return dataclasses.replace(
         result, cov=cov, _stderr=stderr, _labels=dataclasses.replace(result._labels, errors=errors)
@@ -79,7 +78,7 @@ def _cluster_codes(clusters: Any, problem: Problem) -> Any:
             f"clusters has shape {np.shape(clusters)}, but there are {n_rows} rows. Give each row a label."
         )
     if is_traced(clusters):
-        return jnp.unique(jnp.asarray(clusters), return_inverse=True, size=n_rows)[1]
+        return xp.unique(xp.asarray(clusters), return_inverse=True, size=n_rows)[1]
     unknown = problem.rows.weights is None or is_traced(problem.rows.weights)
     used = np.ones(n_rows or 0, bool) if unknown else np.asarray(problem.rows.weights) != 0
     seen: dict[Any, int] = {}
@@ -100,21 +99,21 @@ def _effects(problem: Problem, result: Fit, matches: Array) -> tuple[Array, Arra
     objective = objective.holding_entries(result._on_bound, u)
     inverse = invert(objective.error_information(u))
     effects = objective.likelihood.scores(u) @ inverse.matrix @ objective.jacobian(u).T / objective.total_weight
-    sound = matches & result.converged & jnp.all(inverse.pivots > 0) & (inverse.inflation < 1e-2 / epsilon(u))
+    sound = matches & result.converged & xp.all(inverse.pivots > 0) & (inverse.inflation < 1e-2 / epsilon(u))
     sound &= ~objective.is_penalised(u, theta, Lasso)
     return effects, problem.rows.row_weights(), result._flat(result._flagged) | ~sound
 
 
 def _influence(problem: Problem, result: Fit, matches: Array) -> tuple[Array, ...]:
     effects, weights, misleads = _effects(problem, result, matches)
-    return problem.layout.split(jnp.where(misleads, jnp.nan, jnp.minimum(weights, 1)[:, None] * effects))
+    return problem.layout.split(xp.where(misleads, np.nan, xp.minimum(weights, 1)[:, None] * effects))
 
 
 def _sandwich(problem: Problem, result: Fit, matches: Array, codes: Array | None) -> tuple[Array, tuple[Array, ...]]:
     effects, weights, misleads = _effects(problem, result, matches)
     weighted = weights[:, None] * effects
     if codes is not None:
-        effects = weighted = jax.ops.segment_sum(weighted, codes, len(codes))
-        misleads |= jnp.sum(jax.ops.segment_sum(weights, codes, len(codes)) > 0) < 2
-    cov = jnp.where(misleads | misleads[:, None], jnp.nan, weighted.T @ effects)
-    return cov, problem.layout.split(standard_errors(jnp.diagonal(cov)))
+        effects = weighted = xp.segment_sum(weighted, codes, len(codes))
+        misleads |= xp.sum(xp.segment_sum(weights, codes, len(codes)) > 0) < 2
+    cov = xp.where(misleads | misleads[:, None], np.nan, weighted.T @ effects)
+    return cov, problem.layout.split(standard_errors(xp.diagonal(cov)))

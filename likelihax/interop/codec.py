@@ -19,14 +19,16 @@ import numpy as np
 
 from likelihax.comparison import blend, twin
 from likelihax.densities import (
-    bernoulli,
+    binomial,
     categorical,
     columns,
     counts,
+    exponential,
     gamma,
     gaussian,
     multinomial,
     multivariate,
+    poisson,
     rates,
 )
 from likelihax.engine.parameters import constraints, penalties
@@ -39,10 +41,10 @@ _BUILT_IN = (
     *(constraints.Constraint, constraints.Fixed, constraints.Interval, constraints.Simplex),
     *(constraints.SumToZero, constraints.Ordered, constraints.PositiveDefinite),
     *(penalties.Ridge, penalties.Lasso, penalties.Pseudocounts, penalties.Firth, penalties.Function),
-    *(bernoulli.Bernoulli, categorical.Categorical, multinomial.Multinomial, counts.TableParams, columns.Columns),
+    *(binomial.Bernoulli, categorical.Categorical, multinomial.Multinomial, counts.TableParams, columns.Columns),
     *(gaussian.Gaussian, gaussian.GaussianParams, gamma.Gamma, gamma.GammaParams),
     *(multivariate.MultivariateGaussian, multivariate.MultivariateGaussianParams),
-    *(rates.Poisson, rates.Exponential, rates.RateParams),
+    *(poisson.Poisson, exponential.Exponential, rates.RateParams),
     *(
         logistic.Logistic,
         softmax.Softmax,

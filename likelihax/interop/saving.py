@@ -18,8 +18,7 @@ from likelihax.interop.fit_frame import FrameFit
 from likelihax.interop.formula import Side
 from likelihax.interop.groups import Grouping
 from likelihax.support.extras import optional
-from likelihax.support.tracing import arrays_of
-from likelihax.support.trees import Tree, is_traced, map_arrays
+from likelihax.support.trees import Tree, arrays_of, is_traced, map_arrays
 
 _ESTIMATORS = "likelihax.interop.estimators"
 # The names in a file, and the attributes that hold them.

@@ -3,16 +3,15 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from likelihax.densities.groups import Groups
 from likelihax.engine.protocol import ColumnNames
-from likelihax.models.supervised import Supervised, warn_where_undefined
-from likelihax.support.arrays import as_array, cast_data, whole_number, with_columns, working_dtype
+from likelihax.models.supervised import Supervised, numpy_if_few
+from likelihax.support.arrays import as_array, whole_number, with_columns
+from likelihax.support.control import traced_once, xp
 from likelihax.support.linalg import matmul
-from likelihax.support.tracing import call
 from likelihax.support.trees import Tree, is_traced
 from likelihax.support.values import Allowed, blocks_of, codes_below, count_codes
 
@@ -28,14 +27,14 @@ def labels_below(n_classes: int) -> Allowed:
 def at_labels(scores: Array, y: Array) -> Array:
     """Each row's score for its own label, and NaN where that is no label. Indexing alone would clamp it."""
     valid = labels_below(scores.shape[1]).contains(y)
-    own = jnp.take_along_axis(scores, jnp.where(valid, y, 0).astype(int)[:, None], axis=1)[:, 0]
-    return jnp.where(valid, own, jnp.nan)
+    own = xp.take_along_axis(scores, xp.where(valid, y, 0).astype(int)[:, None], axis=1)[:, 0]
+    return xp.where(valid, own, np.nan)
 
 
 def known_groups(y: Any, weights: Array, n_classes: int) -> Groups:
     """The rows by their labels, with a weight of NaN where that is no label."""
     valid = labels_below(n_classes).contains(y * 1)
-    return Groups.of(jnp.where(valid, y, 0).astype(int), jnp.where(valid, weights, jnp.nan), n_classes)
+    return Groups.of(xp.where(valid, y, 0).astype(int), xp.where(valid, weights, np.nan), n_classes)
 
 
 class ClassifierModel(Supervised):
@@ -55,20 +54,15 @@ class ClassifierModel(Supervised):
 
     def predict_log_proba(self, params: Tree, X: Any) -> Array:
         """(n, K): log p(y = k | x). A row that has no defined posterior is NaN, with a warning."""
-        x = self._checked(params, X)
-        dtype = working_dtype(x, params)
-        model = jax.tree.map(lambda leaf: np.asarray(leaf, dtype) if isinstance(leaf, float) else leaf, self)
-        log_proba, undefined = call(model, "_posterior", params, cast_data(x, dtype))
-        warn_where_undefined(undefined, "rows", self._why_undefined())
-        return log_proba
+        return self._predicted("_posterior", params, self._checked(params, X))
 
     def _posterior(self, params: Tree, x: Any) -> tuple[Array, Array]:
-        log_proba = jax.nn.log_softmax(self._scores(params, self._converted(params, x)), axis=1)
-        return log_proba, jnp.isnan(log_proba).any(axis=1)
+        log_proba = xp.log_softmax(self._scores(params, self._converted(params, x)), axis=1)
+        return log_proba, xp.isnan(log_proba).any(axis=1)
 
     def predict_proba(self, params: Tree, X: Any) -> Array:
         """(n, K): p(y = k | x)."""
-        return jnp.exp(self.predict_log_proba(params, X))
+        return numpy_if_few(lambda logs: xp.exp(logs), self.predict_log_proba(params, X))
 
     def predict(self, params: Tree, X: Any, loss: Any = None) -> Array:
         """The class c with the least expected loss Σₖ p(k | x)·loss[k, c]; by default the most probable one.
@@ -80,22 +74,24 @@ class ClassifierModel(Supervised):
 
 def decide(log_proba: Array, loss: Any) -> Array:
     if loss is None:
-        return best_labels(log_proba)
+        return numpy_if_few(best_labels, log_proba)
     loss, n_classes = as_array(loss, "loss"), log_proba.shape[1]
     if loss.shape != (n_classes, n_classes):
         raise ValueError(f"loss[true, chosen] must have shape {(n_classes, n_classes)}, but has {loss.shape}.")
     if not is_traced(loss) and not np.isfinite(loss).all():
         raise ValueError("loss must be finite. To forbid a decision, give it a very large loss.")
-    return best_labels(-matmul(jnp.exp(log_proba), jnp.asarray(loss, log_proba.dtype)))
+    return numpy_if_few(
+        lambda logs, loss: best_labels(-matmul(xp.exp(logs), xp.asarray(loss, logs.dtype))), log_proba, loss
+    )
 
 
-@jax.jit
+@traced_once
 def best_labels(merit: Array) -> Array:
-    return jnp.where(jnp.isnan(merit).any(axis=1), -1, jnp.argmax(merit, axis=1))
+    return xp.where(xp.isnan(merit).any(axis=1), -1, xp.argmax(merit, axis=1))
 
 
 def draw_labels(log_proba: Array, key: Array) -> Array:
-    return jnp.where(jnp.isnan(log_proba).any(axis=1), -1, jax.random.categorical(key, log_proba))
+    return xp.where(xp.isnan(log_proba).any(axis=1), -1, jax.random.categorical(key, log_proba))
 
 
 def count_classes(y: Any, used: np.ndarray) -> int:

@@ -43,6 +43,10 @@ class PerClass(Reader):
         return {self._path(path): labels for path, labels in self.density.column_labels(columns).items()}
 
     @property
+    def in_numpy(self) -> bool:
+        return self.density.in_numpy
+
+    @property
     def insufficient(self) -> str | None:
         return self.density.insufficient
 

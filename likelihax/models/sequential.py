@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -11,8 +10,9 @@ from likelihax.engine.parameters.constraints import Constraint, fixed
 from likelihax.engine.protocol import ColumnNames
 from likelihax.models import chain
 from likelihax.models.classifier import labels_below
-from likelihax.models.supervised import Reader, require_single, warn_where_undefined
+from likelihax.models.supervised import Reader, require_single
 from likelihax.support.arrays import matrix_shape, with_columns
+from likelihax.support.control import xp
 from likelihax.support.sequences import Sequences
 from likelihax.support.trees import Tree, is_traced, map_arrays
 from likelihax.support.values import RowError
@@ -34,14 +34,14 @@ class Sequential(Reader):
 
         Labels in `data` are not used. A sequence that has no possible path is NaN, with a warning.
         """
-        return self._predicted(_marginals, params, data)
+        return self._for_each_step("_marginals", params, data)
 
     def decode(self, params: Tree, data: Sequences) -> Sequences:
         """The most probable path of each sequence, by Viterbi's recursion, in the form that `posterior` has.
 
         A sequence that has no possible path is −1 throughout, with a warning.
         """
-        return self._predicted(_find_paths, params, data)
+        return self._for_each_step("_paths", params, data)
 
     def convert(self, data: Any) -> tuple[Sequences, ColumnNames]:
         if not isinstance(data, Sequences):
@@ -58,7 +58,7 @@ class Sequential(Reader):
         return data.count
 
     def n_obs(self, data: Sequences, weights: Array) -> Array:
-        return jnp.sum(weights * data.lengths)
+        return xp.sum(weights * data.lengths)
 
     def check_data(self, data: Sequences, used: Any, columns: ColumnNames, params: Tree = None) -> None:
         counts = np.broadcast_to(used, len(data))[data.owners]
@@ -92,10 +92,16 @@ class Sequential(Reader):
         return np.ones((self._n_classes,) * 2, bool) if self.allowed is None else np.array(self.allowed)
 
     def _potentials(self, params: Tree, data: Sequences) -> tuple[Array, Array]:
-        scores, start, links = self._step_scores(jax.tree.map(jnp.asarray, params), data)
-        return scores + jnp.where(data.firsts[:, None], start, 0), links.astype(scores.dtype)
+        scores, start, links = self._step_scores(jax.tree.map(xp.asarray, params), data)
+        return scores + xp.where(data.firsts[:, None], start, 0), links.astype(scores.dtype)
 
-    def _predicted(self, recursion: Any, params: Tree, data: Any, *options: Any) -> Sequences:
+    def _marginals(self, params: Tree, data: Sequences) -> tuple[Array, Array]:
+        return chain.marginals(*self._potentials(params, data), data.holding(None))
+
+    def _paths(self, params: Tree, data: Sequences, key: Array | None = None) -> tuple[Array, Array]:
+        return chain.find_paths(*self._potentials(params, data), data.holding(None), key)
+
+    def _for_each_step(self, recursion: str, params: Tree, data: Any, *options: Any) -> Sequences:
         require_single(params.start, 1)
         data, columns = self.convert(data)
         self.n_rows(data)
@@ -105,12 +111,7 @@ class Sequential(Reader):
         unlabelled = data.holding(data.steps)
         if not is_traced((unlabelled, params)):
             self.check_data(map_arrays(np.asarray, unlabelled), True, columns, map_arrays(np.asarray, params))
-        values, undefined = recursion(*self._potentials(params, unlabelled), data.holding(None), *options)
-        warn_where_undefined(undefined, "sequences", self._why_undefined())
-        return data.holding(values)
-
-
-_marginals, _find_paths = jax.jit(chain.marginals), jax.jit(chain.find_paths)
+        return data.holding(self._predicted(recursion, params, unlabelled, *options, rows="sequences"))
 
 
 def as_static(mask: np.ndarray) -> Any:

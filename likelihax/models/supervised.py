@@ -1,24 +1,32 @@
 """What every model of data (X, y) shares: reading the pair, and checking new rows against the parameters."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from jax import Array
 
+from likelihax.engine.data.devices import device_of, mesh_of
+from likelihax.engine.hooks import is_in_numpy
 from likelihax.engine.protocol import ColumnNames
+from likelihax.engine.setup.limits import FEW_NUMBERS
 from likelihax.engine.status import FitWarning
 from likelihax.support.arrays import (
     as_array,
     as_array_or_sparse,
     as_matrix,
+    cast_data,
     column_names,
     matrix_shape,
     warn,
     with_columns,
+    working_dtype,
 )
-from likelihax.support.sparse import Matrix
-from likelihax.support.trees import Tree, is_traced, map_arrays
+from likelihax.support.control import in_numpy, is_on_host, narrowed, on_host, xp
+from likelihax.support.sparse import Matrix, sparse_parts
+from likelihax.support.tracing import call
+from likelihax.support.trees import Tree, arrays_of, is_traced, map_arrays
 from likelihax.support.values import FINITE
 
 
@@ -48,7 +56,7 @@ class Reader:
                 f"X has shape {array.shape}, but the model was fitted on {n_columns} columns. "
                 f"Pass shape (n, {n_columns}); for a single row, X[None]."
             )
-        if not is_traced((array, params)):
+        if not is_on_host() and not is_traced((array, params)):
             in_numpy, params = map_arrays(np.asarray, (array, params))
             self._check_inputs(with_columns(in_numpy), True, columns, params)
         return array
@@ -56,6 +64,23 @@ class Reader:
     def _inputs(self, params: Tree, X: Any) -> Any:
         """New rows, checked against the parameters."""
         return self._converted(params, self._checked(params, X))
+
+    def _evaluated(self, method: str, params: Tree, *inputs: Tree) -> Tree:
+        """A method of the parameters and new rows, as one program, or for a few rows in NumPy."""
+        dtype = working_dtype(inputs, params)
+        model = jax.tree.map(lambda leaf: np.asarray(leaf, dtype) if isinstance(leaf, float) else leaf, self)
+        given = model, params, *cast_data(inputs, dtype)
+
+        def evaluate(model: Any, *arguments: Tree) -> Tree:
+            return call(model, method, *arguments)
+
+        return numpy_if_few(evaluate, *given) if is_in_numpy(model) and not sparse_parts(inputs) else evaluate(*given)
+
+    def _predicted(self, method: str, params: Tree, *inputs: Tree, rows: str = "rows") -> Array:
+        """For a method that also returns the rows that have no posterior."""
+        values, undefined = self._evaluated(method, params, *inputs)
+        warn_where_undefined(undefined, rows, self._why_undefined())
+        return values
 
     def _converted(self, params: Tree, x: Any) -> Any:
         return as_matrix(x, "X", params)
@@ -76,7 +101,21 @@ class Supervised(Reader):
         (X, y), _ = self.convert(data)
         self.n_rows((X, y))
         x = as_matrix(X, "X", alongside)
-        return x, jnp.asarray(y).astype(x.dtype)
+        return x, xp.asarray(y).astype(x.dtype)
+
+
+def numpy_if_few(function: Callable[..., Tree], *trees: Tree) -> Tree:
+    """`function(*trees)` as JAX arrays. For a few concrete numbers, NumPy is done long before XLA has compiled."""
+    if (
+        is_on_host()
+        or is_traced(trees)
+        or mesh_of(trees) is not None
+        or sum(array.size for array in arrays_of(trees)) > FEW_NUMBERS
+    ):
+        return function(*trees)
+    with on_host(dtype := working_dtype(trees)):
+        result = function(*in_numpy(trees))
+    return jax.device_put(result if dtype == np.float64 else map_arrays(narrowed, result), device_of(trees))
 
 
 def beside(X: Any, values: Any, name: str) -> Any:
@@ -107,7 +146,7 @@ def require_one_per_row(X: Any, values: Any, name: str) -> int:
 
 
 def warn_where_undefined(undefined: Array, rows: str, why: str) -> None:
-    if not is_traced(undefined) and (found := np.flatnonzero(undefined)).size:
+    if not is_on_host() and not is_traced(undefined) and (found := np.flatnonzero(undefined)).size:
         count = f"{found.size} of {len(undefined)} {rows}, first at row {found[0]}"
         warn(f"The posterior is undefined (NaN) for {count}. {why}", FitWarning)
 

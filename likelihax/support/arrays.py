@@ -12,9 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
 
-from likelihax.support.sparse import Matrix, entrywise, in_native_dtype, is_sparse, sparse
+from likelihax.support.control import xp
+from likelihax.support.sparse import Matrix, entrywise, in_native_dtype, is_scipy_sparse, is_sparse, sparse
 from likelihax.support.trees import Tree, is_array, is_traced
 
 
@@ -67,7 +67,7 @@ def as_array(value: Any, name: str) -> Any:
 
 
 def _is_any_sparse(value: Any) -> bool:
-    return is_sparse(value) or scipy.sparse.issparse(value)
+    return is_sparse(value) or is_scipy_sparse(value)
 
 
 def as_array_or_sparse(value: Any, name: str) -> Any:
@@ -127,8 +127,8 @@ def as_matrix(value: Any, name: str, alongside: Tree = None) -> Matrix:
     array = as_array_or_sparse(value, name)
     dtype = working_dtype(array, alongside)
     if is_sparse(array):
-        return entrywise(lambda values: jnp.asarray(cast_data(values, dtype), dtype), array)
-    return jnp.asarray(cast_data(array, dtype), dtype).reshape(matrix_shape(array, name))
+        return entrywise(lambda values: xp.asarray(cast_data(values, dtype), dtype), array)
+    return xp.asarray(cast_data(array, dtype), dtype).reshape(matrix_shape(array, name))
 
 
 def _is_array_like(value: Any) -> bool:
@@ -233,7 +233,7 @@ def setting(name: str, value: Any, below: float = np.inf) -> Any:
 
 def row_weights(weights: Any, x: Any) -> jax.Array:
     """A user's weights, or ones, in the floats of the matrix `x`."""
-    array = jnp.ones(len(x), x.dtype) if weights is None else jnp.asarray(as_array(weights, "weights"), x.dtype)
+    array = xp.ones(len(x), x.dtype) if weights is None else xp.asarray(as_array(weights, "weights"), x.dtype)
     if array.shape != (len(x),):
         raise ValueError(f"weights has shape {array.shape}, but there are {len(x)} rows. Give one weight each.")
     return array

@@ -1,41 +1,37 @@
 """Arrays and control flow for code that runs in two ways from one source.
 
 By default `xp` is `jax.numpy` and the loops are `lax` loops, so the code can be traced. Inside `on_host` they are NumPy
-and Python, nothing of them compiles, and each function marked `@kernel` is called as a small compiled program.
+and Python, and only what `kernels.py` marks is compiled.
 """
 
 import contextlib
 import contextvars
 import functools
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
+import scipy
 
-from likelihax.support.tracing import arrays_of
-from likelihax.support.trees import Tree, is_key, is_traced, map_arrays
+from likelihax.support.trees import Tree, arrays_of, is_key, is_traced, map_arrays
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
-# A kernel that runs a loop is given more iterations until it takes this long. Ctrl-C is only seen between two calls.
-_SECONDS_IN_A_KERNEL = 0.3
 
-
-class _Host(NamedTuple):
+class Host(NamedTuple):
     dtype: np.dtype
     run: Callable[..., Tree] | None  # run(function, *trees, **static_options)
+    wholly_in_numpy: bool  # whether the model's own code runs there too
 
 
-_HOST: contextvars.ContextVar[_Host | None] = contextvars.ContextVar("host", default=None)
+_HOST: contextvars.ContextVar[Host | None] = contextvars.ContextVar("host", default=None)
 
 
 @contextlib.contextmanager
-def _controlled_by(host: _Host | None) -> Iterator[None]:
+def _controlled_by(host: Host | None) -> Iterator[None]:
     token = _HOST.set(host)
     try:
         yield
@@ -44,8 +40,8 @@ def _controlled_by(host: _Host | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def on_host(dtype: Any, run: Callable[..., Tree] | None = None) -> Iterator[None]:
-    with _controlled_by(_Host(np.dtype(dtype), run)), np.errstate(all="ignore"):
+def on_host(dtype: Any, run: Callable[..., Tree] | None = None, wholly_in_numpy: bool = True) -> Iterator[None]:
+    with _controlled_by(Host(np.dtype(dtype), run, wholly_in_numpy)), np.errstate(all="ignore"):
         yield
 
 
@@ -60,36 +56,65 @@ def is_on_host() -> bool:
     return _HOST.get() is not None
 
 
+def is_wholly_in_numpy() -> bool:
+    host = _HOST.get()
+    return host is not None and host.wholly_in_numpy
+
+
+current_host = _HOST.get
+
+
 def _numpy_put(array: np.ndarray, index: Any, values: Any) -> np.ndarray:
     changed = np.array(array)
     changed[index] = values
     return changed
 
 
+def _numpy_softmax(scores: np.ndarray, axis: int = -1) -> np.ndarray:
+    odds = np.exp(scores - np.max(scores, axis=axis, keepdims=True))
+    return odds / np.sum(odds, axis=axis, keepdims=True)
+
+
+def _numpy_segment_sum(values: np.ndarray, segments: np.ndarray, count: int) -> np.ndarray:
+    sums = np.zeros((count, *values.shape[1:]), values.dtype)
+    np.add.at(sums, segments, values)
+    return sums
+
+
 # What the two libraries lack or spell differently: JAX's, then NumPy's.
 _EXTRAS: dict[str, tuple[Any, Any]] = {
     "rsqrt": (jax.lax.rsqrt, lambda x: 1 / np.sqrt(x)),
-    "sigmoid": (jax.nn.sigmoid, scipy.special.expit),
-    "softmax": (jax.nn.softmax, scipy.special.softmax),
-    "gammaincc": (jax.scipy.special.gammaincc, scipy.special.gammaincc),
+    "sigmoid": (jax.nn.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
+    "log_sigmoid": (jax.nn.log_sigmoid, lambda x: np.minimum(x, 0) - np.log1p(np.exp(-np.abs(x)))),
+    "softmax": (jax.nn.softmax, _numpy_softmax),
+    "log_softmax": (jax.nn.log_softmax, lambda x, axis: scipy.special.log_softmax(x, axis)),
+    "segment_sum": (jax.ops.segment_sum, _numpy_segment_sum),
     "put": (lambda array, index, values: jnp.asarray(array).at[index].set(values), _numpy_put),
+    "expand_dims": (jnp.expand_dims, lambda array, axes: np.expand_dims(array, tuple(axes))),
     "matmul": (functools.partial(jnp.matmul, precision="highest"), np.matmul),
     "stop_gradient": (jax.lax.stop_gradient, lambda x: x),
     "optimization_barrier": (jax.lax.optimization_barrier, lambda x: x),
 }
+_SPECIAL = {"gammaincc", "gammaln", "logit", "logsumexp", "ndtr", "ndtri", "xlog1py", "xlogy"}
 
 
-def _in_float32(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def narrowed(result: Any) -> Any:
     """NumPy answers in float64 wherever JAX would leave the precision open."""
-    result = function(*arguments, **options)
     return result.astype(np.float32) if getattr(result, "dtype", None) == np.float64 else result
 
 
 class _Namespace:
     def __getattr__(self, name: str) -> Any:
         host = _HOST.get()
-        found = _EXTRAS[name][host is not None] if name in _EXTRAS else getattr(jnp if host is None else np, name)
-        return found if host is None or host.dtype == np.float64 else functools.partial(_in_float32, found)
+        if name in _EXTRAS:
+            found = _EXTRAS[name][host is not None]
+        elif name in _SPECIAL:
+            found = getattr((jax.scipy if host is None else scipy).special, name)
+        else:
+            found = getattr(jnp if host is None else np, name)
+        if host is None or host.dtype == np.float64:
+            return found
+        return lambda *arguments, **options: narrowed(found(*arguments, **options))
 
 
 xp = _Namespace()
@@ -109,30 +134,16 @@ def without_compiling(function: Callable[..., T], *trees: Tree) -> T:
     return jax.device_put(result) if any(isinstance(array, jax.Array) for array in arrays) else result
 
 
-def device_kernel(function: F) -> F:
-    """A `kernel` whose results stay on the device, because only other kernels read them."""
+def on_the_host(in_numpy: Callable[..., Any]) -> Callable[[F], F]:
+    """Give a function another body for NumPy, where its own is shaped for XLA or for automatic differentiation."""
 
-    @functools.wraps(function)
-    def call(*trees: Tree, **options: Any) -> Tree:
-        host = _HOST.get()
-        if host is None:
-            return function(*trees, **options)
-        assert host.run is not None
-        return host.run(function, *trees, **options)
+    def decorate(in_jax: F) -> F:
+        def either(*arguments: Any) -> Any:
+            return (in_numpy if is_on_host() else in_jax)(*arguments)
 
-    return cast(F, call)
+        return cast(F, functools.wraps(in_jax, updated=())(either))
 
-
-def kernel(function: F) -> F:
-    """Always traced: in place, or for the host as a program of its own. Keyword arguments are static."""
-    on_device = device_kernel(function)
-
-    @functools.wraps(function)
-    def call(*trees: Tree, **options: Any) -> Tree:
-        result = on_device(*trees, **options)
-        return in_numpy(result) if is_on_host() else result
-
-    return cast(F, call)
+    return decorate
 
 
 def traced_once(function: F, static_argnums: tuple[int, ...] = ()) -> F:
@@ -184,31 +195,3 @@ def each(function: Callable[[Any], T], stacked: Tree, at_once: int | None = None
         )
     results = [function(jax.tree.map(lambda leaf: leaf[index], stacked)) for index in range(count)]
     return jax.tree.map(lambda *parts: xp.stack(parts), *results)
-
-
-Rules = Callable[..., tuple[Callable[[Any], Any], Callable[[Any], Any]]]
-
-
-def long_loop(rules: Rules, state: T, *arguments: Tree, compilable: bool = True) -> T:
-    """`loop(*rules(*arguments), state)`, for many cheap iterations: the host runs a stretch at a time as a kernel.
-
-    If they cannot be compiled, the host runs even the `lax` loops inside them as Python.
-    """
-    if not is_on_host():
-        return loop(*rules(*arguments), state)
-    if not compilable:
-        with jax.disable_jit():
-            return loop(*rules(*arguments), state)
-    state, length, unfinished = cast_like(state, state), 1, True
-    while unfinished:
-        started = time.perf_counter()
-        unfinished, state = _stretch(state, np.int32(length), arguments, rules=rules)
-        length *= 4 if time.perf_counter() - started < _SECONDS_IN_A_KERNEL else 1
-    return state
-
-
-@kernel
-def _stretch(state: Tree, length: Any, arguments: tuple[Tree, ...], *, rules: Rules) -> tuple[Any, Tree]:
-    unfinished, advance = rules(*arguments)
-    _, state = loop(lambda s: (s[0] > 0) & unfinished(s[1]), lambda s: (s[0] - 1, advance(s[1])), (length, state))
-    return unfinished(state), state

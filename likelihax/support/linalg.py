@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
+import scipy
 from jax import Array
 
-from likelihax.support.control import count_up, is_on_host, traced_once, xp
+from likelihax.support.control import count_up, on_the_host, traced_once, xp
 
 # Below this size a call to LAPACK costs more than the arithmetic, and cannot share vector lanes across a batch.
 _LARGEST_SWEPT = 24
@@ -68,10 +68,6 @@ def _one_at_a_time(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
     return apply
 
 
-def _either(in_jax: Callable[[Array], Any], in_numpy: Callable[[Any], Any]) -> Callable[[Array], Any]:
-    return lambda matrices: (in_numpy if is_on_host() else in_jax)(matrices)
-
-
 def _numpy_cholesky(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """NumPy's own raises where JAX's gives NaN."""
     factorise, invert_triangle = scipy.linalg.get_lapack_funcs(("potrf", "trtri"), (matrices,))
@@ -84,10 +80,9 @@ def _numpy_cholesky(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 # Both need finite matrices.
-eigh = _either(_one_at_a_time(lambda m: tuple(jnp.linalg.eigh(m))), lambda m: np.linalg.eigh((m + m.mT) / 2))
-svd = _either(
-    _one_at_a_time(lambda m: tuple(jnp.linalg.svd(m, full_matrices=False))),
-    functools.partial(np.linalg.svd, full_matrices=False),
+eigh = on_the_host(lambda m: np.linalg.eigh((m + m.mT) / 2))(_one_at_a_time(lambda m: tuple(jnp.linalg.eigh(m))))
+svd = on_the_host(functools.partial(np.linalg.svd, full_matrices=False))(
+    _one_at_a_time(lambda m: tuple(jnp.linalg.svd(m, full_matrices=False)))
 )
 
 
@@ -108,18 +103,26 @@ def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[
 
 
 # L and L⁻¹, where the matrix is LL'. NaN unless it is positive definite.
-cholesky = _either(_jax_cholesky, _numpy_cholesky)
+cholesky = on_the_host(_numpy_cholesky)(_jax_cholesky)
 
 
 def epsilon(array: Array) -> float:
     return float(np.finfo(array.dtype).eps)
 
 
-def across(combine: Any, matrix: Array) -> Array:
+def _across(combine: Any, reduce: Any, matrix: Array) -> Array:
     """The last axis reduced. A short one is written out, which unlike a reduction fuses with its neighbours."""
     if 0 < matrix.shape[-1] <= 12:
         return functools.reduce(combine, [matrix[..., column] for column in range(matrix.shape[-1])])
-    return combine.reduce(matrix, axis=-1)
+    return reduce(matrix, axis=-1)
+
+
+def sum_across(matrix: Array) -> Array:
+    return _across(xp.add, xp.sum, matrix)
+
+
+def max_across(matrix: Array) -> Array:
+    return _across(xp.maximum, xp.max, matrix)
 
 
 def total_of(vector: Array) -> Array:

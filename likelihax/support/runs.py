@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from likelihax.support.control import is_on_host
 from likelihax.support.trees import Tree
 
 _NUMBERS_AT_ONCE = 2**17
@@ -31,9 +32,13 @@ def _runs(function: Callable[..., Tree], rows: tuple[Any, ...], width: int) -> l
 
 def sum_over_runs(function: Callable[..., Tree], rows: tuple[Any, ...], width: int) -> Tree:
     """`function(*rows)`, for one that sums over the rows, and holds `width` numbers for each on the way."""
+    if is_on_host():
+        return function(*rows)
     return jax.tree.map(lambda *parts: sum(part.sum(axis=0) for part in parts), *_runs(function, rows, width))
 
 
 def map_over_runs(function: Callable[..., Array], rows: tuple[Any, ...], width: int) -> Array:
     """`function(*rows)`, for one that treats each row alone."""
+    if is_on_host():
+        return function(*rows)
     return jnp.concatenate([jax.lax.collapse(part, 0, 2) for part in _runs(function, rows, width)])

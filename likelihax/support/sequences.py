@@ -6,11 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
+import scipy
 from jax import Array
 
 from likelihax.support.arrays import as_array, as_array_or_sparse, column_names, is_frame
-from likelihax.support.sparse import Sparse, is_sparse, pick, rows_kept
+from likelihax.support.control import xp
+from likelihax.support.sparse import Sparse, is_scipy_sparse, is_sparse, pick, rows_kept
 from likelihax.support.trees import is_traced, node, replaced, static
 
 # Steps are summed in runs of this many first. One running sum over a million steps would lose three digits.
@@ -33,24 +34,24 @@ class Sequences:
 
     @property
     def lengths(self) -> Any:
-        return jnp.bincount(self.owners, length=self.count)
+        return xp.segment_sum(xp.ones_like(self.owners), self.owners, self.count)
 
     @property
     def firsts(self) -> Array:
         """Whether each step begins a sequence."""
-        return jnp.diff(jnp.asarray(self.owners), prepend=-1) != 0
+        return xp.diff(xp.asarray(self.owners), prepend=-1) != 0
 
     def per_step(self, values: Any) -> Any:
         """One value for each sequence, repeated over its steps."""
-        return pick(jnp.asarray(values), self.owners) if is_traced((values, self.owners)) else values[self.owners]
+        return pick(xp.asarray(values), self.owners) if is_traced((values, self.owners)) else values[self.owners]
 
     def totals(self, values: Array) -> Array:
         """The sum over each sequence of one value for each step."""
         if self.count == 1:
-            return jnp.sum(values)[None]
-        runs, n_runs = self.owners + jnp.arange(len(values)) // _RUN, self.count + len(values) // _RUN
-        owners = jnp.zeros(n_runs, self.owners.dtype).at[runs].set(self.owners)
-        return jax.ops.segment_sum(jax.ops.segment_sum(values, runs, n_runs), owners, self.count)
+            return xp.sum(values)[None]
+        runs, n_runs = self.owners + xp.arange(len(values)) // _RUN, self.count + len(values) // _RUN
+        owners = xp.put(xp.zeros(n_runs, self.owners.dtype), runs, self.owners)
+        return xp.segment_sum(xp.segment_sum(values, runs, n_runs), owners, self.count)
 
     def holding(self, steps: Any, labels: Any = None) -> "Sequences":
         """Other values in sequences of the same lengths."""
@@ -133,15 +134,14 @@ def as_lengths(lengths: Any) -> np.ndarray:
 
 def _join(parts: Any, name: str) -> tuple[Any, np.ndarray, tuple[str, ...] | None]:
     wrap = f"{name} must be a list with one array for each sequence. For a single sequence x, pass [x]."
-    if is_frame(parts) or scipy.sparse.issparse(parts) or is_sparse(parts) or not hasattr(parts, "__iter__"):
+    if is_frame(parts) or is_scipy_sparse(parts) or is_sparse(parts) or not hasattr(parts, "__iter__"):
         raise ValueError(wrap)
     if getattr(parts, "ndim", 0) > 1 and parts.dtype != object:
         whole = as_array(parts, name)
         return whole.reshape(-1, *whole.shape[2:]), np.full(len(whole), whole.shape[1]), None
     parts = list(parts)
     arrays = [
-        part if scipy.sparse.issparse(part) else as_array(part, f"Sequence {row} of {name}")
-        for row, part in enumerate(parts)
+        part if is_scipy_sparse(part) else as_array(part, f"Sequence {row} of {name}") for row, part in enumerate(parts)
     ]
     if not all(array.ndim for array in arrays):
         raise ValueError(wrap)
@@ -156,6 +156,6 @@ def _join(parts: Any, name: str) -> tuple[Any, np.ndarray, tuple[str, ...] | Non
             "Give every sequence the same columns in the same order."
         )
     arrays = [arrays[row] for row in filled]
-    if any(map(scipy.sparse.issparse, arrays)):
+    if any(map(is_scipy_sparse, arrays)):
         return as_array_or_sparse(scipy.sparse.vstack(arrays), name), sizes, None
     return (jnp if is_traced(arrays) else np).concatenate(arrays), sizes, forms[0][1]

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
+import scipy
 from jax import Array
 
+from likelihax.support.control import is_on_host, on_the_host, xp
 from likelihax.support.linalg import matmul
 from likelihax.support.trees import Tree, node, static
 
@@ -42,16 +42,16 @@ class Sparse:
 
     def fold(self, visit: Callable[[Tree, Array, Array, Array], Tree], state: Tree, width: int = 1) -> Tree:
         """`state = visit(state, values, rows, columns)` for each run of entries, which each make `width` numbers."""
-        entries = [jnp.asarray(part) for part in (self.values, self.rows, self.columns)]
+        entries = [xp.asarray(part) for part in (self.values, self.rows, self.columns)]
         length = max(_RUN // width, 1)
-        n_runs = len(entries[0]) // length
+        n_runs = 0 if is_on_host() else len(entries[0]) // length
 
         @jax.checkpoint  # A gradient would otherwise keep a copy of every run.
         def advance(state: Tree, start: Array) -> tuple[Tree, None]:
             return visit(state, *(jax.lax.dynamic_slice_in_dim(part, start, length) for part in entries)), None
 
         if n_runs:
-            state = jax.lax.scan(advance, state, length * jnp.arange(n_runs))[0]
+            state = jax.lax.scan(advance, state, length * xp.arange(n_runs))[0]
         return visit(state, *(part[n_runs * length :] for part in entries))
 
     def sum_by_row(self, term: Callable[[Array, Array], Array], dtype: Any) -> Array:
@@ -59,43 +59,45 @@ class Sparse:
         lanes = _LANES if _LANES * len(self) <= min(len(self.values), 2**31 - 1) else 1
 
         def visit(sums: Array, values: Array, rows: Array, columns: Array) -> Array:
-            return add_at(sums, rows * lanes + jnp.arange(len(rows), dtype=rows.dtype) % lanes, term(values, columns))
+            return add_at(sums, rows * lanes + xp.arange(len(rows), dtype=rows.dtype) % lanes, term(values, columns))
 
-        return self.fold(visit, jnp.zeros(len(self) * lanes, dtype)).reshape(len(self), lanes).sum(axis=1)
+        return self.fold(visit, xp.zeros(len(self) * lanes, dtype)).reshape(len(self), lanes).sum(axis=1)
 
     def _times(self, dense: Any, transposed: bool) -> Array:
-        dense = jnp.asarray(dense)
+        dense = xp.asarray(dense)
         n_out, n_in = self.shape[::-1] if transposed else self.shape
         if dense.ndim not in (1, 2) or len(dense) != n_in:
             raise ValueError(f"A sparse matrix of shape {self.shape} cannot multiply an array of shape {dense.shape}.")
 
-        dtype = jnp.result_type(self.values, dense)
+        dtype = xp.result_type(self.values, dense)
         if dense.ndim == 1 and not transposed:
             return self.sum_by_row(lambda values, columns: values * pick(dense, columns), dtype)
 
         def visit(product: Array, values: Array, rows: Array, columns: Array) -> Array:
             target, source = (columns, rows) if transposed else (rows, columns)
-            terms = jnp.expand_dims(values, range(1, dense.ndim)) * pick(dense, source)
+            terms = xp.expand_dims(values, range(1, dense.ndim)) * pick(dense, source)
             return add_at(product, target, terms)
 
-        zeros = jnp.zeros((n_out, *dense.shape[1:]), dtype)
+        zeros = xp.zeros((n_out, *dense.shape[1:]), dtype)
         return self.fold(visit, zeros, width=max(1, dense[:1].size))
 
     def __matmul__(self, dense: Any) -> Array:
         return self._times(dense, transposed=False)
 
     def __rmatmul__(self, dense: Any) -> Array:
-        return self._times(jnp.asarray(dense).T, transposed=True).T
+        return self._times(xp.asarray(dense).T, transposed=True).T
 
 
 Matrix: TypeAlias = Array | Sparse
 
 
+@on_the_host(lambda array, index: array[index])
 def pick(array: Array, index: Any) -> Array:
     """`array[index]` for positions that are known to be valid, which saves the checks."""
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+@on_the_host(lambda array, index, terms: array + xp.segment_sum(terms, index, len(array)))
 def add_at(array: Array, index: Any, terms: Array) -> Array:
     return array.at[index].add(terms.astype(array.dtype), mode="promise_in_bounds", wrap_negative_indices=False)
 
@@ -112,7 +114,7 @@ def sparse(X: Any) -> Sparse:
     """
     if isinstance(X, Sparse):
         return X
-    if not scipy.sparse.issparse(X) or X.ndim != 2:
+    if not is_scipy_sparse(X) or X.ndim != 2:
         raise ValueError(f"sparse takes a SciPy sparse matrix with two axes, such as csr_array(X); got {X!r:.60}.")
     if max(*X.shape, X.nnz) >= 2**31:
         raise ValueError(f"A sparse matrix needs under 2³¹ rows, columns and entries; got {X!r:.100}. Split it.")
@@ -147,6 +149,11 @@ def is_sparse(value: Any) -> bool:
     return isinstance(value, Sparse)
 
 
+def is_scipy_sparse(value: Any) -> bool:
+    """Dense data never pay for importing SciPy's module."""
+    return hasattr(value, "tocsr") and scipy.sparse.issparse(value)
+
+
 def sparse_parts(tree: Tree) -> list[Sparse]:
     return [leaf for leaf in jax.tree.leaves(tree, is_leaf=is_sparse) if is_sparse(leaf)]
 
@@ -161,8 +168,8 @@ def entrywise(function: Callable[..., Any], *matrices: Any) -> Any:
 def rows_kept(rows: Any, keep: Array) -> Any:
     """The other rows replaced by a kept one, or emptied if sparse. Masking their terms is not enough: 0·NaN is NaN."""
     if isinstance(rows, Sparse):
-        return rows.with_values(jnp.where(pick(jnp.asarray(keep), rows.rows), rows.values, 0))
-    return jnp.where(jnp.expand_dims(keep, range(1, rows.ndim)), rows, jnp.asarray(rows)[jnp.argmax(keep)])
+        return rows.with_values(xp.where(pick(xp.asarray(keep), rows.rows), rows.values, 0))
+    return xp.where(xp.expand_dims(keep, range(1, rows.ndim)), rows, xp.asarray(rows)[xp.argmax(keep)])
 
 
 def scale_rows(x: Matrix, factors: Array) -> Matrix:
@@ -180,13 +187,13 @@ def column_sums(weights: Array, x: Matrix) -> Array:
 def weighted_total(weights: Array, x: Matrix, function: Callable[[Array], Array]) -> Array:
     """Σᵢⱼ weightsᵢ·function(xᵢⱼ), for a function that takes 0 to 0."""
     if not isinstance(x, Sparse):
-        return jnp.sum(weights[:, None] * function(x))
-    zero = jnp.zeros((), x.dtype)
-    return x.fold(lambda total, values, rows, _: total + jnp.sum(pick(weights, rows) * function(values)), zero)
+        return xp.sum(weights[:, None] * function(x))
+    zero = xp.zeros((), x.dtype)
+    return x.fold(lambda total, values, rows, _: total + xp.sum(pick(weights, rows) * function(values)), zero)
 
 
 def row_sums(x: Matrix, function: Callable[[Array], Array] = lambda values: values) -> Array:
     """Σⱼ function(xᵢⱼ), for a function that takes 0 to 0."""
     if not isinstance(x, Sparse):
-        return jnp.sum(function(x), axis=1)
+        return xp.sum(function(x), axis=1)
     return x.sum_by_row(lambda values, _: function(values), x.dtype)

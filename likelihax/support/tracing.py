@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from likelihax.support.trees import Tree, is_array, trace
+from likelihax.support.control import is_on_host
+from likelihax.support.trees import Tree, arrays_of, is_array, trace
 
 
 def _is_foreign(value: Any) -> bool:
@@ -38,10 +39,6 @@ class Signature(NamedTuple):
         return jax.tree.unflatten(self.structure, [next(supply) if is_array(leaf) else leaf for leaf in self.leaves])
 
 
-def arrays_of(tree: Tree) -> list[Any]:
-    return list(filter(is_array, jax.tree.leaves(tree)))
-
-
 def _method(name: str) -> Callable[[tuple[Any, ...]], Any]:
     return lambda given: getattr(given[0], name)(*given[1:])
 
@@ -54,11 +51,9 @@ def _remembered_call(method: str, signature: Signature, arrays: list[Any]) -> An
 def call(owner: Any, method: str, *arguments: Tree) -> Any:
     """`owner.method(*arguments)`. A user's code is traced anew, since it may read a global that has changed."""
     given = owner, *arguments
-    return (
-        _method(method)(given)
-        if has_user_code(owner)
-        else _remembered_call(method, Signature.of(given), arrays_of(given))
-    )
+    if is_on_host() or has_user_code(owner):
+        return _method(method)(given)
+    return _remembered_call(method, Signature.of(given), arrays_of(given))
 
 
 @functools.lru_cache(maxsize=256)

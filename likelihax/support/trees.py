@@ -74,6 +74,10 @@ def map_arrays(function: Callable[[Any], Any], tree: T) -> T:
     return jax.tree.map(lambda leaf: function(leaf) if is_array(leaf) else leaf, tree)
 
 
+def arrays_of(tree: Tree) -> list[Any]:
+    return list(filter(is_array, jax.tree.leaves(tree)))
+
+
 def split_arrays(tree: T) -> tuple[list[Any], Callable[[list[Any]], T]]:
     """The arrays of a tree, and a function that rebuilds it around others. That function keeps no array alive."""
     leaves, structure = jax.tree.flatten(tree)

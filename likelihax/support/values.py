@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from likelihax.support.arrays import position
+from likelihax.support.control import xp
 from likelihax.support.sparse import entrywise, is_sparse
 
 MOST_INFERRED_CODES = 10_000
@@ -69,7 +70,7 @@ class Allowed(NamedTuple):
         raise RowError(f"{name} holds {value:g}{where}, but must hold {self.description}. {self.remedy}", row)
 
     def or_nan(self, matrix: Any) -> Any:
-        return entrywise(lambda values: jnp.where(self.contains(values), values, jnp.nan), matrix)
+        return entrywise(lambda values: xp.where(self.contains(values), values, np.nan), matrix)
 
 
 FINITE = Allowed(lambda x: (jnp if isinstance(x, jax.Array) else np).isfinite(x), "finite numbers", "")

@@ -7,7 +7,8 @@ from jax import Array
 
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.parameters.penalties import Ridge
-from likelihax.support.control import count_up, each, long_loop, xp
+from likelihax.support.control import count_up, each, xp
+from likelihax.support.kernels import long_loop
 from likelihax.support.linalg import epsilon
 from likelihax.support.special import scrambled
 

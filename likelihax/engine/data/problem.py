@@ -28,6 +28,7 @@ class Method(NamedTuple):
     takes_hessian: bool = False  # so the verdict has one at any size
     by_closed_form: bool = False  # Its steps are the model's M step.
     iterative: bool = True
+    in_numpy: bool = False  # Its steps need nothing of JAX.
 
 
 class Differentiation(NamedTuple):

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from likelihax.support.borrowed import is_borrowed
+from likelihax.support.control import xp
 from likelihax.support.sequences import Sequences, is_packed
 from likelihax.support.sparse import rows_kept
 from likelihax.support.trees import Tree, is_array, node, replaced, static
@@ -65,8 +65,8 @@ class Rows:
     def row_weights(self) -> Array:
         """The weights, with NaN for any that is negative or infinite."""
         if self.weights is None:
-            return jnp.ones(self.count or 1, self.dtype)
-        return jnp.where((self.weights >= 0) & jnp.isfinite(self.weights), self.weights, jnp.nan)
+            return xp.ones(self.count or 1, self.dtype)
+        return xp.where((self.weights >= 0) & xp.isfinite(self.weights), self.weights, np.nan)
 
     def as_chunk(self, kept: Array | None = None) -> Chunk:
         """All the rows, with those of weight 0 replaced by another, unless `kept` names them."""

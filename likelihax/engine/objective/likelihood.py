@@ -11,15 +11,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from likelihax.engine.data import chunks
 from likelihax.engine.data.problem import Differentiation, Problem
 from likelihax.engine.data.rows import Chunk, Rows, Totals
 from likelihax.engine.hooks import Hooks
+from likelihax.engine.objective import derived
 from likelihax.engine.objective.differentiation import Derivatives, second_derivatives, value_and_gradient
 from likelihax.engine.parameters.transform import Transform
-from likelihax.support.control import device_kernel, each, kernel, xp
+from likelihax.support.control import each, is_on_host, is_wholly_in_numpy, xp
+from likelihax.support.kernels import device_kernel, jax_kernel, kernel
 from likelihax.support.linalg import total_of
 from likelihax.support.sparse import sparse_parts
 from likelihax.support.tracing import call
@@ -109,11 +112,21 @@ class Likelihood:
 
     def jacobian(self, u: Array) -> Array:
         """Of `natural`."""
-        return _jacobian(self, u, of=Likelihood.natural) if self.is_curved else xp.eye(len(u), dtype=u.dtype)
+        if not self.is_curved:
+            return xp.eye(len(u), dtype=u.dtype)
+        if is_on_host() and (self.prepared.origin is None or is_wholly_in_numpy()):
+            jacobian = self.transform.jacobian(u, self.anchor)
+            return jacobian if self.prepared.origin is None else derived.shift_matrix(self, -1).T @ jacobian
+        return _jacobian(self, u, of=Likelihood.natural)
 
     def inverse_jacobian(self, theta: Array) -> Array:
         """Of `free`."""
-        return _jacobian(self, theta, of=Likelihood.free) if self.is_curved else xp.eye(len(theta), dtype=theta.dtype)
+        if not self.is_curved:
+            return xp.eye(len(theta), dtype=theta.dtype)
+        if is_wholly_in_numpy() and self.transform.is_entrywise:
+            slopes = xp.diagonal(self.transform.jacobian(self.free(theta), self.anchor))
+            return derived.shift_matrix(self, 1).T / slopes[:, None]
+        return _jacobian(self, theta, of=Likelihood.free)
 
     @property
     def is_curved(self) -> bool:
@@ -139,15 +152,18 @@ class Likelihood:
 
     def gradient(self, u: Array) -> tuple[Array, Array]:
         """With the value."""
+        if is_wholly_in_numpy() and derived.has_products(self, no_directions := xp.zeros((0, len(u)), u.dtype)):
+            return self._sum(_derived, u, no_directions)[:2]
         return self._sum(_gradient, u)
 
     def derivatives(self, u: Array, directions: Array | None = None) -> Derivatives:
         """Given rows of `directions`, the information is its product with each of them."""
-        return self._sum(_derivatives, u, directions)
+        is_derived = is_wholly_in_numpy() and derived.has_products(self, directions)
+        return self._sum(_derived if is_derived else _derivatives, u, directions)
 
     def scores(self, u: Array) -> Array:
         """(n, p): the gradient of each row's log-likelihood; 0 for a removed row. The rows must be whole."""
-        return self.reduce(_scores, u)
+        return self.reduce(_derived_scores if is_wholly_in_numpy() and self.hooks.row_scores else _scores, u)
 
     def ask(self, hook: str, u: Array) -> Array:
         """A hook that answers in the form of the parameters, flat and added over the chunks."""
@@ -189,9 +205,9 @@ def _prepare(raw: Likelihood, kept: Array | None, *, centred: bool) -> Prepared:
     if raw.rows.stream is not None:
         return prepared
     reduce, hooks = replaced(raw, prepared=prepared).reduce, raw.hooks
-    n_obs = weight = reduce(lambda _, chunk: jnp.sum(chunk.weights))
+    n_obs = weight = reduce(lambda _, chunk: xp.sum(chunk.weights))
     if hooks.n_obs:
-        n_obs = reduce(lambda _, chunk: jnp.asarray(raw.model.n_obs(*chunk[:2]), weight.dtype))
+        n_obs = reduce(lambda _, chunk: xp.asarray(raw.model.n_obs(*chunk[:2]), weight.dtype))
     statistics = None
     if hooks.statistics:
         statistics = reduce(
@@ -231,10 +247,10 @@ def _shift(model: Any, theta: Array, origin: Array, sign: Array, *, on: Transfor
 
 @kernel
 def _first_stride(model: Any, decrement: Array) -> Array:
-    return jnp.asarray(model.first_stride(decrement), decrement.dtype)
+    return xp.asarray(model.first_stride(decrement), decrement.dtype)
 
 
-@kernel
+@jax_kernel
 def _jacobian(likelihood: Likelihood, at: Array, *, of: Callable[[Likelihood, Array], Array]) -> Array:
     return jax.jacfwd(of, 1)(likelihood, at)
 
@@ -244,7 +260,7 @@ def _jacobian(likelihood: Likelihood, at: Array, *, of: Callable[[Likelihood, Ar
 
 def _each_row(likelihood: Likelihood, chunk: Chunk, inner: Array) -> Array:
     terms = call(likelihood.model, "__call__", likelihood.transform.layout.unravel(inner), chunk.data)
-    return jnp.atleast_1d(terms).astype(inner.dtype)
+    return xp.atleast_1d(terms).astype(inner.dtype)
 
 
 def _weighted(likelihood: Likelihood, chunk: Chunk | None, inner: Array) -> Array:
@@ -252,7 +268,7 @@ def _weighted(likelihood: Likelihood, chunk: Chunk | None, inner: Array) -> Arra
         params, statistics = likelihood.transform.layout.unravel(inner), likelihood.prepared.totals.statistics
         return call(likelihood.model, "total", params, statistics)[None]
     terms = _each_row(likelihood, chunk, inner)
-    return terms if chunk.kept is None else chunk.weights * jnp.where(chunk.kept, terms, 0)
+    return terms if chunk.kept is None else chunk.weights * xp.where(chunk.kept, terms, 0)
 
 
 def _value(likelihood: Likelihood, chunk: Chunk | None, inner: Array) -> Array:
@@ -268,10 +284,12 @@ def _terms(likelihood: Likelihood, chunk: Chunk | None, inner: Array) -> Array:
     return jnp.where(own, jnp.pad(terms, (0, size - len(terms))), 0).ravel()
 
 
+@jax_kernel
 def _gradient(likelihood: Likelihood, chunk: Chunk | None, u: Array) -> tuple[Array, Array]:
     return value_and_gradient(lambda v: _value(likelihood, chunk, likelihood.inner(v)), likelihood.differentiation)(u)
 
 
+@jax_kernel
 def _derivatives(likelihood: Likelihood, chunk: Chunk | None, u: Array, directions: Array | None) -> Derivatives:
     if not likelihood.hooks.derivatives or directions is not None or chunk is None or sparse_parts(chunk.data):
         return second_derivatives(
@@ -290,6 +308,20 @@ def _derivatives(likelihood: Likelihood, chunk: Chunk | None, u: Array, directio
     return Derivatives(_value(likelihood, chunk, inner), gradient, information)
 
 
+def _derived(likelihood: Likelihood, chunk: Chunk | None, u: Array, directions: Array | None) -> Derivatives:
+    inner = likelihood.inner(u)
+    value, over_theta = derived.of_likelihood(likelihood, chunk, inner, directions)
+    value = _value(likelihood, chunk, inner) if value is None else value
+    return Derivatives(value, *derived.pulled_back(likelihood, u, directions, over_theta))
+
+
+def _derived_scores(likelihood: Likelihood, chunk: Chunk, u: Array) -> Array:
+    transform = likelihood.transform
+    scores = likelihood.model.row_scores(transform.layout.unravel(likelihood.inner(u)), chunk.data)
+    return xp.where(chunk.weights[:, None] != 0, scores @ transform.jacobian(u, likelihood.anchor), 0)
+
+
+@jax_kernel
 def _scores(likelihood: Likelihood, chunk: Chunk, u: Array) -> Array:
     def terms(v: Array) -> Array:
         return _each_row(likelihood, chunk, likelihood.inner(v))
@@ -308,4 +340,4 @@ def _answer(likelihood: Likelihood, chunk: Chunk, u: Array, *, hook: str) -> Arr
 
 
 def _objections(likelihood: Likelihood, chunk: Chunk, u: Array, *, hook: str) -> Array:
-    return (~_answer(likelihood, chunk, u, hook=hook) & jnp.any(chunk.weights != 0)).astype(jnp.int32)
+    return (~_answer(likelihood, chunk, u, hook=hook) & xp.any(chunk.weights != 0)).astype(np.int32)

@@ -1,15 +1,17 @@
 """The penalised log-likelihood per unit of weight, as a function F(u) of the free coordinates."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.hooks import Hooks, all_penalties
+from likelihax.engine.objective import derived
+from likelihax.engine.objective.derived import MOST_PARAMETERS_IN_NUMPY
 from likelihax.engine.objective.differentiation import (
     Derivatives,
     by_differences,
@@ -20,9 +22,11 @@ from likelihax.engine.objective.differentiation import (
 from likelihax.engine.objective.likelihood import Likelihood
 from likelihax.engine.parameters.penalties import Firth, Lasso, Penalty, Point, Ridge
 from likelihax.engine.parameters.transform import Transform
-from likelihax.support.control import each, is_on_host, kernel, xp
+from likelihax.support.control import each, is_on_host, on_host, xp
+from likelihax.support.kernels import kernel
 from likelihax.support.linalg import epsilon, invert
-from likelihax.support.trees import node, replaced
+from likelihax.support.tracing import has_user_code
+from likelihax.support.trees import Tree, node, replaced
 
 
 @node
@@ -44,6 +48,11 @@ class Objective:
 
     def anchored(self, anchor: Array) -> "Objective":
         return replaced(self, likelihood=replaced(self.likelihood, anchor=anchor))
+
+    def by_differences(self) -> "Objective":
+        """With its information from differences of the gradient."""
+        modes = self.likelihood.differentiation._replace(twice=False)
+        return replaced(self, likelihood=replaced(self.likelihood, differentiation=modes))
 
     def holding(self, held: Any, u: Array) -> "Objective":
         return replaced(self, held=held if self.held is None else held | self.held, held_at=u)
@@ -118,15 +127,22 @@ class Objective:
 
     def smooth_penalty(self, u: Array, theta: Array | None = None) -> Array:
         """`theta` is the natural point, where that may lie on a bound."""
-        return (
-            _penalty(self.likelihood, self.penalty, self._pinned(u), theta) if self.penalties else xp.zeros((), u.dtype)
-        )
+        return self._of_penalty(_penalty, self._pinned(u), theta) if self.penalties else xp.zeros((), u.dtype)
+
+    def _of_penalty(self, function: Callable[..., Tree], *arguments: Any, **options: Any) -> Tree:
+        """Where the penalties read nothing of the model's, the host has their formulas, whatever the model."""
+        prepared = self.likelihood.prepared
+        is_apart = prepared.origin is None and prepared.totals.statistics is None
+        is_plain = is_on_host() and is_apart and all(penalty.has_products for penalty in self.penalties)
+        is_plain = is_plain and self.transform.size <= MOST_PARAMETERS_IN_NUMPY and not has_user_code(self.penalties)
+        with on_host(self.likelihood.rows.dtype) if is_plain else contextlib.nullcontext():
+            return function(self.likelihood, self.penalty, *arguments, **options)
 
     def is_penalised(self, u: Array, theta: Array, kind: type = Penalty) -> Array:
         """Whether a penalty of this kind has an effect there."""
         if not self.penalties_of(kind):
             return xp.zeros((), bool)
-        return _has_effect(self.likelihood, self.penalty, u, theta, kind=kind)
+        return self._of_penalty(_has_effect, u, theta, kind=kind)
 
     def strengths(self, kind: type) -> Array:
         """For each entry of θ, the summed strength of the penalties of this kind."""
@@ -174,7 +190,7 @@ class Objective:
         """The value, the gradient and perhaps the information, from those of the two parts."""
         parts = of_likelihood(self._pinned(u), *arguments)
         if self.penalties:
-            parts = map(xp.subtract, parts, of_penalty(self.likelihood, self.penalty, self._pinned(u), *arguments))
+            parts = map(xp.subtract, parts, self._of_penalty(of_penalty, self._pinned(u), *arguments))
         value, gradient, *rest = (part / self.total_weight for part in parts)
         if self.linear is not None:
             value, gradient = value + self.linear @ u, gradient + self.linear
@@ -252,16 +268,23 @@ def _point(likelihood: Likelihood, u: Array, theta: Array | None) -> Point:
 @kernel
 def _penalty(likelihood: Likelihood, given: tuple[Penalty, ...], u: Array, theta: Array | None = None) -> Array:
     point = _point(likelihood, u, theta)
-    return sum((penalty.value(point) for penalty in all_penalties(likelihood.model, given)), jnp.zeros((), u.dtype))
+    return sum((penalty.value(point) for penalty in all_penalties(likelihood.model, given)), xp.zeros((), u.dtype))
 
 
 @kernel
 def _penalty_gradient(likelihood: Likelihood, given: tuple[Penalty, ...], u: Array) -> tuple[Array, Array]:
+    if is_on_host():
+        return _penalty_derivatives(likelihood, given, u, xp.zeros((0, len(u)), u.dtype))[:2]
     return value_and_gradient(functools.partial(_penalty, likelihood, given), likelihood.differentiation)(u)
 
 
 @kernel
 def _penalty_derivatives(likelihood: Likelihood, given: tuple[Penalty, ...], u: Array, directions: Any) -> Derivatives:
+    if is_on_host():
+        over_theta = derived.of_penalties(
+            likelihood, all_penalties(likelihood.model, given), _point(likelihood, u, None)
+        )
+        return Derivatives(_penalty(likelihood, given, u), *derived.pulled_back(likelihood, u, directions, over_theta))
     both = functools.partial(_penalty_gradient, likelihood, given)
     return second_derivatives(both, u, directions, likelihood.columns_at_once)
 
@@ -269,4 +292,4 @@ def _penalty_derivatives(likelihood: Likelihood, given: tuple[Penalty, ...], u: 
 @kernel
 def _has_effect(likelihood: Likelihood, given: tuple[Penalty, ...], u: Array, theta: Array, *, kind: type) -> Array:
     point, penalties = _point(likelihood, u, theta), all_penalties(likelihood.model, given)
-    return jnp.any(jnp.array([penalty.has_effect(point) for penalty in penalties if isinstance(penalty, kind)]))
+    return xp.any(xp.array([penalty.has_effect(point) for penalty in penalties if isinstance(penalty, kind)]))

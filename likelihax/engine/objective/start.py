@@ -3,13 +3,13 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from likelihax.engine.data.chunks import subsample
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.data.rows import Rows
-from likelihax.support.control import kernel
+from likelihax.support.control import xp
+from likelihax.support.kernels import kernel
 
 
 def first_theta(problem: Problem, key: Any = None) -> Array:
@@ -25,4 +25,4 @@ def _init(model: Any, rows: Rows, key: Any, *, refined: bool) -> Array:
     data, weights, *_ = subsample(rows).as_chunk()
     params = model.init(data, weights, key)
     params = model.refine(params, data, weights) if refined else params
-    return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(params)]).astype(rows.dtype)
+    return xp.concatenate([xp.ravel(leaf) for leaf in jax.tree.leaves(params)]).astype(rows.dtype)

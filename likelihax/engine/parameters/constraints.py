@@ -40,6 +40,14 @@ class Constraint:
         """The inverse of `to_natural`: infinite on a bound, and NaN beyond it."""
         return x
 
+    def jacobian(self, u: Array, anchor: Array, spent: Array) -> Array:
+        """(groups, entries, coordinates): the derivatives of `to_natural`."""
+        return xp.ones_like(u)[:, None]
+
+    def bending(self, u: Array, anchor: Array, spent: Array, gradient: Array) -> Array:
+        """(groups, coordinates, coordinates): the Hessian of gradient·to_natural(u)."""
+        return xp.zeros_like(u)[:, None]
+
     def owners(self, anchor: Array) -> Array:
         """For each coordinate, the entry of its group that it stands for."""
         return xp.arange(len(self.bounded(anchor.shape[1])))[None]
@@ -101,6 +109,14 @@ class Interval(Constraint):
             return xp.log(x - self.low) - xp.log(self.high - x)
         return xp.log(x - self.low if math.isfinite(self.low) else self.high - x)
 
+    def jacobian(self, u: Array, anchor: Array, spent: Array) -> Array:
+        if self._two_sided:
+            return ((self.high - self.low) * xp.sigmoid(u) * xp.sigmoid(-u))[:, None]
+        return (xp.exp(u) if math.isfinite(self.low) else -xp.exp(u))[:, None]
+
+    def bending(self, u: Array, anchor: Array, spent: Array, gradient: Array) -> Array:
+        return self.jacobian(u, anchor, spent) * (gradient * (-xp.tanh(u / 2) if self._two_sided else 1))[:, None]
+
     def inward(self, u: Array) -> Array:
         return xp.where(u > 0, -1, xp.ones_like(u)) if self._two_sided else xp.ones_like(u)
 
@@ -146,6 +162,17 @@ class Simplex(_AlongAxis):
         others = xp.where(xp.arange(x.shape[1] - 1) < largest, x[:, :-1], x[:, 1:])
         return xp.log(others / xp.take_along_axis(x, largest, axis=1))
 
+    def jacobian(self, u: Array, anchor: Array, spent: Array) -> Array:
+        x, owners = self.to_natural(u, anchor, spent), self.owners(anchor)
+        own = xp.arange(x.shape[1])[:, None] == owners[:, None]
+        return x[:, :, None] * (own - xp.take_along_axis(x / (1 - spent), owners, axis=1)[:, None])
+
+    def bending(self, u: Array, anchor: Array, spent: Array, gradient: Array) -> Array:
+        shares = xp.take_along_axis(self.to_natural(u, anchor, 0 * spent), self.owners(anchor), axis=1)
+        slopes = gradient[:, None] @ self.jacobian(u, anchor, spent)
+        crossed = shares[:, :, None] * slopes
+        return slopes * xp.eye(u.shape[1]) - crossed - crossed.mT
+
     def limits(self, entries: int) -> tuple[float, float]:
         return 0.0, 1.0
 
@@ -170,6 +197,9 @@ class SumToZero(_AlongAxis):
         size = x.shape[1]
         return x[:, :-1] - x[:, :-1].sum(axis=1, keepdims=True) / (size + size**0.5) - x[:, -1:] / size**0.5
 
+    def jacobian(self, u: Array, anchor: Array, spent: Array) -> Array:
+        return self.to_natural(xp.eye(u.shape[1]), anchor, 0 * spent[:1]).T
+
     def holds(self, x: np.ndarray, spent: np.ndarray) -> np.ndarray:
         return np.abs(x.sum(axis=1) + spent[:, 0]) <= 1e-4 * np.abs(x).sum(axis=1)
 
@@ -189,6 +219,12 @@ class Ordered(_AlongAxis):
 
     def to_free(self, x: Array, anchor: Array, spent: Array) -> Array:
         return xp.concatenate([x[:, :1], xp.log(xp.diff(x, axis=1))], axis=1)
+
+    def jacobian(self, u: Array, anchor: Array, spent: Array) -> Array:
+        return xp.tri(u.shape[1]) * xp.where(self.bounded(u.shape[1]), xp.exp(u), 1)[:, None]
+
+    def bending(self, u: Array, anchor: Array, spent: Array, gradient: Array) -> Array:
+        return gradient[:, None] @ self.jacobian(u, anchor, spent) * xp.diag(self.bounded(u.shape[1]))
 
     def touching(self, on_bound: Array) -> Array:
         return on_bound | xp.roll(on_bound, -1, axis=1)
@@ -215,13 +251,31 @@ class PositiveDefinite(Constraint):
     def owners(self, anchor: Array) -> Array:
         return xp.asarray(_lower_triangle(anchor.shape[1]))[None]
 
-    def to_natural(self, u: Array, anchor: Array, spent: Array) -> Array:
-        size, on_diagonal = math.isqrt(anchor.shape[1]), self.bounded(anchor.shape[1])
+    def _factor(self, u: Array, entries: int) -> tuple[Array, Array]:
+        """L, and the slope of each of its packed entries in its coordinate."""
+        size, on_diagonal = math.isqrt(entries), self.bounded(entries)
         packed = xp.where(on_diagonal, xp.exp(xp.where(on_diagonal, u, 0) / 2), u)
         source = np.zeros((size, size), int)
         source[np.tril_indices(size)] = np.arange(u.shape[1])
-        factor = xp.tril(packed[:, source])
+        return xp.tril(packed[:, source]), xp.where(on_diagonal, packed / 2, 1)
+
+    def to_natural(self, u: Array, anchor: Array, spent: Array) -> Array:
+        factor, _ = self._factor(u, anchor.shape[1])
         return (factor @ factor.mT).reshape(anchor.shape)
+
+    def jacobian(self, u: Array, anchor: Array, spent: Array) -> Array:
+        factor, slopes = self._factor(u, anchor.shape[1])
+        rows, columns = np.tril_indices(factor.shape[1])
+        half = (np.arange(factor.shape[1])[:, None, None] == rows) * (factor[:, :, columns] * slopes[:, None])[:, None]
+        return (half + half.swapaxes(1, 2)).reshape(*anchor.shape, -1)
+
+    def bending(self, u: Array, anchor: Array, spent: Array, gradient: Array) -> Array:
+        factor, slopes = self._factor(u, anchor.shape[1])
+        rows, columns = np.tril_indices(factor.shape[1])
+        square = gradient.reshape(factor.shape)
+        both = square + square.mT
+        between = both[:, rows[:, None], rows] * (columns[:, None] == columns) * slopes[:, None] * slopes[:, :, None]
+        return between + ((both @ factor)[:, rows, columns] * slopes / 2)[:, None] * np.diag(rows == columns)
 
     def to_free(self, x: Array, anchor: Array, spent: Array) -> Array:
         size, on_diagonal = math.isqrt(x.shape[1]), self.bounded(x.shape[1])

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from jax import Array
 
 from likelihax.engine.parameters.constraints import Constraint
 from likelihax.support.control import xp
-from likelihax.support.trees import Tree, is_array
+from likelihax.support.trees import Tree, arrays_of, is_array
 
 ROOT = "params"
 
@@ -76,6 +76,21 @@ class Layout:
 
     def ravel(self, params: Tree) -> Array:
         return xp.concatenate([xp.ravel(leaf) for leaf in jax.tree.leaves(params) if is_array(leaf)])
+
+    def ravel_each(self, stacked: Tree) -> Array:
+        """The inverse of `unravel` for a matrix."""
+        return xp.concatenate([leaf.reshape(len(leaf), -1) for leaf in arrays_of(stacked)], axis=1)
+
+    def products_of(
+        self, change: Callable[[Tree], tuple[Tree, Tree]], theta: Array
+    ) -> Callable[[Array], tuple[Array, Array]]:
+        """A flat gradient, and the negated Hessian times rows of directions, from its `change` along each."""
+
+        def products(directions: Array) -> tuple[Array, Array]:
+            found = [change(self.unravel(row)) for row in (directions if len(directions) else [xp.zeros_like(theta)])]
+            return self.ravel(found[0][0]), -xp.stack([self.ravel(pair[1]) for pair in found])[: len(directions)]
+
+        return products
 
     def split(self, flat: Any) -> tuple[Any, ...]:
         """The arrays of the leaves. Leading axes of `flat` are kept."""

@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import xlog1py, xlogy
 
 from likelihax.engine.parameters.layout import is_under
 from likelihax.engine.parameters.transform import Transform
 from likelihax.support.arrays import setting
+from likelihax.support.control import xp
 from likelihax.support.linalg import cholesky
 from likelihax.support.trees import Tree, node, static
 
@@ -42,6 +41,14 @@ class Penalty:
     def value(self, point: Point) -> Array:
         raise NotImplementedError
 
+    def products(self, point: Point, directions: Array) -> tuple[Array, Array]:
+        """The gradient over θ, and the negated Hessian times each row of `directions`. Only NumPy needs it."""
+        raise NotImplementedError
+
+    @property
+    def has_products(self) -> bool:
+        return type(self).products is not Penalty.products
+
     def has_effect(self, point: Point) -> Any:
         return True
 
@@ -60,14 +67,14 @@ class Function(Penalty):
     function: Callable[[Tree], Array]
 
     def value(self, point: Point) -> Array:
-        value = jnp.asarray(self.function(point.params), point.theta.dtype)
+        value = xp.asarray(self.function(point.params), point.theta.dtype)
         if value.ndim:
             raise ValueError(f"The penalty must return one number, but returned shape {value.shape}. Sum it.")
         return value
 
     def has_effect(self, point: Point) -> Array:
         value, slope = jax.value_and_grad(lambda theta: self.value(point._replace(theta=theta)))(point.theta)
-        return (value != 0) | jnp.any(slope != 0)
+        return (value != 0) | xp.any(slope != 0)
 
 
 @node
@@ -94,7 +101,11 @@ class OnEntries(Penalty):
 @node
 class Ridge(OnEntries):
     def value(self, point: Point) -> Array:
-        return self.strength / 2 * jnp.sum(jnp.where(self.mask(point.transform, point.spared), point.theta, 0) ** 2)
+        return self.strength / 2 * xp.sum(xp.where(self.mask(point.transform, point.spared), point.theta, 0) ** 2)
+
+    def products(self, point: Point, directions: Array) -> tuple[Array, Array]:
+        strengths = xp.where(self.mask(point.transform, point.spared), self.strength, 0)
+        return strengths * point.theta, -strengths * directions
 
 
 @node
@@ -106,7 +117,7 @@ class Lasso(OnEntries):
 
     def value(self, point: Point) -> Array:
         smooth = self.mask(point.transform, point.spared) & ~self.kinked(point.transform, point.spared)
-        return self.strength * jnp.sum(jnp.where(smooth, jnp.abs(point.theta), 0))
+        return self.strength * xp.sum(xp.where(smooth, xp.abs(point.theta), 0))
 
     def check(self, transform: Transform, spared: tuple[str, ...]) -> None:
         low, high = transform.limits
@@ -128,10 +139,16 @@ class Pseudocounts(OnEntries):
     def value(self, point: Point) -> Array:
         mask = self.mask(point.transform, point.spared)
         binary = mask & point.transform.binary_probabilities
-        logs = xlogy(self.strength, jnp.where(mask, point.theta, 1))
+        logs = xp.xlogy(self.strength, xp.where(mask, point.theta, 1))
         if binary.any():
-            logs += xlog1py(self.strength, -jnp.where(binary, point.theta, 0))
-        return -jnp.sum(logs)
+            logs = logs + xp.xlog1py(self.strength, -xp.where(binary, point.theta, 0))
+        return -xp.sum(logs)
+
+    def products(self, point: Point, directions: Array) -> tuple[Array, Array]:
+        mask = self.mask(point.transform, point.spared) & (self.strength != 0)
+        own = xp.where(mask, 1 / point.theta, 0)
+        other = xp.where(mask & point.transform.binary_probabilities, 1 / (1 - point.theta), 0)
+        return self.strength * (other - own), -self.strength * (directions * own * own + directions * other * other)
 
     def check(self, transform: Transform, spared: tuple[str, ...]) -> None:
         if not self.mask(transform, spared).any():
@@ -144,7 +161,7 @@ class Pseudocounts(OnEntries):
 @node
 class Firth(Penalty):
     def value(self, point: Point) -> Array:
-        return -jnp.sum(jnp.log(jnp.diagonal(cholesky(point.information())[0])))
+        return -xp.sum(xp.log(xp.diagonal(cholesky(point.information())[0])))
 
 
 def as_penalties(penalty: Any) -> tuple[Penalty, ...]:

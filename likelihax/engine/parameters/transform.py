@@ -87,7 +87,7 @@ class Transform:
             low[block.entries], high[block.entries] = block.constraint.limits(block.entries.shape[1])
         return low, high
 
-    def _parts(self, u: Array) -> Iterator[tuple[Block, Array]]:
+    def _parts(self, u: Any) -> Iterator[tuple[Block, Any]]:
         for block, shape, end in zip(self.blocks, self._shapes, self._ends, strict=True):
             yield block, u[end - shape[0] * shape[1] : end].reshape(shape)
 
@@ -109,6 +109,21 @@ class Transform:
     @functools.partial(traced_once, static_argnums=(0,))
     def _to_free(self, theta: Array, anchor: Array) -> Array:
         return _join([b.constraint.to_free(_take(theta, b.entries), *b.context(anchor)) for b in self.blocks])
+
+    def jacobian(self, u: Array, anchor: Array) -> Array:
+        """Of `to_natural`. This and `bending` are for the host, where automatic derivatives would have to compile."""
+        matrix = np.zeros((self.layout.size, self.size), u.dtype)
+        for (block, part), (_, own) in zip(self._parts(u), self._parts(np.arange(self.size)), strict=True):
+            matrix[block.entries[:, :, None], own[:, None]] = block.constraint.jacobian(part, *block.context(anchor))
+        return xp.asarray(matrix)
+
+    def bending(self, u: Array, anchor: Array, gradient: Array) -> Array:
+        """The Hessian of gradient·to_natural(u)."""
+        matrix = np.zeros((self.size, self.size), u.dtype)
+        for (block, part), (_, own) in zip(self._parts(u), self._parts(np.arange(self.size)), strict=True):
+            bent = block.constraint.bending(part, *block.context(anchor), gradient[block.entries])
+            matrix[own[:, :, None], own[:, None]] = bent
+        return xp.asarray(matrix)
 
     def inside(self, u: Array) -> Array:
         """Move coordinates that are on a bound to the nearest finite value."""

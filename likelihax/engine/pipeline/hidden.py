@@ -15,7 +15,7 @@ from likelihax.engine.status import PENDING, Status
 from likelihax.engine.verdict.careful import entries_at_edge
 from likelihax.engine.verdict.outcome import Outcome, conclude
 from likelihax.engine.verdict.without_hessian import find_redundant
-from likelihax.support.control import select, update_if, xp
+from likelihax.support.control import is_wholly_in_numpy, select, update_if, xp
 from likelihax.support.linalg import epsilon
 
 
@@ -37,7 +37,11 @@ def solve_by_em(problem: Problem) -> Outcome:
     verdict = Outcome.plain(objective.natural(u), status, steps, cov)._replace(flagged=last.collapsed)
     if problem.plan.hessian:
         vanishing = em.vanishing(objective, last)
-        verdict = update_if(status == PENDING, lambda ended: _finish(problem, objective, u, vanishing, ended), verdict)
+        if is_wholly_in_numpy() and status == PENDING:
+            verdict = _finish_by_differences(problem, objective, u, vanishing, verdict)
+        verdict = update_if(
+            verdict.status == PENDING, lambda ended: _finish(problem, objective, u, vanishing, ended), verdict
+        )
         return conclude(problem, *objective.moved_to(verdict.theta), verdict)
 
     def finish_without_a_hessian(_: Outcome) -> Outcome:
@@ -45,6 +49,16 @@ def solve_by_em(problem: Problem) -> Outcome:
         return judge_quickly(problem, objective, end._replace(steps=steps + end.steps))
 
     return update_if(status == PENDING, finish_without_a_hessian, conclude(problem, objective, u, verdict))
+
+
+def _finish_by_differences(
+    problem: Problem, objective: Objective, u: Array, vanishing: Array, ended: Outcome
+) -> Outcome:
+    """The E step gives the gradient without compiling. Its differences drown if a mean dwarfs its spread."""
+    finished = _finish(problem, objective.by_differences(), u, vanishing, ended)
+    spreads = xp.sqrt(xp.diagonal(finished.cov) * objective.total_weight)
+    is_resolved = (spreads > epsilon(u) ** 0.35 * xp.abs(finished.theta)) | problem.transform.probabilities
+    return finished if xp.all(is_resolved | problem.transform.fixed) else ended
 
 
 def _finish(problem: Problem, objective: Objective, u: Array, vanishing: Array, ended: Outcome) -> Outcome:

@@ -85,9 +85,25 @@ def _epochs(problem: Problem) -> Stepper:
 METHODS = {
     method.name: method
     for method in (
-        Method("closed_form", 1, _in_closed_form, judge_carefully, on_statistics=True, iterative=False),
-        Method("em", 5000, solve_by_em, functools.partial(judge_carefully, finishes=True), by_closed_form=True),
-        Method("newton", 1000, _plain_newton, _damped_newton, on_statistics=True, dense=True, takes_hessian=True),
+        Method("closed_form", 1, _in_closed_form, judge_carefully, on_statistics=True, iterative=False, in_numpy=True),
+        Method(
+            "em",
+            5000,
+            solve_by_em,
+            functools.partial(judge_carefully, finishes=True),
+            by_closed_form=True,
+            in_numpy=True,
+        ),
+        Method(
+            "newton",
+            1000,
+            _plain_newton,
+            _damped_newton,
+            on_statistics=True,
+            dense=True,
+            takes_hessian=True,
+            in_numpy=True,
+        ),
         Method("proximal", 5000, driven(_proximal), judge_carefully, on_statistics=True),
         Method("lbfgs", 5000, driven(lambda _: Lbfgs(), ends_by_newton=True), judge_carefully),
         Method("bfgs", 5000, driven(lambda _: Bfgs()), judge_carefully, dense=True),

@@ -12,7 +12,8 @@ from likelihax.engine.objective.objective import Objective
 from likelihax.engine.objective.start import first_theta
 from likelihax.engine.status import PENDING, Status, is_converged
 from likelihax.engine.verdict.outcome import Outcome, conclude
-from likelihax.support.control import each, kernel, update_if, xp
+from likelihax.support.control import each, update_if, xp
+from likelihax.support.kernels import kernel
 
 
 def may_need_second_pass(problem: Problem) -> bool:
@@ -51,7 +52,7 @@ def _random_starts(problem: Problem, *, count: int) -> Array:
     objective, u = Objective.at(problem, first_theta(problem))
     spread = xp.minimum(equilibrate(objective, u), xp.where(u == 0, np.inf, 1e3 * xp.abs(u)))
     spread = xp.where(problem.transform.bounded, 1, xp.maximum(spread, xp.abs(u)))
-    return each(lambda key: objective.natural(u + spread * jax.random.normal(key, u.shape, u.dtype)), keys)
+    return each(lambda key: objective.natural(u + spread * xp.asarray(jax.random.normal(key, u.shape, u.dtype))), keys)
 
 
 def _best_of_starts(problem: Problem, count: int) -> Outcome:

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-import scipy.special
+import scipy
 from jax import Array
 
 from likelihax.support.control import without_compiling, xp
@@ -30,6 +30,11 @@ class Range(NamedTuple):
         has_low, has_high, low, high = self._ends(x)
         slopes = has_low / xp.where(has_low, x - low, 1) + has_high / xp.where(has_high, high - x, 1)
         return xp.where(has_low | has_high, slopes, 1)
+
+    def log_slope_change(self, x: Array) -> Array:
+        """The derivative of the log of `slope`."""
+        has_low, has_high, low, high = self._ends(x)
+        return has_high / xp.where(has_high, high - x, 1) - has_low / xp.where(has_low, x - low, 1)
 
     def from_line(self, t: Array) -> Array:
         has_low, has_high, low, high = self._ends(t)

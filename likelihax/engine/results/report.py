@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-import scipy.special
+import scipy
 from numpy.typing import ArrayLike
 
 from likelihax.engine.parameters.transform import transform_of

@@ -1,4 +1,4 @@
-"""How a function of an examined problem is run: traced, compiled whole, or on the host over small kernels.
+"""How a function of an examined problem is run: traced, compiled whole, or on the host over kernels or NumPy.
 
 The first calls are made to start soon, and those of a problem that keeps coming back to run fast.
 """
@@ -15,17 +15,22 @@ from jax.extend.core import take_current_trace
 
 from likelihax.engine.data.devices import device_of, mesh_of
 from likelihax.engine.data.problem import Problem
+from likelihax.engine.objective.derived import MOST_PARAMETERS_IN_NUMPY
 from likelihax.engine.run.programs import Call, executable, traced
+from likelihax.engine.setup.limits import FEW_NUMBERS
 from likelihax.support.control import in_numpy, on_host
-from likelihax.support.trees import Tree, is_key, map_arrays, replaced
+from likelihax.support.sparse import sparse_parts
+from likelihax.support.trees import Tree, arrays_of, is_key, map_arrays, replaced
 
 # After this many short calls, what they lose to a fully compiled program is about what that costs to compile.
 CALLS_UNTIL_COMPILED = 100
 _SHORT = 0.5  # seconds, beside what the host adds
 _SECONDS_FOR_A_KERNEL = 1e-3  # that it adds
 _KERNELS_LIKE_A_CALL = 100
-# Programs for this few numbers are compiled cheaply, until they have run for this long.
-_FEW_NUMBERS, _SECONDS_UNTIL_OPTIMISED = 2**16, 5
+# A problem of few numbers runs in NumPy or is compiled cheaply, until that has cost about what optimising does.
+SECONDS_UNTIL_OPTIMISED = 2
+# NumPy's work grows faster than its data: with the parameters, and with the steps of EM.
+_MOST_WORK_OF_A_REGRESSION, _MOST_WORK_WITH_HIDDEN_VARIABLES = 2**27, 2**19
 
 
 with jax.core.eval_context(), take_current_trace() as _EVALUATION:
@@ -50,16 +55,32 @@ def _history(key: int) -> _History:
     return _History()
 
 
+def suits_numpy(problem: Problem) -> bool:
+    """Whether one fit can run without compiling its model, and is then done sooner. Its arrays may be shapes."""
+    plan, rows, size = problem.plan, problem.rows, problem.transform.size
+    if not plan.hooks.in_numpy or plan.has_user_code or not plan.method.in_numpy or size > MOST_PARAMETERS_IN_NUMPY:
+        return False
+    if rows.chunk_size or rows.stream or sparse_parts(rows.data) or (plan.method.iterative and not plan.hessian):
+        return False
+    if not all(penalty.has_products for penalty in problem.penalties_of(object)):
+        return False
+    n_numbers = sum(array.size for array in arrays_of(rows.data))
+    if plan.hooks.hidden:
+        return n_numbers * size <= _MOST_WORK_WITH_HIDDEN_VARIABLES
+    return n_numbers <= FEW_NUMBERS or (plan.hooks.products and n_numbers * (size + 100) <= _MOST_WORK_OF_A_REGRESSION)
+
+
 class Effort:
     """How hard a call's programs are compiled. As a context, it counts the call."""
 
-    def __init__(self, call: Call, is_small: bool = True) -> None:
+    def __init__(self, call: Call, n_numbers: int = 0) -> None:
+        """`n_numbers` is how many a batch works through, counting those that its members share."""
         problem, self._past = call.trees[0], _history(hash(call.key))
         self.is_frequent = self._past.short_calls >= CALLS_UNTIL_COMPILED
-        n_numbers = sum(array.size for array in call.arrays) + call.fingerprint.n_bytes // 8
+        self.is_new = not self.is_frequent and (self._past.seconds or 0) < SECONDS_UNTIL_OPTIMISED
+        n_numbers = max(n_numbers, sum(array.size for array in call.arrays)) + call.fingerprint.n_bytes // 8
         n_numbers += problem.rows.stream.n_rows if problem.rows.stream else 0
-        is_new = not self.is_frequent and (self._past.seconds or 0) < _SECONDS_UNTIL_OPTIMISED
-        self.cheaply = is_new and is_small and n_numbers <= _FEW_NUMBERS and problem.plan.platform == "cpu"
+        self.cheaply = self.is_new and n_numbers <= FEW_NUMBERS and problem.plan.platform == "cpu"
 
     def __enter__(self) -> "Effort":
         self._started, self.n_kernels = time.perf_counter(), 0
@@ -91,17 +112,22 @@ def controlled(function: Callable[..., Tree], problem: Problem, *trees: Tree) ->
         stays = problem.rows.stream is not None or np.asarray(problem.max_steps) > problem.plan.method.max_steps
         if (effort.is_frequent and not stays) or mesh_of(whole.arrays) is not None:
             return executable(whole, effort.cheaply)(whole)
+        return hosted(function, effort, effort.is_new and suits_numpy(problem), problem, *trees)
 
-        def run_kernel(kernel: Callable[..., Tree], *arguments: Tree, **options: Any) -> Tree:
-            call = Call(kernel, problem.fingerprint, *arguments, **options)
-            effort.n_kernels += 1
-            return executable(call, effort.cheaply, forwards=True)(call)
 
-        device = device_of(whole.arrays)
-        model, rows = map_arrays(
-            lambda x: jax.device_put(x, device) if x.ndim else np.asarray(x), (problem.model, problem.rows)
-        )
-        hosted = replaced(in_numpy(replaced(problem, model=None, rows=None)), model=model, rows=rows)
-        with on_host(problem.rows.dtype, run_kernel):
-            result = function(hosted, *in_numpy(trees))
+def hosted(
+    function: Callable[..., Tree], effort: Effort, wholly_in_numpy: bool, problem: Problem, *trees: Tree
+) -> Tree:
+    def run_kernel(kernel: Callable[..., Tree], *arguments: Tree, **options: Any) -> Tree:
+        call = Call(kernel, problem.fingerprint, *arguments, **options)
+        effort.n_kernels += 1
+        return executable(call, effort.cheaply, forwards=True)(call)
+
+    device, ready = device_of((problem, trees)), in_numpy(replaced(problem, model=None, rows=None))
+    model, rows = map_arrays(
+        lambda x: jax.device_put(x, device) if x.ndim and not wholly_in_numpy else np.asarray(x),
+        (problem.model, problem.rows),
+    )
+    with on_host(problem.rows.dtype, run_kernel, wholly_in_numpy):
+        result = function(replaced(ready, model=model, rows=rows), *in_numpy(trees))
     return jax.device_put(map_arrays(lambda leaf: leaf if is_key(leaf) else np.array(leaf), result), device)

@@ -9,23 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
-import jaxlib
 import numpy as np
 
 from likelihax.engine.data.devices import on_mesh
 from likelihax.engine.setup.fingerprint import Fingerprint
 from likelihax.engine.setup.user_code import trace_context
 from likelihax.support.control import off_host
+from likelihax.support.kernels import CHEAPLY
 from likelihax.support.trees import Tree, is_array, split_arrays
 
 # A program holds up to 10 MB and 60 memory maps, of which Linux allows 65,530, and a copy of the code's constants.
 MOST_PROGRAMS = 200
 MOST_BYTES = 2**28
-
-# These compile five times as fast, and run two to five times as slowly. Later versions of XLA lack the second.
-_CHEAPLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
-if jaxlib.__version__.startswith("0.10."):
-    _CHEAPLY["xla_cpu_use_fusion_emitters"] = False
 
 
 class Call:
@@ -146,6 +141,6 @@ def _compile(call: Call, cheaply: bool, forwards: bool) -> Executable:
     with off_host():
         lowered = jax.jit(lambda arrays: call.on(arrays, flat)).lower(call.arrays)
     pool = ThreadPoolExecutor(1)  # Waiting for another thread, unlike XLA, can be interrupted.
-    compiling = pool.submit(lowered.compile, _CHEAPLY if cheaply else None)
+    compiling = pool.submit(lowered.compile, CHEAPLY if cheaply else None)
     pool.shutdown(wait=False)
     return Executable(compiling.result(), *form)

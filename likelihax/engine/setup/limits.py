@@ -18,6 +18,7 @@ MOST_FOR_CLOSED_FORM_ERRORS = 1000
 MOST_FOR_ANY_HESSIAN = 5000
 MOST_COVARIANCE_ENTRIES = 2**28
 MOST_NUMBERS_UNCHUNKED = 2**22
+FEW_NUMBERS = 2**17  # Work on these takes less time than optimising a program for it does.
 
 
 def choose_hessian(

@@ -19,9 +19,11 @@ from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.setup import limits, validation
 from likelihax.engine.setup.method import added_constraints, choose_method
+from likelihax.support.control import on_host
 from likelihax.support.sequences import is_packed
+from likelihax.support.sparse import sparse_parts
 from likelihax.support.tracing import Signature, has_user_code, shapes_of_call
-from likelihax.support.trees import Tree, is_array, map_arrays, replaced
+from likelihax.support.trees import Tree, arrays_of, is_array, map_arrays, replaced
 
 _MAX_EPOCHS = 200
 
@@ -66,7 +68,7 @@ def _plan(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
     model, data, n_rows = one["model"], one["data"], request.n_rows
     hooks = Hooks.of(model)
     validation.check_strengths(model, one["penalty"], hooks.inputs.declared)
-    template = _template(one, conform=hooks.inputs.declared)
+    template = _template(one, hooks, request.dtype)
     if not hooks.inputs.n_rows:
         n_rows = validation.count_terms(model, template, data)
     if n_rows == 0:
@@ -126,12 +128,21 @@ def _may_centre(hooks: Hooks, layout: Layout, penalties: tuple[Penalty, ...]) ->
     return bool(intercepts.any()) and not (taken & intercepts).any()
 
 
-def _template(one: dict[str, Tree], conform: bool) -> Tree:
+def _shapes_of_init(model: Any, data: Tree, hooks: Hooks, dtype: np.dtype) -> Tree:
+    """On a few zeros, NumPy runs it in less time than JAX takes to trace it."""
+    if not hooks.in_numpy or sparse_parts(data) or sum(array.size for array in arrays_of(data)) > limits.FEW_NUMBERS:
+        return shapes_of_call(model, "init", data)
+    model, data = map_arrays(lambda leaf: np.zeros(leaf.shape, leaf.dtype), (model, data))
+    with on_host(dtype):
+        return map_arrays(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype), model.init(data))
+
+
+def _template(one: dict[str, Tree], hooks: Hooks, dtype: np.dtype) -> Tree:
     """The parameters of one fit, or their shapes."""
     given = one["params"]
-    if given is not None and not conform:
+    if given is not None and not hooks.inputs.declared:
         return given
-    expected = shapes_of_call(one["model"], "init", one["data"])
+    expected = _shapes_of_init(one["model"], one["data"], hooks, dtype)
     if given is None:
         return expected
     shapes = map_arrays(lambda leaf: list(leaf.shape), expected)

@@ -8,7 +8,8 @@ from jax import Array
 from likelihax.engine.curvature.matrix_free import equilibrate, newton_step
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.solvers.newton import Solution
-from likelihax.support.control import long_loop, loop, select, update_if, xp
+from likelihax.support.control import loop, select, update_if, xp
+from likelihax.support.kernels import long_loop
 from likelihax.support.linalg import epsilon
 
 

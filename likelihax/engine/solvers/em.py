@@ -9,7 +9,8 @@ from likelihax.engine.data.rows import Chunk
 from likelihax.engine.objective.likelihood import Likelihood
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.solvers.closed_form import smoothed
-from likelihax.support.control import kernel, long_loop, select, xp
+from likelihax.support.control import select, xp
+from likelihax.support.kernels import kernel, long_loop
 from likelihax.support.linalg import epsilon
 from likelihax.support.trees import Tree
 

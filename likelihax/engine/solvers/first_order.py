@@ -14,7 +14,8 @@ from jax.flatten_util import ravel_pytree
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.parameters.transform import Transform
 from likelihax.engine.solvers.driver import Move
-from likelihax.support.control import cast_like, each, kernel, xp
+from likelihax.support.control import cast_like, each, xp
+from likelihax.support.kernels import jax_kernel
 from likelihax.support.trees import Tree, node
 
 
@@ -28,7 +29,7 @@ def _scaled_loss(objective: Objective, origin: Array, scale: Array) -> Callable[
     return loss
 
 
-@kernel
+@jax_kernel
 def _empty_history(offset: Array) -> Tree:
     return optax.lbfgs().init(offset)
 
@@ -99,7 +100,7 @@ def predicted_increase(value: Array, gradient: Array, scale: Array) -> Array:
     return xp.where(xp.isfinite(predicted), predicted, np.nan)
 
 
-@kernel
+@jax_kernel
 def first_state(optimizer: optax.GradientTransformation, u: Array, *, on: Transform) -> Tree:
     return optimizer.init(on.as_tree(u))
 

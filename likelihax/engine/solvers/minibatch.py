@@ -16,7 +16,8 @@ from likelihax.engine.objective.objective import Objective
 from likelihax.engine.solvers.driver import Move
 from likelihax.engine.solvers.first_order import first_state, optax_step, predicted_increase
 from likelihax.support.arrays import whole_number
-from likelihax.support.control import long_loop, xp
+from likelihax.support.control import xp
+from likelihax.support.kernels import long_loop
 from likelihax.support.trees import Tree, node, replaced, static
 
 _EPOCHS_PER_ROUND = 10

@@ -8,7 +8,8 @@ from jax import Array
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.solvers.driver import Move, penalised_value
 from likelihax.engine.solvers.newton import allowed_fraction
-from likelihax.support.control import count_up, kernel, loop, xp
+from likelihax.support.control import count_up, loop, xp
+from likelihax.support.kernels import kernel
 from likelihax.support.linalg import cholesky, eigh, epsilon
 from likelihax.support.trees import node
 

@@ -1,6 +1,5 @@
 """The verdict on a closed form whose model says where it is degenerate."""
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -8,7 +7,8 @@ from likelihax.engine.objective.objective import Objective
 from likelihax.engine.solvers.closed_form import smoothed
 from likelihax.engine.status import Status
 from likelihax.engine.verdict.outcome import Outcome
-from likelihax.support.control import kernel, xp
+from likelihax.support.control import xp
+from likelihax.support.kernels import kernel
 from likelihax.support.linalg import epsilon, invert
 
 
@@ -20,7 +20,7 @@ def find_degenerate(objective: Objective, theta: Array) -> list[Array]:
         layout.unravel(theta), smoothed(objective, likelihood.prepared.totals.statistics)
     )
     # Many masks are constants, over which XLA would take seconds to fold each reduction.
-    return jax.lax.optimization_barrier([layout.ravel(mask) & ~objective.transform.fixed for mask in faults])
+    return xp.optimization_barrier([layout.ravel(mask) & ~objective.transform.fixed for mask in faults])
 
 
 def judge_closed_form(objective: Objective, theta: Array, hessian: bool) -> Outcome:

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from likelihax.densities.base import used_rows
-from likelihax.densities.counts import total_logs
+from likelihax.densities.counts import total_logs, total_logs_change
 from likelihax.engine.data.members import with_batch_axis
 from likelihax.engine.parameters.constraints import Constraint, simplex
 from likelihax.engine.status import Status
@@ -16,6 +15,7 @@ from likelihax.models.classifier import ClassifierModel, at_labels, count_classe
 from likelihax.models.per_class import PerClass
 from likelihax.models.supervised import require_single
 from likelihax.support.arrays import row_weights, with_columns
+from likelihax.support.control import xp
 from likelihax.support.special import safe_log
 from likelihax.support.trees import Tree, replaced
 
@@ -44,14 +44,14 @@ class Generative(PerClass, ClassifierModel):
         x, y = self._split(data)
         model = self.bind(with_batch_axis(self.convert(data)[0]), used_rows(weights, len(x)), None)
         count, of_density, _ = model.statistics((x, y), row_weights(weights, x))
-        return self._join((count / jnp.sum(count) + 1 / len(count)) / 2, model.density.start(of_density))
+        return self._join((count / xp.sum(count) + 1 / len(count)) / 2, model.density.start(of_density))
 
     def sample(self, params: Tree, key: Array, n: int, **options: Any) -> tuple[Array, Array]:
         """`n` rows (X, y) from the joint distribution. Options go to the density, as `trials` does to Multinomial."""
         require_single(params.prior, 1)
-        params = jax.tree.map(jnp.asarray, params)
+        params = jax.tree.map(xp.asarray, params)
         label_key, row_key = jax.random.split(key)
-        y = jax.random.categorical(label_key, jnp.log(params.prior), shape=(n,))
+        y = jax.random.categorical(label_key, xp.log(params.prior), shape=(n,))
         return self.density.draw(self._of_density(params), row_key, y, **options), y
 
     @property
@@ -89,21 +89,26 @@ class Generative(PerClass, ClassifierModel):
         return statistics._replace(weight=statistics.weight + counts.prior, density=of_density)
 
     def closed_form(self, statistics: ClassStatistics) -> Tree:
-        return self._join(statistics.weight / jnp.sum(statistics.weight), self.density.estimate(statistics.density))
+        return self._join(statistics.weight / xp.sum(statistics.weight), self.density.estimate(statistics.density))
 
     def total(self, params: Tree, statistics: ClassStatistics) -> Array:
         return total_logs(statistics.weight, params.prior) + self.density.log_total(
             *self.class_view(params, statistics)
         )
 
+    def total_change(self, params: Tree, statistics: ClassStatistics, direction: Tree) -> tuple[Tree, Tree]:
+        of_prior = total_logs_change(statistics.weight, params.prior, direction.prior)
+        of_density = self.density.log_total_change(*self.class_view(params, statistics), self._of_density(direction))
+        return self._join(of_prior[0], of_density[0]), self._join(of_prior[1], of_density[1])
+
     def degenerate(self, params: Tree, statistics: ClassStatistics) -> tuple[Tree, Tree]:
         collapsed, unidentified = self.density.faults(*self.class_view(params, statistics))
-        sound = jnp.zeros(params.prior.shape, bool)
+        sound = xp.zeros(params.prior.shape, bool)
         return self._join(sound, collapsed), self._join(sound, unidentified)
 
     def class_view(self, params: Tree, statistics: ClassStatistics) -> tuple[Tree, Tree]:
         return self._of_density(params), statistics.density
 
     def _scores(self, params: Tree, x: Any) -> Array:
-        params = jax.tree.map(jnp.asarray, params)
+        params = jax.tree.map(xp.asarray, params)
         return safe_log(params.prior) + self.density.class_log_prob(self._of_density(params), x)

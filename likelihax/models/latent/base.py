@@ -1,19 +1,21 @@
 """What mixtures and hidden Markov models share: tables of probabilities over hidden classes, and a density for each."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from likelihax.densities.counts import total_logs
+from likelihax.densities.counts import total_logs, total_logs_change
 from likelihax.densities.groups import Groups, ratio
 from likelihax.engine.status import Status
 from likelihax.models.latent.kmeans import cluster
 from likelihax.models.per_class import PerClass
-from likelihax.support.linalg import across, epsilon, matmul
+from likelihax.support.control import xp
+from likelihax.support.linalg import epsilon, matmul, max_across, sum_across
 from likelihax.support.sparse import Matrix
+from likelihax.support.special import scrambled
 from likelihax.support.trees import Tree
 
 
@@ -25,10 +27,10 @@ class LatentStatistics(NamedTuple):
 
 def share_out(scores: Array, weights: Array) -> tuple[Array, Groups]:
     """From log p(x, class): the summed log-likelihood, and each row's weight shared by its posterior."""
-    peaks = across(jnp.maximum, scores)
-    odds = jnp.exp(scores - peaks[:, None])
-    totals = across(jnp.add, odds)
-    loglik = jnp.sum(jnp.where(weights == 0, 0, weights * (peaks + jnp.log(totals))))
+    peaks = max_across(scores)
+    odds = xp.exp(scores - peaks[:, None])
+    totals = sum_across(odds)
+    loglik = xp.sum(xp.where(weights == 0, 0, weights * (peaks + xp.log(totals))))
     return loglik, Groups(odds * (weights / totals)[:, None])
 
 
@@ -50,19 +52,20 @@ class Latent(PerClass):
     def _normalised(self, tables: tuple[Array, ...]) -> list[Array]:
         return [
             ratio(
-                counts, jnp.sum(counts, axis=-1, keepdims=True), possible / possible.sum(axis=-1, keepdims=True)
+                counts, xp.sum(counts, axis=-1, keepdims=True), possible / possible.sum(axis=-1, keepdims=True)
             ).astype(counts.dtype)
             for counts, possible in zip(tables, self._possible, strict=True)
         ]
 
     def _clusters(self, x: Matrix, weights: Array, key: Array | None) -> Groups:
-        points, weights = jax.lax.stop_gradient((self.density.embed(x, weights), weights))
+        points, weights = xp.stop_gradient((self.density.embed(x, weights), weights))
         return Groups.of(cluster(points, weights, self._n_classes, key), weights, self._n_classes)
 
-    def _start_from(self, x: Matrix, groups: Groups, tables: tuple[Array, ...], key: Array | None) -> Tree:
+    def _start_from(self, x: Matrix, groups: Groups, tables: tuple[Array, ...]) -> Tree:
         """Each table halfway to uniform. A trace of every row keeps empty clusters finite, and unlike each other."""
         shape, dtype = groups.membership.shape, groups.membership.dtype
-        trace = jax.random.uniform(jax.random.key(0) if key is None else key, shape, dtype) ** 4
+        numbers = xp.arange(1, 1 + math.prod(shape), dtype=np.uint32).reshape(shape)
+        trace = (scrambled(scrambled(numbers)).astype(dtype) / 2.0**32) ** 4
         shared = Groups(groups.membership + 1e-6 * trace * groups.weights[:, None])
         seen = self._normalised(
             tuple(counts * possible for counts, possible in zip(tables, self._possible, strict=True))
@@ -72,18 +75,18 @@ class Latent(PerClass):
         return self.Params(*halfway, self.density.start_apart(self.density.class_statistics(x, shared)))
 
     def _reference(self, x: Matrix, weights: Array) -> Tree:
-        weights = jax.lax.optimization_barrier(weights)  # XLA takes seconds to fold sums over constant weights.
-        shares = jnp.broadcast_to(weights[:, None] / self._n_classes, (len(weights), self._n_classes))
+        weights = xp.optimization_barrier(weights)  # XLA takes seconds to fold sums over constant weights.
+        shares = xp.broadcast_to(weights[:, None] / self._n_classes, (len(weights), self._n_classes))
         return self.density.class_statistics(x, Groups(shares)) if self.density.shrinkages else None
 
     def _redundant(self, log_densities: Array, weights: Array, reach: Array) -> Array:
         """The classes that no row favours, that are never entered, or that give every row another's density."""
-        shares, tiny = jax.nn.softmax(log_densities, axis=1), epsilon(weights) ** 0.75
-        weighted = shares.T * (weights / jnp.sum(weights))
+        shares, tiny = xp.softmax(log_densities, axis=1), epsilon(weights) ** 0.75
+        weighted = shares.T * (weights / xp.sum(weights))
         overlap = matmul(weighted, shares)
-        own = jnp.diagonal(overlap) + jnp.diagonal(overlap)[:, None]
-        repeated = jnp.sum(own - 2 * overlap <= tiny * own, axis=1) > 1
-        return repeated | (jnp.minimum(jnp.sum(weighted, axis=1), reach) < tiny)
+        own = xp.diagonal(overlap) + xp.diagonal(overlap)[:, None]
+        repeated = xp.sum(own - 2 * overlap <= tiny * own, axis=1) > 1
+        return repeated | (xp.minimum(xp.sum(weighted, axis=1), reach) < tiny)
 
     @property
     def remedies(self) -> Mapping[Status, str]:
@@ -115,12 +118,17 @@ class Latent(PerClass):
         of_tables = sum(total_logs(*pair) for pair in zip(statistics.tables, params[:-1], strict=True))
         return of_tables + self.density.log_total(params.density, statistics.density)
 
+    def total_change(self, params: Tree, statistics: LatentStatistics, direction: Tree) -> tuple[Tree, Tree]:
+        parts = [total_logs_change(*own) for own in zip(statistics.tables, params[:-1], direction[:-1], strict=True)]
+        parts.append(self.density.log_total_change(params.density, statistics.density, direction.density))
+        return self.Params(*(part[0] for part in parts)), self.Params(*(part[1] for part in parts))
+
     def degenerate(self, params: Tree, statistics: LatentStatistics) -> tuple[Tree, Tree]:
         collapsed, unidentified = self.density.faults(params.density, statistics.density)
         unseen = [
-            jnp.broadcast_to(
-                (jnp.sum(counts, axis=-1) == 0)[..., None] & (possible.sum(axis=-1) > 1)[..., None], counts.shape
+            xp.broadcast_to(
+                (xp.sum(counts, axis=-1) == 0)[..., None] & (possible.sum(axis=-1) > 1)[..., None], counts.shape
             )
             for counts, possible in zip(statistics.tables, self._possible, strict=True)
         ]
-        return self.Params(*map(jnp.zeros_like, unseen), collapsed), self.Params(*unseen, unidentified)
+        return self.Params(*map(xp.zeros_like, unseen), collapsed), self.Params(*unseen, unidentified)

@@ -5,7 +5,6 @@ from dataclasses import KW_ONLY
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -22,6 +21,7 @@ from likelihax.models.latent.base import Latent, LatentStatistics
 from likelihax.models.sequential import Sequential, as_static, held_where
 from likelihax.models.supervised import require_single
 from likelihax.support.arrays import as_matrix, row_weights, setting, whole_number, with_columns
+from likelihax.support.control import xp
 from likelihax.support.sequences import Sequences, as_lengths, sequences
 from likelihax.support.special import safe_log
 from likelihax.support.trees import Tree, is_traced, node, replaced, static
@@ -79,20 +79,20 @@ class HMM(Sequential, Latent):
         data = self.convert(data)[0]
         model = self.bind(with_batch_axis(data), used_rows(weights, len(data)), None)
         x = as_matrix(data.steps, "X")
-        weights = data.per_step(row_weights(weights, jnp.zeros(len(data), x.dtype)))
+        weights = data.per_step(row_weights(weights, xp.zeros(len(data), x.dtype)))
         if data.labels is None:
             groups = model._clusters(x, weights, key)
         else:
             groups = known_groups(data.labels, weights, self.n_states)
-        return model._start_from(x, groups, (groups.counts, chain.transition_counts(groups.membership, data)), key)
+        return model._start_from(x, groups, (groups.counts, chain.transition_counts(groups.membership, data)))
 
     def sample(self, params: HMMParams, key: Array, lengths: Any, *, labels: bool = False, **options: Any) -> Sequences:
         """One sequence for each length, with its states if `labels` is set. Options go to the density."""
         require_single(params.start, 1)
-        params, lengths = jax.tree.map(jnp.asarray, params), as_lengths(lengths)
+        params, lengths = jax.tree.map(xp.asarray, params), as_lengths(lengths)
         blank = sequences(np.zeros(lengths.sum()), lengths=lengths)
         path_key, step_key = jax.random.split(key)
-        scores = jnp.where(blank.firsts[:, None], safe_log(params.start), 0)
+        scores = xp.where(blank.firsts[:, None], safe_log(params.start), 0)
         states, _ = chain.find_paths(scores, safe_log(params.transition), blank, path_key)
         return blank.holding(self.density.draw(params.density, step_key, states, **options), states if labels else None)
 
@@ -154,9 +154,9 @@ class HMM(Sequential, Latent):
         return loglik, self._counted(x, data, Groups(membership), transitions, statistics.reference)
 
     def redundant(self, params: HMMParams, data: Sequences, weights: Array) -> HMMParams:
-        entering = jnp.max(jnp.where(jnp.eye(self.n_states, dtype=bool), params.start, params.transition), axis=0)
+        entering = xp.max(xp.where(xp.eye(self.n_states, dtype=bool), params.start, params.transition), axis=0)
         states = self.hidden & self._redundant(self._step_scores(params, data)[0], data.per_step(weights), entering)
-        sound = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, bool), params)
+        sound = jax.tree.map(lambda leaf: xp.zeros(leaf.shape, bool), params)
         return sound._replace(transition=sound.transition | states[:, None])
 
     @property

@@ -1,38 +1,48 @@
 """k-means++, which gives hidden classes their start."""
 
 import math
+from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from likelihax.densities.groups import Groups, ratio
+from likelihax.support.control import count_up, xp
+from likelihax.support.kernels import small_program
 from likelihax.support.sparse import Matrix, column_sums, product, row_sums
 
 _ROUNDS = 10
 
 
+@small_program
+def _uniforms(key: Array | None, *, n_clusters: int, dtype: np.dtype) -> Array:
+    keys = jax.random.split(jax.random.key(0) if key is None else key, n_clusters)
+    return jax.vmap(lambda key: jax.random.uniform(key, (2 + int(math.log(n_clusters)),), dtype))(keys)
+
+
 def cluster(points: Matrix, weights: Array, n_clusters: int, key: Array | None) -> Array:
     """A label for each point. Without a key the seed is fixed, and the clusters are ordered by the first coordinate."""
-    squares = row_sums(points, jnp.square)
+    squares = row_sums(points, xp.square)
 
     def distances(centres: Array) -> Array:
-        return jnp.maximum(squares[:, None] - 2 * product(points, centres.T) + jnp.sum(centres**2, axis=1), 0)
+        return xp.maximum(squares[:, None] - 2 * product(points, centres.T) + xp.sum(centres**2, axis=1), 0)
 
-    def add_centre(nearest: Array, key: Array) -> tuple[Array, Array]:
+    def add_centre(number: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
         """The best of a few points, drawn in proportion to their squared distance from the centres so far."""
-        odds = weights * jnp.where(jnp.isinf(nearest), 1, nearest + jnp.finfo(nearest.dtype).eps)
-        drawn = jax.random.choice(key, len(weights), (2 + int(math.log(n_clusters)),), p=odds / jnp.sum(odds))
-        candidates = column_sums(jax.nn.one_hot(drawn, len(weights), dtype=weights.dtype), points)
-        outcomes = jnp.minimum(nearest[:, None], distances(candidates))
-        best = jnp.argmin(weights @ outcomes)
-        return outcomes[:, best], candidates[best]
+        nearest, centres = state
+        odds = xp.cumsum(weights * xp.where(xp.isinf(nearest), 1, nearest + np.finfo(nearest.dtype).eps))
+        drawn = xp.searchsorted(odds, odds[-1] * (1 - uniforms[number]))
+        candidates = column_sums((drawn[:, None] == xp.arange(len(weights))).astype(weights.dtype), points)
+        outcomes = xp.minimum(nearest[:, None], distances(candidates))
+        best = xp.argmin(weights @ outcomes)
+        return outcomes[:, best], xp.put(centres, number, candidates[best])
 
     def recentre(_: Array, centres: Array) -> Array:
-        groups = Groups.of(jnp.argmin(distances(centres), axis=1), weights, n_clusters)
+        groups = Groups.of(xp.argmin(distances(centres), axis=1), weights, n_clusters)
         return ratio(groups.sums(points), groups.counts[:, None], centres)
 
-    keys = jax.random.split(jax.random.key(0) if key is None else key, n_clusters)
-    centres = jax.lax.scan(add_centre, jnp.full_like(squares, jnp.inf), keys)[1]
-    centres = jax.lax.fori_loop(0, _ROUNDS, recentre, centres)
-    return jnp.argmin(distances(centres[jnp.argsort(centres[:, 0])] if key is None else centres), axis=1)
+    uniforms = _uniforms(key, n_clusters=n_clusters, dtype=weights.dtype)
+    no_centres = xp.full_like(squares, np.inf), xp.zeros((n_clusters, points.shape[1]), weights.dtype)
+    centres = count_up(_ROUNDS, recentre, count_up(n_clusters, add_centre, no_centres)[1])
+    return xp.argmin(distances(centres[xp.argsort(centres[:, 0], stable=True)] if key is None else centres), axis=1)

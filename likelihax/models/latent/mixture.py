@@ -5,7 +5,6 @@ from dataclasses import KW_ONLY
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -15,8 +14,9 @@ from likelihax.engine.parameters.constraints import Constraint, simplex
 from likelihax.engine.protocol import ColumnNames
 from likelihax.models.classifier import best_labels
 from likelihax.models.latent.base import Latent, LatentStatistics, share_out
-from likelihax.models.supervised import require_single, warn_where_undefined
+from likelihax.models.supervised import numpy_if_few, require_single
 from likelihax.support.arrays import as_matrix, matrix_shape, row_weights, whole_number, with_columns
+from likelihax.support.control import xp
 from likelihax.support.sparse import Matrix
 from likelihax.support.special import safe_log
 from likelihax.support.trees import Tree, node, static
@@ -56,7 +56,7 @@ class Mixture(Latent):
         object.__setattr__(self, "n_components", whole_number("n_components", self.n_components, 1))
 
     def __call__(self, params: MixtureParams, data: Any) -> Array:
-        return jax.nn.logsumexp(self._scores(params, as_matrix(self._read(data)[0], "X", params)), axis=1)
+        return xp.logsumexp(self._scores(params, as_matrix(self._read(data)[0], "X", params)), axis=1)
 
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> MixtureParams:
         """From k-means++, seeded by `key`."""
@@ -64,24 +64,22 @@ class Mixture(Latent):
         x = as_matrix(data, "X")
         model = self.bind(with_batch_axis(data), used_rows(weights, len(x)), None)
         groups = model._clusters(x, row_weights(weights, x), key)
-        return model._start_from(x, groups, (groups.counts,), key)
+        return model._start_from(x, groups, (groups.counts,))
 
     def posterior(self, params: MixtureParams, data: Any) -> Array:
         """(n, K): p(component | x). A row that every component finds impossible is NaN, with a warning."""
-        posterior = jax.nn.softmax(self._scores(params, self._inputs(params, data)), axis=1)
-        warn_where_undefined(jnp.isnan(posterior).any(axis=1), "rows", self._why_undefined())
-        return posterior
+        return self._predicted("_posterior", params, self._checked(params, data))
 
     def decode(self, params: MixtureParams, data: Any) -> Array:
         """The most probable component of each row; −1 where the posterior is undefined."""
-        return best_labels(self.posterior(params, data))
+        return numpy_if_few(best_labels, self.posterior(params, data))
 
     def sample(self, params: MixtureParams, key: Array, n: int, *, labels: bool = False, **options: Any) -> Any:
         """`n` rows X, or with `labels` the pair (X, components). Options go to the density."""
         require_single(params.proportion, 1)
-        params = jax.tree.map(jnp.asarray, params)
+        params = jax.tree.map(xp.asarray, params)
         component_key, row_key = jax.random.split(key)
-        components = jax.random.categorical(component_key, jnp.log(params.proportion), shape=(n,))
+        components = jax.random.categorical(component_key, xp.log(params.proportion), shape=(n,))
         X = self.density.draw(params.density, row_key, components, **options)
         return (X, components) if labels else X
 
@@ -116,7 +114,7 @@ class Mixture(Latent):
 
     def redundant(self, params: MixtureParams, data: Tree, weights: Array) -> MixtureParams:
         log_densities = self.density.class_log_prob(params.density, as_matrix(data, "X", params))
-        sound = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, bool), params)
+        sound = jax.tree.map(lambda leaf: xp.zeros(leaf.shape, bool), params)
         return sound._replace(proportion=self._redundant(log_densities, weights, params.proportion))
 
     @property
@@ -127,6 +125,10 @@ class Mixture(Latent):
     def _possible(self) -> tuple[Any, ...]:
         return (np.ones(self.n_components, bool),)
 
+    def _posterior(self, params: MixtureParams, x: Any) -> tuple[Array, Array]:
+        posterior = xp.softmax(self._scores(params, self._converted(params, x)), axis=1)
+        return posterior, xp.isnan(posterior).any(axis=1)
+
     def _scores(self, params: MixtureParams, x: Matrix) -> Array:
-        params = jax.tree.map(jnp.asarray, params)
+        params = jax.tree.map(xp.asarray, params)
         return safe_log(params.proportion) + self.density.class_log_prob(params.density, x)

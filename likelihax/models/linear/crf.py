@@ -90,7 +90,7 @@ class CRF(Sequential):
 
     def sample(self, params: CRFParams, key: Array, data: Sequences) -> Sequences:
         """The inputs, with labels drawn from p(y | x)."""
-        return data.holding(data.steps, self._predicted(chain.find_paths, params, data, key).steps)
+        return data.holding(data.steps, self._for_each_step("_paths", params, data, key).steps)
 
     @property
     def constraints(self) -> Mapping[str, Constraint]:

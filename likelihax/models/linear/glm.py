@@ -5,27 +5,37 @@ from dataclasses import KW_ONLY
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from likelihax.densities.families import GLM_FAMILIES
+from likelihax.densities.family import MeanFamily, Response
+from likelihax.densities.links import LINKS, Link, Parameter
 from likelihax.engine.parameters.constraints import Constraint, positive
 from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.setup.limits import MOST_FOR_NEWTON
 from likelihax.engine.status import Status
-from likelihax.models.families import FAMILIES, Family, Response
 from likelihax.models.linear import predictor
-from likelihax.models.linear.predictor import Linear
-from likelihax.models.links import LINKS, Link
+from likelihax.models.linear.regression import OnePredictor, RowDerivatives
 from likelihax.models.supervised import beside, require_one_per_row
-from likelihax.support.arrays import as_matrix, one_of, row_weights, with_columns
-from likelihax.support.control import select
+from likelihax.support.arrays import as_floats, as_matrix, one_of, row_weights, with_columns, working_dtype
+from likelihax.support.control import select, xp
+from likelihax.support.kernels import elementwise
 from likelihax.support.sparse import Matrix, entrywise, is_sparse
 from likelihax.support.trees import Tree, is_traced, node, static
 from likelihax.support.values import FINITE, codes_below
 
 _PAIR = "For successes out of trials, pass y as the tuple (successes, trials)."
 _BINARY = codes_below(2, "only 0 and 1", _PAIR)
+_ONLY_ZEROS = (
+    "A group of rows has only zero counts, so the flagged estimates are infinite. "
+    "Merge it with another, or add penalty=lhx.ridge(1.0) if any count is above 0."
+)
+_EXACT_FIT = (
+    "If the dispersion is flagged, the model fits every row exactly: use fewer columns, or hold it with "
+    'constraints={"dispersion": lhx.fixed()}. Otherwise the link cannot reach some means: use the default link.'
+)
+_WHY_UNBOUNDED = {"binomial": predictor.SEPARATED, "poisson": _ONLY_ZEROS, "negative_binomial": _ONLY_ZEROS}
 
 
 class GLMParams(NamedTuple):
@@ -41,7 +51,7 @@ class _Rows(NamedTuple):
 
 
 @node
-class GLM(Linear):
+class GLM(OnePredictor):
     """y follows `family`, with link(mean) = x·coef + intercept + offset, for data (X, y) or (X, y, offset).
 
     | family              | variance       | default link |
@@ -68,13 +78,13 @@ class GLM(Linear):
     penalty: Any = None
 
     def __post_init__(self) -> None:
-        one_of("family", self.family, FAMILIES)
-        object.__setattr__(self, "link", one_of("link", self.link or self._family.default_link, LINKS))
+        one_of("family", self.family, GLM_FAMILIES)
+        object.__setattr__(self, "link", one_of("link", self.link or self._family.links["mean"], LINKS))
 
     def __call__(self, params: GLMParams, data: Any) -> Array:
         rows = self._rows(data, params)
         eta = _eta(params, rows)
-        kernel = self._family.kernel(self._link, eta, _log_dispersion(params, eta), rows.response)
+        kernel = self._family.kernel(rows.response, *self._parameters(params, eta))
         return self._nan_outside(eta, kernel + rows.response.constant)
 
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> GLMParams:
@@ -82,7 +92,7 @@ class GLM(Linear):
         rows = self._rows(data)
         shares = _shares(row_weights(weights, rows.x))
         level = self._level(rows, shares) - self._offset_to_cancel(rows, shares)
-        params = GLMParams(jnp.zeros(rows.x.shape[1], rows.x.dtype), level if self.intercept else None, None)
+        params = GLMParams(xp.zeros(rows.x.shape[1], rows.x.dtype), level if self.intercept else None, None)
         zero_is_a_mean = self.link != "inverse" and not self._can_leave_range
         if not (self.intercept or zero_is_a_mean or is_sparse(rows.x) or len(params.coef) > MOST_FOR_NEWTON):
             params = predictor.least_squares(params, rows.x, level + 0 * shares, shares)
@@ -90,29 +100,30 @@ class GLM(Linear):
 
     def predict(self, params: GLMParams, X: Any, offset: Any = None) -> Array:
         """The mean of each row; for a binomial, the probability of a success."""
-        x = self._inputs(params, X)
-        if offset is None:
-            return self._link.mean(predictor.eta(params, x))
-        offset = beside(X, offset, "offset")
-        if offset.ndim:
-            require_one_per_row(x, offset, "offset")
-        if not is_traced(offset):
-            FINITE.require(np.atleast_1d(offset), "offset")
-        return self._link.mean(predictor.eta(params, x) + jnp.asarray(offset, x.dtype))
+        x = self._checked(params, X)
+        if offset is not None:
+            offset = beside(X, offset, "offset")
+            if offset.ndim:
+                require_one_per_row(x, offset, "offset")
+            if not is_traced(offset):
+                FINITE.require(np.atleast_1d(offset), "offset")
+            offset = as_floats(offset, working_dtype(x, params))
+        return self._evaluated("_mean", params, x, offset)
 
     def deviance(self, params: GLMParams, data: Any, weights: Any = None) -> Array:
         """2φ·(the saturated log-likelihood − the log-likelihood). A negative binomial's has no factor φ."""
         rows = self._rows(data, params)
         eta, weights = _eta(params, rows), row_weights(weights, rows.x)
-        units = self._family.deviance(self._link, eta, _log_dispersion(params, eta), rows.response)
-        return weights @ jnp.where(weights == 0, 0, self._nan_outside(eta, units))
+        units = self._family.deviance(rows.response, *self._parameters(params, eta))
+        return weights @ xp.where(weights == 0, 0, self._nan_outside(eta, units))
 
     def sample(self, params: GLMParams, key: Array, X: Any, offset: Any = None, trials: Any = 1) -> Array:
         """A response drawn for each row of X; for a binomial, the successes out of `trials`."""
         mean = self.predict(params, X, offset)
         if not is_traced(mean):
             self._family.means.require(np.asarray(mean), "The mean")
-        return self._family.draw(key, mean, jnp.exp(_log_dispersion(params, mean)), trials)
+        others = [parameter.value for parameter in self._parameters(params, mean)[1:]]
+        return self._family.sample(key, mean, *([trials] if self.family == "binomial" else others))
 
     # What the engine asks about the data.
 
@@ -143,11 +154,11 @@ class GLM(Linear):
         for offset in rest:
             FINITE.require(np.broadcast_to(offset, len(X)), "offset", used)
         if not isinstance(y, tuple):
-            (_BINARY if self.family == "binomial" else self._family.allowed).require(y * 1, "y", used)
+            (_BINARY if self.family == "binomial" else self._family.support).require(y * 1, "y", used)
             return
         successes, trials = (counts.astype(float) for counts in y)
-        self._family.allowed.require(successes, "successes", used)
-        self._family.allowed.require(trials, "trials", used)
+        self._family.support.require(successes, "successes", used)
+        self._family.support.require(trials, "trials", used)
         if (rows := np.flatnonzero((successes > trials) & used)).size:
             raise ValueError(
                 f"Row {rows[0]} has {successes[rows[0]]:g} successes out of {trials[rows[0]]:g} trials. "
@@ -177,49 +188,32 @@ class GLM(Linear):
 
     @property
     def remedies(self) -> Mapping[Status, str]:
-        edge = f'The best mean may lie on the edge of its range. link="{self._family.default_link}" has no edge.'
-        remedies = {Status.UNBOUNDED: self._family.unbounded_remedy, Status.SINGULAR: predictor.COLLINEAR}
+        edge = f'The best mean may lie on the edge of its range. link="{self._family.links["mean"]}" has no edge.'
+        remedies = {Status.UNBOUNDED: _WHY_UNBOUNDED.get(self.family, _EXACT_FIT), Status.SINGULAR: predictor.COLLINEAR}
         return remedies | ({Status.STALLED: edge, Status.MAX_STEPS: edge} if self._can_leave_range else {})
 
     def refine(self, params: GLMParams, data: Tree, weights: Array) -> GLMParams:
         """One step of iteratively reweighted least squares from each row's own mean, unless it leaves the range."""
         rows, shares = self._rows(data, weights), _shares(weights)
         own = self._link.of(self._family.rough_mean(rows.response))
-        eta = jnp.where(jnp.isfinite(own), own, self._level(rows, shares))
-        mean, slope = jax.jvp(self._link.mean, (eta,), (jnp.ones_like(eta),))
+        eta = xp.where(xp.isfinite(own), own, self._level(rows, shares))
+        mean, slope = self._link.value(eta), self._link.slope(eta)
         y, trials = rows.response[:2]
-        target = eta - rows.offset + (y / jnp.maximum(trials, 1) - mean) / slope
+        target = eta - rows.offset + (y / xp.maximum(trials, 1) - mean) / slope
         precision = shares * trials * slope * (slope / self._family.variance(mean, params.dispersion))
         refined = self._with_dispersion(predictor.least_squares(params, rows.x, target, precision), rows, shares)
-        fitted = self._link.mean(_eta(refined, rows))
-        sound = jnp.isfinite(_log_dispersion(refined, eta)) & jnp.all(self._family.means.contains(fitted))
-        return select(sound & jnp.all(self._family.variance(fitted, 1) > 0), refined, params)
-
-    def derivatives(self, params: GLMParams, data: Tree, weights: Array) -> tuple[Array, Array]:
-        rows = self._rows(data, params)
-        by_eta, by_log, eta_eta, eta_log, log_log = (weights * part for part in self._row_derivatives(params, rows))
-        if params.dispersion is None:
-            information, gradient = predictor.chain_rule(params, rows.x, -eta_eta, by_eta)
-            return gradient, information
-        information, gradient, cross = predictor.chain_rule(params, rows.x, -eta_eta, by_eta, -eta_log)
-        per_unit = 1 / params.dispersion
-        corner, cross = jnp.sum(by_log - log_log) * per_unit * per_unit, cross[None] * per_unit
-        return jnp.append(gradient, jnp.sum(by_log) * per_unit), jnp.block([[information, cross.T], [cross, corner]])
-
-    def curvatures(self, params: GLMParams, data: Tree, weights: Array) -> GLMParams:
-        rows = self._rows(data, params)
-        _, by_log, eta_eta, _, log_log = (weights * part for part in self._row_derivatives(params, rows))
-        corner = None if params.dispersion is None else jnp.sum(by_log - log_log) / params.dispersion**2
-        return predictor.diagonal(params, rows.x, -eta_eta)._replace(dispersion=corner)
+        fitted = self._link.value(_eta(refined, rows))
+        sound = xp.isfinite(_log_dispersion(refined, eta)) & xp.all(self._family.means.contains(fitted))
+        return select(sound & xp.all(self._family.variance(fitted, 1) > 0), refined, params)
 
     def rays(self, params: GLMParams, data: Tree, weights: Array) -> tuple[Tree, ...]:
         x, _, (y, trials, *_) = self._rows(data, params)
         rays = predictor.one_sided(params, x, weights, y < trials * self._link.high, y > trials * self._link.low)
-        return tuple(way._replace(dispersion=None if params.dispersion is None else jnp.bool_(False)) for way in rays)
+        return tuple(way._replace(dispersion=None if params.dispersion is None else np.False_) for way in rays)
 
     @property
-    def _family(self) -> Family:
-        return FAMILIES[self.family]
+    def _family(self) -> MeanFamily:
+        return GLM_FAMILIES[self.family]
 
     @property
     def _link(self) -> Link:
@@ -233,7 +227,7 @@ class GLM(Linear):
         """A count of 0 takes no log of the mean, and would not notice that it is negative."""
         if not self._can_leave_range:
             return values
-        return jnp.where(self._family.means.contains(self._link.mean(eta)), values, jnp.nan)
+        return xp.where(self._family.means.contains(self._link.value(eta)), values, np.nan)
 
     def _rows(self, data: Any, alongside: Tree = None) -> _Rows:
         if isinstance(data, _Rows):
@@ -241,46 +235,65 @@ class GLM(Linear):
         data, _ = self.convert(data)
         self.n_rows(data)
         x = as_matrix(data[0], "X", (alongside, data[1:]))
-        y, *rest = jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(x.dtype), data[1:])
-        allowed = self._family.allowed
+        y, *rest = jax.tree.map(lambda leaf: xp.asarray(leaf).astype(x.dtype), data[1:])
+        allowed = self._family.support
         y, trials = map(allowed.or_nan, y) if isinstance(y, tuple) else (allowed.or_nan(y), 1)
-        y = jnp.where(y <= trials, y, jnp.nan) if self.family == "binomial" else y
-        return _Rows(x, FINITE.or_nan(rest[0]) if rest else 0, self._family.response(y, trials))
+        y = xp.where(y <= trials, y, np.nan) if self.family == "binomial" else y
+        response = self._family.response(y, trials)
+        return _Rows(x, FINITE.or_nan(rest[0]) if rest else 0, response._replace(constant=response.constant + 0 * y))
 
-    def _row_derivatives(self, params: GLMParams, rows: _Rows) -> tuple[Array, ...]:
-        """Each row's slopes in η and in log φ, and then its three second derivatives."""
+    def _parameters(self, params: GLMParams, eta: Array) -> tuple[Parameter, ...]:
+        return self._family.parameters(self._link, eta, _log_dispersion(params, eta))
 
-        def along(function: Any, axis: int) -> Any:
-            def derivative(*point: Array) -> Array:
-                moved = lambda value: function(*point[:axis], value, *point[axis + 1 :])  # noqa: E731
-                return jax.jvp(moved, (point[axis],), (jnp.ones_like(point[axis]),))[1]
+    def _mean(self, params: GLMParams, x: Any, offset: Array | None) -> Array:
+        eta = predictor.eta(params, self._converted(params, x))
+        return self._link.value(eta if offset is None else eta + offset)
 
-            return derivative
-
-        def kernel(eta: Array, log_dispersion: Array) -> Array:
-            return self._family.kernel(self._link, eta, log_dispersion, rows.response)
-
-        by_eta, by_log, eta = along(kernel, 0), along(kernel, 1), _eta(params, rows)
-        parts = by_eta, by_log, along(by_eta, 0), along(by_eta, 1), along(by_log, 1)
-        return tuple(part(eta, _log_dispersion(params, eta)) for part in parts)
+    def _row_derivatives(self, params: GLMParams, data: Tree) -> tuple[Matrix, RowDerivatives]:
+        rows = self._rows(data, params)
+        eta = _eta(params, rows)
+        return rows.x, _differentiate(
+            eta, _log_dispersion(params, eta), rows.response, family=self._family, link=self._link
+        )
 
     def _level(self, rows: _Rows, shares: Array) -> Array:
         """An η whose mean is typical of the data, if the link can reach one."""
         level = self._link.of(shares @ self._family.rough_mean(rows.response))
-        return jnp.where(jnp.isfinite(level), level, self._link.of(jnp.full_like(level, 0.5)))
+        return xp.where(xp.isfinite(level), level, self._link.of(xp.full_like(level, 0.5)))
 
     def _offset_to_cancel(self, rows: _Rows, shares: Array) -> Array:
         """The typical offset, or the one that would take the mean out of its range first."""
         offset = rows.offset + 0 * shares
         if not self._can_leave_range:
             return shares @ offset
-        return jnp.max(offset) if self.link == "log" else jnp.min(offset)
+        return xp.max(offset) if self.link == "log" else xp.min(offset)
 
     def _with_dispersion(self, params: GLMParams, rows: _Rows, shares: Array) -> GLMParams:
         if not self._family.has_dispersion:
             return params
-        mean = self._link.mean(_eta(params, rows))
+        mean = self._link.value(_eta(params, rows))
         return params._replace(dispersion=self._family.rough_dispersion(rows.response.y, mean, shares))
+
+
+@elementwise
+def _differentiate(
+    eta: Array, log_dispersion: Array, response: Response, *, family: MeanFamily, link: Link
+) -> RowDerivatives:
+    @jax.jit  # Each derivative would otherwise run the family's Python again.
+    def kernel(*point: Array) -> Array:
+        return family.kernel(response, *family.parameters(link, *point))
+
+    def along(function: Any, axis: int, *point: Array) -> Any:
+        moved = lambda value: function(*point[:axis], value, *point[axis + 1 :])  # noqa: E731
+        return jax.jvp(moved, (point[axis],), (xp.ones_like(point[axis]),))
+
+    def slope_and_curvature(first: int, second: int) -> tuple[Array, Array]:
+        slope, bend = along(lambda *point: along(kernel, first, *point)[1], second, eta, log_dispersion)
+        return slope, -bend
+
+    if not family.has_dispersion:
+        return RowDerivatives(*slope_and_curvature(0, 0))
+    return RowDerivatives(*slope_and_curvature(0, 0), *slope_and_curvature(1, 1), slope_and_curvature(0, 1)[1])
 
 
 def _eta(params: GLMParams, rows: _Rows) -> Array:
@@ -288,8 +301,8 @@ def _eta(params: GLMParams, rows: _Rows) -> Array:
 
 
 def _log_dispersion(params: GLMParams, like: Array) -> Array:
-    return jnp.log(jnp.asarray(1 if params.dispersion is None else params.dispersion, like.dtype))
+    return xp.log(xp.asarray(1 if params.dispersion is None else params.dispersion, like.dtype))
 
 
 def _shares(weights: Array) -> Array:
-    return weights / jnp.sum(weights)
+    return weights / xp.sum(weights)

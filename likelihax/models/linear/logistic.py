@@ -4,20 +4,22 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from likelihax.engine.status import Status
 from likelihax.models.classifier import ClassifierModel, draw_labels
 from likelihax.models.linear import predictor
-from likelihax.models.linear.predictor import Linear, LinearParams
+from likelihax.models.linear.predictor import LinearParams
+from likelihax.models.linear.regression import OnePredictor, RowDerivatives
+from likelihax.support.control import xp
 from likelihax.support.sparse import Matrix
 from likelihax.support.special import log_sigmoid, logistic_parts
 from likelihax.support.trees import Tree, node, static
 
 
 @node
-class Logistic(Linear, ClassifierModel):
+class Logistic(OnePredictor, ClassifierModel):
     """p(y = 1 | x) = sigmoid(x·coef + intercept), for data (X, y) with labels 0 and 1.
 
     >>> model = lhx.Logistic()
@@ -46,21 +48,11 @@ class Logistic(Linear, ClassifierModel):
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> LinearParams:
         """Zeros. The likelihood is concave, so `key` changes nothing."""
         x, _ = self._split(data)
-        return LinearParams(jnp.zeros(x.shape[1], x.dtype), jnp.zeros((), x.dtype) if self.intercept else None)
+        return LinearParams(xp.zeros(x.shape[1], x.dtype), xp.zeros((), x.dtype) if self.intercept else None)
 
     def sample(self, params: LinearParams, key: Array, X: Any) -> Array:
         """A label drawn for each row of X; −1 where the probability is NaN."""
         return draw_labels(self.predict_log_proba(params, X), key)
-
-    def derivatives(self, params: LinearParams, data: Tree, weights: Array) -> tuple[Array, Array]:
-        x, y = self._split(data, params)
-        slope, curvature = _slope_and_curvature(predictor.eta(params, x), y)
-        information, gradient = predictor.chain_rule(params, x, weights * curvature, weights * slope)
-        return gradient, information
-
-    def curvatures(self, params: LinearParams, data: Tree, weights: Array) -> LinearParams:
-        x, y = self._split(data, params)
-        return predictor.diagonal(params, x, weights * _slope_and_curvature(predictor.eta(params, x), y)[1])
 
     def rays(self, params: LinearParams, data: Tree, weights: Array) -> tuple[Tree, Tree]:
         x, y = self._split(data, params)
@@ -68,18 +60,18 @@ class Logistic(Linear, ClassifierModel):
 
     def first_stride(self, gain: Array) -> Array:
         """From zeros the Newton step is least squares with R² = 2·gain, and LDA is that step over 1 − R²."""
-        return 1 / jnp.maximum(1 - 2 * gain, 0.5)
+        return 1 / xp.maximum(1 - 2 * gain, 0.5)
+
+    def _row_derivatives(self, params: LinearParams, data: Tree) -> tuple[Matrix, RowDerivatives]:
+        x, y = self._split(data, params)
+        signs = _signs(y)
+        doubt, curvature = logistic_parts(signs * predictor.eta(params, x))
+        return x, RowDerivatives(signs * doubt, curvature)
 
     def _scores(self, params: LinearParams, x: Matrix) -> Array:
         eta = predictor.eta(params, x)
-        return jnp.stack([jnp.zeros_like(eta), eta], axis=1)
-
-
-def _slope_and_curvature(eta: Array, y: Array) -> tuple[Array, Array]:
-    signs = _signs(y)
-    doubt, curvature = logistic_parts(signs * eta)
-    return signs * doubt, curvature
+        return xp.stack([xp.zeros_like(eta), eta], axis=1)
 
 
 def _signs(y: Array) -> Array:
-    return jnp.where(y == 1, 1, jnp.where(y == 0, -1, jnp.full_like(y, jnp.nan)))
+    return xp.where(y == 1, 1, xp.where(y == 0, -1, xp.full_like(y, np.nan)))

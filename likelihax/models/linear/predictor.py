@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
-from jax.lax import stop_gradient
 
 from likelihax.engine.protocol import AxisLabels
 from likelihax.models.supervised import Supervised, require_single
 from likelihax.support.arrays import as_matrix
+from likelihax.support.control import xp
 from likelihax.support.linalg import epsilon, invert, matmul
 from likelihax.support.sparse import Matrix, column_sums, entrywise, product
 from likelihax.support.trees import Tree
@@ -34,6 +33,7 @@ class Linear(Supervised):
     """The parameters start with `coef` and `intercept`, which may have a leading axis over classes."""
 
     intercept: bool
+    in_numpy = True
 
     @property
     def intercepts(self) -> tuple[str, ...]:
@@ -54,7 +54,7 @@ class Linear(Supervised):
         return entrywise(lambda cells: cells - origin, x), y
 
     def shift(self, params: Tree, origin: Array) -> Tree:
-        return params._replace(intercept=params.intercept + jnp.sum(params.coef * origin, axis=-1))
+        return params._replace(intercept=params.intercept + xp.sum(params.coef * origin, axis=-1))
 
     def _converted(self, params: Tree, x: Any) -> Matrix:
         return FINITE.or_nan(super()._converted(params, x))
@@ -65,54 +65,54 @@ class Linear(Supervised):
 
 
 def eta(params: Tree, x: Matrix) -> Array:
-    eta = product(x, jnp.asarray(params.coef, x.dtype).T)
+    eta = product(x, xp.asarray(params.coef, x.dtype).T)
     return eta if params.intercept is None else eta + params.intercept
 
 
 def design(params: Tree, x: Any) -> Array:
     """Z: X, with a last column of ones if there is an intercept."""
-    return x if params.intercept is None else jnp.column_stack([x, jnp.ones(len(x), x.dtype)])
+    return x if params.intercept is None else xp.column_stack([x, xp.ones(len(x), x.dtype)])
 
 
 def chain_rule(params: Tree, x: Any, curvature: Array, *slopes: Array) -> tuple[Array, ...]:
     """Z'·diag(curvature)·Z, and then Z'·slope for each slope, for the Z of `design`."""
     if len(x) <= _FEW_ROWS:
-        products = matmul(jnp.vstack([x.T * curvature, curvature, *slopes]), x)
-        square, cross, sums = jnp.split(products, [x.shape[1], x.shape[1] + 1])
+        products = matmul(xp.vstack([x.T * curvature, curvature, *slopes]), x)
+        square, cross, sums = xp.split(products, [x.shape[1], x.shape[1] + 1])
     else:
         square, cross = matmul(x.T, x * curvature[:, None]), matmul(curvature, x)[None]
-        sums = jnp.stack([matmul(slope, x) for slope in slopes])
+        sums = xp.stack([matmul(slope, x) for slope in slopes])
     if params.intercept is None:
         return square, *sums
-    information = jnp.block([[square, cross.T], [cross, jnp.sum(curvature)]])
-    return information, *(jnp.append(total, jnp.sum(slope)) for total, slope in zip(sums, slopes, strict=True))
+    information = xp.block([[square, cross.T], [cross, xp.sum(curvature)]])
+    return information, *(xp.append(total, xp.sum(slope)) for total, slope in zip(sums, slopes, strict=True))
 
 
 def least_squares(params: Tree, x: Any, target: Array, weights: Array) -> Tree:
     """The parameters whose η is nearest the target. This is a start, so a trace of ridge makes it always exist."""
     origin = None if params.intercept is None else middle_row(x)
     gram, moments = chain_rule(params, x if origin is None else x - origin, weights, weights * target)
-    squares = jnp.diagonal(gram)
-    solution = matmul(invert(gram + jnp.diag(jnp.where(squares == 0, 1, epsilon(x) ** 0.6 * squares))).matrix, moments)
+    squares = xp.diagonal(gram)
+    solution = matmul(invert(gram + xp.diag(xp.where(squares == 0, 1, epsilon(x) ** 0.6 * squares))).matrix, moments)
     if origin is None:
         return params._replace(coef=solution)
-    return params._replace(coef=solution[:-1], intercept=solution[-1] - jnp.sum(solution[:-1] * origin))
+    return params._replace(coef=solution[:-1], intercept=solution[-1] - xp.sum(solution[:-1] * origin))
 
 
 def diagonal(params: Tree, x: Matrix, curvature: Array) -> Tree:
     """The diagonal of Z'·diag(curvature)·Z, in the form of the parameters."""
-    intercept = None if params.intercept is None else jnp.sum(curvature, axis=0)
-    return params._replace(coef=column_sums(curvature.T, entrywise(jnp.square, x)), intercept=intercept)
+    intercept = None if params.intercept is None else xp.sum(curvature, axis=0)
+    return params._replace(coef=column_sums(curvature.T, entrywise(xp.square, x)), intercept=intercept)
 
 
 def one_sided(params: Tree, x: Matrix, weights: Array, fears_up: Array, fears_down: Array) -> tuple[Tree, Tree]:
     """The entries that can run alone to +∞ and to −∞, given the rows that lose in the end as η goes up, or down."""
-    counted = jnp.expand_dims(weights > 0, range(1, fears_up.ndim))
+    counted = xp.expand_dims(weights > 0, range(1, fears_up.ndim))
     up, down = ((fears & counted).astype(x.dtype).T for fears in (fears_up, fears_down))
     above, below = (entrywise(lambda cells: (sign * cells > 0).astype(x.dtype), x) for sign in (1, -1))
 
     def unopposed(opposing: Array, others: Array) -> Tree:
-        intercept = None if params.intercept is None else ~jnp.any(opposing, axis=-1)
+        intercept = None if params.intercept is None else ~xp.any(opposing, axis=-1)
         return params._replace(coef=column_sums(opposing, above) + column_sums(others, below) == 0, intercept=intercept)
 
     return unopposed(up, down), unopposed(down, up)
@@ -125,4 +125,4 @@ def middle_row(x: Any) -> Array:
     and makes a constant column exactly 0.
     """
     first, middle, last = x[0], x[len(x) // 2], x[-1]
-    return stop_gradient(jnp.clip(middle, jnp.minimum(first, last), jnp.maximum(first, last)))
+    return xp.stop_gradient(xp.clip(middle, xp.minimum(first, last), xp.maximum(first, last)))

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -18,6 +16,7 @@ from likelihax.models.linear import predictor
 from likelihax.models.linear.predictor import Linear, LinearParams
 from likelihax.models.supervised import require_single
 from likelihax.support.arrays import whole_number
+from likelihax.support.control import each, xp
 from likelihax.support.linalg import matmul
 from likelihax.support.sparse import Matrix
 from likelihax.support.special import log_normalise
@@ -62,8 +61,8 @@ class Softmax(Linear, ClassifierModel):
         """Zeros. The likelihood is concave, so `key` changes nothing."""
         x, _ = self._split(data)
         n_classes = self.bind(with_batch_axis(self.convert(data)[0]), used_rows(weights, len(x)), None).n_classes
-        coef = jnp.zeros((n_classes, x.shape[1]), x.dtype)
-        return LinearParams(coef, jnp.zeros(n_classes, x.dtype) if self.intercept else None)
+        coef = xp.zeros((n_classes, x.shape[1]), x.dtype)
+        return LinearParams(coef, xp.zeros(n_classes, x.dtype) if self.intercept else None)
 
     def sample(self, params: LinearParams, key: Array, X: Any) -> Array:
         """A label drawn for each row of X; −1 where the probability is NaN."""
@@ -81,8 +80,8 @@ class Softmax(Linear, ClassifierModel):
 
     def shift(self, params: Tree, origin: Array) -> LinearParams:
         """The intercepts keep their zero sum, even where lasso has freed `coef` from its own."""
-        common = jnp.mean(params.coef, axis=0) if self.reference is None else 0
-        return params._replace(intercept=params.intercept + jnp.sum((params.coef - common) * origin, axis=-1))
+        common = xp.mean(params.coef, axis=-2, keepdims=True) if self.reference is None else 0
+        return params._replace(intercept=params.intercept + xp.sum((params.coef - common) * origin, axis=-1))
 
     def bind(self, data: Tree, used: Any, params: Tree) -> Self:
         given = np.shape(getattr(params, "coef", ()))
@@ -94,18 +93,37 @@ class Softmax(Linear, ClassifierModel):
     def derivatives(self, params: LinearParams, data: Tree, weights: Array) -> tuple[Array, Array]:
         x, y = self._split(data, params)
         proba, complement = self._proba_and_complement(params, x)
-        (n_classes, n_columns), z = params.coef.shape, predictor.design(params, x)
-        residuals = (
-            jnp.where(y[:, None] == jnp.arange(n_classes), complement, -proba) + 0 * at_labels(proba, y)[:, None]
-        )
+        n_classes, z = len(params.coef), predictor.design(params, x)
+        residuals = _residuals(proba, complement, y)
         spread = (proba[:, :, None] * z[:, None]).reshape(len(z), -1)
         between = matmul(spread.T * weights, spread).reshape(n_classes, z.shape[1], n_classes, z.shape[1])
         # A class's own block is not found as a difference, which would cancel where its probability is nearly 1.
-        within = jax.vmap(lambda curvature: matmul(z.T * curvature, z))(weights * (proba * complement).T)
+        within = each(lambda curvature: matmul(z.T * curvature, z), weights * (proba * complement).T, n_classes)
         own = np.eye(n_classes, dtype=bool)[:, None, :, None]
-        information = jnp.where(own, within[:, :, None], -between).reshape(spread.shape[1], -1)
-        order = np.argsort(np.tile(np.arange(z.shape[1]) == n_columns, n_classes), kind="stable")
+        information = xp.where(own, within[:, :, None], -between).reshape(spread.shape[1], -1)
+        order = _order(params)
         return matmul(residuals.T * weights, z).ravel()[order], information[order][:, order]
+
+    def products(self, params: LinearParams, data: Tree, weights: Array, directions: Array) -> tuple[Array, Array]:
+        x, y = self._split(data, params)
+        (proba, complement), z, order = (
+            self._proba_and_complement(params, x),
+            predictor.design(params, x),
+            _order(params),
+        )
+        moves = z @ directions[:, np.argsort(order)].reshape(-1, len(params.coef), z.shape[1]).mT
+        # Measured from the likeliest class's move, their mean does not cancel where its probability is nearly 1.
+        moves = moves - xp.take_along_axis(moves, xp.argmax(proba, axis=1)[None, :, None], axis=2)
+        changes = weights[:, None] * proba * (moves - xp.sum(proba * moves, axis=2, keepdims=True))
+        gradient = (_residuals(proba, complement, y).T * weights) @ z
+        return gradient.ravel()[order], (changes.mT @ z).reshape(directions.shape)[:, order]
+
+    def row_scores(self, params: LinearParams, data: Tree) -> Array:
+        x, y = self._split(data, params)
+        scores = (
+            _residuals(*self._proba_and_complement(params, x), y)[:, :, None] * predictor.design(params, x)[:, None]
+        )
+        return scores.reshape(len(x), -1)[:, _order(params)]
 
     def curvatures(self, params: LinearParams, data: Tree, weights: Array) -> LinearParams:
         x, _ = self._split(data, params)
@@ -114,12 +132,12 @@ class Softmax(Linear, ClassifierModel):
 
     def rays(self, params: LinearParams, data: Tree, weights: Array) -> tuple[Tree, Tree]:
         x, y = self._split(data, params)
-        own = y[:, None] == jnp.arange(len(params.coef))
+        own = y[:, None] == xp.arange(len(params.coef))
         return predictor.one_sided(params, x, weights, ~own, own)
 
     def _proba_and_complement(self, params: LinearParams, x: Matrix) -> tuple[Array, Array]:
         log_proba = log_normalise(self._scores(params, x))
-        return jnp.exp(log_proba), -jnp.expm1(log_proba)
+        return xp.exp(log_proba), -xp.expm1(log_proba)
 
     def _scores(self, params: LinearParams, x: Matrix) -> Array:
         return predictor.eta(params, x)
@@ -127,3 +145,15 @@ class Softmax(Linear, ClassifierModel):
     def _n_columns(self, params: Tree) -> int:
         require_single(params.coef, 2)
         return np.shape(params.coef)[1]
+
+
+def _residuals(proba: Array, complement: Array, y: Array) -> Array:
+    return xp.where(y[:, None] == xp.arange(proba.shape[1]), complement, -proba) + 0 * at_labels(proba, y)[:, None]
+
+
+def _order(params: LinearParams) -> np.ndarray:
+    """Where each flat parameter lies among those of one class after another, with each intercept last."""
+    n_classes, n_columns = params.coef.shape
+    return np.argsort(
+        np.tile(np.arange(n_columns + (params.intercept is not None)) == n_columns, n_classes), kind="stable"
+    )

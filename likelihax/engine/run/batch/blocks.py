@@ -12,13 +12,15 @@ from jax import Array
 from likelihax.engine.data.devices import by_device
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.pipeline.implicit import with_derivatives, without_derivatives
-from likelihax.engine.pipeline.passes import first_pass, may_need_second_pass, second_pass
+from likelihax.engine.pipeline.passes import first_pass, may_need_second_pass, second_pass, solve
 from likelihax.engine.results.fit import Fit, unlabelled_fit
-from likelihax.engine.setup.limits import require_memory
+from likelihax.engine.run.dispatch import suits_numpy
+from likelihax.engine.setup.limits import FEW_NUMBERS, require_memory
 from likelihax.engine.status import PENDING
 from likelihax.engine.verdict.outcome import Outcome
 from likelihax.support.arrays import whole_number
-from likelihax.support.trees import Tree, is_array, split_arrays
+from likelihax.support.control import each
+from likelihax.support.trees import Tree, arrays_of, is_array, split_arrays
 
 
 class Widths(NamedTuple):
@@ -120,16 +122,29 @@ def take_pass(
     return _shared_out(run, problem, first, axes)
 
 
+def is_quicker_in_turn(member: Problem, n_fits: int, repeats: int) -> bool:
+    """Whether NumPy is through with so few small fits before their program would have compiled."""
+    n_numbers = n_fits * repeats * sum(array.size for array in arrays_of(member.rows.data))
+    n_fits *= (member.plan.starts or 1) * (8 if member.plan.hooks.hidden else 1)
+    return suits_numpy(member) and n_fits <= 32 and n_fits * repeats <= 200 and n_numbers <= 4 * FEW_NUMBERS
+
+
+def fit_in_turn(problem: Problem, *, axes: tuple[bool, ...]) -> Fit:
+    """For the host."""
+    stacked, member = _members(problem, axes)
+    return each(lambda slices: unlabelled_fit(member(slices), solve(member(slices))), stacked)
+
+
 def fit_differentiably(problem: Problem, *, axes: tuple[bool, ...], widths: Widths) -> Fit:
     """Both passes in one program, for a batch that is traced."""
 
-    def solve(problem: Problem) -> Outcome:
+    def both_passes(problem: Problem) -> Outcome:
         outcome = _first_passes(problem, axes, widths)
         return _second_passes(problem, outcome, axes, widths) if may_need_second_pass(problem) else outcome
 
     def run(problem: Problem, _: None) -> Fit:
         stacked, member = _members(problem, axes)
-        solved = stacked, without_derivatives(solve, problem, refuses=not problem.plan.differentiation.twice)
+        solved = stacked, without_derivatives(both_passes, problem, refuses=not problem.plan.differentiation.twice)
         outcome = jax.lax.map(lambda pair: with_derivatives(member(pair[0]), pair[1]), solved, batch_size=widths.first)
         return _fits(problem, outcome, axes)
 

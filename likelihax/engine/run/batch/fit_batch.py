@@ -1,5 +1,6 @@
 """Fit many models in one call."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,10 +12,17 @@ from likelihax.engine.data.devices import is_local, mesh_of
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.protocol import Loglik
 from likelihax.engine.results.fit import Fit, labelled
-from likelihax.engine.run.batch.blocks import choose_widths, fit_differentiably, take_pass
+from likelihax.engine.run.batch.blocks import (
+    choose_widths,
+    fit_differentiably,
+    fit_in_turn,
+    is_quicker_in_turn,
+    take_pass,
+)
 from likelihax.engine.run.batch.threads import any_pending, run_in_portions
-from likelihax.engine.run.dispatch import compiled, is_eager
+from likelihax.engine.run.dispatch import Effort, compiled, hosted, is_eager
 from likelihax.engine.run.fit import require_options_of_fit, warn_unless_converged, why_nonfinite
+from likelihax.engine.run.programs import Call
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.user_code import examined
@@ -60,7 +68,8 @@ def fit_batch(
     return result
 
 
-def run_batch(marked: Problem, batch_size: int | None = None, progress: bool | str = "auto") -> Fit:
+def run_batch(marked: Problem, batch_size: int | None = None, progress: bool | str = "auto", repeats: int = 1) -> Fit:
+    """`repeats` is how many batches of this shape the caller will run."""
     marked = examined(marked, members.member_shapes(marked))
     member, problem = members.member_shapes(marked), members.unmarked(marked)
     leaves = jax.tree.leaves(marked)
@@ -68,6 +77,14 @@ def run_batch(marked: Problem, batch_size: int | None = None, progress: bool | s
     widths = choose_widths(member, batch_size, members.batch_size_of(marked))
     if not is_eager(problem):
         return labelled(member, compiled(fit_differentiably, problem, axes=axes, widths=widths))
+    if (
+        mesh_of(problem) is None
+        and batch_size is None
+        and is_quicker_in_turn(member, members.batch_size_of(marked), repeats)
+    ):
+        with Effort(Call(fit_in_turn, problem.fingerprint, problem)) as effort:
+            if effort.is_new:
+                return labelled(member, hosted(functools.partial(fit_in_turn, axes=axes), effort, True, problem))
     if mesh_of(problem) is None:
         return labelled(member, run_in_portions(problem, axes, widths, progress))
     outcome, result = compiled(take_pass, problem, None, axes=axes, widths=widths)

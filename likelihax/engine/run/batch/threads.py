@@ -27,8 +27,6 @@ from likelihax.support.trees import Tree, split_arrays
 
 # Blocks handed to a CPU thread at a time: enough to hide the cost of a call, few enough to keep the threads level.
 _BLOCKS_PER_PORTION = 8
-# Up to this many in all its members, a batch takes less time than its call does, however it is compiled.
-_FEW_NUMBERS = 2**12
 
 
 def any_pending(outcome: Outcome) -> bool:
@@ -82,7 +80,7 @@ def run_in_portions(problem: Problem, axes: tuple[bool, ...], widths: Widths, pr
     finished: dict[int, Tree] = {}
     running: collections.deque[tuple[int, list[Any], Future[Tree]]] = collections.deque()
     n_numbers = sum(array.size * (1 if batched else count) for array, batched in zip(arrays, axes, strict=True))
-    effort = Effort(Call(take_pass, problem.fingerprint, problem), is_small=n_numbers <= _FEW_NUMBERS)
+    effort = Effort(Call(take_pass, problem.fingerprint, problem), n_numbers)
     with effort, _workers(cores) as pool, progress_bar(count, progress) as advance:
 
         def submit(start: int, inputs: list[Any], first: Outcome | None) -> None:

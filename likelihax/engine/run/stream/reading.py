@@ -15,8 +15,7 @@ from likelihax.engine.setup.arguments import convert_data
 from likelihax.support.arrays import as_array, column_names, is_frame
 from likelihax.support.resize import extent, join_rows, padded, take_rows
 from likelihax.support.sequences import Sequences, is_packed
-from likelihax.support.tracing import arrays_of
-from likelihax.support.trees import Tree, is_array, map_arrays
+from likelihax.support.trees import Tree, arrays_of, is_array, map_arrays
 
 CHANGED = (
     "chunks() gave other rows in a later pass than in the first. It must start again and give the same chunks at each "

@@ -1,0 +1,107 @@
+"""The binomial distribution, and columns of zeros and ones."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+from jax import Array
+
+from likelihax.densities.base import Natural
+from likelihax.densities.counts import Counts, Table, TableParams, count_logs, product_outside, total_logs_change
+from likelihax.densities.elementwise import Elementwise
+from likelihax.densities.family import MeanFamily, Response
+from likelihax.densities.groups import Groups
+from likelihax.densities.links import IDENTITY, UP_TO_THE_EDGE, Parameter
+from likelihax.engine.parameters.constraints import Constraint, interval
+from likelihax.support.control import xp
+from likelihax.support.sparse import Matrix, entrywise
+from likelihax.support.special import log_poisson_peak
+from likelihax.support.trees import Tree, node
+from likelihax.support.values import Allowed, whole_counts
+
+
+class BinomialFamily(MeanFamily):
+    links = MappingProxyType({"mean": "logit"})
+    support = whole_counts("whole counts of at least 0", "For proportions, pass y as the pair (successes, trials).")
+    high = 1
+
+    def constant(self, y: Array, trials: Any, log_y: Array) -> Any:
+        if not np.ndim(trials):
+            return 0
+        # log C(n, y), by way of each outcome's peak, so that no terms of the size of log n! cancel.
+        peak = log_poisson_peak(y) + log_poisson_peak(trials - y) - log_poisson_peak(trials)
+        return peak - self.kernel(Response(y, trials, y, y), Parameter(IDENTITY, y / xp.maximum(trials, 1)))
+
+    def kernel(self, response: Response, mean: Parameter) -> Array:
+        y, failures = response.y, response.trials - response.y
+        return y * mean.where_counted(y).log + failures * mean.where_counted(failures).log_complement
+
+    def variance(self, mean: Array, dispersion: Any) -> Array:
+        return mean * (1 - mean)
+
+    def sample(self, key: Array, mean: Array, trials: Any = 1) -> Array:
+        return jax.random.binomial(key, xp.asarray(trials, mean.dtype), mean, dtype=mean.dtype)
+
+    def rough_mean(self, response: Response) -> Array:
+        return (response.y + 0.5) / (response.trials + 1)
+
+
+BINOMIAL = BinomialFamily()
+
+
+@node
+class Bernoulli(Table, Elementwise):
+    """Independent binary columns: log p(x) = Σⱼ xⱼ log probⱼ + (1 − xⱼ) log(1 − probⱼ).
+
+    >>> lhx.fit(lhx.Bernoulli(), None, [[1, 0], [1, 1], [0, 0], [1, 0]]).params.prob.tolist()
+    [0.75, 0.25]
+    """
+
+    family = BINOMIAL
+    ranges: ClassVar[Mapping[str, Constraint]] = {"prob": interval(0, 1)}
+    takes_sparse: ClassVar[bool] = True
+    allowed: ClassVar[Allowed] = Allowed(
+        lambda x: (x == 0) | (x == 1),
+        "only 0 and 1 for Bernoulli",
+        "For presence, pass X > 0; for counts, use Multinomial.",
+    )
+
+    def parameters(self, params: Tree) -> tuple[Parameter, ...]:
+        return (Parameter(UP_TO_THE_EDGE, params.prob),)
+
+    def log_prob(self, params: Tree, x: Matrix, absent: Matrix | None) -> Array:
+        """The family's at each outcome, counted by matrix products, which keep sparse data sparse."""
+        zero, one = (self.family.log_density(xp.asarray(y, x.dtype), *self.parameters(params)) for y in (0, 1))
+        return count_logs(x, one) + count_logs(_not_zero(x, absent), zero, product_outside)
+
+    def summarise(self, x: Matrix, absent: Matrix | None, groups: Groups) -> Counts:
+        # Counting the zeros too makes a column of ones give exactly 1.
+        zeros = groups.sums_outside(_not_zero(x, absent))
+        return Counts(xp.stack([groups.sums(x), zeros], axis=-1), xp.zeros((), x.dtype))
+
+    def log_total_change(self, params: Tree, statistics: Counts, direction: Tree) -> tuple[Tree, Tree]:
+        moves = xp.stack([direction.prob, -direction.prob], axis=-1)
+        slope, change = total_logs_change(statistics.outcomes, self._complete(params.prob), moves)
+        return TableParams(slope[..., 0] - slope[..., 1]), TableParams(change[..., 0] - change[..., 1])
+
+    def natural(self, params: Tree) -> Natural:
+        log_zero = xp.log1p(-params.prob)
+        return Natural(xp.log(params.prob) - log_zero, xp.sum(log_zero, axis=1))
+
+    def add_counts(self, statistics: Counts, counts: Tree) -> Counts:
+        return statistics._replace(outcomes=statistics.outcomes + counts.prob[..., None])
+
+    def draw(self, params: Tree, key: Array, labels: Array) -> Array:
+        return jax.random.bernoulli(key, params.prob[labels]).astype(int)
+
+    def _complete(self, prob: Array) -> Array:
+        return xp.stack([prob, 1 - prob], axis=-1)
+
+    def _parameter(self, table: Array) -> Array:
+        return table[..., 0]
+
+
+def _not_zero(x: Matrix, absent: Matrix | None) -> Matrix:
+    return x if absent is None else entrywise(xp.add, x, absent)

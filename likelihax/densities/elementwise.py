@@ -1,0 +1,30 @@
+"""A family as a density, with parameters of its own for each class and column."""
+
+from typing import Any
+
+from jax import Array
+
+from likelihax.densities.base import Density
+from likelihax.densities.family import Family
+from likelihax.densities.groups import observed
+from likelihax.densities.links import Parameter
+from likelihax.support.control import xp
+from likelihax.support.linalg import sum_across
+from likelihax.support.trees import Tree
+
+
+class Elementwise(Density):
+    """The columns are independent. A subclass says how its parameters hold the family's, and may add a closed form."""
+
+    family: Family
+
+    def parameters(self, params: Tree) -> tuple[Parameter, ...]:
+        """Each broadcasts to (K, d)."""
+        raise NotImplementedError
+
+    def log_prob(self, params: Tree, x: Any, absent: Any) -> Array:
+        return sum_across(observed(self.family.log_density(x[:, None], *self.parameters(params)), absent))
+
+    def draw(self, params: Tree, key: Array, labels: Array) -> Array:
+        values = xp.broadcast_arrays(*(parameter.value for parameter in self.parameters(params)))
+        return self.family.sample(key, *(value[labels] for value in values))

@@ -1,0 +1,48 @@
+"""The negative binomial distribution: a Poisson whose mean is drawn from a gamma, with variance μ + φμ²."""
+
+from types import MappingProxyType
+from typing import Any
+
+import jax
+from jax import Array
+
+from likelihax.densities.family import MeanFamily, Response
+from likelihax.densities.gamma import GAMMA
+from likelihax.densities.links import Parameter
+from likelihax.densities.poisson import POISSON
+from likelihax.support.control import xp
+from likelihax.support.special import log_poisson_peak, log_rising
+
+
+class NegativeBinomialFamily(MeanFamily):
+    links = MappingProxyType({"mean": "log", "dispersion": "log"})
+    support = POISSON.support
+
+    def constant(self, y: Array, trials: Any, log_y: Array) -> Any:
+        return log_poisson_peak(y) - y * (log_y - 1)
+
+    def kernel(self, response: Response, mean: Parameter, dispersion: Parameter) -> Array:
+        y, step = response.y, dispersion.value
+        spread = (y + dispersion.reciprocal) * xp.log1p(step * mean.value)
+        return log_rising(y, step) + y * mean.where_counted(y).log - spread
+
+    def variance(self, mean: Array, dispersion: Any) -> Array:
+        return mean + dispersion * mean**2
+
+    def sample(self, key: Array, mean: Array, dispersion: Array) -> Array:
+        rate_key, count_key = jax.random.split(key)
+        return POISSON.sample(count_key, GAMMA.sample(rate_key, mean, dispersion))
+
+    def rough_mean(self, response: Response) -> Array:
+        return POISSON.rough_mean(response)
+
+    def rough_dispersion(self, y: Array, mean: Array, shares: Array) -> Array:
+        estimate = shares @ (((y - mean) ** 2 - y) / mean) / (shares @ mean)
+        return xp.maximum(estimate, 0.05 / (1 + shares @ mean))
+
+    def deviance(self, response: Response, mean: Parameter, *others: Parameter) -> Array:
+        """Here φ is a shape and no scale, so it stays as it is."""
+        return self._twice_the_gap(response, mean, *others)
+
+
+NEGATIVE_BINOMIAL = NegativeBinomialFamily()

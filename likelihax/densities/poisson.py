@@ -1,0 +1,78 @@
+"""The Poisson distribution."""
+
+from types import MappingProxyType
+from typing import Any, ClassVar
+
+import jax
+from jax import Array
+
+from likelihax.densities.base import Natural
+from likelihax.densities.counts import count_logs, product_outside
+from likelihax.densities.family import MeanFamily, Response
+from likelihax.densities.groups import Groups
+from likelihax.densities.links import UP_TO_THE_EDGE, Parameter
+from likelihax.densities.rates import Exposure, Rate
+from likelihax.support.control import xp
+from likelihax.support.sparse import Matrix, row_sums, weighted_total
+from likelihax.support.special import excess, log_factorial, log_poisson_peak
+from likelihax.support.trees import Tree, node
+from likelihax.support.values import Allowed, whole_counts
+
+
+class PoissonFamily(MeanFamily):
+    links = MappingProxyType({"mean": "log"})
+    support = whole_counts(
+        "whole counts of at least 0", "For rates, pass the counts, with log(exposure) as the offset."
+    )
+
+    def constant(self, y: Array, trials: Any, log_y: Array) -> Any:
+        return log_poisson_peak(y)
+
+    def kernel(self, response: Response, mean: Parameter) -> Array:
+        """Measured from the peak at μ = y, so that no large terms cancel."""
+        y = response.y
+        return -xp.where(y == 0, mean.value, y * excess(mean.where_counted(y).log - response.log_y))
+
+    def variance(self, mean: Array, dispersion: Any) -> Array:
+        return mean
+
+    def sample(self, key: Array, mean: Array) -> Array:
+        return jax.random.poisson(key, mean)
+
+    def rough_mean(self, response: Response) -> Array:
+        return response.y + 0.5
+
+
+POISSON = PoissonFamily()
+
+
+@node
+class Poisson(Rate):
+    """Independent columns of counts: log p(x) = Σⱼ xⱼ log rateⱼ − rateⱼ − log xⱼ!.
+
+    >>> lhx.fit(lhx.Poisson(), None, [1, 0, 4, 3]).params.rate.tolist()
+    [2.0]
+    """
+
+    family = POISSON
+    allowed: ClassVar[Allowed] = whole_counts(
+        "whole counts of at least 0 for Poisson", "For real values, use Gamma or Gaussian."
+    )
+    zero_remedy: ClassVar[str] = (
+        'Give the rates a floor, as in constraints={"density.rate": lhx.interval(0.01, math.inf)}, or use Multinomial.'
+    )
+
+    def parameters(self, params: Tree) -> tuple[Parameter, ...]:
+        return (Parameter(UP_TO_THE_EDGE, params.rate),)
+
+    def log_prob(self, params: Tree, x: Matrix, absent: Matrix | None) -> Array:
+        """The family's, as matrix products, which keep sparse data sparse."""
+        (mean,) = self.parameters(params)
+        return count_logs(x, mean.log) - product_outside(absent, mean.value.T) - row_sums(x, log_factorial)[:, None]
+
+    def summarise(self, x: Matrix, absent: Matrix | None, groups: Groups) -> Exposure:
+        events, time = xp.broadcast_arrays(groups.sums(x), groups.sums_outside(absent))
+        return Exposure(events, time, -weighted_total(groups.weights, x, log_factorial))
+
+    def natural(self, params: Tree) -> Natural:
+        return Natural(xp.log(params.rate), -xp.sum(params.rate, axis=1))
