@@ -33,10 +33,23 @@ def _release_compiled_programs():
     jax.clear_caches()
 
 
+def _run_fits(way, monkeypatch):
+    monkeypatch.setattr(dispatch, "CALLS_UNTIL_COMPILED", 0 if way == "compiled whole" else 10**9)
+    monkeypatch.setattr(dispatch, "SECONDS_UNTIL_OPTIMISED", 10**9)
+    if way == "on the host":
+        monkeypatch.setattr(dispatch, "suits_numpy", lambda _: False)
+
+
 @pytest.fixture(params=["on the host", "compiled whole"])
 def either_way(request, monkeypatch):
-    """The two ways in which a concrete fit runs."""
-    monkeypatch.setattr(dispatch, "CALLS_UNTIL_COMPILED", 10**9 if request.param == "on the host" else 0)
+    """The two ways in which any concrete fit runs."""
+    _run_fits(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["in NumPy", "on the host", "compiled whole"])
+def every_way(request, monkeypatch):
+    """With the one that a small fit of a built-in model takes."""
+    _run_fits(request.param, monkeypatch)
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,8 @@ class Data:
     def __init__(self):
         import pandas
 
+        from likelihax.comparison.splits import make_splits
+
         rng = np.random.default_rng(0)
         age, dose, weight = rng.normal(50, 12, N_ROWS), rng.uniform(0, 4, N_ROWS), rng.normal(75, 10, N_ROWS)
         site = rng.choice(["north", "south", "west"], N_ROWS)
@@ -30,7 +32,7 @@ class Data:
         self.X, self.y = np.column_stack([age, dose, weight, visits]), sick
         self.times, self.many_times = 3 * rng.weibull(1.5, 300), 3 * rng.weibull(1.5, (N_FITS, 200))
         self.steps = (rng.normal(size=N_ROWS) + 3 * (np.cumsum(rng.random(N_ROWS) < 0.05) % 2))[:, None]
-        self.splits = [np.split(rng.permutation(N_ROWS), [SIZES[-1]]) for _ in range(N_SPLITS)]
+        self.splits = make_splits(sick, SIZES, N_SPLITS, 0)  # as `compare` draws them
 
 
 def weibull(xp, shape, scale, times):
@@ -85,7 +87,7 @@ def ours(data):
     yield "a mixture", lhx.fit(lhx.Mixture(lhx.Gaussian(), 2), None, data.steps).loglik
     yield "an HMM", lhx.fit(lhx.HMM(lhx.Gaussian(), 2), None, lhx.sequences([data.steps])).loglik
     models = {"logistic": lhx.Logistic(), "naive Bayes": lhx.NaiveBayes(lhx.Gaussian())}
-    table = lhx.compare(data.X, data.y, models, train_sizes=SIZES, splits=data.splits).to_frame()
+    table = lhx.compare(data.X, data.y, models, train_sizes=SIZES, splits=N_SPLITS).to_frame()
     yield "compare", table.groupby(["model", "train_size"]).log_loss.mean()
 
 
@@ -140,11 +142,16 @@ def peers(data):
         return -model.fit(X[train], y[train]).predict_log_proba(X[test])[np.arange(len(test)), y[test]].mean()
 
     models = LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-8), GaussianNB()
-    losses = [[log_loss(model, a[:size], b) for a, b in data.splits] for model in models for size in SIZES]
+    splits = list(zip(data.splits.train, map(np.flatnonzero, data.splits.test), strict=True))
+    losses = [[log_loss(model, a[:size], b) for a, b in splits] for model in models for size in SIZES]
     yield "compare", np.mean(losses, axis=1)
 
 
 def checking(data):
+    import optax  # noqa: F401
+    import scipy.linalg
+    import scipy.special  # noqa: F401
+
     import likelihax as lhx
 
     _start_jax()

@@ -9,6 +9,7 @@ from likelihax.comparison.twin import twin
 from likelihax.densities.binomial import Bernoulli
 from likelihax.densities.categorical import Categorical
 from likelihax.densities.columns import Columns
+from likelihax.densities.custom import family
 from likelihax.densities.exponential import Exponential
 from likelihax.densities.gamma import Gamma
 from likelihax.densities.gaussian import Gaussian
@@ -91,6 +92,7 @@ __all__ = [
     "compare",
     "conditional",
     "delta",
+    "family",
     "firth",
     "fit",
     "fit_batch",

@@ -289,7 +289,7 @@ class Shrinkage(Penalty):
 
     def products(self, point: Point, directions: Array) -> tuple[Array, Array]:
         layout, zeros = point.transform.layout, xp.zeros_like(point.theta)
-        if not self.has_effect(point):
+        if self.is_zero:
             return zeros, 0 * directions
 
         def own_part(params: Tree) -> Tree:
@@ -306,8 +306,12 @@ class Shrinkage(Penalty):
 
         return layout.products_of(change, point.theta)(directions)
 
+    @property
+    def is_zero(self) -> Any:
+        return sum(self.density.shrinkages) == 0
+
     def has_effect(self, point: Point) -> Any:
-        return sum(self.density.shrinkages) != 0
+        return xp.logical_not(self.is_zero)
 
 
 def require_density(density: Any, owner: str) -> None:

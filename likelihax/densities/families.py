@@ -1,8 +1,7 @@
-"""The built-in families, by name."""
+"""The families of a GLM, by name."""
 
 from likelihax.densities.binomial import BINOMIAL
-from likelihax.densities.exponential import EXPONENTIAL
-from likelihax.densities.family import Family, MeanFamily
+from likelihax.densities.family import MeanFamily
 from likelihax.densities.gamma import GAMMA
 from likelihax.densities.gaussian import GAUSSIAN
 from likelihax.densities.inverse_gaussian import INVERSE_GAUSSIAN
@@ -17,4 +16,3 @@ GLM_FAMILIES: dict[str, MeanFamily] = {
     "inverse_gaussian": INVERSE_GAUSSIAN,
     "negative_binomial": NEGATIVE_BINOMIAL,
 }
-FAMILIES: dict[str, Family] = {**GLM_FAMILIES, "exponential": EXPONENTIAL}

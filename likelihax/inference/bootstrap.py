@@ -13,10 +13,13 @@ from likelihax.engine.data.members import Batched
 from likelihax.engine.protocol import Loglik
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.run.batch.fit_batch import run_batch
+from likelihax.engine.run.dispatch import is_eager
 from likelihax.engine.run.fit import warn_unless_converged
 from likelihax.engine.setup import limits, validation
+from likelihax.engine.setup.limits import FEW_NUMBERS
 from likelihax.inference.refit import refit
 from likelihax.support.arrays import as_key, whole_number
+from likelihax.support.kernels import CHEAPLY
 from likelihax.support.trees import is_traced, replaced
 
 _MOST_WEIGHTS_AT_ONCE = 2**25
@@ -60,13 +63,16 @@ def bootstrap(
     )
     problem = problem.replanned(hessian=hessian, stderr=keeps_cov)
 
-    def fit_part(keys: Array) -> Fit:
-        counts = _draw_counts(keys, problem.rows.weights, matches, n_rows, problem.rows.dtype)
+    n_parts = min(n_resamples, math.ceil(n_resamples * n_rows / _MOST_WEIGHTS_AT_ONCE))
+    size, longer = divmod(n_resamples, n_parts)
+    draw = _draw_cheaply if is_eager(problem) and n_resamples * n_rows <= 8 * FEW_NUMBERS else _draw
+
+    def fit_part(number: int) -> Fit:
+        sizes = n_resamples, size + (number < longer), n_rows, problem.rows.dtype
+        counts = draw(as_key(key), number * size + min(number, longer), problem.rows.weights, matches, sizes)
         return run_batch(replaced(problem, rows=replaced(problem.rows, weights=Batched(counts))), progress=progress)
 
-    keys = jax.random.split(as_key(key), n_resamples)
-    n_parts = min(n_resamples, math.ceil(n_resamples * n_rows / _MOST_WEIGHTS_AT_ONCE))
-    parts = list(map(fit_part, jnp.array_split(keys, n_parts)))
+    parts = list(map(fit_part, range(n_parts)))
     resamples = parts[0] if n_parts == 1 else jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
     warn_unless_converged(
         resamples, "\nFailed resamples are often the extreme ones: the others may understate the spread."
@@ -74,8 +80,12 @@ def bootstrap(
     return resamples
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def _draw_counts(keys: Array, weights: Array | None, matches: Array, n_rows: int, dtype: np.dtype) -> Array:
+def _draw_counts(
+    key: Array, first: Any, weights: Array | None, matches: Array, sizes: tuple[int, int, int, np.dtype]
+) -> Array:
+    """For `count` of the resamples, from `first` on."""
+    n_resamples, count, n_rows, dtype = sizes
+    keys = jax.lax.dynamic_slice_in_dim(jax.random.split(key, n_resamples), first, count)
     if weights is None:
         counts = jax.vmap(
             lambda key: jnp.zeros(n_rows, dtype).at[jax.random.randint(key, (n_rows,), 0, n_rows)].add(1)
@@ -87,6 +97,10 @@ def _draw_counts(keys: Array, weights: Array | None, matches: Array, n_rows: int
         drawn = jax.pure_callback(functools.partial(_multinomial, dtype), result, seeds, bits, vmap_method="sequential")
         counts = jax.lax.bitcast_convert_type(drawn, dtype)
     return jnp.where(matches, counts, jnp.nan)
+
+
+_draw = jax.jit(_draw_counts, static_argnums=4)
+_draw_cheaply = jax.jit(_draw_counts, static_argnums=4, compiler_options=CHEAPLY)
 
 
 def _multinomial(dtype: np.dtype, seeds: Any, bits: Any) -> np.ndarray:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -11,19 +10,25 @@ from likelihax.engine.curvature.matrix_free import equilibrate
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.objective.start import first_theta
-from likelihax.engine.pipeline.methods import METHODS
+from likelihax.engine.pipeline.methods import METHODS, driven
 from likelihax.engine.results.fit import Fit
-from likelihax.engine.run.dispatch import compiled
+from likelihax.engine.run.dispatch import controlled
 from likelihax.engine.run.fit import run_fit
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.limits import MOST_FOR_NEWTON
 from likelihax.engine.setup.user_code import examined
 from likelihax.engine.solvers.driver import rounding_tolerance
+from likelihax.engine.solvers.first_order import BacktrackingLbfgs
 from likelihax.engine.status import Status
+from likelihax.support.control import each, is_on_host, xp
+from likelihax.support.kernels import kernel
 from likelihax.support.linalg import epsilon
+from likelihax.support.special import scrambled
 from likelihax.support.tables import Table
 from likelihax.support.trees import is_traced, node, replaced
+
+_CLIMB = METHODS["lbfgs"]._replace(first_pass=driven(lambda _: BacktrackingLbfgs(), ends_by_newton=True), in_numpy=True)
 
 
 @node
@@ -62,32 +67,40 @@ def check_mle(model: Any, data: Any, weights: Any = None) -> MLECheck:
     """
     closed = take_in(model, None, data, weights=weights, method="closed_form")
     validation.check_data(closed)
-    climbing = closed.by(METHODS["lbfgs"]).replanned(hessian=closed.transform.size <= MOST_FOR_NEWTON, stderr=False)
+    climbing = closed.by(_CLIMB).replanned(hessian=closed.transform.size <= MOST_FOR_NEWTON, stderr=False)
     climbing = examined(climbing)
-    start, units = compiled(_start_away, climbing)
+    start, units = controlled(_start_away, climbing)
     exact, found = run_fit(closed), run_fit(replaced(climbing, start=climbing.layout.assemble(start)))
     estimates = (result._flat(result._params) for result in (exact, found))
-    ok, param_gap, loglik_gap = compiled(_compare, climbing, *estimates, units, exact.converged, found.converged)
+    ok, param_gap, loglik_gap = controlled(_compare, climbing, *estimates, units, exact.converged, found.converged)
     return MLECheck(ok, param_gap, loglik_gap, exact, found)
+
+
+@kernel
+def _responses(objective: Objective, u: Array, moves: Array) -> Array:
+    if is_on_host():
+        return moves @ objective.jacobian(u).T
+    return each(lambda move: jax.jvp(objective.natural, (u,), (move,))[1], moves)
 
 
 def _start_away(problem: Problem) -> tuple[tuple[Array, ...], Array]:
     """The model's own start, disturbed; and for each entry, how far one row's standard deviation moves it there."""
     objective, u = Objective.at(problem, first_theta(problem))
     scale = equilibrate(objective, u)
-    scale = jnp.where(problem.transform.bounded, jnp.minimum(scale, 1), scale)
-    moves = scale * jax.random.normal(jax.random.key(0), (8, len(u)), u.dtype)
-    responses = jax.lax.map(lambda move: jax.jvp(objective.natural, (u,), (move,))[1], moves)
-    return problem.layout.split(objective.natural(u + moves[0] / 4)), jnp.sqrt(jnp.mean(responses**2, axis=0))
+    scale = xp.where(problem.transform.bounded, xp.minimum(scale, 1), scale)
+    uniforms = scrambled(scrambled(xp.arange(1, 1 + 8 * len(u), dtype=np.uint32))).astype(u.dtype) / 2.0**32
+    moves = scale * (2 * uniforms.reshape(8, -1) - 1) * 3**0.5
+    responses = _responses(objective, u, moves)
+    return problem.layout.split(objective.natural(u + moves[0] / 4)), xp.sqrt(xp.mean(responses**2, axis=0))
 
 
 def _compare(
     problem: Problem, exact: Array, found: Array, units: Array, *converged: Array
 ) -> tuple[Array, Array, Array]:
     objective, u = Objective.at(problem, found)
-    gap = jnp.abs(jnp.sum(objective.terms(u) - objective.terms(problem.transform.inside(objective.free(exact)))))
+    gap = xp.abs(xp.sum(objective.terms(u) - objective.terms(problem.transform.inside(objective.free(exact)))))
     eps, tolerance = epsilon(u), rounding_tolerance(objective.value(u), problem.tol)
-    difference = jnp.maximum(jnp.abs(exact - found) - 4 * eps * jnp.abs(found), 0)
-    param_gap = jnp.max(jnp.where(difference == 0, 0, difference / units))
+    difference = xp.maximum(xp.abs(exact - found) - 4 * eps * xp.abs(found), 0)
+    param_gap = xp.max(xp.where(difference == 0, 0, difference / units))
     ok = converged[0] & converged[1] & (gap <= 2 * tolerance) & (param_gap <= 10 * eps ** (1 / 3))
     return ok, param_gap, gap * objective.total_weight

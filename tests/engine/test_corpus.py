@@ -15,7 +15,7 @@ LEFT_TO_ROUNDING = {"a collapsing component by hand": "loglik", "a spare compone
 
 
 @pytest.mark.parametrize("name", RECORDED)
-def test_a_hard_fit_is_as_recorded(name, either_way, request):
+def test_a_hard_fit_is_as_recorded(name, every_way, request):
     cases = corpus.CASES if name in corpus.CASES else corpus.nist_cases(request.getfixturevalue("data_folder"))
     found, expected = corpus.describe(cases[name]), RECORDED[name]
     assert (found["status"], found["flagged"]) == (expected["status"], expected["flagged"])

@@ -142,7 +142,7 @@ def test_a_frequent_fit_is_compiled_whole_once(monkeypatch):
         with compilations() as seen:
             fits.append(lhx.fit(lhx.Logistic(), None, logistic_data(0, 53)))
         counts.append(len(seen))
-    assert counts[0] > 1 and counts[1:] == [0, 1, 0]
+    assert counts == [0, 0, 1, 0]
     same(fits[0], fits[3], rtol=1e-12)
 
 

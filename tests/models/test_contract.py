@@ -122,12 +122,13 @@ def test_weight_two_is_the_row_twice_and_weight_zero_removes_nan(case):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_float32_in_a_batch(name):
+@pytest.mark.parametrize("batch_size", [None, 2], ids=["in turn if it can", "compiled"])
+def test_float32_in_a_batch(name, batch_size):
     (model, data), result = MODELS[name], fitted(name)
     stacked = jax.tree.map(lambda leaf: np.stack([leaf, leaf]).astype(np.float32), data)
     if hasattr(data, "owners"):
         stacked = dataclasses.replace(stacked, owners=stacked.owners.astype(int))
-    rounded = lhx.fit_batch(model, None, stacked, weights=np.stack([WEIGHTS, WEIGHTS]))[1]
+    rounded = lhx.fit_batch(model, None, stacked, weights=np.stack([WEIGHTS, WEIGHTS]), batch_size=batch_size)[1]
     assert rounded.status == lhx.Status.CONVERGED
     chex.assert_type(jax.tree.leaves((rounded.params, rounded.stderr, rounded.loglik)), jnp.float32)
     chex.assert_trees_all_close((rounded.params, rounded.stderr), (result.params, result.stderr), rtol=1e-3, atol=1e-5)

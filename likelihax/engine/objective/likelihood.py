@@ -158,6 +158,9 @@ class Likelihood:
 
     def derivatives(self, u: Array, directions: Array | None = None) -> Derivatives:
         """Given rows of `directions`, the information is its product with each of them."""
+        if is_wholly_in_numpy() and self.hooks.sufficient and not self.summarised:
+            # A method that checks the statistics takes its gradient from the rows. Their curvature only steers it.
+            return Derivatives(*self.gradient(u), replaced(self, summarised=True).derivatives(u, directions)[2])
         is_derived = is_wholly_in_numpy() and derived.has_products(self, directions)
         return self._sum(_derived if is_derived else _derivatives, u, directions)
 

@@ -22,7 +22,7 @@ from likelihax.engine.objective.differentiation import (
 from likelihax.engine.objective.likelihood import Likelihood
 from likelihax.engine.parameters.penalties import Firth, Lasso, Penalty, Point, Ridge
 from likelihax.engine.parameters.transform import Transform
-from likelihax.support.control import each, is_on_host, on_host, xp
+from likelihax.support.control import each, is_on_host, is_wholly_in_numpy, on_host, xp
 from likelihax.support.kernels import kernel
 from likelihax.support.linalg import epsilon, invert
 from likelihax.support.tracing import has_user_code
@@ -116,7 +116,8 @@ class Objective:
 
     @property
     def penalties(self) -> tuple[Penalty, ...]:
-        return all_penalties(self.likelihood.model, self.penalty)
+        penalties = all_penalties(self.likelihood.model, self.penalty)
+        return tuple(penalty for penalty in penalties if not penalty.is_zero) if is_wholly_in_numpy() else penalties
 
     def penalties_of(self, kind: type) -> list[Any]:
         return [penalty for penalty in self.penalties if isinstance(penalty, kind)]

@@ -153,8 +153,9 @@ class Simplex(_AlongAxis):
         return positions + (positions >= xp.argmax(anchor, axis=1, keepdims=True))
 
     def to_natural(self, u: Array, anchor: Array, spent: Array) -> Array:
+        zero = xp.zeros((len(u), 1), u.dtype)
         side = xp.arange(anchor.shape[1]) - xp.argmax(anchor, axis=1, keepdims=True)
-        before, after = xp.pad(u, ((0, 0), (0, 1))), xp.pad(u, ((0, 0), (1, 0)))
+        before, after = xp.concatenate([u, zero], axis=1), xp.concatenate([zero, u], axis=1)
         return (1 - spent) * xp.softmax(xp.where(side < 0, before, xp.where(side > 0, after, 0)), axis=1)
 
     def to_free(self, x: Array, anchor: Array, spent: Array) -> Array:

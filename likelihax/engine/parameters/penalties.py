@@ -46,6 +46,11 @@ class Penalty:
         raise NotImplementedError
 
     @property
+    def is_zero(self) -> Any:
+        """Whether its strength is, wherever it is evaluated."""
+        return False
+
+    @property
     def has_products(self) -> bool:
         return type(self).products is not Penalty.products
 
@@ -90,6 +95,10 @@ class OnEntries(Penalty):
             leaves = transform.layout.leaves
             paths = tuple(leaf.path for leaf in leaves if not any(is_under(leaf.path, path) for path in spared))
         return transform.layout.mask(paths, "on=")
+
+    @property
+    def is_zero(self) -> Any:
+        return self.strength == 0
 
     def has_effect(self, point: Point) -> Any:
         return (self.strength != 0) & (self.mask(point.transform, point.spared) & ~point.transform.fixed).any()

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import psutil
 
 from likelihax.engine.data.problem import Method
 from likelihax.engine.data.rows import Rows
@@ -68,6 +67,8 @@ def choose_chunks(rows: Rows, width: int, asked: int | None, n_devices: int, pla
 
 def memory_of() -> int:
     """In bytes. A CPU device reports none of its own."""
+    import psutil
+
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
 
 

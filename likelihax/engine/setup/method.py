@@ -3,8 +3,6 @@
 import dataclasses
 from typing import Any
 
-import optax
-
 from likelihax.engine.data.problem import Method
 from likelihax.engine.hooks import Hooks
 from likelihax.engine.parameters.constraints import Constraint, Fixed
@@ -13,6 +11,7 @@ from likelihax.engine.parameters.penalties import Lasso, Penalty, Pseudocounts
 from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.pipeline.methods import METHODS
 from likelihax.engine.setup.limits import MOST_FOR_NEWTON
+from likelihax.engine.solvers.first_order import is_optimizer
 from likelihax.engine.solvers.minibatch import Minibatch
 
 
@@ -47,7 +46,7 @@ def _obstacle(method: str, hooks: Hooks, penalties: tuple[Penalty, ...], layout:
 def choose_method(method: Any, hooks: Hooks, penalties: tuple[Penalty, ...], layout: Layout) -> Method:
     """`penalties` are those beyond the model's own."""
     lasso, n_free = any(isinstance(penalty, Lasso) for penalty in penalties), transform_of(layout).size
-    if isinstance(method, optax.GradientTransformation | Minibatch):
+    if isinstance(method, Minibatch) or is_optimizer(method):
         method = "minibatch" if isinstance(method, Minibatch) else "optax"
     elif not isinstance(method, str) or method not in ("auto", "newton", "lbfgs", "bfgs", "closed_form", "em"):
         raise ValueError(

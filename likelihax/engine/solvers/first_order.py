@@ -1,22 +1,31 @@
 """Methods that need only gradients: optax's L-BFGS, any optax optimiser, and jax.scipy's BFGS."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jax.scipy.optimize
 import numpy as np
-import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.parameters.transform import Transform
 from likelihax.engine.solvers.driver import Move
-from likelihax.support.control import cast_like, each, xp
-from likelihax.support.kernels import jax_kernel
+from likelihax.support.control import cast_like, each, loop, xp
+from likelihax.support.kernels import jax_kernel, small_program
+from likelihax.support.linalg import epsilon
 from likelihax.support.trees import Tree, node
+
+
+def _optax() -> Any:
+    """Most fits never use it, and it would add a third to the time that importing this package takes."""
+    return importlib.import_module("optax")
+
+
+def is_optimizer(method: Any) -> bool:
+    return not isinstance(method, str) and isinstance(method, _optax().GradientTransformation)
 
 
 def _scaled_loss(objective: Objective, origin: Array, scale: Array) -> Callable[[Array], Array]:
@@ -31,7 +40,7 @@ def _scaled_loss(objective: Objective, origin: Array, scale: Array) -> Callable[
 
 @jax_kernel
 def _empty_history(offset: Array) -> Tree:
-    return optax.lbfgs().init(offset)
+    return _optax().lbfgs().init(offset)
 
 
 @node
@@ -48,12 +57,50 @@ class Lbfgs:
     def move(self, objective: Objective, u: Array, scale: Array, memory: Any, budget: Array) -> Move:
         origin, offset, state = jax.tree.map(jnp.asarray, memory)
         loss = _scaled_loss(objective, origin, scale)
-        value, gradient = optax.value_and_grad_from_state(loss)(offset, state=state)
-        update, state = optax.lbfgs().update(gradient, state, offset, value=value, grad=gradient, value_fn=loss)
+        value, gradient = _optax().value_and_grad_from_state(loss)(offset, state=state)
+        update, state = _optax().lbfgs().update(gradient, state, offset, value=value, grad=gradient, value_fn=loss)
         offset += update.astype(u.dtype)
-        reached = optax.tree.get(state, "value") + 0 * jnp.sum(optax.tree.get(state, "grad"))
+        reached = _optax().tree.get(state, "value") + 0 * jnp.sum(_optax().tree.get(state, "grad"))
         predicted = jnp.where(reached <= value + 1e-6 * jnp.abs(value), jnp.abs(gradient @ update), jnp.nan)
         return Move(origin + scale * offset, (origin, offset, state), np.int32(1), predicted)
+
+
+@small_program
+def _preconditioned(gradient: Array, offset: Array, history: Tree) -> tuple[Array, Tree]:
+    return _optax().scale_by_lbfgs().update(gradient, history, offset)
+
+
+@small_program
+def _no_history(offset: Array) -> Tree:
+    return _optax().scale_by_lbfgs().init(offset)
+
+
+@node
+class BacktrackingLbfgs(Lbfgs):
+    """optax's direction, halved until it climbs. That takes more steps than its line search, but compiles sooner."""
+
+    def begin(self, objective: Objective, u: Array, scale: Array, memory: Any) -> Any:
+        offset = xp.zeros_like(u)
+        return u, offset, _no_history(offset), objective.gradient(u)
+
+    def move(self, objective: Objective, u: Array, scale: Array, memory: Any, budget: Array) -> Move:
+        origin, offset, history, (value, gradient) = memory
+        descent, history = _preconditioned(-gradient * scale, offset, history)
+        promised, rounding = -(gradient * scale) @ descent, 16 * epsilon(u) * (1 + xp.abs(value))
+
+        def climbs(length: Array, reached: tuple[Array, Array]) -> Array:
+            return reached[0] + 0 * xp.sum(reached[1]) >= value + 1e-4 * length * promised - rounding
+
+        def halve(state: tuple[Array, Any]) -> tuple[Array, Any]:
+            return state[0] / 2, objective.gradient(origin + scale * (offset - state[0] / 2 * descent))
+
+        untried = xp.asarray(2, u.dtype), (value - np.inf, gradient)
+        length, reached = loop(lambda state: ~climbs(*state) & (state[0] > epsilon(u)), halve, untried)
+        offset, predicted = (
+            offset - length * descent,
+            xp.where(climbs(length, reached) & (promised >= 0), promised, np.nan),
+        )
+        return Move(origin + scale * offset, (origin, offset, history, reached), np.int32(1), predicted)
 
 
 @node
@@ -69,7 +116,7 @@ class Bfgs:
     def move(self, objective: Objective, u: Array, scale: Array, memory: Any, budget: Array) -> Move:
         loss, here = _scaled_loss(objective, u, scale), jnp.zeros_like(u)
         options = {"maxiter": budget, "gtol": jnp.finfo(u.dtype).eps ** 0.5 / 10}
-        found = jax.scipy.optimize.minimize(loss, here, method="BFGS", options=options)
+        found = importlib.import_module("jax.scipy.optimize").minimize(loss, here, method="BFGS", options=options)
         # After a failed line search its `x` can be worse than the start, and `fun` belongs to another point.
         gradient = jax.grad(loss)(here)
         offsets = jnp.vstack([found.x, -gradient * 0.25 ** jnp.arange(8, dtype=u.dtype)[:, None], here])
@@ -81,7 +128,7 @@ class Bfgs:
 class Optax:
     """The user's optimiser minimises −F over the unscaled coordinates, so its learning rate means what it says."""
 
-    optimizer: optax.GradientTransformation
+    optimizer: Any
 
     steps_per_round = 1000
     climbs = False
@@ -101,12 +148,12 @@ def predicted_increase(value: Array, gradient: Array, scale: Array) -> Array:
 
 
 @jax_kernel
-def first_state(optimizer: optax.GradientTransformation, u: Array, *, on: Transform) -> Tree:
+def first_state(optimizer: Any, u: Array, *, on: Transform) -> Tree:
     return optimizer.init(on.as_tree(u))
 
 
 def optax_step(
-    optimizer: optax.GradientTransformation,
+    optimizer: Any,
     transform: Transform,
     function: Callable[[Array], Array],
     u: Array,
@@ -116,7 +163,9 @@ def optax_step(
 ) -> tuple[Array, Tree]:
     """One ascent step on `function`, with the extra arguments that line searches ask for."""
     descent, state, at = jax.tree.map(jnp.asarray, (transform.as_tree(-gradient), state, transform.as_tree(u)))
-    update, new_state = optax.with_extra_args_support(optimizer).update(
-        descent, state, at, value=-value, grad=descent, value_fn=lambda tree: -function(ravel_pytree(tree)[0])
+    update, new_state = (
+        _optax()
+        .with_extra_args_support(optimizer)
+        .update(descent, state, at, value=-value, grad=descent, value_fn=lambda tree: -function(ravel_pytree(tree)[0]))
     )
     return u + xp.asarray(ravel_pytree(update)[0], u.dtype), cast_like(new_state, state)

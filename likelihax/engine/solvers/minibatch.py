@@ -2,34 +2,37 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
 from likelihax.engine.data.chunks import take
 from likelihax.engine.data.rows import Chunk, Rows
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.solvers.driver import Move
-from likelihax.engine.solvers.first_order import first_state, optax_step, predicted_increase
+from likelihax.engine.solvers.first_order import first_state, is_optimizer, optax_step, predicted_increase
 from likelihax.support.arrays import whole_number
 from likelihax.support.control import xp
 from likelihax.support.kernels import long_loop
 from likelihax.support.trees import Tree, node, replaced, static
+
+if TYPE_CHECKING:
+    import optax
+
 
 _EPOCHS_PER_ROUND = 10
 
 
 @dataclasses.dataclass(frozen=True)
 class Minibatch:
-    optimizer: optax.GradientTransformation
+    optimizer: "optax.GradientTransformation"
     batch_size: int
 
 
-def minibatch(optimizer: optax.GradientTransformation, batch_size: int) -> Minibatch:
+def minibatch(optimizer: "optax.GradientTransformation", batch_size: int) -> Minibatch:
     """A `method` whose steps each see `batch_size` random rows, drawn with the fit's `key`.
 
     A step at θ follows g_batch(θ) − g_batch(θ₀) + g_all(θ₀), where θ₀ is the start of the epoch. That noise vanishes at
@@ -40,7 +43,7 @@ def minibatch(optimizer: optax.GradientTransformation, batch_size: int) -> Minib
     >>> print(f"{lhx.fit(lambda mean, x: -((x - mean) ** 2) / 2, 0.0, x, method=method).check().params:.4f}")
     0.4995
     """
-    if not isinstance(optimizer, optax.GradientTransformation):
+    if not is_optimizer(optimizer):
         raise ValueError(f"minibatch takes an optax optimiser such as optax.adam(0.01); got {optimizer!r}.")
     return Minibatch(optimizer, whole_number("batch_size", batch_size, 1))
 
@@ -55,7 +58,7 @@ class _Walk(NamedTuple):
 class Epochs:
     """One move is an epoch, and a pass for the full gradient at its end."""
 
-    optimizer: optax.GradientTransformation
+    optimizer: "optax.GradientTransformation"
     rows: Rows
     key: Array
     batch_size: int = static()

@@ -6,6 +6,7 @@ import functools
 import math
 import os
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -18,7 +19,7 @@ from likelihax.engine.data.devices import device_of
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.run.batch.blocks import Widths, take_pass
-from likelihax.engine.run.dispatch import Effort
+from likelihax.engine.run.dispatch import SECONDS_UNTIL_OPTIMISED, Effort
 from likelihax.engine.run.programs import Call, executable
 from likelihax.engine.status import PENDING
 from likelihax.engine.verdict.outcome import Outcome
@@ -71,7 +72,11 @@ def run_in_portions(problem: Problem, axes: tuple[bool, ...], widths: Widths, pr
     count = len(arrays[axes.index(True)])
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     cores, most_blocks = (cores, _BLOCKS_PER_PORTION) if on_cpu else (1, 1)
-    size = min(count, widths.first * min(most_blocks, math.ceil(count / (cores * widths.first))))
+    n_numbers = sum(array.size * (1 if batched else count) for array, batched in zip(arrays, axes, strict=True))
+    effort = Effort(Call(take_pass, problem.fingerprint, problem), n_numbers)
+    # A cheap program gets short portions, so that an optimised one can take over if the work proves long.
+    n_portions, waited = cores * (8 if effort.cheaply else 1), 0.0
+    size = min(count, widths.first * min(most_blocks, math.ceil(count / (n_portions * widths.first))))
 
     def portion(start: int) -> list[Any]:
         start = min(start, count - size)
@@ -79,17 +84,19 @@ def run_in_portions(problem: Problem, axes: tuple[bool, ...], widths: Widths, pr
 
     finished: dict[int, Tree] = {}
     running: collections.deque[tuple[int, list[Any], Future[Tree]]] = collections.deque()
-    n_numbers = sum(array.size * (1 if batched else count) for array, batched in zip(arrays, axes, strict=True))
-    effort = Effort(Call(take_pass, problem.fingerprint, problem), n_numbers)
     with effort, _workers(cores) as pool, progress_bar(count, progress) as advance:
 
         def submit(start: int, inputs: list[Any], first: Outcome | None) -> None:
-            call = Call(take_pass, problem.fingerprint, rebuild(inputs), first, axes=axes, widths=widths)
-            running.append((start, inputs, pool.submit(executable(call, effort.cheaply).__call__, call)))
+            cheaply = effort.cheaply and waited < SECONDS_UNTIL_OPTIMISED
+            in_use = Widths(1, 1) if cheaply else widths  # Tracing under `vmap` would cost more than it saves.
+            call = Call(take_pass, problem.fingerprint, rebuild(inputs), first, axes=axes, widths=in_use)
+            running.append((start, inputs, pool.submit(executable(call, cheaply).__call__, call)))
 
         def collect_oldest() -> None:
-            start, inputs, future = running.popleft()
+            nonlocal waited
+            (start, inputs, future), started = running.popleft(), time.perf_counter()
             outcome, result = future.result()
+            waited += time.perf_counter() - started
             if any_pending(outcome):
                 submit(start, inputs, outcome)
             else:
