@@ -13,7 +13,9 @@ SECTIONS = {
     "Constraints": "positive interval simplex sum_to_zero positive_definite ordered fixed",
     "Penalties": "ridge lasso firth pseudocounts",
     "Models": "Logistic Softmax GLM MaxEnt GDA NaiveBayes Mixture HMM CRF",
-    "Densities": "Gaussian MultivariateGaussian Bernoulli Categorical Multinomial Poisson Exponential Gamma Columns family",
+    "Densities": (
+        "Gaussian MultivariateGaussian Bernoulli Categorical Multinomial Poisson Exponential Gamma Columns family"
+    ),
     "Data": "sequences sparse",
     "After the fit": "profile bootstrap sandwich influence delta lr_test wald_test check_mle",
     "Generative beside discriminative": "conditional blend semi_supervised twin compare plot_regions plot_densities",

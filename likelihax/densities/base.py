@@ -301,7 +301,7 @@ class Shrinkage(Penalty):
         )
 
         def change(direction: Tree) -> tuple[Tree, Tree]:
-            found = self.density.shrinkage_change(*view, own_part(direction))
+            found = self.density.shrinkage_change(view[0], view[1], own_part(direction))
             return tuple(xp.put(zeros, layout.ravel(places), layout.ravel(part)) for part in found)
 
         return layout.products_of(change, point.theta)(directions)

@@ -50,9 +50,6 @@ class Model(Protocol):
     concave: bool
     """The log-likelihood is concave, and its `unpenalised` entries have a finite optimum unless `rays` marks them."""
 
-    in_numpy: bool
-    """All of its code is written against `xp`, so a small fit need not compile it. Only a built-in model's is read."""
-
     remedies: Mapping[Status, str]
     """Advice in place of the general one. `{classes}` stands for the first indices of the flagged entries."""
 
@@ -120,15 +117,6 @@ class Model(Protocol):
     def derivatives(self, params: Tree, data: Tree, weights: Array) -> tuple[Array, Array]:
         """The gradient and the negated Hessian of the summed log-likelihood, over the flat natural parameters."""
 
-    def products(self, params: Tree, data: Tree, weights: Array, directions: Array) -> tuple[Array, Array]:
-        """That gradient, and that matrix times each row of `directions`. It serves a fit `in_numpy`."""
-
-    def row_scores(self, params: Tree, data: Tree) -> Array:
-        """(n, p): each row's gradient over the flat natural parameters. It serves a fit `in_numpy`."""
-
-    def total_change(self, params: Tree, statistics: Tree, direction: Tree) -> tuple[Tree, Tree]:
-        """The gradient of `total`, and its derivative along `direction`. It serves a fit `in_numpy`."""
-
     def curvatures(self, params: Tree, data: Tree, weights: Array) -> Tree:
         """The diagonal of that negated Hessian, or an estimate of it, which scales the methods that form none."""
 
@@ -150,3 +138,19 @@ class Model(Protocol):
 
     def shift(self, params: Tree, origin: Array) -> Tree:
         """The parameters that give the same likelihood once `origin` is subtracted."""
+
+
+class InNumpy(Protocol):
+    """What lets a small fit compile nothing. These are internal, and only those of a built-in model are read."""
+
+    in_numpy: bool
+    """All of its code is written against `xp`."""
+
+    def products(self, params: Tree, data: Tree, weights: Array, directions: Array) -> tuple[Array, Array]:
+        """The gradient of `derivatives`, and its matrix times each row of `directions`."""
+
+    def row_scores(self, params: Tree, data: Tree) -> Array:
+        """(n, p): each row's gradient over the flat natural parameters."""
+
+    def total_change(self, params: Tree, statistics: Tree, direction: Tree) -> tuple[Tree, Tree]:
+        """The gradient of `total`, and its derivative along `direction`."""

@@ -12,13 +12,16 @@ RECORDED = json.loads(corpus.RECORD.read_text())
 RECORDED["a collapse at zero"] |= {"status": "UNBOUNDED", "flagged": [1]}  # The record's NONFINITE was wrong.
 # Rounding decides how far a collapse gets, and where on its ridge a spare component ends.
 LEFT_TO_ROUNDING = {"a collapsing component by hand": "loglik", "a spare component": "stderr"}
+# It also decides, from one processor to the next, whether these entries of a failed fit are named with the others.
+MAY_BE_FLAGGED_TOO = {"a collapse at zero": {0}, "NIST MGH09 start1": {2, 3}}
 
 
 @pytest.mark.parametrize("name", RECORDED)
 def test_a_hard_fit_is_as_recorded(name, every_way, request):
     cases = corpus.CASES if name in corpus.CASES else corpus.nist_cases(request.getfixturevalue("data_folder"))
     found, expected = corpus.describe(cases[name]), RECORDED[name]
-    assert (found["status"], found["flagged"]) == (expected["status"], expected["flagged"])
+    assert found["status"] == expected["status"]
+    assert set(found["flagged"]) - MAY_BE_FLAGGED_TOO.get(name, set()) == set(expected["flagged"])
     errors = np.array(expected["stderr"])
     if LEFT_TO_ROUNDING.get(name) != "stderr":
         # Bennett5's errors move in their fourth digit with the last bits of the start.

@@ -118,6 +118,14 @@ def test_a_start_near_a_bound_is_no_maximum_at_it():
     close(flat(added.params), [3, 4])
 
 
+def test_a_collapse_is_named_from_any_start():
+    means, variances = 1 + 0.3 * np.random.default_rng(0).uniform(-2, 2, (2, 60))
+    start, x = {"mean": means, "var": variances}, np.tile([[0.3], [2], [1000]], (20, 3))
+    with quietly():
+        result = lhx.fit_batch(normal, start, x, over=("params", "data"), constraints=VARIANCE)
+    assert (result.status == lhx.Status.UNBOUNDED).all()
+
+
 @pytest.mark.parametrize("value", [2.0, 0.0])
 def test_a_collapsing_variance_and_its_remedy(value):
     x = np.full(3, value)

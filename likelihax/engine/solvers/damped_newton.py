@@ -85,9 +85,12 @@ def _search(objective: Objective, local: Quadratic, may_stretch: Array) -> _Sear
 
 
 def is_pinched(local: Quadratic) -> Array:
-    """Whether one row pins a coordinate down to its last digits, as a collapsing variance does to its mean."""
+    """Whether one row pins a coordinate down to its last digits, as a collapsing variance does to its mean.
+
+    The noise that `level_at` measures is some 200 times this resolution, and hides every gain once it nears 1.
+    """
     resolution = local.diagonal * (epsilon(local.u) * local.u) ** 2
-    return resolution > 1e-2 * xp.maximum(1, 1e-3 * xp.sum(xp.abs(local.level.terms)))
+    return resolution > 1e-3 * xp.maximum(1, 1e-2 * xp.sum(xp.abs(local.level.terms)))
 
 
 class _State(NamedTuple):
