@@ -11,13 +11,13 @@ from jax import Array
 from likelihax.densities.base import Natural
 from likelihax.densities.counts import Counts, Table, TableParams, count_logs, product_outside, total_logs_change
 from likelihax.densities.elementwise import Elementwise
-from likelihax.densities.family import MeanFamily, Response
+from likelihax.densities.family import MeanFamily, Response, RowDerivatives
 from likelihax.densities.groups import Groups
 from likelihax.densities.links import IDENTITY, UP_TO_THE_EDGE, Parameter
 from likelihax.engine.parameters.constraints import Constraint, interval
 from likelihax.support.control import xp
 from likelihax.support.sparse import Matrix, entrywise
-from likelihax.support.special import log_poisson_peak
+from likelihax.support.special import log_poisson_peak, logistic_parts
 from likelihax.support.trees import Tree, node
 from likelihax.support.values import Allowed, whole_counts
 
@@ -37,6 +37,11 @@ class BinomialFamily(MeanFamily):
     def kernel(self, response: Response, mean: Parameter) -> Array:
         y, failures = response.y, response.trials - response.y
         return y * mean.where_counted(y).log + failures * mean.where_counted(failures).log_complement
+
+    def derivatives(self, response: Response, eta: Array, log_dispersion: Array) -> RowDerivatives:
+        (failure, variance), success = logistic_parts(eta), logistic_parts(-eta)[0]
+        y, trials = response[:2]
+        return RowDerivatives(y * failure - (trials - y) * success, trials * variance)
 
     def variance(self, mean: Array, dispersion: Any) -> Array:
         return mean * (1 - mean)

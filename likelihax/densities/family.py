@@ -21,6 +21,16 @@ class Response(NamedTuple):
     constant: Any  # the part of the log-density that has no parameter
 
 
+class RowDerivatives(NamedTuple):
+    """Of each row's log-likelihood: its slopes in η and in log φ, and its curvatures, which are positive at a peak."""
+
+    slope: Array
+    curvature: Array
+    log_slope: Any = None
+    log_curvature: Any = None
+    cross_curvature: Any = None
+
+
 class Family:
     """`kernel` is all that it must have. Parameters come in the order of `links`, and broadcast against y."""
 
@@ -55,6 +65,10 @@ class MeanFamily(Family):
     def variance(self, mean: Array, dispersion: Any) -> Array:
         """Of one trial."""
         raise NotImplementedError
+
+    def derivatives(self, response: Response, eta: Array, log_dispersion: Array) -> RowDerivatives | None:
+        """Under the default link, if they are written out. Automatic ones take a while to compile."""
+        return None
 
     @property
     def has_dispersion(self) -> bool:

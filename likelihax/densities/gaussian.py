@@ -9,7 +9,7 @@ import jax
 from jax import Array
 
 from likelihax.densities.elementwise import Elementwise
-from likelihax.densities.family import MeanFamily, Response
+from likelihax.densities.family import MeanFamily, Response, RowDerivatives
 from likelihax.densities.groups import Groups
 from likelihax.densities.links import IDENTITY, Link, Parameter
 from likelihax.densities.normal import Moments, Normal, to_unit
@@ -28,6 +28,11 @@ class GaussianFamily(MeanFamily):
 
     def kernel(self, response: Response, mean: Parameter, sd: Parameter) -> Array:
         return -sd.log - ((response.y - mean.value) * sd.reciprocal) ** 2 / 2
+
+    def derivatives(self, response: Response, eta: Array, log_dispersion: Array) -> RowDerivatives:
+        per_sd = xp.exp(-log_dispersion / 2) * xp.ones_like(eta)
+        z = (response.y - eta) * per_sd
+        return RowDerivatives(z * per_sd, per_sd**2, (z**2 - 1) / 2, z**2 / 2, z * per_sd)
 
     def parameters(self, link: Link, eta: Array, log_dispersion: Array) -> tuple[Parameter, ...]:
         return super().parameters(link, eta, log_dispersion / 2)

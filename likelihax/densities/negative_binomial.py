@@ -6,12 +6,12 @@ from typing import Any
 import jax
 from jax import Array
 
-from likelihax.densities.family import MeanFamily, Response
+from likelihax.densities.family import MeanFamily, Response, RowDerivatives
 from likelihax.densities.gamma import GAMMA
 from likelihax.densities.links import Parameter
 from likelihax.densities.poisson import POISSON
 from likelihax.support.control import xp
-from likelihax.support.special import log_poisson_peak, log_rising
+from likelihax.support.special import log_poisson_peak, log_rising, log_rising_derivatives
 
 
 class NegativeBinomialFamily(MeanFamily):
@@ -25,6 +25,18 @@ class NegativeBinomialFamily(MeanFamily):
         y, step = response.y, dispersion.value
         spread = (y + dispersion.reciprocal) * xp.log1p(step * mean.value)
         return log_rising(y, step) + y * mean.where_counted(y).log - spread
+
+    def derivatives(self, response: Response, eta: Array, log_dispersion: Array) -> RowDerivatives:
+        y, mean, step = response.y, xp.exp(eta), xp.exp(log_dispersion)
+        damping = 1 / (1 + step * mean)
+        damped = mean * damping  # below both μ and 1/φ
+        slope, share = (y - mean) * damping, step * damped
+        first, second = log_rising_derivatives(y, step)
+        gap = xp.log1p(step * mean) / step - damped
+        log_curvature = gap - (mean - y) * damping * share - second
+        return RowDerivatives(
+            slope, damped * (1 + step * y) * damping, first + gap - y * share, log_curvature, slope * share
+        )
 
     def variance(self, mean: Array, dispersion: Any) -> Array:
         return mean + dispersion * mean**2

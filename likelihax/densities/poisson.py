@@ -8,7 +8,7 @@ from jax import Array
 
 from likelihax.densities.base import Natural
 from likelihax.densities.counts import count_logs, product_outside
-from likelihax.densities.family import MeanFamily, Response
+from likelihax.densities.family import MeanFamily, Response, RowDerivatives
 from likelihax.densities.groups import Groups
 from likelihax.densities.links import UP_TO_THE_EDGE, Parameter
 from likelihax.densities.rates import Exposure, Rate
@@ -32,6 +32,10 @@ class PoissonFamily(MeanFamily):
         """Measured from the peak at μ = y, so that no large terms cancel."""
         y = response.y
         return -xp.where(y == 0, mean.value, y * excess(mean.where_counted(y).log - response.log_y))
+
+    def derivatives(self, response: Response, eta: Array, log_dispersion: Array) -> RowDerivatives:
+        mean = xp.exp(eta)
+        return RowDerivatives(response.y - mean, mean)
 
     def variance(self, mean: Array, dispersion: Any) -> Array:
         return mean

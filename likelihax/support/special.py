@@ -114,6 +114,22 @@ def log_rising(count: Array, step: Array) -> Array:
     return stirling + _series(inverse / (1 + count * inverse)) - _series(inverse) - shifts
 
 
+def log_rising_derivatives(count: Array, step: Array) -> tuple[Array, Array]:
+    """The first two in log `step`, from differences of digamma and trigamma that are taken term by term."""
+    digammas = trigammas = xp.zeros_like(count)
+    for rate in _shift_rates(step):
+        later = rate / (1 + count * rate)
+        digammas, trigammas = digammas + count * rate * later, trigammas + count * rate * later * (rate + later)
+    near = step / (1 + _SHIFT * step)
+    far = near / (1 + count * near)
+    digammas = digammas + xp.log1p(count * near) + count * near * far / 2
+    trigammas = trigammas + count * near * far * (1 + (near + far) / 2)
+    for k, coefficient in enumerate(_SERIES, 1):
+        digammas = digammas + (2 * k - 1) * coefficient * (near ** (2 * k) - far ** (2 * k))
+        trigammas = trigammas + (2 * k - 1) * 2 * k * coefficient * (near ** (2 * k + 1) - far ** (2 * k + 1))
+    return count - digammas / step, (digammas - trigammas / step) / step
+
+
 def _shift_rates(step: Array) -> list[Array]:
     return [step / (1 + j * step) for j in range(_SHIFT)]
 

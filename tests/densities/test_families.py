@@ -1,6 +1,8 @@
 """Each distribution is written once, and a new one is a single function."""
 
+import itertools
 import math
+from decimal import Decimal, localcontext
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ import scipy.stats
 
 import likelihax as lhx
 from likelihax.densities.elementwise import Elementwise
+from likelihax.densities.families import GLM_FAMILIES
 from likelihax.densities.links import LINKS
 from tests.cases import close, flat, status
 
@@ -114,3 +117,39 @@ def test_a_family_samples_streams_batches_and_is_saved(tmp_path):
 def test_misuse_of_a_family_is_named(work, message):
     with pytest.raises(ValueError, match=message):
         work()
+
+
+TEXTBOOK = {
+    "gaussian": lambda y, eta, phi: -(phi.ln() + (y - eta) ** 2 / phi) / 2,
+    "binomial": lambda y, eta, phi: y * eta - 60 * (1 + eta.exp()).ln(),
+    "poisson": lambda y, eta, phi: y * eta - eta.exp(),
+    "negative_binomial": lambda y, eta, phi: (
+        math.prod((1 + j * phi for j in range(y)), start=Decimal(1)).ln()
+        + y * eta
+        - (y + 1 / phi) * (1 + phi * eta.exp()).ln()
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TEXTBOOK)
+def test_written_derivatives_match_differences_of_150_digits_far_into_the_tails(name):
+    family, h = GLM_FAMILIES[name], Decimal("1e-25")
+    for y, eta, log_phi in itertools.product([0, 3, 60], [-100, -1, 4, 40], [-40, -18, 0, 25]):
+        with localcontext(prec=150):
+            f = {
+                (i, j): TEXTBOOK[name](y, eta + i * h, (log_phi + j * h).exp()) for i in (-1, 0, 1) for j in (-1, 0, 1)
+            }
+            exact = [
+                (f[1, 0] - f[-1, 0]) / (2 * h),
+                (2 * f[0, 0] - f[1, 0] - f[-1, 0]) / h**2,
+                (f[0, 1] - f[0, -1]) / (2 * h),
+                (2 * f[0, 0] - f[0, 1] - f[0, -1]) / h**2,
+                (f[1, -1] + f[-1, 1] - f[1, 1] - f[-1, -1]) / (4 * h**2),
+            ]
+        point = jnp.array([y, eta, log_phi], float)
+        written = family.derivatives(family.response(point[0], 60), *point[1:])
+        # In a negative binomial's derivatives in φ, terms of this size cancel.
+        size = y + math.exp(min(eta, -log_phi))
+        for part in range(5 if family.has_dispersion else 2):
+            floor = 1e-14 * size if part in (2, 3) else 1e-70
+            assert written[part] == pytest.approx(float(exact[part]), rel=1e-12, abs=floor), (y, eta, log_phi, part)

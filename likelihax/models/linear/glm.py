@@ -9,14 +9,14 @@ import numpy as np
 from jax import Array
 
 from likelihax.densities.families import GLM_FAMILIES
-from likelihax.densities.family import MeanFamily, Response
+from likelihax.densities.family import MeanFamily, Response, RowDerivatives
 from likelihax.densities.links import LINKS, Link, Parameter
 from likelihax.engine.parameters.constraints import Constraint, positive
 from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.setup.limits import MOST_FOR_NEWTON
 from likelihax.engine.status import Status
 from likelihax.models.linear import predictor
-from likelihax.models.linear.regression import OnePredictor, RowDerivatives
+from likelihax.models.linear.regression import OnePredictor
 from likelihax.models.supervised import beside, require_one_per_row
 from likelihax.support.arrays import as_floats, as_matrix, one_of, row_weights, with_columns, working_dtype
 from likelihax.support.control import select, xp
@@ -251,10 +251,10 @@ class GLM(OnePredictor):
 
     def _row_derivatives(self, params: GLMParams, data: Tree) -> tuple[Matrix, RowDerivatives]:
         rows = self._rows(data, params)
-        eta = _eta(params, rows)
-        return rows.x, _differentiate(
-            eta, _log_dispersion(params, eta), rows.response, family=self._family, link=self._link
-        )
+        eta, family = _eta(params, rows), self._family
+        point = rows.response, eta, _log_dispersion(params, eta)
+        written = family.derivatives(*point) if self.link == family.links["mean"] else None
+        return rows.x, written or _differentiate(*point, family=family, link=self._link)
 
     def _level(self, rows: _Rows, shares: Array) -> Array:
         """An η whose mean is typical of the data, if the link can reach one."""
@@ -277,7 +277,7 @@ class GLM(OnePredictor):
 
 @elementwise
 def _differentiate(
-    eta: Array, log_dispersion: Array, response: Response, *, family: MeanFamily, link: Link
+    response: Response, eta: Array, log_dispersion: Array, *, family: MeanFamily, link: Link
 ) -> RowDerivatives:
     @jax.jit  # Each derivative would otherwise run the family's Python again.
     def kernel(*point: Array) -> Array:

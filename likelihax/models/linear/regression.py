@@ -3,26 +3,17 @@
 A model gives each row's derivatives, and never sees the columns. They come in by the chain rule, as matrix products.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax import Array
 
+from likelihax.densities.family import RowDerivatives
 from likelihax.models.linear import predictor
 from likelihax.models.linear.predictor import Linear
 from likelihax.support.control import xp
 from likelihax.support.sparse import Matrix
 from likelihax.support.trees import Tree
-
-
-class RowDerivatives(NamedTuple):
-    """Of each row's log-likelihood: its slopes in η and in log φ, and its curvatures, which are positive at a peak."""
-
-    slope: Array
-    curvature: Array
-    log_slope: Any = None
-    log_curvature: Any = None
-    cross_curvature: Any = None
 
 
 class OnePredictor(Linear):
