@@ -19,6 +19,7 @@ from likelihax.engine.setup import limits, validation
 from likelihax.engine.setup.limits import FEW_NUMBERS
 from likelihax.inference.refit import refit
 from likelihax.support.arrays import as_key, whole_number
+from likelihax.support.draws import resampled_counts, resampled_counts_in_numpy
 from likelihax.support.kernels import CHEAPLY
 from likelihax.support.trees import is_traced, replaced
 
@@ -65,11 +66,15 @@ def bootstrap(
 
     n_parts = min(n_resamples, math.ceil(n_resamples * n_rows / _MOST_WEIGHTS_AT_ONCE))
     size, longer = divmod(n_resamples, n_parts)
-    draw = _draw_cheaply if is_eager(problem) and n_resamples * n_rows <= 8 * FEW_NUMBERS else _draw
+    is_small = is_eager(problem) and n_resamples * n_rows <= 8 * FEW_NUMBERS
 
     def fit_part(number: int) -> Fit:
         sizes = n_resamples, size + (number < longer), n_rows, problem.rows.dtype
-        counts = draw(as_key(key), number * size + min(number, longer), problem.rows.weights, matches, sizes)
+        if is_small and problem.rows.weights is None:
+            counts = resampled_counts_in_numpy(as_key(key), n_resamples, n_rows, problem.rows.dtype)
+        else:
+            draw = _draw_cheaply if is_small else _draw
+            counts = draw(as_key(key), number * size + min(number, longer), problem.rows.weights, matches, sizes)
         return run_batch(replaced(problem, rows=replaced(problem.rows, weights=Batched(counts))), progress=progress)
 
     parts = list(map(fit_part, range(n_parts)))
@@ -87,9 +92,7 @@ def _draw_counts(
     n_resamples, count, n_rows, dtype = sizes
     keys = jax.lax.dynamic_slice_in_dim(jax.random.split(key, n_resamples), first, count)
     if weights is None:
-        counts = jax.vmap(
-            lambda key: jnp.zeros(n_rows, dtype).at[jax.random.randint(key, (n_rows,), 0, n_rows)].add(1)
-        )(keys)
+        counts = resampled_counts(keys, n_rows, dtype)
     else:
         seeds, shape = jax.vmap(lambda key: jax.random.bits(key, (4,), np.uint32))(keys), (len(keys), n_rows)
         bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(weights), np.uint32)

@@ -103,18 +103,23 @@ def narrowed(result: Any) -> Any:
     return result.astype(np.float32) if getattr(result, "dtype", None) == np.float64 else result
 
 
+@functools.cache
+def _function(name: str, host_dtype: np.dtype | None) -> Any:
+    if name in _EXTRAS:
+        found = _EXTRAS[name][host_dtype is not None]
+    elif name in _SPECIAL:
+        found = getattr((jax.scipy if host_dtype is None else scipy).special, name)
+    else:
+        found = getattr(jnp if host_dtype is None else np, name)
+    if host_dtype is None or host_dtype == np.float64:
+        return found
+    return lambda *arguments, **options: narrowed(found(*arguments, **options))
+
+
 class _Namespace:
-    def __getattr__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> Any:  # `__getattr__` would first pay for a failed lookup.
         host = _HOST.get()
-        if name in _EXTRAS:
-            found = _EXTRAS[name][host is not None]
-        elif name in _SPECIAL:
-            found = getattr((jax.scipy if host is None else scipy).special, name)
-        else:
-            found = getattr(jnp if host is None else np, name)
-        if host is None or host.dtype == np.float64:
-            return found
-        return lambda *arguments, **options: narrowed(found(*arguments, **options))
+        return _function(name, host and host.dtype)
 
 
 xp = _Namespace()

@@ -3,22 +3,15 @@
 import math
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
 from likelihax.densities.groups import Groups, ratio
 from likelihax.support.control import count_up, xp
-from likelihax.support.kernels import small_program
+from likelihax.support.draws import uniforms
 from likelihax.support.sparse import Matrix, column_sums, product, row_sums
 
 _ROUNDS = 10
-
-
-@small_program
-def _uniforms(key: Array | None, *, n_clusters: int, dtype: np.dtype) -> Array:
-    keys = jax.random.split(jax.random.key(0) if key is None else key, n_clusters)
-    return jax.vmap(lambda key: jax.random.uniform(key, (2 + int(math.log(n_clusters)),), dtype))(keys)
 
 
 def cluster(points: Matrix, weights: Array, n_clusters: int, key: Array | None) -> Array:
@@ -32,7 +25,7 @@ def cluster(points: Matrix, weights: Array, n_clusters: int, key: Array | None) 
         """The best of a few points, drawn in proportion to their squared distance from the centres so far."""
         nearest, centres = state
         odds = xp.cumsum(weights * xp.where(xp.isinf(nearest), 1, nearest + np.finfo(nearest.dtype).eps))
-        drawn = xp.searchsorted(odds, odds[-1] * (1 - uniforms[number]))
+        drawn = xp.searchsorted(odds, odds[-1] * (1 - draws[number]))
         candidates = column_sums((drawn[:, None] == xp.arange(len(weights))).astype(weights.dtype), points)
         outcomes = xp.minimum(nearest[:, None], distances(candidates))
         best = xp.argmin(weights @ outcomes)
@@ -42,7 +35,7 @@ def cluster(points: Matrix, weights: Array, n_clusters: int, key: Array | None) 
         groups = Groups.of(xp.argmin(distances(centres), axis=1), weights, n_clusters)
         return ratio(groups.sums(points), groups.counts[:, None], centres)
 
-    uniforms = _uniforms(key, n_clusters=n_clusters, dtype=weights.dtype)
+    draws = uniforms(key, (n_clusters, 2 + int(math.log(n_clusters))), weights.dtype)
     no_centres = xp.full_like(squares, np.inf), xp.zeros((n_clusters, points.shape[1]), weights.dtype)
     centres = count_up(_ROUNDS, recentre, count_up(n_clusters, add_centre, no_centres)[1])
     return xp.argmin(distances(centres[xp.argsort(centres[:, 0], stable=True)] if key is None else centres), axis=1)

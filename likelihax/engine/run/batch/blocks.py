@@ -82,7 +82,8 @@ def _first_passes(problem: Problem, axes: tuple[bool, ...], widths: Widths) -> O
 
     # The last block overlaps the one before it, so that all have one shape and nothing is padded or copied.
     blocks = jax.lax.map(run_block, np.minimum(width * np.arange(n_blocks), count - width))
-    overlap = n_blocks * width - count
+    if not (overlap := n_blocks * width - count):
+        return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), blocks)
     return jax.tree.map(lambda leaf: jnp.concatenate([jax.lax.collapse(leaf[:-1], 0, 2), leaf[-1, overlap:]]), blocks)
 
 
