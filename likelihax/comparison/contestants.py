@@ -1,5 +1,6 @@
 """Fit one model on many training sets, and score it on their test rows."""
 
+import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -24,7 +25,7 @@ from likelihax.support.extras import optional
 from likelihax.support.frames import Column
 from likelihax.support.sparse import is_sparse
 from likelihax.support.tracing import has_user_code
-from likelihax.support.trees import Tree, map_arrays, replaced
+from likelihax.support.trees import Tree, arrays_of, map_arrays, replaced
 
 # scikit-learn's `log_loss` has the same cap. Without one, a single overconfident row would decide a whole curve.
 LARGEST_LOG_LOSS = -math.log(np.finfo(float).eps)
@@ -75,7 +76,9 @@ def built_in(model: Any, X: Any, y: np.ndarray, splits: Splits) -> Iterator[Scor
     width = math.ceil(count / min(count, math.ceil(count * cells / _CELLS_AT_ONCE)))
     in_numpy = map_arrays(np.asarray, data)
 
-    scorer = controlled if suits_numpy(whole) and count * len(splits.sizes) <= 200 else compiled
+    n_fits = count * len(splits.sizes)
+    in_bulk = functools.partial(compiled, n_numbers=n_fits * sum(array.size for array in arrays_of(data)))
+    scorer: Any = controlled if suits_numpy(whole) and n_fits <= 200 else in_bulk
 
     def run() -> Iterator[Scored]:
         for start in range(0, count, width):

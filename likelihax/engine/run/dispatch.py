@@ -93,12 +93,12 @@ class Effort:
             past.short_calls += 1 + self.n_kernels // _KERNELS_LIKE_A_CALL
 
 
-def compiled(function: Callable[..., Tree], problem: Problem, *trees: Tree, **options: Any) -> Tree:
-    """`function(problem, *trees, **options)` as one program."""
+def compiled(function: Callable[..., Tree], problem: Problem, *trees: Tree, n_numbers: int = 0, **options: Any) -> Tree:
+    """`function(problem, *trees, **options)` as one program. `n_numbers` is as for `Effort`."""
     call = Call(function, problem.fingerprint, problem, *trees, **options)
     if not is_eager(problem):
         return traced(call)
-    with Effort(call) as effort:
+    with Effort(call, n_numbers) as effort:
         return executable(call, effort.cheaply)(call)
 
 
