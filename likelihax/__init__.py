@@ -33,13 +33,13 @@ from likelihax.engine.run.fit import fit
 from likelihax.engine.run.stream.fit_stream import fit_stream
 from likelihax.engine.solvers.minibatch import minibatch
 from likelihax.engine.status import FitError, FitWarning, Status
+from likelihax.frames.fit_frame import fit_frame
 from likelihax.inference.bootstrap import bootstrap
 from likelihax.inference.check_mle import check_mle
 from likelihax.inference.delta import delta
 from likelihax.inference.hypotheses import lr_test, wald_test
 from likelihax.inference.profile import profile
 from likelihax.inference.scores import influence, sandwich
-from likelihax.interop.fit_frame import fit_frame
 from likelihax.interop.saving import load, save
 from likelihax.models.generative.gda import GDA
 from likelihax.models.generative.naive_bayes import NaiveBayes

@@ -15,7 +15,7 @@ from likelihax.engine.protocol import Model
 from likelihax.interop import codec
 
 ROOT = pathlib.Path(__file__).parents[1]
-LAYERS = ["support", "engine", "inference", "densities", "models", "comparison", "interop"]
+LAYERS = ["support", "engine", "inference", "densities", "models", "frames", "comparison", "interop"]
 ENGINE = ["parameters", "status", "protocol", "hooks", "data", "objective", "curvature", "solvers", "verdict"]
 ENGINE += ["pipeline", "results", "setup", "run"]
 

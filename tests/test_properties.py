@@ -12,7 +12,7 @@ from hypothesis.extra.numpy import arrays
 
 import likelihax as lhx
 from likelihax.engine.setup.arguments import take_in
-from likelihax.interop.naming import with_names
+from likelihax.frames.naming import with_names
 from tests.cases import close, flat, quietly, same
 
 settings.register_profile(

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from likelihax.comparison import contestants, encoding
+from likelihax.comparison import contestants
 from likelihax.comparison.contestants import FAILED, WARNED, Scored
 from likelihax.comparison.curves import Comparison, Curve
 from likelihax.comparison.splits import Splits, make_splits
 from likelihax.engine.status import FitWarning
-from likelihax.models.supervised import require_aligned
+from likelihax.frames import encoding
+from likelihax.support.alignment import aligned
 from likelihax.support.arrays import is_frame, warn
 from likelihax.support.frames import Frame
 from likelihax.support.progress import progress_bar
@@ -48,8 +49,7 @@ def compare(
     """
     if not isinstance(models, Mapping) or not models or not all(isinstance(name, str) for name in models):
         raise ValueError('models must map names to classifiers, as in {"LDA": lhx.GDA("tied")}.')
-    require_aligned(X, y, "y")
-    labels = encoding.read_labels(y)
+    labels = encoding.read_labels(aligned(X, y, "y"))
     classes, codes = encoding.as_classes(None, labels, "y")
     n_rows = X.shape[0] if hasattr(X, "shape") else len(X)
     if n_rows != len(codes):

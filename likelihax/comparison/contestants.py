@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from jax import Array
 
-from likelihax.comparison import encoding
 from likelihax.comparison.splits import Splits
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.run.batch.fit_batch import run_batch
@@ -19,6 +18,7 @@ from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.user_code import examined
 from likelihax.engine.status import Status
+from likelihax.frames import encoding
 from likelihax.models.classifier import at_labels, best_labels
 from likelihax.support.control import count_up, xp
 from likelihax.support.extras import optional

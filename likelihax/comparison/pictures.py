@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from likelihax.comparison import encoding
+from likelihax.frames import encoding
 from likelihax.models.classifier import decide, labels_below
 from likelihax.models.generative.wrapper import generative_part
 from likelihax.support import plots

@@ -202,6 +202,10 @@ class Density:
     def class_log_prob(self, params: Tree, x: Matrix) -> Array:
         return self.log_prob(params, *self._cells(x, params))
 
+    def class_log_odds(self, params: Tree, x: Matrix) -> Array:
+        """`class_log_prob` up to a constant in each row, for a posterior."""
+        return self.class_log_prob(params, x)
+
     def class_statistics(self, x: Matrix, groups: Groups) -> Tree:
         if not isinstance(x, Sparse) or self.missing:
             return self.summarise(*self._cells(x), groups)

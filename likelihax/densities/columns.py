@@ -102,6 +102,9 @@ class Columns(Density):
     def class_log_prob(self, params: Tree, x: Any) -> Array:
         return _sum(part.class_log_prob(own, cells) for part, own, cells in self._each(params, self._split(x)))
 
+    def class_log_odds(self, params: Tree, x: Any) -> Array:
+        return _sum(part.class_log_odds(own, cells) for part, own, cells in self._each(params, self._split(x)))
+
     def class_statistics(self, x: Any, groups: Groups) -> Tree:
         return tuple(part.class_statistics(cells, groups) for part, cells in self._each(self._split(x)))
 

@@ -110,6 +110,25 @@ class Normal(Density):
     def drop_class_axis(self, params: Tree) -> Tree:
         return self.Params(params.mean[0], self._spread(params)[0])
 
+    def class_log_odds(self, params: Tree, x: Any) -> Array:
+        """Tied classes share a square, which far from the data would swamp their differences. So each is measured
+        against the row's nearest, j: (mean − meanⱼ)'Σ⁻¹(x − (mean + meanⱼ)/2)."""
+        cells, absent = self._cells(x, params)
+        if not self.tied:
+            return self.log_prob(params, cells, absent)
+        mean = params.mean
+        coef = self._solve(self._spread(params), mean - mean[0])[0]
+        gaps = xp.sum((mean - mean[:, None]) * (coef - coef[:, None]), axis=-1) / 2
+
+        def against(nearest: Array) -> Array:
+            slopes = matmul(cells - mean[nearest], coef.T)
+            return slopes - xp.take_along_axis(slopes, nearest[:, None], axis=1) - gaps[nearest]
+
+        odds = against(xp.argmax(against(xp.zeros(len(cells), int)), axis=1))
+        if absent is None:
+            return odds
+        return xp.where(xp.any(absent == 1, axis=1, keepdims=True), self.log_prob(params, cells, absent), odds)
+
     def summarise(self, x: Array, absent: Array | None, groups: Groups) -> Moments:
         if groups.labels is not None:
             seen, mean = groups.means(x, absent)

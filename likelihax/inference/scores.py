@@ -16,6 +16,7 @@ from likelihax.engine.results.intervals import standard_errors
 from likelihax.engine.run.dispatch import controlled
 from likelihax.engine.setup import validation
 from likelihax.inference.refit import refit
+from likelihax.support.alignment import aligned
 from likelihax.support.control import xp
 from likelihax.support.linalg import epsilon, invert
 from likelihax.support.trees import Tree, is_traced, replaced
@@ -41,6 +42,7 @@ def sandwich(
 
     `clusters` labels the rows, and the middle becomes Σ_c S_c S_c' with S_c = Σ wᵢsᵢ over cluster c. There is no
     small-sample factor. The terms, or the clusters, must be independent, which those of a partial likelihood are not.
+    With the data of a formula's fit, `clusters` may be a column of the whole frame, although rows were dropped.
 
     >>> def poisson(p, data):
     ...     x, y = data
@@ -50,7 +52,7 @@ def sandwich(
     [0.4951, 0.1467]
     """
     problem, matches = _prepare("sandwich", loglik, result, data, weights, penalty)
-    codes = None if clusters is None else _cluster_codes(clusters, problem)
+    codes = None if clusters is None else _cluster_codes(aligned(data, clusters, "clusters"), problem)
     cov, stderr = controlled(_sandwich, problem, _unnamed(result), matches, codes)
     errors = "lasso" if problem.penalties_of(Lasso) else "sandwich" if clusters is None else "clustered"
     return dataclasses.replace(

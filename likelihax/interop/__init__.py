@@ -1,1 +1,1 @@
-"""Formulas and scikit-learn. They take frames and text labels, and return NumPy."""
+"""scikit-learn estimators, and saving."""

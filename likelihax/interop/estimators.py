@@ -1,26 +1,31 @@
 """The built-in models as scikit-learn estimators."""
 
 import dataclasses
-from typing import Any, Self
+import functools
+from collections.abc import Callable
+from typing import Any, Self, TypeVar, cast
 
 import jax
 import numpy as np
 import scipy.sparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import check_consistent_length, column_or_1d
-from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+from sklearn.utils import check_array, check_consistent_length, column_or_1d
+from sklearn.utils.validation import check_is_fitted, validate_data
 
-from likelihax.comparison import encoding
 from likelihax.densities.columns import Columns
 from likelihax.engine.hooks import has
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.run.fit import run_fit, warn_unless_converged
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
-from likelihax.interop.naming import with_class_names
+from likelihax.frames import encoding
+from likelihax.frames.naming import with_class_names
 from likelihax.models.classifier import decide
+from likelihax.support.alignment import aligned
 from likelihax.support.arrays import Named, as_array, is_frame
 from likelihax.support.frames import Frame, Levels
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _FEWEST_ROWS = 256
 
@@ -39,6 +44,28 @@ def _with_setting(node: Any, path: list[str], value: Any) -> Any:
         if path
         else value
     )
+
+
+def _weights(given: Any, n_rows: int) -> np.ndarray:
+    if given is None or np.isscalar(given):
+        given = np.full(n_rows, 1 if given is None else given)
+    weights = check_array(
+        given, dtype=np.float64, ensure_2d=False, ensure_non_negative=True, input_name="sample_weight"
+    )
+    if weights.shape != (n_rows,):
+        raise ValueError(f"sample_weight has shape {weights.shape}, but there are {n_rows} rows. Give one weight each.")
+    if not weights.any():
+        raise ValueError("Every sample weight is zero. Give some rows weight.")
+    return weights
+
+
+def _in_its_precision(method: F) -> F:
+    @functools.wraps(method)
+    def run(self: "_Estimator", *arguments: Any, **options: Any) -> Any:
+        with jax.enable_x64(self._is_x64()):
+            return method(self, *arguments, **options)
+
+    return cast(F, run)
 
 
 def _merged(X: Any, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -68,6 +95,26 @@ class _Estimator(BaseEstimator):
     model: Any
     _schema: dict[str, Levels] | None
 
+    # A search's workers are new processes, in which JAX's 64-bit mode is off. So a pickle takes the mode along.
+
+    def _is_x64(self) -> bool:
+        return jax.enable_x64.value or vars(self).get("_came_from_x64", False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__() | {"_came_from_x64": self._is_x64()}
+        return state | ({"result_": jax.device_get(self.result_)} if "result_" in state else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "result_" in state:
+            with jax.enable_x64(self._is_x64()):
+                self.result_: Fit = jax.device_put(self.result_)
+
+    def __sklearn_clone__(self) -> Self:
+        twin = super().__sklearn_clone__()
+        vars(twin).update({"_came_from_x64": True} if self._is_x64() and not jax.enable_x64.value else {})
+        return twin
+
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         return super().get_params(deep) | (_settings(self.model, "model") if deep else {})
 
@@ -88,7 +135,7 @@ class _Estimator(BaseEstimator):
     def _inputs(self, X: Any, reset: bool) -> Any:
         if not reset:
             check_is_fitted(self)
-        if is_frame(X) and (reset or self._schema is not None):
+        if (is_frame(X) or hasattr(X, "column_names")) and (reset or self._schema is not None):
             validate_data(self, X, reset=reset, skip_check_array=True)
             frame = Frame(X)
             columns = frame.columns() if reset else frame.like(self._schema or {})
@@ -108,11 +155,12 @@ class _Estimator(BaseEstimator):
     def _training_set(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, np.ndarray]:
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+        y, sample_weight = aligned(X, y, "y"), aligned((X, y), sample_weight, "sample_weight")
         X = self._inputs(X, reset=True)
         y = y if hasattr(y, "to_list") else column_or_1d(y, warn=True)
         table = X.values if isinstance(X, Named) else X
         check_consistent_length(table, y)
-        return X, y, _check_sample_weight(sample_weight, table, dtype=np.float64, ensure_non_negative=True)
+        return X, y, _weights(sample_weight, len(y))
 
     def _fit(self, X: Any, y: np.ndarray, weights: np.ndarray) -> None:
         model = self.model if self._schema is None else encoding.suited(self.model, self._schema)
@@ -144,6 +192,7 @@ class Classifier(ClassifierMixin, _Estimator):
         tags.classifier_tags.multi_class = not encoding.is_binary(self.model)
         return tags
 
+    @_in_its_precision
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         if not encoding.is_classifier(self.model):
             raise ValueError(f"Classifier takes a model such as lhx.Softmax() or lhx.GDA(); got {self.model!r}.")
@@ -156,6 +205,7 @@ class Classifier(ClassifierMixin, _Estimator):
         self.classes_, self.result_ = classes, with_class_names(self.result_, self.model_, classes)
         return self
 
+    @_in_its_precision
     def predict_log_proba(self, X: Any) -> np.ndarray:
         inputs = self._inputs(X, reset=False)
         return np.array(encoding.class_log_proba(self.model_, self.result_.params, inputs))
@@ -163,8 +213,13 @@ class Classifier(ClassifierMixin, _Estimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         return np.exp(self.predict_log_proba(X))
 
+    @_in_its_precision
     def predict(self, X: Any) -> np.ndarray:
         return encoding.to_labels(decide(self.predict_log_proba(X), self.loss), self.classes_)  # type: ignore[arg-type]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy."""
+        return super().score(X, aligned(X, y, "y"), aligned((X, y), sample_weight, "sample_weight"))
 
 
 class Regressor(RegressorMixin, _Estimator):
@@ -182,6 +237,7 @@ class Regressor(RegressorMixin, _Estimator):
         tags.target_tags.positive_only = getattr(self.model, "family", "gaussian") != "gaussian"
         return tags
 
+    @_in_its_precision
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         if isinstance(self.model, type) or not has(self.model, "predict") or has(self.model, "predict_log_proba"):
             raise ValueError(f'Regressor takes a model such as lhx.GLM("gaussian"); got {self.model!r}.')
@@ -189,6 +245,11 @@ class Regressor(RegressorMixin, _Estimator):
         self._fit(X, as_array(y, "y").astype(float), weights)
         return self
 
+    @_in_its_precision
     def predict(self, X: Any) -> np.ndarray:
         inputs = self._inputs(X, reset=False)
         return np.array(self.model_.predict(self.result_.params, inputs))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R²."""
+        return super().score(X, aligned(X, y, "y"), aligned((X, y), sample_weight, "sample_weight"))

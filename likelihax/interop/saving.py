@@ -11,19 +11,23 @@ import numpy as np
 from likelihax.engine.parameters.layout import Layout
 from likelihax.engine.results.fit import Fit, Labels
 from likelihax.engine.status import Status
+from likelihax.frames.columns import Categories
+from likelihax.frames.design import Design, Roles
+from likelihax.frames.factor import Factor
+from likelihax.frames.formula import Scope, Term
+from likelihax.frames.frame_fit import FrameFit
+from likelihax.frames.groups import Grouping
+from likelihax.frames.predictor import Predictor
 from likelihax.interop import archive
 from likelihax.interop.codec import Decoder, Encoder, LikeNeeded
-from likelihax.interop.design import Design, Roles
-from likelihax.interop.fit_frame import FrameFit
-from likelihax.interop.formula import Side
-from likelihax.interop.groups import Grouping
+from likelihax.interop.migration import design_from_format_1
 from likelihax.support.extras import optional
 from likelihax.support.trees import Tree, arrays_of, is_traced, map_arrays
 
 _ESTIMATORS = "likelihax.interop.estimators"
 # The names in a file, and the attributes that hold them.
 _FIT_ARRAYS = {name: name for name in ("cov", "loglik", "objective", "n_obs", "n_free", "steps", "status")} | {
-    name: f"_{name}" for name in ("stderr", "flagged", "penalised", "on_bound", "penalty")
+    name: f"_{name}" for name in ("stderr", "flagged", "penalised", "on_bound", "penalty", "at_supremum", "group")
 }
 _LEARNED = {"classes": "classes_", "schema": "_schema", "n_columns": "n_features_in_", "columns": "feature_names_in_"}
 _PLAIN_LABELS = ("method", "errors", "chunk_size", "had_function_penalty")
@@ -76,7 +80,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
         if kind == "Fit":
             return _rebuild_fit(content, decode, like.params if isinstance(like, Fit) else like)
         if kind == "FrameFit":
-            return _rebuild_frame_fit(content, decode, _own_parts(like))
+            return _rebuild_frame_fit(content, decode, _own_parts(like), document["format_version"])
         return _rebuild_estimator(kind, content, decode, _own_parts(like))
     except LikeNeeded:
         raise
@@ -92,7 +96,7 @@ def _own_parts(like: Any) -> Mapping[str, Any]:
     if not hasattr(like, "model"):
         return {"params": like}
     result = getattr(like, "result_", getattr(like, "result", None))
-    scope = like._design.predictors.scope if isinstance(like, FrameFit) else {}
+    scope = like._design.scope.variables if isinstance(like, FrameFit) else {}
     return {**scope, "model": like.model, "params": None if result is None else result.params}
 
 
@@ -111,7 +115,8 @@ def _describe_fit(result: Fit, encode: Encoder) -> dict[str, Any]:
 
 
 def _rebuild_fit(saved: dict[str, Any], decode: Decoder, like: Tree) -> Fit:
-    fields = {attribute: decode(saved[name]) for name, attribute in _FIT_ARRAYS.items()}
+    fields = {attribute: decode(saved[name]) for name, attribute in _FIT_ARRAYS.items() if name in saved}
+    fields = {"_at_supremum": np.zeros(fields["status"].shape, bool), "_group": None, **fields}  # Format 1 lacks them.
     params, n_batch_axes = decode(saved["params"], like), fields["status"].ndim
     layout = Layout.of(map_arrays(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[n_batch_axes:], leaf.dtype), params))
     axis_labels = decode(saved["labels"])
@@ -158,35 +163,54 @@ def _rebuild_estimator(kind: str, saved: dict[str, Any], decode: Decoder, like: 
     return estimator
 
 
+def _fields(part: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(part).items() if name != "scope"}
+
+
 def _describe_frame_fit(fitted: FrameFit, encode: Encoder) -> dict[str, Any]:
     design, grouping = fitted._design, fitted._grouping
+    plain = {
+        "columns": design.scope.columns,
+        "factors": [
+            _fields(factor) | {"categories": {name: own and tuple(own) for name, own in factor.categories.items()}}
+            for factor in design.factors.values()
+        ],
+        "response": design.response,
+        "predictors": [_fields(own) | {"terms": tuple(map(tuple, own.terms))} for own in design.predictors],
+        "roles": design.roles._asdict(),
+        "drops": design.drops,
+        "schema": design.schema,
+        "classes": design.classes,
+        "groups": None if grouping is None else grouping.keys,
+    }
     return {
         "formula": fitted.formula,
         "n_dropped": fitted.n_dropped,
         "model": encode(design.model),
-        "scope": encode(dict(design.predictors.scope)),
-        "response": None if design.response is None else encode.data(design.response.learned()),
-        "predictors": encode.data(design.predictors.learned()),
-        "roles": encode(design.roles._asdict()),
-        "drops": design.drops,
-        "schema": encode.data(design.schema),
-        "classes": encode.data(design.classes),
-        "groups": None if grouping is None else encode.data(grouping.keys),
+        "scope": encode(dict(design.scope.variables)),
+        **{name: encode.data(value) for name, value in plain.items()},
         "result": _describe_fit(fitted.result, encode),
     }
 
 
-def _rebuild_frame_fit(saved: dict[str, Any], decode: Decoder, like: Mapping[str, Any]) -> FrameFit:
-    scope, roles = decode(saved["scope"], dict(like)), Roles(**decode(saved["roles"]))
-    design = Design(
-        model=decode(saved["model"], like.get("model")),
-        response=saved["response"] and Side.having_learned(decode(saved["response"]), scope),
-        predictors=Side.having_learned(decode(saved["predictors"]), scope),
-        roles=roles,
-        drops=saved["drops"],
-        schema=decode(saved["schema"]),
-        classes=decode(saved["classes"]),
+def _rebuild_frame_fit(content: dict[str, Any], decode: Decoder, like: Mapping[str, Any], version: int) -> FrameFit:
+    likes = {"scope": dict(like), "model": like.get("model")}
+    saved = {name: decode(value, likes.get(name)) for name, value in content.items() if name != "result"}
+    design = design_from_format_1(saved) if version == 1 else _rebuild_design(saved)
+    grouping = saved["groups"] and Grouping(design.roles.by, saved["groups"])
+    result = _rebuild_fit(content["result"], decode, like.get("params"))
+    return FrameFit(
+        grouping.marked(result) if grouping else result, saved["formula"], saved["n_dropped"], design, grouping
     )
-    grouping = saved["groups"] and Grouping(roles.by, decode(saved["groups"]))
-    result = _rebuild_fit(saved["result"], decode, like.get("params"))
-    return FrameFit(result, saved["formula"], saved["n_dropped"], design, grouping)
+
+
+def _rebuild_design(saved: dict[str, Any]) -> Design:
+    scope = Scope(saved["columns"], saved["scope"])
+    factors = {fields["code"]: Factor(scope, **fields) for fields in saved["factors"]}
+    for factor in factors.values():
+        factor.categories = {name: own and Categories(*own) for name, own in factor.categories.items()}
+    predictors = [
+        Predictor(scope, **own | {"terms": tuple(map(Term._make, own["terms"]))}) for own in saved["predictors"]
+    ]
+    rest = (saved[name] for name in ("drops", "schema", "classes"))
+    return Design(saved["model"], scope, factors, saved["response"], predictors, Roles(**saved["roles"]), *rest)

@@ -44,6 +44,10 @@ class ClassifierModel(Supervised):
         """(n, K): log p(y | x), up to a constant in each row."""
         raise NotImplementedError
 
+    def _log_odds(self, params: Tree, x: Any) -> Array:
+        """The same for a prediction, where a model may leave out what its classes share."""
+        return self._scores(params, x)
+
     def _check_n_classes(self) -> None:
         if self.n_classes is not None:
             object.__setattr__(self, "n_classes", whole_number("n_classes", self.n_classes, 1))
@@ -57,7 +61,7 @@ class ClassifierModel(Supervised):
         return self._predicted("_posterior", params, self._checked(params, X))
 
     def _posterior(self, params: Tree, x: Any) -> tuple[Array, Array]:
-        log_proba = xp.log_softmax(self._scores(params, self._converted(params, x)), axis=1)
+        log_proba = xp.log_softmax(self._log_odds(params, self._converted(params, x)), axis=1)
         return log_proba, xp.isnan(log_proba).any(axis=1)
 
     def predict_proba(self, params: Tree, X: Any) -> Array:

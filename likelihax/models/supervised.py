@@ -12,6 +12,7 @@ from likelihax.engine.hooks import is_in_numpy
 from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.setup.limits import FEW_NUMBERS
 from likelihax.engine.status import FitWarning
+from likelihax.support.alignment import aligned
 from likelihax.support.arrays import (
     as_array,
     as_array_or_sparse,
@@ -120,17 +121,7 @@ def numpy_if_few(function: Callable[..., Tree], *trees: Tree) -> Tree:
 
 def beside(X: Any, values: Any, name: str) -> Any:
     """Values that go with the rows of X, as an array."""
-    require_aligned(X, values, name)
-    return as_array(values, name)
-
-
-def require_aligned(X: Any, values: Any, name: str) -> None:
-    rows = getattr(X, "index", None), getattr(values, "index", None)
-    if all(hasattr(index, "equals") for index in rows) and len(X) == len(values) and not X.index.equals(values.index):
-        raise ValueError(
-            f"X and {name} have different pandas indexes, so their rows may not match. "
-            f"Align them with {name}.loc[X.index], or pass {name}.to_numpy() to pair them by position."
-        )
+    return as_array(aligned(X, values, name), name)
 
 
 def require_one_per_row(X: Any, values: Any, name: str) -> int:

@@ -210,7 +210,7 @@ def _warn_of_rounding() -> None:
     )
 
 
-def warn(message: str, category: type[Warning]) -> None:
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Issue a warning that points at the caller's own line."""
     frame: Any = sys._getframe()
     level = 1

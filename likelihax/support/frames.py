@@ -1,14 +1,16 @@
-"""The columns of a pandas or polars frame, each as numbers or as categories."""
+"""The columns of a pandas, polars or pyarrow frame, each as numbers or as categories."""
 
 import decimal
 import difflib
 import numbers
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from likelihax.support.arrays import warn
 from likelihax.support.extras import optional
 
 Levels: TypeAlias = tuple[Any, ...] | None  # None for a column of numbers
@@ -44,53 +46,73 @@ class Frame:
         self._frame = self._narwhals.from_native(frame, eager_only=True)
         self.names = tuple(map(str, self._frame.columns))
         self._labels = dict(zip(self.names, self._frame.columns, strict=True))
+        self._categories: dict[str, Column] = {}
         if len(self._labels) < len(self.names):
             raise ValueError(f"Two columns of {list(self._frame.columns)} have the same name as text. Rename one.")
 
     def __len__(self) -> int:
         return len(self._frame)
 
-    def _series(self, name: str) -> Any:
+    def series(self, name: str) -> Any:
+        """As narwhals has it."""
         if name not in self._labels:
             raise unknown_column(name, self.names)
         return self._frame.get_column(self._labels[name])
 
+    def is_categorical(self, name: str) -> bool:
+        return self.series(name).dtype in (self._narwhals.Categorical, self._narwhals.Enum)
+
+    def is_ordered(self, name: str) -> bool:
+        return bool(self.declared(name)) and self._narwhals.is_ordered_categorical(self.series(name))
+
+    def declared(self, name: str) -> list[Any]:
+        """The categories that the column's type lists. A polars `Categorical` has no order of the user's."""
+        series = self.series(name)
+        if not self.is_categorical(name) or (series.implementation.is_polars() and series.dtype != self._narwhals.Enum):
+            return []
+        return series.cat.get_categories().to_list()
+
     def categories(self, name: str) -> Column:
         """Any column as categories: in the order that its type declares, or else sorted."""
-        series = self._series(name)
-        native = series.to_native()
-        declared = getattr(native.dtype, "categories", ()) if series.dtype == self._narwhals.Enum else ()
-        declared = native.cat.categories if str(native.dtype) == "category" else declared
-        return categorise(series.to_list(), f"Column {name!r}", declared)
+        if name not in self._categories:
+            self._categories[name] = categorise(self.series(name).to_list(), f"Column {name!r}", self.declared(name))
+        return self._categories[name]
 
     def column(self, name: str, may_be_numeric_text: bool = False) -> Column:
         """Numbers and booleans as floats, and text and categorical types as categories."""
-        narwhals, series = self._narwhals, self._series(name)
+        narwhals, series = self._narwhals, self.series(name)
         if series.dtype.is_numeric() or series.dtype == narwhals.Boolean:
             values = np.full(len(series), np.nan)
             values[~series.is_null().to_numpy().astype(bool)] = series.drop_nulls().to_numpy()
             return Column(values, None)
         column = self.categories(name)
         assert column.levels is not None
-        if series.dtype in (narwhals.Categorical, narwhals.Enum):
+        if self.is_categorical(name):
             return column
         if all(isinstance(level, _NUMBERS) for level in column.levels):
             return Column(recoded(column, list(map(float, column.levels))), None)
         if not may_be_numeric_text:
-            _require_words(name, column.levels)
-        _require_distinct(name, column.levels)
+            require_words(name, column.levels)
+        require_distinct(name, column.levels)
         return column
 
     def columns(self) -> dict[str, Column]:
-        return {name: self.column(name) for name in self.names}
+        columns = {name: self.column(name) for name in self.names}
+        for name, column in columns.items():
+            warn_of_spellings(f"Column {name!r}", column.levels)
+        return columns
 
     def like(self, schema: Mapping[str, Levels]) -> dict[str, Column]:
         """New rows, coded as the training rows were."""
         return {name: self._like(name, levels) for name, levels in schema.items()}
 
     def _like(self, name: str, levels: Levels) -> Column:
-        if levels is not None:
-            return Column(codes_among(self.categories(name), levels, f"Column {name!r}"), levels)
+        if levels is None:
+            return self.numbers(name)
+        return Column(codes_among(self.categories(name), levels, f"Column {name!r}"), levels)
+
+    def numbers(self, name: str) -> Column:
+        """In new rows."""
         column = self.column(name)
         if column.levels:
             raise ValueError(f"Column {name!r} held numbers in training, but now holds categories. Convert it.")
@@ -131,14 +153,17 @@ def codes_among(column: Column, levels: tuple[Any, ...], what: str) -> np.ndarra
     assert column.levels is not None
     codes = {level: code for code, level in enumerate(levels)}
     if unseen := [level for level in column.levels if level not in codes]:
+        known = {_spelling(str(level)): level for level in levels}
+        close = difflib.get_close_matches(_spelling(str(unseen[0])), known, 1, 0.8)
+        guess = "".join(f"Did you mean {_both(known[near], unseen[0])[0]}? " for near in close)
         raise ValueError(
             f"{what} holds {shown(unseen)}, which the fit never saw; its categories are {shown(levels)}. "
-            "Drop or recode those rows, or fit again with them."
+            f"{guess}Drop or recode those rows, or fit again with them."
         )
     return recoded(column, (codes[level] for level in column.levels))
 
 
-def _require_words(name: str, levels: tuple[Any, ...]) -> None:
+def require_words(name: str, levels: tuple[Any, ...]) -> None:
     """Text that is really numbers would otherwise become a dummy for each value."""
     if not all(isinstance(level, str) for level in levels):
         raise ValueError(
@@ -155,7 +180,7 @@ def _require_words(name: str, levels: tuple[Any, ...]) -> None:
         )
 
 
-def _require_distinct(name: str, levels: tuple[Any, ...]) -> None:
+def require_distinct(name: str, levels: tuple[Any, ...]) -> None:
     seen: dict[str, Any] = {}
     for level in levels:
         if (other := seen.setdefault(str(level).strip(), level)) != level:
@@ -165,16 +190,39 @@ def _require_distinct(name: str, levels: tuple[Any, ...]) -> None:
             )
 
 
-def require_finite(columns: Mapping[str, Column], remedy: str | None, rows: np.ndarray | None = None) -> None:
-    """`remedy` is for a missing value, and None allows those. `rows` are the positions in the user's frame."""
+def _spelling(text: str) -> str:
+    """What is left without case, width, spacing, marks that do not show, and a final stop. "A+" and "A-" differ."""
+    plain = unicodedata.normalize("NFKC", text).casefold()
+    return " ".join("".join(sign for sign in plain if unicodedata.category(sign) != "Cf").split()).rstrip(".,;:!。")
+
+
+def _both(one: Any, other: Any) -> tuple[str, str]:
+    """With escapes, if they would look the same."""
+    show = ascii if unicodedata.normalize("NFC", repr(one)) == unicodedata.normalize("NFC", repr(other)) else repr
+    return show(one), show(other)
+
+
+def warn_of_spellings(what: str, levels: Levels) -> None:
+    seen: dict[str, str] = {}
+    twins = [(seen.setdefault(_spelling(level), level), level) for level in levels or () if isinstance(level, str)]
+    if pairs := [" and ".join(_both(one, other)) for one, other in twins if one != other]:
+        warn(
+            f"{what} holds {'; '.join(pairs[:5])}{' and more' * (len(pairs) > 5)}. Each pair is probably one level "
+            "spelt in two ways, but is fitted as two. Recode them; or in a formula, list both in C(..., levels=[...])."
+        )
+
+
+def bad_rows(name: str, rows: np.ndarray, kind: str, remedy: str) -> ValueError:
+    return ValueError(
+        f"Column {name!r} has {kind} values in {rows.sum():,} of {len(rows):,} rows, first at row {np.argmax(rows)} "
+        f"(counting from 0). {remedy}"
+    )
+
+
+def require_finite(columns: Mapping[str, Column], remedy: str | None) -> None:
+    """`remedy` is for a missing value, and None allows those."""
     for name, column in columns.items():
-        for bad, kind, advice in (
-            (np.isinf(column.values), "infinite", "Drop or correct those rows."),
-            (np.isnan(column.values), "missing", remedy),
-        ):
-            if advice is not None and bad.any():
-                first = np.argmax(bad) if rows is None else rows[np.argmax(bad)]
-                raise ValueError(
-                    f"Column {name!r} has {kind} values in {bad.sum():,} of {len(bad):,} rows, first at row {first} "
-                    f"(counting from 0). {advice}"
-                )
+        if np.isinf(column.values).any():
+            raise bad_rows(name, np.isinf(column.values), "infinite", "Drop or correct those rows.")
+        if remedy is not None and np.isnan(column.values).any():
+            raise bad_rows(name, np.isnan(column.values), "missing", remedy)

@@ -145,10 +145,11 @@ def test_delta_and_the_two_tests():
 
     with quietly():
         failed = lhx.fit(lhx.Logistic(), None, SEPARATED)
+        unfinished = lhx.fit(lhx.Logistic(), None, (X, y), max_steps=1)
     close(lhx.delta(failed, lambda p: [p.intercept, p.coef[0]]).stderr, [1, np.nan])
     assert np.isnan(lhx.wald_test(failed, lambda p: p.coef).pvalue)
     for other, message in (
-        (failed, "did not converge"),
+        (unfinished, "did not converge"),
         (lhx.fit(lhx.Logistic(), None, (X, y), penalty=lhx.ridge(1)), "penalised"),
         (lhx.fit(lhx.Logistic(), None, D8), "different rows"),
         (null, "smaller model first"),

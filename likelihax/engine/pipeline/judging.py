@@ -11,7 +11,7 @@ from likelihax.engine.solvers.newton import Solution, newton
 from likelihax.engine.status import PENDING, Status, is_converged
 from likelihax.engine.verdict import without_hessian
 from likelihax.engine.verdict.careful import careful
-from likelihax.engine.verdict.outcome import Outcome, conclude
+from likelihax.engine.verdict.outcome import UNKNOWN, Outcome, conclude
 from likelihax.support.control import select, update_if, xp
 from likelihax.support.linalg import epsilon
 
@@ -76,6 +76,7 @@ def judge_carefully(problem: Problem, first: Outcome, finishes: bool = False) ->
     status = xp.where(stands, copy.status, Status.MAX_STEPS if finishes else _unfinished(problem, first.steps))
     verdict = copy._replace(theta=first.theta, status=status, cov=xp.where(short, np.nan, copy.cov), steps=first.steps)
     if not finishes:
+        verdict = verdict._replace(n_aliased=xp.where(short, UNKNOWN, verdict.n_aliased))
         return conclude(problem, objective, u, verdict)
     verdict = select(copy.steps <= spare, copy._replace(steps=first.steps + copy.steps), verdict)
     return conclude(problem, *objective.moved_to(verdict.theta), verdict)

@@ -68,11 +68,14 @@ class Fit:
     n_obs: Array
     """The sum of the weights; NaN for a scalar log-likelihood."""
     n_free: Array
+    """How many parameters are free. In a built-in regression, those of columns that repeat others do not count."""
     steps: Array
     status: Array
     _penalised: Array
     _on_bound: Array
     _penalty: tuple[Penalty, ...]
+    _at_supremum: Array  # There is no strict maximum, but `loglik` can rise no more, and `n_free` is the rank.
+    _group: Any  # after `by=`, (2,) words that stand for the group's label
     _labels: Labels = static()
 
     @property
@@ -209,12 +212,14 @@ def unlabelled_fit(problem: Problem, outcome: Outcome) -> Fit:
         loglik=outcome.loglik,
         objective=outcome.objective,
         n_obs=outcome.n_obs,
-        n_free=xp.asarray(problem.transform.size, np.int32),
+        n_free=xp.asarray(problem.transform.size - xp.maximum(outcome.n_aliased, 0), np.int32),
         steps=outcome.steps,
         status=outcome.status,
         _penalised=outcome.penalised,
         _on_bound=outcome.on_bound,
         _penalty=tuple(penalty for penalty in problem.penalty if not isinstance(penalty, Function)),
+        _at_supremum=xp.asarray(outcome.n_aliased >= 0),
+        _group=None,
         _labels=None,  # type: ignore[arg-type]
     )
 

@@ -18,6 +18,7 @@ from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.extremes import extremes_of_shards
 from likelihax.engine.setup.plan import Request, default_max_steps, plan_for
+from likelihax.support.alignment import aligned, require_one_order
 from likelihax.support.arrays import (
     as_array,
     as_data,
@@ -32,7 +33,10 @@ from likelihax.support.trees import Tree, is_array, is_traced, replaced
 
 
 def convert_data(model: Any, data: Any) -> tuple[Tree, ColumnNames]:
-    return model.convert(data) if Inputs.of(model).declared else (as_data(data), None)
+    if Inputs.of(model).declared:
+        return model.convert(data)
+    require_one_order(data)
+    return as_data(data), None
 
 
 def take_in(
@@ -66,6 +70,7 @@ def take_in(
     if params is None and not inputs.init:
         raise ValueError("params is None, but this log-likelihood has no init(). Pass starting values.")
     if columns is None:
+        weights = aligned(data, weights, "weights")
         data, columns = convert_data(model, data)
     validation.warn_of_plain_numbers(params, constraints)
     arguments, dtype = _as_numbers(model, inputs.declared, params, data, weights, as_penalties(penalty))

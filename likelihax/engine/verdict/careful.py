@@ -11,10 +11,10 @@ from likelihax.engine.objective.objective import Objective
 from likelihax.engine.solvers.damped_newton import Climb, climb, is_astray, is_pinched
 from likelihax.engine.status import Status
 from likelihax.engine.verdict import probes
-from likelihax.engine.verdict.outcome import Outcome
+from likelihax.engine.verdict.outcome import UNKNOWN, Outcome
 from likelihax.engine.verdict.without_hessian import find_redundant
 from likelihax.support.control import loop, select, update_if, xp
-from likelihax.support.linalg import epsilon
+from likelihax.support.linalg import eigh, epsilon
 
 _MOST_ROUNDS = 20
 
@@ -60,7 +60,21 @@ def careful(objective: Objective, start: Array, max_steps: Array) -> Outcome:
 
     theta, zero = objective.anchor, np.int32(0)
     unjudged = Outcome.plain(theta, zero, zero, xp.outer(theta, theta))
-    return loop(lambda state: state.resume, advance, _Round(unjudged, theta, start, np.bool_(True), zero)).verdict
+    verdict = loop(lambda state: state.resume, advance, _Round(unjudged, theta, start, np.bool_(True), zero)).verdict
+    if not objective.hooks.rays:
+        return verdict
+    n_flat = verdict.n_aliased
+    return verdict._replace(n_aliased=update_if(n_flat > 0, lambda _: _count_aliased(objective, start, n_flat), n_flat))
+
+
+def _count_aliased(objective: Objective, like: Array, n_flat: Array) -> Array:
+    """A regression's axis may be flat because it has run off to infinity. An aliased one is flat at the origin too."""
+    information = objective.derivatives(xp.zeros_like(like))[2]
+    sizes = xp.abs(xp.diagonal(information))
+    scale = xp.where(sizes > 0, xp.rsqrt(sizes), 0)
+    scaled = information * scale * scale[:, None]
+    soft = xp.abs(eigh(xp.nan_to_num(scaled, posinf=0, neginf=0))[0]) < epsilon(like) ** 0.5
+    return xp.where(xp.all(xp.isfinite(scaled)), xp.minimum(xp.sum(soft), n_flat), n_flat)
 
 
 def _judge(objective: Objective, end: Climb, start: Array, out_of_steps: Array) -> tuple[Outcome, probes.Better]:
@@ -108,7 +122,12 @@ def _judge(objective: Objective, end: Climb, start: Array, out_of_steps: Array) 
     )
     candidates = jax.tree.map(lambda *parts: xp.stack(parts), edges.better, errors.better, off_plateau)
     better = jax.tree.map(lambda parts: parts[xp.argmax(candidates.increase)], candidates)
-    return Outcome(objective.natural(local.u), status, flagged, on_bound, cov, end.steps), better
+    verdict = Outcome(objective.natural(local.u), status, flagged, on_bound, cov, end.steps)
+    if objective.hooks.rays:
+        # A dispersion that is suspect is on its way to 0, and the likelihood to infinity.
+        is_top = levelled & ~blew_up & ~xp.any(suspect & objective.entries_of(xp.asarray(transform.bounded)))
+        verdict = verdict._replace(n_aliased=xp.where(is_top, xp.sum(local.flat), UNKNOWN))
+    return verdict, better
 
 
 def entries_at_edge(objective: Objective, inside: Objective, on_bound: Array, u: Array) -> Array:

@@ -11,9 +11,11 @@ from likelihax.engine.parameters.penalties import Lasso
 from likelihax.engine.status import PENDING, Status
 from likelihax.support.control import xp
 
+UNKNOWN = np.int32(-1)
+
 
 class Outcome(NamedTuple):
-    """A test gives the first six, and `conclude` the others."""
+    """A test gives the first six, and `conclude` the next four."""
 
     theta: Array
     status: Any
@@ -25,6 +27,8 @@ class Outcome(NamedTuple):
     objective: Any = None  # the log-likelihood less the penalties
     n_obs: Any = None
     penalised: Any = None
+    # A regression without a strict maximum: how many columns repeat others, if its log-likelihood can rise no more.
+    n_aliased: Any = UNKNOWN
 
     @classmethod
     def plain(cls, theta: Array, status: Any, steps: Any, cov: Array | None) -> "Outcome":
@@ -62,6 +66,7 @@ def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome)
         objective=loglik - penalty,
         n_obs=count_observations(objective),
         penalised=objective.is_penalised(u, theta),
+        n_aliased=xp.where((status == Status.SINGULAR) | (status == Status.UNBOUNDED), verdict.n_aliased, UNKNOWN),
     )
 
 

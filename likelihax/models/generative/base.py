@@ -112,3 +112,7 @@ class Generative(PerClass, ClassifierModel):
     def _scores(self, params: Tree, x: Any) -> Array:
         params = jax.tree.map(xp.asarray, params)
         return safe_log(params.prior) + self.density.class_log_prob(self._of_density(params), x)
+
+    def _log_odds(self, params: Tree, x: Any) -> Array:
+        params = jax.tree.map(xp.asarray, params)
+        return safe_log(params.prior) + self.density.class_log_odds(self._of_density(params), x)

@@ -63,6 +63,9 @@ class Wrapper(ClassifierModel):
     def _scores(self, params: Tree, x: Any) -> Array:
         return self.model._scores(params, x)
 
+    def _log_odds(self, params: Tree, x: Any) -> Array:
+        return self.model._log_odds(params, x)
+
     def _read(self, X: Any) -> tuple[Any, ColumnNames]:
         return self.model._read(X)
 

@@ -126,7 +126,9 @@ class Mixture(Latent):
         return (np.ones(self.n_components, bool),)
 
     def _posterior(self, params: MixtureParams, x: Any) -> tuple[Array, Array]:
-        posterior = xp.softmax(self._scores(params, self._converted(params, x)), axis=1)
+        params = jax.tree.map(xp.asarray, params)
+        odds = self.density.class_log_odds(params.density, self._converted(params, x))
+        posterior = xp.softmax(safe_log(params.proportion) + odds, axis=1)
         return posterior, xp.isnan(posterior).any(axis=1)
 
     def _scores(self, params: MixtureParams, x: Matrix) -> Array:

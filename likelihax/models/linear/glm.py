@@ -18,6 +18,7 @@ from likelihax.engine.status import Status
 from likelihax.models.linear import predictor
 from likelihax.models.linear.regression import OnePredictor
 from likelihax.models.supervised import beside, require_one_per_row
+from likelihax.support.alignment import aligned
 from likelihax.support.arrays import as_floats, as_matrix, one_of, row_weights, with_columns, working_dtype
 from likelihax.support.control import select, xp
 from likelihax.support.kernels import elementwise
@@ -100,6 +101,13 @@ class GLM(OnePredictor):
 
     def predict(self, params: GLMParams, X: Any, offset: Any = None) -> Array:
         """The mean of each row; for a binomial, the probability of a success."""
+        return self._evaluated("_mean", params, *self._new_rows(params, X, offset))
+
+    def _log_proba(self, params: GLMParams, X: Any, offset: Any = None) -> Array:
+        """Of a binomial's failure and success, each with its digits however near the other is to certain."""
+        return self._evaluated("_logs", params, *self._new_rows(params, X, offset))
+
+    def _new_rows(self, params: GLMParams, X: Any, offset: Any) -> tuple[Any, Any]:
         x = self._checked(params, X)
         if offset is not None:
             offset = beside(X, offset, "offset")
@@ -108,12 +116,12 @@ class GLM(OnePredictor):
             if not is_traced(offset):
                 FINITE.require(np.atleast_1d(offset), "offset")
             offset = as_floats(offset, working_dtype(x, params))
-        return self._evaluated("_mean", params, x, offset)
+        return x, offset
 
     def deviance(self, params: GLMParams, data: Any, weights: Any = None) -> Array:
         """2φ·(the saturated log-likelihood − the log-likelihood). A negative binomial's has no factor φ."""
         rows = self._rows(data, params)
-        eta, weights = _eta(params, rows), row_weights(weights, rows.x)
+        eta, weights = _eta(params, rows), row_weights(aligned(data, weights, "weights"), rows.x)
         units = self._family.deviance(rows.response, *self._parameters(params, eta))
         return weights @ xp.where(weights == 0, 0, self._nan_outside(eta, units))
 
@@ -245,9 +253,16 @@ class GLM(OnePredictor):
     def _parameters(self, params: GLMParams, eta: Array) -> tuple[Parameter, ...]:
         return self._family.parameters(self._link, eta, _log_dispersion(params, eta))
 
-    def _mean(self, params: GLMParams, x: Any, offset: Array | None) -> Array:
+    def _new_eta(self, params: GLMParams, x: Any, offset: Array | None) -> Array:
         eta = predictor.eta(params, self._converted(params, x))
-        return self._link.value(eta if offset is None else eta + offset)
+        return eta if offset is None else eta + offset
+
+    def _mean(self, params: GLMParams, x: Any, offset: Array | None) -> Array:
+        return self._link.value(self._new_eta(params, x, offset))
+
+    def _logs(self, params: GLMParams, x: Any, offset: Array | None) -> Array:
+        eta = self._new_eta(params, x, offset)
+        return xp.stack([self._link.log_complement(eta), self._link.log(eta)], axis=1)
 
     def _row_derivatives(self, params: GLMParams, data: Tree) -> tuple[Matrix, RowDerivatives]:
         rows = self._rows(data, params)

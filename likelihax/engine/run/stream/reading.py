@@ -12,6 +12,7 @@ import numpy as np
 from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import convert_data
+from likelihax.support.alignment import aligned
 from likelihax.support.arrays import as_array, column_names, is_frame
 from likelihax.support.resize import extent, join_rows, padded, take_rows
 from likelihax.support.sequences import Sequences, is_packed
@@ -159,7 +160,11 @@ class ChunkReader:
         if weights is None:
             weights = np.ones(n_rows or 1)
         else:
-            weights = weights if first_row is None else weights[first_row : first_row + (n_rows or 0)]
+            weights = (
+                aligned(chunk, weights, "weights")
+                if first_row is None
+                else weights[first_row : first_row + (n_rows or 0)]
+            )
             weights = np.asarray(as_array(weights, "weights"), float)
             validation.check_weight_shape(weights, n_rows)
             if weights.any():

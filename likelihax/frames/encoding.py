@@ -15,10 +15,8 @@ from likelihax.models.generative.semi_supervised import UNKNOWN, SemiSupervised
 from likelihax.models.generative.wrapper import Wrapper
 from likelihax.models.linear.glm import GLM
 from likelihax.models.linear.logistic import Logistic
-from likelihax.models.supervised import numpy_if_few
 from likelihax.support.arrays import Named
-from likelihax.support.control import xp
-from likelihax.support.frames import Column, Levels, categorise, recoded, require_finite, shown
+from likelihax.support.frames import Column, Levels, categorise, recoded, require_finite, shown, warn_of_spellings
 from likelihax.support.trees import Tree, replaced
 
 MOST_CELLS = 2**28
@@ -138,7 +136,9 @@ def read_labels(y: Any) -> Column:
     cells = y if hasattr(y, "to_list") else np.asarray(y, object if isinstance(y, list | tuple) else None)
     if len(cells.shape) != 1:
         raise ValueError(f"y must have shape (n,), with one label for each row, but has shape {cells.shape}.")
-    return categorise(cells.to_list() if hasattr(cells, "to_list") else cells.tolist(), "y")
+    labels = categorise(cells.to_list() if hasattr(cells, "to_list") else cells.tolist(), "y")
+    warn_of_spellings("y", labels.levels)
+    return labels
 
 
 def as_classes(model: Any, labels: Column, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -170,10 +170,7 @@ def as_classes(model: Any, labels: Column, name: str) -> tuple[np.ndarray, np.nd
 
 
 def class_log_proba(model: Any, params: Tree, X: Any, *offset: Any) -> Array:
-    if not is_binomial(model):
-        return model.predict_log_proba(params, X)
-    success = model.predict(params, X, *offset)
-    return numpy_if_few(lambda success: xp.stack([xp.log1p(-success), xp.log(success)], axis=1), success)
+    return model._log_proba(params, X, *offset) if is_binomial(model) else model.predict_log_proba(params, X)
 
 
 def to_labels(codes: Any, classes: Sequence[Any] | np.ndarray) -> np.ndarray:

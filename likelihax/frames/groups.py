@@ -1,17 +1,21 @@
 """The groups of `by=`, as the members of a batch."""
 
 import dataclasses
+import hashlib
+import math
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from likelihax.comparison.encoding import MOST_CELLS
-from likelihax.interop.design import Rows
+from likelihax.engine.results.fit import Fit
+from likelihax.frames.design import Rows
+from likelihax.frames.encoding import MOST_CELLS
 from likelihax.support.arrays import Named
 from likelihax.support.frames import Column, Frame, require_finite
-from likelihax.support.trees import Tree
+from likelihax.support.trees import Tree, replaced
 
 
 def _distinct(keys: Mapping[str, Column]) -> tuple[list[tuple[Any, ...]], np.ndarray]:
@@ -39,6 +43,16 @@ class Grouping:
     def columns(self) -> dict[str, Any]:
         return dict(zip(self.names, zip(*self.keys, strict=True), strict=True))
 
+    def marked(self, result: Fit) -> Fit:
+        """With a hash of each member's labels, which stays with it through any indexing, and under `jit`."""
+
+        def text(value: Any) -> str:
+            return str(math.floor(value) if isinstance(value, numbers.Real) and value % 1 == 0 else value)
+
+        texts = (repr([text(value) for _, value in sorted(zip(self.names, key, strict=True))]) for key in self.keys)
+        hashes = b"".join(hashlib.blake2b(own.encode(), digest_size=8).digest() for own in texts)
+        return replaced(result, _group=np.frombuffer(hashes, "<u4").reshape(-1, 2))
+
     def find(self, frame: Frame) -> np.ndarray:
         keys = {name: frame.categories(name) for name in self.names}
         require_finite(keys, "Each row needs its group: fill them in, or drop those rows.")
@@ -46,11 +60,11 @@ class Grouping:
 
     def _members(self, keys: Mapping[str, Column]) -> np.ndarray:
         present, owners = _distinct(keys)
-        numbers = {key: number for number, key in enumerate(self.keys)}
-        if unseen := [key for key in present if key not in numbers]:
+        members = {key: number for number, key in enumerate(self.keys)}
+        if unseen := [key for key in present if key not in members]:
             group = ", ".join(f"{name} = {value!r}" for name, value in zip(self.names, unseen[0], strict=True))
             raise ValueError(f"The fit never saw the group {group}. Drop those rows, or fit again with them.")
-        return np.array([numbers[key] for key in present], int)[owners]
+        return np.array([members[key] for key in present], int)[owners]
 
     def pad(self, rows: Rows) -> tuple[Tree, np.ndarray]:
         """What `lhx.pad` would make of the groups, without a loop over them."""

@@ -89,7 +89,9 @@ def test_weights_offsets_trials_and_the_callers_functions():
         return values / 2
 
     fitted = lhx.fit_frame(POISSON, "count ~ halved(x) + center(flag)", CLEAN, weights="k", offset="y")
-    design = sm.add_constant(np.column_stack([CLEAN.x / 2, CLEAN.flag - CLEAN.flag.mean()]), prepend=False)
+    design = sm.add_constant(
+        np.column_stack([CLEAN.x / 2, CLEAN.flag - np.average(CLEAN.flag, weights=CLEAN.k)]), prepend=False
+    )
     peer = sm.GLM(CLEAN["count"], design, sm.families.Poisson(), offset=CLEAN.y, freq_weights=CLEAN.k).fit()
     close(flat((fitted.result.params, fitted.result.stderr)), np.r_[peer.params, peer.bse], 1e-6)
     close(fitted.predict(CLEAN[["x", "flag", "y"]].head(2)), peer.mu[:2], 1e-7)

@@ -1,0 +1,99 @@
+"""Fit a formula to a data frame, whole or in groups."""
+
+import re
+import sys
+from collections import ChainMap
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from likelihax.engine.hooks import Inputs
+from likelihax.engine.run.batch.fit_batch import fit_batch
+from likelihax.engine.run.fit import fit
+from likelihax.engine.setup import validation
+from likelihax.engine.setup.arguments import take_in
+from likelihax.frames.design import Design, Roles, Rows
+from likelihax.frames.formula import parse
+from likelihax.frames.frame_fit import FrameFit, weights_beside
+from likelihax.frames.groups import Grouping
+from likelihax.frames.naming import with_class_names, with_column_names
+from likelihax.support.arrays import one_of
+from likelihax.support.frames import Frame
+from likelihax.support.trees import Tree
+from likelihax.support.values import RowError
+
+
+def fit_frame(
+    model: Any,
+    formula: str,
+    frame: Any,
+    by: str | Sequence[str] | None = None,
+    missing: str = "raise",
+    *,
+    weights: Any = None,
+    offset: str | None = None,
+    trials: str | None = None,
+    params: Tree = None,
+    **options: Any,
+) -> "FrameFit":
+    """`fit` on the table that `formula` makes of a pandas or polars frame.
+
+    A formula is code, so never pass one from a source that you do not trust.
+
+    Args:
+        model: A built-in model, or a function of (X, y) whose X has a column of ones for the intercept.
+        formula: Such as "y ~ x + C(g)"; for a density or a mixture, "~ x1 + x2".
+        by: One column or several. Each group gets its own fit, in one batch, in sorted order.
+        missing: "raise", or "drop" to leave out the rows that miss a value that the fit needs.
+        weights: A column's name, or one weight for each row.
+        offset: The column that a GLM adds to its linear predictor, as does a term `offset(...)`.
+        trials: The column out of which a binomial response counts its successes.
+        params: The start, if it is not the model's own.
+        **options: As for `fit`, or with `by` for `fit_batch`.
+
+    >>> import pandas as pd
+    >>> frame = pd.DataFrame({"arm": list("aaaabbbb"), "cured": ["no", "no", "no", "yes", "no", "yes", "yes", "yes"]})
+    >>> fitted = lhx.fit_frame(lhx.Logistic(), "cured ~ arm", frame)
+    >>> fitted.result.names, fitted.predict(pd.DataFrame({"arm": ["b"]})).tolist()
+    (('coef[arm[T.b]]', 'intercept'), ['yes'])
+    """
+    if isinstance(model, type) or not callable(model):
+        raise ValueError(f"model must be a model such as lhx.Logistic(), or a log-likelihood; got {model!r}.")
+    for role, name in (("offset", offset), ("trials", trials)):
+        if not isinstance(name, str | None):
+            raise ValueError(f"{role} must be the name of a column. Add the values to the frame, and pass that name.")
+    table, groupers = Frame(frame), () if by is None else tuple(map(str, by if isinstance(by, list | tuple) else [by]))
+    roles = Roles(weights if isinstance(weights, str) else None, offset, trials, groupers)
+    caller = sys._getframe(1)
+    parsed = parse(formula, table.names, [*roles.numeric, *roles.by], ChainMap(caller.f_locals, caller.f_globals))
+    design = Design.of(model, parsed, roles, one_of("missing", missing, ("raise", "drop")) == "drop")
+    given = None if roles.weights is not None else weights_beside(frame, weights)
+    rows = design.read(table, given)
+    design.model = _bound_and_checked(design, rows, params)
+
+    grouping = Grouping.of(rows.keys) if groupers else None
+    data, weights = (rows.data, rows.weights) if grouping is None else grouping.pad(rows)
+    result = (fit_batch if groupers else fit)(design.model, params, data, weights=weights, **options)
+    if not Inputs.of(model).declared and isinstance(result.params, jax.Array):
+        result = with_column_names(result, jax.tree.leaves(rows.data)[0].columns)
+    if design.classes is not None:
+        result = with_class_names(result, design.model, design.classes)
+    if grouping is not None:
+        result = grouping.marked(result)
+    return FrameFit(result, formula, rows.n_dropped, design, grouping, given)
+
+
+def _bound_and_checked(design: Design, rows: Rows, params: Tree) -> Any:
+    """A bad value is an error in any group, and it is placed by its row in the user's frame."""
+    if not Inputs.of(design.model).check_data:
+        return design.model
+    whole = take_in(design.model, params, rows.data, weights=rows.weights, stderr=False)
+    try:
+        validation.check_data(whole)
+    except RowError as error:
+        message = str(error).replace(f"row {error.row}", f"row {rows.positions[error.row]}", 1)
+        if design.response is not None:
+            message = re.sub(r"^(y|successes)\b", lambda _: f"The response {design.response_name!r}", message)
+        raise ValueError(message) from None
+    return whole.model

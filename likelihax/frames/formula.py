@@ -1,0 +1,161 @@
+"""A formula's text as terms. formulaic does the algebra, on stand-ins for the columns, so that any name works."""
+
+import copy
+import math
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from likelihax.support.arrays import is_frame, warn
+from likelihax.support.extras import optional
+from likelihax.support.frames import unknown_column
+
+STAND_IN = re.compile(r"_column(\d+)_")
+_QUOTED = r"""`(?P<ticked>[^`]*)`|\bQ\((?P<quote>['"])(?P<called>.*?)(?P=quote)\)|'[^']*'|"[^"]*\""""
+# formulaic reads a chain such as x.rolling(3).mean() only inside braces.
+_DOT_OR_CHAIN = re.compile(r"(?<![\w.)\]])(\.(?![\w.])|[^\W\d][\w.]*([(\[]#*[)\]])+(\.\w+([(\[]#*[)\]])*)+)")
+_ATOM = r"[^\W\d][\w.]*(?:\(#*\))?|\{#*\}"
+_POWER = re.compile(rf"(?<![\w.])(?:({_ATOM})|\(\s*({_ATOM})\s*\))\s*(?:\*\*|\^)\s*(\d+)")
+_SQUARE = re.compile(r"(?<![\w.])(_column\d+_)\s*[*:]\s*\1(?![\w.])")
+
+
+class Term(NamedTuple):
+    """A product of factors, each a Python expression over stand-ins. The intercept has none."""
+
+    factors: tuple[str, ...]
+    scale: float = 1.0
+
+
+class Scope(NamedTuple):
+    """What the names in a formula mean."""
+
+    columns: tuple[str, ...]
+    variables: Mapping[str, Any]  # the caller's functions and settings
+
+    def stand_in(self, column: str) -> str:
+        if column not in self.columns:
+            raise unknown_column(column, self.columns)
+        return f"_column{self.columns.index(column)}_"
+
+    def restore(self, code: str) -> str:
+        return STAND_IN.sub(lambda match: self.columns[int(match[1])], code)
+
+    def columns_in(self, *codes: str) -> list[str]:
+        return list(dict.fromkeys(self.columns[int(number)] for code in codes for number in STAND_IN.findall(code)))
+
+
+class Formula(NamedTuple):
+    response: str | None
+    terms: tuple[Term, ...]
+    offsets: tuple[str, ...]
+    scope: Scope
+
+
+def parse(text: str, names: tuple[str, ...], reserved: Collection[str], variables: Mapping[str, Any]) -> Formula:
+    """A dot stands for every column that has no other use."""
+    if not isinstance(text, str):
+        raise ValueError(f'formula must be text such as "y ~ x + C(g)"; got {type(text).__name__}.')
+    formulaic, code = optional("formulaic"), _with_stand_ins(text, Scope(names, {}))
+    used = {name: variables[name] for name in re.findall(r"\w+", code) if name in variables}
+    scope = Scope(names, {name: _snapshot(value) for name, value in used.items() if _may_serve(name, value)})
+    outline, has_offsets = _outline(code), not callable(scope.variables.get("offset"))
+    if "|" in outline:
+        raise ValueError(f"The formula {text!r} has parts separated by |. For a fit in each group, use by=.")
+    offsets = [code[slice(*found.span())] for found in re.finditer(r"\boffset\(#*\)", outline) if has_offsets]
+    taken = {*reserved, *scope.columns_in(code[: max(outline.find("~"), 0)], *offsets)}
+    rest = " + ".join(f"_column{position}_" for position, name in enumerate(names) if name not in taken) or "1 - 1"
+    expanded = code
+    for found in reversed(list(_DOT_OR_CHAIN.finditer(outline))):
+        part = f"({rest})" if found[0] == "." else f"{{{code[slice(*found.span())]}}}"
+        expanded = f"{expanded[: found.start()]} {part} {expanded[found.end() :]}"
+    try:
+        parsed = formulaic.Formula(expanded)
+    except (formulaic.errors.FormulaicError, SyntaxError) as error:
+        reason = scope.restore(str(error).partition("\n")[0])
+        raise ValueError(
+            f"The formula {text!r} cannot be read: {reason} Put backticks around a column name that has signs in it."
+        ) from None
+    _check_outline(code, outline, scope)
+
+    left = _terms(parsed.lhs) if hasattr(parsed, "lhs") else None
+    if left is not None and (len(left) != 1 or not left[0].factors):
+        raise ValueError('The response must be one term. For successes out of trials, add trials="column".')
+    terms = _terms(getattr(parsed, "rhs", parsed))
+    in_offset = [term for term in terms if has_offsets and any(own.startswith("offset(") for own in term.factors)]
+    if any(term != Term(term.factors[:1]) for term in in_offset):
+        raise ValueError("offset(...) is a term of its own. Multiply inside its brackets.")
+    return Formula(
+        response=None if left is None else product(left[0]),
+        terms=tuple(term for term in terms if term not in in_offset),
+        offsets=tuple(term.factors[0] for term in in_offset),
+        scope=scope,
+    )
+
+
+def product(term: Term) -> str:
+    """A term as one expression, for a response."""
+    if term == Term(term.factors[:1]):
+        return term.factors[0]
+    return f"_product_({term.scale!r}, {', '.join(term.factors)})"
+
+
+def _with_stand_ins(text: str, scope: Scope) -> str:
+    bare = sorted((name for name in scope.columns if re.fullmatch(r"[^\W\d]([\w. ]*\w)?", name)), key=len, reverse=True)
+    word = rf"(?<![\w.])(?P<bare>{'|'.join(map(re.escape, bare)) or '(?!)'})(?!\w|\s*\(|\s*=[^=])"
+
+    def stand_in(match: re.Match[str]) -> str:
+        name = next((name for name in match.group("ticked", "called", "bare") if name is not None), None)
+        return match[0] if name is None else scope.stand_in(name)
+
+    return re.sub(f"{_QUOTED}|{word}", stand_in, text)
+
+
+def _outline(code: str) -> str:
+    """The formula's own language, with a # for each character of the Python inside it."""
+    characters, depth = list(re.sub(r"""'[^']*'|"[^"]*\"""", lambda text: "#" * len(text[0]), code)), 0
+    for position, character in enumerate(characters):
+        depth -= depth > 0 and character in ")]}"
+        if depth:
+            characters[position] = "#"
+        follows_a_name = position > 0 and re.match(r"[\w)\]]", code[position - 1]) is not None
+        depth += character == "{" or (character in "([" and (depth > 0 or follows_a_name))
+    return "".join(characters)
+
+
+def _check_outline(code: str, outline: str, scope: Scope) -> None:
+    """What formulaic would pass over: the removal of an unknown name, and a term crossed with itself."""
+    for name in re.findall(r"(?<![\w.])[^\W\d][\w.]*+(?![(\[])", outline):
+        if not STAND_IN.match(name):
+            raise unknown_column(name, scope.columns)
+    powers = [(code[slice(*found.span(1 if found[1] else 2))], found[3]) for found in _POWER.finditer(outline)]
+    for base, power in dict.fromkeys([*powers, *((name, "2") for name in _SQUARE.findall(outline))]):
+        if power != "1":
+            name = scope.restore(base)
+            warn(f"In a formula, {name} crossed with itself is just {name}. For its power, write I({name}**{power}).")
+
+
+def _terms(side: Any) -> list[Term]:
+    def is_number(factor: Any) -> bool:
+        return factor.eval_method.value == "literal"
+
+    return [
+        Term(
+            tuple(factor.expr for factor in term.factors if not is_number(factor)),
+            math.prod(float(factor.expr) for factor in term.factors if is_number(factor)),
+        )
+        for term in side
+    ]
+
+
+def _may_serve(name: str, value: Any) -> bool:
+    """Functions and settings may come from the caller's scope. Data may not: they would hide a misspelt column."""
+    transforms = optional("formulaic.transforms").TRANSFORMS
+    is_data = is_frame(value) or (hasattr(value, "__array__") and np.ndim(value) == 1)
+    return value is not transforms.get(name) if callable(value) else not (name in transforms or is_data)
+
+
+def _snapshot(value: Any) -> Any:
+    """So that a later edit of the caller's list changes no prediction."""
+    return copy.copy(value) if isinstance(value, list | dict | set | np.ndarray) else value

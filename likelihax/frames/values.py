@@ -1,0 +1,145 @@
+"""A factor's values in one form, whatever its expression returned, and the columns that they make."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from likelihax.frames.transforms import Declared
+from likelihax.support.extras import optional
+from likelihax.support.frames import Column, Frame, Levels, codes_among, require_distinct, shown
+
+
+class Values(NamedTuple):
+    table: np.ndarray  # (n, k) floats, or (n, 1) codes if there are levels; NaN where missing
+    levels: Levels = None
+    suffixes: tuple[str, ...] = ("",)  # for the names of the columns of numbers
+    spans_intercept: bool = False
+    n_declared: int = 0  # how many of the levels, from the first, the formula lists
+    encoder: Callable[..., Any] | None = None
+    are_digits: bool = False  # whether False and True are named 0 and 1
+    fault: str = ""  # why values came out as NaN, if that was no gap
+
+    @classmethod
+    def of_column(cls, column: Column) -> "Values":
+        return cls(column.values[:, None], column.levels, spans_intercept=column.levels is not None)
+
+    @property
+    def column(self) -> Column:
+        return Column(self.table[:, 0], self.levels)
+
+    @property
+    def gaps(self) -> np.ndarray:
+        return np.isnan(self.table).any(axis=1)
+
+    def take(self, rows: Any) -> "Values":
+        return self._replace(table=self.table[rows])
+
+    def among(self, levels: tuple[Any, ...], what: str) -> "Values":
+        """Coded by these levels. A row that has another is an error."""
+        used = self.column.take(np.arange(len(self.table)))
+        return self._replace(table=codes_among(used, levels, what)[:, None], levels=levels)
+
+    def outside(self, levels: tuple[Any, ...]) -> np.ndarray:
+        known = set(levels)
+        return np.isin(self.table[:, 0], [code for code, own in enumerate(self.levels or ()) if own not in known])
+
+    def equals(self, other: "Values", tolerance: float) -> np.ndarray:
+        """For each row. The tolerance is relative to a value, or to its column's range if that is less."""
+        if (self.levels is None) != (other.levels is None) or self.suffixes != other.suffixes:
+            return np.zeros(len(self.table), bool)
+        if self.levels is not None and other.levels is not None:
+            codes = {level: code for code, level in enumerate(self.levels)}
+            translated = np.array([*(codes.get(level, -1) for level in other.levels), np.nan])
+            mine, theirs = self.table, translated[np.nan_to_num(other.table, nan=-1).astype(int)]
+            return ((mine == theirs) | (np.isnan(mine) & np.isnan(theirs)))[:, 0]
+        finite = np.nan_to_num(self.table, posinf=0, neginf=0)
+        size, extent = np.abs(finite), np.ptp(finite, axis=0)
+        slack = tolerance * np.minimum(size, np.where(extent > 0, extent, np.inf)) + 1e-14 * (1 + size.max(axis=0))
+        return np.isclose(other.table, self.table, 0, slack, equal_nan=True).all(axis=1)
+
+    def width(self, reduced: bool) -> int:
+        return len(self.suffixes if self.levels is None else self.levels) - reduced
+
+    def columns(self, reduced: bool) -> tuple[tuple[str, ...], np.ndarray]:
+        """The suffixes and the numbers. `reduced` leaves out what an intercept would repeat."""
+        if self.levels is None:
+            return self.suffixes[reduced:], self.table[:, reduced:]
+        if self.encoder is None:
+            suffixes = tuple(f"[{'T.' * reduced}{level}]" for level in self.levels[reduced:])
+            table = (self.table == np.arange(reduced, len(self.levels))) + 0 * self.table
+        else:
+            pandas, spec = optional("pandas"), optional("formulaic").ModelSpec([], output="numpy")
+            levels = pandas.Series(pandas.Categorical.from_codes(range(len(self.levels)), list(self.levels)))
+            coded = self.encoder(levels, reduced_rank=reduced, drop_rows=[], encoder_state={}, model_spec=spec)
+            coding, suffixes = _numbers(coded, len(levels), "A contrast")
+            table = coding[np.nan_to_num(self.table[:, 0]).astype(int)] + 0 * self.table
+        return tuple(map(self._tidied, suffixes)), table
+
+    def _tidied(self, suffix: str) -> str:
+        """So that a name is the same whether whole numbers came as floats, integers or booleans."""
+        if self.are_digits:
+            suffix = suffix.replace("True", "1").replace("False", "0")
+        return re.sub(r"^(\[(?:[A-Z]\.)?-?\d+)\.0\]$", r"\1]", suffix)
+
+
+def as_values(result: Any, n_rows: int, name: str) -> Values:
+    metadata = getattr(result, "__formulaic_metadata__", None)
+    if metadata is not None and metadata.kind.value == "categorical" and not metadata.encoded:
+        result = Declared(result.__wrapped__, None, metadata.encoder, metadata.spans_intercept)
+    if isinstance(result, Declared):
+        return _categories(result, n_rows, name)
+    if isinstance(result, Mapping) or hasattr(result, "tocsr") or np.ndim(result) == 2:
+        table, suffixes = _numbers(result, n_rows, name)
+        return Values(table, None, suffixes, metadata is not None and metadata.spans_intercept)
+    return Values.of_column(_column(result, n_rows, name))
+
+
+def _categories(declared: Declared, n_rows: int, name: str) -> Values:
+    series = _series(declared.data, n_rows, name)
+    frame = Frame(series.to_frame(name))
+    if series.dtype.kind == "O" and not frame.is_categorical(name):
+        require_distinct(name, frame.categories(name).levels or ())
+    values = Values.of_column(frame.categories(name))._replace(
+        spans_intercept=declared.spans_intercept, encoder=declared.encoder, are_digits=series.dtype.kind == "b"
+    )
+    if declared.levels is None:
+        return values
+    if len(set(declared.levels)) < len(declared.levels):
+        raise ValueError(f"its levels {shown(declared.levels)} repeat")
+    others = tuple(level for level in values.levels or () if level not in set(declared.levels))
+    return values.among(declared.levels + others, name)._replace(n_declared=len(declared.levels))
+
+
+def _series(result: Any, n_rows: int, name: str) -> Any:
+    """The columns go in with the index 0, 1, 2 ..., so a result's index says which row each value is for."""
+    pandas, result = optional("pandas"), getattr(result, "__wrapped__", result)
+    if isinstance(result, pandas.Series):
+        rows = result.index.get_level_values(-1)
+        if rows.dtype.kind == "i" and rows.is_unique and rows.isin(range(n_rows)).all():
+            return result.set_axis(rows).reindex(range(n_rows))
+    if np.shape(result) != (n_rows,):
+        raise ValueError(f"it has the shape {np.shape(result)}, and a value is needed for each of {n_rows:,} rows")
+    return pandas.Series(result if hasattr(result, "isna") else np.asarray(result)).reset_index(drop=True)
+
+
+def _column(result: Any, n_rows: int, name: str) -> Column:
+    if isinstance(result, np.ndarray) and result.shape == (n_rows,) and result.dtype.kind in "biuf":
+        return Column(np.array(result, float), None)
+    return Frame(_series(result, n_rows, name).to_frame(name)).column(name)
+
+
+def _numbers(result: Any, n_rows: int, name: str) -> tuple[np.ndarray, tuple[str, ...]]:
+    metadata = getattr(result, "__formulaic_metadata__", None)
+    if isinstance(result, Mapping) or hasattr(result, "columns"):
+        parts = {key: part for key, part in result.items() if not str(key).startswith("__")}
+    else:
+        table = result.toarray() if hasattr(result, "tocsr") else np.asarray(result)
+        parts = dict(zip(getattr(metadata, "column_names", None) or range(table.shape[1]), table.T, strict=True))
+    columns = [_column(part, n_rows, name) for part in parts.values()]
+    if any(column.levels is not None for column in columns):
+        raise ValueError("a term of several columns must hold numbers, and this has categories")
+    form = getattr(metadata, "format", "{name}[{field}]")
+    table = np.column_stack([np.empty((n_rows, 0)), *(column.values for column in columns)])
+    return table, tuple(form.format(name="", field=key) for key in parts)
