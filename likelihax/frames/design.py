@@ -112,6 +112,7 @@ class Design:
             )
         if first:
             self._fix_levels(whole, fitted)
+            whole.warn_of_lags_across(self.keys.values())
 
         kept = whole.rows_like(fitted, self.keys.values())
         values = whole.taken(kept)
@@ -128,8 +129,12 @@ class Design:
     def new_inputs(self, frame: Frame) -> tuple[tuple[Any, ...], np.ndarray]:
         """X, and the offset if there is one; and a mask of the rows that they are of."""
         whole = self._evaluate(frame, self.inputs, are_new=True)
+        frame.like({name: self._levels(name) for code in self.inputs for name in self.factors[code].matched_columns()})
         rows = whole.predictable_rows()
         return self._inputs(whole.taken(rows), int(rows.sum()), False), rows
+
+    def _levels(self, column: str) -> Levels:
+        return (self.schema or {})[column]
 
     @property
     def _tolerated(self) -> list[str | None]:
@@ -152,13 +157,15 @@ class Design:
         return whole
 
     def _fix_levels(self, whole: Evaluated, fitted: np.ndarray) -> None:
-        self.schema, spelt = {}, {}
+        self.schema = {}
+        spelt: dict[str, Levels] = {}
         for code, factor in self.factors.items():
             factor.fix_levels(whole.values[code], fitted)
             if factor.levels and not whole.values[code].n_declared:
                 spelt[factor.subject] = factor.levels
             for name in (name for name, categories in factor.categories.items() if categories):
                 self.schema[name] = whole.frame.categories(name).take(fitted).levels
+            spelt |= {name: self._levels(name) for name in factor.matched_columns()}
         for name, levels in spelt.items():
             warn_of_spellings(f"Column {name!r}", levels)
 

@@ -16,6 +16,7 @@ from likelihax.frames.formula import Scope
 from likelihax.frames.transforms import Lesson
 from likelihax.frames.values import Values, as_values
 from likelihax.support.arrays import warn
+from likelihax.support.extras import optional
 
 Memory = dict[str, dict[str, Any]]  # for each call that learns, by its text
 
@@ -26,11 +27,20 @@ _OF_GAPS |= {"isna", "isnull", "notna", "notnull", "isnan", "isfinite"}
 
 
 class _ThroughMemory(ast.NodeTransformer):
-    """f(x) becomes _call_("f(x)", f, x). A call that may run many times, on parts of a column, remembers nothing."""
+    """f(x) becomes _call_("f(x)", f, x). A call that may run many times, on parts of a column, remembers nothing.
+
+    a < b becomes _ordered_(a) < _ordered_(b), which notes the gaps that the comparison would hide.
+    """
 
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, ast.Lambda | ast.ListComp | ast.DictComp | ast.SetComp | ast.GeneratorExp):
             return node
+        if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE):
+            left, *right = (
+                ast.Call(ast.Name("_ordered_", ast.Load()), [self.visit(own)], [])
+                for own in (node.left, *node.comparators)
+            )
+            return ast.Compare(left, node.ops, [*right])
         if not isinstance(node, ast.Call):
             return self.generic_visit(node)
         text = ast.unparse(node)
@@ -48,6 +58,7 @@ class Expression(NamedTuple):
     scope: Scope
     categories: Mapping[str, Categories | None]
     in_floats: bool = False  # whether it gets numbers as floats, and text as categories
+    is_migrated: bool = False
 
     def evaluate(
         self, columns: Mapping[str, Any], n_rows: int, memory: Memory, weights: np.ndarray | None = None
@@ -84,6 +95,12 @@ class Expression(NamedTuple):
         self, columns: dict[str, Any], n_rows: int, memory: Memory, weights: np.ndarray | None
     ) -> tuple[Values, Memory]:
         faults: list[str] = []
+        hidden = np.zeros(n_rows, bool)
+
+        def ordered(operand: Any) -> Any:
+            if np.shape(operand) == (n_rows,) and not any(operand is own for own in columns.values()):
+                hidden[np.asarray(optional("pandas").isna(operand))] = True
+            return operand
 
         def call(text: str, function: Any, /, *arguments: Any, **options: Any) -> Any:
             if any(function is learner for learner in transforms.LEARNERS.values()):
@@ -94,10 +111,18 @@ class Expression(NamedTuple):
                 _teach(functools.partial(function, _state=memory.setdefault(text, {})), arguments, options, weights)
             return function(*arguments, **options, _state=copy.deepcopy(memory[text]))
 
-        names = {**transforms.functions(), **self.scope.variables, **columns, "_call_": call}
+        names = {
+            **transforms.functions(self.is_migrated),
+            **self.scope.variables,
+            **columns,
+            "_call_": call,
+            "_ordered_": ordered,
+        }
         with np.errstate(all="ignore", invalid="call", call=lambda *_: faults.append(_UNDEFINED)):
             result = eval(_compiled(self.code), names)
         values = as_values(result, n_rows, self.scope.restore(self.code))
+        if hidden.any() and not self.minded_columns():
+            values = values.without(hidden)
         return values._replace(fault=faults[0] if faults else ""), memory
 
     def minded_columns(self) -> list[str]:
@@ -112,6 +137,16 @@ class Expression(NamedTuple):
         calls = [node for node in ast.walk(ast.parse(self.code)) if isinstance(node, ast.Call)]
         minding = [call for call in calls if any(names_in(part) & _OF_GAPS for part in (call.func, *call.args))]
         return self.scope.columns_in(*map(ast.unparse, minding))
+
+    def matched_columns(self) -> list[str]:
+        """Those that it tests for equality, so that an unknown spelling would just fail to match."""
+        operands: list[ast.AST] = []
+        for node in ast.walk(ast.parse(self.code)):
+            if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Eq | ast.NotEq):
+                operands += [node.left, *node.comparators]
+            elif isinstance(node, ast.Attribute) and node.attr in ("isin", "eq", "ne"):
+                operands.append(node.value)
+        return self.scope.columns_in(*(own.id for own in operands if isinstance(own, ast.Name)))
 
 
 def _teach(transform: Callable[..., Any], arguments: Any, options: Any, weights: np.ndarray | None) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from likelihax.frames.columns import Categories, categories_of, digest, own_series
 from likelihax.frames.expression import Expression, Memory
 from likelihax.frames.formula import STAND_IN, Scope
-from likelihax.frames.reach import ALL_ROWS, NEIGHBOURS, OWN_ROW, find_reach
+from likelihax.frames.reach import ALL_ROWS, NEIGHBOURS, OWN_ROW, find_reach, reads_beyond
 from likelihax.frames.values import Values
 from likelihax.support.arrays import warn
 from likelihax.support.frames import Frame, Levels, shown, unknown_column
@@ -34,8 +34,9 @@ class Factor:
     memory: Memory = dataclasses.field(default_factory=dict)
     levels: Levels = None
     reach: str = OWN_ROW
-    digest: str | None = None  # of the fitted columns, if it reads all rows; None if those were never tried
+    digest: str = ""  # of the fitted columns, if it reads all rows
     in_floats: bool = False
+    is_migrated: bool = False  # from format 1, so its reach was never tried
 
     @property
     def name(self) -> str:
@@ -63,7 +64,7 @@ class Factor:
             return Values.of_column(frame.column(self.subject))
         columns = self._columns(frame)
         values, self.memory = self._evaluate(frame, columns, weights)
-        self.reach, self.digest = self._reach(columns, values), ""
+        self.reach = self._reach(columns, values)
         if self.reach == ALL_ROWS and any(own and own.kind == "text" for own in self.categories.values()):
             # Code such as pd.get_dummies reads only its own row once the text has fixed categories.
             self.in_floats = dataclasses.replace(self, in_floats=True)._reach(columns, values) == OWN_ROW
@@ -78,9 +79,12 @@ class Factor:
             is_coded = self.levels is not None
             return Values.of_column(frame.categories(self.subject) if is_coded else frame.numbers(self.subject))
         columns = self._columns(frame)
+        if are_new and self.reach == ALL_ROWS and not (columns and self.digest == digest(columns)):
+            self._refuse()
         values, _ = self._evaluate(frame, columns, None)
-        if are_new and len(frame):
-            self._require_predictable(columns, values)
+        # New rows are tried too: only a gap may show that a term fills it from the other rows.
+        if are_new and len(frame) and self.reach == OWN_ROW and self._reach(columns, values) == ALL_ROWS:
+            self._refuse()
         return self._with_gaps(values, columns)
 
     def fix_levels(self, values: Values, rows: np.ndarray) -> None:
@@ -91,8 +95,8 @@ class Factor:
             self.levels = values.column.take(rows).levels
 
     def recoded(self, values: Values) -> Values:
-        if values.levels is None and self.levels is None:
-            return values
+        if self.levels is None and (values.levels is None or (self.is_migrated and values.n_declared)):
+            return values  # Format 1 has no levels for hashed().
         if values.levels is None and values.gaps.all():
             values = values._replace(levels=(), spans_intercept=True)
         if values.levels is None or self.levels is None:
@@ -110,12 +114,19 @@ class Factor:
         columns = {} if self.is_column else self._columns(frame)
         return next((name for name, own in columns.items() if own.isna().iloc[np.argmax(rows)]), self.subject)
 
+    def matched_columns(self) -> list[str]:
+        return [name for name in self._expression.matched_columns() if self.categories.get(name)]
+
+    def reads_beyond(self, frame: Frame, rows: np.ndarray) -> bool:
+        columns = self._columns(frame)
+        return reads_beyond(self._again, columns, self._again(columns, len(frame)), rows)
+
     def observed_rows(self, frame: Frame) -> np.ndarray:
         return ~np.any([np.zeros(len(frame), bool), *(own.isna() for own in self._columns(frame).values())], axis=0)
 
     @property
     def _expression(self) -> Expression:
-        return Expression(self.code, self.scope, self.categories, self.in_floats)
+        return Expression(self.code, self.scope, self.categories, self.in_floats, self.is_migrated)
 
     def _columns(self, frame: Frame) -> dict[str, Any]:
         return {name: own_series(frame, name, self.categories[name]) for name in self.columns}
@@ -125,7 +136,7 @@ class Factor:
         try:
             values, memory = self._expression.evaluate(columns, len(frame), self.memory, weights)
         except Exception as error:
-            if isinstance(error, NameError) and error.name and error.name in self.code:
+            if isinstance(error, NameError) and error.name and re.search(rf"\b{error.name}\b(?!\()", self.code):
                 raise unknown_column(error.name, frame.names) from None
             for name in (name for name in columns if self.categories[name]):
                 frame.column(name, may_be_numeric_text=is_plain_c)  # Its own error says more, if it has one.
@@ -140,18 +151,14 @@ class Factor:
         is_plain = _COLUMN_IN_C.fullmatch(self.code) and "C" not in self.scope.variables
         return OWN_ROW if is_plain else find_reach(self._again, columns, values)
 
-    def _require_predictable(self, columns: Mapping[str, Any], values: Values) -> None:
-        """New rows are tried too: only a gap may show that a term fills it from the other rows."""
-        if self.reach == ALL_ROWS and self.digest == digest(columns):
-            return
-        if self.reach == ALL_ROWS or (self.reach == OWN_ROW and self._reach(columns, values) == ALL_ROWS):
-            problem = (
-                f"The term {self.name} reads other rows than its own, so it would mean something else in new ones. "
-                "Use center(), scale() or fixed numbers in it, or add it to the frame as a column, and fit again."
-            )
-            if self.digest is not None:
-                raise ValueError(problem)
-            warn(f"These predictions hold only if the rows are exactly those that were fitted. {problem}")
+    def _refuse(self) -> None:
+        problem = (
+            f"The term {self.name} reads other rows than its own, so it would mean something else in new ones. "
+            "Use center(), scale() or fixed numbers in it, or add it to the frame as a column, and fit again."
+        )
+        if not self.is_migrated:
+            raise ValueError(problem)
+        warn(f"These predictions hold only if the rows are exactly those that were fitted. {problem}")
 
     def _with_gaps(self, values: Values, columns: Mapping[str, Any]) -> Values:
         """A row that misses an input misses the factor, unless the code deals with that, or reads another row."""
@@ -163,7 +170,7 @@ class Factor:
                 filled = ({**columns, name: columns[name].fillna(observed.iloc[end])} for end in (0, -1))
                 low, high = (self._again(own, len(gaps)) for own in filled)
                 gaps = gaps & ~low.equals(high, 1e-12)
-            values = values._replace(table=np.where(gaps[:, None], np.nan, values.table))
+            values = values.without(gaps)
         return values
 
 

@@ -18,6 +18,7 @@ _QUOTED = r"""`(?P<ticked>[^`]*)`|\bQ\((?P<quote>['"])(?P<called>.*?)(?P=quote)\
 _DOT_OR_CHAIN = re.compile(r"(?<![\w.)\]])(\.(?![\w.])|[^\W\d][\w.]*([(\[]#*[)\]])+(\.\w+([(\[]#*[)\]])*)+)")
 _ATOM = r"[^\W\d][\w.]*(?:\(#*\))?|\{#*\}"
 _POWER = re.compile(rf"(?<![\w.])(?:({_ATOM})|\(\s*({_ATOM})\s*\))\s*(?:\*\*|\^)\s*(\d+)")
+_XOR = re.compile(r"\^\s*(-?[\d.]+)")
 _SQUARE = re.compile(r"(?<![\w.])(_column\d+_)\s*[*:]\s*\1(?![\w.])")
 
 
@@ -125,10 +126,13 @@ def _outline(code: str) -> str:
 
 
 def _check_outline(code: str, outline: str, scope: Scope) -> None:
-    """What formulaic would pass over: the removal of an unknown name, and a term crossed with itself."""
-    for name in re.findall(r"(?<![\w.])[^\W\d][\w.]*+(?![(\[])", outline):
+    """What formulaic would pass over: the removal of an unknown name, and powers that are none."""
+    for name in re.findall(r"(?<![\w.])[^\W\d][\w.]*+(?![(\[])", outline.replace("%in%", ":")):
         if not STAND_IN.match(name):
             raise unknown_column(name, scope.columns)
+    python = "".join(own if sign == "#" else " " for own, sign in zip(code, outline, strict=True))
+    if found := _XOR.search(re.sub(_QUOTED, "", python)):
+        raise ValueError(f"Inside a term, ^ is Python's exclusive or. For a power, write **{found[1]}, as in I(x**2).")
     powers = [(code[slice(*found.span(1 if found[1] else 2))], found[3]) for found in _POWER.finditer(outline)]
     for base, power in dict.fromkeys([*powers, *((name, "2") for name in _SQUARE.findall(outline))]):
         if power != "1":

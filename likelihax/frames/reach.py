@@ -11,6 +11,7 @@ from likelihax.frames.values import Values
 from likelihax.support.extras import optional
 
 OWN_ROW, NEIGHBOURS, ALL_ROWS = "own row", "neighbours", "all rows"
+_MOST_ROWS = 2000  # in a part that need only show that the other rows matter
 _TOLERANCE = 1e-6  # A user's function may work in float32.
 
 Evaluate = Callable[[Mapping[str, Any], int], Values]
@@ -29,7 +30,7 @@ def find_reach(evaluate: Evaluate, columns: Mapping[str, Any], whole: Values) ->
             return np.full(len(rows), len(rows) == 1), np.zeros(len(rows), bool)
         return whole.take(rows).equals(part, _TOLERANCE), part.gaps
 
-    halves = [half for half in (every[: n_rows // 2], every[: n_rows // 2 - 1 : -1]) if len(half) > 1]
+    halves = [order[: min(n_rows // 2, _MOST_ROWS)] for order in (every, every[::-1]) if n_rows > 3]
     alone = [np.array([row]) for row in sorted({0, n_rows - 1, *_telling_rows(columns)})]
     if all(on(rows)[0].all() for rows in (*alone, *halves)) and _ignores_a_stranger(evaluate, columns, whole):
         return OWN_ROW
@@ -40,6 +41,13 @@ def find_reach(evaluate: Evaluate, columns: Mapping[str, Any], whole: Values) ->
             if not np.logical_or(*on(rows))[::inward][len(rows) // 2 :].all():
                 return ALL_ROWS
     return NEIGHBOURS
+
+
+def reads_beyond(evaluate: Evaluate, columns: Mapping[str, Any], whole: Values, rows: np.ndarray) -> bool:
+    """Whether these rows, by themselves, get other values."""
+    with contextlib.suppress(Exception):
+        return not whole.take(rows).equals(evaluate(rows_of(columns, rows), len(rows)), _TOLERANCE).all()
+    return True
 
 
 def _telling_rows(columns: Mapping[str, Any]) -> Iterator[int]:
@@ -53,7 +61,7 @@ def _telling_rows(columns: Mapping[str, Any]) -> Iterator[int]:
 
 def _ignores_a_stranger(evaluate: Evaluate, columns: Mapping[str, Any], whole: Values) -> bool:
     """One row, or rows that are all alike, cannot show what they read. So a different one joins the first."""
-    if any(series.nunique() > 1 for series in columns.values() if series.dtype.kind in "iuf"):
+    if any(own.count() > 1 and own.min() < own.max() for own in columns.values() if own.dtype.kind in "iuf"):
         return True
     pair = rows_of(columns, [0, 0])
     for name, series in pair.items():

@@ -8,6 +8,7 @@ import numpy as np
 from likelihax.frames.factor import Factor
 from likelihax.frames.reach import NEIGHBOURS
 from likelihax.frames.values import Values
+from likelihax.support.arrays import warn
 from likelihax.support.frames import Frame, bad_rows, shown
 
 
@@ -45,8 +46,7 @@ class Evaluated(NamedTuple):
         for code, own in self.values.items():
             rows &= ~np.isinf(own.table).any(axis=1) & ~own.outside(self.factors[code].levels or ())
         if keys:
-            codes = np.nan_to_num(np.hstack([self.values[code].table for code in keys]), nan=-1)
-            groups = np.unique(codes, axis=0, return_inverse=True)[1].ravel()
+            groups = self._groups(keys)
             rows &= np.isin(groups, groups[fitted])
         return rows | fitted
 
@@ -68,6 +68,19 @@ class Evaluated(NamedTuple):
         """Coded by the fit's levels."""
         chosen = slice(None) if rows.all() else rows
         return {code: self.factors[code].recoded(own.take(chosen)) for code, own in self.values.items()}
+
+    def warn_of_lags_across(self, keys: Collection[str]) -> None:
+        for factor in (own for own in self.factors.values() if keys and own.reach == NEIGHBOURS):
+            groups = self._groups(keys)
+            if any(factor.reads_beyond(self.frame, np.flatnonzero(groups == groups[end])) for end in (0, -1)):
+                warn(
+                    f"The term {factor.name} is computed on the whole frame, so it reads rows of other groups. "
+                    "For a lag within each, write x.groupby(group).shift()."
+                )
+
+    def _groups(self, keys: Collection[str]) -> np.ndarray:
+        codes = np.nan_to_num(np.hstack([self.values[code].table for code in keys]), nan=-1)
+        return np.unique(codes, axis=0, return_inverse=True)[1].ravel()
 
     def _gaps(self, among: np.ndarray, ignoring: Collection[str] = ()) -> dict[str, np.ndarray]:
         """By the name to blame."""

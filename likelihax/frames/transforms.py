@@ -52,8 +52,8 @@ def _labelled(columns: Any, **metadata: Any) -> Any:
 
 
 def _floats(data: Any) -> np.ndarray:
-    if str(getattr(data, "dtype", "")) in ("str", "string", "category"):
-        raise TypeError("numbers are needed, and these are categories")
+    if str(getattr(data, "dtype", "")) in ("str", "string", "category") or hasattr(data, "dt"):
+        raise TypeError(f"numbers are needed, and these are of the type {data.dtype}")
     return data.to_numpy(float, na_value=np.nan) if hasattr(data, "iloc") else np.asarray(data, float)
 
 
@@ -224,8 +224,9 @@ LEARNERS: dict[str, Any] = {"center": center, "scale": scale, "standardize": sta
 LEARNERS |= {"cr": _natural, "cs": _natural, "cc": functools.partial(_cubic, True)}
 
 
-def functions() -> dict[str, Any]:
-    """All that a formula knows without the caller's help. formulaic's own `exp10` is x¹⁰."""
-    own = {"C": C, "hashed": hashed, "offset": lambda values: values, "exp10": lambda x: np.power(10.0, x)}
-    own["_product_"] = lambda *factors: math.prod(factors)
+def functions(for_format_1: bool) -> dict[str, Any]:
+    """All that a formula knows without the caller's help."""
+    own = {"C": C, "hashed": hashed, "offset": lambda values: values, "_product_": lambda *factors: math.prod(factors)}
+    # formulaic's exp10 is x¹⁰, and a fit that was saved with that must go on predicting with it.
+    own["exp10"] = lambda x: np.power(x, 10.0) if for_format_1 else np.power(10.0, x)
     return {**_formulaic().TRANSFORMS, **LEARNERS, **own}

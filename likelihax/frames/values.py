@@ -36,8 +36,14 @@ class Values(NamedTuple):
     def take(self, rows: Any) -> "Values":
         return self._replace(table=self.table[rows])
 
+    def without(self, rows: np.ndarray) -> "Values":
+        """With gaps in these rows."""
+        return self._replace(table=np.where(rows[:, None], np.nan, self.table))
+
     def among(self, levels: tuple[Any, ...], what: str) -> "Values":
         """Coded by these levels. A row that has another is an error."""
+        if levels == self.levels:
+            return self._replace(levels=levels)
         used = self.column.take(np.arange(len(self.table)))
         return self._replace(table=codes_among(used, levels, what)[:, None], levels=levels)
 
@@ -54,6 +60,8 @@ class Values(NamedTuple):
             translated = np.array([*(codes.get(level, -1) for level in other.levels), np.nan])
             mine, theirs = self.table, translated[np.nan_to_num(other.table, nan=-1).astype(int)]
             return ((mine == theirs) | (np.isnan(mine) & np.isnan(theirs)))[:, 0]
+        if np.array_equal(self.table, other.table):
+            return np.ones(len(self.table), bool)
         finite = np.nan_to_num(self.table, posinf=0, neginf=0)
         size, extent = np.abs(finite), np.ptp(finite, axis=0)
         slack = tolerance * np.minimum(size, np.where(extent > 0, extent, np.inf)) + 1e-14 * (1 + size.max(axis=0))
@@ -115,7 +123,7 @@ def _categories(declared: Declared, n_rows: int, name: str) -> Values:
 def _series(result: Any, n_rows: int, name: str) -> Any:
     """The columns go in with the index 0, 1, 2 ..., so a result's index says which row each value is for."""
     pandas, result = optional("pandas"), getattr(result, "__wrapped__", result)
-    if isinstance(result, pandas.Series):
+    if isinstance(result, pandas.Series) and not result.index.equals(pandas.RangeIndex(n_rows)):
         rows = result.index.get_level_values(-1)
         if rows.dtype.kind == "i" and rows.is_unique and rows.isin(range(n_rows)).all():
             return result.set_axis(rows).reindex(range(n_rows))
@@ -125,9 +133,11 @@ def _series(result: Any, n_rows: int, name: str) -> Any:
 
 
 def _column(result: Any, n_rows: int, name: str) -> Column:
-    if isinstance(result, np.ndarray) and result.shape == (n_rows,) and result.dtype.kind in "biuf":
+    is_in_order = isinstance(result, np.ndarray) and result.shape == (n_rows,)
+    result = result if is_in_order and result.dtype.kind in "biuf" else _series(result, n_rows, name)
+    if isinstance(result.dtype, np.dtype) and result.dtype.kind in "biuf":
         return Column(np.array(result, float), None)
-    return Frame(_series(result, n_rows, name).to_frame(name)).column(name)
+    return Frame(result.to_frame(name)).column(name)
 
 
 def _numbers(result: Any, n_rows: int, name: str) -> tuple[np.ndarray, tuple[str, ...]]:

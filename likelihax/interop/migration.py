@@ -30,11 +30,13 @@ def design_from_format_1(saved: Mapping[str, Any]) -> Design:
     for code, factor in design.factors.items():
         factor.categories = {name: _categories(schema.get(name)) for name in factor.columns}
         factor.memory = {text: _learned(text, state, scope) for text, state in states.items() if text in code}
-        factor.in_floats = True
+        factor.in_floats = factor.is_migrated = True
         known = keys.get(code) or levels.get(code) or (schema[factor.subject] if factor.is_column else None)
         factor.levels = known and tuple(dict.fromkeys(known))
 
-    if design.response and design.response in levels and design.classes is not None:  # Its classes were the names of its dummies.
+    if (
+        design.response and design.response in levels and design.classes is not None
+    ):  # Its classes were the names of its dummies.
         labels = Column(np.zeros(0), design.factors[design.response].levels)
         design.classes = encoding.as_classes(design.model, labels, "y")[0]
     if right["evaluated"]["full_rank"]:

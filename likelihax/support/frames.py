@@ -2,6 +2,7 @@
 
 import decimal
 import difflib
+import html
 import numbers
 import re
 import unicodedata
@@ -18,6 +19,7 @@ Levels: TypeAlias = tuple[Any, ...] | None  # None for a column of numbers
 MISSING = -1
 # Digits with any sign, separators, exponent, currency or percent sign.
 _LOOKS_NUMERIC = re.compile(r"\s*\(?[-+−$€£¥\s]*[.,]?\d[\d.,'’_\s]*([eE][-+]?\d+)?\s*[%$€£¥)-]?\s*")
+_MARKUP = re.compile(r"\x1b\[[\d;]*m|<(\w+)>(.+)</\1>|\*\*(\w.*)\*\*")
 _NUMBERS = numbers.Real | np.bool_ | decimal.Decimal
 
 
@@ -191,9 +193,10 @@ def require_distinct(name: str, levels: tuple[Any, ...]) -> None:
 
 
 def _spelling(text: str) -> str:
-    """What is left without case, width, spacing, marks that do not show, and a final stop. "A+" and "A-" differ."""
-    plain = unicodedata.normalize("NFKC", text).casefold()
-    return " ".join("".join(sign for sign in plain if unicodedata.category(sign) != "Cf").split()).rstrip(".,;:!。")
+    """Its first line, without case, width, spacing, markup, marks that do not show, or a final stop."""
+    plain = _MARKUP.sub(r"\2\3", unicodedata.normalize("NFKC", html.unescape(text)).casefold())
+    line = re.split(r"[\n\t]", plain.strip())[0]
+    return " ".join("".join(sign for sign in line if sign.isprintable()).split()).rstrip(".,;:!。")
 
 
 def _both(one: Any, other: Any) -> tuple[str, str]:

@@ -58,7 +58,7 @@ def test_a_term_that_reads_other_rows_fits_and_predicts_no_new_ones(make, term):
     fitted = lhx.fit_frame(NORMAL, f"y ~ {term}", make())
     close(fitted.predict(make()).mean(), 10)
     for rows in (make()[6:], make()[:1]):
-        with pytest.raises(ValueError, match=r"(?s)reads other rows.*center\(\)|cannot be computed") as error:
+        with pytest.raises(ValueError, match=r"reads other rows.*center\(\)") as error:
             fitted.predict(rows)
         assert term[:4] in str(error.value)
 
@@ -93,7 +93,7 @@ def test_terms_are_made_before_rows_are_dropped(make):
     close(design("y ~ x.fillna(0)", make(x=GAPPY)), np.nan_to_num(GAPPY))
 
 
-@pytest.mark.parametrize("term", ["lag(x)", "x.diff()", "x.rolling(2).mean()", "x.groupby(g).shift()"])
+@pytest.mark.parametrize("term", ["lag(x)", "x.diff()", "x.rolling(2).mean()", "x.groupby(g).shift()", "I(lag(x) > 3)"])
 def test_a_lag_predicts_the_rows_that_have_their_past(make, term):
     frame = make(x=[1, 4, 2, 8, 5, 7, 3, 9], g=["a"] * 8)
     fitted = lhx.fit_frame(NORMAL, f"y ~ {term}", frame, missing="drop")
@@ -205,12 +205,18 @@ def test_what_the_algebra_would_pass_over_is_reported(make):
         with pytest.warns(UserWarning, match=r"I\(x\*\*2\)"):
             lhx.fit_frame(NORMAL, formula, make())
     assert design("y ~ (x + z)**2 + I(x**2) + {x**3}", make()).shape == (8, 5)
+    assert design("y ~ x %in% C(z)", make()).shape == (8, 3)
+    with pytest.raises(ValueError, match=r"exclusive or.*I\(x\*\*2\)"):
+        lhx.fit_frame(NORMAL, "y ~ I(x^2)", make())
     with pytest.raises(ValueError, match="no column 'Z'"):
         lhx.fit_frame(NORMAL, "y ~ . - Z", make())
     close(design("y ~ . - z + exp10(z)", make()).T, [L8["x"], 10.0 ** np.array(L8["z"])])
 
 
 SPELLINGS = [("north", "North"), ("é", unicodedata.normalize("NFD", "é")), ("AB", "ＡＢ"), ("yes", "yes.")]
+SPELLINGS += [
+    ("east", dirty) for dirty in ("\x1b[32meast\x1b[0m", "<b>east</b>&nbsp;", "**east**", "east\tnote", "east\0")
+]
 
 
 @pytest.mark.parametrize(("one", "other"), SPELLINGS)
@@ -255,3 +261,20 @@ def test_the_design_maps_terms_to_columns_and_inputs_to_terms(make):
     (predictor,) = lhx.fit_frame(NORMAL, "y ~ poly(x, 2) + C(z) + log(x):C(z)", make())._design.predictors
     assert predictor.columns_of_terms["poly(x, 2)"] == ("poly(x, 2)[1]", "poly(x, 2)[2]")
     assert predictor.terms_of_inputs == {"x": ("poly(x, 2)", "log(x):C(z)"), "z": ("C(z)", "log(x):C(z)")}
+
+
+def test_text_that_a_term_matches_must_be_known(make):
+    fitted = lhx.fit_frame(NORMAL, "y ~ I(g == 'north')", make(g=["north", "south"] * 4))
+    with pytest.raises(ValueError, match="Did you mean 'north'"):
+        fitted.predict(make(g=["North", "south"] * 4))
+
+
+def test_a_lag_across_groups_is_reported(make):
+    frame = make(g=list("aaaabbbb"))
+    with pytest.warns(UserWarning, match="reads rows of other groups"):
+        lhx.fit_frame(NORMAL, "y ~ lag(x)", frame, by="g", missing="drop")
+    assert lhx.fit_frame(NORMAL, "y ~ x.groupby(g).shift()", frame, by="g", missing="drop").n_dropped == 2
+
+
+def test_an_offset_may_be_the_only_term(make):
+    close(lhx.fit_frame(NORMAL, "y ~ 0 + offset(2 * x)", make()).result.params.dispersion, 12 / 8)

@@ -247,6 +247,25 @@ def test_the_files_of_format_version_1():
     assert fitted.groups == ["north", "south"] and fitted.n_dropped == 1
 
 
+@pytest.mark.parametrize(
+    ("version", "expected"), [(1, [-0.028322509583, 0.342476552281]), (2, [0.020186307731, 0.341030193923])]
+)
+def test_saved_terms_predict_what_they_did_when_they_were_saved(version, expected, again):
+    """Splines, a scaled polynomial, contrasts, a sum of booleans and exp10. These files are never written again."""
+    fitted = lhx.load(VERSION_1.with_name(f"version_{version}") / "terms.npz")
+    new = pd.DataFrame({"x": [2, 3.5], "z": [0.5, 1.5], "k": [3, 1], "b": [True, False], "c": True, "g": ["c", "a"]})
+    close(fitted.predict(new), expected, 1e-10)
+    close(again(fitted).predict(new[1:]), expected[1], 1e-10)
+
+
+def test_a_saved_term_that_reads_other_rows_is_reported():
+    new = pd.DataFrame({"x": [2.0], "g": ["a"]})
+    with pytest.warns(UserWarning, match="hold only if the rows are exactly those that were fitted"):
+        assert lhx.load(VERSION_1 / "unremembered.npz").predict(new)[0] in ("yes", "no")
+    with pytest.raises(ValueError, match="reads other rows"):
+        lhx.load(VERSION_1.with_name("version_2") / "unremembered.npz").predict(new)
+
+
 def test_float64_files_keep_their_digits_and_predict_with_x64_off():
     with jax.enable_x64(False), warnings.catch_warnings(action="ignore", category=UserWarning):
         fitted = lhx.load(VERSION_1 / "frame_fit.npz")

@@ -3,10 +3,12 @@
 The first calls are made to start soon, and those of a problem that keeps coming back to run fast.
 """
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -55,6 +57,19 @@ def _history(key: int) -> _History:
     return _History()
 
 
+_FORGETS = contextvars.ContextVar("forgets", default=False)
+
+
+@contextlib.contextmanager
+def as_first_calls() -> Iterator[None]:
+    """For a result whose rounding must not depend on how often such a problem has been run."""
+    token = _FORGETS.set(True)
+    try:
+        yield
+    finally:
+        _FORGETS.reset(token)
+
+
 def suits_numpy(problem: Problem) -> bool:
     """Whether one fit can run without compiling its model, and is then done sooner. Its arrays may be shapes."""
     plan, rows, size = problem.plan, problem.rows, problem.transform.size
@@ -75,7 +90,7 @@ class Effort:
 
     def __init__(self, call: Call, n_numbers: int = 0) -> None:
         """`n_numbers` is how many a batch works through, counting those that its members share."""
-        problem, self._past = call.trees[0], _history(hash(call.key))
+        problem, self._past = call.trees[0], _History() if _FORGETS.get() else _history(hash(call.key))
         self.is_frequent = self._past.short_calls >= CALLS_UNTIL_COMPILED
         self.is_new = not self.is_frequent and (self._past.seconds or 0) < SECONDS_UNTIL_OPTIMISED
         n_numbers = max(n_numbers, sum(array.size for array in call.arrays)) + call.fingerprint.n_bytes // 8

@@ -90,6 +90,8 @@ def chain_rule(params: Tree, x: Any, curvature: Array, *slopes: Array) -> tuple[
 
 def least_squares(params: Tree, x: Any, target: Array, weights: Array) -> Tree:
     """The parameters whose η is nearest the target. This is a start, so a trace of ridge makes it always exist."""
+    if params.intercept is None and not x.shape[1]:
+        return params
     origin = None if params.intercept is None else middle_row(x)
     gram, moments = chain_rule(params, x if origin is None else x - origin, weights, weights * target)
     squares = xp.diagonal(gram)
