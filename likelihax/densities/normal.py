@@ -8,7 +8,7 @@ from jax import Array
 from likelihax.densities.base import Density, Natural
 from likelihax.densities.groups import Groups, merge_means, observed, ratio
 from likelihax.support.arrays import setting
-from likelihax.support.control import xp
+from likelihax.support.control import each, xp
 from likelihax.support.linalg import epsilon, matmul
 from likelihax.support.special import LOG_TAU
 from likelihax.support.trees import Tree, node, static
@@ -118,7 +118,7 @@ class Normal(Density):
             return self.log_prob(params, cells, absent)
         mean = params.mean
         coef = self._solve(self._spread(params), mean - mean[0])[0]
-        gaps = xp.sum((mean - mean[:, None]) * (coef - coef[:, None]), axis=-1) / 2
+        gaps = each(lambda own: xp.sum((mean - own[0]) * (coef - own[1]), axis=-1) / 2, (mean, coef))
 
         def against(nearest: Array) -> Array:
             slopes = matmul(cells - mean[nearest], coef.T)

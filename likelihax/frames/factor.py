@@ -64,6 +64,8 @@ class Factor:
             return Values.of_column(frame.column(self.subject))
         columns = self._columns(frame)
         values, self.memory = self._evaluate(frame, columns, weights)
+        if values.levels and not re.match(r"(C|hashed)\(", self.code):
+            self._require_sound_text(frame, may_be_numeric=False)  # Twice the text "1" is the category "11".
         self.reach = self._reach(columns, values)
         if self.reach == ALL_ROWS and any(own and own.kind == "text" for own in self.categories.values()):
             # Code such as pd.get_dummies reads only its own row once the text has fixed categories.
@@ -138,11 +140,14 @@ class Factor:
         except Exception as error:
             if isinstance(error, NameError) and error.name and re.search(rf"\b{error.name}\b(?!\()", self.code):
                 raise unknown_column(error.name, frame.names) from None
-            for name in (name for name in columns if self.categories[name]):
-                frame.column(name, may_be_numeric_text=is_plain_c)  # Its own error says more, if it has one.
+            self._require_sound_text(frame, may_be_numeric=is_plain_c)  # That error would say more.
             reason = self.scope.restore(str(error)).rstrip(".")
             raise ValueError(f"The term {self.name} cannot be computed: {reason}.") from error
         return values._replace(are_digits=values.are_digits and is_plain_c), memory
+
+    def _require_sound_text(self, frame: Frame, may_be_numeric: bool) -> None:
+        for name in filter(self.categories.get, self.columns):
+            frame.column(name, may_be_numeric)
 
     def _again(self, columns: Mapping[str, Any], n_rows: int) -> Values:
         return self._expression.evaluate(columns, n_rows, self.memory)[0]

@@ -137,7 +137,8 @@ def _column(result: Any, n_rows: int, name: str) -> Column:
     result = result if is_in_order and result.dtype.kind in "biuf" else _series(result, n_rows, name)
     if isinstance(result.dtype, np.dtype) and result.dtype.kind in "biuf":
         return Column(np.array(result, float), None)
-    return Frame(result.to_frame(name)).column(name)
+    is_text = optional("pandas").api.types.infer_dtype(result) == "string"  # as from k.astype(str)
+    return Frame(result.to_frame(name)).column(name, may_be_numeric_text=is_text)
 
 
 def _numbers(result: Any, n_rows: int, name: str) -> tuple[np.ndarray, tuple[str, ...]]:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from likelihax.support.arrays import is_array_like
+
 
 class Origin(NamedTuple):
     """Where in a frame some rows came from."""
@@ -38,7 +40,7 @@ def _index_of(value: Any) -> Any:
 
 
 def _tables_in(data: Any) -> list[Any]:
-    leaves = jax.tree.leaves(data, is_leaf=lambda node: isinstance(node, list) and np.isscalar(next(iter(node), 0)))
+    leaves = jax.tree.leaves(data, is_leaf=is_array_like)
     return [leaf for leaf in leaves if _index_of(leaf) is not None or (isinstance(leaf, FrameRows) and leaf.origin)]
 
 

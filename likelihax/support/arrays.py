@@ -131,7 +131,7 @@ def as_matrix(value: Any, name: str, alongside: Tree = None) -> Matrix:
     return xp.asarray(cast_data(array, dtype), dtype).reshape(matrix_shape(array, name))
 
 
-def _is_array_like(value: Any) -> bool:
+def is_array_like(value: Any) -> bool:
     if isinstance(value, list):
         first: Any = value
         while isinstance(first, list) and first:
@@ -146,13 +146,13 @@ def as_data(data: Tree) -> Tree:
         return _as_columns(data, "data")
 
     def convert(path: Any, leaf: Any) -> Any:
-        if isinstance(leaf, bool) or not _is_array_like(leaf):
+        if isinstance(leaf, bool) or not is_array_like(leaf):
             return leaf
         if isinstance(leaf, float):
             return leaf  # It has no precision of its own, and takes that of the fit.
         return as_array_or_sparse(leaf, "data" + jax.tree_util.keystr(path))
 
-    return jax.tree.map_with_path(convert, data, is_leaf=_is_array_like)
+    return jax.tree.map_with_path(convert, data, is_leaf=is_array_like)
 
 
 def working_dtype(*trees: Tree) -> np.dtype:

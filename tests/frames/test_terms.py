@@ -278,3 +278,11 @@ def test_a_lag_across_groups_is_reported(make):
 
 def test_an_offset_may_be_the_only_term(make):
     close(lhx.fit_frame(NORMAL, "y ~ 0 + offset(2 * x)", make()).result.params.dispersion, 12 / 8)
+
+
+def test_numbers_made_text_are_categories_but_text_is_not_made_numbers(make):
+    close(design("y ~ z.astype(str)", make()), L8["z"])
+    frame = make(x=list(map(str, L8["x"])))
+    close(design("y ~ x.astype(float)", frame), L8["x"])
+    with pytest.raises(ValueError, match="'x' holds numbers stored as text"):
+        lhx.fit_frame(NORMAL, "y ~ I(2 * x)", frame)
