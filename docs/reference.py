@@ -12,19 +12,19 @@ SECTIONS = {
     "Fitting": "fit fit_batch fit_stream pad minibatch Fit Status FitWarning FitError",
     "Constraints": "positive interval simplex sum_to_zero positive_definite ordered fixed",
     "Penalties": "ridge lasso firth pseudocounts",
-    "Models": "Logistic Softmax GLM MaxEnt GDA NaiveBayes Mixture HMM CRF",
-    "Densities": (
-        "Gaussian MultivariateGaussian Bernoulli Categorical Multinomial Poisson Exponential Gamma Columns family"
-    ),
-    "Data": "sequences sparse",
+    "Models": "Logistic Softmax Ordinal GLM Regression MaxEnt GDA NaiveBayes Mixture HMM CRF",
+    "Densities": ("Gaussian MultivariateGaussian Bernoulli Categorical Multinomial Poisson Exponential Gamma Columns"),
+    "Families": "family zero_inflated hurdle truncated",
+    "Data": "censored between sequences sparse",
     "After the fit": "profile bootstrap sandwich influence delta lr_test wald_test check_mle",
     "Generative beside discriminative": "conditional blend semi_supervised twin compare plot_regions plot_densities",
     "Frames, scikit-learn and files": "fit_frame Classifier Regressor save load",
 }
 # A model's other methods are hooks for the engine.
 FOR_USERS = "init fit predict predict_proba predict_log_proba posterior decode sample deviance expectations entropy"
+FOR_USERS += " logpdf logcdf logsf quantile mean variance"
 # What each function returns has members of its own.
-WITH_RESULTS = "profile delta lr_test check_mle compare fit_frame sequences"
+WITH_RESULTS = "profile delta lr_test check_mle compare fit_frame sequences family"
 INTERNAL = ("owners", "count", "firsts", "per_step", "totals", "holding", "keeping")
 
 

@@ -8,9 +8,10 @@ from likelihax.comparison.pictures import plot_densities, plot_regions
 from likelihax.comparison.twin import twin
 from likelihax.densities.binomial import Bernoulli
 from likelihax.densities.categorical import Categorical
+from likelihax.densities.censoring import between, censored
 from likelihax.densities.columns import Columns
-from likelihax.densities.custom import family
 from likelihax.densities.exponential import Exponential
+from likelihax.densities.families import family, hurdle, truncated, zero_inflated
 from likelihax.densities.gamma import Gamma
 from likelihax.densities.gaussian import Gaussian
 from likelihax.densities.multinomial import Multinomial
@@ -50,6 +51,8 @@ from likelihax.models.linear.crf import CRF
 from likelihax.models.linear.glm import GLM
 from likelihax.models.linear.logistic import Logistic
 from likelihax.models.linear.maxent import MaxEnt
+from likelihax.models.linear.ordinal import Ordinal
+from likelihax.models.linear.regression import Regression
 from likelihax.models.linear.softmax import Softmax
 from likelihax.support.extras import optional as _optional
 from likelihax.support.sequences import sequences
@@ -82,12 +85,16 @@ __all__ = [
     "Multinomial",
     "MultivariateGaussian",
     "NaiveBayes",
+    "Ordinal",
     "Poisson",
+    "Regression",
     "Regressor",
     "Softmax",
     "Status",
+    "between",
     "blend",
     "bootstrap",
+    "censored",
     "check_mle",
     "compare",
     "conditional",
@@ -99,6 +106,7 @@ __all__ = [
     "fit_frame",
     "fit_stream",
     "fixed",
+    "hurdle",
     "influence",
     "interval",
     "lasso",
@@ -121,8 +129,10 @@ __all__ = [
     "simplex",
     "sparse",
     "sum_to_zero",
+    "truncated",
     "twin",
     "wald_test",
+    "zero_inflated",
 ]
 
 

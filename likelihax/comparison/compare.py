@@ -49,7 +49,7 @@ def compare(
     """
     if not isinstance(models, Mapping) or not models or not all(isinstance(name, str) for name in models):
         raise ValueError('models must map names to classifiers, as in {"LDA": lhx.GDA("tied")}.')
-    labels = encoding.read_labels(aligned(X, y, "y"))
+    labels = encoding.read_labels(aligned(X, y, "y"), models.values())
     classes, codes = encoding.as_classes(None, labels, "y")
     n_rows = X.shape[0] if hasattr(X, "shape") else len(X)
     if n_rows != len(codes):

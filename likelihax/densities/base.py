@@ -318,13 +318,6 @@ class Shrinkage(Penalty):
         return xp.logical_not(self.is_zero)
 
 
-def require_density(density: Any, owner: str) -> None:
-    if not isinstance(density, Density):
-        raise ValueError(f"{owner} needs a density such as lhx.Bernoulli() or lhx.Gaussian(); got {density!r}.")
-    if density.penalty is not None:
-        raise ValueError(f"A density's penalty applies only when it is fitted alone. Give it to {owner} instead.")
-
-
 def used_rows(weights: Any, n_rows: int) -> np.ndarray:
     """The mask that `bind` takes, for one data set."""
     return np.ones((1, n_rows), bool) if weights is None or is_traced(weights) else np.asarray(weights)[None] != 0

@@ -5,7 +5,6 @@ from types import MappingProxyType
 from typing import Any, ClassVar
 
 import jax
-import numpy as np
 from jax import Array
 
 from likelihax.densities.base import Natural
@@ -13,22 +12,25 @@ from likelihax.densities.counts import Counts, Table, TableParams, count_logs, p
 from likelihax.densities.elementwise import Elementwise
 from likelihax.densities.family import MeanFamily, Response, RowDerivatives
 from likelihax.densities.groups import Groups
-from likelihax.densities.links import IDENTITY, UP_TO_THE_EDGE, Parameter
 from likelihax.engine.parameters.constraints import Constraint, interval
 from likelihax.support.control import xp
+from likelihax.support.incomplete import Tails, beta_tails
+from likelihax.support.links import IDENTITY, UP_TO_THE_EDGE, Parameter
 from likelihax.support.sparse import Matrix, entrywise
 from likelihax.support.special import log_poisson_peak, logistic_parts
 from likelihax.support.trees import Tree, node
 from likelihax.support.values import Allowed, whole_counts
 
 
+@node
 class BinomialFamily(MeanFamily):
     links = MappingProxyType({"mean": "logit"})
     support = whole_counts("whole counts of at least 0", "For proportions, pass y as the pair (successes, trials).")
     high = 1
+    discrete = has_trials = True
 
     def constant(self, y: Array, trials: Any, log_y: Array) -> Any:
-        if not np.ndim(trials):
+        if isinstance(trials, int) and trials == 1:
             return 0
         # log C(n, y), by way of each outcome's peak, so that no terms of the size of log n! cancel.
         peak = log_poisson_peak(y) + log_poisson_peak(trials - y) - log_poisson_peak(trials)
@@ -43,13 +45,20 @@ class BinomialFamily(MeanFamily):
         y, trials = response[:2]
         return RowDerivatives(y * failure - (trials - y) * success, trials * variance)
 
-    def variance(self, mean: Array, dispersion: Any) -> Array:
+    def inner_tails(self, response: Response, mean: Parameter) -> Tails:
+        y, trials = response[:2]
+        return beta_tails(xp.log(trials - y), xp.log1p(y), mean.log_complement, mean.log)
+
+    def mean(self, mean: Parameter, *, trials: Any = 1) -> Array:  # type: ignore[override]
+        return trials * mean.value
+
+    def variance_at(self, mean: Array, dispersion: Any) -> Array:
         return mean * (1 - mean)
 
-    def sample(self, key: Array, mean: Array, trials: Any = 1) -> Array:
+    def sample(self, key: Array, mean: Array, *, trials: Any = 1) -> Array:  # type: ignore[override]
         return jax.random.binomial(key, xp.asarray(trials, mean.dtype), mean, dtype=mean.dtype)
 
-    def rough_mean(self, response: Response) -> Array:
+    def rough_first(self, response: Response) -> Array:
         return (response.y + 0.5) / (response.trials + 1)
 
 

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from likelihax.densities.base import Density, Natural, require_density
+from likelihax.densities.base import Density, Natural
+from likelihax.densities.families import as_density
 from likelihax.densities.groups import Groups
 from likelihax.densities.multinomial import Multinomial
 from likelihax.engine.parameters.constraints import Constraint
@@ -50,10 +51,9 @@ class Columns(Density):
                 f"No part of Columns has column {min(absent)}. List every position from 0, or use names alone; "
                 "to leave a column out, drop it from the data."
             )
-        for _, density in self.parts:
-            require_density(density, "Columns")
+        densities = [as_density(density, "Columns") for _, density in self.parts]
         vars(self).update(
-            parts=tuple(density.allowing_missing() if self.missing else density for _, density in self.parts),
+            parts=tuple(density.allowing_missing() if self.missing else density for density in densities),
             positions=tuple(tuple(every.index(c) if named else int(c) for c in columns) for columns in listed),
             names=tuple(every) if named else None,
         )

@@ -7,9 +7,9 @@ from jax import Array
 from likelihax.densities.base import Density
 from likelihax.densities.family import Family
 from likelihax.densities.groups import observed
-from likelihax.densities.links import Parameter
 from likelihax.support.control import xp
 from likelihax.support.linalg import sum_across
+from likelihax.support.links import Parameter
 from likelihax.support.trees import Tree
 
 

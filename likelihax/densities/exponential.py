@@ -1,7 +1,7 @@
 """The exponential distribution."""
 
 from types import MappingProxyType
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -11,16 +11,20 @@ from likelihax.densities.base import Natural
 from likelihax.densities.counts import product_outside
 from likelihax.densities.family import Family, Response
 from likelihax.densities.groups import Groups, ratio
-from likelihax.densities.links import INVERSE, Parameter
 from likelihax.densities.rates import Exposure, Rate
 from likelihax.support.control import xp
+from likelihax.support.incomplete import Tails
+from likelihax.support.links import INVERSE, Parameter
 from likelihax.support.sparse import Matrix, Sparse, column_sums, entrywise, product
+from likelihax.support.special import log1mexp
 from likelihax.support.trees import Tree, node
 from likelihax.support.values import Allowed
 
 
+@node
 class ExponentialFamily(Family):
     links = MappingProxyType({"mean": "log"})
+    ends = (0, np.inf)
     support = Allowed(
         lambda x: (x >= 0) & (x < np.inf), "values of at least 0 for Exponential", "For any real values, use Gaussian."
     )
@@ -28,7 +32,21 @@ class ExponentialFamily(Family):
     def kernel(self, response: Response, mean: Parameter) -> Array:
         return -mean.log - response.y * mean.reciprocal
 
-    def sample(self, key: Array, mean: Array) -> Array:
+    def inner_tails(self, response: Response, mean: Parameter) -> Tails:
+        hazard = response.y * mean.reciprocal
+        return log1mexp(-hazard), -hazard
+
+    def quantile(self, q: Array, mean: Parameter, *, trials: Any = 1) -> Array:  # type: ignore[override]
+        return -mean.value * xp.log1p(-q)
+
+    def variance(self, *parameters: Parameter, trials: Any = 1) -> Array:
+        return parameters[0].value ** 2
+
+    def rough_first(self, response: Response) -> Array:
+        typical = xp.mean(response.y)
+        return xp.where(typical > 0, response.y + typical / 10, 1)
+
+    def sample(self, key: Array, mean: Array, *, trials: Any = 1) -> Array:  # type: ignore[override]
         return mean * jax.random.exponential(key, mean.shape, mean.dtype)
 
 

@@ -1,14 +1,17 @@
 """A family: a distribution of one number, written once, elementwise. Regressions and densities are both built on it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
-from likelihax.densities.links import IDENTITY, LOG, Link, Parameter
-from likelihax.support.control import xp
+from likelihax.support.control import count_up, xp
+from likelihax.support.incomplete import Tails
+from likelihax.support.links import IDENTITY, LINKS, LOG, Link, Parameter
 from likelihax.support.values import FINITE, Allowed
 
 
@@ -31,11 +34,30 @@ class RowDerivatives(NamedTuple):
     cross_curvature: Any = None
 
 
+class Jet(NamedTuple):
+    """Each row's slopes in the parameters, on the scales of their links, and its negated second derivatives."""
+
+    slopes: list[Array]
+    curvatures: list[list[Array]]
+
+
+class Limit(NamedTuple):
+    """An end of a parameter's range at which the family becomes a simpler one."""
+
+    side: int  # −1 or 1
+    meaning: str
+
+
 class Family:
     """`kernel` is all that it must have. Parameters come in the order of `links`, and broadcast against y."""
 
     links: Mapping[str, str]  # each parameter's default
     support: Allowed = FINITE
+    ends: tuple[float, float] = (-math.inf, math.inf)  # of the support
+    discrete: bool = False
+    has_trials: bool = False
+    limits: Mapping[str, Limit] = MappingProxyType({})
+    rises: bool = True  # whether the distribution moves up with its first parameter, without end
 
     def kernel(self, response: Response, *parameters: Any) -> Array:
         """The log-density, less its constant."""
@@ -44,16 +66,92 @@ class Family:
     def constant(self, y: Array, trials: Any, log_y: Array) -> Any:
         return 0
 
-    def sample(self, key: Array, *values: Any) -> Array:
+    def inner_tails(self, response: Response, *parameters: Any) -> Tails:
+        """For a y that has some of the distribution above it, and some at or below it."""
         raise NotImplementedError
+
+    def mean(self, *parameters: Any, trials: Any = 1) -> Array:
+        return parameters[0].value
+
+    def variance(self, *parameters: Parameter, trials: Any = 1) -> Array:
+        raise NotImplementedError
+
+    def sample(self, key: Array, *values: Any, trials: Any = 1) -> Array:
+        shape = np.broadcast_shapes(*map(np.shape, values))
+        uniforms = jax.random.uniform(key, shape, values[0].dtype, minval=np.finfo(values[0].dtype).eps / 4)
+        return self.quantile(uniforms, *held(values), trials=trials)
+
+    def start(self, y: Array, shares: Array) -> list[Array]:
+        """Constant parameters, strictly inside their ranges, that suit these rows. `shares` sum to 1."""
+        first = shares @ self.rough_first(self.response(y))
+        return [first, *self.rough_others(y, first + 0 * y, shares)]
+
+    def rough_first(self, response: Response) -> Array:
+        """The first parameter as each row alone would have it, moved off the edge of its range."""
+        return response.y
+
+    def rough_others(self, y: Array, first: Array, shares: Array) -> list[Array]:
+        """By moments, given each row's first parameter."""
+        return []
+
+    def jet(self, response: Response, *parameters: Parameter) -> Jet | None:
+        """If it is written out for these links. An automatic one takes a while to compile."""
+        return None
+
+    def inner_value(self, trials: Any = 1) -> Any:
+        """A y to compute with in rows whose own is not used."""
+        low, high = self.ends
+        inside = 1 if low < 1 < high else (low + high) / 2 if high - low < np.inf else low + 1 if low >= 1 else high - 1
+        return 0 if self.has_trials and low == 0 else math.floor(inside) if self.discrete else inside
+
+    def tails(self, y: Array, *parameters: Parameter, trials: Any = 1) -> Tails:
+        """log P(Y ≤ y) and log P(Y > y), for any y."""
+        y, (low, high) = xp.floor(y) if self.discrete else y, self.ends
+        under, over = (
+            y < low if self.discrete else y <= low,
+            y >= (xp.minimum(trials, high) if self.has_trials else high),
+        )
+        inner = self.response(
+            xp.where(under | over, self.inner_value(), y), xp.maximum(trials, 1) if self.has_trials else 1
+        )
+        below, above = self.inner_tails(inner, *parameters)
+        return xp.where(under, -np.inf, xp.where(over, 0, below)), xp.where(over, -np.inf, xp.where(under, 0, above))
+
+    def quantile(self, q: Array, *parameters: Parameter, trials: Any = 1) -> Array:
+        """The least y with P(Y ≤ y) ≥ q, by bisection on the floats in their order."""
+        q = xp.broadcast_arrays(q, trials, *(parameter.eta for parameter in parameters))[0]
+        integer = np.dtype(f"int{8 * q.dtype.itemsize}")
+        top = np.array(np.inf, q.dtype).view(integer)
+
+        def as_float(rank: Array) -> Array:
+            return xp.where(rank < 0, -1, 1) * xp.abs(rank).view(q.dtype)
+
+        def halve(_: Any, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+            middle = (ends[0] >> 1) + (ends[1] >> 1) + (ends[0] & ends[1] & 1)
+            below, above = self.tails(as_float(middle), *parameters, trials=trials)
+            slack = 8 * np.finfo(q.dtype).eps * self.discrete  # A q that was computed as P(Y ≤ y) gives y.
+            reached = xp.where(q < 0.5, below >= xp.log(q) * (1 + slack), above <= xp.log1p(-q) * (1 - slack))
+            reached &= below > -np.inf
+            return xp.where(reached, ends[0], middle), xp.where(reached, middle, ends[1])
+
+        ends = xp.full(q.shape, -top, integer), xp.full(q.shape, top, integer)
+        found = as_float(count_up(8 * integer.itemsize, halve, ends)[1])
+        found = xp.where(q == 0, self.ends[0], xp.round(found) if self.discrete else found)
+        sound = (q >= 0) & (q <= 1) & ~xp.isnan(sum(parameter.eta for parameter in parameters))
+        return xp.where(sound, found, np.nan).astype(q.dtype)
 
     def response(self, y: Array, trials: Any = 1) -> Response:
         log_y = xp.log(xp.where(y > 0, y, 1))
         return Response(y, trials, log_y, self.constant(y, trials, log_y))
 
-    def log_density(self, y: Array, *parameters: Parameter) -> Array:
-        response = self.response(y)
+    def log_density(self, y: Array, *parameters: Parameter, trials: Any = 1) -> Array:
+        response = self.response(y, trials)
         return self.kernel(response, *parameters) + response.constant
+
+
+def held(values: Iterable[Array]) -> tuple[Parameter, ...]:
+    """Parameters that are given in their natural units."""
+    return tuple(Parameter(IDENTITY, value) for value in values)
 
 
 class MeanFamily(Family):
@@ -61,14 +159,19 @@ class MeanFamily(Family):
 
     low: ClassVar[float] = 0  # the range of the mean
     high: ClassVar[float] = math.inf
+    ends = (0, math.inf)
+    dispersion_power: ClassVar[int] = 1  # φ is this power of the second parameter
 
-    def variance(self, mean: Array, dispersion: Any) -> Array:
+    def variance_at(self, mean: Array, dispersion: Any) -> Array:
         """Of one trial."""
         raise NotImplementedError
 
     def derivatives(self, response: Response, eta: Array, log_dispersion: Array) -> RowDerivatives | None:
         """Under the default link, if they are written out. Automatic ones take a while to compile."""
         return None
+
+    def variance(self, *parameters: Parameter, trials: Any = 1) -> Array:
+        return trials * self.variance_at(parameters[0].value, parameters[-1].value ** self.dispersion_power)
 
     @property
     def has_dispersion(self) -> bool:
@@ -84,16 +187,27 @@ class MeanFamily(Family):
 
     def parameters(self, link: Link, eta: Array, log_dispersion: Array) -> tuple[Parameter, ...]:
         """The family's own, from a GLM's."""
-        return (Parameter(link, eta), Parameter(LOG, log_dispersion))[: len(self.links)]
+        return (Parameter(link, eta), Parameter(LOG, log_dispersion / self.dispersion_power))[: len(self.links)]
 
-    def rough_mean(self, response: Response) -> Array:
-        """Each row's own mean, moved off the edge of the range."""
-        return response.y
+    def rough_others(self, y: Array, first: Array, shares: Array) -> list[Array]:
+        return [self.rough_dispersion(y, first, shares) ** (1 / self.dispersion_power)] if self.has_dispersion else []
+
+    def jet(self, response: Response, *parameters: Parameter) -> Jet | None:
+        if tuple(own.link for own in parameters) != tuple(LINKS[name] for name in self.links.values()):
+            return None
+        power = self.dispersion_power
+        rows = self.derivatives(response, parameters[0].eta, power * parameters[-1].eta)
+        if rows is None or not self.has_dispersion:
+            return rows and Jet([rows.slope], [[rows.curvature]])
+        cross = power * rows.cross_curvature
+        return Jet(
+            [rows.slope, power * rows.log_slope], [[rows.curvature, cross], [cross, power**2 * rows.log_curvature]]
+        )
 
     def rough_dispersion(self, y: Array, mean: Array, shares: Array) -> Array:
         """By moments, and above 0. `shares` are weights that sum to 1."""
-        estimate = shares @ ((y - mean) ** 2 / self.variance(mean, 1))
-        rounding = shares @ ((np.finfo(y.dtype).eps ** 0.75 * mean) ** 2 / self.variance(mean, 1))
+        estimate = shares @ ((y - mean) ** 2 / self.variance_at(mean, 1))
+        rounding = shares @ ((np.finfo(y.dtype).eps ** 0.75 * mean) ** 2 / self.variance_at(mean, 1))
         return xp.where(estimate + rounding == 0, 1, estimate + rounding)
 
     def deviance(self, response: Response, mean: Parameter, *others: Parameter) -> Array:

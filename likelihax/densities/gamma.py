@@ -12,15 +12,17 @@ from likelihax.densities.base import Natural
 from likelihax.densities.elementwise import Elementwise
 from likelihax.densities.family import MeanFamily, Response
 from likelihax.densities.groups import Groups, merge_means, ratio
-from likelihax.densities.links import INVERSE, LOG, Parameter
 from likelihax.engine.parameters.constraints import Constraint, positive
 from likelihax.support.control import xp
+from likelihax.support.incomplete import Tails, gamma_tails
 from likelihax.support.kernels import elementwise
+from likelihax.support.links import INVERSE, LOG, Parameter
 from likelihax.support.special import excess, gamma_normaliser
 from likelihax.support.trees import Tree, node
 from likelihax.support.values import Allowed, positive_reals
 
 
+@node
 class GammaFamily(MeanFamily):
     links = MappingProxyType({"mean": "log", "dispersion": "log"})
     support = positive_reals("values above 0", "Model the zeros apart, or choose another family.")
@@ -33,10 +35,13 @@ class GammaFamily(MeanFamily):
         log_ratio = response.log_y - mean.log if mean.link is LOG else xp.log(response.y * mean.reciprocal)
         return gamma_normaliser(-dispersion.log) - excess(log_ratio) * dispersion.reciprocal
 
-    def variance(self, mean: Array, dispersion: Any) -> Array:
+    def inner_tails(self, response: Response, mean: Parameter, dispersion: Parameter) -> Tails:
+        return gamma_tails(-dispersion.log, response.log_y - mean.log - dispersion.log)
+
+    def variance_at(self, mean: Array, dispersion: Any) -> Array:
         return dispersion * mean**2
 
-    def sample(self, key: Array, mean: Array, dispersion: Array) -> Array:
+    def sample(self, key: Array, mean: Array, dispersion: Array, *, trials: Any = 1) -> Array:  # type: ignore[override]
         return mean * dispersion * jax.random.gamma(key, 1 / dispersion, mean.shape, mean.dtype)
 
 

@@ -11,17 +11,21 @@ from jax import Array
 from likelihax.densities.elementwise import Elementwise
 from likelihax.densities.family import MeanFamily, Response, RowDerivatives
 from likelihax.densities.groups import Groups
-from likelihax.densities.links import IDENTITY, Link, Parameter
 from likelihax.densities.normal import Moments, Normal, to_unit
 from likelihax.engine.parameters.constraints import Constraint, positive
 from likelihax.support.control import xp
+from likelihax.support.incomplete import Tails
+from likelihax.support.links import IDENTITY, PROBIT, Link, Parameter
 from likelihax.support.special import LOG_TAU
 from likelihax.support.trees import Tree, node
 
 
+@node
 class GaussianFamily(MeanFamily):
     links = MappingProxyType({"mean": "identity", "sd": "log"})
     low = -math.inf
+    ends = (-math.inf, math.inf)
+    dispersion_power = 2
 
     def constant(self, y: Array, trials: Any, log_y: Array) -> Any:
         return -LOG_TAU / 2
@@ -34,13 +38,17 @@ class GaussianFamily(MeanFamily):
         z = (response.y - eta) * per_sd
         return RowDerivatives(z * per_sd, per_sd**2, (z**2 - 1) / 2, z**2 / 2, z * per_sd)
 
-    def parameters(self, link: Link, eta: Array, log_dispersion: Array) -> tuple[Parameter, ...]:
-        return super().parameters(link, eta, log_dispersion / 2)
+    def inner_tails(self, response: Response, mean: Parameter, sd: Parameter) -> Tails:
+        z = (response.y - mean.value) * sd.reciprocal
+        return PROBIT.log(z), PROBIT.log_complement(z)
 
-    def variance(self, mean: Array, dispersion: Any) -> Array:
+    def quantile(self, q: Array, mean: Parameter, sd: Parameter, *, trials: Any = 1) -> Array:  # type: ignore[override]
+        return mean.value + sd.value * PROBIT.of(q)
+
+    def variance_at(self, mean: Array, dispersion: Any) -> Array:
         return dispersion * xp.ones_like(mean)
 
-    def sample(self, key: Array, mean: Array, sd: Array) -> Array:
+    def sample(self, key: Array, mean: Array, sd: Array, *, trials: Any = 1) -> Array:  # type: ignore[override]
         return mean + sd * jax.random.normal(key, mean.shape, mean.dtype)
 
 

@@ -113,3 +113,11 @@ def merge_statistics(one: Tree, other: Tree) -> Tree:
 def merge_means(weight: Array, mean: Array, other_weight: Array, other_mean: Array) -> Array:
     """Exact if the means are equal, or if one has no weight."""
     return xp.where(weight == 0, other_mean, mean + ratio(other_weight, weight + other_weight, 0) * (other_mean - mean))
+
+
+def weighted_quantiles(values: Array, weights: Array, count: int = 32) -> Array:
+    """Evenly spaced ones, from the middle of each of `count` equal parts of the weight."""
+    order = xp.argsort(xp.stop_gradient(values))
+    totals = xp.cumsum(xp.stop_gradient(weights)[order])
+    levels = (xp.arange(count, dtype=totals.dtype) + 0.5) / count
+    return xp.stop_gradient(values)[order[xp.searchsorted(totals, levels * totals[-1])]]

@@ -8,14 +8,18 @@ from jax import Array
 
 from likelihax.densities.family import MeanFamily, Response
 from likelihax.densities.gamma import GAMMA
-from likelihax.densities.links import Parameter
 from likelihax.support.control import xp
-from likelihax.support.special import LOG_TAU
+from likelihax.support.incomplete import Tails
+from likelihax.support.links import PROBIT, Parameter
+from likelihax.support.special import LOG_TAU, log1mexp
+from likelihax.support.trees import node
 
 
+@node
 class InverseGaussianFamily(MeanFamily):
     links = MappingProxyType({"mean": "log", "dispersion": "log"})
     support = GAMMA.support
+    rises = False  # It tends to a Lévy distribution.
 
     def constant(self, y: Array, trials: Any, log_y: Array) -> Any:
         return -(LOG_TAU + 3 * log_y) / 2
@@ -24,10 +28,17 @@ class InverseGaussianFamily(MeanFamily):
         misfit = (xp.exp(response.log_y - mean.log) - 1) ** 2 / response.y
         return -(dispersion.log + misfit * dispersion.reciprocal) / 2
 
-    def variance(self, mean: Array, dispersion: Any) -> Array:
+    def inner_tails(self, response: Response, mean: Parameter, dispersion: Parameter) -> Tails:
+        ratio, root = response.y * mean.reciprocal, xp.rsqrt(response.y * dispersion.value)
+        z, mirror = root * (ratio - 1), PROBIT.log(-root * (ratio + 1)) + 2 * mean.reciprocal * dispersion.reciprocal
+        below, above = xp.logaddexp(PROBIT.log(z), mirror), PROBIT.log(-z)
+        above = above + log1mexp(mirror - above)
+        return xp.where(above < -1, log1mexp(xp.minimum(above, -1)), below), above
+
+    def variance_at(self, mean: Array, dispersion: Any) -> Array:
         return dispersion * mean**3
 
-    def sample(self, key: Array, mean: Array, dispersion: Array) -> Array:
+    def sample(self, key: Array, mean: Array, dispersion: Array, *, trials: Any = 1) -> Array:  # type: ignore[override]
         return jax.random.wald(key, mean * dispersion, dtype=mean.dtype) / dispersion
 
 

@@ -6,17 +6,22 @@ from typing import Any
 import jax
 from jax import Array
 
-from likelihax.densities.family import MeanFamily, Response, RowDerivatives
+from likelihax.densities.family import Limit, MeanFamily, Response, RowDerivatives
 from likelihax.densities.gamma import GAMMA
-from likelihax.densities.links import Parameter
 from likelihax.densities.poisson import POISSON
 from likelihax.support.control import xp
+from likelihax.support.incomplete import Tails, beta_tails
+from likelihax.support.links import Parameter
 from likelihax.support.special import log_poisson_peak, log_rising, log_rising_derivatives
+from likelihax.support.trees import node
 
 
+@node
 class NegativeBinomialFamily(MeanFamily):
     links = MappingProxyType({"mean": "log", "dispersion": "log"})
     support = POISSON.support
+    discrete = True
+    limits = MappingProxyType({"dispersion": Limit(-1, "There is no overdispersion, so the counts are Poisson.")})
 
     def constant(self, y: Array, trials: Any, log_y: Array) -> Any:
         return log_poisson_peak(y) - y * (log_y - 1)
@@ -38,15 +43,19 @@ class NegativeBinomialFamily(MeanFamily):
             slope, damped * (1 + step * y) * damping, first + gap - y * share, log_curvature, slope * share
         )
 
-    def variance(self, mean: Array, dispersion: Any) -> Array:
+    def inner_tails(self, response: Response, mean: Parameter, dispersion: Parameter) -> Tails:
+        odds = mean.log + dispersion.log
+        return beta_tails(-dispersion.log, xp.log1p(response.y), xp.log_sigmoid(-odds), xp.log_sigmoid(odds))
+
+    def variance_at(self, mean: Array, dispersion: Any) -> Array:
         return mean + dispersion * mean**2
 
-    def sample(self, key: Array, mean: Array, dispersion: Array) -> Array:
+    def sample(self, key: Array, mean: Array, dispersion: Array, *, trials: Any = 1) -> Array:  # type: ignore[override]
         rate_key, count_key = jax.random.split(key)
         return POISSON.sample(count_key, GAMMA.sample(rate_key, mean, dispersion))
 
-    def rough_mean(self, response: Response) -> Array:
-        return POISSON.rough_mean(response)
+    def rough_first(self, response: Response) -> Array:
+        return POISSON.rough_first(response)
 
     def rough_dispersion(self, y: Array, mean: Array, shares: Array) -> Array:
         estimate = shares @ (((y - mean) ** 2 - y) / mean) / (shares @ mean)

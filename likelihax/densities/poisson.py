@@ -10,17 +10,20 @@ from likelihax.densities.base import Natural
 from likelihax.densities.counts import count_logs, product_outside
 from likelihax.densities.family import MeanFamily, Response, RowDerivatives
 from likelihax.densities.groups import Groups
-from likelihax.densities.links import UP_TO_THE_EDGE, Parameter
 from likelihax.densities.rates import Exposure, Rate
 from likelihax.support.control import xp
+from likelihax.support.incomplete import Tails, gamma_tails
+from likelihax.support.links import UP_TO_THE_EDGE, Parameter
 from likelihax.support.sparse import Matrix, row_sums, weighted_total
 from likelihax.support.special import excess, log_factorial, log_poisson_peak
 from likelihax.support.trees import Tree, node
 from likelihax.support.values import Allowed, whole_counts
 
 
+@node
 class PoissonFamily(MeanFamily):
     links = MappingProxyType({"mean": "log"})
+    discrete = True
     support = whole_counts(
         "whole counts of at least 0", "For rates, pass the counts, with log(exposure) as the offset."
     )
@@ -37,13 +40,16 @@ class PoissonFamily(MeanFamily):
         mean = xp.exp(eta)
         return RowDerivatives(response.y - mean, mean)
 
-    def variance(self, mean: Array, dispersion: Any) -> Array:
+    def inner_tails(self, response: Response, mean: Parameter) -> Tails:
+        return gamma_tails(xp.log1p(response.y), mean.log)[::-1]
+
+    def variance_at(self, mean: Array, dispersion: Any) -> Array:
         return mean
 
-    def sample(self, key: Array, mean: Array) -> Array:
+    def sample(self, key: Array, mean: Array, *, trials: Any = 1) -> Array:  # type: ignore[override]
         return jax.random.poisson(key, mean)
 
-    def rough_mean(self, response: Response) -> Array:
+    def rough_first(self, response: Response) -> Array:
         return response.y + 0.5
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from likelihax.densities.base import Density
@@ -18,6 +19,8 @@ from likelihax.frames.values import Values
 from likelihax.models.generative.semi_supervised import SemiSupervised
 from likelihax.models.latent.mixture import Mixture
 from likelihax.models.linear.glm import GLM
+from likelihax.models.linear.ordinal import Ordinal
+from likelihax.models.linear.regression import Regression
 from likelihax.models.sequential import Sequential
 from likelihax.support.arrays import Named
 from likelihax.support.frames import Column, Frame, Levels, shown, warn_of_spellings
@@ -64,18 +67,29 @@ class Design:
     classes: np.ndarray | None = None
 
     @classmethod
-    def of(cls, model: Any, formula: Formula, roles: Roles, drops: bool) -> "Design":
+    def of(
+        cls, model: Any, formula: Formula, roles: Roles, drops: bool, others: Mapping[str, Formula] | None = None
+    ) -> "Design":
+        """`others` are the formulas of a regression's other parameters."""
         response, terms, offsets, scope = formula
         offsets += () if roles.offset is None else (scope.stand_in(roles.offset),)
-        _check_form(model, response, offsets, roles)
+        _check_form(model, response, offsets, roles, others or {})
+        predictors = [Predictor(scope, terms, offsets)]
+        predictors += [Predictor(scope, own.terms, own.offsets, parameter=name) for name, own in (others or {}).items()]
         if encoding.takes_codes(model) or not getattr(model, "intercept", True):
-            terms = tuple(term for term in terms if term != INTERCEPT)
-        if has(model, "intercepts"):
-            model = replaced(model, intercept=INTERCEPT in terms)
+            for predictor in predictors:
+                predictor.terms = tuple(term for term in predictor.terms if term != INTERCEPT)
+        if isinstance(model, Ordinal) and INTERCEPT not in terms:
+            raise ValueError("The thresholds of Ordinal stand for the intercept, so the formula cannot remove it.")
+        if isinstance(model, Regression):
+            predictors[0].parameter = next(iter(model.family.links))
+            model = replaced(model, bare=tuple(own.parameter for own in predictors if INTERCEPT not in own.terms))
+        elif has(model, "intercepts"):
+            model = replaced(model, intercept=INTERCEPT in predictors[0].terms)
         if response is not None and Inputs.of(model).declared and _PLAIN.fullmatch(response):
             (name,) = scope.columns_in(response)
             response = labels_of(scope, name) if _takes_labels(model, roles) else scope.stand_in(name)
-        design = cls(model, scope, {}, response, [Predictor(scope, terms, offsets)], roles, drops)
+        design = cls(model, scope, {}, response, predictors, roles, drops)
         beside = [scope.stand_in(name) for name in (roles.weights, roles.trials) if name is not None]
         codes = [*filter(None, [response]), *design.inputs, *beside, *design.keys.values()]
         design.factors = {code: Factor(scope, code) for code in codes}
@@ -170,10 +184,17 @@ class Design:
             warn_of_spellings(f"Column {name!r}", levels)
 
     def _inputs(self, values: Mapping[str, Values], n_rows: int, first: bool) -> tuple[Any, ...]:
+        offsets = {
+            own.parameter: sum(
+                _numbers(self.factors[code].subject, _single(values[code], "An offset")) for code in own.offsets
+            )
+            for own in self.predictors
+            if own.offsets
+        }
+        if isinstance(self.model, Regression):
+            matrices = {own.parameter: own.matrix(values, n_rows, keep_intercept=False) for own in self.predictors}
+            return (matrices, offsets) if offsets else (matrices,)
         (predictor,) = self.predictors
-        offsets = [
-            _numbers(self.factors[code].subject, _single(values[code], "An offset")) for code in predictor.offsets
-        ]
         X: Named
         if encoding.takes_codes(self.model):
             coded = predictor.codes(values, n_rows, {code: factor.subject for code, factor in self.factors.items()})
@@ -182,9 +203,13 @@ class Design:
                 self.model = encoding.suited(self.model, {name: column.levels for name, column in coded.items()})
         else:
             X = predictor.matrix(values, n_rows, keep_intercept=not Inputs.of(self.model).declared)
-        return (X, sum(offsets)) if offsets else (X,)
+        return X, *offsets.values()
 
-    def _outcomes(self, values: Values) -> np.ndarray:
+    def _outcomes(self, values: Values) -> Tree:
+        if values.censoring is not None:
+            if Inputs.of(self.model).declared and not isinstance(self.model, Regression):
+                raise ValueError('A censored response needs lhx.Regression, as in lhx.Regression("weibull").')
+            return jax.tree.unflatten(values.censoring, values.table.T)
         column = _single(values, "The response")
         if not _takes_labels(self.model, self.roles) and (Inputs.of(self.model).declared or column.levels is None):
             return _numbers(self.response_name, column)
@@ -199,16 +224,29 @@ def _takes_labels(model: Any, roles: Roles) -> bool:
     return encoding.is_classifier(model) and roles.trials is None
 
 
-def _check_form(model: Any, response: str | None, offsets: tuple[str, ...], roles: Roles) -> None:
+def _check_form(
+    model: Any, response: str | None, offsets: tuple[str, ...], roles: Roles, others: Mapping[str, Formula]
+) -> None:
+    if isinstance(model, Regression):
+        for name in others:
+            if name not in list(model.family.links)[1:]:
+                first, *rest = model.family.links
+                raise ValueError(
+                    f"The first formula is of {first}. The other parameters are {shown(rest) or 'none'}; got {name!r}."
+                )
+    elif others:
+        raise ValueError("Only lhx.Regression takes a formula for each of several parameters.")
     if isinstance(model, Sequential):
         raise ValueError(f"{type(model).__name__} takes no formula. Pass lhx.sequences(list_of_frames) to lhx.fit.")
     unlabelled, declared = isinstance(model, Density | Mixture), Inputs.of(model).declared
     if declared and (response is None) != unlabelled:
         form = '"~ x1 + x2", with no response' if unlabelled else '"y ~ x1 + x2", with a response'
         raise ValueError(f"{type(model).__name__} takes a formula such as {form}.")
-    if roles.trials is not None and not encoding.is_binomial(model):
-        raise ValueError('trials= needs lhx.GLM("binomial").')
-    if offsets and (response is None or (declared and not isinstance(model, GLM))):
+    if roles.trials is not None and not (
+        encoding.is_binomial(model) or getattr(getattr(model, "family", None), "has_trials", False)
+    ):
+        raise ValueError('trials= needs lhx.GLM("binomial"), or a Regression on that family.')
+    if offsets and (response is None or (declared and not isinstance(model, GLM | Regression))):
         raise ValueError('offset= needs a GLM, as does offset(). For a logistic regression, use lhx.GLM("binomial").')
 
 

@@ -1,6 +1,6 @@
 """A user's table and labels in the form that a given model takes, and its decisions back in the user's labels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from likelihax.models.generative.semi_supervised import UNKNOWN, SemiSupervised
 from likelihax.models.generative.wrapper import Wrapper
 from likelihax.models.linear.glm import GLM
 from likelihax.models.linear.logistic import Logistic
+from likelihax.models.linear.ordinal import Ordinal
 from likelihax.support.arrays import Named
 from likelihax.support.frames import Column, Levels, categorise, recoded, require_finite, shown, warn_of_spellings
 from likelihax.support.trees import Tree, replaced
@@ -132,11 +133,18 @@ def is_classifier(model: Any) -> bool:
     return not isinstance(model, type) and callable(model) and (has(model, "predict_log_proba") or is_binomial(model))
 
 
-def read_labels(y: Any) -> Column:
+def read_labels(y: Any, models: Iterable[Any] = ()) -> Column:
+    """In sorted order; or if one of the models is ordinal, in that which a categorical type declares."""
+    kind = getattr(y, "dtype", None)
+    is_declared = any(isinstance(model, Ordinal) for model in models) and type(kind).__name__ in (
+        "CategoricalDtype",
+        "Enum",
+    )
+    declared = list(kind.categories) if is_declared else ()  # type: ignore[union-attr]
     cells = y if hasattr(y, "to_list") else np.asarray(y, object if isinstance(y, list | tuple) else None)
     if len(cells.shape) != 1:
         raise ValueError(f"y must have shape (n,), with one label for each row, but has shape {cells.shape}.")
-    labels = categorise(cells.to_list() if hasattr(cells, "to_list") else cells.tolist(), "y")
+    labels = categorise(cells.to_list() if hasattr(cells, "to_list") else cells.tolist(), "y", declared)
     warn_of_spellings("y", labels.levels)
     return labels
 

@@ -14,7 +14,7 @@ from likelihax.engine.run.fit import fit
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
 from likelihax.frames.design import Design, Roles, Rows
-from likelihax.frames.formula import parse
+from likelihax.frames.formula import parse_all
 from likelihax.frames.frame_fit import FrameFit, weights_beside
 from likelihax.frames.groups import Grouping
 from likelihax.frames.naming import with_class_names, with_column_names
@@ -26,7 +26,7 @@ from likelihax.support.values import RowError
 
 def fit_frame(
     model: Any,
-    formula: str,
+    formula: str | Sequence[str],
     frame: Any,
     by: str | Sequence[str] | None = None,
     missing: str = "raise",
@@ -43,7 +43,8 @@ def fit_frame(
 
     Args:
         model: A built-in model, or a function of (X, y) whose X has a column of ones for the intercept.
-        formula: Such as "y ~ x + C(g)"; for a density or a mixture, "~ x1 + x2".
+        formula: Such as "y ~ x + C(g)"; for a density or a mixture, "~ x1 + x2". For a `Regression`, it may be
+            a list, whose later formulas are of other parameters: ["y ~ x", "sd ~ x"].
         by: One column or several. Each group gets its own fit, in one batch, in sorted order.
         missing: "raise", or "drop" to leave out the rows that miss a value that the fit needs.
         weights: A column's name, or one weight for each row.
@@ -66,8 +67,10 @@ def fit_frame(
     table, groupers = Frame(frame), () if by is None else tuple(map(str, by if isinstance(by, list | tuple) else [by]))
     roles = Roles(weights if isinstance(weights, str) else None, offset, trials, groupers)
     caller = sys._getframe(1)
-    parsed = parse(formula, table.names, [*roles.numeric, *roles.by], ChainMap(caller.f_locals, caller.f_globals))
-    design = Design.of(model, parsed, roles, one_of("missing", missing, ("raise", "drop")) == "drop")
+    parsed, others = parse_all(
+        formula, table.names, [*roles.numeric, *roles.by], ChainMap(caller.f_locals, caller.f_globals)
+    )
+    design = Design.of(model, parsed, roles, one_of("missing", missing, ("raise", "drop")) == "drop", others)
     given = None if roles.weights is not None else weights_beside(frame, weights)
     rows = design.read(table, given)
     design.model = _bound_and_checked(design, rows, params)
@@ -81,7 +84,9 @@ def fit_frame(
         result = with_class_names(result, design.model, design.classes)
     if grouping is not None:
         result = grouping.marked(result)
-    return FrameFit(result, formula, rows.n_dropped, design, grouping, given)
+    return FrameFit(
+        result, formula if isinstance(formula, str) else list(formula), rows.n_dropped, design, grouping, given
+    )
 
 
 def _bound_and_checked(design: Design, rows: Rows, params: Tree) -> Any:

@@ -3,11 +3,12 @@
 import copy
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from likelihax.densities.censoring import between, censored
 from likelihax.support.arrays import is_frame, warn
 from likelihax.support.extras import optional
 from likelihax.support.frames import unknown_column
@@ -54,7 +55,23 @@ class Formula(NamedTuple):
     scope: Scope
 
 
-def parse(text: str, names: tuple[str, ...], reserved: Collection[str], variables: Mapping[str, Any]) -> Formula:
+def parse_all(
+    texts: str | Sequence[str], names: tuple[str, ...], reserved: Collection[str], variables: Mapping[str, Any]
+) -> tuple[Formula, dict[str, Formula]]:
+    """The first formula, and the others by the parameter that stands on their left. They share one scope."""
+    first, *rest = texts if isinstance(texts, list | tuple) and texts else [texts]
+    main, others = parse(first, names, reserved, variables), {}
+    reserved = [*reserved, *main.scope.columns_in(main.response or "")]
+    for text in rest:
+        parameter, tilde, right = (part.strip() for part in str(text).partition("~"))
+        if not (tilde and parameter.isidentifier()) or parameter in others:
+            raise ValueError(f'Each later formula names another parameter, as "sd ~ x" does; got {text!r}.')
+        others[parameter] = parse(f"~ {right}", names, reserved, variables)
+    used = {name: value for own in (main, *others.values()) for name, value in own.scope.variables.items()}
+    return main._replace(scope=Scope(names, used)), others
+
+
+def parse(text: Any, names: tuple[str, ...], reserved: Collection[str], variables: Mapping[str, Any]) -> Formula:
     """A dot stands for every column that has no other use."""
     if not isinstance(text, str):
         raise ValueError(f'formula must be text such as "y ~ x + C(g)"; got {type(text).__name__}.')
@@ -155,7 +172,7 @@ def _terms(side: Any) -> list[Term]:
 
 def _may_serve(name: str, value: Any) -> bool:
     """Functions and settings may come from the caller's scope. Data may not: they would hide a misspelt column."""
-    transforms = optional("formulaic.transforms").TRANSFORMS
+    transforms = {**optional("formulaic.transforms").TRANSFORMS, "censored": censored, "between": between}
     is_data = is_frame(value) or (hasattr(value, "__array__") and np.ndim(value) == 1)
     return value is not transforms.get(name) if callable(value) else not (name in transforms or is_data)
 

@@ -16,6 +16,7 @@ from likelihax.frames.design import Design
 from likelihax.frames.groups import Grouping
 from likelihax.models.classifier import decide
 from likelihax.models.latent.mixture import Mixture
+from likelihax.models.linear.ordinal import Ordinal
 from likelihax.models.supervised import warn_where_undefined
 from likelihax.support.alignment import FrameRows, Origin, aligned
 from likelihax.support.arrays import Named, as_array, warn
@@ -43,7 +44,7 @@ class FrameFit:
     """What `fit_frame` returns. It keeps what the formula learned and the groups, and not the frame."""
 
     result: Fit
-    formula: str
+    formula: str | list[str]
     n_dropped: int
     _design: Design
     _grouping: Grouping | None
@@ -62,7 +63,10 @@ class FrameFit:
     @property
     def categories(self) -> dict[str, tuple[Any, ...]]:
         """The levels of each text or categorical input, in the order of their codes."""
-        schema, names = self._design.schema or {}, self._design.predictors[0].terms_of_inputs
+        schema, names = (
+            self._design.schema or {},
+            [name for own in self._design.predictors for name in own.terms_of_inputs],
+        )
         return {name: levels for name in names if (levels := schema.get(name))}
 
     @property
@@ -136,10 +140,11 @@ class FrameFit:
 
         def of_row(row: tuple[Any, ...]) -> Any:
             return function(
-                jax.tree.map(lambda leaf: jax.numpy.asarray(leaf)[row[0]], params), *(part[None] for part in row[1:])
+                jax.tree.map(lambda leaf: jax.numpy.asarray(leaf)[row[0]], params),
+                *jax.tree.map(lambda part: part[None], row[1:]),
             )[0]
 
-        values = jax.lax.map(of_row, (members, *map(np.asarray, inputs)), batch_size=_ROWS_AT_ONCE)
+        values = jax.lax.map(of_row, (members, *jax.tree.map(np.asarray, inputs)), batch_size=_ROWS_AT_ONCE)
         if values.ndim == 2:
             warn_where_undefined(np.isnan(values).any(axis=1), "rows", "Give the model smoothing or shrinkage.")
         return np.array(values)
@@ -153,11 +158,16 @@ class FrameFit:
         return table
 
     def summary(self, level: float = 0.95) -> Table:
-        lines = [self.formula]
+        lines = [self.formula] if isinstance(self.formula, str) else [*self.formula]
         if self.classes is not None:
             classes = self.classes.tolist()
             modelled = f"The probability is of {classes[1]!r}, against {classes[0]!r}."
-            lines.append(modelled if encoding.is_binary(self.model) else f"Classes: {shown(classes)}.")
+            listed = (
+                f"Order: {' < '.join(map(repr, classes))}."
+                if isinstance(self.model, Ordinal)
+                else f"Classes: {shown(classes)}."
+            )
+            lines.append(modelled if encoding.is_binary(self.model) else listed)
         if self.n_dropped:
             lines.append(f"Rows dropped for missing values: {self.n_dropped:,}.")
         table = self.result.summary(level)

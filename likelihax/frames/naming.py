@@ -1,5 +1,6 @@
 """The user's classes and columns in the names of a fit's entries."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -7,12 +8,17 @@ import numpy as np
 from likelihax.engine.results.fit import Fit
 from likelihax.models.generative.base import Generative
 from likelihax.models.generative.wrapper import Wrapper
+from likelihax.models.linear.ordinal import Ordinal
 from likelihax.models.linear.softmax import Softmax
 from likelihax.support.trees import replaced
 
 
 def with_class_names(result: Fit, model: Any, classes: np.ndarray) -> Fit:
     """In these models a first axis runs over the classes, unless it already has the columns' names."""
+    if isinstance(model, Ordinal):
+        return with_names(
+            result, {"thresholds": [f"{low}|{high}" for low, high in itertools.pairwise(classes.tolist())]}
+        )
     if not isinstance(model, Softmax | Generative | Wrapper):
         return result
     layout = result._labels.layout

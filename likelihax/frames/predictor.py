@@ -28,6 +28,7 @@ class Predictor:
     offsets: tuple[str, ...] = ()  # factors that are added as they are
     columns: tuple[str, ...] | None = None  # of the first matrix that it made, with the intercept
     owners: tuple[int, ...] | None = None  # each column's term
+    parameter: str | None = None  # of a `Regression`
 
     @property
     def factors(self) -> list[str]:

@@ -44,7 +44,7 @@ class Evaluated(NamedTuple):
         if np.array_equal(rows, fitted):
             return rows
         for code, own in self.values.items():
-            rows &= ~np.isinf(own.table).any(axis=1) & ~own.outside(self.factors[code].levels or ())
+            rows &= ~own.infinite & ~own.outside(self.factors[code].levels or ())
         if keys:
             groups = self._groups(keys)
             rows &= np.isin(groups, groups[fitted])
@@ -95,5 +95,5 @@ class Evaluated(NamedTuple):
 
     def _require_finite(self, among: np.ndarray) -> None:
         for code, own in self.values.items():
-            if (rows := np.isinf(own.table).any(axis=1) & among).any():
+            if (rows := own.infinite & among).any():
                 raise bad_rows(self.factors[code].name, rows, "infinite", "Drop or correct those rows.")

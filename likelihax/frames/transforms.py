@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from likelihax.densities.censoring import between, censored
 from likelihax.support.arrays import one_of
 from likelihax.support.extras import optional
 
@@ -227,6 +228,7 @@ LEARNERS |= {"cr": _natural, "cs": _natural, "cc": functools.partial(_cubic, Tru
 def functions(for_format_1: bool) -> dict[str, Any]:
     """All that a formula knows without the caller's help."""
     own = {"C": C, "hashed": hashed, "offset": lambda values: values, "_product_": lambda *factors: math.prod(factors)}
+    own |= {"censored": censored, "between": between}
     # formulaic's exp10 is x¹⁰, and a fit that was saved with that must go on predicting with it.
     own["exp10"] = lambda x: np.power(x, 10.0) if for_format_1 else np.power(10.0, x)
     return {**_formulaic().TRANSFORMS, **LEARNERS, **own}

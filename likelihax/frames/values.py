@@ -4,8 +4,10 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from likelihax.densities.censoring import Censored
 from likelihax.frames.transforms import Declared
 from likelihax.support.extras import optional
 from likelihax.support.frames import Column, Frame, Levels, codes_among, require_distinct, shown
@@ -20,6 +22,7 @@ class Values(NamedTuple):
     encoder: Callable[..., Any] | None = None
     are_digits: bool = False  # whether False and True are named 0 and 1
     fault: str = ""  # why values came out as NaN, if that was no gap
+    censoring: Any = None  # the structure of a censored response, whose fields are the columns
 
     @classmethod
     def of_column(cls, column: Column) -> "Values":
@@ -28,6 +31,11 @@ class Values(NamedTuple):
     @property
     def column(self) -> Column:
         return Column(self.table[:, 0], self.levels)
+
+    @property
+    def infinite(self) -> np.ndarray:
+        """Infinity is an open end of a censored response."""
+        return np.isinf(self.table).any(axis=1) & (self.censoring is None)
 
     @property
     def gaps(self) -> np.ndarray:
@@ -72,6 +80,8 @@ class Values(NamedTuple):
 
     def columns(self, reduced: bool) -> tuple[tuple[str, ...], np.ndarray]:
         """The suffixes and the numbers. `reduced` leaves out what an intercept would repeat."""
+        if self.censoring is not None:
+            raise ValueError("censored() and between() make a response, so they stand left of the tilde.")
         if self.levels is None:
             return self.suffixes[reduced:], self.table[:, reduced:]
         if self.encoder is None:
@@ -93,6 +103,9 @@ class Values(NamedTuple):
 
 
 def as_values(result: Any, n_rows: int, name: str) -> Values:
+    if isinstance(result, Censored):
+        fields, structure = jax.tree.flatten(result)
+        return Values(_numbers(dict(enumerate(fields)), n_rows, name)[0], censoring=structure)
     metadata = getattr(result, "__formulaic_metadata__", None)
     if metadata is not None and metadata.kind.value == "categorical" and not metadata.encoded:
         result = Declared(result.__wrapped__, None, metadata.encoder, metadata.spans_intercept)

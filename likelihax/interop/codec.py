@@ -31,10 +31,15 @@ from likelihax.densities import (
     poisson,
     rates,
 )
+from likelihax.densities.custom import CustomFamily
+from likelihax.densities.families import FAMILIES
+from likelihax.densities.family_density import FamilyDensity
+from likelihax.densities.truncated import Truncated
+from likelihax.densities.zeros import WithoutZero, ZeroInflated
 from likelihax.engine.parameters import constraints, penalties
 from likelihax.models.generative import gda, naive_bayes, semi_supervised
 from likelihax.models.latent import hmm, mixture
-from likelihax.models.linear import crf, glm, logistic, maxent, predictor, softmax
+from likelihax.models.linear import crf, glm, logistic, maxent, ordinal, predictor, regression, softmax
 from likelihax.support.extras import optional
 
 _BUILT_IN = (
@@ -56,6 +61,8 @@ _BUILT_IN = (
     ),
     *(gda.GDA, gda.GDAParams, naive_bayes.NaiveBayes, naive_bayes.NaiveBayesParams, semi_supervised.SemiSupervised),
     *(mixture.Mixture, mixture.MixtureParams, hmm.HMM, hmm.HMMParams, crf.CRF, crf.CRFParams),
+    *(constraints.UpToInfinity, constraints.Linked, regression.Regression, ordinal.Ordinal, ordinal.OrdinalParams),
+    *(*map(type, FAMILIES.values()), FamilyDensity, CustomFamily, ZeroInflated, WithoutZero, Truncated),
     *(blend.Blend, twin.StepFeatures, twin.SufficientFeatures, twin.SufficientMaxEnt, twin.SufficientCRF),
 )
 _CLASSES: dict[str, Any] = {kind.__name__: kind for kind in _BUILT_IN}

@@ -12,7 +12,9 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_array, check_consistent_length, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from likelihax.densities.censoring import Censored
 from likelihax.densities.columns import Columns
+from likelihax.densities.families import as_family
 from likelihax.engine.hooks import has
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.run.dispatch import as_first_calls
@@ -22,6 +24,8 @@ from likelihax.engine.setup.arguments import take_in
 from likelihax.frames import encoding
 from likelihax.frames.naming import with_class_names
 from likelihax.models.classifier import decide
+from likelihax.models.linear.glm import GLM
+from likelihax.models.linear.regression import Regression
 from likelihax.support.alignment import aligned
 from likelihax.support.arrays import Named, as_array, is_frame
 from likelihax.support.frames import Frame, Levels
@@ -76,7 +80,7 @@ def _merged(X: Any, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.
     else:
         cells = [row.tobytes() for row in np.asarray(X)]
     counted = np.flatnonzero(weights)
-    keys = np.array([cells[row] + y[row].tobytes() for row in counted], object)
+    keys = np.array([cells[row] + np.array(jax.tree.leaves(y[row])).tobytes() for row in counted], object)
     _, firsts, owners = np.unique(keys, return_index=True, return_inverse=True)
     return counted[firsts], np.bincount(owners, weights[counted])
 
@@ -158,12 +162,12 @@ class _Estimator(BaseEstimator):
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         y, sample_weight = aligned(X, y, "y"), aligned((X, y), sample_weight, "sample_weight")
         X = self._inputs(X, reset=True)
-        y = y if hasattr(y, "to_list") else column_or_1d(y, warn=True)
+        y = y if hasattr(y, "to_list") or isinstance(y, Censored) else column_or_1d(y, warn=True)
         table = X.values if isinstance(X, Named) else X
         check_consistent_length(table, y)
         return X, y, _weights(sample_weight, len(y))
 
-    def _fit(self, X: Any, y: np.ndarray, weights: np.ndarray) -> None:
+    def _fit(self, X: Any, y: Any, weights: np.ndarray) -> None:
         model = self.model if self._schema is None else encoding.suited(self.model, self._schema)
         result = _fit_rows(model, X, y, np.arange(len(y)), weights)
         if not np.asarray(result.converged) and result._labels.method != "closed_form":
@@ -186,6 +190,8 @@ class Classifier(ClassifierMixin, _Estimator):
     (['low', 'high'], True)
     """
 
+    _order: Any = slice(None)  # of the model's classes in `classes_`
+
     def __init__(self, model: Any, loss: Any = None) -> None:
         self.model = model
         self.loss = loss
@@ -200,18 +206,19 @@ class Classifier(ClassifierMixin, _Estimator):
         if not encoding.is_classifier(self.model):
             raise ValueError(f"Classifier takes a model such as lhx.Softmax() or lhx.GDA(); got {self.model!r}.")
         X, y, weights = self._training_set(X, y, sample_weight)
-        labels, counted = encoding.read_labels(y), np.flatnonzero(weights)
+        labels, counted = encoding.read_labels(y, [self.model]), np.flatnonzero(weights)
         # A row of weight 0 stands in for a counted one, so that a class that only such rows have is no class.
         rows = np.where(weights == 0, counted[0], np.arange(len(weights)))
         classes, codes = encoding.as_classes(self.model, labels.take(rows), "y")
         self._fit(X, codes, weights)
-        self.classes_, self.result_ = classes, with_class_names(self.result_, self.model_, classes)
+        self.result_, self._order = with_class_names(self.result_, self.model_, classes), np.argsort(classes)
+        self.classes_ = classes[self._order]  # scikit-learn's scores take them to be sorted, and an ordinal's are not.
         return self
 
     @_in_its_precision
     def predict_log_proba(self, X: Any) -> np.ndarray:
         inputs = self._inputs(X, reset=False)
-        return np.array(encoding.class_log_proba(self.model_, self.result_.params, inputs))
+        return np.array(encoding.class_log_proba(self.model_, self.result_.params, inputs))[:, self._order]
 
     def predict_proba(self, X: Any) -> np.ndarray:
         return np.exp(self.predict_log_proba(X))
@@ -237,7 +244,9 @@ class Regressor(RegressorMixin, _Estimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.target_tags.positive_only = getattr(self.model, "family", "gaussian") != "gaussian"
+        tags.target_tags.positive_only = (
+            isinstance(self.model, GLM | Regression) and as_family(self.model.family).ends[0] >= 0
+        )
         return tags
 
     @_in_its_precision
@@ -245,7 +254,7 @@ class Regressor(RegressorMixin, _Estimator):
         if isinstance(self.model, type) or not has(self.model, "predict") or has(self.model, "predict_log_proba"):
             raise ValueError(f'Regressor takes a model such as lhx.GLM("gaussian"); got {self.model!r}.')
         X, y, weights = self._training_set(X, y, sample_weight)
-        self._fit(X, as_array(y, "y").astype(float), weights)
+        self._fit(X, y if isinstance(y, Censored) else as_array(y, "y").astype(float), weights)
         return self
 
     @_in_its_precision

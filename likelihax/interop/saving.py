@@ -29,7 +29,13 @@ _ESTIMATORS = "likelihax.interop.estimators"
 _FIT_ARRAYS = {name: name for name in ("cov", "loglik", "objective", "n_obs", "n_free", "steps", "status")} | {
     name: f"_{name}" for name in ("stderr", "flagged", "penalised", "on_bound", "penalty", "at_supremum", "group")
 }
-_LEARNED = {"classes": "classes_", "schema": "_schema", "n_columns": "n_features_in_", "columns": "feature_names_in_"}
+_LEARNED = {
+    "classes": "classes_",
+    "schema": "_schema",
+    "n_columns": "n_features_in_",
+    "columns": "feature_names_in_",
+    "order": "_order",
+}
 _PLAIN_LABELS = ("method", "errors", "chunk_size", "had_function_penalty")
 
 
@@ -136,7 +142,7 @@ def _rebuild_fit(saved: dict[str, Any], decode: Decoder, like: Tree) -> Fit:
 def _describe_estimator(estimator: Any, encode: Encoder) -> dict[str, Any]:
     if not hasattr(estimator, "result_"):
         raise ValueError(f"This {type(estimator).__name__} is not fitted. Call its fit(X, y) first.")
-    learned = {name: getattr(estimator, key) for name, key in _LEARNED.items() if hasattr(estimator, key)}
+    learned = {name: getattr(estimator, key) for name, key in _LEARNED.items() if key in vars(estimator)}
     return {
         "model": encode(estimator.model),
         "fitted_model": encode(estimator.model_),

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from likelihax.densities.base import Density, require_density
+from likelihax.densities.base import Density
+from likelihax.densities.families import as_density
 from likelihax.densities.groups import merge_statistics
 from likelihax.engine.parameters.constraints import Constraint
 from likelihax.engine.parameters.layout import join_path
@@ -22,7 +23,7 @@ class PerClass(Reader):
     merge = staticmethod(merge_statistics)
 
     def _take_density(self) -> None:
-        require_density(self.density, type(self).__name__)
+        object.__setattr__(self, "density", as_density(self.density, type(self).__name__))
         if self.missing:
             object.__setattr__(self, "density", self.density.allowing_missing())
 

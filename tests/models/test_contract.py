@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import likelihax as lhx
+from likelihax.densities.families import FAMILIES
 from likelihax.engine.setup.arguments import take_in
 from tests.cases import close, flat
 
@@ -33,7 +34,28 @@ def linear_features(x, y):
     return jnp.outer(y == jnp.arange(1, 3), jnp.append(x, 1)).ravel()
 
 
+RESPONSES = {
+    **dict.fromkeys(["gaussian", "student_t"], REAL[:, 1] + RNG.standard_t(2, N)),
+    **dict.fromkeys(
+        ["lognormal", "weibull", "loglogistic", "exponential", "gamma", "inverse_gaussian"], POSITIVE[:, 0]
+    ),
+    **dict.fromkeys(["poisson", "negative_binomial"], SPREAD_COUNTS),
+    "binomial": BINARY[:, 0],
+    "beta": POSITIVE[:, 0] / POSITIVE.sum(axis=1),
+}
+WITH_ZEROS = RNG.poisson(RNG.gamma(3.0, 2 * np.exp(0.3 * REAL[:, 0]))) * (RNG.random(N) < 0.7)
 MODELS = {
+    **{f"{name} regression": (lhx.Regression(name), (REAL, y)) for name, y in RESPONSES.items()},
+    **{
+        f"{wrap.__name__} regression": (lhx.Regression(wrap("negative_binomial")), (REAL, WITH_ZEROS))
+        for wrap in (lhx.zero_inflated, lhx.hurdle)
+    },
+    "truncated regression": (lhx.Regression(lhx.truncated("gaussian", low=0)), (REAL, POSITIVE[:, 0] + 1)),
+    "censored regression": (
+        lhx.Regression("weibull"),
+        ({"scale": REAL, "shape": BINARY}, lhx.censored(POSITIVE[:, 0], LABELS * 1.0 != 1)),
+    ),
+    "ordinal": (lhx.Ordinal(n_classes=3), (REAL, LABELS)),
     "logistic": (lhx.Logistic(), (REAL, BINARY[:, 0])),
     "logistic without intercept": (lhx.Logistic(intercept=False), (REAL, BINARY[:, 0])),
     "softmax": (lhx.Softmax(n_classes=3), (REAL, LABELS)),
@@ -85,6 +107,7 @@ def fitted(name):
 
 def test_every_public_model_is_covered():
     public = {value for value in vars(lhx).values() if isinstance(value, type) and hasattr(value, "init")}
+    assert RESPONSES.keys() == FAMILIES.keys()
     assert public <= {type(model) for model, _ in MODELS.values()}
 
 
@@ -134,7 +157,7 @@ def test_float32_in_a_batch(name, batch_size):
     chex.assert_trees_all_close((rounded.params, rounded.stderr), (result.params, result.stderr), rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("blend", "crf")])
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("blend", "crf", "ordinal")])
 def test_shortcuts_match_automatic_differentiation(name):
     model, data = MODELS[name]
     problem = take_in(model, None, data)
@@ -169,8 +192,8 @@ def test_the_parameters_are_recovered_from_a_sample(case):
         sample = model.sample(result.params, key, [10] * (n // 10), labels=data.labels is not None)
     elif isinstance(model, lhx.CRF):
         sample = model.sample(result.params, key, lhx.sequences(STEPS * 40))
-    elif hasattr(result.params, "coef"):
-        X = np.resize(data[0], (n, 2))
+    elif hasattr(result.params, "coef") or isinstance(model, lhx.Regression):
+        X = jax.tree.map(lambda x: np.resize(x, (n, 2)), data[0])
         sample = X, model.sample(result.params, key, X)
     else:
         sample = model.sample(result.params, key, n, **({"trials": 7} if "Multinomial(" in repr(model) else {}))

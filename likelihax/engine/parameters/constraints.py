@@ -128,6 +128,29 @@ class Interval(Constraint):
 
 
 @dataclasses.dataclass(frozen=True)
+class UpToInfinity(Interval):
+    """A half-line whose bound is its infinite end, as for the degrees of freedom of Student's t."""
+
+    def inward(self, u: Array) -> Array:
+        return -xp.ones_like(u)
+
+
+@dataclasses.dataclass(frozen=True)
+class Linked(Constraint):
+    """A free entry that holds a constant parameter on the scale of its link. A bound is then an end of the line."""
+
+    link: str
+    side: int  # where the bound is: −1, 1, or 0 if there is none
+    meaning: str  # of an estimate on that bound
+
+    def bounded(self, entries: int) -> np.ndarray:
+        return np.full(entries, self.side != 0)
+
+    def inward(self, u: Array) -> Array:
+        return xp.full_like(u, -self.side or 1)
+
+
+@dataclasses.dataclass(frozen=True)
 class _AlongAxis(Constraint):
     axis: int | None
 

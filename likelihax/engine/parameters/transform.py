@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from likelihax.engine.parameters.constraints import Constraint, Fixed, Interval, Simplex
+from likelihax.engine.parameters.constraints import Constraint, Fixed, Interval, Linked, Simplex
 from likelihax.engine.parameters.layout import Layout
 from likelihax.support.control import traced_once, xp
 from likelihax.support.trees import Tree
@@ -47,9 +47,9 @@ class Transform:
         self.unconstrained = self.where(lambda constraint: type(constraint) is Constraint)
         self.is_identity = bool(self.unconstrained.all())
         # Coordinate i then stands for entry i, and for no other.
-        self.is_entrywise = self.where(lambda constraint: type(constraint) in (Constraint, Interval)).all() and (
-            np.array_equal(self._order, np.arange(layout.size))
-        )
+        self.is_entrywise = self.where(
+            lambda constraint: type(constraint) in (Constraint, Interval, Linked)
+        ).all() and (np.array_equal(self._order, np.arange(layout.size)))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Transform) and self.layout == other.layout

@@ -10,8 +10,11 @@ import numpy as np
 import scipy
 from numpy.typing import ArrayLike
 
+from likelihax.engine.parameters.constraints import Linked
 from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.status import CAUSES, REMEDIES, Status, is_converged
+from likelihax.support.control import on_host
+from likelihax.support.links import LINKS
 from likelihax.support.tables import Table
 
 if TYPE_CHECKING:
@@ -46,6 +49,22 @@ def _flat(leaves: Sequence[Any]) -> np.ndarray:
     return np.concatenate([leaf.reshape(len(leaf), np.prod(leaf.shape[1:], dtype=int)) for leaf in leaves], axis=1)
 
 
+def _linked(result: "Fit") -> dict[str, Linked]:
+    return {path: own for path, own in result._labels.layout.constraints if isinstance(own, Linked)}
+
+
+def _in_natural_units(result: "Fit", table: dict[str, Any]) -> list[str]:
+    """The parameters that are constant."""
+    lines = []
+    for path, constraint in _linked(result).items():
+        with on_host(np.float64):
+            entry = table["name"].index(path)
+            value, *ends = (LINKS[constraint.link].value(table[name][entry]) for name in ("estimate", "low", "high"))
+        limits = "" if np.isnan(ends).any() else f", from {min(ends):.6g} to {max(ends):.6g}"
+        lines += [f"{path.partition('.')[0]} = {value:.6g}{limits}."] * (constraint.link != "identity")
+    return lines
+
+
 def _explain(members: "Fit", index: int) -> str:
     status = Status(int(members.status[index]))
     flagged = [leaf[index] for leaf in members._flagged]
@@ -53,6 +72,9 @@ def _explain(members: "Fit", index: int) -> str:
     if status != Status.NONFINITE and any(leaf.any() for leaf in flagged):
         positions = np.flatnonzero(np.concatenate([leaf.ravel() for leaf in flagged]))
         text += f" Flagged: {_listed([members.names[position] for position in positions])}."
+    if status == Status.AT_BOUND:
+        on_bound = {name for name, flag in zip(members.names, _flat(members._flagged)[index], strict=True) if flag}
+        text = " ".join([text, *(own.meaning for path, own in _linked(members).items() if path in on_bound)]).strip()
     classes = sorted({int(first) for leaf in flagged if leaf.ndim for first in np.nonzero(leaf)[0]})
     remedy = dict(members._labels.remedies).get(status, REMEDIES.get(status, ""))
     if status == Status.NONFINITE and members._labels.diagnosis:
@@ -142,7 +164,12 @@ def _single_parts(result: "Fit", level: float) -> _Parts:
         for entry in range(min(len(fixed), _MOST_ROWS))
     ]
     notes = [] if status == Status.CONVERGED else [_explain(_members(result), 0)]
-    return heading, list(table), rows, [*notes, f"low and high are {100 * level:g}% Wald limits."]
+    return (
+        heading,
+        list(table),
+        rows,
+        [*notes, *_in_natural_units(result, table), f"low and high are {100 * level:g}% Wald limits."],
+    )
 
 
 def _batch_parts(members: "Fit", level: float) -> _Parts:

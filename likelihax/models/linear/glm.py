@@ -10,18 +10,18 @@ from jax import Array
 
 from likelihax.densities.families import GLM_FAMILIES
 from likelihax.densities.family import MeanFamily, Response, RowDerivatives
-from likelihax.densities.links import LINKS, Link, Parameter
 from likelihax.engine.parameters.constraints import Constraint, positive
 from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.setup.limits import MOST_FOR_NEWTON
 from likelihax.engine.status import Status
 from likelihax.models.linear import predictor
-from likelihax.models.linear.regression import OnePredictor
+from likelihax.models.linear.one_predictor import OnePredictor
 from likelihax.models.supervised import beside, require_one_per_row
 from likelihax.support.alignment import aligned
 from likelihax.support.arrays import as_floats, as_matrix, one_of, row_weights, with_columns, working_dtype
 from likelihax.support.control import select, xp
 from likelihax.support.kernels import elementwise
+from likelihax.support.links import LINKS, Link, Parameter
 from likelihax.support.sparse import Matrix, entrywise, is_sparse
 from likelihax.support.trees import Tree, is_traced, node, static
 from likelihax.support.values import FINITE, codes_below
@@ -131,7 +131,7 @@ class GLM(OnePredictor):
         if not is_traced(mean):
             self._family.means.require(np.asarray(mean), "The mean")
         others = [parameter.value for parameter in self._parameters(params, mean)[1:]]
-        return self._family.sample(key, mean, *([trials] if self.family == "binomial" else others))
+        return self._family.sample(key, mean, *others, trials=trials)
 
     # What the engine asks about the data.
 
@@ -203,16 +203,16 @@ class GLM(OnePredictor):
     def refine(self, params: GLMParams, data: Tree, weights: Array) -> GLMParams:
         """One step of iteratively reweighted least squares from each row's own mean, unless it leaves the range."""
         rows, shares = self._rows(data, weights), _shares(weights)
-        own = self._link.of(self._family.rough_mean(rows.response))
+        own = self._link.of(self._family.rough_first(rows.response))
         eta = xp.where(xp.isfinite(own), own, self._level(rows, shares))
         mean, slope = self._link.value(eta), self._link.slope(eta)
         y, trials = rows.response[:2]
         target = eta - rows.offset + (y / xp.maximum(trials, 1) - mean) / slope
-        precision = shares * trials * slope * (slope / self._family.variance(mean, params.dispersion))
+        precision = shares * trials * slope * (slope / self._family.variance_at(mean, params.dispersion))
         refined = self._with_dispersion(predictor.least_squares(params, rows.x, target, precision), rows, shares)
         fitted = self._link.value(_eta(refined, rows))
         sound = xp.isfinite(_log_dispersion(refined, eta)) & xp.all(self._family.means.contains(fitted))
-        return select(sound & xp.all(self._family.variance(fitted, 1) > 0), refined, params)
+        return select(sound & xp.all(self._family.variance_at(fitted, 1) > 0), refined, params)
 
     def rays(self, params: GLMParams, data: Tree, weights: Array) -> tuple[Tree, ...]:
         x, _, (y, trials, *_) = self._rows(data, params)
@@ -273,7 +273,7 @@ class GLM(OnePredictor):
 
     def _level(self, rows: _Rows, shares: Array) -> Array:
         """An η whose mean is typical of the data, if the link can reach one."""
-        level = self._link.of(shares @ self._family.rough_mean(rows.response))
+        level = self._link.of(shares @ self._family.rough_first(rows.response))
         return xp.where(xp.isfinite(level), level, self._link.of(xp.full_like(level, 0.5)))
 
     def _offset_to_cancel(self, rows: _Rows, shares: Array) -> Array:

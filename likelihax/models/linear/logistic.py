@@ -11,8 +11,8 @@ from likelihax.densities.family import RowDerivatives
 from likelihax.engine.status import Status
 from likelihax.models.classifier import ClassifierModel, draw_labels
 from likelihax.models.linear import predictor
+from likelihax.models.linear.one_predictor import OnePredictor
 from likelihax.models.linear.predictor import LinearParams
-from likelihax.models.linear.regression import OnePredictor
 from likelihax.support.control import xp
 from likelihax.support.sparse import Matrix
 from likelihax.support.special import log_sigmoid, logistic_parts

@@ -1,0 +1,123 @@
+"""Any family as a density, which is also the form in which users hold a family."""
+
+import collections
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from likelihax.densities.elementwise import Elementwise
+from likelihax.densities.family import Family, held
+from likelihax.densities.groups import Groups, observed, weighted_quantiles
+from likelihax.engine.parameters.constraints import Constraint, Interval, UpToInfinity
+from likelihax.engine.status import Status
+from likelihax.support.arrays import as_array, working_dtype
+from likelihax.support.control import each, xp
+from likelihax.support.links import LINKS, Parameter
+from likelihax.support.trees import Tree, node
+from likelihax.support.values import Allowed
+
+
+class Quantiles(NamedTuple):
+    """Enough of each class's values to choose a start from."""
+
+    seen: Array  # (K, d)
+    values: Array  # (quantiles, K, d)
+
+    def merged(self, other: "Quantiles") -> "Quantiles":
+        return Quantiles(self.seen + other.seen, xp.where(self.seen >= other.seen, self.values, other.values))
+
+
+@functools.cache
+def _params_type(names: tuple[str, ...]) -> Any:
+    return collections.namedtuple("FamilyParams", names)
+
+
+@node
+class FamilyDensity(Elementwise):
+    family: Family
+
+    def logpdf(self, y: Any, **parameters: Any) -> Array:
+        """Elementwise, with the parameters by name, as are the next five. A binomial takes `trials` too."""
+        (y,), own, trials = self._arguments(parameters, y)
+        inside = self.family.support.contains(y) & ((y <= trials) | (not self.family.has_trials))
+        logs = self.family.log_density(xp.where(inside, y, self.filler), *own, trials=trials)
+        return xp.where(inside, logs, xp.where(xp.isnan(y), y, -np.inf))
+
+    def logcdf(self, y: Any, **parameters: Any) -> Array:
+        (y,), own, trials = self._arguments(parameters, y)
+        return self.family.tails(y, *own, trials=trials)[0]
+
+    def logsf(self, y: Any, **parameters: Any) -> Array:
+        (y,), own, trials = self._arguments(parameters, y)
+        return self.family.tails(y, *own, trials=trials)[1]
+
+    def quantile(self, q: Any, **parameters: Any) -> Array:
+        (q,), own, trials = self._arguments(parameters, q)
+        return self.family.quantile(q, *own, trials=trials)
+
+    def mean(self, **parameters: Any) -> Array:
+        _, own, trials = self._arguments(parameters)
+        return self.family.mean(*own, trials=trials)
+
+    def variance(self, **parameters: Any) -> Array:
+        _, own, trials = self._arguments(parameters)
+        return self.family.variance(*own, trials=trials)
+
+    def _arguments(self, given: dict[str, Any], *first: Any) -> tuple[list[Array], tuple[Parameter, ...], Any]:
+        trials, names = given.pop("trials", 1) if self.family.has_trials else 1, self.family.links
+        if given.keys() != names.keys():
+            raise TypeError(
+                f"This family has the parameters {', '.join(names)}, but was given {', '.join(given) or 'none'}."
+            )
+        arrays = [as_array(value, "An argument") for value in (trials, *first, *(given[name] for name in names))]
+        trials, *arrays = xp.broadcast_arrays(*(xp.asarray(array, working_dtype(arrays)) for array in arrays))
+        return arrays[: len(first)], held(arrays[len(first) :]), trials
+
+    @property
+    def Params(self) -> Any:  # type: ignore[override]
+        return _params_type(tuple(self.family.links))
+
+    @property
+    def filler(self) -> float:  # type: ignore[override]
+        return self.family.inner_value()
+
+    @property
+    def insufficient(self) -> str:
+        return "a family given by its log-density has none"
+
+    @property
+    def remedies(self) -> Mapping[Status, str]:
+        meanings = (f"If {name} is flagged: {limit.meaning}" for name, limit in self.family.limits.items())
+        return {**super().remedies, Status.AT_BOUND: " ".join(meanings)}
+
+    def values(self, params: Tree = None) -> Allowed:
+        own = self.family.support
+        if not self.family.has_trials:
+            return own
+        return Allowed(lambda y: own.contains(y) & (y <= 1), "0 or 1", "For several trials, use lhx.Regression.")
+
+    def class_constraints(self, class_index: str) -> Mapping[str, Constraint]:
+        upward = [name for name, limit in self.family.limits.items() if limit.side == 1]
+        ranges = {name: (float(LINKS[link].low), float(LINKS[link].high)) for name, link in self.family.links.items()}
+        kinds = {name: UpToInfinity if name in upward else Interval for name in ranges}
+        return {name: kinds[name](*ends) for name, ends in ranges.items() if ends[0] > -np.inf}
+
+    def parameters(self, params: Tree) -> tuple[Parameter, ...]:
+        return held(params)
+
+    def summarise(self, x: Array, absent: Array | None, groups: Groups) -> Quantiles:
+        def of_column(column: tuple[Array, Array]) -> tuple[Array, Array]:
+            weights = groups.membership.T * column[1]
+            return xp.sum(weights, axis=1), each(lambda own: weighted_quantiles(column[0], own), weights)
+
+        seen, values = each(of_column, (x.T, observed(xp.ones_like(x), absent).T))
+        return Quantiles(xp.stop_gradient(seen.T), values.T)
+
+    def start(self, statistics: Quantiles) -> Tree:
+        count, *shape = statistics.values.shape
+        shares = xp.full(count, 1 / count, statistics.values.dtype)
+        starts = each(lambda y: self.family.start(y, shares), statistics.values.reshape(count, -1).T)
+        return self.Params(*(own.reshape(shape) for own in starts))

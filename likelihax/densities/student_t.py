@@ -1,0 +1,62 @@
+"""Student's t distribution, with a location and a scale."""
+
+import math
+from types import MappingProxyType
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from likelihax.densities.family import Family, Limit, Response
+from likelihax.densities.gaussian import GAUSSIAN
+from likelihax.support.control import xp
+from likelihax.support.incomplete import Tails, beta_tails
+from likelihax.support.links import Parameter
+from likelihax.support.special import LOG_TAU, gamma_normaliser, log1mexp
+from likelihax.support.trees import node
+
+
+def _log_peak(df: Parameter) -> Array:
+    """The log-density at the centre, without the cancellation of two large log Γ."""
+    growth, log_half = xp.log1p(df.reciprocal), df.log - math.log(2)
+    return (
+        ((df.value + 1) * growth - 1 - LOG_TAU) / 2 + gamma_normaliser(log_half) - gamma_normaliser(log_half + growth)
+    )
+
+
+@node
+class StudentFamily(Family):
+    links = MappingProxyType({"location": "identity", "scale": "log", "df": "log"})
+    limits = MappingProxyType({"df": Limit(1, "The degrees of freedom are infinite, so the distribution is Gaussian.")})
+
+    def kernel(self, response: Response, location: Parameter, scale: Parameter, df: Parameter) -> Array:
+        t = (response.y - location.value) * scale.reciprocal
+        return _log_peak(df) - scale.log - (df.value + 1) / 2 * xp.log1p(t**2 * df.reciprocal)
+
+    def inner_tails(self, response: Response, location: Parameter, scale: Parameter, df: Parameter) -> Tails:
+        t = (response.y - location.value) * scale.reciprocal
+        # Near the centre a series takes over, since the other form has a kink there that its derivatives would feel.
+        central = t**2 * (1 + df.reciprocal) < 1e-6
+        odds, small = 2 * xp.log(xp.abs(xp.where(central, 1, t))) - df.log, xp.where(central, t, 0)
+        half = xp.full_like(odds, -math.log(2))
+        outer = half + beta_tails(df.log + half, half, xp.log_sigmoid(-odds), xp.log_sigmoid(odds))[0]
+        bend = small**2 * (1 + df.reciprocal) * (1 / 6 - small**2 * (1 + 3 * df.reciprocal) / 40)
+        mass = xp.exp(_log_peak(df)) * small * (1 - bend)
+        below, above = (xp.where(side * t < 0, outer, log1mexp(outer)) for side in (1, -1))
+        return xp.where(central, xp.log(0.5 + mass), below), xp.where(central, xp.log(0.5 - mass), above)
+
+    def mean(self, location: Parameter, scale: Parameter, df: Parameter, *, trials: Any = 1) -> Array:  # type: ignore[override]
+        return xp.where(df.value > 1, location.value, np.nan)
+
+    def variance(self, *parameters: Parameter, trials: Any = 1) -> Array:
+        _, scale, df = (parameter.value for parameter in parameters)
+        return xp.where(df > 2, scale**2 * df / (df - 2), xp.where(df > 1, np.inf, np.nan))
+
+    def sample(self, key: Array, location: Array, scale: Array, df: Array, *, trials: Any = 1) -> Array:  # type: ignore[override]
+        return location + scale * jax.random.t(key, df, location.shape, location.dtype)
+
+    def rough_others(self, y: Array, first: Array, shares: Array) -> list[Array]:
+        """The mean deviation, which an outlier moves less than it does the standard one."""
+        scale = shares @ xp.abs(y - first)
+        return [xp.maximum(scale, GAUSSIAN.rough_others(y, first, shares)[0] / 1e3), xp.full_like(scale, 5)]

@@ -1,0 +1,100 @@
+"""A family, given that y lies between two ends."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from likelihax.densities.family import Family, Response
+from likelihax.densities.zeros import Wrapped
+from likelihax.support.control import count_up, loop, xp
+from likelihax.support.incomplete import Tails, log_between
+from likelihax.support.links import Parameter
+from likelihax.support.special import log1mexp
+from likelihax.support.trees import node, static
+from likelihax.support.values import Allowed
+
+_MOST_TERMS = 10**6
+_NODES, _SPACING = 49, 1 / 8
+
+
+@node
+class Truncated(Wrapped):
+    base: Family
+    ends: tuple[float, float] = static()  # both are included
+
+    @property
+    def support(self) -> Allowed:  # type: ignore[override]
+        own, (low, high) = self.base.support, self.ends
+        return Allowed(
+            lambda y: own.contains(y) & (y >= low) & (y <= high),
+            f"{own.description}, from {low:g} to {high:g}",
+            "Drop that row, or widen the truncation.",
+        )
+
+    def _cuts(self, trials: Any, *parameters: Parameter) -> tuple[Tails, Tails]:
+        """The base's tails just under the lower end, and at the upper one."""
+        zero, (low, high) = xp.zeros_like(parameters[0].eta), self.ends
+        nothing = zero - np.inf, zero
+        under = low - 1 if self.discrete else low if low != 0 else -np.finfo(zero.dtype).tiny  # 0 may be an atom.
+        lower = self.base.tails(zero + under, *parameters, trials=trials) if low > self.base.ends[0] else nothing
+        return lower, self.base.tails(zero + high, *parameters, trials=trials) if high < math.inf else nothing[::-1]
+
+    def kernel(self, response: Response, *parameters: Parameter) -> Array:
+        return self.base.kernel(response, *parameters) - log_between(*self._cuts(response.trials, *parameters))
+
+    def response(self, y: Array, trials: Any = 1) -> Response:
+        return self.base.response(y, trials)
+
+    def inner_tails(self, response: Response, *parameters: Parameter) -> Tails:
+        lower, upper = self._cuts(response.trials, *parameters)
+        here, mass = self.base.tails(response.y, *parameters, trials=response.trials), log_between(lower, upper)
+        below, above = log_between(lower, here) - mass, log_between(here, upper) - mass
+        rest = log1mexp(xp.minimum(below, above))
+        return xp.where(below < above, below, rest), xp.where(below < above, rest, above)
+
+    def mean(self, *parameters: Parameter, trials: Any = 1) -> Array:
+        return self._moment(lambda y: y, self.base.mean, trials, parameters)
+
+    def variance(self, *parameters: Parameter, trials: Any = 1) -> Array:
+        mean = self.mean(*parameters, trials=trials)
+        return self._moment(lambda y: (y - mean) ** 2, self.base.variance, trials, parameters)
+
+    def _moment(self, of: Callable[[Array], Array], of_base: Any, trials: Any, parameters: Any) -> Array:
+        """With an open end, one that the base lacks is lacking still."""
+        found = (self._summed if self.discrete else self._integrated)(of, trials, *parameters)
+        if math.isfinite(self.ends[1] - self.ends[0]):
+            return found
+        whole = of_base(*parameters, trials=trials)
+        return xp.where(xp.isfinite(whole), found, whole)
+
+    def _summed(self, of: Callable[[Array], Array], trials: Any, *parameters: Parameter) -> Array:
+        """Over the whole numbers, from far down the lower tail until the upper one has nothing to add."""
+        eps = np.finfo(parameters[0].eta.dtype).eps
+        first, last = (self.quantile(xp.asarray(q, eps.dtype), *parameters, trials=trials) for q in (eps, 1 - eps))
+        mass = log_between(*self._cuts(trials, *parameters))
+
+        def add(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            y = xp.minimum(first + state[0], last)
+            term = of(y) * xp.exp(self.base.log_density(y, *parameters, trials=trials) - mass)
+            return state[0] + 1, state[1] + xp.where(first + state[0] <= last, term, 0)
+
+        widest = xp.max(xp.where(last - first < _MOST_TERMS, last - first, 0), initial=0)
+        total = loop(lambda state: state[0] <= widest, add, (xp.zeros((), first.dtype), xp.zeros_like(first)))[1]
+        return xp.where(last - first < _MOST_TERMS, total, np.nan)
+
+    def _integrated(self, of: Callable[[Array], Array], trials: Any, *parameters: Parameter) -> Array:
+        """Over the quantiles, by the tanh-sinh rule."""
+        dtype = parameters[0].eta.dtype
+
+        def add(number: Any, total: Array) -> Array:
+            t = xp.asarray((number - _NODES // 2) * _SPACING, dtype)
+            odds = math.pi * xp.sinh(t)
+            weight = _SPACING * math.pi * xp.cosh(t) * xp.sigmoid(odds) * xp.sigmoid(-odds)
+            return total + weight * of(
+                self.quantile(xp.minimum(xp.sigmoid(odds), 1 - np.finfo(dtype).eps), *parameters)
+            )
+
+        return count_up(_NODES, add, 0 * sum(parameter.eta for parameter in parameters))

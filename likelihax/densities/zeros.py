@@ -1,0 +1,184 @@
+"""Families that give zero a probability of its own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from likelihax.densities.family import Family, Jet, Limit, Response
+from likelihax.support.control import xp
+from likelihax.support.incomplete import Tails
+from likelihax.support.links import LOGIT, Parameter
+from likelihax.support.special import log1mexp, logistic_parts
+from likelihax.support.trees import node
+from likelihax.support.values import Allowed
+
+
+class Wrapped(Family):
+    """It is like its base, in all that a subclass does not say."""
+
+    base: Family
+
+    links = property(lambda self: self.base.links)  # type: ignore[assignment]
+    limits = property(lambda self: self.base.limits)  # type: ignore[assignment]
+    discrete = property(lambda self: self.base.discrete)  # type: ignore[assignment]
+    has_trials = property(lambda self: self.base.has_trials)  # type: ignore[assignment]
+    rises = False
+
+    def constant(self, y: Array, trials: Any, log_y: Array) -> Any:
+        return self.base.constant(y, trials, log_y)
+
+    def start(self, y: Array, shares: Array) -> list[Array]:
+        return self.base.start(y, shares)
+
+    def rough_first(self, response: Response) -> Array:
+        return self.base.rough_first(response)
+
+    def rough_others(self, y: Array, first: Array, shares: Array) -> list[Array]:
+        return self.base.rough_others(y, first, shares)
+
+
+def has_zeros(family: Family) -> bool:
+    return family.discrete and bool(family.support.contains(np.zeros(())))
+
+
+@node
+class WithoutZero(Wrapped):
+    """A discrete family, given that y is not 0. Its density needs no distribution function."""
+
+    base: Family
+
+    @property
+    def ends(self) -> tuple[float, float]:  # type: ignore[override]
+        return self.base.ends[0] or 1, self.base.ends[1]
+
+    @property
+    def support(self) -> Allowed:  # type: ignore[override]
+        own = self.base.support
+        return Allowed(lambda y: own.contains(y) & (y != 0), f"{own.description}, but not 0", "Drop the zeros.")
+
+    def _zero(self, trials: Any, *parameters: Parameter) -> Array:
+        return self.base.log_density(xp.zeros_like(parameters[0].eta), *parameters, trials=trials)
+
+    def kernel(self, response: Response, *parameters: Parameter) -> Array:
+        return self.base.kernel(response, *parameters) - log1mexp(self._zero(response.trials, *parameters))
+
+    def inner_tails(self, response: Response, *parameters: Parameter) -> Tails:
+        y, trials = response[:2]
+        tails = self.base.tails(y, *parameters, trials=trials)
+        away = xp.where(y < 0, *tails) - log1mexp(self._zero(trials, *parameters))
+        return xp.where(y < 0, away, log1mexp(away)), xp.where(y < 0, log1mexp(away), away)
+
+    def mean(self, *parameters: Parameter, trials: Any = 1) -> Array:
+        return self.base.mean(*parameters, trials=trials) / -xp.expm1(self._zero(trials, *parameters))
+
+    def variance(self, *parameters: Parameter, trials: Any = 1) -> Array:
+        rest, mean = -xp.expm1(self._zero(trials, *parameters)), self.mean(*parameters, trials=trials)
+        return self.base.variance(*parameters, trials=trials) / rest - (1 - rest) * mean**2
+
+    def jet(self, response: Response, *parameters: Parameter) -> Jet | None:
+        own = self.base.jet(response, *parameters)
+        zero = self.base.jet(self.base.response(0 * response.y, response.trials), *parameters)
+        if own is None or zero is None:
+            return None
+        odds = 1 / xp.expm1(-self._zero(response.trials, *parameters))
+        pulls, span = [odds * slope for slope in zero.slopes], range(len(parameters))
+        bends = [[odds * zero.curvatures[i][j] - pulls[i] * (pulls[j] + zero.slopes[j]) for j in span] for i in span]
+        return jax.tree.map(xp.add, own, Jet(pulls, bends))
+
+
+@node
+class ZeroInflated(Wrapped):
+    """With probability `zero` y is 0, and otherwise it follows the base."""
+
+    base: Family
+
+    @property
+    def links(self) -> Mapping[str, str]:  # type: ignore[override]
+        return {**self.base.links, "zero": "logit"}
+
+    @property
+    def limits(self) -> Mapping[str, Limit]:  # type: ignore[override]
+        meaning = "There are no extra zeros." if has_zeros(self.base) else "There are no zeros."
+        return {**self.base.limits, "zero": Limit(-1, meaning)}
+
+    @property
+    def ends(self) -> tuple[float, float]:  # type: ignore[override]
+        return min(self.base.ends[0], 0), max(self.base.ends[1], 0)
+
+    @property
+    def support(self) -> Allowed:  # type: ignore[override]
+        own = self.base.support
+        description = own.description if has_zeros(self.base) else f"0, or {own.description}"
+        return own._replace(contains=lambda y: own.contains(y) | (y == 0), description=description)
+
+    def _for_base(self, y: Array) -> Array:
+        return y if has_zeros(self.base) else xp.where(y == 0, self.base.inner_value(), y)
+
+    def response(self, y: Array, trials: Any = 1) -> Response:
+        """The base's, apart from y."""
+        return self.base.response(self._for_base(y), trials)._replace(y=y)
+
+    def _of_base(self, response: Response, *parameters: Parameter) -> Array:
+        return self.base.kernel(response._replace(y=self._for_base(response.y)), *parameters)
+
+    def kernel(self, response: Response, *parameters: Parameter) -> Array:
+        *own, zero = parameters
+        drawn, extra = zero.log_complement + self._of_base(response, *own), zero.log - response.constant
+        return xp.where(response.y == 0, xp.logaddexp(extra, drawn) if has_zeros(self.base) else extra, drawn)
+
+    def tails(self, y: Array, *parameters: Parameter, trials: Any = 1) -> Tails:
+        *own, zero = parameters
+        below, above = (zero.log_complement + tail for tail in self.base.tails(y, *own, trials=trials))
+        away = xp.where(y < 0, below, above)
+        rest = xp.where(
+            away < -1, log1mexp(xp.minimum(away, -1)), xp.logaddexp(zero.log, xp.where(y < 0, above, below))
+        )
+        return xp.where(y < 0, away, rest), xp.where(y < 0, rest, away)
+
+    def mean(self, *parameters: Parameter, trials: Any = 1) -> Array:
+        return xp.exp(parameters[-1].log_complement) * self.base.mean(*parameters[:-1], trials=trials)
+
+    def variance(self, *parameters: Parameter, trials: Any = 1) -> Array:
+        *own, zero = parameters
+        mean, variance = self.base.mean(*own, trials=trials), self.base.variance(*own, trials=trials)
+        return xp.exp(zero.log_complement) * (variance + zero.value * mean**2)
+
+    def sample(self, key: Array, *values: Any, trials: Any = 1) -> Array:
+        base_key, zero_key = jax.random.split(key)
+        drawn = self.base.sample(base_key, *values[:-1], trials=trials)
+        return xp.where(jax.random.bernoulli(zero_key, values[-1], drawn.shape), 0, drawn)
+
+    def _apart(self, y: Array, shares: Array) -> tuple[Array, Array, Array]:
+        """The rows and their shares for the base's start, and a start for `zero`."""
+        of_zeros = shares @ (y == 0)
+        others = xp.where(of_zeros < 1 - 1e-6, shares * (y != 0), shares)
+        return self._for_base(y), others / xp.sum(others), xp.clip(of_zeros / (1 + has_zeros(self.base)), 0.02, 0.98)
+
+    def start(self, y: Array, shares: Array) -> list[Array]:
+        y, shares, zero = self._apart(y, shares)
+        return [*self.base.start(y, shares), zero]
+
+    def rough_first(self, response: Response) -> Array:
+        """A zero says nothing, which NaN stands for."""
+        return xp.where(response.y == 0, np.nan, self.base.rough_first(response))
+
+    def rough_others(self, y: Array, first: Array, shares: Array) -> list[Array]:
+        y, shares, zero = self._apart(y, shares)
+        return [*self.base.rough_others(y, first, shares), zero]
+
+    def jet(self, response: Response, *parameters: Parameter) -> Jet | None:
+        *own, zero = parameters
+        base = self.base.jet(response._replace(y=self._for_base(response.y)), *own)
+        if base is None or zero.link is not LOGIT:
+            return None
+        # The odds that a row is an extra zero, given its y.
+        odds = zero.eta - self._of_base(response, *own) - response.constant if has_zeros(self.base) else np.inf
+        odds = xp.where(response.y == 0, odds, xp.full_like(zero.eta, -np.inf))
+        (drawn, doubt), extra = logistic_parts(odds), logistic_parts(-odds)[0]
+        (prior, variance), span = logistic_parts(-zero.eta), range(len(own))
+        cross = [doubt * slope for slope in base.slopes]
+        rows = [[*(drawn * base.curvatures[i][j] - cross[i] * base.slopes[j] for j in span), cross[i]] for i in span]
+        return Jet([*(drawn * slope for slope in base.slopes), extra - prior], [*rows, [*cross, variance - doubt]])
