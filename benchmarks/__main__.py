@@ -8,7 +8,7 @@ import sys
 
 import jax
 
-from benchmarks import batches, curves, first_calls, first_hour, hidden, tall, text, verdicts
+from benchmarks import batches, curves, first_calls, first_hour, hidden, regression, tall, text, verdicts
 
 CASES = {
     case.__name__: case
@@ -22,6 +22,9 @@ CASES = {
         batches.weibull,
         batches.shared_design,
         batches.negative_binomial,
+        regression.first_regression,
+        regression.zero_inflated,
+        regression.censored,
         tall.tall_logistic,
         tall.tall_generative,
         tall.more_rows,

@@ -32,6 +32,7 @@ class BinomialFamily(MeanFamily):
     def constant(self, y: Array, trials: Any, log_y: Array) -> Any:
         if isinstance(trials, int) and trials == 1:
             return 0
+        trials = trials + 0 * y
         # log C(n, y), by way of each outcome's peak, so that no terms of the size of log n! cancel.
         peak = log_poisson_peak(y) + log_poisson_peak(trials - y) - log_poisson_peak(trials)
         return peak - self.kernel(Response(y, trials, y, y), Parameter(IDENTITY, y / xp.maximum(trials, 1)))

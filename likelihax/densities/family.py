@@ -159,7 +159,7 @@ class MeanFamily(Family):
 
     low: ClassVar[float] = 0  # the range of the mean
     high: ClassVar[float] = math.inf
-    ends = (0, math.inf)
+    ends = (0.0, math.inf)
     dispersion_power: ClassVar[int] = 1  # φ is this power of the second parameter
 
     def variance_at(self, mean: Array, dispersion: Any) -> Array:

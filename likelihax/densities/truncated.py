@@ -97,4 +97,4 @@ class Truncated(Wrapped):
                 self.quantile(xp.minimum(xp.sigmoid(odds), 1 - np.finfo(dtype).eps), *parameters)
             )
 
-        return count_up(_NODES, add, 0 * sum(parameter.eta for parameter in parameters))
+        return count_up(_NODES, add, xp.zeros_like(sum(parameter.eta for parameter in parameters)))

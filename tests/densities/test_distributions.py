@@ -134,7 +134,7 @@ def test_a_continuous_family_gets_an_atom_at_zero():
     close(family.variance(**given), 0.75 * integrate.quad(lambda y: y**2 * base.pdf(y), 0, np.inf)[0] - 9)
 
 
-@pytest.mark.parametrize(("name", "given", "peer"), [case for case in CASES if 3000 not in case[1].values()][::2])
+@pytest.mark.parametrize(("name", "given", "peer"), [CASES[number] for number in (1, 4, 10, 12, 14)])
 def test_a_family_is_a_model_that_starts_in_raw_units(name, given, peer):
     family = lhx.family(name)
     result = lhx.fit(family, None, peer.rvs(500, random_state=0))

@@ -76,7 +76,7 @@ class Ordinal(Linear, ClassifierModel):
         return draw_labels(self.predict_log_proba(params, X), key)
 
     def bind(self, data: Tree, used: Any, params: Tree) -> Self:
-        given = np.shape(getattr(params, "thresholds", None))
+        given = getattr(getattr(params, "thresholds", None), "shape", ())
         n_classes = self.n_classes or (given[-1] + 1 if given else count_classes(data[1], used))
         if n_classes < 2:
             raise ValueError("y has 1 class, and Ordinal needs at least two. Add rows of another.")

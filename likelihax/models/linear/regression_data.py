@@ -61,7 +61,7 @@ def convert(family: Family, data: Any) -> tuple[Tree, ColumnNames]:
 
 def count_rows(data: Tree) -> int:
     matrices, y, offsets = data
-    y, *others = [*jax.tree.leaves(y), *(own for own in offsets.values() if own.shape)]
+    y, *others = jax.tree.leaves((y, [own for own in offsets.values() if own.shape]))
     for x in matrices.values() or [y]:
         require_one_per_row(x, y, "y")
     for values in others:
