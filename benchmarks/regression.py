@@ -43,7 +43,9 @@ def beside_a_loop(peer, fit_one, sets, timed, names, at_least):
     estimates, errors = (
         np.column_stack([leaf for name in names for leaf in tree[name]]) for tree in (result.params, result.stderr)
     )
-    gap = np.max(np.abs(loop.value.swapaxes(0, 1) - [estimates, errors]) / errors)
+    answered = np.isfinite(loop.value).all(axis=(1, 2))
+    print(f"  sets on which the peer gives NaN, which are not compared: {np.sum(~answered)} of {len(answered)}")
+    gap = np.max((np.abs(loop.value.swapaxes(0, 1) - [estimates, errors]) / errors)[:, answered])
     return compare(peer, EVERY * loop.seconds, timed.seconds, at_least, gap, 1e-2)
 
 

@@ -7,10 +7,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from likelihax.densities.family import Family, Response
+from likelihax.densities.family import Family, Jet, Response
 from likelihax.support.control import xp
 from likelihax.support.incomplete import Tails, beta_tails, log_beta_front
 from likelihax.support.links import Parameter
+from likelihax.support.special import excess, gamma_normaliser_derivatives
 from likelihax.support.trees import node
 from likelihax.support.values import Allowed
 
@@ -37,6 +38,21 @@ class BetaFamily(Family):
 
     def inner_tails(self, response: Response, mean: Parameter, precision: Parameter) -> Tails:
         return beta_tails(*_logs(response, mean, precision))
+
+    def jet(self, response: Response, *parameters: Parameter) -> Jet | None:
+        if not self.has_own_links(parameters):
+            return None
+        mean, precision = parameters
+        log_a, log_b, log_y, log_rest = _logs(response, *parameters)
+        (a, b), (p, q) = (xp.exp(log_a), xp.exp(log_b)), (mean.value, xp.exp(mean.log_complement))
+        up, down = log_y - mean.log, log_rest - mean.log_complement
+        of_a, of_b, of_both = map(gamma_normaliser_derivatives, (log_a, log_b, precision.log))
+        # Each pair is of a first and a second derivative.
+        in_a, in_b = [own + a * up for own in of_a], [own + b * down for own in of_b]
+        in_both = [of_a[i] + of_b[i] - of_both[i] - a * excess(up) - b * excess(down) for i in (0, 1)]
+        slope, cross = (q * in_a[i] - p * in_b[i] for i in (0, 1))
+        curvature = p * q * (in_a[0] + in_b[0]) - q**2 * (in_a[1] - a) - p**2 * (in_b[1] - b)
+        return Jet([slope, in_both[0]], [[curvature, -cross], [-cross, -in_both[1]]])
 
     def variance(self, *parameters: Parameter, trials: Any = 1) -> Array:
         mean, precision = parameters

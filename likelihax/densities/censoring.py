@@ -96,6 +96,7 @@ class Censored:
         entry = -np.inf if own.entry is None else own.entry
         faults = {
             "is upside down. Swap its ends": ~exact & (upper < lower) & (own.upper is not None),
+            "is censored outside the support. Correct that row": (own.upper is None) & ((own.y < low) | (own.y > high)),
             "ends before its entry. Correct that row": (own.y < entry) | ((own.y == entry) & exact & family.discrete),
             "holds no value that the family allows. Correct that row": ~exact & ~(reaches & holds_one),
         }

@@ -98,6 +98,9 @@ class Family:
         """If it is written out for these links. An automatic one takes a while to compile."""
         return None
 
+    def has_own_links(self, parameters: tuple[Parameter, ...]) -> bool:
+        return [own.link for own in parameters] == [LINKS[name] for name in self.links.values()]
+
     def inner_value(self, trials: Any = 1) -> Any:
         """A y to compute with in rows whose own is not used."""
         low, high = self.ends
@@ -193,7 +196,7 @@ class MeanFamily(Family):
         return [self.rough_dispersion(y, first, shares) ** (1 / self.dispersion_power)] if self.has_dispersion else []
 
     def jet(self, response: Response, *parameters: Parameter) -> Jet | None:
-        if tuple(own.link for own in parameters) != tuple(LINKS[name] for name in self.links.values()):
+        if not self.has_own_links(parameters):
             return None
         power = self.dispersion_power
         rows = self.derivatives(response, parameters[0].eta, power * parameters[-1].eta)

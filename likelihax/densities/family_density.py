@@ -39,6 +39,9 @@ def _params_type(names: tuple[str, ...]) -> Any:
 class FamilyDensity(Elementwise):
     family: Family
 
+    in_numpy = True  # Alone, it then compiles its derivatives and nothing else.
+    total_change = None  # type: ignore[assignment]
+
     def logpdf(self, y: Any, **parameters: Any) -> Array:
         """Elementwise, with the parameters by name, as are the next five. A binomial takes `trials` too."""
         (y,), own, trials = self._arguments(parameters, y)

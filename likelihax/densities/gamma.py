@@ -10,14 +10,14 @@ from jax import Array
 
 from likelihax.densities.base import Natural
 from likelihax.densities.elementwise import Elementwise
-from likelihax.densities.family import MeanFamily, Response
+from likelihax.densities.family import MeanFamily, Response, RowDerivatives
 from likelihax.densities.groups import Groups, merge_means, ratio
 from likelihax.engine.parameters.constraints import Constraint, positive
 from likelihax.support.control import xp
 from likelihax.support.incomplete import Tails, gamma_tails
 from likelihax.support.kernels import elementwise
 from likelihax.support.links import INVERSE, LOG, Parameter
-from likelihax.support.special import excess, gamma_normaliser
+from likelihax.support.special import excess, gamma_normaliser, gamma_normaliser_derivatives
 from likelihax.support.trees import Tree, node
 from likelihax.support.values import Allowed, positive_reals
 
@@ -37,6 +37,12 @@ class GammaFamily(MeanFamily):
 
     def inner_tails(self, response: Response, mean: Parameter, dispersion: Parameter) -> Tails:
         return gamma_tails(-dispersion.log, response.log_y - mean.log - dispersion.log)
+
+    def derivatives(self, response: Response, eta: Array, log_dispersion: Array) -> RowDerivatives:
+        shape, log_ratio = xp.exp(-log_dispersion), response.log_y - eta
+        (first, second), misfit = gamma_normaliser_derivatives(-log_dispersion), shape * excess(log_ratio)
+        slope = shape * xp.expm1(log_ratio)
+        return RowDerivatives(slope, shape * xp.exp(log_ratio), misfit - first, misfit - second, slope)
 
     def variance_at(self, mean: Array, dispersion: Any) -> Array:
         return dispersion * mean**2

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from likelihax.densities.family import Family, Limit, Response
+from likelihax.densities.family import Family, Jet, Limit, Response
 from likelihax.densities.gaussian import GAUSSIAN
 from likelihax.support.control import xp
 from likelihax.support.incomplete import Tails, beta_tails
 from likelihax.support.links import Parameter
-from likelihax.support.special import LOG_TAU, gamma_normaliser, log1mexp
+from likelihax.support.special import LOG_TAU, gamma_normaliser, gamma_normaliser_derivatives, log1mexp
 from likelihax.support.trees import node
 
 
@@ -45,6 +45,28 @@ class StudentFamily(Family):
         mass = xp.exp(_log_peak(df)) * small * (1 - bend)
         below, above = (xp.where(side * t < 0, outer, log1mexp(outer)) for side in (1, -1))
         return xp.where(central, xp.log(0.5 + mass), below), xp.where(central, xp.log(0.5 - mass), above)
+
+    def jet(self, response: Response, *parameters: Parameter) -> Jet | None:
+        if not self.has_own_links(parameters):
+            return None
+        location, scale, df = parameters
+        per_scale, growth, share = scale.reciprocal, xp.log1p(df.reciprocal), xp.sigmoid(df.log)
+        t = (response.y - location.value) * per_scale
+        damping, spread = 1 / (1 + t**2 * df.reciprocal), df.value * xp.log1p(t**2 * df.reciprocal) / 2
+        weight = (1 + df.reciprocal) * damping  # of the row, in the location's mean
+        change = df.reciprocal * damping * (t**2 * weight - 1)  # of that weight, with log df
+        low, high = (gamma_normaliser_derivatives(df.log - math.log(2) + step) for step in (0, growth))
+        peak_slope = (df.value * growth - 1) / 2 + low[0] - high[0] * share
+        peak_bend = (df.value * growth - share) / 2 + low[1] - share * (high[1] * share + high[0] * (1 - share))
+        with_scale, with_df = 2 * t * weight * damping, -t * change
+        return Jet(
+            [t * weight * per_scale, t**2 * weight - 1, peak_slope - spread + t**2 * weight / 2],
+            [
+                [weight * (2 * damping - 1) * per_scale**2, with_scale * per_scale, with_df * per_scale],
+                [with_scale * per_scale, t * with_scale, t * with_df],
+                [with_df * per_scale, t * with_df, spread - peak_bend - t**2 * (damping + change) / 2],
+            ],
+        )
 
     def mean(self, location: Parameter, scale: Parameter, df: Parameter, *, trials: Any = 1) -> Array:  # type: ignore[override]
         return xp.where(df.value > 1, location.value, np.nan)

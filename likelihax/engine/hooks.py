@@ -14,8 +14,9 @@ def has(model: Any, *hooks: str) -> bool:
 
 
 def is_in_numpy(model: Any) -> bool:
-    """A subclass inherits the flag, but not the promise. Missing values that spoil the statistics need JAX."""
-    return getattr(model, "in_numpy", False) and not getattr(model, "insufficient", None) and not has_user_code(model)
+    """A subclass inherits the flag, but not the promise. Derivatives from spoilt statistics would be wrong."""
+    is_spoilt = getattr(model, "insufficient", None) and has(model, "total_change")
+    return getattr(model, "in_numpy", False) and not is_spoilt and not has_user_code(model)
 
 
 class Inputs(NamedTuple):

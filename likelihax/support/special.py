@@ -81,6 +81,18 @@ def gamma_normaliser(log_shape: Array) -> Array:
     return (log_shape - LOG_TAU) / 2 - _series(inverse) - xp.where(small, lift, 0)
 
 
+def gamma_normaliser_derivatives(log_shape: Array) -> tuple[Array, Array]:
+    """The first two in log k, by the series at k + 8 and the steps down from there."""
+    shape = xp.exp(log_shape)
+    inverse, steps = 1 / (shape + _SHIFT), [shape / (shape + j) for j in range(_SHIFT)]
+    terms = [(2 * j - 1, coefficient * inverse ** (2 * j - 1)) for j, coefficient in enumerate(_SERIES, 1)]
+    slope, bend = 0.5 + sum(power * term for power, term in terms), -sum(power**2 * term for power, term in terms)
+    first = shape * inverse * slope - shape * xp.log1p(_SHIFT / shape) + sum(steps)
+    return first, first + (shape * inverse) ** 2 * (bend - slope) + _SHIFT * shape * inverse - sum(
+        step**2 for step in steps
+    )
+
+
 def log_poisson_peak(n: Array) -> Array:
     """n·log n − n − log n!, for whole n: the log-probability of n under a Poisson whose mean is n."""
     small = np.arange(_SHIFT)

@@ -10,6 +10,8 @@ from tests.engine import corpus
 
 RECORDED = json.loads(corpus.RECORD.read_text())
 RECORDED["a collapse at zero"] |= {"status": "UNBOUNDED", "flagged": [1]}  # The record's NONFINITE was wrong.
+# The record's search stalled before it saw the collapse, and flagged sound entries too. These are the spike's own.
+RECORDED["a collapsing component by hand"] |= {"flagged": [1, 3], "stderr": [np.nan] * 6}
 # Rounding decides how far a collapse gets, and where on its ridge a spare component ends.
 LEFT_TO_ROUNDING = {"a collapsing component by hand": "loglik", "a spare component": "stderr"}
 # It also decides, from one processor to the next, whether these entries of a failed fit are named with the others.

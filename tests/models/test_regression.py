@@ -199,6 +199,7 @@ def test_a_collapsing_spread_is_unbounded(formula):
         (WEIBULL, "between(time, time * (2 - 1.5 * (row == 7))) ~ x", "at row 7.*upside down"),
         (WEIBULL, "censored(time, entry=2 * time * (row == 7)) ~ x", "at row 7.*before its entry"),
         (WEIBULL, "between(-9 + 0 * x, time * (row != 7)) ~ x", "at row 7.*no value that the family allows"),
+        (WEIBULL, "censored(np.where(row == 7, -99, time), row != 7) ~ x", "at row 7.*outside the support"),
         (WEIBULL, "censored(time, event + 1) ~ x", "status == 2"),
         (WEIBULL, ["time ~ x", "sd ~ x"], "other parameters are 'shape'"),
         (WEIBULL, ["time ~ x", "shape ~ x", "shape ~ g"], "another parameter"),
