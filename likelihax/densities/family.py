@@ -101,7 +101,7 @@ class Family:
     def has_own_links(self, parameters: tuple[Parameter, ...]) -> bool:
         return [own.link for own in parameters] == [LINKS[name] for name in self.links.values()]
 
-    def inner_value(self, trials: Any = 1) -> Any:
+    def inner_value(self) -> Any:
         """A y to compute with in rows whose own is not used."""
         low, high = self.ends
         inside = 1 if low < 1 < high else (low + high) / 2 if high - low < np.inf else low + 1 if low >= 1 else high - 1

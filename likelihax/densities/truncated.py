@@ -10,9 +10,8 @@ from jax import Array
 from likelihax.densities.family import Family, Response
 from likelihax.densities.zeros import Wrapped
 from likelihax.support.control import count_up, loop, xp
-from likelihax.support.incomplete import Tails, log_between
+from likelihax.support.incomplete import Tails, log_between, with_other_tail
 from likelihax.support.links import Parameter
-from likelihax.support.special import log1mexp
 from likelihax.support.trees import node, static
 from likelihax.support.values import Allowed
 
@@ -45,15 +44,11 @@ class Truncated(Wrapped):
     def kernel(self, response: Response, *parameters: Parameter) -> Array:
         return self.base.kernel(response, *parameters) - log_between(*self._cuts(response.trials, *parameters))
 
-    def response(self, y: Array, trials: Any = 1) -> Response:
-        return self.base.response(y, trials)
-
     def inner_tails(self, response: Response, *parameters: Parameter) -> Tails:
         lower, upper = self._cuts(response.trials, *parameters)
         here, mass = self.base.tails(response.y, *parameters, trials=response.trials), log_between(lower, upper)
         below, above = log_between(lower, here) - mass, log_between(here, upper) - mass
-        rest = log1mexp(xp.minimum(below, above))
-        return xp.where(below < above, below, rest), xp.where(below < above, rest, above)
+        return with_other_tail(xp.minimum(below, above), below < above)
 
     def mean(self, *parameters: Parameter, trials: Any = 1) -> Array:
         return self._moment(lambda y: y, self.base.mean, trials, parameters)

@@ -9,7 +9,7 @@ from jax import Array
 
 from likelihax.densities.family import Family, Jet, Limit, Response
 from likelihax.support.control import xp
-from likelihax.support.incomplete import Tails
+from likelihax.support.incomplete import Tails, with_other_tail
 from likelihax.support.links import LOGIT, Parameter
 from likelihax.support.special import log1mexp, logistic_parts
 from likelihax.support.trees import node
@@ -27,8 +27,8 @@ class Wrapped(Family):
     has_trials = property(lambda self: self.base.has_trials)  # type: ignore[assignment]
     rises = False
 
-    def constant(self, y: Array, trials: Any, log_y: Array) -> Any:
-        return self.base.constant(y, trials, log_y)
+    def response(self, y: Array, trials: Any = 1) -> Response:
+        return self.base.response(y, trials)
 
     def start(self, y: Array, shares: Array) -> list[Array]:
         return self.base.start(y, shares)
@@ -69,7 +69,7 @@ class WithoutZero(Wrapped):
         y, trials = response[:2]
         tails = self.base.tails(y, *parameters, trials=trials)
         away = xp.where(y < 0, *tails) - log1mexp(self._zero(trials, *parameters))
-        return xp.where(y < 0, away, log1mexp(away)), xp.where(y < 0, log1mexp(away), away)
+        return with_other_tail(away, y < 0)
 
     def mean(self, *parameters: Parameter, trials: Any = 1) -> Array:
         return self.base.mean(*parameters, trials=trials) / -xp.expm1(self._zero(trials, *parameters))

@@ -38,9 +38,9 @@ def _raw(frame: Frame, name: str) -> Any:
 
 def own_series(frame: Frame, name: str, categories: Categories | None) -> Any:
     """Floats are widened. Integers and booleans stay so, and are nullable only if they have gaps."""
-    pandas, series = optional("pandas"), _raw(frame, name)
     if categories is not None and categories.kind != "text":
         return _categorical(frame.categories(name), name, categories.levels, categories.kind == "ordered")
+    pandas, series = optional("pandas"), _raw(frame, name)
     series = series.astype(object) if frame.is_categorical(name) else series
     kind = pandas.api.types.infer_dtype(series)
     if kind == "string" and categories is None:

@@ -66,9 +66,9 @@ def as_dummies(columns: Mapping[str, Column], intercept: bool = True) -> Named:
             names.append(name)
             continue
         require_room(len(values), len(names) + len(levels), f"The dummies of column {name!r}")
-        codes = np.arange(int(intercept), len(levels))
-        blocks.append((values[:, None] == codes) + 0 * values[:, None])
-        names += [f"{name}[{'T.' * intercept}{levels[code]}]" for code in codes]
+        suffixes, dummies = Column(values, levels).dummies(reduced=bool(intercept))
+        blocks.append(dummies)
+        names += [name + suffix for suffix in suffixes]
         intercept = True
     return Named(np.column_stack(blocks), tuple(names))
 

@@ -81,15 +81,19 @@ class Expression(NamedTuple):
             with contextlib.suppress(Exception):
                 return run(converted)
             raise
-        if any(map(is_whole, columns.values())):
+        if not any(map(is_whole, columns.values())):
+            return own
+
+        def tried(convert: Callable[[Any], Any]) -> tuple[Values, Memory] | None:
             with contextlib.suppress(Exception):
-                floats = run(lambda _, series: as_floats(series))
-                if not floats[0].equals(own[0], 1e-12).all():
-                    with contextlib.suppress(Exception):
-                        if run(lambda _, series: as_exact(series))[0].equals(own[0], 1e-12).all():
-                            return own
-                    return floats
-        return own
+                return run(lambda _, series: convert(series))
+            return None
+
+        # Where floats disagree, Python's integers say whether the floats were rounded or the column overflowed.
+        if (floats := tried(as_floats)) is None or floats[0].equals(own[0], 1e-12).all():
+            return own
+        exact = tried(as_exact)
+        return own if exact is not None and exact[0].equals(own[0], 1e-12).all() else floats
 
     def _run(
         self, columns: dict[str, Any], n_rows: int, memory: Memory, weights: np.ndarray | None

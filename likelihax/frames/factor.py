@@ -170,8 +170,9 @@ class Factor:
         with_gaps = [name for name, series in columns.items() if series.hasnans]
         minded = self._expression.minded_columns() if with_gaps else []
         for name in (name for name in with_gaps if name not in minded):
-            gaps, observed = columns[name].isna().to_numpy(), columns[name].dropna().sort_values(key=_comparable)
-            if self.reach == NEIGHBOURS and len(observed):
+            gaps = columns[name].isna().to_numpy()
+            if self.reach == NEIGHBOURS and not gaps.all():
+                observed = columns[name].dropna().sort_values(key=_comparable)
                 filled = ({**columns, name: columns[name].fillna(observed.iloc[end])} for end in (0, -1))
                 low, high = (self._again(own, len(gaps)) for own in filled)
                 gaps = gaps & ~low.equals(high, 1e-12)

@@ -10,7 +10,7 @@ import numpy as np
 from likelihax.densities.censoring import Censored
 from likelihax.frames.transforms import Declared
 from likelihax.support.extras import optional
-from likelihax.support.frames import Column, Frame, Levels, codes_among, require_distinct, shown
+from likelihax.support.frames import Column, Frame, Levels, codes_among, recoded, require_distinct, shown
 
 
 class Values(NamedTuple):
@@ -65,9 +65,8 @@ class Values(NamedTuple):
             return np.zeros(len(self.table), bool)
         if self.levels is not None and other.levels is not None:
             codes = {level: code for code, level in enumerate(self.levels)}
-            translated = np.array([*(codes.get(level, -1) for level in other.levels), np.nan])
-            mine, theirs = self.table, translated[np.nan_to_num(other.table, nan=-1).astype(int)]
-            return ((mine == theirs) | (np.isnan(mine) & np.isnan(theirs)))[:, 0]
+            mine, theirs = self.column.values, recoded(other.column, (codes.get(own, -1) for own in other.levels))
+            return (mine == theirs) | (np.isnan(mine) & np.isnan(theirs))
         if np.array_equal(self.table, other.table):
             return np.ones(len(self.table), bool)
         finite = np.nan_to_num(self.table, posinf=0, neginf=0)
@@ -85,8 +84,7 @@ class Values(NamedTuple):
         if self.levels is None:
             return self.suffixes[reduced:], self.table[:, reduced:]
         if self.encoder is None:
-            suffixes = tuple(f"[{'T.' * reduced}{level}]" for level in self.levels[reduced:])
-            table = (self.table == np.arange(reduced, len(self.levels))) + 0 * self.table
+            suffixes, table = self.column.dummies(reduced)
         else:
             pandas, spec = optional("pandas"), optional("formulaic").ModelSpec([], output="numpy")
             levels = pandas.Series(pandas.Categorical.from_codes(range(len(self.levels)), list(self.levels)))

@@ -36,6 +36,12 @@ class Column(NamedTuple):
         codes = np.where(np.isnan(values), np.nan, np.searchsorted(used, values))
         return Column(codes, tuple(self.levels[int(code)] for code in used))
 
+    def dummies(self, reduced: bool) -> tuple[tuple[str, ...], np.ndarray]:
+        """The suffixes of their names, and their values, which are NaN in a gap. `reduced` leaves out the first."""
+        assert self.levels is not None
+        suffixes, codes = tuple(f"[{'T.' * reduced}{level}]" for level in self.levels[reduced:]), self.values[:, None]
+        return suffixes, (codes == np.arange(reduced, len(self.levels))) + 0 * codes
+
 
 class Frame:
     """Columns by the text of their names, and rows by position."""

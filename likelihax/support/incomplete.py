@@ -80,7 +80,8 @@ def _beta_fraction(a: Array, b: Array, x: Array) -> Array:
     return _log_fraction(xp.ones_like(x), terms)
 
 
-def _both(near: Array, is_lower: Array) -> Tails:
+def with_other_tail(near: Array, is_lower: Array) -> Tails:
+    """Both, from the one that keeps its digits."""
     other = log1mexp(near)
     return xp.where(is_lower, near, other), xp.where(is_lower, other, near)
 
@@ -90,7 +91,7 @@ def gamma_tails(log_a: Array, log_x: Array) -> Tails:
     a, x = xp.exp(log_a), xp.exp(log_x)
     lower = x < a + 1
     front = gamma_normaliser(log_a) - a * excess(log_x - log_a)
-    return _both(front - _gamma_fraction(a, x, lower.astype(x.dtype)), lower)
+    return with_other_tail(front - _gamma_fraction(a, x, lower.astype(x.dtype)), lower)
 
 
 def log_beta_front(log_a: Array, log_b: Array, log_x: Array, log_rest: Array) -> Array:
@@ -105,7 +106,7 @@ def beta_tails(log_a: Array, log_b: Array, log_x: Array, log_rest: Array) -> Tai
     lower = log_x - log_rest < xp.log1p(xp.exp(log_a)) - xp.log1p(xp.exp(log_b))
     near, far, at = (xp.where(lower, *pair) for pair in ((log_a, log_b), (log_b, log_a), (log_x, log_rest)))
     fraction = _beta_fraction(xp.exp(near), xp.exp(far), xp.exp(at))
-    return _both(log_beta_front(log_a, log_b, log_x, log_rest) - near - fraction, lower)
+    return with_other_tail(log_beta_front(log_a, log_b, log_x, log_rest) - near - fraction, lower)
 
 
 def log_between(lower: Tails, upper: Tails) -> Array:

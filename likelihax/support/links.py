@@ -23,6 +23,11 @@ class Link(NamedTuple):
     high: float = math.inf
     reciprocal: Callable[[Array], Array] | None = None  # if there is a better way than dividing
 
+    def start_for(self, value: Array) -> Array:
+        """The η of this value, or of ½ if the link cannot reach it."""
+        eta = self.of(value)
+        return xp.where(xp.isfinite(eta), eta, self.of(xp.full_like(eta, 0.5)))
+
 
 class Parameter(NamedTuple):
     """A parameter of a family, held on the scale of a link, so that none of its forms is computed from another."""

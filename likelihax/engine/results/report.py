@@ -71,10 +71,10 @@ def _explain(members: "Fit", index: int) -> str:
     text = f"{status.name}: {CAUSES[status]}."
     if status != Status.NONFINITE and any(leaf.any() for leaf in flagged):
         positions = np.flatnonzero(np.concatenate([leaf.ravel() for leaf in flagged]))
-        text += f" Flagged: {_listed([members.names[position] for position in positions])}."
-    if status == Status.AT_BOUND:
-        on_bound = {name for name, flag in zip(members.names, _flat(members._flagged)[index], strict=True) if flag}
-        text = " ".join([text, *(own.meaning for path, own in _linked(members).items() if path in on_bound)]).strip()
+        names = [members.names[position] for position in positions]
+        text += f" Flagged: {_listed(names)}."
+        if status == Status.AT_BOUND:
+            text = " ".join([text, *(own.meaning for path, own in _linked(members).items() if path in names)]).strip()
     classes = sorted({int(first) for leaf in flagged if leaf.ndim for first in np.nonzero(leaf)[0]})
     remedy = dict(members._labels.remedies).get(status, REMEDIES.get(status, ""))
     if status == Status.NONFINITE and members._labels.diagnosis:

@@ -14,13 +14,12 @@ from likelihax.engine.parameters.constraints import Constraint, positive
 from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.setup.limits import MOST_FOR_NEWTON
 from likelihax.engine.status import Status
-from likelihax.models.linear import predictor
+from likelihax.models.linear import jets, predictor
 from likelihax.models.linear.one_predictor import OnePredictor
 from likelihax.models.supervised import beside, require_one_per_row
 from likelihax.support.alignment import aligned
 from likelihax.support.arrays import as_floats, as_matrix, one_of, row_weights, with_columns, working_dtype
 from likelihax.support.control import select, xp
-from likelihax.support.kernels import elementwise
 from likelihax.support.links import LINKS, Link, Parameter
 from likelihax.support.sparse import Matrix, entrywise, is_sparse
 from likelihax.support.trees import Tree, is_traced, node, static
@@ -266,15 +265,14 @@ class GLM(OnePredictor):
 
     def _row_derivatives(self, params: GLMParams, data: Tree) -> tuple[Matrix, RowDerivatives]:
         rows = self._rows(data, params)
-        eta, family = _eta(params, rows), self._family
-        point = rows.response, eta, _log_dispersion(params, eta)
-        written = family.derivatives(*point) if self.link == family.links["mean"] else None
-        return rows.x, written or _differentiate(*point, family=family, link=self._link)
+        parameters, power = self._parameters(params, _eta(params, rows)), self._family.dispersion_power
+        slopes, bends = jets.of_rows(self._family, rows.response, None, *parameters)
+        in_log_dispersion = (slopes[1] / power, bends[1][1] / power**2, bends[0][1] / power) if len(slopes) > 1 else ()
+        return rows.x, RowDerivatives(slopes[0], bends[0][0], *in_log_dispersion)
 
     def _level(self, rows: _Rows, shares: Array) -> Array:
         """An η whose mean is typical of the data, if the link can reach one."""
-        level = self._link.of(shares @ self._family.rough_first(rows.response))
-        return xp.where(xp.isfinite(level), level, self._link.of(xp.full_like(level, 0.5)))
+        return self._link.start_for(shares @ self._family.rough_first(rows.response))
 
     def _offset_to_cancel(self, rows: _Rows, shares: Array) -> Array:
         """The typical offset, or the one that would take the mean out of its range first."""
@@ -288,27 +286,6 @@ class GLM(OnePredictor):
             return params
         mean = self._link.value(_eta(params, rows))
         return params._replace(dispersion=self._family.rough_dispersion(rows.response.y, mean, shares))
-
-
-@elementwise
-def _differentiate(
-    response: Response, eta: Array, log_dispersion: Array, *, family: MeanFamily, link: Link
-) -> RowDerivatives:
-    @jax.jit  # Each derivative would otherwise run the family's Python again.
-    def kernel(*point: Array) -> Array:
-        return family.kernel(response, *family.parameters(link, *point))
-
-    def along(function: Any, axis: int, *point: Array) -> Any:
-        moved = lambda value: function(*point[:axis], value, *point[axis + 1 :])  # noqa: E731
-        return jax.jvp(moved, (point[axis],), (xp.ones_like(point[axis]),))
-
-    def slope_and_curvature(first: int, second: int) -> tuple[Array, Array]:
-        slope, bend = along(lambda *point: along(kernel, first, *point)[1], second, eta, log_dispersion)
-        return slope, -bend
-
-    if not family.has_dispersion:
-        return RowDerivatives(*slope_and_curvature(0, 0))
-    return RowDerivatives(*slope_and_curvature(0, 0), *slope_and_curvature(1, 1), slope_and_curvature(0, 1)[1])
 
 
 def _eta(params: GLMParams, rows: _Rows) -> Array:

@@ -308,12 +308,10 @@ class Regression:
 
     def _levels(self, values: list[Array], rows: _Rows, shares: Array) -> dict[str, Array]:
         """The intercepts that give these typical values, if the links can reach them."""
-        levels = {}
-        for (name, link), value in zip(self._links.items(), values, strict=True):
-            level = LINKS[link].of(value)
-            level = xp.where(xp.isfinite(level), level, LINKS[link].of(xp.full_like(level, 0.5)))
-            levels[name] = level - shares @ xp.where(shares > 0, rows.offsets.get(name, 0 * shares), 0)
-        return levels
+        return {
+            name: LINKS[link].start_for(value) - shares @ xp.where(shares > 0, rows.offsets.get(name, 0 * shares), 0)
+            for (name, link), value in zip(self._links.items(), values, strict=True)
+        }
 
     def _jet(self, params: Params, data: Tree, weights: Any) -> tuple[list[LinearParams], list[Any], Jet]:
         """In the order of the flat parameters, which is that of their names."""
