@@ -8,7 +8,7 @@ import sys
 
 import jax
 
-from benchmarks import batches, curves, first_calls, first_hour, hidden, regression, tall, text, verdicts
+from benchmarks import after_the_fit, batches, curves, first_calls, first_hour, hidden, regression, tall, text, verdicts
 
 CASES = {
     case.__name__: case
@@ -25,6 +25,9 @@ CASES = {
         regression.first_regression,
         regression.zero_inflated,
         regression.censored,
+        after_the_fit.coverage,
+        after_the_fit.first_questions,
+        after_the_fit.memory_of_questions,
         tall.tall_logistic,
         tall.tall_generative,
         tall.more_rows,

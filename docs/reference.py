@@ -16,7 +16,7 @@ SECTIONS = {
     "Densities": ("Gaussian MultivariateGaussian Bernoulli Categorical Multinomial Poisson Exponential Gamma Columns"),
     "Families": "family zero_inflated hurdle truncated",
     "Data": "censored between sequences sparse",
-    "After the fit": "profile bootstrap sandwich influence delta lr_test wald_test check_mle",
+    "After the fit": "profile bootstrap sandwich influence delta lr_test wald_test score_test check_mle",
     "Generative beside discriminative": "conditional blend semi_supervised twin compare plot_regions plot_densities",
     "Frames, scikit-learn and files": "fit_frame Classifier Regressor save load",
 }

@@ -39,8 +39,10 @@ from likelihax.inference.bootstrap import bootstrap
 from likelihax.inference.check_mle import check_mle
 from likelihax.inference.delta import delta
 from likelihax.inference.hypotheses import lr_test, wald_test
+from likelihax.inference.influence import influence
 from likelihax.inference.profile import profile
-from likelihax.inference.scores import influence, sandwich
+from likelihax.inference.robust import sandwich
+from likelihax.inference.score_test import score_test
 from likelihax.interop.saving import load, save
 from likelihax.models.generative.gda import GDA
 from likelihax.models.generative.naive_bayes import NaiveBayes
@@ -124,6 +126,7 @@ __all__ = [
     "ridge",
     "sandwich",
     "save",
+    "score_test",
     "semi_supervised",
     "sequences",
     "simplex",

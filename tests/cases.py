@@ -85,6 +85,12 @@ def published(data_folder, name):
     return entry, *(pd.read_csv(data_folder / "classic" / file) for file in np.ravel(entry["file"] or []))
 
 
+def reference(data_folder, name):
+    """R's answer to a case, and its data."""
+    case = json.loads((data_folder / "regression" / "results.json").read_text())[name]
+    return case, pd.read_csv(data_folder / "regression" / case["data"])
+
+
 def compiled_first_pass(model, data):
     problem = examined(take_in(model, None, data))
     return executable(Call(first_pass, problem.fingerprint, problem), cheaply=False).compiled

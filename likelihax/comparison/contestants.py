@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from likelihax.comparison.metrics import Metric, measure
 from likelihax.comparison.splits import Splits
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.run.batch.fit_batch import run_batch
@@ -20,6 +21,7 @@ from likelihax.engine.setup.user_code import examined
 from likelihax.engine.status import Status
 from likelihax.frames import encoding
 from likelihax.models.classifier import at_labels, best_labels
+from likelihax.support.arrays import rows_of
 from likelihax.support.control import count_up, xp
 from likelihax.support.extras import optional
 from likelihax.support.frames import Column
@@ -41,6 +43,7 @@ class Scored(NamedTuple):
     by_split: Any  # (2, splits): the sum over each split's test rows
     by_row: Any  # (2, n): the sum over the splits that test each row
     status: Any
+    measured: np.ndarray  # (splits, metrics, 1 + n): the other metrics, as `measure` gives them
     complaint: str = ""
 
 
@@ -64,7 +67,11 @@ def _score(whole: Problem, params: Tree, test: Array) -> tuple[Array, Array]:
     return by_split.T, by_row
 
 
-def built_in(model: Any, X: Any, y: np.ndarray, splits: Splits) -> Iterator[Scored]:
+def _log_proba(whole: Problem, params: Tree) -> Array:
+    return encoding.class_log_proba(whole.model, params, whole.rows.data[0])
+
+
+def built_in(model: Any, X: Any, y: np.ndarray, splits: Splits, metrics: Mapping[str, Metric]) -> Iterator[Scored]:
     """Every training set is padded to the largest with rows of weight 0, so one program serves all the sizes."""
     whole = take_in(model, None, (X, y), stderr=False)  # This reads the classes and categories from all rows.
     validation.check_data(whole)
@@ -72,6 +79,7 @@ def built_in(model: Any, X: Any, y: np.ndarray, splits: Splits) -> Iterator[Scor
     on_device, shared = jax.device_put(data), is_sparse(data[0])
     whole = examined(replaced(whole, rows=replaced(whole.rows, data=on_device)))
     cells = whole.layout.size + (len(y) if shared else splits.train.shape[1] * math.prod(data[0].shape[1:]))
+    cells += len(metrics) * len(y)
     count = len(splits.train)
     width = math.ceil(count / min(count, math.ceil(count * cells / _CELLS_AT_ONCE)))
     in_numpy = map_arrays(np.asarray, data)
@@ -95,7 +103,11 @@ def built_in(model: Any, X: Any, y: np.ndarray, splits: Splits) -> Iterator[Scor
                 result = run_batch(batch, progress=False, repeats=len(splits.sizes) * math.ceil(count / width))
                 by_split, by_row = jax.device_get(scorer(_score, whole, result.params, test))
                 status = [Status(code).name for code in np.asarray(result.status)[:real]]
-                yield Scored(position, slice(start, start + real), by_split[:, :real], by_row, status)
+                measured, params = np.zeros((real, len(metrics), 1 + len(y))), jax.device_get(result.params)
+                for number in range(real * bool(metrics)):
+                    proba = np.exp(np.asarray(scorer(_log_proba, whole, rows_of(params, number)), float))
+                    measured[number] = measure(metrics, y, proba[test[number]], test[number])
+                yield Scored(position, slice(start, start + real), by_split[:, :real], by_row, status, measured)
 
     return run()
 
@@ -122,27 +134,44 @@ def inputs_for(estimator: Any, X: Any, columns: Callable[[], Mapping[str, Column
     return encoding.as_dummies(columns()).values
 
 
-def from_sklearn(estimator: Any, X: Any, y: np.ndarray, classes: np.ndarray, splits: Splits) -> Iterator[Scored]:
+def from_sklearn(
+    estimator: Any, X: Any, y: np.ndarray, classes: np.ndarray, splits: Splits, metrics: Mapping[str, Metric]
+) -> Iterator[Scored]:
     clone, take = optional("sklearn.base").clone, optional("sklearn.utils")._safe_indexing
     has_proba = hasattr(estimator, "predict_proba")
 
-    def losses_of(train: np.ndarray, test: np.ndarray) -> tuple[np.ndarray, Any]:
+    def losses_of(train: np.ndarray, test: np.ndarray) -> tuple[np.ndarray, Any, Any]:
         fitted, rows = clone(estimator).fit(take(X, train), classes[y[train]]), take(X, test)
         wrong = fitted.predict(rows) != classes[y[test]]
         if not has_proba:
-            return wrong, np.nan
-        own = np.sum(fitted.predict_proba(rows), axis=1, where=fitted.classes_ == classes[y[test], None])
+            return wrong, np.nan, None
+        proba = fitted.predict_proba(rows) @ (fitted.classes_[:, None] == classes)
+        own = proba[np.arange(len(test)), y[test]]
         with np.errstate(divide="ignore"):
-            return wrong | np.isnan(own), np.fmin(-np.log(own), LARGEST_LOG_LOSS)
+            return wrong | np.isnan(own), np.fmin(-np.log(own), LARGEST_LOG_LOSS), proba
 
     for number, (train, tested) in enumerate(zip(splits.train, splits.test, strict=True)):
         for position, size in enumerate(splits.sizes):
             losses = np.zeros((2, len(y)))
             with warnings.catch_warnings(record=True, action="always") as caught:
                 try:
-                    losses[0, tested], losses[1, tested] = losses_of(train[:size], np.flatnonzero(tested))
+                    losses[0, tested], losses[1, tested], proba = losses_of(train[:size], np.flatnonzero(tested))
                     status, complaint = (WARNED, str(caught[0].message)) if caught else (UNCHECKED, "")
                 except (ValueError, IndexError) as error:  # such as too few rows, or an unseen category
                     losses[0, tested], losses[1, tested] = 1, LARGEST_LOG_LOSS if has_proba else np.nan
+                    proba = np.full((tested.sum(), len(classes)), np.nan) if has_proba else None
                     status, complaint = FAILED, f"{type(error).__name__}: {error}"
-            yield Scored(position, slice(number, number + 1), losses.sum(axis=1)[:, None], losses, [status], complaint)
+            own, measured = slice(number, number + 1), measure(metrics, y, proba, tested)[None]
+            yield Scored(position, own, losses.sum(axis=1)[:, None], losses, [status], measured, complaint)
+
+
+def majority_class(y: np.ndarray, splits: Splits, metrics: Mapping[str, Metric]) -> Iterator[Scored]:
+    """The baseline: it gives every row the training rows' shares of the classes."""
+    for number, (train, tested) in enumerate(zip(splits.train, splits.test, strict=True)):
+        for position, size in enumerate(splits.sizes):
+            shares = np.bincount(y[train[:size]], minlength=y.max() + 1) / size
+            with np.errstate(divide="ignore"):
+                of_class = np.stack([np.arange(len(shares)) != shares.argmax(), -np.log(shares)])
+            losses = np.minimum(of_class, LARGEST_LOG_LOSS)[:, y] * tested
+            measured = measure(metrics, y, np.tile(shares, (tested.sum(), 1)) if metrics else None, tested)[None]
+            yield Scored(position, slice(number, number + 1), losses.sum(axis=1)[:, None], losses, [""], measured)

@@ -41,6 +41,9 @@ class CustomFamily(Family):
             "Correct it, or change the family's support.",
         )
 
+    def offers(self, function: str) -> bool:
+        return bool(self.functions.keys() & ({"logcdf", "logsf"} if function == "tails" else {function}))
+
     def _call(self, name: str, parameters: tuple[Parameter, ...], *first: Array) -> Array:
         if name not in self.functions:
             raise ValueError(f"This needs the family's {name}. Give lhx.family a function as {name}=.")

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from likelihax.support.control import count_up, xp
+from likelihax.support.control import loop, xp
 from likelihax.support.incomplete import Tails
 from likelihax.support.links import IDENTITY, LINKS, LOG, Link, Parameter
 from likelihax.support.values import FINITE, Allowed
@@ -124,12 +124,21 @@ class Family:
         """The least y with P(Y ≤ y) ≥ q, by bisection on the floats in their order."""
         q = xp.broadcast_arrays(q, trials, *(parameter.eta for parameter in parameters))[0]
         integer = np.dtype(f"int{8 * q.dtype.itemsize}")
-        top = np.array(np.inf, q.dtype).view(integer)
+        # Nearly half of the floats lie between −1 and 1, so counts are searched from 1 up.
+        shift = 2 if self.discrete and self.ends[0] >= 0 else 0
+
+        def as_rank(y: Array) -> Array:
+            y = xp.stop_gradient(xp.broadcast_to(y + shift, q.shape).astype(q.dtype))
+            return xp.where(y < 0, -1, 1).astype(integer) * xp.abs(y).view(integer)
 
         def as_float(rank: Array) -> Array:
-            return xp.where(rank < 0, -1, 1) * xp.abs(rank).view(q.dtype)
+            return xp.where(rank < 0, -1, 1) * xp.abs(rank).view(q.dtype) - shift
 
-        def halve(_: Any, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        def is_open(ends: tuple[Array, Array]) -> Array:
+            low, high = map(as_float, ends)
+            return xp.any((ends[0] < ends[1] - 1) & ((xp.floor(high) - xp.floor(low) > 1) | (not self.discrete)))
+
+        def halve(ends: tuple[Array, Array]) -> tuple[Array, Array]:
             middle = (ends[0] >> 1) + (ends[1] >> 1) + (ends[0] & ends[1] & 1)
             below, above = self.tails(as_float(middle), *parameters, trials=trials)
             slack = 8 * np.finfo(q.dtype).eps * self.discrete  # A q that was computed as P(Y ≤ y) gives y.
@@ -137,11 +146,26 @@ class Family:
             reached &= below > -np.inf
             return xp.where(reached, ends[0], middle), xp.where(reached, middle, ends[1])
 
-        ends = xp.full(q.shape, -top, integer), xp.full(q.shape, top, integer)
-        found = as_float(count_up(8 * integer.itemsize, halve, ends)[1])
-        found = xp.where(q == 0, self.ends[0], xp.round(found) if self.discrete else found)
+        low, high = self.bracket(q, *parameters, trials=trials)
+        ends = as_rank(xp.fmax(low, -1 if shift else -np.inf)), as_rank(xp.fmin(high, np.inf))
+        found = as_float(loop(is_open, halve, ends)[1])
+        found = xp.where(q == 0, self.ends[0], xp.floor(found) if self.discrete else found)
         sound = (q >= 0) & (q <= 1) & ~xp.isnan(sum(parameter.eta for parameter in parameters))
         return xp.where(sound, found, np.nan).astype(q.dtype)
+
+    def bracket(self, q: Array, *parameters: Parameter, trials: Any = 1) -> tuple[Any, Any]:
+        """A y below that quantile, and one that is not."""
+        return -np.inf, np.inf
+
+    def offers(self, function: str) -> bool:
+        """Whether it has "tails", a "mean" or a "variance"."""
+        return True
+
+    def log_probability(self, y: Array, *parameters: Parameter, trials: Any = 1) -> Array:
+        """`log_density` for any y."""
+        inside = self.support.contains(y) & ((y <= trials) | (not self.has_trials))
+        logs = self.log_density(xp.where(inside, y, self.inner_value()), *parameters, trials=trials)
+        return xp.where(inside, logs, xp.where(xp.isnan(y), y, -np.inf))
 
     def response(self, y: Array, trials: Any = 1) -> Response:
         log_y = xp.log(xp.where(y > 0, y, 1))
@@ -165,6 +189,11 @@ class MeanFamily(Family):
     ends = (0.0, math.inf)
     dispersion_power: ClassVar[int] = 1  # φ is this power of the second parameter
 
+    @property
+    def is_scaled(self) -> bool:
+        """Whether it has a dispersion that only multiplies the variance."""
+        return self.has_dispersion and not self.discrete
+
     def variance_at(self, mean: Array, dispersion: Any) -> Array:
         """Of one trial."""
         raise NotImplementedError
@@ -175,6 +204,16 @@ class MeanFamily(Family):
 
     def variance(self, *parameters: Parameter, trials: Any = 1) -> Array:
         return trials * self.variance_at(parameters[0].value, parameters[-1].value ** self.dispersion_power)
+
+    def bracket(self, q: Array, *parameters: Parameter, trials: Any = 1) -> tuple[Any, Any]:
+        """By Cantelli's inequality."""
+        mean, variance = self.mean(*parameters, trials=trials), self.variance(*parameters, trials=trials)
+        return mean - xp.sqrt(variance / q) - 1, mean + xp.sqrt(variance / (1 - q)) + 1
+
+    def information(self, *parameters: Parameter, trials: Any = 1) -> Array:
+        """Fisher's, about the first parameter's η."""
+        slope, variance = parameters[0].link.slope(parameters[0].eta), self.variance(*parameters)
+        return xp.where(variance > 0, trials * slope * (slope / variance), 0)
 
     @property
     def has_dispersion(self) -> bool:
@@ -215,8 +254,8 @@ class MeanFamily(Family):
 
     def deviance(self, response: Response, mean: Parameter, *others: Parameter) -> Array:
         """Each row's 2φ·(saturated log-likelihood − log-likelihood), which does not depend on φ."""
-        return self._twice_the_gap(response, mean, *(Parameter(LOG, xp.zeros_like(other.eta)) for other in others))
+        return self.twice_the_gap(response, mean, *(Parameter(LOG, xp.zeros_like(other.eta)) for other in others))
 
-    def _twice_the_gap(self, response: Response, mean: Parameter, *others: Parameter) -> Array:
+    def twice_the_gap(self, response: Response, mean: Parameter, *others: Parameter) -> Array:
         own_mean = Parameter(IDENTITY, response.y / xp.maximum(response.trials, 1))
         return 2 * (self.kernel(response, own_mean, *others) - self.kernel(response, mean, *others))

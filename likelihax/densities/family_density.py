@@ -45,9 +45,7 @@ class FamilyDensity(Elementwise):
     def logpdf(self, y: Any, **parameters: Any) -> Array:
         """Elementwise, with the parameters by name, as are the next five. A binomial takes `trials` too."""
         (y,), own, trials = self._arguments(parameters, y)
-        inside = self.family.support.contains(y) & ((y <= trials) | (not self.family.has_trials))
-        logs = self.family.log_density(xp.where(inside, y, self.filler), *own, trials=trials)
-        return xp.where(inside, logs, xp.where(xp.isnan(y), y, -np.inf))
+        return self.family.log_probability(y, *own, trials=trials)
 
     def logcdf(self, y: Any, **parameters: Any) -> Array:
         (y,), own, trials = self._arguments(parameters, y)

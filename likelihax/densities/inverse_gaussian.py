@@ -10,6 +10,7 @@ from likelihax.densities.family import MeanFamily, Response
 from likelihax.densities.gamma import GAMMA
 from likelihax.support.control import xp
 from likelihax.support.incomplete import Tails
+from likelihax.support.linalg import epsilon
 from likelihax.support.links import PROBIT, Parameter
 from likelihax.support.special import LOG_TAU, log1mexp
 from likelihax.support.trees import node
@@ -32,7 +33,8 @@ class InverseGaussianFamily(MeanFamily):
         ratio, root = response.y * mean.reciprocal, xp.rsqrt(response.y * dispersion.value)
         z, mirror = root * (ratio - 1), PROBIT.log(-root * (ratio + 1)) + 2 * mean.reciprocal * dispersion.reciprocal
         below, above = xp.logaddexp(PROBIT.log(z), mirror), PROBIT.log(-z)
-        above = above + log1mexp(mirror - above)
+        # Far out the two agree to rounding, and their difference no longer matters beside their size.
+        above = above + log1mexp(xp.minimum(mirror - above, -epsilon(above)))
         return xp.where(above < -1, log1mexp(xp.minimum(above, -1)), below), above
 
     def variance_at(self, mean: Array, dispersion: Any) -> Array:

@@ -63,7 +63,7 @@ class NegativeBinomialFamily(MeanFamily):
 
     def deviance(self, response: Response, mean: Parameter, *others: Parameter) -> Array:
         """Here φ is a shape and no scale, so it stays as it is."""
-        return self._twice_the_gap(response, mean, *others)
+        return self.twice_the_gap(response, mean, *others)
 
 
 NEGATIVE_BINOMIAL = NegativeBinomialFamily()

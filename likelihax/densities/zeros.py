@@ -27,6 +27,9 @@ class Wrapped(Family):
     has_trials = property(lambda self: self.base.has_trials)  # type: ignore[assignment]
     rises = False
 
+    def offers(self, function: str) -> bool:
+        return self.base.offers(function)
+
     def response(self, y: Array, trials: Any = 1) -> Response:
         return self.base.response(y, trials)
 

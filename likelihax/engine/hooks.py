@@ -47,6 +47,8 @@ class Hooks:
     inputs: Inputs
     constraints: tuple[tuple[str, Constraint], ...]
     remedies: tuple[tuple[Status, str], ...]
+    nuisance: tuple[str, ...]
+    dispersions: tuple[str, ...]
     n_obs: bool
     column_labels: bool
     prepare: bool
@@ -70,6 +72,7 @@ class Hooks:
     derivatives: bool
     products: bool
     row_scores: bool
+    information_rows: bool
     total_change: bool
     curvatures: bool
     rays: bool
@@ -89,6 +92,7 @@ class Hooks:
             "intercepts": tuple(model.intercepts) if has(model, "centre", "shift") else (),
             **{name: tuple(getattr(model, name, {}).items()) for name in ("constraints", "remedies")},
             **{name: tuple(getattr(model, name, ())) for name in ("unpenalised", "freed_by_lasso")},
+            **{name: tuple(getattr(model, f"_{name}", ())) for name in ("nuisance", "dispersions")},
             **{name: bool(getattr(model, name, False)) for name in ("hidden", "concave")},
         }
         read |= {name: has(model, name) for name in cls.__annotations__.keys() - read.keys()}

@@ -154,3 +154,19 @@ class InNumpy(Protocol):
 
     def total_change(self, params: Tree, statistics: Tree, direction: Tree) -> tuple[Tree, Tree]:
         """The gradient of `total`, and its derivative along `direction`."""
+
+
+class OfRegressions(Protocol):
+    """What makes the errors and tests of a built-in regression the textbook ones. These are internal too."""
+
+    _nuisance: tuple[str, ...]
+    """The paths of a constant dispersion or shape, which do not count in n − k."""
+
+    _dispersions: tuple[str, ...]
+    """Among those, the one that only scales the variance, so that the estimates do not depend on it."""
+
+    def information_rows(self, params: Tree, data: Tree) -> tuple[Array, bool]:
+        """(n, p): rows whose outer products are each row's information about the first predictor's entries.
+
+        With them comes whether that is the expected information, and orthogonal to the other entries.
+        """

@@ -22,7 +22,7 @@ from likelihax.models.linear.glm import GLM
 from likelihax.models.linear.ordinal import Ordinal
 from likelihax.models.linear.regression import Regression
 from likelihax.models.sequential import Sequential
-from likelihax.support.arrays import Named
+from likelihax.support.arrays import Named, rows_of
 from likelihax.support.frames import Column, Frame, Levels, shown, warn_of_spellings
 from likelihax.support.trees import Tree, replaced
 
@@ -50,6 +50,11 @@ class Rows(NamedTuple):
     keys: Mapping[str, Column]  # the columns of `by`
     positions: np.ndarray  # in the frame
     n_dropped: int
+
+    def take(self, rows: np.ndarray) -> "Rows":
+        keys = {name: column._replace(values=column.values[rows]) for name, column in self.keys.items()}
+        data, weights, positions = rows_of((self.data, self.weights, self.positions), rows)
+        return Rows(data, weights, keys, positions, self.n_dropped)
 
 
 @dataclasses.dataclass
@@ -146,6 +151,16 @@ class Design:
         frame.like({name: self._levels(name) for code in self.inputs for name in self.factors[code].matched_columns()})
         rows = whole.predictable_rows()
         return self._inputs(whole.taken(rows), int(rows.sum()), False), rows
+
+    def inputs_of(self, values: Mapping[str, Values], rows: np.ndarray) -> tuple[Any, ...]:
+        """The same, from the factors' values in a whole frame."""
+        taken = {code: self.factors[code].recoded(own.take(rows)) for code, own in values.items()}
+        return self._inputs(taken, len(rows), False)
+
+    @property
+    def takes_any_number(self) -> bool:
+        """A density may take only whole ones."""
+        return encoding.takes_fractions(self.model)
 
     def _levels(self, column: str) -> Levels:
         return (self.schema or {})[column]

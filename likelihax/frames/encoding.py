@@ -40,6 +40,13 @@ def takes_missing(model: Any) -> bool:
     return bool(getattr(_core(model), "missing", False) or getattr(_chosen_density(model), "missing", False))
 
 
+def takes_fractions(model: Any) -> bool:
+    """In every column that is no category."""
+    density = _chosen_density(model)
+    parts = density.parts if isinstance(density, Columns) else [] if density is None else [density]
+    return all(isinstance(own, Categorical) or own.values().contains(np.float64(0.5)) for own in parts)
+
+
 def takes_sparse(model: Any) -> bool:
     density = getattr(_core(model), "density", None)
     return has(model, "intercepts") if density is None else density.takes_sparse

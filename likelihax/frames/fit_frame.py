@@ -1,5 +1,6 @@
 """Fit a formula to a data frame, whole or in groups."""
 
+import functools
 import re
 import sys
 from collections import ChainMap
@@ -9,7 +10,7 @@ from typing import Any
 import jax
 
 from likelihax.engine.hooks import Inputs
-from likelihax.engine.run.batch.fit_batch import fit_batch
+from likelihax.engine.run.batch.fit_batch import fit_groups
 from likelihax.engine.run.fit import fit
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
@@ -18,6 +19,7 @@ from likelihax.frames.formula import parse_all
 from likelihax.frames.frame_fit import FrameFit, weights_beside
 from likelihax.frames.groups import Grouping
 from likelihax.frames.naming import with_class_names, with_column_names
+from likelihax.frames.snapshot import Snapshot
 from likelihax.support.arrays import one_of
 from likelihax.support.frames import Frame
 from likelihax.support.trees import Tree
@@ -77,16 +79,17 @@ def fit_frame(
 
     grouping = Grouping.of(rows.keys) if groupers else None
     data, weights = (rows.data, rows.weights) if grouping is None else grouping.pad(rows)
-    result = (fit_batch if groupers else fit)(design.model, params, data, weights=weights, **options)
+    run = fit if grouping is None else functools.partial(fit_groups, grouping)
+    result = run(design.model, params, data, weights=weights, **options)
     if not Inputs.of(model).declared and isinstance(result.params, jax.Array):
         result = with_column_names(result, jax.tree.leaves(rows.data)[0].columns)
     if design.classes is not None:
         result = with_class_names(result, design.model, design.classes)
     if grouping is not None:
         result = grouping.marked(result)
-    return FrameFit(
-        result, formula if isinstance(formula, str) else list(formula), rows.n_dropped, design, grouping, given
-    )
+    formula = formula if isinstance(formula, str) else list(formula)
+    kept = Snapshot.of(table, rows, grouping, {**options, "params": params})
+    return FrameFit(result, formula, rows.n_dropped, design, grouping, given, kept)
 
 
 def _bound_and_checked(design: Design, rows: Rows, params: Tree) -> Any:

@@ -1,33 +1,41 @@
-"""The fit of a formula, and its predictions."""
+"""The fit of a formula, and what can be asked of it."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from likelihax.engine.hooks import has
+from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.setup import validation
-from likelihax.engine.status import FitWarning, Status
-from likelihax.frames import encoding
-from likelihax.frames.design import Design
-from likelihax.frames.groups import Grouping
+from likelihax.engine.status import Status
+from likelihax.frames import encoding, summary
+from likelihax.frames.after import distribution, effects, errors, pictures, predictions, resampling, residuals, terms
+from likelihax.frames.after.cases import Cases
+from likelihax.frames.after.distribution import Distribution
+from likelihax.frames.design import Design, Rows
+from likelihax.frames.groups import Grouping, distinct
+from likelihax.frames.snapshot import Snapshot
+from likelihax.inference.profile import Profile, profile
+from likelihax.inference.refit import refit
+from likelihax.inference.spread import Spread
 from likelihax.models.classifier import decide
 from likelihax.models.latent.mixture import Mixture
-from likelihax.models.linear.ordinal import Ordinal
 from likelihax.models.supervised import warn_where_undefined
 from likelihax.support.alignment import FrameRows, Origin, aligned
-from likelihax.support.arrays import Named, as_array, warn
+from likelihax.support.arrays import Named, as_array, rows_of
 from likelihax.support.frames import Frame, shown
 from likelihax.support.tables import Table
-from likelihax.support.trees import Tree
+from likelihax.support.trees import Tree, replaced
 
 if TYPE_CHECKING:
     import pandas
+    from matplotlib.axes import Axes
 
-_MOST_GROUPS_SHOWN, _MOST_ENTRIES_SHOWN = 30, 6
 _ROWS_AT_ONCE = 1024
 
 
@@ -41,7 +49,11 @@ def weights_beside(frame: Any, weights: Any) -> np.ndarray | None:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FrameFit:
-    """What `fit_frame` returns. It keeps what the formula learned and the groups, and not the frame."""
+    """What `fit_frame` returns. It keeps a copy of the frame, which later edits do not reach.
+
+    Tables are pandas frames, with the index of the rows that they describe. Where `frame` is None, those are the fitted
+    rows. With `by=`, each row uses its group's fit, and a table starts with the columns of `by`.
+    """
 
     result: Fit
     formula: str | list[str]
@@ -49,6 +61,9 @@ class FrameFit:
     _design: Design
     _grouping: Grouping | None
     _weights: np.ndarray | None = None  # if they came beside the frame
+    _snapshot: Snapshot | None = None  # A file holds none.
+    _aliases: Spread | None = None  # if columns are aliased, and it is already known
+    _member: Grouping | None = None  # the one group that this is of
 
     @property
     def model(self) -> Any:
@@ -74,18 +89,34 @@ class FrameFit:
         """The value of `by` for each member of `result`; a tuple if `by` has several columns."""
         return None if self._grouping is None else self._grouping.labels
 
+    @property
+    def rows(self) -> np.ndarray:
+        """The positions in the frame of the rows that were fitted, which leaves out those of weight 0."""
+        return self._kept("rows").rows.positions.copy()
+
+    def __getitem__(self, label: Any) -> "FrameFit":
+        """With `by=`, that group's fit."""
+        if self._grouping is None:
+            raise TypeError("This fit has no groups, since it was made without by=. Its estimates are in .result.")
+        key = label if isinstance(label, tuple) else (label,)
+        if (member := self._grouping.positions.get(key)) is None:
+            raise KeyError(f"There is no group {label!r}. The groups are {shown(self._grouping.labels)}.")
+        result, kept = self.result[member], self._snapshot and self._snapshot.of_member(member)
+        spread = rows_of(self._aliases, member) if np.asarray(result.status) == Status.SINGULAR else None
+        own = Grouping(self._grouping.names, [self._grouping.keys[member]])
+        return dataclasses.replace(self, result=result, _grouping=None, _snapshot=kept, _aliases=spread, _member=own)
+
+    __iter__ = None  # Python would otherwise try the labels 0, 1, 2 ...
+
     def data(self, frame: Any, weights: Any = None) -> tuple[Tree, np.ndarray | None]:
-        """`(data, weights)` of the frame that was fitted, for `profile`, `sandwich` and the like.
+        """`(data, weights)` of the frame that was fitted, for the functions that take arrays.
 
         A saved file lacks weights that were no column of the frame, so a loaded fit needs those as `weights`.
         """
-        table, given = Frame(frame), weights_beside(frame, weights)
-        if given is None and self._weights is not None and len(self._weights) == len(table):
-            given = self._weights
-        rows = self._design.read(table, given)
+        rows = self._read(frame, weights)
         if self._grouping is not None:
             return jax.tree.map(np.asarray, self._grouping.pad(rows))
-        origin = Origin(getattr(frame, "index", None), len(table), rows.positions)
+        origin = Origin(getattr(frame, "index", None), len(frame), rows.positions)
         data = jax.tree.map(lambda leaf: FrameRows.of(leaf, origin) if isinstance(leaf, Named) else leaf, rows.data)
         return data, rows.weights
 
@@ -102,6 +133,192 @@ class FrameFit:
         """(n, K): the probability of each of `classes`, or of each component."""
         return np.exp(self._log_proba(frame))
 
+    def with_errors(
+        self, kind: str, *, clusters: str | Sequence[str] | None = None, lags: int | None = None
+    ) -> "FrameFit":
+        """The same fit with other errors, which whatever follows respects.
+
+        Args:
+            kind: "HC0" to "HC3", as for `sandwich`. Or "pearson": the covariance times Σ r²/(n − k), for the Pearson
+                residuals r, with t and F tests. That is least squares' usual table, and a quasi-likelihood's.
+            clusters: A column, or two.
+            lags: For Newey and West's errors, on rows in order.
+
+        >>> import pandas as pd
+        >>> fitted = lhx.fit_frame(lhx.GLM("gaussian"), "y ~ x", pd.DataFrame({"x": [0, 0, 1, 1], "y": [1, 3, 4, 8]}))
+        >>> fitted.with_errors("pearson").to_frame().loc[0, ["stderr", "pvalue"]].tolist()
+        [2.2361, 0.2155]
+        """
+        return errors.with_errors(self, kind, clusters, lags)
+
+    def predictions(
+        self, frame: Any = None, of: str = "mean", level: float = 0.95, *, parameter: str | None = None
+    ) -> "pandas.DataFrame":
+        """`estimate, stderr, low, high` for each row, with the limits link⁻¹(η ± z·stderr of η).
+
+        A binary regression gives the probability of the second class, and another classifier a row for each `class`.
+
+        Args:
+            of: The distribution's "mean" or "median"; or "observation", for the interval of a new response.
+            parameter: One of the family's, in place of those.
+
+        >>> import pandas as pd
+        >>> fitted = lhx.fit_frame(lhx.GLM("poisson"), "y ~ x", pd.DataFrame({"x": [0, 0, 1, 1], "y": [1, 3, 4, 8]}))
+        >>> fitted.predictions().iloc[0].tolist()
+        [2.0, 1.0, 0.7506, 5.3288]
+        """
+        return predictions.predictions(self, frame, of, level, parameter)
+
+    def distribution(self, frame: Any = None) -> Distribution:
+        """Each row's, at the estimates: with `logpdf(y)`, `cdf(y)`, `quantile(q)` and `sample(key)`.
+
+        >>> import pandas as pd
+        >>> fitted = lhx.fit_frame(lhx.GLM("poisson"), "y ~ x", pd.DataFrame({"x": [0, 0, 1, 1], "y": [1, 3, 4, 8]}))
+        >>> fitted.distribution().cdf(0).tolist()
+        [0.1353, 0.1353, 0.0025, 0.0025]
+        """
+        return distribution.distribution(self, frame)
+
+    def effects(self, frame: Any = None) -> "pandas.DataFrame":
+        """`term, contrast, estimate, stderr, pvalue, low, high` for each column, averaged over the rows; 95% limits.
+
+        For a number it is Σ w·∂mean/∂x / Σ w, through every term that reads x. For a category or a boolean, it is the
+        change in the mean from the first level.
+
+        >>> import pandas as pd
+        >>> frame = pd.DataFrame({"arm": list("aabb"), "y": [1, 3, 4, 8]})
+        >>> lhx.fit_frame(lhx.GLM("poisson"), "y ~ arm", frame).effects().round(4).values[0, :4].tolist()
+        ['arm', 'b - a', 4.0, 2.0]
+        """
+        return effects.effects(self, frame)
+
+    def drop1(self) -> "pandas.DataFrame":
+        """`term, df, statistic, pvalue, aic`: 2·(ℓ − ℓ without the term), for the terms that no higher one contains.
+
+        After `with_errors` they are F or Wald tests, as the table's corner says. With `by=`, each term has a `qvalue`.
+
+        >>> import pandas as pd
+        >>> frame = pd.DataFrame({"arm": list("aabb"), "y": [1, 3, 4, 8]})
+        >>> lhx.fit_frame(lhx.GLM("poisson"), "y ~ arm", frame).drop1().statistic.tolist()
+        [4.186]
+        """
+        return terms.drop1(self)
+
+    def residuals(self, kind: str = "quantile", key: Any = None) -> "pandas.Series":
+        """The kind "quantile" is Φ⁻¹(P(Y ≤ y)), drawn within its step for a count or a censored row, by `key`.
+
+        "response" is y − mean, "pearson" that over √variance, and "deviance" ±√(2·(the row's best ℓ − its ℓ)).
+        The last two leave out the constant dispersion of a Gaussian, gamma or inverse Gaussian, as R does.
+
+        >>> import pandas as pd
+        >>> fitted = lhx.fit_frame(lhx.GLM("poisson"), "y ~ 1", pd.DataFrame({"y": [2, 6]}))
+        >>> fitted.residuals("pearson").tolist()
+        [-1.000, 1.000]
+        """
+        return residuals.residuals(self, kind, key)
+
+    def leverage(self) -> "pandas.Series":
+        """The diagonal of the hat matrix, wᵢ·xᵢ'(X'WX)⁻¹xᵢ, for each row's information wᵢ about its predictor.
+
+        >>> import pandas as pd
+        >>> frame = pd.DataFrame({"x": [0, 1, 2], "y": [1, 3, 4]})
+        >>> lhx.fit_frame(lhx.GLM("gaussian"), "y ~ x", frame).leverage().tolist()
+        [0.8333, 0.3333, 0.8333]
+        """
+        return errors.leverage(self)
+
+    def profile(self, name: str, level: float = 0.95) -> Profile:
+        """`lhx.profile` of one entry."""
+        kept = self._kept("profile")
+        data, weights = kept.data(self._grouping)
+        return profile(self.model, self, data, name, level, weights=weights, penalty=kept.function_penalty)  # type: ignore[arg-type]
+
+    def bootstrap(self, key: Any, n_resamples: int = 1000, clusters: str | None = None) -> Fit:
+        """`lhx.bootstrap` of the rows, or of a column's clusters. With `by=`, its axes are the groups and resamples."""
+        return resampling.bootstrap(self, key, n_resamples, clusters)
+
+    def plot_residuals(self, key: Any = None, *, axes: Any = None) -> tuple["Axes", "Axes"]:
+        """The quantile residuals against the normal's quantiles, and against the fitted values.
+
+        A family that has no distribution function shows its deviance residuals.
+        """
+        return pictures.plot_residuals(self, key, axes)
+
+    def plot_effect(
+        self,
+        column: str,
+        of: str = "mean",
+        level: float = 0.95,
+        *,
+        parameter: str | None = None,
+        ax: "Axes | None" = None,
+    ) -> "Axes":
+        """`predictions` along one column, with the others at their medians or commonest levels."""
+        return pictures.plot_effect(self, column, of, level, parameter, ax)
+
+    def to_frame(self, level: float = 0.95, *, exponentiate: bool = False) -> "pandas.DataFrame":
+        """The table of `Fit.to_frame`, after the columns of `by`. One whose name is taken gets a final underscore.
+
+        `exponentiate` gives odds, rate and time ratios with their limits, and multiplies their errors by them.
+        """
+        return summary.to_frame(self, level, exponentiate)
+
+    def summary(self, level: float = 0.95) -> Table:
+        return summary.summary(self, level)
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+    def _kept(self, caller: str) -> Snapshot:
+        if self._snapshot is None:
+            raise ValueError(
+                f"{caller} needs the fitted rows, and a file holds none. Load it with lhx.load(path, frame=frame)."
+            )
+        return self._snapshot
+
+    def _read(self, frame: Any, weights: Any) -> Rows:
+        table, given = Frame(frame), weights_beside(frame, weights)
+        if given is None and self._weights is not None and len(self._weights) == len(table):
+            given = self._weights
+        rows = self._design.read(table, given)
+        if self._member is None:
+            return rows
+        keys, owners = distinct(rows.keys)
+        if self._member.keys[0] not in keys:
+            raise ValueError(f"The frame has no row of the group {self._member.described(self._member.keys[0])}.")
+        return rows.take(np.flatnonzero(owners == keys.index(self._member.keys[0])))
+
+    def _with_rows(self, frame: Any, weights: Any) -> "FrameFit":
+        """Of a loaded fit, once they are seen to give its log-likelihood."""
+        kept = Snapshot.of(Frame(frame), self._read(frame, weights), self._grouping, {})
+        layout = self.result._labels.layout
+        if transform_of(layout).fixed.any() or not has(self.model, "init"):
+            over = {} if self._grouping is None else {"over": ("data", "params")}
+            kept = kept._replace(options={"params": self.result.params, **over})
+        labels = replaced(self.result._labels, had_function_penalty=False)
+        unpenalised = replaced(self.result, objective=np.full_like(self.result.objective, np.nan), _labels=labels)
+        try:
+            refit("load", self.model, unpenalised, *kept.data(self._grouping), None)
+        except ValueError as error:
+            if not str(error).startswith("loglik, data and weights"):
+                raise
+            found = str(error).removeprefix("loglik, data and weights").partition(". Pass")[0]
+            raise ValueError(
+                f"These are not the rows that were fitted: they{found}. Pass the same frame, and any weights that "
+                "were no column of it as weights=."
+            ) from None
+        return dataclasses.replace(self, _weights=weights_beside(frame, weights), _snapshot=kept)
+
+    @functools.cached_property
+    def _aliased_spread(self) -> Spread | None:
+        return self._aliases or errors.aliases(self)
+
+    def _spread(self, caller: str) -> Spread:
+        return self._aliased_spread or Spread.of_covariance(self.result, caller)
+
     def _log_proba(self, frame: Any, needs_all: bool = False) -> Any:
         if isinstance(self.model, Mixture):
             return self._apply(lambda *inputs: jax.numpy.log(self.model.posterior(*inputs)), frame, needs_all)
@@ -110,33 +327,16 @@ class FrameFit:
         return self._apply(lambda *inputs: encoding.class_log_proba(self.model, *inputs), frame, needs_all)
 
     def _apply(self, function: Callable[..., Any], frame: Any, needs_all: bool = False) -> np.ndarray:
-        table = Frame(frame)
-        inputs, known = self._design.new_inputs(table)
-        if not known.all():
-            lacking = f"A lag has no value for {np.sum(~known):,} of the rows, first at row {np.argmin(known)}"
-            if needs_all or not known.any():
-                remedy = "predict_proba is NaN there" if known.any() else "Pass the rows that it reads too"
-                raise ValueError(f"{lacking}, so they cannot be predicted. {remedy}.")
-            warn(f"{lacking}, so their predictions are NaN.")
+        cases = Cases.new(self, frame, needs_all)
+        predictions.warn_if_arbitrary(self, cases)
         if self._grouping is None:
-            values = np.array(function(self.result.params, *inputs))
-        else:
-            values = self._by_group(function, inputs, self._grouping.find(table)[known])
-        if known.all():
-            return values
-        whole = np.full((len(table), *values.shape[1:]), np.nan, values.dtype)
-        whole[known] = values
-        return whole
+            return cases.filled(np.array(function(self.result.params, *cases.inputs)))
+        return cases.filled(self._by_group(function, cases.inputs, cases.members))
 
     def _by_group(self, function: Callable[..., Any], inputs: tuple[Any, ...], members: np.ndarray) -> np.ndarray:
-        assert self._grouping is not None
         params = self.result.params
         if has(self.model, "_checked"):
             self.model._checked(self.result[0].params, inputs[0])
-        if (failed := np.unique(members[~np.asarray(self.result.converged)[members]])).size:
-            labels = self._grouping.labels
-            groups = shown([labels[member] for member in failed])
-            warn(f"Some rows are predicted by fits that did not converge, in the groups {groups}.", FitWarning)
 
         def of_row(row: tuple[Any, ...]) -> Any:
             return function(
@@ -148,56 +348,3 @@ class FrameFit:
         if values.ndim == 2:
             warn_where_undefined(np.isnan(values).any(axis=1), "rows", "Give the model smoothing or shrinkage.")
         return np.array(values)
-
-    def to_frame(self, level: float = 0.95) -> "pandas.DataFrame":
-        """The table of `Fit.to_frame`, after the columns of `by`. One whose name is taken gets a final underscore."""
-        table = self.result.to_frame(level)
-        keys: Mapping[str, Any] = {} if self._grouping is None else self._grouping.columns
-        for position, (name, values) in enumerate(keys.items()):
-            table.insert(position, name + "_" * (name in table), [values[member] for member in table["fit"]])
-        return table
-
-    def summary(self, level: float = 0.95) -> Table:
-        lines = [self.formula] if isinstance(self.formula, str) else [*self.formula]
-        if self.classes is not None:
-            classes = self.classes.tolist()
-            modelled = f"The probability is of {classes[1]!r}, against {classes[0]!r}."
-            listed = (
-                f"Order: {' < '.join(map(repr, classes))}."
-                if isinstance(self.model, Ordinal)
-                else f"Classes: {shown(classes)}."
-            )
-            lines.append(modelled if encoding.is_binary(self.model) else listed)
-        if self.n_dropped:
-            lines.append(f"Rows dropped for missing values: {self.n_dropped:,}.")
-        table = self.result.summary(level)
-        return (table if self._grouping is None else Table.joined(self._group_table(), table)).under(lines)
-
-    def _group_table(self) -> Table:
-        """The first groups, and the first of those that failed, as one does that lacks a level."""
-        assert self._grouping is not None
-        failed = np.flatnonzero(~np.asarray(self.result.converged))[:_MOST_GROUPS_SHOWN]
-        numbers = np.union1d(np.arange(len(self.result))[:_MOST_GROUPS_SHOWN], failed).tolist()
-        result, keys = jax.tree.map(np.asarray, self.result)[numbers], self._grouping.columns
-        estimates, flagged = result._flat(result._params)[:, :_MOST_ENTRIES_SHOWN], result._flat(result._flagged)
-        rows = [
-            [
-                number,
-                *(str(values[number]) for values in keys.values()),
-                Status(result.status[row]).name,
-                float(result.n_obs[row]),
-                *estimates[row].tolist(),
-                *[", ".join(result.names[entry] for entry in np.flatnonzero(flagged[row])[:3])] * bool(flagged.any()),
-            ]
-            for row, number in enumerate(numbers)
-        ]
-        columns = ["fit", *keys, "status", "observations", *result.names[:_MOST_ENTRIES_SHOWN]]
-        cut = len(self.result) > len(rows) or len(result.names) > _MOST_ENTRIES_SHOWN
-        notes = ["Only the first, and the first that failed, are shown; to_frame() has all."] * cut
-        return Table.of(["The groups"], columns + ["flagged"] * bool(flagged.any()), rows, notes)
-
-    def __repr__(self) -> str:
-        return self.summary()
-
-    def _repr_html_(self) -> str:
-        return self.summary()._repr_html_()

@@ -1,6 +1,7 @@
 """The groups of `by=`, as the members of a batch."""
 
 import dataclasses
+import functools
 import hashlib
 import math
 import numbers
@@ -13,35 +14,31 @@ import numpy as np
 from likelihax.engine.results.fit import Fit
 from likelihax.frames.design import Rows
 from likelihax.frames.encoding import MOST_CELLS
-from likelihax.support.arrays import Named
+from likelihax.support.arrays import rows_of
 from likelihax.support.frames import Column, Frame, require_finite
+from likelihax.support.group_labels import GroupLabels
 from likelihax.support.trees import Tree, replaced
 
 
-def _distinct(keys: Mapping[str, Column]) -> tuple[list[tuple[Any, ...]], np.ndarray]:
+def distinct(keys: Mapping[str, Column]) -> tuple[list[tuple[Any, ...]], np.ndarray]:
     """The combinations of the keys, in order, and each row's."""
-    codes = np.column_stack([column.values for column in keys.values()]).astype(int)
-    combinations, owners = np.unique(codes, axis=0, return_inverse=True)
-    levels = [column.levels or () for column in keys.values()]
-    return [tuple(own[code] for own, code in zip(levels, row, strict=True)) for row in combinations], owners.ravel()
+    owners: Any = 0
+    for column in keys.values():
+        cells = owners * len(column.levels or ()) + column.values.astype(np.int64)
+        _, firsts, owners = np.unique(cells, return_index=True, return_inverse=True)
+    labels = ([(column.levels or ())[int(code)] for code in column.values[firsts]] for column in keys.values())
+    return list(zip(*labels, strict=True)), owners
 
 
-@dataclasses.dataclass(frozen=True)
-class Grouping:
-    names: tuple[str, ...]
-    keys: list[tuple[Any, ...]]
-
+@dataclasses.dataclass(frozen=True, eq=False)
+class Grouping(GroupLabels):
     @classmethod
     def of(cls, keys: Mapping[str, Column]) -> "Grouping":
-        return cls(tuple(keys), _distinct(keys)[0])
+        return cls(tuple(keys), distinct(keys)[0])
 
-    @property
-    def labels(self) -> list[Any]:
-        return [key if len(key) > 1 else key[0] for key in self.keys]
-
-    @property
-    def columns(self) -> dict[str, Any]:
-        return dict(zip(self.names, zip(*self.keys, strict=True), strict=True))
+    @functools.cached_property
+    def positions(self) -> dict[tuple[Any, ...], int]:
+        return {key: number for number, key in enumerate(self.keys)}
 
     def marked(self, result: Fit) -> Fit:
         """With a hash of each member's labels, which stays with it through any indexing, and under `jit`."""
@@ -56,19 +53,27 @@ class Grouping:
     def find(self, frame: Frame) -> np.ndarray:
         keys = {name: frame.categories(name) for name in self.names}
         require_finite(keys, "Each row needs its group: fill them in, or drop those rows.")
-        return self._members(keys)
+        return self.members(keys)
 
-    def _members(self, keys: Mapping[str, Column]) -> np.ndarray:
-        present, owners = _distinct(keys)
-        members = {key: number for number, key in enumerate(self.keys)}
-        if unseen := [key for key in present if key not in members]:
-            group = ", ".join(f"{name} = {value!r}" for name, value in zip(self.names, unseen[0], strict=True))
-            raise ValueError(f"The fit never saw the group {group}. Drop those rows, or fit again with them.")
-        return np.array([members[key] for key in present], int)[owners]
+    def members(self, keys: Mapping[str, Column]) -> np.ndarray:
+        present, owners = distinct(keys)
+        if unseen := [key for key in present if key not in self.positions]:
+            raise ValueError(
+                f"The fit never saw the group {self.described(unseen[0])}. Drop those rows, or fit again with them."
+            )
+        return np.array([self.positions[key] for key in present], int)[owners]
+
+    def slots(self, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """(groups, rows of the largest): the row in each place, and whether it is more than a filler."""
+        counts = np.bincount(members, minlength=len(self.keys))
+        steps = np.arange(counts.max())
+        within = np.minimum(steps, counts[:, None] - 1)
+        taken = np.argsort(members, kind="stable")[(np.cumsum(counts) - counts)[:, None] + within]
+        return taken, steps < counts[:, None]
 
     def pad(self, rows: Rows) -> tuple[Tree, np.ndarray]:
         """What `lhx.pad` would make of the groups, without a loop over them."""
-        members = self._members(rows.keys)
+        members = self.members(rows.keys)
         counts = np.bincount(members, minlength=len(self.keys))
         width = sum(np.size(np.asarray(leaf)) for leaf in jax.tree.leaves(rows.data)) // len(members)
         if len(counts) * counts.max() * width > max(MOST_CELLS, 2 * len(members) * width):
@@ -76,12 +81,5 @@ class Grouping:
                 f"Filling {len(counts):,} groups to the {counts.max():,} rows of the largest would pass the limit of "
                 f"{MOST_CELLS:,} cells. Fit the large groups apart from the small ones."
             )
-        steps = np.arange(counts.max())
-        within = np.minimum(steps, counts[:, None] - 1)
-        taken = np.argsort(members, kind="stable")[(np.cumsum(counts) - counts)[:, None] + within]
-
-        def take(leaf: Any) -> Any:
-            return Named(leaf.values[taken], leaf.columns) if isinstance(leaf, Named) else leaf[taken]
-
-        weights = 1.0 if rows.weights is None else rows.weights[taken]
-        return jax.tree.map(take, rows.data), (steps < counts[:, None]) * weights
+        taken, real = self.slots(members)
+        return rows_of(rows.data, taken), real * (1.0 if rows.weights is None else rows.weights[taken])

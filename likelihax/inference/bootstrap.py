@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from likelihax.engine.data.members import Batched
+from likelihax.engine.data.rows import Rows
 from likelihax.engine.protocol import Loglik
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.run.batch.fit_batch import run_batch
@@ -17,13 +18,16 @@ from likelihax.engine.run.dispatch import is_eager
 from likelihax.engine.run.fit import warn_unless_converged
 from likelihax.engine.setup import limits, validation
 from likelihax.engine.setup.limits import FEW_NUMBERS
-from likelihax.inference.refit import refit
+from likelihax.inference.clusters import cluster_codes
+from likelihax.inference.refit import Refit, as_fit, refit, require_one
 from likelihax.support.arrays import as_key, whole_number
+from likelihax.support.control import without_compiling, xp
 from likelihax.support.draws import resampled_counts, resampled_counts_in_numpy
 from likelihax.support.kernels import CHEAPLY
 from likelihax.support.trees import is_traced, replaced
 
 _MOST_WEIGHTS_AT_ONCE = 2**25
+UNDERSTATED = "\nFailed resamples are often the extreme ones: the others may understate the spread."
 
 
 def bootstrap(
@@ -36,21 +40,37 @@ def bootstrap(
     weights: Any = None,
     penalty: Any = None,
     progress: bool | str = "auto",
+    clusters: Any = None,
 ) -> Fit:
     """A batch of fits, each to Σ weights rows drawn with replacement: its weights are Multinomial(Σw, w/Σw).
 
     Resamples that fail stay in the batch with their status, and one warning counts them. `penalty` is needed only if
     the fit had a function as one. The terms must be independent, which those of a partial likelihood are not.
+    Given a label for each row as `clusters`, it draws as many whole clusters as there are.
 
     >>> model, x = lhx.Gaussian(), jnp.arange(100.0)
     >>> resamples = lhx.bootstrap(model, lhx.fit(model, None, x), x, jax.random.key(0))
     >>> len(resamples), round(float(resamples.params.mean.std()))
     (1000, 3)
     """
-    n_resamples = whole_number("n_resamples", n_resamples, 1)
-    problem, matches = refit("bootstrap", loglik, result, data, weights, penalty)
-    n_rows = validation.require_rows(problem.rows.count, "bootstrap")
-    if (
+    result = require_one(as_fit(result, "bootstrap"), "bootstrap")
+    again = refit("bootstrap", loglik, result, data, weights, penalty)
+    validation.require_rows(again.problem.rows.count, "bootstrap")
+    codes = None if clusters is None else cluster_codes(clusters, data, again)
+    resamples = resampled(again, key, n_resamples, codes, progress)
+    warn_unless_converged(resamples, UNDERSTATED)
+    return resamples
+
+
+def resampled(again: Refit, key: Any, n_resamples: int, codes: Any, progress: bool | str) -> Fit:
+    """`codes` are those of `cluster_codes`."""
+    (problem, result, matches), n_resamples = again, whole_number("n_resamples", n_resamples, 1)
+    n_rows, weights = problem.rows.count or 1, problem.rows.weights
+    if codes is not None:
+        if len(codes) > 1:
+            raise ValueError("The bootstrap draws the clusters of one column. Pass the coarser of the two.")
+        weights = without_compiling(_one_for_each, codes[0], problem.rows)
+    elif (
         problem.rows.weights is not None
         and not is_traced(problem.rows.weights)
         and np.asarray(problem.rows.weights).sum() < 1.5
@@ -70,19 +90,24 @@ def bootstrap(
 
     def fit_part(number: int) -> Fit:
         sizes = n_resamples, size + (number < longer), n_rows, problem.rows.dtype
-        if is_small and problem.rows.weights is None:
+        if is_small and weights is None:
             counts = resampled_counts_in_numpy(as_key(key), n_resamples, n_rows, problem.rows.dtype)
         else:
             draw = _draw_cheaply if is_small else _draw
-            counts = draw(as_key(key), number * size + min(number, longer), problem.rows.weights, matches, sizes)
+            counts = draw(as_key(key), number * size + min(number, longer), weights, matches, sizes)
+        if codes is not None:
+            counts = without_compiling(
+                lambda drawn, own, rows: drawn[:, own] * rows.row_weights(), counts, codes[0], problem.rows
+            )
         return run_batch(replaced(problem, rows=replaced(problem.rows, weights=Batched(counts))), progress=progress)
 
     parts = list(map(fit_part, range(n_parts)))
-    resamples = parts[0] if n_parts == 1 else jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
-    warn_unless_converged(
-        resamples, "\nFailed resamples are often the extreme ones: the others may understate the spread."
-    )
-    return resamples
+    return parts[0] if n_parts == 1 else jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
+
+
+def _one_for_each(codes: Array, rows: Rows) -> Array:
+    """1 at the code of each cluster that has any weight."""
+    return (xp.segment_sum(rows.row_weights(), codes, len(codes)) > 0).astype(rows.dtype)
 
 
 def _draw_counts(

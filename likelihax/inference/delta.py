@@ -1,7 +1,7 @@
 """The delta method."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,11 @@ from jax import Array
 from likelihax.engine.parameters.constraints import Constraint
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.results.intervals import Range, standard_errors
-from likelihax.inference.refit import require_fit
+from likelihax.inference.refit import as_fit
+from likelihax.inference.spread import Spread
 from likelihax.support.control import without_compiling, xp
 from likelihax.support.linalg import matmul
 from likelihax.support.trees import Tree, node, static
-
-T = TypeVar("T")
 
 
 @node
@@ -25,6 +24,7 @@ class Derived:
 
     value: Array
     stderr: Array
+    _df: Any  # of Student's t, where that takes the normal's place
     _shape: tuple[int, ...] = static()
     _constraint: Constraint = static()
 
@@ -34,38 +34,38 @@ class Derived:
         groups = self._constraint.group(positions)
         low, high = np.empty((2, positions.size))
         low[groups], high[groups] = self._constraint.limits(groups.shape[1])
-        return Range(low[positions], high[positions]).wald(self.value, self.stderr, level)
+        return Range(low[positions], high[positions]).wald(self.value, self.stderr, level, self._df)
 
 
-def linearised(caller: str, result: Fit, function: Callable[[Tree], Any], finish: Callable[..., T]) -> T:
-    """`finish(value, jacobian, cov)` for each fit, over the flat entries and with the flagged ones zeroed in `cov`.
+def linearised(result: Fit, function: Callable[[Tree], Any]) -> tuple[Array, Array]:
+    """The value for each fit, and the slopes of its flat entries in the flat parameters."""
+    layout, dtype = result._labels.layout, result.loglik.dtype
+    units = jax.device_put(layout.split(np.eye(layout.size, dtype=dtype)))
 
-    An entry of the value that depends on a parameter without an error has NaN in its row of the Jacobian.
-    """
-    require_fit(result, caller)
-    if result.cov is None:
-        raise ValueError(f"{caller} needs the fit's covariance, which was not computed. Fit with stderr=True.")
-    if result.status.ndim:
-        return jax.vmap(lambda member: linearised(caller, member, function, finish))(result)
-    layout, dtype = result._labels.layout, result.cov.dtype
+    def of_fit(arrays: tuple[Array, ...]) -> tuple[Array, Array]:
+        def push(tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+            return jax.jvp(lambda own: jnp.asarray(function(layout.assemble(own)), dtype), (arrays,), (tangents,))
 
-    def push(tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-        arrays = jax.device_put(result._params)
-        return jax.jvp(lambda arrays: jnp.asarray(function(layout.assemble(arrays)), dtype), (arrays,), (tangents,))
+        return jax.vmap(push, out_axes=(None, 0))(units)
 
-    def with_errors(value: Array, slopes: Array, cov: Array) -> T:
-        jacobian, variances = slopes.reshape(layout.size, -1).T, xp.diagonal(cov)
-        jacobian = xp.where(xp.isnan(variances) & (jacobian != 0), np.nan, xp.where(variances == 0, 0, jacobian))
-        return finish(value, jacobian, xp.nan_to_num(cov))
+    mapped: Any = of_fit
+    for _ in result.status.shape:
+        mapped = jax.vmap(mapped)
+    value, slopes = mapped(jax.device_put(result._params))
+    return value, without_compiling(lambda slopes: slopes.reshape(*result.status.shape, layout.size, -1).mT, slopes)
 
-    value, slopes = jax.vmap(push, out_axes=(None, 0))(jax.device_put(layout.split(np.eye(layout.size, dtype=dtype))))
-    return without_compiling(with_errors, value, slopes, result.cov)
+
+def with_gaps(jacobian: Array, spread: Spread) -> Array:
+    """With NaN for a function that has no error, and 0 for the slope in an entry that cannot move."""
+    still = (xp.diagonal(spread.cov, 0, -2, -1) == 0) & ~spread.unknown
+    return xp.where(spread.misses(jacobian)[..., None], np.nan, xp.where(still[..., None, :], 0, jacobian))
 
 
 def delta(result: Fit, function: Callable[[Tree], Any], constraint: Constraint | None = None) -> Derived:
-    """g(estimate), of any shape, with the standard error √(∇g' · cov · ∇g). It takes a batch too.
+    """g(estimate), of any shape, with the standard error √(∇g' · cov · ∇g). It takes a batch, or a formula's fit.
 
-    The error is NaN where g depends on a flagged parameter. `constraint` is the range of g, and keeps `conf_int` in it.
+    The error is NaN where g depends on a flagged parameter, unless a formula's aliased columns leave g estimable.
+    `constraint` is the range of g, and keeps `conf_int` in it.
 
     >>> result = lhx.fit(lhx.Logistic(), None, ([0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 1, 0, 1, 1, 1]))
     >>> odds_ratio = lhx.delta(result, lambda p: jnp.exp(p.coef[0]), lhx.positive())
@@ -74,9 +74,14 @@ def delta(result: Fit, function: Callable[[Tree], Any], constraint: Constraint |
     """
     if not isinstance(constraint, Constraint | None):
         raise ValueError(f"constraint must be a call such as lhx.positive(); got {constraint!r}.")
+    fit = as_fit(result, "delta")
 
-    def derive(value: Array, jacobian: Array, cov: Array) -> Derived:
-        variances = xp.maximum(xp.sum(matmul(jacobian, cov) * jacobian, axis=1), 0)
-        return Derived(value, standard_errors(variances).reshape(value.shape), value.shape, constraint or Constraint())
+    def errors(value: Array, jacobian: Array, spread: Spread) -> Array:
+        jacobian = with_gaps(jacobian, spread)
+        variances = xp.maximum(xp.sum(matmul(jacobian, spread.cov) * jacobian, axis=-1), 0)
+        return standard_errors(variances).reshape(value.shape)
 
-    return linearised("delta", result, function, derive)
+    spread = Spread.of(result, "delta")
+    value, jacobian = linearised(fit, function)
+    stderr = without_compiling(errors, value, jacobian, spread)
+    return Derived(value, stderr, fit._df, value.shape[fit.status.ndim :], constraint or Constraint())

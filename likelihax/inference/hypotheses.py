@@ -1,7 +1,7 @@
 """Likelihood-ratio and Wald tests."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,23 +9,27 @@ from jax import Array
 
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.status import Status
-from likelihax.inference.delta import linearised
-from likelihax.inference.refit import require_fit
+from likelihax.inference.delta import linearised, with_gaps
+from likelihax.inference.outcomes import ChiSquaredTest, figures, named
+from likelihax.inference.refit import as_fit
+from likelihax.inference.spread import Spread
 from likelihax.support.arrays import warn
 from likelihax.support.control import without_compiling, xp
+from likelihax.support.group_labels import GroupLabels, called
 from likelihax.support.linalg import eigh, epsilon, matmul
 from likelihax.support.trees import Tree, is_traced
 
 
-class ChiSquaredTest(NamedTuple):
-    statistic: Array
-    df: Array
-    pvalue: Array
+def groups_of(fitted: Any) -> GroupLabels | None:
+    return getattr(fitted, "_grouping", None)
 
 
-def _test(statistic: Array, df: Array) -> ChiSquaredTest:
-    pvalue = xp.gammaincc(df.astype(statistic.dtype) / 2, statistic / 2)
-    return ChiSquaredTest(statistic, df, xp.where(xp.isnan(statistic), np.nan, pvalue))
+def refuse_robust(result: Fit, caller: str, instead: str) -> None:
+    if result._labels.is_robust:
+        raise ValueError(
+            f"{caller} trusts the likelihood, and this fit's errors, {result._labels.errors}, do not. "
+            f"Use {instead}, or pass the fit with its own errors."
+        )
 
 
 def lr_test(null: Fit, full: Fit) -> ChiSquaredTest:
@@ -34,6 +38,7 @@ def lr_test(null: Fit, full: Fit) -> ChiSquaredTest:
     It refuses failed fits, penalised fits and fits of different numbers of rows; in a batch, those members are NaN.
     A built-in regression with aliased columns counts by its rank, and one with an infinite estimate by the limit of
     its likelihood, with a warning. The fits of `fit_frame(..., by=)` are matched by their labels, in `full`'s order.
+    After `with_errors("pearson")` it is the F test of the fall in deviance, over `full`'s dispersion.
 
     >>> data = [0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 1, 0, 1, 1, 1]
     >>> null = lhx.fit(lhx.Logistic(), None, data, constraints={"coef": lhx.fixed()})
@@ -41,10 +46,25 @@ def lr_test(null: Fit, full: Fit) -> ChiSquaredTest:
     >>> print(f"{test.statistic:.3f} {test.df} {test.pvalue:.3f}")
     2.093 1 0.148
     """
-    null, full = (getattr(own, "result", own) for own in (null, full))
-    require_fit(null, "lr_test")
-    require_fit(full, "lr_test")
-    return without_compiling(_ratio_test, null, full)
+    fits = [as_fit(own, "lr_test") for own in (null, full)]
+    for fit in fits:
+        refuse_robust(fit, "lr_test", "lhx.wald_test or drop1()")
+    if any(fit._pearson is not None for fit in fits):
+        fits = [_with_pearson(own) for own in (null, full)]
+    return ratio_test(fits[0], fits[1], groups_of(full))
+
+
+def _with_pearson(fitted: Any) -> Fit:
+    if (fit := as_fit(fitted, "lr_test"))._pearson is not None:
+        return fit
+    if fit is fitted:
+        raise ValueError('Only one of the fits has with_errors("pearson"). Pass both as fit_frame returned them.')
+    return fitted.with_errors("pearson").result
+
+
+def ratio_test(null: Fit, full: Fit, groups: GroupLabels | None, raises: bool = True) -> ChiSquaredTest:
+    found = without_compiling(lambda null, full: _ratio_test(null, full, groups, raises), null, full)
+    return named(found, "likelihood-ratio", full._pearson is not None, groups)
 
 
 def _matched(null: Fit, full: Fit) -> tuple[Fit, Any]:
@@ -61,7 +81,7 @@ def _matched(null: Fit, full: Fit) -> tuple[Fit, Any]:
     return null, differs
 
 
-def _ratio_test(null: Fit, full: Fit) -> ChiSquaredTest:
+def _ratio_test(null: Fit, full: Fit, groups: GroupLabels | None, raises: bool) -> tuple[Array, Array, Array]:
     null, differs = _matched(null, full)
     statistic, df = xp.where(differs, np.nan, 2 * (full.loglik - null.loglik)), full.n_free - null.n_free
     rounding = 1e3 * max(epsilon(null.loglik), epsilon(full.loglik))
@@ -81,41 +101,66 @@ def _ratio_test(null: Fit, full: Fit) -> ChiSquaredTest:
         < -rounding * (1 + xp.abs(null.loglik)),
     }
     for reason, applies in obstacles.items():
-        if not statistic.ndim and not is_traced(applies) and applies:
+        if raises and not statistic.ndim and not is_traced(applies) and applies:
             raise ValueError(f"lr_test cannot compare these fits: {reason}.")
         statistic = xp.where(applies, np.nan, statistic)
     infinite = ((null.status == Status.UNBOUNDED) | (full.status == Status.UNBOUNDED)) & ~xp.isnan(statistic)
     if not is_traced(infinite) and infinite.any():
-        where = f" in {infinite.sum():,} of the fits, first in fit {np.argmax(infinite)}" if infinite.ndim else ""
+        first = called(groups, np.argmax(infinite))
+        where = f" in {infinite.sum():,} of the fits, first in fit {first}" if infinite.ndim else ""
         warn(
             f"An estimate is infinite{where}, but the likelihood has reached its limit, so the ratio is right. "
             "Its χ² p-value is rough if a group has so few events."
         )
-    return _test(xp.maximum(statistic, 0), df)
+    if full._pearson is not None and null._pearson is not None:
+        # A likelihood that estimates its dispersion has a different one in each fit, and a deviance has none.
+        fall = (null._pearson.deviance - full._pearson.deviance) / full._pearson.dispersion
+        statistic = xp.where(xp.isnan(fall + statistic), statistic / full._pearson.scale, fall)
+    return figures(xp.maximum(statistic, 0), df, full._df)
 
 
-def wald_test(result: Fit, function: Callable[[Tree], Any]) -> ChiSquaredTest:
-    """Tests g(params) = 0 by g' (∇g · cov · ∇g')⁺ g against χ². It takes a batch too.
+def wald_test(result: Fit, function: Callable[[Tree], Any] | str | Sequence[str]) -> ChiSquaredTest:
+    """Tests g(params) = 0 by g' (∇g · cov · ∇g')⁺ g against χ². It takes a batch, or a formula's fit.
 
-    `df` is the rank of that covariance, so a redundant condition counts once. The result is NaN where g depends on a
-    flagged parameter, or asks for something that the constraints rule out.
+    In place of g, names such as ["coef[a]", "coef[b]"] test that those entries are 0. `df` is the rank of that
+    covariance, so a redundant condition counts once. The result is NaN where g depends on a flagged parameter, or asks
+    for something that the constraints rule out. After `with_errors("pearson")` it is an F test.
 
     >>> result = lhx.fit(lhx.Logistic(), None, ([0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 1, 0, 1, 1, 1]))
-    >>> print(f"{lhx.wald_test(result, lambda p: p.coef).pvalue:.3f}")
-    0.178
+    >>> print(f"{lhx.wald_test(result, lambda p: p.coef).pvalue:.3f} {lhx.wald_test(result, ['coef[0]']).pvalue:.3f}")
+    0.178 0.178
     """
+    fit = as_fit(result, "wald_test")
+    spread = Spread.of(result, "wald_test")
+    if callable(function):
+        value, jacobian = linearised(fit, function)
+    else:
+        if not isinstance(function, str | list | tuple) or not function:
+            raise ValueError(
+                f'wald_test takes a function of the parameters, or names as in ["coef[a]"]; got {function!r}.'
+            )
+        chosen = fit._labels.layout.mask([function] if isinstance(function, str) else function, "wald_test")
+        value = without_compiling(lambda theta: theta[..., chosen], fit._flat(fit._params))
+        jacobian = np.eye(len(chosen), dtype=value.dtype)[chosen]
+    return linear_test(value, jacobian, spread, fit, groups_of(result))
 
-    def test(value: Array, jacobian: Array, cov: Array) -> ChiSquaredTest:
-        eps, value = epsilon(value), value.ravel()
-        spread = matmul(matmul(jacobian, cov), jacobian.T)
-        # A variance that is only the rounding of its terms, as for the sum of a simplex, is really 0.
-        varies = xp.diagonal(spread) > 16 * eps * matmul(xp.abs(jacobian), xp.sqrt(xp.diagonal(cov))) ** 2
-        scale = xp.where(varies, xp.rsqrt(xp.diagonal(spread)), 0)
-        variances, axes = eigh(xp.nan_to_num(spread * scale * scale[:, None]))
-        counts, z = variances > 100 * len(value) * eps, matmul(value * scale, axes)
-        statistic = xp.sum(xp.where(counts, z**2 / variances, 0))
-        impossible = xp.any(~counts & (xp.abs(z) > eps**0.25 * (1 + xp.max(xp.abs(z)))))
-        impossible |= xp.any(~varies & (xp.abs(value) > eps**0.5))
-        return _test(xp.where(impossible | ~xp.any(counts) | xp.isnan(spread).any(), np.nan, statistic), xp.sum(counts))
 
-    return linearised("wald_test", result, function, test)
+def linear_test(value: Any, jacobian: Any, spread: Spread, result: Fit, groups: GroupLabels | None) -> ChiSquaredTest:
+    found = without_compiling(_wald_test, value, jacobian, spread, result._df)
+    return named(found, "Wald", result._pearson is not None, groups)
+
+
+def _wald_test(value: Array, jacobian: Array, spread: Spread, residual_df: Any) -> tuple[Array, Array, Array]:
+    eps, value, jacobian = epsilon(value), value.reshape(*spread.cov.shape[:-2], -1), with_gaps(jacobian, spread)
+    cov = matmul(matmul(jacobian, spread.cov), jacobian.mT)
+    own, errors = xp.diagonal(cov, 0, -2, -1), xp.sqrt(xp.diagonal(spread.cov, 0, -2, -1))
+    # A variance that is only the rounding of its terms, as for the sum of a simplex, is really 0.
+    varies = own > 16 * eps * xp.sum(xp.abs(jacobian) * errors[..., None, :], axis=-1) ** 2
+    scale = xp.where(varies, xp.rsqrt(own), 0)
+    variances, axes = eigh(xp.nan_to_num(cov * scale[..., None] * scale[..., None, :]))
+    counts, z = variances > 100 * value.shape[-1] * eps, xp.sum((value * scale)[..., None] * axes, axis=-2)
+    statistic = xp.sum(xp.where(counts, z**2 / variances, 0), axis=-1)
+    impossible = ~counts & (xp.abs(z) > eps**0.25 * (1 + xp.max(xp.abs(z), axis=-1, keepdims=True)))
+    fails = xp.any(impossible | (~varies & (xp.abs(value) > eps**0.5)) | xp.isnan(own), axis=-1)
+    df = xp.sum(counts, axis=-1)
+    return figures(xp.where(fails | (df == 0), np.nan, statistic), df, residual_df)

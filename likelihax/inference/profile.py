@@ -5,33 +5,41 @@ to rest, the other parameters are at their best for that value, so the point is 
 spring's tension is the profile's slope.
 """
 
+import dataclasses
+import functools
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
 from likelihax.engine.data.problem import Problem
+from likelihax.engine.hooks import Hooks
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.objective.start import first_theta
+from likelihax.engine.parameters.constraints import Fixed
 from likelihax.engine.parameters.penalties import Lasso, Penalty, Point
 from likelihax.engine.pipeline.implicit import follow, without_derivatives
 from likelihax.engine.pipeline.methods import METHODS
-from likelihax.engine.pipeline.passes import solve
+from likelihax.engine.pipeline.passes import first_pass, solve
 from likelihax.engine.protocol import Loglik
 from likelihax.engine.results.fit import Fit
-from likelihax.engine.results.intervals import Range, normal_quantile
-from likelihax.engine.run.dispatch import compiled, controlled, is_eager
-from likelihax.engine.status import FitWarning, Status
+from likelihax.engine.results.intervals import Range, critical_value
+from likelihax.engine.run.dispatch import is_eager
+from likelihax.engine.status import PENDING, FitWarning, Status
 from likelihax.engine.verdict.outcome import Outcome
-from likelihax.inference.refit import refit
+from likelihax.inference.hypotheses import groups_of, refuse_robust
+from likelihax.inference.refit import Over, Refit, as_fit, refit
 from likelihax.support import plots
 from likelihax.support.arrays import warn
-from likelihax.support.control import count_up, each, loop, select, update_if, xp
+from likelihax.support.control import count_up, each, loop, select, update_if, without_compiling, xp
+from likelihax.support.group_labels import GroupLabels, batch_table, called
 from likelihax.support.linalg import epsilon
 from likelihax.support.trees import is_traced, node, replaced, static
 
 if TYPE_CHECKING:
+    import pandas
     from matplotlib.axes import Axes
 
 _MOST_FITS = 60
@@ -49,78 +57,113 @@ class Profile:
     high: Array
     estimate: Array
     values: Array
-    """Points along the curve, from a little below `low` to a little above `high`. Under `jit`, the estimate alone."""
+    """Points along the curve, from a little below `low` to a little above `high`. Under `jit`, or in a batch, the
+    estimate alone."""
     deviances: Array
     """2·(max ℓ − max ℓ given each of `values`); NaN where that fit failed."""
+    _cutoff: Any  # the deviance at the limits
     name: str = static()
     level: float = static()
+    _groups: GroupLabels | None = static(default=None)
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """A row for each fit, after the columns of `by`: `name, estimate, low, high`."""
+        return batch_table({name: getattr(self, name) for name in ("name", "estimate", "low", "high")}, self._groups)
 
     def plot(self, *, ax: "Axes | None" = None) -> "Axes":
         """The curve, the χ²₁ quantile, and the limits at which they meet."""
         if self.values.shape != (2 * _POINTS_A_SIDE + 1,):
-            raise ValueError("A profile that was made under jit or vmap has no curve. Profile one fit outside them.")
+            raise ValueError("A profile of a batch, or under jit or vmap, has no curve. Profile one fit outside them.")
         curve, limits = np.array([self.values, self.deviances]), np.array([self.low, self.high])
-        return plots.profile(curve[0], curve[1], limits, normal_quantile(self.level) ** 2, self.name, self.level, ax)
+        return plots.profile(curve[0], curve[1], limits, float(self._cutoff), self.name, self.level, ax)
 
 
 def profile(
-    loglik: Loglik, result: Fit, data: Any, name: str, level: float = 0.95, *, weights: Any = None, penalty: Any = None
+    loglik: Loglik,
+    result: Fit,
+    data: Any,
+    name: str,
+    level: float = 0.95,
+    *,
+    weights: Any = None,
+    penalty: Any = None,
+    over: Over = "data",
 ) -> Profile:
     """The values c of one entry for which 2·(max ℓ − max ℓ given entry = c) stays under the χ²₁ quantile at `level`.
 
     ℓ includes the fit's penalty. It works on a bound and under separation, where Wald intervals do not exist. A limit
-    that could not be found is NaN, with a warning.
+    that could not be found is NaN, with a warning. A batch needs the `over` that fitted it. After
+    `with_errors("pearson")` it is the deviance over that dispersion that stays under the square of a t quantile.
 
     >>> model, x = lhx.Bernoulli(), [1, 0, 0, 0, 0, 0, 0, 0, 0, 0]
     >>> interval = lhx.profile(model, lhx.fit(model, None, x), x, "prob[0]")
     >>> print(f"{interval.low:.6f} {interval.high:.6f}")
     0.005991 0.371636
     """
-    z = normal_quantile(level)
-    problem, matches = refit("profile", loglik, result, data, weights, penalty, stderr=False)
-    layout = problem.naming.layout
+    groups, result = groups_of(result), as_fit(result, "profile")
+    refuse_robust(result, "profile", "its Wald limits or a bootstrap")
+    layout, cutoff = result._labels.layout, critical_value(level, result._df)
     entries = np.flatnonzero(layout.mask([name], "profile"))
     if len(entries) != 1:
         example = f", such as {layout.names[entries[0]]!r}" if len(entries) else ""
         raise ValueError(f"profile takes one entry{example}, but {name!r} has {len(entries)}.")
-    if problem.transform.fixed[entries[0]]:
+    entry, scale = entries[0], 1.0 if result._pearson is None else np.asarray(result._pearson.scale)
+    if result._pearson is not None:
+        held = [(path, Fixed()) for path in Hooks.of(loglik).dispersions if path != layout.names[entry]]
+        layout = dataclasses.replace(layout, constraints=(*layout.constraints, *held))
+    again = refit("profile", loglik, result, data, weights, penalty, over, layout, stderr=False)
+    problem = again.problem
+    if problem.transform.fixed[entry]:
         raise ValueError(f"{name} is fixed in this fit, so it has no interval. Fit again without lhx.fixed() on it.")
     if problem.penalties_of(Lasso):
         raise ValueError("A profile under lasso is no confidence interval. Use lhx.bootstrap, or fit with ridge.")
-    if not is_traced(result.status) and np.asarray(result.status) >= Status.MAX_STEPS:
+    if not again.is_batch and not is_traced(result.status) and np.asarray(result.status) >= Status.MAX_STEPS:
         result.check()
     if problem.plan.method.by_closed_form or not problem.plan.method.iterative:  # Neither can take the spring.
         problem = problem.by(METHODS["newton" if problem.plan.hessian else "lbfgs"])
 
-    entry, dtype = entries[0], problem.rows.dtype
-    limits = Range(*(np.asarray(limit[entry], dtype) for limit in problem.transform.limits))
-    question = _Question(np.int32(entry), limits, np.asarray(z, dtype), replaced(result, _labels=None), matches)
-    if is_eager(problem):
-        ends, reaches = controlled(_search, problem, question)
-        low, high, estimate, values, deviances = controlled(_with_curve, problem, question, ends, reaches)
+    again, dtype = again._replace(problem=problem), problem.rows.dtype
+    asked = np.int32(entry), Range(*(np.asarray(limit[entry], dtype) for limit in problem.transform.limits))
+    z = np.broadcast_to(cutoff * np.sqrt(scale), result.status.shape).astype(dtype)
+    if is_eager(problem) and not again.is_batch:
+        low, high, estimate, values, deviances = again.run(_with_curve, again.run(_search, z, asked), asked)
+        deviances = without_compiling(lambda own: (own / scale).astype(dtype), deviances)
+    elif is_eager(problem):
+        low, high, estimate, values, deviances = _of_batch(again, z, asked)
     else:
-        low, high, estimate, values, deviances = compiled(_without_curve, problem, question)
-    if not is_traced(low) and np.isnan([low, high]).any():
+        low, high, estimate, values, deviances = again.run(_traced_limits, z, asked)
+    if not is_traced(low) and (lost := np.flatnonzero(np.isnan(low) | np.isnan(high))).size:
+        where = f" in {lost.size:,} of the fits, first in fit {called(groups, lost[0])}" * again.is_batch
         warn(
-            f"A profile limit of {layout.names[entry]} could not be found, and is NaN. On the way the fits failed, "
-            "jumped, or rose above the estimate's likelihood. "
+            f"A profile limit of {layout.names[entry]} could not be found{where}, and is NaN. On the way the fits "
+            "failed, jumped, or rose above the estimate's likelihood. "
             "Look for a better maximum with starts=10, or use lhx.bootstrap.",
             FitWarning,
         )
-    return Profile(low, high, estimate, values, deviances, layout.names[entry], level)
+    cutoffs = np.broadcast_to(cutoff**2, z.shape).astype(dtype)
+    return Profile(low, high, estimate, values, deviances, cutoffs, layout.names[entry], level, groups)
+
+
+def _of_batch(again: Refit, z: np.ndarray, asked: tuple[Any, Range]) -> tuple[Array, ...]:
+    """The second pass takes several times as long to compile as the first, and few members need it."""
+    found = list(map(np.array, again.run(_quick_limits, z, asked)))
+    is_open = np.isnan(found[:2]).any(axis=0) & np.asarray(without_compiling(_is_usable, again.result))
+    if (pending := np.flatnonzero(is_open)).size:
+        for whole, part in zip(found, again.take(pending).run(_limits, z[pending], asked), strict=True):
+            whole[pending] = part
+    return jax.device_put(tuple(found))
 
 
 def _is_usable(result: Any) -> Array:
     """Separated and singular fits are at the top of their likelihood too."""
-    return (result.status < Status.MAX_STEPS.value) & xp.isfinite(result.objective)
+    return (result.status < Status.MAX_STEPS.value) & (result.status != PENDING) & xp.isfinite(result.objective)
 
 
 class _Question(NamedTuple):
     entry: Any
     limits: Range
-    z: Any
     result: Fit
-    matches: Array
+    is_quick: bool = False  # whether it gives up where a fit needs the second pass
 
     def of_entry(self, leaves: tuple[Array, ...]) -> Array:
         return xp.concatenate([xp.ravel(leaf) for leaf in leaves])[self.entry]
@@ -151,7 +194,8 @@ def _pull(
 ) -> tuple[Outcome, Array, Array]:
     """The fit with the entry pulled that far along its line, how much ℓ has dropped there, and how fast it drops."""
     spring = _Spring(question.entry, question.limits, centre + move, xp.minimum(xp.abs(move), width) / _STIFFNESS)
-    outcome = solve(replaced(problem.starting_at(start), penalty=(*problem.penalty, spring)))
+    pulled = replaced(problem.starting_at(start), penalty=(*problem.penalty, spring))
+    outcome = first_pass(pulled) if question.is_quick else solve(pulled)
     stretch = spring.stretch(outcome.theta)
     drop = question.result.objective - outcome.objective - stretch**2 / 2
     return outcome, drop, xp.sign(move) * stretch / spring.spread
@@ -175,9 +219,10 @@ class _Search(NamedTuple):
     done: Array
 
 
-def _search(problem: Problem, question: _Question) -> tuple[Array, Array]:
+def _search(again: Refit, z: Array, asked: tuple[Any, Range], is_quick: bool = False) -> tuple[Array, Array]:
     """The two limits, and how far along the entry's line a curve to each should go; NaN if there is none to draw."""
-    entry, limits, z, result, matches = question
+    (problem, result, matches), (entry, limits) = again, asked
+    question = _Question(entry, limits, result, is_quick)
     theta, centre = _origin(problem, question)
     eps, error = epsilon(theta), limits.slope(theta[entry]) * question.of_entry(result._stderr)
     has_low, has_high = xp.isfinite(limits.low), xp.isfinite(limits.high)
@@ -221,7 +266,7 @@ def _search(problem: Problem, question: _Question) -> tuple[Array, Array]:
                 width=width,
                 limit=xp.select([rose, found, endless], [np.nan, reached, side * np.inf], np.nan),
                 fits=state.fits + 1,
-                done=found | endless | rose | (state.fits >= _MOST_FITS),
+                done=found | endless | rose | (state.fits >= _MOST_FITS) | (outcome.status == PENDING),
             )
 
         usable, zero = matches & _is_usable(result), 0 * side
@@ -239,8 +284,8 @@ def _search(problem: Problem, question: _Question) -> tuple[Array, Array]:
     return each(towards, xp.asarray([-1, 1], theta.dtype))
 
 
-def _with_curve(problem: Problem, question: _Question, ends: Array, reaches: Array) -> tuple[Array, ...]:
-    entry, limits = question.entry, question.limits
+def _with_curve(again: Refit, found: tuple[Array, Array], asked: tuple[Any, Range]) -> tuple[Array, ...]:
+    problem, (ends, reaches), (entry, limits), question = again.problem, found, asked, _Question(*asked, again.result)
     theta, centre = _origin(problem, question)
 
     def draw(reach: Array) -> Array:
@@ -261,9 +306,18 @@ def _with_curve(problem: Problem, question: _Question, ends: Array, reaches: Arr
     return ends[0], ends[1], estimate, curve[:, 0], curve[:, 1]
 
 
-def _without_curve(problem: Problem, question: _Question) -> tuple[Array, ...]:
-    ends, _ = without_derivatives(lambda inputs: _search(*inputs), (problem, question))
-    estimate = question.of_entry(question.result._params)
+def _limits(again: Refit, z: Array, asked: tuple[Any, Range], is_quick: bool = False) -> tuple[Array, ...]:
+    ends = _search(again, z, asked, is_quick)[0]
+    estimate = _Question(*asked, again.result).of_entry(again.result._params)
+    return ends[0], ends[1], estimate, estimate[None], 0 * estimate[None]
+
+
+_quick_limits = functools.partial(_limits, is_quick=True)
+
+
+def _traced_limits(again: Refit, z: Array, asked: tuple[Any, Range]) -> tuple[Array, ...]:
+    low, high, *_ = without_derivatives(lambda inputs: _limits(*inputs), (again, z, asked))
+    estimate = _Question(*asked, again.result).of_entry(again.result._params)
     # The search has no derivatives, and NaN says so where a zero would mislead.
-    low, high = follow(ends, xp.stack([estimate, estimate]), xp.full_like(estimate, np.nan))
+    low, high = follow(xp.stack([low, high]), xp.stack([estimate, estimate]), xp.full_like(estimate, np.nan))
     return low, high, estimate, estimate[None], 0 * estimate[None]

@@ -1,44 +1,107 @@
-"""Rebuild the problem behind a `Fit`, and make sure that it is the same one."""
+"""Rebuild the problem behind a `Fit`, single or batched, and make sure that it is the same one."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import jax
+import numpy as np
 from jax import Array
 
 from likelihax.engine.curvature.quadratic import SIGNIFICANT, level_at
+from likelihax.engine.data import members
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.objective.start import first_theta
+from likelihax.engine.parameters.layout import Layout
 from likelihax.engine.parameters.penalties import as_penalties
 from likelihax.engine.protocol import Loglik
 from likelihax.engine.results.fit import Fit
+from likelihax.engine.run.batch.fit_batch import run_each
 from likelihax.engine.run.dispatch import controlled
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.user_code import examined
 from likelihax.support.control import xp
 from likelihax.support.linalg import epsilon
-from likelihax.support.trees import is_traced
+from likelihax.support.trees import Tree, arrays_of, is_traced, replaced
+
+Over = str | Sequence[str]
 
 
-def require_fit(result: Any, caller: str) -> None:
+def as_fit(result: Any, caller: str) -> Fit:
+    """What `fit_frame` returns holds one."""
+    result = getattr(result, "result", result)
     if not isinstance(result, Fit):
         raise ValueError(f"{caller} takes the Fit that lhx.fit returned, but was given {type(result).__name__}.")
+    return result
 
 
-def refit(
-    caller: str, loglik: Loglik, result: Fit, data: Any, weights: Any, penalty: Any, **options: Any
-) -> tuple[Problem, Array]:
-    """The problem, which starts at the estimate; and whether it matches, which can be False only when traced."""
-    require_fit(result, caller)
+def require_one(result: Fit, caller: str) -> Fit:
     if result.status.ndim:
         raise ValueError(
             f"{caller} takes one fit. Pick one with result[i], or map over the batch: "
             f"jax.vmap(lambda result, data: lhx.{caller}(loglik, result, data, ...))(batch, datasets)."
         )
+    return result
+
+
+class Refit(NamedTuple):
+    problem: Problem  # It starts at the estimate. In a batch, the members' own arrays are marked.
+    result: Fit
+    matches: Any  # which can be False only when traced
+
+    @property
+    def is_batch(self) -> bool:
+        return bool(self.result.status.ndim)
+
+    def take(self, chosen: np.ndarray) -> "Refit":
+        """Some members of a concrete batch."""
+
+        def taken(leaf: Any) -> Any:
+            return members.Batched(np.asarray(leaf.array)[chosen]) if isinstance(leaf, members.Batched) else leaf
+
+        return Refit(jax.tree.map(taken, self.problem), self.result[chosen], np.asarray(self.matches)[chosen])
+
+    def run(self, function: Callable[..., Tree], own: Tree = None, shared: Tree = None) -> Tree:
+        """`function(refit, own, shared)` of the fit, or of each member. `own` then has a batch axis."""
+        own = replaced(self.result, _labels=None), self.matches, own
+        if self.is_batch:
+            return run_each(_Answer(function), self.problem, own, shared)
+        return controlled(_Answer(function), self.problem, own, shared)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Answer:
+    """It is equal for equal functions, so their programs are found again."""
+
+    function: Callable[..., Tree]
+
+    def __call__(self, problem: Problem, own: Tree, shared: Tree) -> Tree:
+        return self.function(Refit(problem, *own[:2]), own[2], shared)
+
+
+def refit(
+    caller: str,
+    loglik: Loglik,
+    result: Fit,
+    data: Any,
+    weights: Any,
+    penalty: Any,
+    over: Over = "data",
+    layout: Layout | None = None,
+    **options: Any,
+) -> Refit:
+    """`over` is the one that fitted a batch. `layout` may have other constraints than the fit's."""
     labels = result._labels
+    if result.status.ndim > 1:
+        raise ValueError(f"{caller} takes one batch axis, and this has {result.status.ndim}. Pick with result[i].")
     if labels.had_function_penalty and penalty is None:
         raise ValueError(
             f"This fit had a function as a penalty, which a Fit does not keep. Give it to {caller} as penalty=."
         )
+    if result.status.ndim:
+        given = list(over) if isinstance(over, list | tuple) else [over]
+        options["over"] = [*given, "params", *["penalty"] * bool(arrays_of(result._penalty))]
     problem = take_in(
         loglik,
         result.params,
@@ -46,24 +109,27 @@ def refit(
         weights=weights,
         penalty=as_penalties([result._penalty, penalty]),
         chunk_size=labels.chunk_size,
-        layout=labels.layout,
+        layout=layout or labels.layout,
         **options,
     )
-    problem = examined(problem)
-    matches, same_loglik, found = controlled(_reproduces, problem, result.loglik, result.objective)
-    if not is_traced(matches) and not matches:
-        if same_loglik:
+    again = Refit(examined(problem, members.member_shapes(problem)), result, None)
+    matches, same_loglik, found = again.run(_reproduces)
+    if not is_traced(matches) and not np.asarray(matches).all():
+        member = np.argmin(matches)
+        if np.ravel(same_loglik)[member]:
             raise ValueError(f"The penalty differs from the fit's. Give {caller} only the function that the fit had.")
         raise ValueError(
-            f"loglik, data and weights give a log-likelihood of {found:.10g} at the estimate, but the fit has "
-            f"{result.loglik:.10g}. Pass {caller} the same ones as the fit, weights= included."
+            f"loglik, data and weights give a log-likelihood of {np.ravel(found)[member]:.10g} at the estimate, but "
+            f"{f'fit {member}' if again.is_batch else 'the fit'} has {np.ravel(result.loglik)[member]:.10g}. "
+            f"Pass {caller} the same ones as the fit, weights={' and over=' * again.is_batch} included."
         )
-    return problem, matches
+    return again._replace(matches=matches)
 
 
-def _reproduces(problem: Problem, *figures: Array) -> tuple[Array, Array, Array]:
-    objective, u = Objective.at(problem, first_theta(problem))
-    loglik, reported = objective.likelihood.value(objective.inner(u)), xp.stack(figures)
+def _reproduces(again: Refit, *_: None) -> tuple[Array, Array, Array]:
+    objective, u = Objective.at(again.problem, first_theta(again.problem))
+    loglik = objective.likelihood.value(objective.inner(u))
+    reported = xp.stack([again.result.loglik, again.result.objective])
     found = xp.stack([loglik, loglik - objective.smooth_penalty(u) - objective.kinks(u) * objective.total_weight])
     rounding = SIGNIFICANT * level_at(objective, u).noise + 1e3 * epsilon(u)
     close = xp.abs(found - reported) <= objective.total_weight * rounding + 1e3 * epsilon(u) * xp.abs(reported)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from likelihax.engine.parameters.layout import Layout
-from likelihax.engine.results.fit import Fit, Labels
+from likelihax.engine.results.fit import Fit, Labels, Pearson
 from likelihax.engine.status import Status
 from likelihax.frames.columns import Categories
 from likelihax.frames.design import Design, Roles
@@ -18,6 +18,7 @@ from likelihax.frames.formula import Scope, Term
 from likelihax.frames.frame_fit import FrameFit
 from likelihax.frames.groups import Grouping
 from likelihax.frames.predictor import Predictor
+from likelihax.inference.spread import Spread
 from likelihax.interop import archive
 from likelihax.interop.codec import Decoder, Encoder, LikeNeeded
 from likelihax.interop.migration import design_from_format_1
@@ -64,13 +65,15 @@ def save(path: str | os.PathLike[str], fitted: Any) -> None:
     archive.write(path, {"kind": kind, "content": content}, encode.arrays)
 
 
-def load(path: str | os.PathLike[str], like: Any = None) -> Any:
+def load(path: str | os.PathLike[str], like: Any = None, *, frame: Any = None, weights: Any = None) -> Any:
     """What `save` wrote. Loading runs no code from the file; but a formula is code once you predict with it.
 
     Args:
         like: What the file could not hold, because it is your own code. For a `Fit`, parameters of your own classes,
             such as the start; named tuples load without it too. For an estimator or a fitted formula, your model, or a
             dict with any of "model", "params" and the names of your functions in the formula.
+        frame: The one that a formula was fitted to, since a file holds no rows. It must give the log-likelihood.
+        weights: Its weights, if they were no column of it.
 
     >>> import collections, tempfile
     >>> start = collections.namedtuple("Line", "slope")(0.0)
@@ -79,6 +82,15 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     ...     type(lhx.load(f"{folder}/fit.npz", like=start).params) is type(start)
     True
     """
+    loaded = _load(path, like)
+    if frame is None and weights is None:
+        return loaded
+    if not isinstance(loaded, FrameFit):
+        raise ValueError(f"frame= is for the fit of a formula, and this file holds a {type(loaded).__name__}.")
+    return loaded._with_rows(frame, weights)
+
+
+def _load(path: str | os.PathLike[str], like: Any) -> Any:
     document, arrays = archive.read(path)
     decode = Decoder(arrays)
     try:
@@ -113,6 +125,7 @@ def _describe_fit(result: Fit, encode: Encoder) -> dict[str, Any]:
     return {
         "params": encode(result.params),
         **{name: encode(getattr(result, attribute)) for name, attribute in _FIT_ARRAYS.items()},
+        "pearson": encode(result._pearson and tuple(result._pearson)),
         **{name: getattr(labels, name) for name in _PLAIN_LABELS},
         "labels": encode({leaf.path: leaf.labels for leaf in labels.layout.leaves}),
         "constraints": encode(labels.layout.constraints),
@@ -123,6 +136,7 @@ def _describe_fit(result: Fit, encode: Encoder) -> dict[str, Any]:
 def _rebuild_fit(saved: dict[str, Any], decode: Decoder, like: Tree) -> Fit:
     fields = {attribute: decode(saved[name]) for name, attribute in _FIT_ARRAYS.items() if name in saved}
     fields = {"_at_supremum": np.zeros(fields["status"].shape, bool), "_group": None, **fields}  # Format 1 lacks them.
+    fields["_pearson"] = saved.get("pearson") and Pearson(*decode(saved["pearson"]))
     params, n_batch_axes = decode(saved["params"], like), fields["status"].ndim
     layout = Layout.of(map_arrays(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[n_batch_axes:], leaf.dtype), params))
     axis_labels = decode(saved["labels"])
@@ -188,6 +202,8 @@ def _describe_frame_fit(fitted: FrameFit, encode: Encoder) -> dict[str, Any]:
         "schema": design.schema,
         "classes": design.classes,
         "groups": None if grouping is None else grouping.keys,
+        "member": None if fitted._member is None else fitted._member.keys,
+        "aliases": fitted._aliased_spread and tuple(fitted._aliased_spread),
     }
     return {
         "formula": fitted.formula,
@@ -206,7 +222,13 @@ def _rebuild_frame_fit(content: dict[str, Any], decode: Decoder, like: Mapping[s
     grouping = saved["groups"] and Grouping(design.roles.by, saved["groups"])
     result = _rebuild_fit(content["result"], decode, like.get("params"))
     return FrameFit(
-        grouping.marked(result) if grouping else result, saved["formula"], saved["n_dropped"], design, grouping
+        grouping.marked(result) if grouping else result,
+        saved["formula"],
+        saved["n_dropped"],
+        design,
+        grouping,
+        _aliases=Spread(*saved["aliases"]) if saved.get("aliases") else None,
+        _member=Grouping(design.roles.by, saved["member"]) if saved.get("member") else None,
     )
 
 

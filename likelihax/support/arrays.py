@@ -33,6 +33,11 @@ class Named:
         return np.asarray(self.values, dtype, copy=copy)
 
 
+def rows_of(tree: Tree, rows: Any) -> Tree:
+    """Of each array in a tree. A `Named` one keeps its names."""
+    return jax.tree.map(lambda x: Named(x.values[rows], x.columns) if isinstance(x, Named) else x[rows], tree)
+
+
 def column_names(value: Any) -> tuple[str, ...] | None:
     return tuple(str(column) for column in value.columns) if is_frame(value) or isinstance(value, Named) else None
 

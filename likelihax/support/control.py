@@ -95,7 +95,7 @@ _EXTRAS: dict[str, tuple[Any, Any]] = {
     "stop_gradient": (jax.lax.stop_gradient, lambda x: x),
     "optimization_barrier": (jax.lax.optimization_barrier, lambda x: x),
 }
-_SPECIAL = {"gammaincc", "gammaln", "logit", "logsumexp", "ndtr", "ndtri", "xlog1py", "xlogy"}
+_SPECIAL = {"betainc", "gammaincc", "gammaln", "logit", "logsumexp", "ndtr", "ndtri", "xlog1py", "xlogy"}
 
 
 def narrowed(result: Any) -> Any:

@@ -1,5 +1,6 @@
 """The columns of a pandas, polars or pyarrow frame, each as numbers or as categories."""
 
+import copy
 import decimal
 import difflib
 import html
@@ -55,14 +56,36 @@ class Frame:
         self.names = tuple(map(str, self._frame.columns))
         self._labels = dict(zip(self.names, self._frame.columns, strict=True))
         self._categories: dict[str, Column] = {}
+        self._replaced: dict[str, Any] = {}
         if len(self._labels) < len(self.names):
             raise ValueError(f"Two columns of {list(self._frame.columns)} have the same name as text. Rename one.")
 
     def __len__(self) -> int:
         return len(self._frame)
 
+    @property
+    def index(self) -> Any:
+        """pandas' own, or else the positions."""
+        index = self._narwhals.maybe_get_index(self._frame)
+        return optional("pandas").RangeIndex(len(self)) if index is None else index
+
+    def copied(self) -> Any:
+        """The user's kind of frame, which no later edit reaches."""
+        return self._frame.clone().to_native()
+
+    def with_column(self, name: str, cells: Any) -> "Frame":
+        changed, series = (
+            copy.copy(self),
+            self._narwhals.from_native(optional("pandas").Series(cells), series_only=True),
+        )
+        changed._replaced = {**self._replaced, name: series}
+        changed._categories = {other: own for other, own in self._categories.items() if other != name}
+        return changed
+
     def series(self, name: str) -> Any:
         """As narwhals has it."""
+        if name in self._replaced:
+            return self._replaced[name]
         if name not in self._labels:
             raise unknown_column(name, self.names)
         return self._frame.get_column(self._labels[name])

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy
 from jax import Array
 
 from likelihax.support.control import is_on_host, loop, xp
@@ -53,7 +54,8 @@ def _log_fraction(first: Array, terms: Callable[[Any], list[tuple[Array, Any]]])
         return m + 1, value, upper, lower, xp.abs(upper * lower - 1) > 4 * epsilon(first)
 
     start = xp.ones((), first.dtype), first, first, xp.zeros_like(first), xp.ones(first.shape, bool)
-    end = loop(lambda state: (state[0] < _FEWEST_TERMS) | (xp.any(state[4]) & (state[0] < _MOST_TERMS)), advance, start)
+    fewest = 0 if is_on_host() else _FEWEST_TERMS
+    end = loop(lambda state: (state[0] < fewest) | (xp.any(state[4]) & (state[0] < _MOST_TERMS)), advance, start)
     return xp.where(end[4] & (end[0] >= _MOST_TERMS), np.nan, xp.log(end[1]))
 
 
@@ -107,6 +109,11 @@ def beta_tails(log_a: Array, log_b: Array, log_x: Array, log_rest: Array) -> Tai
     near, far, at = (xp.where(lower, *pair) for pair in ((log_a, log_b), (log_b, log_a), (log_x, log_rest)))
     fraction = _beta_fraction(xp.exp(near), xp.exp(far), xp.exp(at))
     return with_other_tail(log_beta_front(log_a, log_b, log_x, log_rest) - near - fraction, lower)
+
+
+def normal_score(tails: Tails) -> Any:
+    """Φ⁻¹(P(Y ≤ y)) on the host, from whichever tail keeps its digits."""
+    return np.where(np.less(*tails), 1, -1) * scipy.special.ndtri_exp(np.minimum(*tails))
 
 
 def log_between(lower: Tails, upper: Tails) -> Array:

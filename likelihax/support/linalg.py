@@ -106,6 +106,14 @@ def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[
 cholesky = on_the_host(_numpy_cholesky)(_jax_cholesky)
 
 
+def inverse_root(matrix: Array) -> Array:
+    """R such that RR' is a generalised inverse of a positive semidefinite matrix."""
+    diagonal = xp.diagonal(matrix)
+    scale = xp.where(diagonal > 0, xp.rsqrt(diagonal), 0)
+    values, axes = eigh(xp.nan_to_num(matrix * scale * scale[:, None], posinf=0, neginf=0))
+    return scale[:, None] * axes * xp.where(values > 10 * len(matrix) * epsilon(matrix), xp.rsqrt(values), 0)
+
+
 def epsilon(array: Array) -> float:
     return float(np.finfo(array.dtype).eps)
 

@@ -13,39 +13,42 @@ if TYPE_CHECKING:
 MOST_COEFFICIENTS = 100
 _MOST_BANDS = 4
 _MARKERS = "osD^vP*X<>h"
-_PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
-def _axes(ax: "Axes | None", height: float = 4.2) -> "Axes":
+def axes_or_new(ax: "Axes | None", height: float = 4.2) -> "Axes":
     return optional("matplotlib.pyplot").subplots(figsize=(6.4, height), layout="constrained")[1] if ax is None else ax
 
 
-def _label(ax: "Axes", x: str, y: str) -> "Axes":
-    ax.set_xlabel(x, **_PLAIN)
-    ax.set_ylabel(y, **_PLAIN)
+def labelled(ax: "Axes", x: str, y: str) -> "Axes":
+    ax.set_xlabel(x, **PLAIN)
+    ax.set_ylabel(y, **PLAIN)
     return ax
 
 
-def _legend(ax: "Axes", handles: Sequence[Any], names: Sequence[str], **options: Any) -> None:
+def legend(ax: "Axes", handles: Sequence[Any], names: Sequence[str], **options: Any) -> None:
     # Set afterwards, because a legend hides a name that starts with an underscore.
     legend = ax.legend(handles, ["name"] * len(names), fontsize="small", **options)
     for text, name in zip(legend.get_texts(), names, strict=True):
-        text.set(text=name, **_PLAIN)
+        text.set(text=name, **PLAIN)
 
 
 def _style(number: int) -> dict[str, Any]:
     return {"color": f"C{number}", "marker": _MARKERS[number % len(_MARKERS)]}
 
 
-def learning_curves(sizes: np.ndarray, losses: Mapping[str, np.ndarray], label: str, ax: "Axes | None") -> "Axes":
+def learning_curves(
+    sizes: np.ndarray, losses: Mapping[str, np.ndarray], baseline: float, label: str, ax: "Axes | None"
+) -> "Axes":
     """Each model's losses are (size, split). One that has none is left out, and the others keep their colours."""
-    ax, lines = _axes(ax), {}
+    ax, lines = axes_or_new(ax), {}
     for number, (name, values) in enumerate(losses.items()):
         if not np.isnan(values).all():
             (lines[name],) = ax.plot(sizes, values.mean(axis=1), markersize=4, label=name, **_style(number))
             if len(losses) <= _MOST_BANDS:
                 quartiles = np.quantile(values, [0.25, 0.75], axis=1)
                 ax.fill_between(sizes, *quartiles, color=f"C{number}", alpha=0.12, linewidth=0)
+    _mark_baseline(ax, baseline)
     ticker = optional("matplotlib.ticker")
     ax.set_xscale("log")
     span = sizes[-1] / sizes[0]
@@ -54,8 +57,20 @@ def learning_curves(sizes: np.ndarray, losses: Mapping[str, np.ndarray], label: 
         ax.set_xticks(sizes)
     ax.xaxis.set_major_formatter("{x:,.0f}")
     ax.xaxis.set_minor_formatter(ticker.NullFormatter())
-    _legend(ax, list(lines.values()), list(lines))
-    return _label(ax, "training rows", label)
+    legend(ax, list(lines.values()), list(lines))
+    return labelled(ax, "training rows", label)
+
+
+def _mark_baseline(ax: "Axes", baseline: float) -> None:
+    """One that is far from the curves is only named, so that it does not flatten them."""
+    (low, high), text = ax.get_ylim(), f"majority class: {baseline:.3g}"
+    style: dict[str, Any] = {"color": "0.35", "fontsize": "small", "ha": "left", "va": "bottom"}
+    if 1.5 * low - high / 2 < baseline < 1.5 * high - low / 2:
+        ax.hlines(baseline, 0, 1, transform=ax.get_yaxis_transform(), color="0.5", linestyle="--", linewidth=1)
+        ax.set_ylim(min(low, baseline - (high - low) / 20), max(high, baseline + (high - low) / 10))
+        ax.text(0.01, baseline, text, transform=ax.get_yaxis_transform(), **style)
+    else:
+        ax.text(0, 1.01, f"{text}, off the scale", transform=ax.transAxes, **style)
 
 
 def coefficients(table: Mapping[str, np.ndarray], level: float, status: str, ax: "Axes | None") -> "Axes":
@@ -65,30 +80,30 @@ def coefficients(table: Mapping[str, np.ndarray], level: float, status: str, ax:
             f"{len(names):,} entries are too many to draw (the limit is {MOST_COEFFICIENTS}). "
             'Choose some, as in plot("coef[:20]").'
         )
-    ax, rows = _axes(ax, 1.2 + 0.28 * len(names)), np.arange(len(names))
+    ax, rows = axes_or_new(ax, 1.2 + 0.28 * len(names)), np.arange(len(names))
     ax.axvline(0, color="0.7", linewidth=0.8)
     ax.hlines(rows, table["low"], table["high"], color="C0")
     ax.plot(estimate[~flagged], rows[~flagged], "o", color="C0")
     crosses = ax.plot(estimate[flagged], rows[flagged], "x", color="C3")
     if flagged.any():
-        _legend(ax, crosses, ["flagged"])
+        legend(ax, crosses, ["flagged"])
     if status != "CONVERGED":
         ax.set_title(status)
-    ax.set_yticks(rows, names.tolist(), **_PLAIN)
+    ax.set_yticks(rows, names.tolist(), **PLAIN)
     ax.set_ylim(len(names) - 0.5, -0.5)
-    return _label(ax, f"estimate, with {100 * level:g}% Wald limits", "")
+    return labelled(ax, f"estimate, with {100 * level:g}% Wald limits", "")
 
 
 def profile(
     values: np.ndarray, deviances: np.ndarray, limits: np.ndarray, cutoff: float, name: str, level: float, ax: Any
 ) -> "Axes":
-    ax, found = _axes(ax), np.isfinite(values + deviances)
+    ax, found = axes_or_new(ax), np.isfinite(values + deviances)
     ax.plot(values[found], deviances[found], color="C0", marker=".")
     line = ax.axhline(cutoff, color="0.4", linestyle="--", linewidth=1)
     ax.vlines(limits[np.isfinite(limits)], 0, cutoff, color="0.4", linestyle=":", linewidth=1)
-    _legend(ax, [line], [f"{100 * level:g}% limits: {limits[0]:.4g} to {limits[1]:.4g}"])
+    legend(ax, [line], [f"{100 * level:g}% limits: {limits[0]:.4g} to {limits[1]:.4g}"])
     ax.set_ylim(bottom=-0.03 * cutoff)
-    return _label(ax, name, "2 × the fall in log-likelihood")
+    return labelled(ax, name, "2 × the fall in log-likelihood")
 
 
 def regions(
@@ -100,7 +115,7 @@ def regions(
     ax: "Axes | None",
 ) -> "Axes":
     """Where the decision is −1, the page stays blank."""
-    ax, (X, y), handles = _axes(ax), rows, []
+    ax, (X, y), handles = axes_or_new(ax), rows, []
     for code in range(len(classes)):
         ax.contourf(*axes, decisions == code, levels=[0.5, 1.5], colors=[f"C{code}"], alpha=0.2)
         own = X[:0] if y is None else X[y == code]
@@ -108,8 +123,8 @@ def regions(
     if y is None:
         ax.scatter(X[:, 0], X[:, 1], s=8, color="0.3", linewidths=0)
     ax.set(xlim=axes[0][[0, -1]], ylim=axes[1][[0, -1]])
-    _legend(ax, handles, classes)
-    return _label(ax, *names)
+    legend(ax, handles, classes)
+    return labelled(ax, *names)
 
 
 def densities(
@@ -122,7 +137,7 @@ def densities(
     ax: Any,
 ) -> "Axes":
     """The joint densities are scaled to lie under the posterior, and a second axis reads them."""
-    ax, scale = _axes(ax), 0.45 / np.max(joint, where=np.isfinite(joint), initial=np.finfo(float).tiny)
+    ax, scale = axes_or_new(ax), 0.45 / np.max(joint, where=np.isfinite(joint), initial=np.finfo(float).tiny)
     handles, names = [], []
     for code, label in enumerate(classes):
         shape = {"step": "mid"} if discrete else {}
@@ -134,5 +149,5 @@ def densities(
     ax.set_ylim(0, 1.03)
     ax.margins(x=0)
     ax.secondary_yaxis("right", functions=(lambda p: p / scale, lambda d: d * scale)).set_ylabel("prior × density")
-    _legend(ax, handles, names)
-    return _label(ax, name, "posterior probability")
+    legend(ax, handles, names)
+    return labelled(ax, name, "posterior probability")

@@ -180,3 +180,32 @@ def test_the_progress_bar_shows_in_a_terminal_and_not_in_a_log(monkeypatch):
 def test_bad_input_is_named(changes, message):
     with pytest.raises(ValueError, match=message):
         lhx.compare(**{"X": X, "y": Y, "models": {"ridge": RIDGE}, "splits": 2, **changes})
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_more_metrics_are_scikit_learns_and_the_baseline_is_its_dummy(n_classes):
+    from sklearn import dummy, metrics, naive_bayes
+
+    rng = np.random.default_rng(0)
+    y = rng.choice(n_classes, 120, p=np.arange(1, n_classes + 1) / sum(range(n_classes + 1)))
+    X = rng.normal(size=(120, 2)) + y[:, None]
+    models = {
+        "ours": lhx.NaiveBayes(lhx.Gaussian()),
+        "theirs": naive_bayes.GaussianNB(),
+        "dummy": dummy.DummyClassifier(),
+    }
+    asked = ["auc", "brier", lambda y, proba: proba[np.arange(len(y)), y]]
+    curves = lhx.compare(X, y, models, train_sizes=[30, 60], splits=8, metrics=asked)
+    table, (train, test) = curves.to_frame().set_index(["model", "train_size", "split"]), curves.splits[0]
+    proba = naive_bayes.GaussianNB().fit(X[train[:30]], y[train[:30]]).predict_proba(X[test])
+    auc = metrics.roc_auc_score(y[test], proba[:, 1] if n_classes == 2 else proba, multi_class="ovr")
+    brier = np.mean(np.sum((proba - np.eye(n_classes)[y[test]]) ** 2, axis=1)) / (2 if n_classes == 2 else 1)
+    for name in ("ours", "theirs"):
+        expected = [auc, brier, proba[np.arange(len(test)), y[test]].mean()]
+        close(table.loc[name, 30, 0][["auc", "brier", "metric"]].to_numpy(float), expected)
+    for metric in ("error", "log_loss", "auc", "brier"):
+        close(curves.baseline(metric), table.loc["dummy"].groupby("train_size")[metric].mean())
+    assert "majority class" in curves.summary() and (curves.difference("ours", "dummy", "auc").low > 0).all()
+    assert curves.summary("auc").split("auc of ours less that of dummy")[1].splitlines()[3].endswith("ours")
+    with pytest.raises(RuntimeError, match="proba\\[:, 1\\]"):
+        lhx.compare(X, y, models, train_sizes=[30], splits=1, metrics=metrics.mean_squared_error)

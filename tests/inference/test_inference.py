@@ -1,4 +1,5 @@
 import jax
+import jax.flatten_util
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ import scipy.stats
 import statsmodels.api as sm
 
 import likelihax as lhx
-from tests.cases import D8, LINE, P6, SEPARATED, close, coin, flat, logistic_data, poisson, quietly
+from tests.cases import D8, LINE, P6, SEPARATED, close, coin, flat, logistic_data, normal, poisson, quietly
 
 CUT = scipy.stats.chi2.ppf(0.95, 1) / 2
 
@@ -199,3 +200,28 @@ def test_the_bootstrap_of_huge_counts_in_float32():
     model, x, weights = lhx.Bernoulli(), np.float32([1, 0]), np.float32([3e7, 7e7])
     resamples = lhx.bootstrap(model, lhx.fit(model, None, x, weights=weights), x, 0, 4000, weights=weights)
     close(np.std(np.asarray(resamples.params.prob, float)), 4.58e-5, atol=0, rtol=0.04)
+
+
+def test_a_batch_is_profiled_and_made_robust_with_the_over_that_fitted_it():
+    X, y = logistic_data(0)
+    model, clusters = lhx.Logistic(), np.arange(80) // 4
+    for data, over, penalty in [((X, np.stack([y, y[::-1]])), "data[1]", 1.0), ((X, y), "penalty", [0.5, 3.0])]:
+        batch = lhx.fit_batch(model, None, data, over=over, penalty=lhx.ridge(np.array(penalty)))
+        limits = lhx.profile(model, batch, data, "coef[0]", over=over)
+        robust = lhx.sandwich(model, batch, data, clusters, kind="HC1", over=over)
+        own = X, np.broadcast_to(data[1], (2, 80))[1]
+        close(limits.high[1], lhx.profile(model, batch[1], own, "coef[0]").high)
+        close(robust.cov[1], lhx.sandwich(model, batch[1], own, clusters, kind="HC1").cov)
+
+
+def test_the_score_test_of_a_hand_written_likelihood_is_in_natural_units():
+    x = np.random.default_rng(0).normal(size=50)
+    start, free = {"mean": 0.0, "var": 1.0}, {"var": lhx.positive()}
+    held = lhx.fit(normal, start, x, constraints={**free, "": lhx.fixed()})
+    total = jax.flatten_util.ravel_pytree(start)[1]
+    score, hessian = (own(lambda t: normal(total(t), x).sum())(jnp.array([0.0, 1])) for own in (jax.grad, jax.hessian))
+    close(lhx.score_test(normal, held, x)[:2], [score @ np.linalg.solve(-hessian, score), 2])
+    far = lhx.fit(normal, start, x + 3, constraints={**free, "mean": lhx.fixed()})
+    assert lhx.score_test(normal, far, x + 3).pvalue < 1e-8
+    with pytest.raises(ValueError, match="held nothing"):
+        lhx.score_test(normal, lhx.fit(normal, start, x, constraints=free), x)

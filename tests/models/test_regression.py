@@ -1,5 +1,3 @@
-import json
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +10,7 @@ from sklearn.model_selection import cross_val_score
 from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 import likelihax as lhx
-from tests.cases import close, compilations, flat, quietly, same, status
+from tests.cases import close, compilations, flat, quietly, reference, same, status
 
 ARTICLES, LUNG = "art ~ fem + mar + kid5 + phd + ment", " ~ age + sex + ecog"
 FROM_R = {
@@ -27,12 +25,6 @@ FROM_R = {
     "weibull_interval": ("weibull", "between(lower, upper)" + LUNG),
     "tobit": ("gaussian", "censored(durable, below=0) ~ age + quant"),
 }
-
-
-def reference(data_folder, name):
-    results = json.loads((data_folder / "regression" / "results.json").read_text())
-    case = results.get("cases", results)[name]
-    return case, pd.read_csv(data_folder / "regression" / case["data"])
 
 
 def assert_agrees(result, case, estimates, errors):

@@ -54,6 +54,11 @@ def is_batched(tree: Tree) -> bool:
     return any(isinstance(leaf, Batched) for leaf in jax.tree.leaves(tree))
 
 
+def axes_of(tree: Tree) -> tuple[bool, ...]:
+    """For each array, whether it has the batch axis."""
+    return tuple(isinstance(leaf, Batched) for leaf in jax.tree.leaves(tree) if is_array(unmarked(leaf)))
+
+
 def batch_size_of(tree: Tree) -> int:
     return next((len(leaf.array) for leaf in jax.tree.leaves(tree) if isinstance(leaf, Batched)), 1)
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,12 +37,27 @@ class Labels:
 
     layout: Layout
     method: str
-    errors: str  # how the standard errors were made: a key of `report.ERROR_NOTES`
+    errors: str  # how the standard errors were made: a key of `report.ERRORS`, or the words for robust ones
     chunk_size: int | None  # set if the caller declared the rows independent
     had_function_penalty: bool
     remedies: tuple[tuple[Status, str], ...]
     # What is not finite, if that is known. It is left out of comparisons, so that such a fit stacks with the others.
     diagnosis: str = dataclasses.field(default="", compare=False)
+
+    @property
+    def is_robust(self) -> bool:
+        """Whether a kind of error was chosen that does not trust the likelihood."""
+        return self.errors not in report.ERRORS
+
+
+class Pearson(NamedTuple):
+    """Of a regression whose errors take the dispersion from its Pearson residuals."""
+
+    scale: Any  # by which that multiplies the covariance
+    df: Any  # n − k
+    dispersion: Any
+    deviance: Any  # NaN unless the likelihood has a dispersion of its own that only scales the variance
+    total: Any  # In least squares, the sum of squares about the mean, or about 0 without an intercept. Otherwise NaN.
 
 
 @node
@@ -76,6 +91,7 @@ class Fit:
     _penalty: tuple[Penalty, ...]
     _at_supremum: Array  # There is no strict maximum, but `loglik` can rise no more, and `n_free` is the rank.
     _group: Any  # after `by=`, (2,) words that stand for the group's label
+    _pearson: Pearson | None
     _labels: Labels = static()
 
     @property
@@ -123,9 +139,18 @@ class Fit:
 
         return without_compiling(join, *leaves)
 
+    @property
+    def _df(self) -> Any:
+        return self._pearson and self._pearson.df
+
+    def _with_cov(self, cov: Array, errors: str, pearson: Pearson | None = None) -> "Fit":
+        split = self._labels.layout.split
+        stderr = without_compiling(lambda cov: split(standard_errors(xp.diagonal(cov, 0, -2, -1))), cov)
+        return replaced(self, cov=cov, _stderr=stderr, _pearson=pearson, _labels=replaced(self._labels, errors=errors))
+
     def _flat_interval(self, level: float) -> tuple[Array, Array]:
         limits = Range(*transform_of(self._labels.layout).limits)
-        return limits.wald(self._flat(self._params), self._flat(self._stderr), level)
+        return limits.wald(self._flat(self._params), self._flat(self._stderr), level, self._df)
 
     def conf_int(self, level: float = 0.95) -> tuple[Tree, Tree]:
         """Wald limits (low, high): h⁻¹(h(θ) ± z·h′(θ)·stderr), where h is the log or logit that frees the entry."""
@@ -220,6 +245,7 @@ def unlabelled_fit(problem: Problem, outcome: Outcome) -> Fit:
         _penalty=tuple(penalty for penalty in problem.penalty if not isinstance(penalty, Function)),
         _at_supremum=xp.asarray(outcome.n_aliased >= 0),
         _group=None,
+        _pearson=None,
         _labels=None,  # type: ignore[arg-type]
     )
 

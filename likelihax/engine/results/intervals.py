@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import scipy
 from jax import Array
 
@@ -42,9 +43,14 @@ class Range(NamedTuple):
         between = low + (high - low) * xp.sigmoid(t)
         return xp.select([has_low & has_high, has_low, has_high], [between, low + above, high - below], t)
 
-    def wald(self, estimate: Array, stderr: Array, level: float) -> tuple[Array, Array]:
+    def wald(self, estimate: Array, stderr: Array, level: float, df: Any = None) -> tuple[Array, Array]:
+        """`df` is that of Student's t, for each fit."""
+        cutoff = critical_value(level, df)
+        if df is not None:
+            cutoff = np.expand_dims(cutoff, tuple(range(np.ndim(df), estimate.ndim))).astype(estimate.dtype)
+
         def limits(estimate: Array, stderr: Array) -> tuple[Array, Array]:
-            centre, half_width = self.to_line(estimate), normal_quantile(level) * self.slope(estimate) * stderr
+            centre, half_width = self.to_line(estimate), cutoff * self.slope(estimate) * stderr
             return self.from_line(centre - half_width), self.from_line(centre + half_width)
 
         return without_compiling(limits, estimate, stderr)
@@ -55,6 +61,17 @@ def normal_quantile(level: float) -> float:
     if not 0 < level < 1:
         raise ValueError(f"level must lie strictly between 0 and 1, such as 0.95; got {level}.")
     return float(scipy.special.ndtri((1 + level) / 2))
+
+
+def critical_value(level: float, df: Any) -> Any:
+    """The same of Student's t, if there are degrees of freedom."""
+    z = normal_quantile(level)
+    return z if df is None else scipy.special.stdtrit(np.asarray(df, float), (1 + level) / 2)
+
+
+def two_sided(z: np.ndarray, df: Any) -> np.ndarray:
+    """The p-value of an estimate that is z errors from 0."""
+    return 2 * (scipy.special.ndtr(-np.abs(z)) if df is None else scipy.special.stdtr(np.asarray(df), -np.abs(z)))
 
 
 def standard_errors(variances: Array) -> Array:

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-import scipy
 from numpy.typing import ArrayLike
 
 from likelihax.engine.parameters.constraints import Linked
 from likelihax.engine.parameters.transform import transform_of
+from likelihax.engine.results.intervals import two_sided
 from likelihax.engine.status import CAUSES, REMEDIES, Status, is_converged
 from likelihax.support.control import on_host
+from likelihax.support.group_labels import GroupLabels, called
 from likelihax.support.links import LINKS
 from likelihax.support.tables import Table
 
@@ -22,12 +23,19 @@ if TYPE_CHECKING:
 
 _MOST_ROWS = 60
 
-ERROR_NOTES = {
+ERRORS = {
+    "observed": "from the observed information",
+    "firth": "from the observed information",
+    "lasso": "none",
+    "sandwich": "robust (sandwich)",
+    "clustered": "robust (sandwich), by cluster",
+    "pearson": "scaled by the Pearson dispersion, with t tests",
+    "none": "none",
+}
+_NOTES = {
     "observed": "Standard errors invert the penalised Hessian. They leave out the bias of the penalty.",
     "firth": "Standard errors invert the plain information, without Firth's penalty.",
     "lasso": "There are no standard errors under lasso: the estimates are not normal around the truth.",
-    "sandwich": "Standard errors are robust (sandwich) ones.",
-    "clustered": "Standard errors are robust (sandwich) ones, by cluster.",
     "none": "Standard errors were not computed. Ask for them with stderr=True.",
 }
 
@@ -37,7 +45,7 @@ def _listed(items: Sequence[Any] | np.ndarray, most: int = 8) -> str:
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
 
-def _members(result: "Fit") -> "Fit":
+def as_members(result: "Fit") -> "Fit":
     """The result in NumPy, with exactly one batch axis."""
     batch = result.status.shape
     return jax.tree.map(
@@ -87,38 +95,38 @@ def _counts(status: ArrayLike) -> str:
     return ", ".join(f"{count:,} {Status(value).name}" for value, count in zip(values, counts, strict=True))
 
 
-def _failures(members: "Fit") -> list[str]:
+def _failures(members: "Fit", groups: GroupLabels | None) -> list[str]:
     """For each kind of failure, the members that have it, and the explanation of the first."""
     lines = []
     for status in np.unique(members.status[~is_converged(members.status)]):
         fits = np.flatnonzero(members.status == status)
-        others = (
-            f" (and so {'is fit' if len(fits) == 2 else 'are fits'} {_listed(fits[1:], 5)})" if len(fits) > 1 else ""
-        )
-        lines.append(f"Fit {fits[0]} is " + _explain(members, fits[0]).replace(":", f"{others}:", 1))
+        first, *rest = (called(groups, fit) for fit in fits)
+        others = f" (and so {'is fit' if len(rest) == 1 else 'are fits'} {_listed(rest, 5)})" if rest else ""
+        lines.append(f"Fit {first} is " + _explain(members, fits[0]).replace(":", f"{others}:", 1))
     return lines
 
 
-def failure(result: "Fit") -> str:
-    members = _members(result)
+def failure(result: "Fit", groups: GroupLabels | None = None) -> str:
+    members = as_members(result)
     if not result.status.ndim:
         return f"The fit is {_explain(members, 0)}"
     failed = members.status[~is_converged(members.status)]
     heading = f"{len(failed):,} of {len(members.status):,} fits did not converge ({_counts(failed)}); see .status."
-    return "\n".join([heading, *_failures(members)])
+    return "\n".join([heading, *_failures(members, groups)])
 
 
 def columns(result: "Fit", level: float) -> dict[str, Any]:
-    members = _members(result)
+    members = as_members(result)
     estimate, stderr = _flat(members._params).ravel(), _flat(members._stderr).ravel()
     z = estimate / np.where(stderr > 0, stderr, np.nan)
+    df = None if members._df is None else np.repeat(members._df, len(result.names))
     low, high = (np.asarray(limit).ravel() for limit in result._flat_interval(level))
     table = {
         "name": list(result.names) * len(members.status),
         "estimate": estimate,
         "stderr": stderr,
         "z": z,
-        "pvalue": 2 * scipy.special.ndtr(-np.abs(z)),
+        "pvalue": two_sided(z, df),
         "low": low,
         "high": high,
         "flagged": _flat(members._flagged).ravel(),
@@ -129,15 +137,17 @@ def columns(result: "Fit", level: float) -> dict[str, Any]:
     return {"fit": fits, **table, "status": np.array([status.name for status in Status])[members.status[fits]]}
 
 
-def summary(result: "Fit", level: float) -> Table:
-    members = _members(result)
+def summary(result: "Fit", level: float, hints: Sequence[str] = ()) -> Table:
+    members = as_members(result)
     heading, names, rows, notes = _batch_parts(members, level) if result.status.ndim else _single_parts(result, level)
     if len(result.names) > _MOST_ROWS:
         notes.insert(0, f"The first {_MOST_ROWS} of {len(result.names):,} entries are shown; to_frame() has all.")
     errors = result._labels.errors
-    if errors in ("sandwich", "clustered", "none") or members._penalised.any():
-        notes.append(ERROR_NOTES[errors])
-    return Table.of(heading, names, rows, [textwrap.fill(note, 100, break_on_hyphens=False) for note in notes])
+    heading.append(f"standard errors: {ERRORS.get(errors, errors)}")
+    if errors == "none" or (members._penalised.any() and errors in _NOTES):
+        notes.append(_NOTES[errors])
+    notes = [textwrap.fill(note, 100, break_on_hyphens=False) for note in (*notes, *hints)]
+    return Table.of(heading, names, rows, notes)
 
 
 _Parts = tuple[list[str], list[str], list[list[Any]], list[str]]
@@ -163,10 +173,10 @@ def _single_parts(result: "Fit", level: float) -> _Parts:
         ]
         for entry in range(min(len(fixed), _MOST_ROWS))
     ]
-    notes = [] if status == Status.CONVERGED else [_explain(_members(result), 0)]
+    notes = [] if status == Status.CONVERGED else [_explain(as_members(result), 0)]
     return (
         heading,
-        list(table),
+        ["t" if name == "z" and result._pearson else name for name in table],
         rows,
         [*notes, *_in_natural_units(result, table), f"low and high are {100 * level:g}% Wald limits."],
     )
@@ -187,5 +197,5 @@ def _batch_parts(members: "Fit", level: float) -> _Parts:
         for entry, name in enumerate(members.names[:_MOST_ROWS])
     ]
     names = ["name", "mean", "sd", f"{100 * tail:g}%", f"{100 - 100 * tail:g}%", "mean stderr", "flagged"]
-    notes = [f"The figures are over the {converged.sum():,} converged fits.", *_failures(members)]
+    notes = [f"The figures are over the {converged.sum():,} converged fits.", *_failures(members, None)]
     return [f"{len(converged):,} fits: {_counts(members.status)}"], names, rows, notes

@@ -23,6 +23,7 @@ from likelihax.engine.status import PENDING, FitWarning, Status, is_converged
 from likelihax.engine.verdict.diagnosis import diagnosis, probe_start
 from likelihax.engine.verdict.outcome import Outcome
 from likelihax.support.arrays import warn
+from likelihax.support.group_labels import GroupLabels
 from likelihax.support.trees import Tree, is_traced, replaced
 
 
@@ -121,9 +122,9 @@ def why_nonfinite(problem: Problem) -> str:
     return diagnosis(problem, *map(np.asarray, controlled(probe_start, problem)))
 
 
-def warn_unless_converged(result: Fit, detail: str = "") -> None:
+def warn_unless_converged(result: Fit, detail: str = "", groups: GroupLabels | None = None) -> None:
     if not is_traced(result.status) and not is_converged(np.asarray(result.status)).all():
-        warn(report.failure(result) + detail, FitWarning)
+        warn(report.failure(result, groups) + detail, FitWarning)
 
 
 def _first(problem: Problem) -> tuple[Outcome, Fit]:

@@ -218,6 +218,20 @@ class GLM(OnePredictor):
         rays = predictor.one_sided(params, x, weights, y < trials * self._link.high, y > trials * self._link.low)
         return tuple(way._replace(dispersion=None if params.dispersion is None else np.False_) for way in rays)
 
+    def information_rows(self, params: GLMParams, data: Tree) -> tuple[Array, bool]:
+        rows = self._rows(data, params)
+        own = self._family.information(*self._parameters(params, _eta(params, rows)), trials=rows.response.trials)
+        roots = xp.sqrt(own)[:, None] * predictor.design(params, rows.x)
+        return xp.pad(roots, ((0, 0), (0, len(self._nuisance)))), True
+
+    @property
+    def _nuisance(self) -> tuple[str, ...]:
+        return tuple(self.constraints)
+
+    @property
+    def _dispersions(self) -> tuple[str, ...]:
+        return self._nuisance * self._family.is_scaled
+
     @property
     def _family(self) -> MeanFamily:
         return GLM_FAMILIES[self.family]

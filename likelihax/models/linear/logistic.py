@@ -63,6 +63,10 @@ class Logistic(OnePredictor, ClassifierModel):
         """From zeros the Newton step is least squares with R² = 2·gain, and LDA is that step over 1 − R²."""
         return 1 / xp.maximum(1 - 2 * gain, 0.5)
 
+    def information_rows(self, params: LinearParams, data: Tree) -> tuple[Array, bool]:
+        x, rows = self._row_derivatives(params, data)
+        return xp.sqrt(rows.curvature)[:, None] * predictor.design(params, x), True
+
     def _row_derivatives(self, params: LinearParams, data: Tree) -> tuple[Matrix, RowDerivatives]:
         x, y = self._split(data, params)
         signs = _signs(y)

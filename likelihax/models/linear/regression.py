@@ -11,7 +11,7 @@ from jax import Array
 
 from likelihax.densities.censoring import Censored
 from likelihax.densities.families import as_family
-from likelihax.densities.family import Jet, Response
+from likelihax.densities.family import Jet, MeanFamily, Response
 from likelihax.engine.parameters.constraints import Constraint, Linked
 from likelihax.engine.protocol import AxisLabels, ColumnNames
 from likelihax.engine.setup.limits import MOST_FOR_NEWTON
@@ -242,6 +242,25 @@ class Regression:
     def curvatures(self, params: Params, data: Tree, weights: Array) -> Params:
         own, x, jet = self._jet(params, data, weights)
         return {name: predictor.diagonal(own[i], x[i], jet.curvatures[i][i]) for i, name in enumerate(sorted(params))}
+
+    def information_rows(self, params: Params, data: Tree) -> tuple[Array, bool]:
+        """Without an expectation, a row's own curvature stands for it; or 0, where that is negative."""
+        rows, first = self._rows(data, params), next(iter(self._links))
+        parameters = self._parameters(params, rows.x, rows.offsets)
+        if is_expected := isinstance(self.family, MeanFamily) and rows.censored is None:
+            own = self.family.information(*parameters, trials=rows.response.trials)
+        else:
+            own = xp.maximum(jets.of_rows(self.family, *rows[2:], *parameters).curvatures[0][0], 0)
+        blocks = [predictor.design(params[name], rows.x[name]) * (name == first) for name in sorted(params)]
+        return xp.sqrt(own)[:, None] * xp.hstack(blocks), is_expected
+
+    @property
+    def _nuisance(self) -> tuple[str, ...]:
+        return tuple(f"{name}.intercept" for name in list(self._links)[1:] if name not in self.varying + self.bare)
+
+    @property
+    def _dispersions(self) -> tuple[str, ...]:
+        return self._nuisance * (isinstance(self.family, MeanFamily) and self.family.is_scaled)
 
     @property
     def _links(self) -> dict[str, str]:

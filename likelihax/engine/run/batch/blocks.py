@@ -136,6 +136,17 @@ def fit_in_turn(problem: Problem, *, axes: tuple[bool, ...]) -> Fit:
     return each(lambda slices: unlabelled_fit(member(slices), solve(member(slices))), stacked)
 
 
+def map_members(
+    problem: Problem, own: Tree, shared: Tree, *, of: Callable[..., Tree], axes: tuple[bool, ...], width: int
+) -> Tree:
+    """A function `of` each member's problem, its part of `own`, and `shared`."""
+    stacked, member = _members(problem, axes)
+    count = len(stacked[0])
+    # A width that left a remainder would have the function compiled twice.
+    width = next(size for size in range(min(width, count), 0, -1) if count % size == 0)
+    return each(lambda pair: of(member(pair[0]), pair[1], shared), (stacked, own), width if width > 1 else None)
+
+
 def fit_differentiably(problem: Problem, *, axes: tuple[bool, ...], widths: Widths) -> Fit:
     """Both passes in one program, for a batch that is traced."""
 

@@ -1,7 +1,7 @@
 """Fit many models in one call."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from likelihax.engine.run.batch.blocks import (
     fit_differentiably,
     fit_in_turn,
     is_quicker_in_turn,
+    map_members,
     take_pass,
 )
 from likelihax.engine.run.batch.threads import any_pending, run_in_portions
@@ -27,7 +28,8 @@ from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.user_code import examined
 from likelihax.engine.status import Status
-from likelihax.support.trees import Tree, is_array, is_traced
+from likelihax.support.group_labels import GroupLabels, called
+from likelihax.support.trees import Tree, is_traced
 
 
 def fit_batch(
@@ -56,6 +58,22 @@ def fit_batch(
     >>> result.params.coef.tolist(), result.converged.tolist()
     ([[2.1972], [1.0986]], [True, True])
     """
+    return fit_groups(None, loglik, params, data, over=over, batch_size=batch_size, progress=progress, **options)
+
+
+def fit_groups(
+    groups: GroupLabels | None,
+    /,
+    loglik: Loglik,
+    params: Tree,
+    data: Any,
+    *,
+    over: str | Sequence[str] = "data",
+    batch_size: int | None = None,
+    progress: bool | str = "auto",
+    **options: Any,
+) -> Fit:
+    """`fit_batch`, whose warning names the members by their labels."""
     require_options_of_fit("fit_batch", options)
     problem = take_in(loglik, params, data, over=over or (), **options)
     if not members.is_batched(problem.start):
@@ -64,16 +82,14 @@ def fit_batch(
         validation.check_data(problem)
     result = run_batch(problem, batch_size, progress)
     if not is_traced(result):
-        warn_unless_converged(result, _why_nonfinite(problem, result))
+        warn_unless_converged(result, _why_nonfinite(problem, result, groups), groups)
     return result
 
 
 def run_batch(marked: Problem, batch_size: int | None = None, progress: bool | str = "auto", repeats: int = 1) -> Fit:
     """`repeats` is how many batches of this shape the caller will run."""
     marked = examined(marked, members.member_shapes(marked))
-    member, problem = members.member_shapes(marked), members.unmarked(marked)
-    leaves = jax.tree.leaves(marked)
-    axes = tuple(isinstance(leaf, members.Batched) for leaf in leaves if is_array(members.unmarked(leaf)))
+    member, problem, axes = members.member_shapes(marked), members.unmarked(marked), members.axes_of(marked)
     widths = choose_widths(member, batch_size, members.batch_size_of(marked))
     if not is_eager(problem):
         return labelled(member, compiled(fit_differentiably, problem, axes=axes, widths=widths))
@@ -93,7 +109,18 @@ def run_batch(marked: Problem, batch_size: int | None = None, progress: bool | s
     return labelled(member, result)
 
 
-def _why_nonfinite(marked: Problem, result: Fit) -> str:
+def run_each(function: Callable[..., Tree], marked: Problem, own: Tree, shared: Tree) -> Tree:
+    """`function(problem, own, shared)` for each member of an examined batch. `own` has a batch axis."""
+    member, problem, count = members.member_shapes(marked), members.unmarked(marked), members.batch_size_of(marked)
+    options: Any = {"of": function, "axes": members.axes_of(marked), "width": choose_widths(member, None, count).first}
+    if is_eager(problem) and mesh_of(problem) is None and is_quicker_in_turn(member, count, 1):
+        with Effort(Call(map_members, problem.fingerprint, problem, own, shared, **options)) as effort:
+            if effort.is_new:
+                return hosted(functools.partial(map_members, **options), effort, True, problem, own, shared)
+    return compiled(map_members, problem, own, shared, **options)
+
+
+def _why_nonfinite(marked: Problem, result: Fit, groups: GroupLabels | None) -> str:
     """What `fit` would have said of the first NONFINITE member."""
     broken = np.flatnonzero(np.asarray(result.status) == Status.NONFINITE)
     if not broken.size or not is_local(members.unmarked(marked)):
@@ -106,6 +133,6 @@ def _why_nonfinite(marked: Problem, result: Fit) -> str:
         validation.check_start(member)
         validation.check_data(member)
     except ValueError as error:
-        return f"\nIn fit {broken[0]}: {error}"
+        return f"\nIn fit {called(groups, broken[0])}: {error}"
     why = why_nonfinite(examined(member))
-    return why and f"\nIn fit {broken[0]}: {why}"
+    return why and f"\nIn fit {called(groups, broken[0])}: {why}"

@@ -1,0 +1,1 @@
+"""What a statistician asks of a formula's fit. `FrameFit` has a method for each."""

@@ -1,0 +1,94 @@
+"""The rows that a table describes: the fitted ones, or those of a new frame."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from likelihax.engine.status import FitWarning
+from likelihax.frames.design import Design
+from likelihax.frames.snapshot import Snapshot
+from likelihax.support.arrays import warn
+from likelihax.support.extras import optional
+from likelihax.support.frames import Frame, shown
+from likelihax.support.group_labels import with_groups
+
+if TYPE_CHECKING:
+    import pandas
+
+    from likelihax.frames.frame_fit import FrameFit
+
+
+class Cases(NamedTuple):
+    frame: Frame
+    positions: np.ndarray  # in the frame
+    inputs: tuple[Any, ...]  # X, and the offset if there is one
+    members: np.ndarray  # each row's fit
+    are_new: bool
+
+    @classmethod
+    def of(cls, fitted: "FrameFit", frame: Any, caller: str) -> "Cases":
+        if frame is not None:
+            return cls.new(fitted, frame)
+        return cls.fitted(fitted._kept(caller), fitted._design)._warned(fitted)
+
+    @classmethod
+    def fitted(cls, kept: Snapshot, design: Design) -> "Cases":
+        data = kept.rows.data
+        inputs = (data,) if design.response is None else (data[0], *data[2:])
+        return cls(kept.frame, kept.rows.positions, inputs, kept.members, False)
+
+    @classmethod
+    def new(cls, fitted: "FrameFit", frame: Any, needs_all: bool = False) -> "Cases":
+        table, grouping = Frame(frame), fitted._grouping
+        inputs, known = fitted._design.new_inputs(table)
+        _warn_of_lags(known, needs_all)
+        members = np.zeros(len(table), int) if grouping is None else grouping.find(table)
+        return cls(table, np.flatnonzero(known), inputs, members[known], True)._warned(fitted)
+
+    def _warned(self, fitted: "FrameFit") -> "Cases":
+        """Of groups that failed."""
+        if fitted._grouping is not None:
+            failed = np.unique(self.members[~np.asarray(fitted.result.converged)[self.members]])
+            if failed.size:
+                labels = fitted._grouping.labels
+                groups = shown([labels[member] for member in failed])
+                warn(f"Some rows are predicted by fits that did not converge, in the groups {groups}.", FitWarning)
+        return self
+
+    @property
+    def index(self) -> "pandas.Index":
+        """Of every row of a new frame, or of the fitted ones."""
+        return self.frame.index if self.are_new else self.frame.index[self.positions]
+
+    def filled(self, values: np.ndarray) -> Any:
+        """With NaN in the new rows that a lag leaves out."""
+        if not self.are_new or len(self.positions) == len(self.frame):
+            return values
+        whole = np.full((len(self.frame), *values.shape[1:]), np.nan, values.dtype)
+        whole[self.positions] = values
+        return whole
+
+    def series(self, values: np.ndarray, name: str) -> "pandas.Series":
+        return optional("pandas").Series(self.filled(values), self.index, name=name)
+
+    def table(self, fitted: "FrameFit", columns: Mapping[str, np.ndarray], classes: Any = None) -> "pandas.DataFrame":
+        """The columns are (n, 1); or (n, K), and then each row is repeated for the `classes`."""
+        count = 1 if classes is None else len(classes)
+        named = {} if classes is None else {"class": np.tile(classes, len(self.index))}
+        flat = {name: self.filled(values).ravel() for name, values in columns.items()}
+        table = optional("pandas").DataFrame(named | flat, self.index.repeat(count))
+        if fitted._grouping is None:
+            return table
+        members = self.members if len(self.members) == len(self.index) else fitted._grouping.find(self.frame)
+        return with_groups(table, fitted._grouping, np.repeat(members, count))
+
+
+def _warn_of_lags(known: np.ndarray, needs_all: bool) -> None:
+    if known.all():
+        return
+    lacking = f"A lag has no value for {np.sum(~known):,} of the rows, first at row {np.argmin(known)}"
+    if needs_all or not known.any():
+        remedy = "predict_proba is NaN there" if known.any() else "Pass the rows that it reads too"
+        raise ValueError(f"{lacking}, so they cannot be predicted. {remedy}.")
+    warn(f"{lacking}, so their predictions are NaN.")

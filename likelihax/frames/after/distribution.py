@@ -1,0 +1,112 @@
+"""The distribution of the response in each row."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from likelihax.densities.family import Family
+from likelihax.densities.labels import LabelFamily
+from likelihax.frames import encoding
+from likelihax.frames.after.cases import Cases
+from likelihax.frames.after.predictions import arbitrary_rows, trials_of
+from likelihax.frames.after.surfaces import surface_of
+from likelihax.support.alignment import aligned
+from likelihax.support.arrays import as_array, as_key
+from likelihax.support.control import on_host
+from likelihax.support.draws import open_uniforms
+from likelihax.support.frames import categorise, codes_among
+from likelihax.support.links import Parameter
+from likelihax.support.tracing import has_user_code
+
+if TYPE_CHECKING:
+    import pandas
+
+    from likelihax.frames.frame_fit import FrameFit
+
+# Up to here, a search for the quantiles is over before a sampler would have compiled.
+_MOST_INVERTED = 4096
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Distribution:
+    """One for each row, at the estimates. Arguments broadcast against the rows, which are the last axis."""
+
+    index: "pandas.Index"
+    _family: Family
+    _parameters: tuple[Parameter, ...]
+    _trials: Any
+    _classes: np.ndarray | None
+
+    def logpdf(self, y: Any) -> np.ndarray:
+        """log p(y); for counts and labels, of the probability."""
+        return self._at(self._family.log_probability, self._codes(y))
+
+    def cdf(self, y: Any) -> np.ndarray:
+        """P(Y ≤ y)"""
+        return np.exp(self._at(lambda *given, trials: self._family.tails(*given, trials=trials)[0], self._codes(y)))
+
+    def quantile(self, q: Any) -> np.ndarray:
+        """The least y with P(Y ≤ y) ≥ q."""
+        q = self._numbers(q, "q")
+        if not np.all((q >= 0) & (q <= 1)):
+            raise ValueError("q must hold probabilities from 0 to 1, such as 0.9.")
+        return self._labels(self._at(self._family.quantile, q))
+
+    def sample(self, key: Any) -> np.ndarray:
+        """A response for each row."""
+        key, family, count = as_key(key), self._family, len(self.index)
+        if isinstance(family, LabelFamily) or (count <= _MOST_INVERTED and not has_user_code(family)):
+            return self.quantile(open_uniforms(key, count))
+        with on_host(float):
+            values = np.array([own.value for own in self._parameters])
+        known = ~np.isnan(values).any(axis=0)
+        drawn = family.sample(key, *jax.numpy.asarray(np.where(known, values, 0.5)), trials=np.nan_to_num(self._trials))
+        return self._labels(np.where(known, drawn, np.nan))
+
+    def _numbers(self, values: Any, name: str) -> np.ndarray:
+        array = np.asarray(as_array(aligned(self.index.to_series(), values, name), name), float)
+        if array.shape[-1:] not in ((), (1,), (len(self.index),)) and len(self.index) != 1:
+            raise ValueError(
+                f"{name} has shape {array.shape}, but there are {len(self.index)} rows. Pass one value, one for each "
+                f"row, or a column such as np.array({name})[:, None] to have each in every row."
+            )
+        return array
+
+    def _codes(self, y: Any) -> np.ndarray:
+        """Numbers are codes, unless the classes are other numbers."""
+        classes, cells = self._classes, np.asarray(aligned(self.index.to_series(), y, "y"))
+        if classes is None or (cells.dtype.kind in "biuf" and not _are_other_numbers(classes)):
+            return self._numbers(y, "y")
+        codes = codes_among(categorise(cells.ravel().tolist(), "y"), tuple(classes.tolist()), "y")
+        return self._numbers(codes.reshape(cells.shape), "y")
+
+    def _labels(self, values: np.ndarray) -> np.ndarray:
+        if self._classes is None:
+            return values
+        return encoding.to_labels(np.nan_to_num(values, nan=-1).astype(int), self._classes)
+
+    def _at(self, function: Callable[..., Any], values: np.ndarray) -> np.ndarray:
+        values, *etas = np.broadcast_arrays(values, *(own.eta for own in self._parameters))
+        parameters = map(Parameter._make, zip((own.link for own in self._parameters), etas, strict=True))
+        with on_host(float):
+            return np.where(np.isnan(values + sum(etas)), np.nan, function(values, *parameters, trials=self._trials))
+
+    def __repr__(self) -> str:
+        return f"The distributions of {len(self.index):,} rows, with logpdf(y), cdf(y), quantile(q) and sample(key)"
+
+
+def _are_other_numbers(classes: np.ndarray) -> bool:
+    return classes.dtype.kind in "iuf" and not np.array_equal(classes, np.arange(len(classes)))
+
+
+def distribution(fitted: "FrameFit", frame: Any) -> Distribution:
+    surface, cases = surface_of(fitted, "distribution", with_errors=False), Cases.of(fitted, frame, "distribution")
+    with on_host(float):
+        family, parameters = surface.distribution(cases.inputs, cases.members)
+        arbitrary = arbitrary_rows(surface, cases)
+    parameters = tuple(own._replace(eta=cases.filled(np.where(arbitrary, np.nan, own.eta))) for own in parameters)
+    trials = cases.filled(trials_of(fitted, cases)) if fitted._design.roles.trials else 1
+    return Distribution(cases.index, family, parameters, trials, fitted.classes)

@@ -1,0 +1,152 @@
+"""The same fit with other errors, and what else the engine works out from the fitted rows."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from likelihax.densities.gaussian import GAUSSIAN
+from likelihax.engine.hooks import Hooks
+from likelihax.engine.results import report
+from likelihax.engine.results.fit import Fit, Pearson
+from likelihax.frames.after.cases import Cases
+from likelihax.frames.after.residuals import Observed
+from likelihax.frames.after.surfaces import family_and_links, is_regression
+from likelihax.inference.clusters import cluster_codes
+from likelihax.inference.influence import leverages, refit_by_rows
+from likelihax.inference.refit import Refit
+from likelihax.inference.robust import KINDS, Recipe, count_coefficients, with_robust_errors
+from likelihax.inference.spread import Spread, any_aliased, has_aliases, observed_spread, with_spread
+from likelihax.support.arrays import one_of
+from likelihax.support.control import on_host, without_compiling
+from likelihax.support.frames import bad_rows
+
+if TYPE_CHECKING:
+    import pandas
+
+    from likelihax.frames.frame_fit import FrameFit
+
+
+def by_rows(fitted: "FrameFit", caller: str) -> Refit:
+    kept = fitted._kept(caller)
+    data, weights = kept.data(fitted._grouping)
+    return refit_by_rows(caller, fitted.model, fitted.result, data, weights, kept.function_penalty)
+
+
+def cluster_labels(fitted: "FrameFit", clusters: Any) -> np.ndarray:
+    """(n, 1) or (n, 2) codes of the fitted rows, from the names of columns."""
+    names, kept = [clusters] if isinstance(clusters, str) else clusters, fitted._kept("clusters=")
+    if not isinstance(names, list | tuple) or not 0 < len(names) < 3 or not all(isinstance(own, str) for own in names):
+        raise ValueError("clusters must be the name of a column, or a list of two. Add the labels to the frame.")
+    frame = kept.frame
+    codes = np.column_stack([frame.categories(name).values for name in names])
+    for name, own in zip(names, codes.T, strict=True):
+        if (gaps := np.isnan(own) & np.isin(np.arange(len(own)), kept.rows.positions)).any():
+            raise bad_rows(name, gaps, "missing", "Give those rows a cluster, or drop them and fit again.")
+    return codes[kept.rows.positions].astype(int)
+
+
+def with_errors(fitted: "FrameFit", kind: str, clusters: Any, lags: Any) -> "FrameFit":
+    if one_of("kind", kind, (*KINDS, "pearson")) == "pearson":
+        if clusters is not None or lags is not None:
+            raise ValueError('"pearson" takes the rows to be independent. With clusters or lags, use "HC1".')
+        return _with_pearson(fitted)
+    recipe, codes, name = Recipe.of(kind, clusters, lags), None, None
+    labels = None if clusters is None else cluster_labels(fitted, clusters)
+    again = by_rows(fitted, "with_errors")
+    if labels is not None:
+        if fitted._grouping is not None:
+            labels = labels[fitted._grouping.slots(fitted._kept("with_errors").members)[0]]
+        codes = cluster_codes(labels if labels.shape[-1] == 2 else labels[..., 0], None, again)
+        names, counts = np.ravel(clusters), np.max(codes, axis=-1).reshape(-1, codes.shape[-2]).max(axis=0) + 1
+        sizes = [f" ({count:,} clusters)" * (fitted._grouping is None) for count in counts]
+        name = " and ".join(f"{own}{size}" for own, size in zip(names, sizes, strict=False))
+    result, spread = with_robust_errors(again, recipe, codes, name)
+    return dataclasses.replace(fitted, result=result, _aliases=_if_aliased(result, spread))
+
+
+def _if_aliased(result: Fit, spread: Spread) -> Spread | None:
+    return jax.device_get(spread) if any_aliased(result) else None
+
+
+def aliases(fitted: "FrameFit") -> Spread | None:
+    """The spread of a fit that has aliased columns, which its covariance alone does not give."""
+    result = fitted.result
+    if fitted._snapshot is None or result._labels.is_robust or not any_aliased(result):
+        return None
+    spread = jax.device_get(by_rows(fitted, "This").run(observed_spread))
+    if result.status.ndim and result.cov is not None:  # The others keep what they have, also if they failed.
+        own, kept = np.asarray(without_compiling(has_aliases, result)), Spread.of_covariance(result, "This")
+        cov = np.asarray(kept.cov) / (
+            1 if result._pearson is None else np.asarray(result._pearson.scale)[:, None, None]
+        )
+        cov, unknown = (
+            np.where(own[:, None, None], spread.cov, cov),
+            np.where(own[:, None], spread.unknown, kept.unknown),
+        )
+        spread = Spread(cov, unknown, spread.blind)
+    return spread if result._pearson is None else spread._replace(cov=_scaled(spread.cov, result._pearson.scale))
+
+
+def _scaled(cov: Any, scale: Any) -> Any:
+    return without_compiling(lambda cov, scale: cov * scale[..., None, None], cov, scale)
+
+
+def is_least_squares(model: Any) -> bool:
+    if not is_regression(model):
+        return False
+    family, links = family_and_links(model)
+    return family == GAUSSIAN and links["mean"] == "identity" and bool(Hooks.of(model).dispersions)
+
+
+def _with_pearson(fitted: "FrameFit") -> "FrameFit":
+    result = fitted.result
+    if result._pearson is not None:
+        return fitted
+    if not is_regression(fitted.model):
+        raise TypeError('"pearson" needs a regression with a mean and a variance. For this model, use "HC1".')
+    if result._labels.is_robust or result.cov is None:
+        result = with_spread(result, by_rows(fitted, "with_errors").run(observed_spread), "observed")
+    pearson = without_compiling(lambda own, _: own, pearson_of(fitted), result.loglik)
+    return dataclasses.replace(
+        fitted, result=result._with_cov(_scaled(result.cov, pearson.scale), "pearson", pearson), _aliases=None
+    )
+
+
+def pearson_of(fitted: "FrameFit") -> Pearson:
+    rows, kept, hooks = Observed.of(fitted, "with_errors"), fitted._kept("with_errors"), Hooks.of(fitted.model)
+    result = report.as_members(fitted.result)
+
+    def total(values: Any) -> np.ndarray:
+        return np.bincount(kept.members, kept.weights * values, len(result.status))
+
+    if rows.censored is not None:
+        raise ValueError('A censored response has no Pearson residuals. Use "HC1".')
+    df = total(np.greater(rows.trials, 0)) - count_coefficients(hooks, result._labels.layout, result.n_free)
+    if fitted._grouping is None and df[0] <= 0:
+        raise ValueError("There are no more rows than coefficients, so nothing is left to estimate a dispersion from.")
+    df, nothing = np.where(df > 0, df, np.nan), np.full(len(df), np.nan)
+    with on_host(float):
+        scale = total(rows.pearson() ** 2) / df
+        pearson = Pearson(scale, df, scale, nothing, nothing)
+        if hooks.dispersions:
+            plain = rows.without_dispersion()
+            pearson = Pearson(scale, df, total(plain.pearson() ** 2) / df, total(plain.deviance() ** 2), nothing)
+        if is_least_squares(fitted.model):
+            y = rows.y - sum(jax.tree.leaves(rows.cases.inputs[1:]))
+            centre = total(y) / total(1) * has_intercept(fitted)
+            pearson = pearson._replace(total=total((y - centre[kept.members]) ** 2))
+    return Pearson(*(own.reshape(fitted.result.status.shape).astype(result.loglik.dtype) for own in pearson))
+
+
+def has_intercept(fitted: "FrameFit") -> bool:
+    return any(leaf.path in ("intercept", "mean.intercept") for leaf in fitted.result._labels.layout.leaves)
+
+
+def leverage(fitted: "FrameFit") -> "pandas.Series":
+    kept, found = fitted._kept("leverage"), np.asarray(by_rows(fitted, "leverage").run(leverages), float)
+    if fitted._grouping is not None:
+        taken, real = fitted._grouping.slots(kept.members)
+        found = found[real][np.argsort(taken[real])]
+    return Cases.fitted(kept, fitted._design).series(found, "leverage")

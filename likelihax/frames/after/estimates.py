@@ -1,0 +1,92 @@
+"""A fit's estimates and their spread in float64 NumPy, always with an axis for the groups."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from likelihax.engine.parameters.transform import transform_of
+from likelihax.engine.results import report
+from likelihax.engine.results.intervals import critical_value
+from likelihax.engine.status import FitWarning, Status
+from likelihax.inference.spread import has_aliases, is_arbitrary
+from likelihax.support.arrays import warn
+from likelihax.support.linalg import epsilon
+
+if TYPE_CHECKING:
+    from likelihax.frames.frame_fit import FrameFit
+
+_NUMBERS_AT_ONCE = 2**20
+
+
+class Estimates(NamedTuple):
+    theta: np.ndarray  # (groups, p)
+    cov: np.ndarray
+    unknown: np.ndarray
+    blind: np.ndarray | None
+    on_bound: np.ndarray
+    n_obs: np.ndarray
+    df: np.ndarray | None
+    eps: float  # of the fit
+
+    @classmethod
+    def of(cls, fitted: "FrameFit", caller: str, with_errors: bool = True) -> "Estimates":
+        result: Any = report.as_members(fitted.result)
+        if not fitted.result.status.ndim and not (result.converged | has_aliases(result)).all():
+            warn(report.failure(fitted.result), FitWarning)
+        theta, flagged = result._flat(result._params).astype(float), result._flat(result._flagged)
+        count, size = theta.shape
+        spread: Any = np.broadcast_to(0.0, (count, size, size)), np.ones(theta.shape, bool), None
+        if with_errors or (result.cov is not None and has_aliases(result).any()):
+            spread = (
+                None if part is None else np.array(part).reshape(count, *np.shape(part)[fitted.result.status.ndim :])
+                for part in fitted._spread(caller)
+            )
+        cov, unknown, blind = spread
+        is_short = result.n_free < transform_of(result._labels.layout).size
+        # Where the flat axes are not known, whatever depends on a flagged entry may be arbitrary.
+        lacks_axes = (result.status == Status.SINGULAR) | (result._at_supremum & is_short)
+        lacks_axes &= True if blind is None else ~blind.any(axis=(1, 2))
+        if lacks_axes.any():
+            suspect = flagged & ~result._on_bound & lacks_axes[:, None]
+            blind = suspect[:, None] * np.eye(size) + (0 if blind is None else blind)
+        on_bound, n_obs = result._on_bound, result.n_obs.astype(float)
+        return cls(theta, np.asarray(cov, float), unknown, blind, on_bound, n_obs, result._df, epsilon(result.loglik))
+
+    def cutoffs(self, level: float, members: np.ndarray) -> np.ndarray:
+        """(n, 1)"""
+        return np.broadcast_to(critical_value(level, self.df), len(self.theta))[members, None]
+
+    def errors(self, gradient: np.ndarray, members: np.ndarray) -> np.ndarray:
+        """(n, K), from the gradients (n, K, p) of some functions of each row's fit."""
+        variances = np.maximum(np.sum(_times(gradient, self.cov, members) * gradient, axis=-1), 0)
+        is_unknown = np.any(self.unknown[members, None] & (gradient != 0), axis=-1) if self.unknown.any() else False
+        return np.where(is_unknown | self.is_arbitrary(gradient, members), np.nan, np.sqrt(variances))
+
+    def is_arbitrary(self, gradient: np.ndarray, members: np.ndarray, sizes: np.ndarray | None = None) -> np.ndarray:
+        """`sizes` are those of the terms that the gradients were added up from."""
+        if self.blind is None:
+            return np.zeros(gradient.shape[:-1], bool)
+        sizes = _times(np.abs(gradient) if sizes is None else sizes, np.abs(self.blind), members)
+        return is_arbitrary(_times(gradient, self.blind, members), sizes, self.eps)
+
+    def blocks(self, n_rows: int, n_outputs: int) -> Iterator[slice]:
+        """Rows whose gradients are held at once."""
+        size = max(1, _NUMBERS_AT_ONCE // (n_outputs * self.theta.shape[1]))
+        return (slice(start, start + size) for start in range(0, max(n_rows, 1), size))
+
+
+def _times(vectors: np.ndarray, matrices: np.ndarray, members: np.ndarray) -> Any:
+    """Each row's vectors times its own fit's matrix, without a matrix for each row."""
+    if len(matrices) == 1:
+        return np.tensordot(vectors, matrices[0], 1)
+    return sum(vectors[..., entry, None] * matrices[members, None, entry] for entry in range(vectors.shape[-1]))
+
+
+def warn_of_arbitrary(are_arbitrary: np.ndarray, what: str, where: str) -> None:
+    if are_arbitrary.any():
+        warn(
+            f"The data do not determine {np.sum(are_arbitrary):,} of the {what}, first {where}. They depend on a "
+            "flagged estimate, as in a cell that no fitted row is in. Drop that term, or merge the levels.",
+            FitWarning,
+        )

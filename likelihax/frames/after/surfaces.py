@@ -1,0 +1,236 @@
+"""A fit as a function of rows, with gradients in its parameters: one view for regressions, one for classifiers."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from likelihax.densities.binomial import BINOMIAL
+from likelihax.densities.family import Family
+from likelihax.densities.labels import LabelFamily
+from likelihax.engine.parameters.layout import Layout
+from likelihax.frames import encoding
+from likelihax.frames.after.estimates import Estimates
+from likelihax.models.linear.glm import GLM
+from likelihax.models.linear.logistic import Logistic
+from likelihax.models.linear.regression import Regression
+from likelihax.support.control import off_host
+from likelihax.support.kernels import CHEAPLY
+from likelihax.support.links import LINKS, LOG, LOGIT, Link, Parameter
+from likelihax.support.tracing import has_user_code
+
+if TYPE_CHECKING:
+    from likelihax.frames.frame_fit import FrameFit
+
+Inputs = tuple[Any, ...]
+Linearised = tuple[np.ndarray, np.ndarray]  # values (n, K), and their gradients (n, K, p)
+
+
+class Slot(NamedTuple):
+    """A family's parameter, and where its predictor's coefficients lie among the flat ones."""
+
+    link: Link
+    coef: np.ndarray
+    intercept: np.ndarray  # one position, or none
+
+
+class Predictors(NamedTuple):
+    """Of some rows, for each of the family's parameters."""
+
+    x: list[np.ndarray]
+    etas: list[np.ndarray]
+    members: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class RegressionSurface:
+    """Its methods run on the host. They take differences in each η, since a quantile or a sum has no derivatives."""
+
+    family: Family
+    slots: Mapping[str, Slot]
+    estimates: Estimates
+
+    classes = None
+
+    def predictors(self, inputs: Inputs, members: np.ndarray, intercepts: bool = True) -> Predictors:
+        first, theta = next(iter(self.slots)), self.estimates.theta
+        matrices, *rest = (own if isinstance(own, Mapping) else {first: own} for own in inputs)
+        offsets = rest[0] if rest else {}
+        x = [np.asarray(matrices.get(name, np.empty((len(members), 0)))) for name in self.slots]
+        etas = [
+            (own @ theta[0, slot.coef] if len(theta) == 1 else np.sum(own * theta[:, slot.coef][members], axis=1))
+            + intercepts * theta[:, slot.intercept].sum(axis=1)[members]
+            + offsets.get(name, 0)
+            for own, (name, slot) in zip(x, self.slots.items(), strict=True)
+        ]
+        return Predictors(x, etas, members)
+
+    def parameters(self, etas: list[Any]) -> tuple[Parameter, ...]:
+        return tuple(Parameter(slot.link, eta) for slot, eta in zip(self.slots.values(), etas, strict=True))
+
+    def distribution(self, inputs: Inputs, members: np.ndarray) -> tuple[Family, tuple[Parameter, ...]]:
+        return self.family, self.parameters(self.predictors(inputs, members).etas)
+
+    def mean(self, inputs: Inputs, members: np.ndarray) -> Linearised:
+        return self.linearised(self.family.mean, self.predictors(inputs, members))
+
+    def linearised(self, function: Callable[..., Any], rows: Predictors) -> Linearised:
+        """Of an elementwise function of the family's parameters."""
+        values, slopes = self._differences(function, rows.etas, self._units(rows), rows.members)
+        return values[:, None], self.gradient(rows.x, slopes)
+
+    def slope(self, inputs: Inputs, changes: Inputs, members: np.ndarray) -> Linearised:
+        """Of the mean, as the inputs move at the rates `changes`."""
+        rows, moves = self.predictors(inputs, members), self.predictors(changes, members, intercepts=False)
+        units = self._units(rows)
+        speed = np.max(np.abs(moves.etas) / units, axis=0)
+        step = self._eps**0.25 / np.where(speed > 0, speed, 1)
+        behind, slopes, ahead = (
+            self._differences(self.family.mean, list(rows.etas + side * step * moves.etas), units, members)[1]
+            for side in (-1, 0, 1)
+        )
+        gradient = self.gradient(rows.x, (ahead - behind) / (2 * step)) + self.gradient(moves.x, slopes, False)
+        return np.sum(slopes * moves.etas, axis=0)[:, None], gradient
+
+    def gradient(self, x: list[np.ndarray], slopes: Any, intercepts: bool = True) -> np.ndarray:
+        """By the chain rule, from the slopes in each η."""
+        gradient = np.zeros((len(x[0]), 1, self.estimates.theta.shape[1]))
+        for slot, own, slope in zip(self.slots.values(), x, slopes, strict=True):
+            gradient[:, 0, slot.coef] = slope[:, None] * own
+            gradient[:, 0, slot.intercept] = intercepts * slope[:, None]
+        return gradient
+
+    @property
+    def _eps(self) -> float:
+        """A user's function computes in JAX's precision."""
+        return float(np.finfo(jax.dtypes.canonicalize_dtype(float) if has_user_code(self.family) else float).eps)
+
+    def _units(self, rows: Predictors) -> np.ndarray:
+        """How far each η can go before much changes: 1 if it has no units, and else about one row's deviation."""
+        variances = np.diagonal(self.estimates.cov, 0, 1, 2) * self.estimates.n_obs[:, None]
+        units = np.ones((len(self.slots), len(rows.members)))
+        for unit, slot, x, eta in zip(units, self.slots.values(), rows.x, rows.etas, strict=True):
+            if slot.link.low < 0:
+                own = variances[:, slot.intercept].sum(axis=1)[rows.members]
+                own = own + np.sum(x**2 * variances[:, slot.coef][rows.members], axis=1)
+                size = np.abs(eta) if slot.link is LINKS["inverse"] else np.maximum(np.sqrt(own), np.abs(eta) / 1e4)
+                unit[:] = np.where(size > 0, size, 1)
+        return units
+
+    def _differences(
+        self, function: Callable[..., Any], etas: list[np.ndarray], units: np.ndarray, members: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        count = len(etas)
+        sides = np.hstack([np.zeros((count, 1)), np.eye(count), -np.eye(count)])
+        points = np.array(etas)[:, None] + sides[..., None] * (self._eps ** (1 / 3) * units)[:, None]
+        values = np.broadcast_to(np.asarray(function(*self.parameters(list(points))), float), points.shape[1:])
+        own = np.arange(count)
+        slopes = (values[1 + own] - values[1 + count + own]) / (points[own, 1 + own] - points[own, 1 + count + own])
+        # On its bound a parameter has made the family a simpler one, and is held there, as for the others' errors.
+        on_bound = np.array([self.estimates.on_bound[:, slot.intercept].any(axis=1) for slot in self.slots.values()])
+        return values[0], np.where(on_bound[:, members], 0, slopes)
+
+
+@dataclasses.dataclass(frozen=True)
+class ClassifierSurface:
+    """Its mean is the probability of each class."""
+
+    model: Any
+    layout: Layout
+    classes: np.ndarray
+    estimates: Estimates
+
+    def log_proba(self, inputs: Inputs, members: np.ndarray) -> Linearised:
+        return self._run(lambda logs, theta, x, _: logs(theta, x), inputs, inputs, members)
+
+    def mean(self, inputs: Inputs, members: np.ndarray) -> Linearised:
+        logs, gradient = self.log_proba(inputs, members)
+        return np.exp(logs), np.where(logs[..., None] == -np.inf, 0, np.exp(logs)[..., None] * gradient)
+
+    def slope(self, inputs: Inputs, changes: Inputs, members: np.ndarray) -> Linearised:
+        return self._run(_probability_slopes, inputs, changes, members)
+
+    def distribution(self, inputs: Inputs, members: np.ndarray) -> tuple[Family, tuple[Parameter, ...]]:
+        blocks = self.estimates.blocks(len(members), len(self.classes))
+        logs = np.concatenate([self.log_proba((np.asarray(inputs[0])[own],), members[own])[0] for own in blocks]).T
+        if len(logs) == 2:
+            return BINOMIAL, (Parameter(LOGIT, logs[1] - logs[0]),)
+        return LabelFamily(len(logs)), tuple(Parameter(LOG, own) for own in logs)
+
+    def _run(self, function: Callable[..., Any], inputs: Inputs, changes: Inputs, members: np.ndarray) -> Linearised:
+        theta = self.estimates.theta[0 if len(self.estimates.theta) == 1 else members]
+        if (key := function.__code__) not in self._programs:
+            self._programs[key] = jax.jit(functools.partial(self._linearised, function), compiler_options=CHEAPLY)
+        with off_host():
+            gradient, values = self._programs[key](theta, np.asarray(inputs[0]), np.asarray(changes[0]))
+        return np.asarray(values, float), np.asarray(gradient, float)
+
+    @functools.cached_property
+    def _programs(self) -> dict[Any, Any]:
+        return {}
+
+    def _linearised(self, function: Callable[..., Any], theta: Any, x: Any, change: Any) -> Any:
+        if theta.ndim == 2:
+            found = jax.vmap(functools.partial(self._linearised, function))(theta, x[:, None], change[:, None])
+            return found[0][:, 0], found[1][:, 0]
+
+        def logs(theta: Any, x: Any) -> Any:
+            return encoding.class_log_proba(self.model, self.layout.unravel(theta), x)
+
+        return jax.jacfwd(lambda theta: (function(logs, theta, x, change),) * 2, has_aux=True)(theta)
+
+
+def _probability_slopes(logs: Callable[..., Any], theta: Any, x: Any, change: Any) -> Any:
+    return jax.jvp(lambda x: jnp.exp(logs(theta, x)), (x,), (change,))[1]
+
+
+Surface = RegressionSurface | ClassifierSurface
+
+
+def is_regression(model: Any) -> bool:
+    return isinstance(model, GLM | Logistic | Regression)
+
+
+def family_and_links(model: Any) -> tuple[Family, Mapping[str, str]]:
+    if isinstance(model, Regression):
+        return model.family, model._links
+    if isinstance(model, Logistic):
+        return BINOMIAL, BINOMIAL.links
+    return model._family, {**model._family.links, "mean": model.link}
+
+
+def surface_of(fitted: "FrameFit", caller: str, with_errors: bool = True) -> Surface:
+    model, layout = fitted.model, fitted.result._labels.layout
+    if not is_regression(model) and not encoding.is_classifier(model):
+        raise TypeError(
+            f"{caller} needs the distribution of a response, and this model only gives a log-likelihood. Use a "
+            "classifier, a GLM, or lhx.Regression(lhx.family(your_log_density, links))."
+        )
+    estimates = Estimates.of(fitted, caller, with_errors)
+    if not is_regression(model):
+        assert fitted.classes is not None
+        return ClassifierSurface(model, layout, fitted.classes, estimates)
+    family, links = family_and_links(model)
+    positions, none = {leaf.path: leaf.positions.ravel() for leaf in layout.leaves}, np.zeros(0, int)
+    if not isinstance(model, Regression):
+        positions = {f"mean.{path}": own for path, own in positions.items()}
+        if isinstance(model, GLM) and model._family.has_dispersion:
+            entry = positions[f"{list(links)[1]}.intercept"] = positions["mean.dispersion"]
+            estimates = _with_log(estimates, entry[0], model._family.dispersion_power)
+    slots = {
+        name: Slot(LINKS[link], *(positions.get(f"{name}.{part}", none) for part in ("coef", "intercept")))
+        for name, link in links.items()
+    }
+    return RegressionSurface(family, slots, estimates)
+
+
+def _with_log(estimates: Estimates, entry: int, power: int) -> Estimates:
+    """A GLM's dispersion as `Regression` holds it: the log of its root."""
+    theta, slopes = estimates.theta.copy(), np.ones_like(estimates.theta)
+    with np.errstate(all="ignore"):
+        theta[:, entry], slopes[:, entry] = np.log(theta[:, entry]) / power, 1 / (power * theta[:, entry])
+        return estimates._replace(theta=theta, cov=np.nan_to_num(estimates.cov * slopes[:, None] * slopes[..., None]))

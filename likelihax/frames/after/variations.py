@@ -1,0 +1,97 @@
+"""A design's inputs as one column of the frame is changed, through every term that reads it."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from likelihax.frames.after.cases import Cases
+from likelihax.frames.columns import own_series
+from likelihax.frames.design import Design
+from likelihax.frames.factor import Factor
+from likelihax.frames.reach import ALL_ROWS
+from likelihax.frames.values import Values
+from likelihax.support.frames import Levels
+
+_IN_STEPS = "Compare predictions() at two of its values, or add the bins to the frame as a column of categories."
+
+
+class NoEffect(ValueError):
+    """Why a column has none."""
+
+
+class Variations:
+    def __init__(self, design: Design, cases: Cases) -> None:
+        self.design, self.cases = design, cases
+        self.columns = list(dict.fromkeys(name for own in design.predictors for name in own.terms_of_inputs))
+
+    def readers(self, column: str) -> list[Factor]:
+        return [factor for code in self.design.inputs if column in (factor := self.design.factors[code]).columns]
+
+    def series(self, column: str) -> Any:
+        """In every row of the frame, as a term gets it."""
+        return own_series(self.cases.frame, column, self.readers(column)[0].categories.get(column))
+
+    def levels(self, column: str) -> Levels:
+        """In the fit's order; None for a number. A boolean is a category."""
+        coded = [own.levels for own in self.readers(column) if own.levels and own.subject == column]
+        if levels := next(iter(coded), (self.design.schema or {}).get(column)):
+            return tuple(int(own) if isinstance(own, float) and own.is_integer() else own for own in levels)
+        return (False, True) if self.series(column).dtype.kind == "b" else None
+
+    def at_level(self, column: str, level: Any) -> tuple[Any, ...]:
+        return self._inputs(self._values(column, [level] * len(self.cases.frame)))
+
+    def rates(self, column: str) -> tuple[Any, ...]:
+        """The derivatives of the inputs in the column, by differences that agree over two steps."""
+        series = self.series(column)
+        if series.dtype.kind not in "iuf":
+            raise NoEffect(f"It holds {series.dtype} values. Add a column of numbers, such as days, and fit that.")
+        x, readers = series.to_numpy(float, na_value=np.nan), self.readers(column)
+        if any(own.levels or self._base[own.code].levels for own in readers):
+            raise NoEffect(f"A term makes categories of it, so it has no slope. {_IN_STEPS}")
+        if not self.design.takes_any_number:
+            raise NoEffect("Its density is of whole numbers, so it has no slope. Compare predictions() at two values.")
+        observed = x[self.cases.positions][np.isfinite(x[self.cases.positions])]
+        spread = np.std(observed) or np.max(np.abs(observed), initial=0) or 1
+        step = np.maximum(1e-6 * np.clip(np.abs(x), 1e-4 * spread, spread), 1e-10 * np.abs(x))
+        if all(own.is_column for own in readers):  # The inputs are linear in it.
+            return self._differences(column, x, np.full_like(x, spread))
+        near, far = (self._differences(column, x, multiple * step) for multiple in (1, 4))
+        if len(np.unique(observed)) > 1 and not any(np.any(leaf) for leaf in jax.tree.leaves(near)):
+            raise NoEffect(f"Its terms change in steps, so it has no slope. {_IN_STEPS}")
+        for one, other in zip(jax.tree.leaves(near), jax.tree.leaves(far), strict=True):
+            if np.any(np.abs(one - other).sum(axis=0) > 1e-2 * np.abs(one).sum(axis=0) + 1e-3 * np.abs(one).max()):
+                raise NoEffect(f"A term jumps, or is infinitely steep, at some of its values. {_IN_STEPS}")
+        return near
+
+    def _differences(self, column: str, x: np.ndarray, step: np.ndarray) -> tuple[Any, ...]:
+        """They are one-sided where a term ends, as a spline does."""
+        rows, sides = self.cases.positions, []
+        for moved in (x - step, x + step):
+            values = self._values(column, moved)
+            ended = np.any([own.gaps | own.infinite for own in values.values()], axis=0)
+            for code, own in values.items():
+                values[code] = own._replace(table=np.where(ended[:, None], self._base[code].table, own.table))
+            sides.append((self._inputs(values), np.where(ended, x, moved)[rows]))
+        width = sides[1][1] - sides[0][1]
+
+        def rate(behind: Any, ahead: Any) -> np.ndarray:
+            with np.errstate(invalid="ignore"):
+                return np.nan_to_num((np.asarray(ahead) - np.asarray(behind)).T / width).T  # A gap has no slope.
+
+        return jax.tree.map(rate, sides[0][0], sides[1][0])
+
+    @functools.cached_property
+    def _base(self) -> dict[str, Values]:
+        return {code: self.design.factors[code].values(self.cases.frame) for code in self.design.inputs}
+
+    def _values(self, column: str, cells: Any) -> dict[str, Values]:
+        if whole := [own.name for own in self.readers(column) if own.reach == ALL_ROWS]:
+            raise NoEffect(f"The term {whole[0]} reads other rows than its own. Use center() or scale() in it.")
+        frame = self.cases.frame.with_column(column, cells)
+        return {own.code: own.values(frame) for own in self.readers(column)}
+
+    def _inputs(self, changed: dict[str, Values]) -> tuple[Any, ...]:
+        return self.design.inputs_of(self._base | changed, self.cases.positions)

@@ -1,0 +1,48 @@
+"""What a formula's fit keeps, so that nothing is passed twice."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from likelihax.engine.parameters.penalties import Function, as_penalties
+from likelihax.frames.design import Rows
+from likelihax.frames.groups import Grouping
+from likelihax.support.frames import Frame
+from likelihax.support.trees import Tree, map_arrays
+
+
+class Snapshot(NamedTuple):
+    native: Any  # a copy of the frame
+    rows: Rows  # those that have any weight
+    members: np.ndarray  # each row's group; 0 without `by`
+    options: Mapping[str, Any]  # of the fit, with its start as "params"
+
+    @classmethod
+    def of(cls, frame: Frame, rows: Rows, grouping: Grouping | None, options: Mapping[str, Any]) -> "Snapshot":
+        rows = rows if rows.weights is None or rows.weights.all() else rows.take(np.flatnonzero(rows.weights))
+        members = np.zeros(len(rows.positions), int) if grouping is None else grouping.members(rows.keys)
+        start = map_arrays(lambda leaf: leaf.copy(), jax.tree.map(lambda leaf: leaf, options.get("params")))
+        return cls(frame.copied(), rows, members, {**options, "params": start})
+
+    @property
+    def frame(self) -> Frame:
+        return Frame(self.native)
+
+    @property
+    def weights(self) -> np.ndarray:
+        return np.ones(len(self.members)) if self.rows.weights is None else self.rows.weights
+
+    @property
+    def function_penalty(self) -> Any:
+        """A `Fit` keeps the other kinds."""
+        return [own for own in as_penalties(self.options.get("penalty")) if isinstance(own, Function)] or None
+
+    def data(self, grouping: Grouping | None) -> tuple[Tree, np.ndarray | None]:
+        return (self.rows.data, self.rows.weights) if grouping is None else grouping.pad(self.rows)
+
+    def of_member(self, member: int) -> "Snapshot":
+        own = np.flatnonzero(self.members == member)
+        options = {name: value for name, value in self.options.items() if name not in ("batch_size", "progress")}
+        return self._replace(rows=self.rows.take(own), members=np.zeros(len(own), int), options=options)

@@ -1,0 +1,128 @@
+"""A formula's fit in tables."""
+
+import re
+from typing import TYPE_CHECKING
+
+import jax
+import numpy as np
+import scipy
+
+from likelihax.engine.hooks import Hooks, Inputs
+from likelihax.engine.parameters.transform import transform_of
+from likelihax.engine.results import report
+from likelihax.engine.status import Status
+from likelihax.frames import encoding
+from likelihax.frames.after.errors import has_intercept, is_least_squares
+from likelihax.frames.after.surfaces import family_and_links, is_regression
+from likelihax.frames.groups import Grouping
+from likelihax.inference.robust import count_coefficients
+from likelihax.models.linear.ordinal import Ordinal
+from likelihax.models.linear.regression import Regression
+from likelihax.models.linear.softmax import Softmax
+from likelihax.support.frames import shown
+from likelihax.support.group_labels import with_groups
+from likelihax.support.tables import Table
+
+if TYPE_CHECKING:
+    import pandas
+
+    from likelihax.engine.results.fit import Fit
+    from likelihax.frames.frame_fit import FrameFit
+
+_MOST_GROUPS_SHOWN, _MOST_ENTRIES_SHOWN = 30, 6
+_RATIO_LINKS = ("log", "logit", "cloglog")
+
+
+def to_frame(fitted: "FrameFit", level: float, exponentiate: bool) -> "pandas.DataFrame":
+    table = fitted.result.to_frame(level)
+    if exponentiate:
+        logs = np.resize(_logs_of_ratios(fitted), len(table))
+        with np.errstate(over="ignore"):
+            table.loc[logs, ["estimate", "low", "high"]] = np.exp(table.loc[logs, ["estimate", "low", "high"]])
+        table.loc[logs, "stderr"] *= table.loc[logs, "estimate"]
+    return table if fitted._grouping is None else with_groups(table, fitted._grouping, table["fit"])
+
+
+def _logs_of_ratios(fitted: "FrameFit") -> np.ndarray:
+    model, layout = fitted.model, fitted.result._labels.layout
+    if not Inputs.of(model).declared:
+        return transform_of(layout).unconstrained | transform_of(layout).fixed
+    if not is_regression(model) and not isinstance(model, Softmax | Ordinal):
+        raise ValueError(
+            "This model's parameters are in their own units, and no logs of ratios. Leave out exponentiate."
+        )
+    links = family_and_links(model)[1] if is_regression(model) else {"": getattr(model, "link", "logit")}
+    first, link = next(iter(links.items()))
+    is_logged = link == "identity" and re.fullmatch(r"(np\.)?log\([^()]*\)", fitted._design.response_name)
+    if link not in _RATIO_LINKS and not is_logged:
+        raise ValueError(f"Under the {link} link, exp(coef) is no ratio. Leave out exponentiate, or see effects().")
+    if isinstance(model, Regression):
+        return layout.mask([name for name, own in links.items() if own in _RATIO_LINKS or name == first], "")
+    return ~layout.mask(Hooks.of(model).nuisance, "")
+
+
+def summary(fitted: "FrameFit", level: float) -> Table:
+    lines = [fitted.formula] if isinstance(fitted.formula, str) else [*fitted.formula]
+    if fitted._member is not None:
+        lines.append(f"The group {fitted._member.described(fitted._member.keys[0])}.")
+    if fitted.classes is not None:
+        classes = fitted.classes.tolist()
+        modelled = f"The probability is of {classes[1]!r}, against {classes[0]!r}."
+        listed = (
+            f"Order: {' < '.join(map(repr, classes))}."
+            if isinstance(fitted.model, Ordinal)
+            else f"Classes: {shown(classes)}."
+        )
+        lines.append(modelled if encoding.is_binary(fitted.model) else listed)
+    if fitted.n_dropped:
+        lines.append(f"Rows dropped for missing values: {fitted.n_dropped:,}.")
+    grouping = fitted._grouping
+    table = report.summary(fitted.result, level, _hints(fitted))
+    return (table if grouping is None else Table.joined(_group_table(fitted.result, grouping), table)).under(lines)
+
+
+def _hints(fitted: "FrameFit") -> list[str]:
+    result = jax.device_get(fitted.result)
+    if result._pearson is None:
+        is_plain = result._labels.errors == "observed" and not result._penalised.any()
+        hint = (
+            'These errors divide by n. For least squares\' usual table, with t, R² and F, use with_errors("pearson").'
+        )
+        return [hint] * (is_plain and is_least_squares(fitted.model))
+    if result.status.ndim:
+        return []
+    _, df, dispersion, deviance, total = map(float, result._pearson)
+    if np.isnan(total):
+        return [f"The Pearson dispersion is {dispersion:.6g}, on {df:g} degrees of freedom."]
+    count = count_coefficients(Hooks.of(fitted.model), result._labels.layout, result.n_free) - has_intercept(fitted)
+    hints = [f"The residual standard error is {dispersion**0.5:.6g}, on {df:g} degrees of freedom."]
+    if count > 0 and deviance > 0 and total > 0 and not transform_of(result._labels.layout).fixed.any():
+        ratio, adjusted = max(total - deviance, 0) / count / dispersion, 1 - dispersion * (df + count) / total
+        hints.append(
+            f"R² {1 - deviance / total:.4g}, adjusted {adjusted:.4g}{', about 0' * (not has_intercept(fitted))}."
+        )
+        hints.append(f"F {ratio:.4g} on {count} and {df:g}, p {scipy.special.fdtrc(count, df, ratio):.3g}.")
+    return hints
+
+
+def _group_table(batch: "Fit", grouping: Grouping) -> Table:
+    """The first groups, and the first of those that failed, as one does that lacks a level."""
+    failed = np.flatnonzero(~np.asarray(batch.converged))[:_MOST_GROUPS_SHOWN]
+    numbers = np.union1d(np.arange(len(batch))[:_MOST_GROUPS_SHOWN], failed).tolist()
+    result = jax.tree.map(np.asarray, batch)[numbers]
+    estimates, flagged = result._flat(result._params)[:, :_MOST_ENTRIES_SHOWN], result._flat(result._flagged)
+    rows = [
+        [
+            number,
+            *map(str, grouping.keys[number]),
+            Status(result.status[row]).name,
+            float(result.n_obs[row]),
+            *estimates[row].tolist(),
+            *[", ".join(result.names[entry] for entry in np.flatnonzero(flagged[row])[:3])] * bool(flagged.any()),
+        ]
+        for row, number in enumerate(numbers)
+    ]
+    columns = ["fit", *grouping.names, "status", "observations", *result.names[:_MOST_ENTRIES_SHOWN]]
+    cut = len(batch) > len(rows) or len(result.names) > _MOST_ENTRIES_SHOWN
+    notes = ["Only the first, and the first that failed, are shown; to_frame() has all."] * cut
+    return Table.of(["The groups"], columns + ["flagged"] * bool(flagged.any()), rows, notes)

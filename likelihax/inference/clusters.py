@@ -1,0 +1,68 @@
+"""Labels of clusters, of any kind, as codes below the number of rows."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from likelihax.engine.data import members
+from likelihax.inference.refit import Refit
+from likelihax.support.alignment import aligned
+from likelihax.support.arrays import is_frame
+from likelihax.support.control import xp
+from likelihax.support.trees import is_traced
+
+
+def cluster_codes(clusters: Any, data: Any, again: Refit) -> Any:
+    """(1, n) for one column of labels. For two it is (3, n), with the cells where they cross. A batch's axis leads."""
+    n_rows, batch = again.problem.rows.count or 1, again.result.status.shape
+    if is_frame(clusters):
+        ways = [aligned(data, clusters[name], "clusters") for name in clusters.columns]
+    else:
+        clusters = aligned(data, clusters, "clusters")
+        labels = clusters if hasattr(clusters, "dtype") and not hasattr(clusters, "to_list") else _objects(clusters)
+        has_two = labels.shape in ((n_rows, 2), (*batch, n_rows, 2)) and labels.shape != (*batch, n_rows)
+        ways = [labels[..., 0], labels[..., 1]] if has_two else [labels]
+    if not 0 < len(ways) < 3 or any(np.shape(way) not in ((n_rows,), (*batch, n_rows)) for way in ways):
+        raise ValueError(
+            f"clusters has shape {np.shape(clusters)}, but there are {n_rows} rows. Give each row a label, or two."
+        )
+    if is_traced(ways):
+        return _with_cells([_compact(xp.broadcast_to(way, (*batch, n_rows))) for way in ways], _compact, xp)
+    weights = members.unmarked(again.problem.rows.weights)
+    used = np.broadcast_to(np.asarray(1 if weights is None or is_traced(weights) else weights) != 0, (*batch, n_rows))
+    return _with_cells([_ranks(_numbered(way, used)) for way in ways], _ranks, np)
+
+
+def _objects(labels: Any) -> np.ndarray:
+    return np.asarray(labels.to_list() if hasattr(labels, "to_list") else labels, object)
+
+
+def _with_cells(ways: list[Any], compact: Any, library: Any) -> Any:
+    cells = [compact(ways[0] * ways[0].shape[-1] + ways[1])] if len(ways) == 2 else []
+    return library.stack([*ways, *cells], axis=-2).astype(np.int32)
+
+
+def _compact(labels: Any) -> Any:
+    return jax.vmap(_compact)(labels) if labels.ndim > 1 else xp.unique(labels, False, True, size=len(labels))[1]
+
+
+def _ranks(numbers: np.ndarray) -> np.ndarray:
+    """`_compact` in NumPy."""
+    order = np.argsort(numbers, axis=-1)
+    ordered, ranks = np.take_along_axis(numbers, order, -1), np.empty(numbers.shape, np.int64)
+    np.put_along_axis(ranks, order, np.cumsum(np.diff(ordered, prepend=ordered[..., :1]) != 0, axis=-1), -1)
+    return ranks
+
+
+def _numbered(labels: Any, used: np.ndarray) -> np.ndarray:
+    """Equal labels get equal numbers. A row that is not used may hold anything."""
+    labels, seen = _objects(labels), dict[Any, int]()
+    numbers = np.array([seen.setdefault(label, len(seen)) for label in labels.ravel().tolist()]).reshape(labels.shape)
+    is_missing = np.array([label is None or str(label) in ("<NA>", "NaT") or label != label for label in seen])
+    numbers = np.broadcast_to(numbers, used.shape)
+    if (rows := np.nonzero(is_missing[numbers] & used)[-1]).size:
+        raise ValueError(f"clusters has a missing label at row {rows[0]}. Give that row a cluster, or drop it.")
+    if len(np.unique(numbers[used])) < 2:
+        raise ValueError("clusters holds a single label, which would make every error 0. There must be at least two.")
+    return numbers

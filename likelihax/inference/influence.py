@@ -1,0 +1,109 @@
+"""How much each row can move the fit: its influence on the estimates, and its leverage."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from likelihax.engine.data.rows import Chunk
+from likelihax.engine.objective.likelihood import Likelihood
+from likelihax.engine.objective.objective import Objective
+from likelihax.engine.protocol import Loglik
+from likelihax.engine.results.fit import Fit
+from likelihax.engine.setup import validation
+from likelihax.inference.refit import Over, Refit, as_fit, refit, require_one
+from likelihax.inference.spread import Curvature, any_aliased
+from likelihax.support.control import each, is_on_host, xp
+from likelihax.support.kernels import jax_kernel
+from likelihax.support.linalg import inverse_root
+from likelihax.support.sparse import sparse_parts
+from likelihax.support.trees import Tree, is_traced, replaced
+
+
+def influence(loglik: Loglik, result: Fit, data: Any, *, weights: Any = None, penalty: Any = None) -> Tree:
+    """Each row's effect on the estimates, H⁻¹sᵢ ≈ estimate − estimate without that row, as params with a row axis.
+
+    A row of weight above 1 stands for several, and the effect is that of one of them. Flagged entries are NaN.
+
+    >>> model, x = lhx.Gaussian(), [0.0, 2.0, 4.0, 6.0]
+    >>> lhx.influence(model, lhx.fit(model, None, x), x).mean.tolist()
+    [[-0.75], [-0.25], [0.25], [0.75]]
+    """
+    result = require_one(as_fit(result, "influence"), "influence")
+    again = refit_by_rows("influence", loglik, result, data, weights, penalty)
+    return again.problem.layout.assemble(again.run(_influence))
+
+
+def refit_by_rows(
+    caller: str, loglik: Loglik, result: Fit, data: Any, weights: Any, penalty: Any, over: Over = "data"
+) -> Refit:
+    """For what needs each row's term at a maximum. A batch's failed members get NaN."""
+    again = refit(caller, loglik, result, data, weights, penalty, over, stderr=True)
+    validation.require_rows(again.problem.rows.count, caller)
+    if not again.is_batch and not is_traced(result.status) and not any_aliased(result):
+        result.check()
+    return again
+
+
+def _influence(again: Refit, *_: None) -> tuple[Array, ...]:
+    curvature, shares = Curvature.of(again), xp.minimum(again.problem.rows.row_weights(), 1)
+    misleads = curvature.unknown | again.result._flat(again.result._flagged)
+    return again.problem.layout.split(xp.where(misleads, np.nan, shares[:, None] * curvature.effects()))
+
+
+def leverages(again: Refit, *_: None) -> Array:
+    return leverage_at(Curvature.of(again), again.problem.rows.row_weights())
+
+
+def leverage_at(curvature: Curvature, weights: Array) -> Array:
+    """tr(H⁻¹Hᵢ), for one copy of each row. In a regression H is over the first predictor, so this is the hat matrix."""
+    objective, u = curvature[:2]
+    if (rows := information_rows(objective, u)) is None:
+        axes = inverse_root(curvature.inverse).T @ curvature.inverse * objective.moving
+        found = _row_curvatures(replaced(objective.likelihood, summarised=False), u, axes)
+        found = found / xp.where(weights > 0, weights, 1)
+    else:
+        found = xp.sum((rows[0] @ inverse_root(information_of(objective, u, rows[0], weights))) ** 2, axis=1)
+    return xp.where(xp.all(curvature.unknown), np.nan, xp.minimum(weights, 1) * found)
+
+
+def information_rows(objective: Objective, u: Array) -> tuple[Array, Array] | None:
+    """The model's hook over the free coordinates, if it has one."""
+    likelihood = objective.likelihood
+    if not objective.hooks.information_rows or sparse_parts(likelihood.prepared.whole):
+        return None
+    rows, are_expected = likelihood.reduce(_information_rows, u)
+    return rows * objective.moving, are_expected
+
+
+def information_of(objective: Objective, u: Array, rows: Array, weights: Array) -> Array:
+    """That of the rows and the penalty, in the coordinates that the rows have any in."""
+    information = (rows.T * weights) @ rows
+    if not objective.penalties:
+        return information
+    own = xp.diagonal(information) > 0
+    added = objective.error_information(u) * objective.total_weight - objective.likelihood.derivatives(u).information
+    return information + xp.where(own & own[:, None], added, 0)
+
+
+def _information_rows(likelihood: Likelihood, chunk: Chunk, u: Array) -> tuple[Array, Array]:
+    transform = likelihood.transform
+    rows, are_expected = likelihood.model.information_rows(transform.layout.unravel(likelihood.inner(u)), chunk.data)
+    jacobian = transform.jacobian(u, likelihood.anchor) if is_on_host() else jax.jacfwd(likelihood.inner)(u)
+    return xp.where(chunk.weights[:, None] != 0, rows @ jacobian, 0), xp.asarray(are_expected)
+
+
+@jax_kernel
+def _row_curvatures(likelihood: Likelihood, u: Array, axes: Array) -> Array:
+    """Each weighted term's negated second derivatives along the axes, added."""
+    if likelihood.differentiation != (True, True, True):
+        raise ValueError('Leverage needs second derivatives of each term, and JAX has none of these. Use "HC1".')
+
+    def along(axis: Array) -> Array:
+        def slopes(point: Array) -> Array:
+            return jax.jvp(lambda v: likelihood.terms(likelihood.inner(v)), (point,), (axis,))[1]
+
+        return -jax.jvp(slopes, (u,), (axis,))[1]
+
+    return xp.sum(each(along, axes, likelihood.columns_at_once), axis=0)

@@ -1,0 +1,144 @@
+"""Standard errors that hold when the likelihood is wrong."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from likelihax.engine.data import members
+from likelihax.engine.hooks import Hooks
+from likelihax.engine.parameters.layout import Layout
+from likelihax.engine.parameters.penalties import Lasso
+from likelihax.engine.parameters.transform import transform_of
+from likelihax.engine.protocol import Loglik
+from likelihax.engine.results.fit import Fit
+from likelihax.engine.status import FitWarning
+from likelihax.inference.clusters import cluster_codes
+from likelihax.inference.influence import leverage_at, refit_by_rows
+from likelihax.inference.refit import Over, Refit, as_fit
+from likelihax.inference.spread import Curvature, Spread, with_spread
+from likelihax.support.arrays import one_of, warn, whole_number
+from likelihax.support.control import count_up, xp
+from likelihax.support.linalg import epsilon
+from likelihax.support.trees import is_traced
+
+KINDS = ("HC0", "HC1", "HC2", "HC3")
+
+
+class Recipe(NamedTuple):
+    kind: str | None  # None has no small-sample factor at all
+    lags: int | None
+
+    @classmethod
+    def of(cls, kind: Any, clusters: Any, lags: Any) -> "Recipe":
+        if clusters is not None and lags is not None:
+            raise ValueError("Give clusters or lags, not both. Clusters already allow for any order within them.")
+        if clusters is not None and kind in ("HC2", "HC3"):
+            raise ValueError(f'{kind} corrects single rows. With clusters use "HC1", or bootstrap them.')
+        lags = None if lags is None else whole_number("lags", lags, 0)
+        return cls(None if kind is None else one_of("kind", kind, KINDS), lags)
+
+    def name(self, clusters: str | None) -> str:
+        if self.kind is None and self.lags is None:
+            return "clustered" if clusters else "sandwich"
+        how = f", by {clusters}" if clusters else "" if self.lags is None else f", Newey–West with {self.lags} lags"
+        return f"{self.kind or 'HC0'} (robust){how}"
+
+
+def sandwich(
+    loglik: Loglik,
+    result: Fit,
+    data: Any,
+    clusters: Any = None,
+    *,
+    weights: Any = None,
+    penalty: Any = None,
+    kind: str | None = None,
+    lags: int | None = None,
+    over: Over = "data",
+) -> Fit:
+    """The fit with errors that hold when the likelihood is wrong: cov = H⁻¹ (Σᵢ wᵢ sᵢsᵢ') H⁻¹, for scores sᵢ.
+
+    The terms, or the clusters, must be independent, which those of a partial likelihood are not.
+
+    Args:
+        clusters: A label for each row, or two columns of them. The middle becomes Σ_c S_c S_c', with S_c = Σ wᵢsᵢ over
+            cluster c. With the data of a formula's fit, they may be of the whole frame, although rows were dropped.
+        kind: None has no small-sample factor. "HC1" has n/(n − k), and "HC2" and "HC3" divide sᵢsᵢ' by 1 − leverage
+            and by its square. With G clusters, "HC0" has G/(G − 1), and "HC1" that times (n − 1)/(n − k).
+        lags: For rows in order, Newey and West's: the products of scores j rows apart count 1 − j/(lags + 1).
+        over: For a batch, the one that fitted it. `clusters` may then have a batch axis.
+
+    >>> def poisson(p, data):
+    ...     x, y = data
+    ...     return jax.scipy.stats.poisson.logpmf(y, xp.exp(p[0] + p[1] * x))
+    >>> data = jnp.arange(6.0), [1, 0, 4, 3, 9, 4]
+    >>> lhx.sandwich(poisson, lhx.fit(poisson, jnp.zeros(2), data), data).stderr.tolist()
+    [0.4951, 0.1467]
+    """
+    recipe = Recipe.of(kind, clusters, lags)
+    again = refit_by_rows("sandwich", loglik, as_fit(result, "sandwich"), data, weights, penalty, over)
+    codes = None if clusters is None else cluster_codes(clusters, data, again)
+    return with_robust_errors(again, recipe, codes, None if clusters is None else "cluster")[0]
+
+
+def with_robust_errors(again: Refit, recipe: Recipe, codes: Any, clusters: str | None) -> tuple[Fit, Spread]:
+    """`codes` are those of `cluster_codes`, and `clusters` is what to call them."""
+    weights = members.unmarked(again.problem.rows.weights)
+    if not (recipe.lags is None or weights is None or is_traced(weights) or np.isin(weights, (0, 1)).all()):
+        raise ValueError("lags needs one row for each time, and these rows have weights. Repeat the rows instead.")
+    spread, is_exact, is_negative = again.run(_sandwich, codes, recipe)
+    if not is_traced(spread) and np.asarray(is_exact).any():
+        warn(
+            f'A row has leverage 1, so {recipe.kind} would divide by 0, and the errors are NaN. Use "HC1".', FitWarning
+        )
+    if not is_traced(spread) and np.asarray(is_negative).any():
+        warn("Two-way clustering gave a negative variance, whose error is NaN. Use the coarser alone.", FitWarning)
+    errors = "lasso" if again.problem.penalties_of(Lasso) else recipe.name(clusters)
+    return with_spread(again.result, spread, errors), spread
+
+
+def count_coefficients(hooks: Hooks, layout: Layout, n_free: Any) -> Any:
+    """k: the free parameters, less a regression's constant dispersion or shape."""
+    return n_free - int(np.sum(layout.mask(hooks.nuisance, "") & ~transform_of(layout).fixed))
+
+
+def _sandwich(again: Refit, codes: Array | None, recipe: Recipe) -> tuple[Spread, Array, Array]:
+    curvature, weights, is_exact = Curvature.of(again), again.problem.rows.row_weights(), np.False_
+    effects = curvature.effects()
+    if recipe.kind in ("HC2", "HC3"):
+        rest = 1 - leverage_at(curvature, weights)
+        is_exact = xp.any(rest < epsilon(rest) ** 0.5)
+        effects = xp.where(is_exact, np.nan, effects / (rest if recipe.kind == "HC3" else xp.sqrt(rest))[:, None])
+    weighted = weights[:, None] * effects
+    if codes is not None:
+        # Each of two ways counts the cells where they cross, which are the third row of codes.
+        parts = [_clustered(weighted, weights, own, recipe.kind is not None) for own in codes]
+        cov = parts[0] if len(parts) == 1 else parts[0] + parts[1] - parts[2]
+    else:
+        cov = weighted.T @ effects if recipe.lags is None else _newey_west(effects, weights, recipe.lags)
+    if recipe.kind == "HC1":
+        k = count_coefficients(again.problem.plan.hooks, again.problem.layout, again.result.n_free).astype(cov.dtype)
+        n = xp.sum(weights)
+        cov = cov * xp.where(n > k, (n - (codes is not None)) / (n - k), np.nan)
+    is_negative = xp.any((xp.diagonal(cov) < 0) & ~curvature.unknown)
+    return curvature.spread(cov), is_exact & ~xp.all(curvature.unknown), is_negative
+
+
+def _clustered(weighted: Array, weights: Array, codes: Array, corrects: bool) -> Array:
+    sums = xp.segment_sum(weighted, codes, len(codes))
+    count = xp.sum(xp.segment_sum(weights, codes, len(codes)) > 0).astype(sums.dtype)
+    return sums.T @ sums * xp.where(count < 2, np.nan, count / (count - 1) if corrects else 1)
+
+
+def _newey_west(effects: Array, weights: Array, lags: int) -> Array:
+    """Rows of weight 0 are not there, so the others close up."""
+    effects = xp.where((weights == 0) | (weights == 1), weights, np.nan)[:, None] * effects
+    effects, steps = effects[xp.argsort(weights == 0, stable=True)], xp.arange(len(weights))[:, None]
+
+    def add(before: Any, total: Array) -> Array:
+        share = xp.asarray((lags - before) / (lags + 1), total.dtype)
+        return total + share * xp.where(steps > before, xp.roll(effects, before + 1, axis=0), 0)
+
+    half = effects.T @ count_up(min(lags, len(weights)), add, effects / 2)
+    return half + half.T

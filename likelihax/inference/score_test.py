@@ -1,0 +1,91 @@
+"""Rao's score test, which needs only the smaller fit."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from likelihax.engine.hooks import Hooks
+from likelihax.engine.objective.objective import Objective
+from likelihax.engine.objective.start import first_theta
+from likelihax.engine.parameters.constraints import Constraint, Fixed, Interval
+from likelihax.engine.parameters.layout import Layout
+from likelihax.engine.parameters.transform import transform_of
+from likelihax.engine.protocol import Loglik
+from likelihax.engine.results.fit import Fit
+from likelihax.inference.hypotheses import groups_of, refuse_robust
+from likelihax.inference.influence import information_rows
+from likelihax.inference.outcomes import ChiSquaredTest, figures, named
+from likelihax.inference.refit import Over, Refit, as_fit, refit
+from likelihax.support.control import update_if, xp
+from likelihax.support.linalg import epsilon, invert
+from likelihax.support.trees import is_traced
+
+
+def score_test(loglik: Loglik, result: Fit, data: Any, *, weights: Any = None, over: Over = "data") -> ChiSquaredTest:
+    """Tests the values that the fit held with `fixed()`, by s' I⁻¹ s against χ², for the score s with them set free.
+
+    I is the expected information for the coefficients of a GLM, as in R. Otherwise it is the observed one; or where
+    that is not positive definite, as it may not be far from the maximum, the sum of the rows' squared scores.
+    A batch needs the `over` that fitted it, and its failed members are NaN.
+
+    >>> data = [0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 1, 0, 1, 1, 1]
+    >>> null = lhx.fit(lhx.Logistic(), None, data, constraints={"coef": lhx.fixed()})
+    >>> test = lhx.score_test(lhx.Logistic(), null, data)
+    >>> print(f"{test.statistic:.3f} {test.df} {test.pvalue:.3f}")
+    2.000 1 0.157
+    """
+    fit = as_fit(result, "score_test")
+    refuse_robust(fit, "score_test", "lhx.wald_test on the larger fit")
+    held, freed = fit._labels.layout, _set_free(fit._labels.layout, Hooks.of(loglik))
+    if (df := transform_of(freed).size - transform_of(held).size) <= 0:
+        raise ValueError('This fit held nothing to test. Fit with constraints such as {"coef[x]": lhx.fixed()}.')
+    if not is_traced(fit):
+        if np.asarray(fit._penalised).any() or fit._labels.had_function_penalty:
+            raise ValueError("A penalised fit's score is not χ². Fit without a penalty.")
+        if not fit.status.ndim:
+            fit.check()
+    again = refit("score_test", loglik, fit, data, weights, None, over, freed, method="newton", stderr=True)
+    found = again.run(_score_test, shared=(transform_of(held).fixed & ~transform_of(freed).fixed, np.int32(df)))
+    if not again.is_batch and not is_traced(found) and np.isnan(found[0]):
+        raise ValueError(
+            "With the held values set free, the information is singular there, so the score has no variance. "
+            "Look for a column that repeats others, or use lhx.lr_test."
+        )
+    return named(found, "score", fit._pearson is not None, groups_of(result))
+
+
+def _set_free(layout: Layout, hooks: Hooks) -> Layout:
+    """The model's own `fixed()` stay. Freed entries lose their intervals, whose logs would bend the information."""
+    kept = tuple(pair for pair in layout.constraints if not isinstance(pair[1], Fixed) or pair in hooks.constraints)
+    bounded = transform_of(dataclasses.replace(layout, constraints=kept)).where(lambda own: isinstance(own, Interval))
+    plain = [(layout.names[entry], Constraint()) for entry in np.flatnonzero(bounded & transform_of(layout).fixed)]
+    return dataclasses.replace(layout, constraints=(*kept, *plain))
+
+
+def _score_test(again: Refit, _: None, shared: tuple[Array, Array]) -> tuple[Array, Array, Array]:
+    (problem, result, matches), (freed, df) = again, shared
+    objective, u = Objective.at(problem.with_whole_rows(), first_theta(problem))
+    objective, weights = objective.holding_entries(result._on_bound, u), problem.rows.row_weights()
+    gradient, information = objective.derivatives(u)[1:]
+
+    def of_rows(rows: Array) -> Array:
+        """An entry in which they have none is orthogonal to the others, and its score is 0."""
+        squares = (rows.T * weights) @ rows / objective.total_weight
+        return squares + xp.diag(xp.where((xp.diagonal(squares) == 0) & ~freed[objective.owners], 1, 0))
+
+    def is_definite(matrix: Array) -> Array:
+        inverse = invert(matrix)
+        return xp.all(inverse.pivots > 0) & (inverse.inflation < epsilon(u) ** -0.75)
+
+    if (hook := information_rows(objective, u)) is not None:
+        covers = xp.all(xp.any(hook[0] != 0, axis=0) | ~freed[objective.owners])
+        information = xp.where(hook[1] & covers, of_rows(hook[0]), information)
+    if problem.rows.count is not None:
+        information = update_if(
+            ~is_definite(information), lambda _: of_rows(objective.likelihood.scores(u) * objective.moving), information
+        )
+    statistic = objective.total_weight * gradient @ invert(information).matrix @ gradient
+    statistic = xp.where(matches & result.converged & ~result._penalised & is_definite(information), statistic, np.nan)
+    return figures(statistic if result._pearson is None else statistic / result._pearson.scale, df, result._df)

@@ -1,0 +1,50 @@
+"""The labels of a batch's members, for its tables and messages."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from likelihax.support.extras import optional
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class GroupLabels:
+    names: tuple[str, ...]  # of the columns of `by`
+    keys: list[tuple[Any, ...]]  # their values, for each member
+
+    @property
+    def labels(self) -> list[Any]:
+        return [key if len(key) > 1 else key[0] for key in self.keys]
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        return dict(zip(self.names, zip(*self.keys, strict=True), strict=True))
+
+    def described(self, key: tuple[Any, ...]) -> str:
+        return ", ".join(f"{name} = {value!r}" for name, value in zip(self.names, key, strict=True))
+
+
+def called(groups: GroupLabels | None, member: Any) -> str:
+    """For after the word "fit"."""
+    return str(member) if groups is None else f"{member} ({groups.described(groups.keys[member])})"
+
+
+def with_groups(table: "pandas.DataFrame", groups: GroupLabels | None, members: Any) -> "pandas.DataFrame":
+    """With the columns of `by` first. One whose name is taken gets a final underscore."""
+    for position, (name, values) in enumerate({} if groups is None else groups.columns.items()):
+        column = optional("pandas").Series(list(values)).array[np.asarray(members)]
+        table.insert(position, name + "_" * (name in table), column)
+    return table
+
+
+def batch_table(columns: dict[str, Any], groups: GroupLabels | None) -> "pandas.DataFrame":
+    """A row for each member, which is named by its labels or else by its position; or one row, for a single fit."""
+    arrays = np.broadcast_arrays(*map(np.asarray, columns.values()))
+    members = np.arange(arrays[0].size)
+    position = {"fit": members} if groups is None and arrays[0].ndim else {}
+    table = optional("pandas").DataFrame(position | dict(zip(columns, map(np.ravel, arrays), strict=True)))
+    return with_groups(table, groups, members)
