@@ -56,7 +56,9 @@ from likelihax.models.linear.maxent import MaxEnt
 from likelihax.models.linear.ordinal import Ordinal
 from likelihax.models.linear.regression import Regression
 from likelihax.models.linear.softmax import Softmax
+from likelihax.models.mixed.marginal import marginal
 from likelihax.support.extras import optional as _optional
+from likelihax.support.grouped import grouped
 from likelihax.support.sequences import sequences
 from likelihax.support.sparse import sparse
 
@@ -108,12 +110,14 @@ __all__ = [
     "fit_frame",
     "fit_stream",
     "fixed",
+    "grouped",
     "hurdle",
     "influence",
     "interval",
     "lasso",
     "load",
     "lr_test",
+    "marginal",
     "minibatch",
     "ordered",
     "pad",

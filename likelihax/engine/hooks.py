@@ -53,6 +53,8 @@ class Hooks:
     column_labels: bool
     prepare: bool
     in_numpy: bool
+    most_in_turn: float
+    is_restricted: bool
     # Penalties
     unpenalised: tuple[str, ...]
     freed_by_lasso: tuple[str, ...]
@@ -73,6 +75,8 @@ class Hooks:
     products: bool
     row_scores: bool
     information_rows: bool
+    expansion: bool
+    apart: tuple[str, ...]
     total_change: bool
     curvatures: bool
     rays: bool
@@ -92,7 +96,8 @@ class Hooks:
             "intercepts": tuple(model.intercepts) if has(model, "centre", "shift") else (),
             **{name: tuple(getattr(model, name, {}).items()) for name in ("constraints", "remedies")},
             **{name: tuple(getattr(model, name, ())) for name in ("unpenalised", "freed_by_lasso")},
-            **{name: tuple(getattr(model, f"_{name}", ())) for name in ("nuisance", "dispersions")},
+            **{name: tuple(getattr(model, f"_{name}", ())) for name in ("nuisance", "dispersions", "apart")},
+            **{name: getattr(model, f"_{name}", 0) for name in ("most_in_turn", "is_restricted")},
             **{name: bool(getattr(model, name, False)) for name in ("hidden", "concave")},
         }
         read |= {name: has(model, name) for name in cls.__annotations__.keys() - read.keys()}

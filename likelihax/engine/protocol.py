@@ -170,3 +170,19 @@ class OfRegressions(Protocol):
 
         With them comes whether that is the expected information, and orthogonal to the other entries.
         """
+
+
+class OfMixedModels(Protocol):
+    """Also internal."""
+
+    _most_in_turn: float
+    """A single fit stays in NumPy at any size, as does a batch of up to so many."""
+
+    _apart: tuple[str, ...]
+    """Paths that the other entries' errors take as known."""
+
+    _is_restricted: bool
+    """The likelihood is REML's, which compares only between fits with the same fixed effects."""
+
+    def expansion(self, params: Tree, data: Tree, weights: Array, directions: Array) -> tuple[Array, Array, Array]:
+        """The summed log-likelihood, and what `products` gives. It is used in place of automatic derivatives."""

@@ -14,6 +14,7 @@ from likelihax.frames import encoding
 from likelihax.frames.factor import Factor, labels_of
 from likelihax.frames.formula import STAND_IN, Formula, Scope
 from likelihax.frames.predictor import INTERCEPT, Predictor
+from likelihax.frames.random_terms import RandomRows, RandomTerm, check_model
 from likelihax.frames.selection import Evaluated
 from likelihax.frames.values import Values
 from likelihax.models.generative.semi_supervised import SemiSupervised
@@ -50,11 +51,15 @@ class Rows(NamedTuple):
     keys: Mapping[str, Column]  # the columns of `by`
     positions: np.ndarray  # in the frame
     n_dropped: int
+    random: tuple[RandomRows, ...]
+
+    def with_weight(self) -> "Rows":
+        return self if self.weights is None or self.weights.all() else self.take(np.flatnonzero(self.weights))
 
     def take(self, rows: np.ndarray) -> "Rows":
         keys = {name: column._replace(values=column.values[rows]) for name, column in self.keys.items()}
         data, weights, positions = rows_of((self.data, self.weights, self.positions), rows)
-        return Rows(data, weights, keys, positions, self.n_dropped)
+        return Rows(data, weights, keys, positions, self.n_dropped, rows_of(self.random, rows))
 
 
 @dataclasses.dataclass
@@ -70,13 +75,14 @@ class Design:
     drops: bool
     schema: dict[str, Levels] | None = None  # the fitted rows' levels in each column of text or categories
     classes: np.ndarray | None = None
+    randoms: list[RandomTerm] = dataclasses.field(default_factory=list)
 
     @classmethod
     def of(
         cls, model: Any, formula: Formula, roles: Roles, drops: bool, others: Mapping[str, Formula] | None = None
     ) -> "Design":
         """`others` are the formulas of a regression's other parameters."""
-        response, terms, offsets, scope = formula
+        response, terms, offsets, scope, _ = formula
         offsets += () if roles.offset is None else (scope.stand_in(roles.offset),)
         _check_form(model, response, offsets, roles, others or {})
         predictors = [Predictor(scope, terms, offsets)]
@@ -95,8 +101,15 @@ class Design:
             (name,) = scope.columns_in(response)
             response = labels_of(scope, name) if _takes_labels(model, roles) else scope.stand_in(name)
         design = cls(model, scope, {}, response, predictors, roles, drops)
+        for predictor, own in zip(predictors, (formula, *(others or {}).values()), strict=True):
+            for bar in own.bars:
+                check_model(model)
+                group = f"{predictor.parameter}: " * (own is not formula) + ":".join(bar.keys)
+                columns = Predictor(scope, bar.terms, parameter=predictor.parameter)
+                design.randoms.append(RandomTerm(columns, bar.keys, bar.independent, group))
         beside = [scope.stand_in(name) for name in (roles.weights, roles.trials) if name is not None]
         codes = [*filter(None, [response]), *design.inputs, *beside, *design.keys.values()]
+        codes += [code for term in design.randoms for code in (*term.predictor.factors, *design._keys_of(term))]
         design.factors = {code: Factor(scope, code) for code in codes}
         return design
 
@@ -114,6 +127,12 @@ class Design:
     def keys(self) -> dict[str, str]:
         """The factor for each column of `by`."""
         return {name: labels_of(self.scope, name) for name in self.roles.by}
+
+    def levels_of(self, term: RandomTerm) -> list[tuple[Any, ...]]:
+        return [self.factors[code].levels or () for code in self._keys_of(term)]
+
+    def _keys_of(self, term: RandomTerm) -> list[str]:
+        return [labels_of(self.scope, name) for name in term.keys]
 
     def read(self, frame: Frame, weights: np.ndarray | None = None) -> Rows:
         """`weights` are for every row of the frame, if no column holds them."""
@@ -143,7 +162,14 @@ class Design:
             data = data, y, *offset
         keys = {name: values[code].column for name, code in self.keys.items()}
         n_dropped = int(np.sum(~fitted & (counts != 0)))
-        return Rows(data, None if weights is None else weights[kept], keys, np.flatnonzero(kept), n_dropped)
+        random = tuple(
+            RandomRows(
+                term.predictor.matrix(values, int(kept.sum()), keep_intercept=True),
+                np.hstack([values[code].table for code in self._keys_of(term)]).astype(np.int64),
+            )
+            for term in self.randoms
+        )
+        return Rows(data, None if weights is None else weights[kept], keys, np.flatnonzero(kept), n_dropped, random)
 
     def new_inputs(self, frame: Frame) -> tuple[tuple[Any, ...], np.ndarray]:
         """X, and the offset if there is one; and a mask of the rows that they are of."""
@@ -151,6 +177,12 @@ class Design:
         frame.like({name: self._levels(name) for code in self.inputs for name in self.factors[code].matched_columns()})
         rows = whole.predictable_rows()
         return self._inputs(whole.taken(rows), int(rows.sum()), False), rows
+
+    def new_random_columns(self, frame: Frame, rows: np.ndarray) -> list[Named]:
+        whole = self._evaluate(frame, [code for term in self.randoms for code in term.predictor.factors], are_new=True)
+        whole.predictable_rows()
+        values = whole.taken(np.isin(np.arange(len(frame)), rows))
+        return [term.predictor.matrix(values, len(rows), keep_intercept=True) for term in self.randoms]
 
     def inputs_of(self, values: Mapping[str, Values], rows: np.ndarray) -> tuple[Any, ...]:
         """The same, from the factors' values in a whole frame."""

@@ -4,22 +4,27 @@ import functools
 import re
 import sys
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 
-from likelihax.engine.hooks import Inputs
+from likelihax.densities.censoring import Censored
+from likelihax.engine.hooks import Inputs, added_penalties
+from likelihax.engine.parameters.penalties import Firth
 from likelihax.engine.run.batch.fit_batch import fit_groups
 from likelihax.engine.run.fit import fit
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
+from likelihax.frames.assembly import assembled
 from likelihax.frames.design import Design, Roles, Rows
 from likelihax.frames.formula import parse_all
 from likelihax.frames.frame_fit import FrameFit, weights_beside
 from likelihax.frames.groups import Grouping
 from likelihax.frames.naming import with_class_names, with_column_names
+from likelihax.frames.random_terms import check_columns, check_levels, entry_names, mixed_model
 from likelihax.frames.snapshot import Snapshot
+from likelihax.models.mixed.mixed import RANDOM, Mixed
 from likelihax.support.arrays import one_of
 from likelihax.support.frames import Frame
 from likelihax.support.trees import Tree
@@ -37,6 +42,8 @@ def fit_frame(
     offset: str | None = None,
     trials: str | None = None,
     params: Tree = None,
+    reml: bool = False,
+    nodes: int = 1,
     **options: Any,
 ) -> "FrameFit":
     """`fit` on the table that `formula` makes of a pandas or polars frame.
@@ -46,13 +53,16 @@ def fit_frame(
     Args:
         model: A built-in model, or a function of (X, y) whose X has a column of ones for the intercept.
         formula: Such as "y ~ x + C(g)"; for a density or a mixture, "~ x1 + x2". For a `Regression`, it may be
-            a list, whose later formulas are of other parameters: ["y ~ x", "sd ~ x"].
+            a list, whose later formulas are of other parameters: ["y ~ x", "sd ~ x"]. A regression may have
+            random terms: (1 | g), (x | g), (0 + x | g), (x || g), (1 | a/b) and (1 | a:b).
         by: One column or several. Each group gets its own fit, in one batch, in sorted order.
         missing: "raise", or "drop" to leave out the rows that miss a value that the fit needs.
         weights: A column's name, or one weight for each row.
         offset: The column that a GLM adds to its linear predictor, as does a term `offset(...)`.
         trials: The column out of which a binomial response counts its successes.
         params: The start, if it is not the model's own.
+        reml: Whether a linear mixed model maximises the restricted likelihood.
+        nodes: For the random effects of one grouping factor. 1 is Laplace's approximation, and more is quadrature.
         **options: As for `fit`, or with `by` for `fit_batch`.
 
     >>> import pandas as pd
@@ -75,12 +85,16 @@ def fit_frame(
     design = Design.of(model, parsed, roles, one_of("missing", missing, ("raise", "drop")) == "drop", others)
     given = None if roles.weights is not None else weights_beside(frame, weights)
     rows = design.read(table, given)
-    design.model = _bound_and_checked(design, rows, params)
+    design.model = _bound_and_checked(design, rows, None if design.randoms else params)
 
     grouping = Grouping.of(rows.keys) if groupers else None
-    data, weights = (rows.data, rows.weights) if grouping is None else grouping.pad(rows)
+    kept = Snapshot.of(table, rows, grouping, {**options, "params": params})
+    mixed = _mixed_and_checked(design, kept, grouping, nodes, reml)
+    if mixed is not None:
+        options["names"] = {RANDOM: entry_names(design.randoms, as_factor=True), **(options.get("names") or {})}
+    data, weights = assembled(design, rows, grouping)
     run = fit if grouping is None else functools.partial(fit_groups, grouping)
-    result = run(design.model, params, data, weights=weights, **options)
+    result = run(mixed or design.model, params, data, weights=weights, **options)
     if not Inputs.of(model).declared and isinstance(result.params, jax.Array):
         result = with_column_names(result, jax.tree.leaves(rows.data)[0].columns)
     if design.classes is not None:
@@ -88,8 +102,28 @@ def fit_frame(
     if grouping is not None:
         result = grouping.marked(result)
     formula = formula if isinstance(formula, str) else list(formula)
-    kept = Snapshot.of(table, rows, grouping, {**options, "params": params})
-    return FrameFit(result, formula, rows.n_dropped, design, grouping, given, kept)
+    return FrameFit(result, formula, rows.n_dropped, design, grouping, given, kept, _mixed=mixed)
+
+
+def _mixed_and_checked(
+    design: Design, kept: Snapshot, grouping: Grouping | None, nodes: Any, reml: Any
+) -> Mixed | None:
+    check_columns(design.randoms)
+    mixed = mixed_model(design, nodes, reml, bool(design.randoms) and isinstance(kept.rows.data[1], Censored))
+    if mixed is None:
+        return None
+    check_levels(design, kept.rows.random, kept.members, grouping)
+    penalties, constraints = added_penalties(mixed, kept.options.get("penalty")), kept.options.get("constraints") or {}
+    if any(isinstance(own, Firth) for own in penalties):
+        raise ValueError("firth() is not for a model with random effects. Use lhx.ridge.")
+    is_held = not isinstance(constraints, Mapping) or any(
+        re.match(r"$|mean|coef|intercept", str(own)) for own in constraints
+    )
+    if reml and (penalties or is_held):
+        raise ValueError(
+            "REML integrates over the fixed effects, so they take no penalty or constraint. Leave out reml=."
+        )
+    return mixed
 
 
 def _bound_and_checked(design: Design, rows: Rows, params: Tree) -> Any:

@@ -1,6 +1,7 @@
 """A formula's text as terms. formulaic does the algebra, on stand-ins for the columns, so that any name works."""
 
 import copy
+import itertools
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -19,6 +20,7 @@ _QUOTED = r"""`(?P<ticked>[^`]*)`|\bQ\((?P<quote>['"])(?P<called>.*?)(?P=quote)\
 _DOT_OR_CHAIN = re.compile(r"(?<![\w.)\]])(\.(?![\w.])|[^\W\d][\w.]*([(\[]#*[)\]])+(\.\w+([(\[]#*[)\]])*)+)")
 _ATOM = r"[^\W\d][\w.]*(?:\(#*\))?|\{#*\}"
 _POWER = re.compile(rf"(?<![\w.])(?:({_ATOM})|\(\s*({_ATOM})\s*\))\s*(?:\*\*|\^)\s*(\d+)")
+_KEY = re.compile(r"_column\d+_|C\(_column\d+_\)")
 _XOR = re.compile(r"\^\s*(-?[\d.]+)")
 _SQUARE = re.compile(r"(?<![\w.])(_column\d+_)\s*[*:]\s*\1(?![\w.])")
 
@@ -48,11 +50,20 @@ class Scope(NamedTuple):
         return list(dict.fromkeys(self.columns[int(number)] for code in codes for number in STAND_IN.findall(code)))
 
 
+class Bar(NamedTuple):
+    """A random term: (terms | keys), or with || their columns are independent."""
+
+    terms: tuple[Term, ...]
+    keys: tuple[str, ...]  # columns
+    independent: bool
+
+
 class Formula(NamedTuple):
     response: str | None
     terms: tuple[Term, ...]
     offsets: tuple[str, ...]
     scope: Scope
+    bars: tuple[Bar, ...] = ()
 
 
 def parse_all(
@@ -78,11 +89,19 @@ def parse(text: Any, names: tuple[str, ...], reserved: Collection[str], variable
     formulaic, code = optional("formulaic"), _with_stand_ins(text, Scope(names, {}))
     used = {name: variables[name] for name in re.findall(r"\w+", code) if name in variables}
     scope = Scope(names, {name: _snapshot(value) for name, value in used.items() if _may_serve(name, value)})
+    code, bars = _without_bars(code, scope, variables)
     outline, has_offsets = _outline(code), not callable(scope.variables.get("offset"))
     if "|" in outline:
-        raise ValueError(f"The formula {text!r} has parts separated by |. For a fit in each group, use by=.")
+        raise ValueError(
+            f"The formula {scope.restore(text)!r} has parts separated by |. A random term is added in brackets, as in "
+            '"y ~ x + (1 | g)". For a fit in each group, use by=.'
+        )
     offsets = [code[slice(*found.span())] for found in re.finditer(r"\boffset\(#*\)", outline) if has_offsets]
-    taken = {*reserved, *scope.columns_in(code[: max(outline.find("~"), 0)], *offsets)}
+    taken = {
+        *reserved,
+        *(key for bar in bars for key in bar.keys),
+        *scope.columns_in(code[: max(outline.find("~"), 0)], *offsets),
+    }
     rest = " + ".join(f"_column{position}_" for position, name in enumerate(names) if name not in taken) or "1 - 1"
     expanded = code
     for found in reversed(list(_DOT_OR_CHAIN.finditer(outline))):
@@ -93,7 +112,8 @@ def parse(text: Any, names: tuple[str, ...], reserved: Collection[str], variable
     except (formulaic.errors.FormulaicError, SyntaxError) as error:
         reason = scope.restore(str(error).partition("\n")[0])
         raise ValueError(
-            f"The formula {text!r} cannot be read: {reason} Put backticks around a column name that has signs in it."
+            f"The formula {scope.restore(text)!r} cannot be read: {reason} "
+            "Put backticks around a column name that has signs in it."
         ) from None
     _check_outline(code, outline, scope)
 
@@ -109,7 +129,34 @@ def parse(text: Any, names: tuple[str, ...], reserved: Collection[str], variable
         terms=tuple(term for term in terms if term not in in_offset),
         offsets=tuple(term.factors[0] for term in in_offset),
         scope=scope,
+        bars=bars,
     )
+
+
+def _without_bars(code: str, scope: Scope, variables: Mapping[str, Any]) -> tuple[str, tuple[Bar, ...]]:
+    """And the random terms that were taken out. a/b stands for a and a:b."""
+    outline, bars = _outline(code), list[Bar]()
+    opened: list[int] = []
+    for end, sign in enumerate(outline):
+        opened += [end] * (sign == "(")
+        if sign != ")" or not opened:
+            continue
+        start = opened.pop()
+        bar = re.fullmatch(r"\(([^|]*)(\|\|?)([^|]*)", outline[start:end])
+        is_added = outline[:start].rstrip()[-1:] in ("+", "~") and outline[end + 1 :].lstrip()[:1] in ("+", "-", "")
+        if opened or not bar or not is_added or "~" not in outline[:start]:
+            continue
+        sides = (code[start + bar.start(side) : start + bar.end(side)] for side in (1, 3))
+        left, right = (parse(f"~ {own}", scope.columns, (), variables) for own in sides)
+        groups = [term.factors for term in right.terms if term.factors]
+        if left.offsets or right.offsets or not groups or not all(map(_KEY.fullmatch, itertools.chain(*groups))):
+            raise ValueError(
+                f"{scope.restore(code[start : end + 1])} needs terms left of its bar, and columns right of it, as in "
+                "(x | g), (1 | a/b) or (1 | a:b). Add any other grouping to the frame as a column."
+            )
+        bars += [Bar(left.terms, tuple(scope.columns_in(*own)), bar[2] == "||") for own in groups]
+        code = code[:start] + "(1-1)".ljust(end + 1 - start) + code[end + 1 :]
+    return code, tuple(bars)
 
 
 def product(term: Term) -> str:

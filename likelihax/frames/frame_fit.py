@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -13,19 +13,30 @@ from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.setup import validation
 from likelihax.engine.status import Status
-from likelihax.frames import encoding, summary
-from likelihax.frames.after import distribution, effects, errors, pictures, predictions, resampling, residuals, terms
-from likelihax.frames.after.cases import Cases
+from likelihax.frames import summary
+from likelihax.frames.after import (
+    distribution,
+    effects,
+    errors,
+    pictures,
+    plain_predictions,
+    predictions,
+    random_effects,
+    resampling,
+    residuals,
+    terms,
+)
+from likelihax.frames.after.deviations import as_shown
 from likelihax.frames.after.distribution import Distribution
+from likelihax.frames.after.random_effects import Modes
+from likelihax.frames.assembly import assembled
 from likelihax.frames.design import Design, Rows
 from likelihax.frames.groups import Grouping, distinct
 from likelihax.frames.snapshot import Snapshot
 from likelihax.inference.profile import Profile, profile
 from likelihax.inference.refit import refit
 from likelihax.inference.spread import Spread
-from likelihax.models.classifier import decide
-from likelihax.models.latent.mixture import Mixture
-from likelihax.models.supervised import warn_where_undefined
+from likelihax.models.mixed.mixed import Mixed
 from likelihax.support.alignment import FrameRows, Origin, aligned
 from likelihax.support.arrays import Named, as_array, rows_of
 from likelihax.support.frames import Frame, shown
@@ -35,8 +46,6 @@ from likelihax.support.trees import Tree, replaced
 if TYPE_CHECKING:
     import pandas
     from matplotlib.axes import Axes
-
-_ROWS_AT_ONCE = 1024
 
 
 def weights_beside(frame: Any, weights: Any) -> np.ndarray | None:
@@ -64,11 +73,13 @@ class FrameFit:
     _snapshot: Snapshot | None = None  # A file holds none.
     _aliases: Spread | None = None  # if columns are aliased, and it is already known
     _member: Grouping | None = None  # the one group that this is of
+    _mixed: Mixed | None = None  # if the formula has random terms. The design's model is then the rest of it.
+    _saved_modes: list[Modes] | None = None
 
     @property
     def model(self) -> Any:
         """The model as it was fitted: with the formula's intercept, and a categorical density where one is due."""
-        return self._design.model
+        return self._mixed or self._design.model
 
     @property
     def classes(self) -> np.ndarray | None:
@@ -94,6 +105,11 @@ class FrameFit:
         """The positions in the frame of the rows that were fitted, which leaves out those of weight 0."""
         return self._kept("rows").rows.positions.copy()
 
+    @property
+    def random_cov(self) -> dict[str, np.ndarray]:
+        """For each grouping factor, the covariance of a level's effects, in the order of its terms' columns."""
+        return random_effects.covariances(self)
+
     def __getitem__(self, label: Any) -> "FrameFit":
         """With `by=`, that group's fit."""
         if self._grouping is None:
@@ -104,7 +120,10 @@ class FrameFit:
         result, kept = self.result[member], self._snapshot and self._snapshot.of_member(member)
         spread = rows_of(self._aliases, member) if np.asarray(result.status) == Status.SINGULAR else None
         own = Grouping(self._grouping.names, [self._grouping.keys[member]])
-        return dataclasses.replace(self, result=result, _grouping=None, _snapshot=kept, _aliases=spread, _member=own)
+        modes = self._saved_modes and random_effects.of_member(self._saved_modes, member)
+        return dataclasses.replace(
+            self, result=result, _grouping=None, _snapshot=kept, _aliases=spread, _member=own, _saved_modes=modes
+        )
 
     __iter__ = None  # Python would otherwise try the labels 0, 1, 2 ...
 
@@ -114,24 +133,37 @@ class FrameFit:
         A saved file lacks weights that were no column of the frame, so a loaded fit needs those as `weights`.
         """
         rows = self._read(frame, weights)
-        if self._grouping is not None:
-            return jax.tree.map(np.asarray, self._grouping.pad(rows))
+        if self._grouping is not None or self._mixed is not None:
+            return jax.tree.map(np.asarray, assembled(self._design, rows, self._grouping))
         origin = Origin(getattr(frame, "index", None), len(frame), rows.positions)
         data = jax.tree.map(lambda leaf: FrameRows.of(leaf, origin) if isinstance(leaf, Named) else leaf, rows.data)
         return data, rows.weights
 
-    def predict(self, frame: Any, loss: Any = None) -> np.ndarray:
-        """For each row: a classifier's label, a GLM's mean, or a mixture's component. A row uses its group's fit."""
-        if has(self.model, "predict_log_proba") or isinstance(self.model, Mixture):
-            codes = decide(self._log_proba(frame, needs_all=True), loss)
-            return np.asarray(codes) if self.classes is None else encoding.to_labels(codes, self.classes)
-        if not has(self.model, "predict") or loss is not None:
-            raise TypeError(f"This model has no predict({'loss=' * (loss is not None)}). Its estimates are in .result.")
-        return self._apply(self.model.predict, frame)
+    def predict(self, frame: Any, loss: Any = None, *, random: bool = True) -> np.ndarray:
+        """For each row: a classifier's label, a GLM's mean, or a mixture's component. A row uses its group's fit.
 
-    def predict_proba(self, frame: Any) -> np.ndarray:
+        Random effects are at their modes, so each level must have been fitted; `random=False` sets them to 0.
+        """
+        return plain_predictions.predict(self, frame, loss, random)
+
+    def predict_proba(self, frame: Any, *, random: bool = True) -> np.ndarray:
         """(n, K): the probability of each of `classes`, or of each component."""
-        return np.exp(self._log_proba(frame))
+        return np.exp(plain_predictions.log_proba(self, frame, random))
+
+    def random_effects(self) -> "pandas.DataFrame":
+        """`group, level, term, estimate, stderr`: each effect's mode and deviation, given the rows and the estimates.
+
+        >>> import pandas as pd
+        >>> frame = pd.DataFrame({"g": list("aabb"), "y": [0, 2, 4, 6]})
+        >>> fitted = lhx.fit_frame(lhx.GLM("gaussian"), "y ~ (1 | g)", frame)
+        >>> fitted.random_cov["g"].tolist(), fitted.random_effects().estimate.tolist()
+        ([[3.000]], [-1.500, 1.500])
+        """
+        return random_effects.table(self)
+
+    def simulate(self, key: Any, frame: Any = None) -> np.ndarray:
+        """A new response for each row, with new random effects for every level, also one that was never fitted."""
+        return distribution.simulate(self, key, frame)
 
     def with_errors(
         self, kind: str, *, clusters: str | Sequence[str] | None = None, lags: int | None = None
@@ -169,15 +201,17 @@ class FrameFit:
         """
         return predictions.predictions(self, frame, of, level, parameter)
 
-    def distribution(self, frame: Any = None) -> Distribution:
+    def distribution(self, frame: Any = None, *, random: bool = True) -> Distribution:
         """Each row's, at the estimates: with `logpdf(y)`, `cdf(y)`, `quantile(q)` and `sample(key)`.
+
+        `random` is as for `predict`.
 
         >>> import pandas as pd
         >>> fitted = lhx.fit_frame(lhx.GLM("poisson"), "y ~ x", pd.DataFrame({"x": [0, 0, 1, 1], "y": [1, 3, 4, 8]}))
         >>> fitted.distribution().cdf(0).tolist()
         [0.1353, 0.1353, 0.0025, 0.0025]
         """
-        return distribution.distribution(self, frame)
+        return distribution.distribution(self, frame, random)
 
     def effects(self, frame: Any = None) -> "pandas.DataFrame":
         """`term, contrast, estimate, stderr, pvalue, low, high` for each column, averaged over the rows; 95% limits.
@@ -229,8 +263,12 @@ class FrameFit:
 
     def profile(self, name: str, level: float = 0.95) -> Profile:
         """`lhx.profile` of one entry."""
-        kept = self._kept("profile")
-        data, weights = kept.data(self._grouping)
+        kept, (data, weights) = self._kept("profile"), self._data("profile")
+        if name not in self.result.names and name in as_shown(self).names:
+            raise ValueError(
+                f"{name} is made from several entries of a Cholesky factor, and a profile is of one. Put that column "
+                "first in its random term, or use bootstrap()."
+            )
         return profile(self.model, self, data, name, level, weights=weights, penalty=kept.function_penalty)  # type: ignore[arg-type]
 
     def bootstrap(self, key: Any, n_resamples: int = 1000, clusters: str | None = None) -> Fit:
@@ -255,6 +293,10 @@ class FrameFit:
     ) -> "Axes":
         """`predictions` along one column, with the others at their medians or commonest levels."""
         return pictures.plot_effect(self, column, of, level, parameter, ax)
+
+    def plot_random_effects(self, group: str | None = None, level: float = 0.95, *, axes: Any = None) -> list["Axes"]:
+        """A caterpillar plot: the modes in order, with their limits, in a panel for each term of each `group`."""
+        return pictures.plot_random_effects(self, group, level, axes)
 
     def to_frame(self, level: float = 0.95, *, exponentiate: bool = False) -> "pandas.DataFrame":
         """The table of `Fit.to_frame`, after the columns of `by`. One whose name is taken gets a final underscore.
@@ -301,7 +343,7 @@ class FrameFit:
         labels = replaced(self.result._labels, had_function_penalty=False)
         unpenalised = replaced(self.result, objective=np.full_like(self.result.objective, np.nan), _labels=labels)
         try:
-            refit("load", self.model, unpenalised, *kept.data(self._grouping), None)
+            refit("load", self.model, unpenalised, *assembled(self._design, kept.rows, self._grouping), None)
         except ValueError as error:
             if not str(error).startswith("loglik, data and weights"):
                 raise
@@ -319,32 +361,9 @@ class FrameFit:
     def _spread(self, caller: str) -> Spread:
         return self._aliased_spread or Spread.of_covariance(self.result, caller)
 
-    def _log_proba(self, frame: Any, needs_all: bool = False) -> Any:
-        if isinstance(self.model, Mixture):
-            return self._apply(lambda *inputs: jax.numpy.log(self.model.posterior(*inputs)), frame, needs_all)
-        if not encoding.is_classifier(self.model):
-            raise TypeError("predict_proba needs a classifier or a mixture. For a GLM's mean, call predict.")
-        return self._apply(lambda *inputs: encoding.class_log_proba(self.model, *inputs), frame, needs_all)
+    @functools.cached_property
+    def _modes(self) -> list[Modes]:
+        return self._saved_modes or random_effects.find_modes(self)
 
-    def _apply(self, function: Callable[..., Any], frame: Any, needs_all: bool = False) -> np.ndarray:
-        cases = Cases.new(self, frame, needs_all)
-        predictions.warn_if_arbitrary(self, cases)
-        if self._grouping is None:
-            return cases.filled(np.array(function(self.result.params, *cases.inputs)))
-        return cases.filled(self._by_group(function, cases.inputs, cases.members))
-
-    def _by_group(self, function: Callable[..., Any], inputs: tuple[Any, ...], members: np.ndarray) -> np.ndarray:
-        params = self.result.params
-        if has(self.model, "_checked"):
-            self.model._checked(self.result[0].params, inputs[0])
-
-        def of_row(row: tuple[Any, ...]) -> Any:
-            return function(
-                jax.tree.map(lambda leaf: jax.numpy.asarray(leaf)[row[0]], params),
-                *jax.tree.map(lambda part: part[None], row[1:]),
-            )[0]
-
-        values = jax.lax.map(of_row, (members, *jax.tree.map(np.asarray, inputs)), batch_size=_ROWS_AT_ONCE)
-        if values.ndim == 2:
-            warn_where_undefined(np.isnan(values).any(axis=1), "rows", "Give the model smoothing or shrinkage.")
-        return np.array(values)
+    def _data(self, caller: str) -> tuple[Tree, np.ndarray | None]:
+        return assembled(self._design, self._kept(caller).rows, self._grouping)

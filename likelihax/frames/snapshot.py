@@ -10,7 +10,7 @@ from likelihax.engine.parameters.penalties import Function, as_penalties
 from likelihax.frames.design import Rows
 from likelihax.frames.groups import Grouping
 from likelihax.support.frames import Frame
-from likelihax.support.trees import Tree, map_arrays
+from likelihax.support.trees import map_arrays
 
 
 class Snapshot(NamedTuple):
@@ -21,7 +21,7 @@ class Snapshot(NamedTuple):
 
     @classmethod
     def of(cls, frame: Frame, rows: Rows, grouping: Grouping | None, options: Mapping[str, Any]) -> "Snapshot":
-        rows = rows if rows.weights is None or rows.weights.all() else rows.take(np.flatnonzero(rows.weights))
+        rows = rows.with_weight()
         members = np.zeros(len(rows.positions), int) if grouping is None else grouping.members(rows.keys)
         start = map_arrays(lambda leaf: leaf.copy(), jax.tree.map(lambda leaf: leaf, options.get("params")))
         return cls(frame.copied(), rows, members, {**options, "params": start})
@@ -38,9 +38,6 @@ class Snapshot(NamedTuple):
     def function_penalty(self) -> Any:
         """A `Fit` keeps the other kinds."""
         return [own for own in as_penalties(self.options.get("penalty")) if isinstance(own, Function)] or None
-
-    def data(self, grouping: Grouping | None) -> tuple[Tree, np.ndarray | None]:
-        return (self.rows.data, self.rows.weights) if grouping is None else grouping.pad(self.rows)
 
     def of_member(self, member: int) -> "Snapshot":
         own = np.flatnonzero(self.members == member)

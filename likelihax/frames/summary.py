@@ -12,13 +12,16 @@ from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.results import report
 from likelihax.engine.status import Status
 from likelihax.frames import encoding
+from likelihax.frames.after.deviations import as_shown
 from likelihax.frames.after.errors import has_intercept, is_least_squares
 from likelihax.frames.after.surfaces import family_and_links, is_regression
 from likelihax.frames.groups import Grouping
+from likelihax.frames.random_terms import numbered
 from likelihax.inference.robust import count_coefficients
 from likelihax.models.linear.ordinal import Ordinal
 from likelihax.models.linear.regression import Regression
 from likelihax.models.linear.softmax import Softmax
+from likelihax.models.mixed.mixed import Mixed
 from likelihax.support.frames import shown
 from likelihax.support.group_labels import with_groups
 from likelihax.support.tables import Table
@@ -34,7 +37,7 @@ _RATIO_LINKS = ("log", "logit", "cloglog")
 
 
 def to_frame(fitted: "FrameFit", level: float, exponentiate: bool) -> "pandas.DataFrame":
-    table = fitted.result.to_frame(level)
+    table = as_shown(fitted).to_frame(level)
     if exponentiate:
         logs = np.resize(_logs_of_ratios(fitted), len(table))
         with np.errstate(over="ignore"):
@@ -44,7 +47,7 @@ def to_frame(fitted: "FrameFit", level: float, exponentiate: bool) -> "pandas.Da
 
 
 def _logs_of_ratios(fitted: "FrameFit") -> np.ndarray:
-    model, layout = fitted.model, fitted.result._labels.layout
+    model, layout = fitted._design.model, fitted.result._labels.layout
     if not Inputs.of(model).declared:
         return transform_of(layout).unconstrained | transform_of(layout).fixed
     if not is_regression(model) and not isinstance(model, Softmax | Ordinal):
@@ -58,7 +61,7 @@ def _logs_of_ratios(fitted: "FrameFit") -> np.ndarray:
         raise ValueError(f"Under the {link} link, exp(coef) is no ratio. Leave out exponentiate, or see effects().")
     if isinstance(model, Regression):
         return layout.mask([name for name, own in links.items() if own in _RATIO_LINKS or name == first], "")
-    return ~layout.mask(Hooks.of(model).nuisance, "")
+    return ~layout.mask(Hooks.of(fitted.model).nuisance, "")
 
 
 def summary(fitted: "FrameFit", level: float) -> Table:
@@ -73,16 +76,31 @@ def summary(fitted: "FrameFit", level: float) -> Table:
             if isinstance(fitted.model, Ordinal)
             else f"Classes: {shown(classes)}."
         )
-        lines.append(modelled if encoding.is_binary(fitted.model) else listed)
+        lines.append(modelled if encoding.is_binary(fitted._design.model) else listed)
     if fitted.n_dropped:
         lines.append(f"Rows dropped for missing values: {fitted.n_dropped:,}.")
-    grouping = fitted._grouping
-    table = report.summary(fitted.result, level, _hints(fitted))
-    return (table if grouping is None else Table.joined(_group_table(fitted.result, grouping), table)).under(lines)
+    if fitted._mixed is not None:
+        lines.append(_of_random_terms(fitted, fitted._mixed))
+    grouping, result = fitted._grouping, as_shown(fitted)
+    table = report.summary(result, level, _hints(fitted))
+    return (table if grouping is None else Table.joined(_group_table(result, grouping), table)).under(lines)
+
+
+def _of_random_terms(fitted: "FrameFit", model: Mixed) -> str:
+    how = "by Laplace's approximation" if model.nodes == 1 else f"by quadrature with {model.nodes} nodes"
+    if fitted._saved_modes:
+        cells = [own.cells for own in fitted._saved_modes]
+    else:
+        cells = [np.column_stack([kept.members, own.codes]) for kept in [fitted._kept("")] for own in kept.rows.random]
+    counts = {term.group: numbered(own).max() + 1 for term, own in zip(fitted._design.randoms, cells, strict=True)}
+    levels = ", ".join(f"{count:,} levels of {group}" for group, count in counts.items())
+    return f"Random effects for {levels}{f', integrated out {how}' * (not model.is_linear or model.nodes > 1)}."
 
 
 def _hints(fitted: "FrameFit") -> list[str]:
     result = jax.device_get(fitted.result)
+    if fitted._mixed is not None and fitted._mixed.is_linear and fitted._mixed.as_glm and not result.status.ndim:
+        return [f"The residual sd is {result.params.dispersion**0.5:.6g}."]
     if result._pearson is None:
         is_plain = result._labels.errors == "observed" and not result._penalised.any()
         hint = (

@@ -83,6 +83,8 @@ def resampled(again: Refit, key: Any, n_resamples: int, codes: Any, progress: bo
         problem.layout, problem.plan.method, stderr, problem.penalty, n_resamples
     )
     problem = problem.replanned(hessian=hessian, stderr=keeps_cov)
+    if len(problem.transform.folds[0]) and not problem.transform.fixed.any():
+        problem = replaced(problem, start=None)  # From a variance of 0, no gradient leads away.
 
     n_parts = min(n_resamples, math.ceil(n_resamples * n_rows / _MOST_WEIGHTS_AT_ONCE))
     size, longer = divmod(n_resamples, n_parts)

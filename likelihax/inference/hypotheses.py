@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.status import Status
 from likelihax.inference.delta import linearised, with_gaps
@@ -39,6 +40,7 @@ def lr_test(null: Fit, full: Fit) -> ChiSquaredTest:
     A built-in regression with aliased columns counts by its rank, and one with an infinite estimate by the limit of
     its likelihood, with a warning. The fits of `fit_frame(..., by=)` are matched by their labels, in `full`'s order.
     After `with_errors("pearson")` it is the F test of the fall in deviance, over `full`'s dispersion.
+    One more random effect has its variance on a bound in `null`, so it is tested against ½χ²(df − 1) + ½χ²(df).
 
     >>> data = [0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 1, 0, 1, 1, 1]
     >>> null = lhx.fit(lhx.Logistic(), None, data, constraints={"coef": lhx.fixed()})
@@ -63,8 +65,29 @@ def _with_pearson(fitted: Any) -> Fit:
 
 
 def ratio_test(null: Fit, full: Fit, groups: GroupLabels | None, raises: bool = True) -> ChiSquaredTest:
+    _require_comparable(null, full)
     found = without_compiling(lambda null, full: _ratio_test(null, full, groups, raises), null, full)
-    return named(found, "likelihood-ratio", full._pearson is not None, groups)
+    name = "likelihood-ratio" + " boundary" * _adds_one_random_effect(null, full)
+    return named(found, name, full._pearson is not None, groups)
+
+
+def _require_comparable(null: Fit, full: Fit) -> None:
+    def fixed_effects(fit: Fit) -> set[str]:
+        names = (name.removeprefix("mean.") for name in fit.names)
+        return {name for name in names if name.startswith(("coef", "intercept"))}
+
+    if null._labels.is_restricted != full._labels.is_restricted:
+        raise ValueError("lr_test cannot compare a REML fit with a maximum-likelihood one. Fit both without reml=.")
+    if null._labels.is_restricted and fixed_effects(null) != fixed_effects(full):
+        raise ValueError(
+            "lr_test cannot compare REML fits whose fixed effects differ, since their likelihoods are of different "
+            "residuals. Fit both without reml=, or use drop1(), which does."
+        )
+
+
+def _adds_one_random_effect(null: Fit, full: Fit) -> bool:
+    counts = [len(transform_of(fit._labels.layout).folds[0]) for fit in (null, full)]
+    return counts[1] == counts[0] + 1
 
 
 def _matched(null: Fit, full: Fit) -> tuple[Fit, Any]:
@@ -116,7 +139,11 @@ def _ratio_test(null: Fit, full: Fit, groups: GroupLabels | None, raises: bool) 
         # A likelihood that estimates its dispersion has a different one in each fit, and a deviance has none.
         fall = (null._pearson.deviance - full._pearson.deviance) / full._pearson.dispersion
         statistic = xp.where(xp.isnan(fall + statistic), statistic / full._pearson.scale, fall)
-    return figures(xp.maximum(statistic, 0), df, full._df)
+    statistic = xp.maximum(statistic, 0)
+    if not _adds_one_random_effect(null, full):
+        return figures(statistic, df, full._df)
+    fewer = xp.where(df > 1, figures(statistic, xp.maximum(df - 1, 1))[2], 0)
+    return statistic, df, (fewer + figures(statistic, df)[2]) / 2
 
 
 def wald_test(result: Fit, function: Callable[[Tree], Any] | str | Sequence[str]) -> ChiSquaredTest:

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from likelihax.engine.data.rows import Chunk
+from likelihax.engine.objective.derived import inner_jacobian
 from likelihax.engine.objective.likelihood import Likelihood
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.protocol import Loglik
@@ -14,7 +15,7 @@ from likelihax.engine.results.fit import Fit
 from likelihax.engine.setup import validation
 from likelihax.inference.refit import Over, Refit, as_fit, refit, require_one
 from likelihax.inference.spread import Curvature, any_aliased
-from likelihax.support.control import each, is_on_host, xp
+from likelihax.support.control import each, xp
 from likelihax.support.kernels import jax_kernel
 from likelihax.support.linalg import inverse_root
 from likelihax.support.sparse import sparse_parts
@@ -90,8 +91,7 @@ def information_of(objective: Objective, u: Array, rows: Array, weights: Array) 
 def _information_rows(likelihood: Likelihood, chunk: Chunk, u: Array) -> tuple[Array, Array]:
     transform = likelihood.transform
     rows, are_expected = likelihood.model.information_rows(transform.layout.unravel(likelihood.inner(u)), chunk.data)
-    jacobian = transform.jacobian(u, likelihood.anchor) if is_on_host() else jax.jacfwd(likelihood.inner)(u)
-    return xp.where(chunk.weights[:, None] != 0, rows @ jacobian, 0), xp.asarray(are_expected)
+    return xp.where(chunk.weights[:, None] != 0, rows @ inner_jacobian(likelihood, u), 0), xp.asarray(are_expected)
 
 
 @jax_kernel

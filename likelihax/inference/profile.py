@@ -18,8 +18,9 @@ from likelihax.engine.data.problem import Problem
 from likelihax.engine.hooks import Hooks
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.objective.start import first_theta
-from likelihax.engine.parameters.constraints import Fixed
+from likelihax.engine.parameters.constraints import Fixed, positive
 from likelihax.engine.parameters.penalties import Lasso, Penalty, Point
+from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.pipeline.implicit import follow, without_derivatives
 from likelihax.engine.pipeline.methods import METHODS
 from likelihax.engine.pipeline.passes import first_pass, solve
@@ -111,6 +112,8 @@ def profile(
     if result._pearson is not None:
         held = [(path, Fixed()) for path in Hooks.of(loglik).dispersions if path != layout.names[entry]]
         layout = dataclasses.replace(layout, constraints=(*layout.constraints, *held))
+    if entry in transform_of(layout).folds[0]:  # The spring pulls on its log, which must then be its coordinate.
+        layout = dataclasses.replace(layout, constraints=(*layout.constraints, (layout.names[entry], positive())))
     again = refit("profile", loglik, result, data, weights, penalty, over, layout, stderr=False)
     problem = again.problem
     if problem.transform.fixed[entry]:

@@ -119,7 +119,7 @@ def _sandwich(again: Refit, codes: Array | None, recipe: Recipe) -> tuple[Spread
         cov = weighted.T @ effects if recipe.lags is None else _newey_west(effects, weights, recipe.lags)
     if recipe.kind == "HC1":
         k = count_coefficients(again.problem.plan.hooks, again.problem.layout, again.result.n_free).astype(cov.dtype)
-        n = xp.sum(weights)
+        n = again.result.n_obs
         cov = cov * xp.where(n > k, (n - (codes is not None)) / (n - k), np.nan)
     is_negative = xp.any((xp.diagonal(cov) < 0) & ~curvature.unknown)
     return curvature.spread(cov), is_exact & ~xp.all(curvature.unknown), is_negative

@@ -11,6 +11,7 @@ import numpy as np
 from likelihax.engine.parameters.layout import Layout
 from likelihax.engine.results.fit import Fit, Labels, Pearson
 from likelihax.engine.status import Status
+from likelihax.frames.after.random_effects import Modes
 from likelihax.frames.columns import Categories
 from likelihax.frames.design import Design, Roles
 from likelihax.frames.factor import Factor
@@ -18,12 +19,13 @@ from likelihax.frames.formula import Scope, Term
 from likelihax.frames.frame_fit import FrameFit
 from likelihax.frames.groups import Grouping
 from likelihax.frames.predictor import Predictor
+from likelihax.frames.random_terms import RandomTerm, mixed_model
 from likelihax.inference.spread import Spread
 from likelihax.interop import archive
 from likelihax.interop.codec import Decoder, Encoder, LikeNeeded
 from likelihax.interop.migration import design_from_format_1
 from likelihax.support.extras import optional
-from likelihax.support.trees import Tree, arrays_of, is_traced, map_arrays
+from likelihax.support.trees import Tree, arrays_of, is_traced, map_arrays, replaced
 
 _ESTIMATORS = "likelihax.interop.estimators"
 # The names in a file, and the attributes that hold them.
@@ -37,7 +39,7 @@ _LEARNED = {
     "columns": "feature_names_in_",
     "order": "_order",
 }
-_PLAIN_LABELS = ("method", "errors", "chunk_size", "had_function_penalty")
+_PLAIN_LABELS = ("method", "errors", "chunk_size", "had_function_penalty", "is_restricted")
 
 
 def save(path: str | os.PathLike[str], fitted: Any) -> None:
@@ -146,7 +148,7 @@ def _rebuild_fit(saved: dict[str, Any], decode: Decoder, like: Tree) -> Fit:
         constraints=decode(saved["constraints"]),
     )
     remedies = tuple((Status[name], remedy) for name, remedy in saved["remedies"].items())
-    labels = Labels(layout=layout, remedies=remedies, **{name: saved[name] for name in _PLAIN_LABELS})
+    labels = Labels(layout=layout, remedies=remedies, **{name: saved[name] for name in _PLAIN_LABELS if name in saved})
     result = Fit(_params=tuple(arrays_of(params)), **fields, _labels=labels)
     # With x64 off, JAX would round float64 arrays, so they stay NumPy's.
     keeps_digits = jax.dtypes.canonicalize_dtype(result.loglik.dtype) == result.loglik.dtype
@@ -187,6 +189,10 @@ def _fields(part: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(part).items() if name != "scope"}
 
 
+def _describe_predictor(predictor: Predictor) -> dict[str, Any]:
+    return _fields(predictor) | {"terms": tuple(map(tuple, predictor.terms))}
+
+
 def _describe_frame_fit(fitted: FrameFit, encode: Encoder) -> dict[str, Any]:
     design, grouping = fitted._design, fitted._grouping
     plain = {
@@ -196,7 +202,10 @@ def _describe_frame_fit(fitted: FrameFit, encode: Encoder) -> dict[str, Any]:
             for factor in design.factors.values()
         ],
         "response": design.response,
-        "predictors": [_fields(own) | {"terms": tuple(map(tuple, own.terms))} for own in design.predictors],
+        "predictors": list(map(_describe_predictor, design.predictors)),
+        "randoms": [vars(own) | {"predictor": _describe_predictor(own.predictor)} for own in design.randoms],
+        "mixed": fitted._mixed and {"nodes": fitted._mixed.nodes, "reml": fitted._mixed.reml},
+        "modes": fitted._mixed and list(map(tuple, fitted._modes)),
         "roles": design.roles._asdict(),
         "drops": design.drops,
         "schema": design.schema,
@@ -229,6 +238,8 @@ def _rebuild_frame_fit(content: dict[str, Any], decode: Decoder, like: Mapping[s
         grouping,
         _aliases=Spread(*saved["aliases"]) if saved.get("aliases") else None,
         _member=Grouping(design.roles.by, saved["member"]) if saved.get("member") else None,
+        _mixed=replaced(mixed_model(design, **saved["mixed"]), **saved["mixed"]) if design.randoms else None,
+        _saved_modes=list(map(Modes._make, saved["modes"])) if design.randoms else None,
     )
 
 
@@ -237,8 +248,20 @@ def _rebuild_design(saved: dict[str, Any]) -> Design:
     factors = {fields["code"]: Factor(scope, **fields) for fields in saved["factors"]}
     for factor in factors.values():
         factor.categories = {name: own and Categories(*own) for name, own in factor.categories.items()}
-    predictors = [
-        Predictor(scope, **own | {"terms": tuple(map(Term._make, own["terms"]))}) for own in saved["predictors"]
+
+    def predictor(fields: dict[str, Any]) -> Predictor:
+        return Predictor(scope, **fields | {"terms": tuple(map(Term._make, fields["terms"]))})
+
+    design = Design(
+        saved["model"],
+        scope,
+        factors,
+        saved["response"],
+        list(map(predictor, saved["predictors"])),
+        Roles(**saved["roles"]),
+        *(saved[name] for name in ("drops", "schema", "classes")),
+    )
+    design.randoms = [
+        RandomTerm(**own | {"predictor": predictor(own["predictor"])}) for own in saved.get("randoms", ())
     ]
-    rest = (saved[name] for name in ("drops", "schema", "classes"))
-    return Design(saved["model"], scope, factors, saved["response"], predictors, Roles(**saved["roles"]), *rest)
+    return design

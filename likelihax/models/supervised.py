@@ -105,13 +105,13 @@ class Supervised(Reader):
         return x, xp.asarray(y).astype(x.dtype)
 
 
-def numpy_if_few(function: Callable[..., Tree], *trees: Tree) -> Tree:
+def numpy_if_few(function: Callable[..., Tree], *trees: Tree, most: float = FEW_NUMBERS) -> Tree:
     """`function(*trees)` as JAX arrays. For a few concrete numbers, NumPy is done long before XLA has compiled."""
     if (
         is_on_host()
         or is_traced(trees)
         or mesh_of(trees) is not None
-        or sum(array.size for array in arrays_of(trees)) > FEW_NUMBERS
+        or sum(array.size for array in arrays_of(trees)) > most
     ):
         return function(*trees)
     with on_host(dtype := working_dtype(trees)):

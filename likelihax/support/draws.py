@@ -43,9 +43,9 @@ def uniforms(key: Array | None, shape: tuple[int, int], dtype: np.dtype) -> Any:
     return (_bits(_split(key, shape[0]), shape[1], dtype) >> (floats.bits - floats.nmant)).astype(dtype) * floats.eps
 
 
-def open_uniforms(key: Array, count: int) -> np.ndarray:
-    """In float64 NumPy, and strictly between 0 and 1."""
-    return ((_bits(_split(key, 1), count, np.dtype(float))[0] >> 12) + 0.5) * 2.0**-52
+def open_uniforms(key: Array, count: int, stream: int = 0) -> np.ndarray:
+    """In float64 NumPy, and strictly between 0 and 1. A key's streams are independent."""
+    return ((_bits(_split(key, stream + 1)[:, stream], count, np.dtype(float)) >> 12) + 0.5) * 2.0**-52
 
 
 def resampled_counts(keys: Array, n_rows: int, dtype: np.dtype) -> Array:

@@ -13,7 +13,7 @@ from likelihax.support.plots import PLAIN, axes_or_new, labelled, legend
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_POINTS, _BINS = 5000, 12
+_MOST_POINTS, _BINS, _MOST_NAMED = 5000, 12, 40
 
 
 def residuals(values: np.ndarray, fitted: np.ndarray, name: str, fitted_name: str, axes: Any) -> tuple["Axes", "Axes"]:
@@ -76,3 +76,26 @@ def effect(
     if held:
         ax.set_title(textwrap.fill(f"at {', '.join(held)}", 90, max_lines=3), fontsize="small", **PLAIN)
     return labelled(ax, *names[:2])
+
+
+def caterpillars(panels: Mapping[str, tuple[list[Any], np.ndarray, np.ndarray]], axes: Any) -> list["Axes"]:
+    """Each panel has its levels, their modes, and the half-widths of their intervals."""
+    if axes is None:
+        height = 1.5 + 0.17 * min(max(len(own[0]) for own in panels.values()), _MOST_NAMED)
+        size = 0.5 + 3.6 * len(panels), height
+        axes = optional("matplotlib.pyplot").subplots(1, len(panels), figsize=size, layout="constrained")[1]
+    if np.size(axes) != len(panels):
+        raise ValueError(f"axes must hold one for each of the {len(panels)} panels. Or choose fewer, with group=.")
+    for ax, (name, (levels, modes, margins)) in zip(np.ravel(axes), panels.items(), strict=True):
+        order, places, are_few = np.argsort(modes), np.arange(len(modes)), len(modes) <= _MOST_NAMED
+        ax.axvline(0, color="0.5", linewidth=0.8)
+        ends = (modes - margins)[order], (modes + margins)[order]
+        ax.hlines(places, *ends, color="C0", linewidth=1.2 if are_few else 0.4, alpha=1 if are_few else 0.4)
+        ax.scatter(
+            modes[order], places, s=16 if are_few else 3, color="C0" if are_few else "0.1", linewidths=0, zorder=3
+        )
+        ax.set_yticks(
+            places[: len(modes) * are_few], [str(levels[own]) for own in order] * are_few, fontsize="small", **PLAIN
+        )
+        labelled(ax, name, "" if are_few else f"{len(modes):,} levels, in order")
+    return list(np.ravel(axes))

@@ -11,6 +11,7 @@ import numpy as np
 from likelihax.engine.hooks import Inputs
 from likelihax.engine.parameters.layout import path_of
 from likelihax.engine.parameters.penalties import STRENGTHS
+from likelihax.support import grouped
 from likelihax.support.sparse import is_sparse
 from likelihax.support.trees import Tree, is_array
 
@@ -86,8 +87,9 @@ def mark(arguments: dict[str, Tree], over: str | Sequence[str]) -> dict[str, Tre
 
     def visit(keys: Any, leaf: Any) -> Any:
         name = path_of(keys)
-        covering = [path for path in paths if (is_array(leaf) or is_sparse(leaf)) and covers(path, _words(name), leaf)]
-        if not covering:
+        words = [word for word in _words(name) if word != grouped.ROWS]
+        covering = [path for path in paths if (is_array(leaf) or is_sparse(leaf)) and covers(path, words, leaf)]
+        if not covering or (words[-1] in grouped.OF_GROUPS and leaf.ndim == 1):
             return leaf
         if is_sparse(leaf):
             raise ValueError(

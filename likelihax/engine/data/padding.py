@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from likelihax.support.arrays import as_data, is_frame
+from likelihax.support.grouped import Grouped
 from likelihax.support.sequences import Sequences
 from likelihax.support.sparse import sparse_parts
 from likelihax.support.trees import Tree, is_array
@@ -16,7 +17,7 @@ def pad(datasets: Iterable[Any]) -> tuple[Tree, np.ndarray]:
     """`(data, weights)` for `fit_batch`: each set is filled to the longest with its own last row, at weight 0.
 
     Every array of a set has its rows along the first axis; a single number is stacked as it is. A set may also be
-    made by `sequences`.
+    made by `sequences` or `grouped`.
 
     >>> data, weights = lhx.pad([[1.0, 2.0, 6.0], [4.0, 6.0]])
     >>> data.tolist(), weights.tolist()
@@ -33,6 +34,8 @@ def pad(datasets: Iterable[Any]) -> tuple[Tree, np.ndarray]:
         raise ValueError('pad takes dense data. Stack the sparse sets, and pick their rows with over="weights".')
     if all(isinstance(data, Sequences) for data in sets):
         return _pad_sequences(sets)
+    if all(isinstance(data, Grouped) for data in sets):
+        return _pad_grouped(sets)
     for number, data in enumerate(sets):
         if _form(data) != _form(sets[0]) or headers[number] != headers[0]:
             raise ValueError(
@@ -60,6 +63,13 @@ def _pad_sequences(sets: list[Sequences]) -> tuple[Sequences, np.ndarray]:
     count = int(counts.max()) + int(not real.all())
     padded = Sequences(steps, labels, np.where(real, owners, count - 1), count, sets[0].columns)
     return padded, (np.arange(count) < counts).astype(float)
+
+
+def _pad_grouped(sets: list[Grouped]) -> tuple[Grouped, np.ndarray]:
+    """The weights are those of the groups."""
+    (rows, codes), real = pad([(data._rows, data._codes) for data in sets])
+    counts = np.array([[data.n_groups] for data in sets])
+    return Grouped(rows, codes, real > 0, int(counts.max())), (np.arange(counts.max()) < counts).astype(float)
 
 
 def _form(data: Tree) -> Any:

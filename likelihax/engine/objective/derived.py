@@ -6,11 +6,12 @@ They spare a small fit the compilation of automatic ones. The tests hold each to
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import jax
 from jax import Array
 
 from likelihax.engine.data.rows import Chunk
 from likelihax.engine.parameters.penalties import Penalty, Point
-from likelihax.support.control import xp
+from likelihax.support.control import is_on_host, xp
 
 if TYPE_CHECKING:
     from likelihax.engine.objective.likelihood import Likelihood
@@ -30,10 +31,20 @@ def pulled_back(
     directions = xp.eye(len(u), dtype=u.dtype) if directions is None else directions
     if transform.is_identity:
         return over_theta(directions)
-    jacobian = transform.jacobian(u, anchor)
+    jacobian = inner_jacobian(likelihood, u)
     gradient, products = over_theta(directions @ jacobian.T)
-    bending = directions @ transform.bending(u, anchor, gradient) if len(directions) else 0
-    return gradient @ jacobian, products @ jacobian - bending
+    if not len(directions):
+        return gradient @ jacobian, directions
+    bending = (
+        transform.bending(u, anchor, gradient)
+        if is_on_host()
+        else jax.hessian(lambda v: gradient @ likelihood.inner(v))(u)
+    )
+    return gradient @ jacobian, products @ jacobian - directions @ bending
+
+
+def inner_jacobian(likelihood: "Likelihood", u: Array) -> Array:
+    return likelihood.transform.jacobian(u, likelihood.anchor) if is_on_host() else jax.jacfwd(likelihood.inner)(u)
 
 
 def shift_matrix(likelihood: "Likelihood", sign: int) -> Array:

@@ -152,12 +152,16 @@ class Likelihood:
 
     def gradient(self, u: Array) -> tuple[Array, Array]:
         """With the value."""
+        if self.hooks.expansion:
+            return self._sum(_expanded, u, xp.zeros((0, len(u)), u.dtype))[:2]
         if is_wholly_in_numpy() and derived.has_products(self, no_directions := xp.zeros((0, len(u)), u.dtype)):
             return self._sum(_derived, u, no_directions)[:2]
         return self._sum(_gradient, u)
 
     def derivatives(self, u: Array, directions: Array | None = None) -> Derivatives:
         """Given rows of `directions`, the information is its product with each of them."""
+        if self.hooks.expansion:
+            return self._sum(_expanded, u, directions)
         if is_wholly_in_numpy() and self.hooks.sufficient and not self.summarised:
             # A method that checks the statistics takes its gradient from the rows. Their curvature only steers it.
             return Derivatives(*self.gradient(u), replaced(self, summarised=True).derivatives(u, directions)[2])
@@ -316,6 +320,18 @@ def _derived(likelihood: Likelihood, chunk: Chunk | None, u: Array, directions: 
     value, over_theta = derived.of_likelihood(likelihood, chunk, inner, directions)
     value = _value(likelihood, chunk, inner) if value is None else value
     return Derivatives(value, *derived.pulled_back(likelihood, u, directions, over_theta))
+
+
+def _expanded(likelihood: Likelihood, chunk: Chunk, u: Array, directions: Array | None) -> Derivatives:
+    params, values = likelihood.transform.layout.unravel(likelihood.inner(u)), []
+
+    def over_theta(along: Array) -> tuple[Array, Array]:
+        value, gradient, products = likelihood.model.expansion(params, *chunk[:2], along)
+        values.append(value)
+        return gradient, products
+
+    gradient, products = derived.pulled_back(likelihood, u, directions, over_theta)
+    return Derivatives(values[0], gradient, products if directions is not None else (products + products.T) / 2)
 
 
 def _derived_scores(likelihood: Likelihood, chunk: Chunk, u: Array) -> Array:

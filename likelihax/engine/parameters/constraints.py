@@ -151,6 +151,21 @@ class Linked(Constraint):
 
 
 @dataclasses.dataclass(frozen=True)
+class Folded(Constraint):
+    """A diagonal entry of a Cholesky factor. It is fitted freely, since its column's sign changes nothing.
+
+    So a variance of 0 is reached in a few steps, where its log would have to run to −∞.
+    """
+
+    column: tuple[int, ...]  # how far after it each entry of that column lies
+
+    requirement = "be above 0"
+
+    def limits(self, entries: int) -> tuple[float, float]:
+        return 0.0, np.inf
+
+
+@dataclasses.dataclass(frozen=True)
 class _AlongAxis(Constraint):
     axis: int | None
 

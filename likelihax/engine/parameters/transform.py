@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from likelihax.engine.parameters.constraints import Constraint, Fixed, Interval, Linked, Simplex
+from likelihax.engine.parameters.constraints import Constraint, Fixed, Folded, Interval, Linked, Simplex
 from likelihax.engine.parameters.layout import Layout
 from likelihax.support.control import traced_once, xp
 from likelihax.support.trees import Tree
@@ -48,7 +48,7 @@ class Transform:
         self.is_identity = bool(self.unconstrained.all())
         # Coordinate i then stands for entry i, and for no other.
         self.is_entrywise = self.where(
-            lambda constraint: type(constraint) in (Constraint, Interval, Linked)
+            lambda constraint: type(constraint) in (Constraint, Folded, Interval, Linked)
         ).all() and (np.array_equal(self._order, np.arange(layout.size)))
 
     def __eq__(self, other: object) -> bool:
@@ -71,6 +71,13 @@ class Transform:
         for block in self.blocks:
             mask[block.entries] = not block.bounded.size
         return mask
+
+    @functools.cached_property
+    def folds(self) -> tuple[np.ndarray, np.ndarray]:
+        """The `Folded` entries, and for each a mask of its column's free entries."""
+        own = [(b.entries[0, 0], b.constraint.column) for b in self.blocks if isinstance(b.constraint, Folded)]
+        columns = [np.isin(np.arange(self.layout.size) - entry, column) & ~self.fixed for entry, column in own]
+        return np.array([entry for entry, _ in own], int), np.array(columns, bool)
 
     @functools.cached_property
     def binary_probabilities(self) -> np.ndarray:

@@ -41,6 +41,7 @@ class Labels:
     chunk_size: int | None  # set if the caller declared the rows independent
     had_function_penalty: bool
     remedies: tuple[tuple[Status, str], ...]
+    is_restricted: bool = False  # whether the likelihood is REML's
     # What is not finite, if that is known. It is left out of comparisons, so that such a fit stacks with the others.
     diagnosis: str = dataclasses.field(default="", compare=False)
 
@@ -261,6 +262,7 @@ def labelled(problem: Problem, result: Fit, diagnosis: str = "") -> Fit:
         chunk_size=(rows.chunk_size or rows.count) if declared else None,
         had_function_penalty=any(isinstance(penalty, Function) for penalty in problem.penalty),
         remedies=plan.hooks.remedies,
+        is_restricted=bool(plan.hooks.is_restricted),
         diagnosis=diagnosis,
     )
     return replaced(result, _labels=labels)

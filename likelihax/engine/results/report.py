@@ -86,7 +86,7 @@ def _explain(members: "Fit", index: int) -> str:
     classes = sorted({int(first) for leaf in flagged if leaf.ndim for first in np.nonzero(leaf)[0]})
     remedy = dict(members._labels.remedies).get(status, REMEDIES.get(status, ""))
     if status == Status.NONFINITE and members._labels.diagnosis:
-        return f"{text} {members._labels.diagnosis}"
+        return f"{text} {members._labels.diagnosis} {dict(members._labels.remedies).get(status, '')}".strip()
     return f"{text} {remedy.replace('{classes}', _listed(classes))}".strip()
 
 
@@ -159,7 +159,8 @@ def _single_parts(result: "Fit", level: float) -> _Parts:
     how = "closed form" if result._labels.method == "closed_form" else f"{result._labels.method}, {result.steps} steps"
     heading = [
         f"{status.name} ({how})" if result.converged else f"NOT CONVERGED: {status.name} ({how})",
-        f"log-likelihood {result.loglik:.8g}   observations {result.n_obs:.8g}   free parameters {result.n_free}   "
+        f"{'REML ' * result._labels.is_restricted}log-likelihood {result.loglik:.8g}   "
+        f"observations {result.n_obs:.8g}   free parameters {result.n_free}   "
         f"AIC {result.aic:.8g}   BIC {result.bic:.8g}",
     ]
     rows = [

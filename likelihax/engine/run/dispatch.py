@@ -79,6 +79,8 @@ def suits_numpy(problem: Problem) -> bool:
         return False
     if not all(penalty.has_products for penalty in problem.penalties_of(object)):
         return False
+    if plan.hooks.most_in_turn:
+        return True
     n_numbers = sum(array.size for array in arrays_of(rows.data))
     if plan.hooks.hidden:
         return n_numbers * size <= _MOST_WORK_WITH_HIDDEN_VARIABLES
@@ -123,6 +125,8 @@ def controlled(function: Callable[..., Tree], problem: Problem, *trees: Tree) ->
         return compiled(function, problem, *trees)
     whole = Call(function, problem.fingerprint, problem, *trees)
     with Effort(whole) as effort:
+        if problem.plan.hooks.most_in_turn and suits_numpy(problem):
+            return hosted(function, effort, True, problem, *trees)
         # A compiled loop does not see Ctrl-C, so it gets no more steps than the short calls are likely to have had.
         stays = problem.rows.stream is not None or np.asarray(problem.max_steps) > problem.plan.method.max_steps
         if (effort.is_frequent and not stays) or mesh_of(whole.arrays) is not None:

@@ -9,6 +9,7 @@ from likelihax.engine.data.problem import Problem
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.parameters.penalties import Lasso
 from likelihax.engine.status import PENDING, Status
+from likelihax.engine.verdict.folds import unfolded
 from likelihax.support.control import xp
 
 UNKNOWN = np.int32(-1)
@@ -38,6 +39,11 @@ class Outcome(NamedTuple):
 
 def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome) -> Outcome:
     """Measure the point, and blank every standard error that would mislead."""
+    if len(problem.transform.folds[0]):
+        theta, cov, vanished = unfolded(problem.transform, verdict.theta, verdict.cov, verdict.status)
+        status = xp.where((verdict.status == Status.CONVERGED) & xp.any(vanished), Status.AT_BOUND, verdict.status)
+        u = xp.where(vanished[objective.owners], 0, u)
+        verdict = Outcome(theta, status, verdict.flagged | vanished, verdict.on_bound | vanished, cov, *verdict[5:])
     likelihood, theta, status = objective.likelihood, verdict.theta, verdict.status
     if problem.plan.method.iterative:
         loglik, penalty = likelihood.value(objective.inner(u)), objective.smooth_penalty(u)

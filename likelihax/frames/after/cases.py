@@ -84,6 +84,14 @@ class Cases(NamedTuple):
         return with_groups(table, fitted._grouping, np.repeat(members, count))
 
 
+def at_zero(fitted: "FrameFit", table: "pandas.DataFrame") -> "pandas.DataFrame":
+    """The table's corner says so."""
+    if fitted._mixed is None:
+        return table
+    table.attrs["random_effects"] = note = "random effects set to 0"
+    return table.rename_axis(columns=note)
+
+
 def _warn_of_lags(known: np.ndarray, needs_all: bool) -> None:
     if known.all():
         return

@@ -12,6 +12,7 @@ from likelihax.densities.labels import LabelFamily
 from likelihax.frames import encoding
 from likelihax.frames.after.cases import Cases
 from likelihax.frames.after.predictions import arbitrary_rows, trials_of
+from likelihax.frames.after.random_effects import at_modes, drawn_anew
 from likelihax.frames.after.surfaces import surface_of
 from likelihax.support.alignment import aligned
 from likelihax.support.arrays import as_array, as_key
@@ -102,8 +103,17 @@ def _are_other_numbers(classes: np.ndarray) -> bool:
     return classes.dtype.kind in "iuf" and not np.array_equal(classes, np.arange(len(classes)))
 
 
-def distribution(fitted: "FrameFit", frame: Any) -> Distribution:
-    surface, cases = surface_of(fitted, "distribution", with_errors=False), Cases.of(fitted, frame, "distribution")
+def distribution(fitted: "FrameFit", frame: Any, random: bool) -> Distribution:
+    return _of_cases(fitted, at_modes(fitted, Cases.of(fitted, frame, "distribution"), random))
+
+
+def simulate(fitted: "FrameFit", key: Any, frame: Any) -> np.ndarray:
+    cases = Cases.of(fitted, frame, "simulate")
+    return _of_cases(fitted, cases if fitted._mixed is None else drawn_anew(fitted, cases, key)).sample(key)
+
+
+def _of_cases(fitted: "FrameFit", cases: Cases) -> Distribution:
+    surface = surface_of(fitted, "distribution", with_errors=False)
     with on_host(float):
         family, parameters = surface.distribution(cases.inputs, cases.members)
         arbitrary = arbitrary_rows(surface, cases)

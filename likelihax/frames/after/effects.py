@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 
 from likelihax.engine.results.intervals import two_sided
-from likelihax.frames.after.cases import Cases
+from likelihax.frames.after.cases import Cases, at_zero
 from likelihax.frames.after.estimates import warn_of_arbitrary
 from likelihax.frames.after.surfaces import Linearised, Surface, surface_of
 from likelihax.frames.after.variations import NoEffect, Variations
@@ -46,7 +46,8 @@ def effects(fitted: "FrameFit", frame: Any) -> "pandas.DataFrame":
     warn_of_arbitrary(arbitrary, "effects", f"of {names['term'][first]} ({names['contrast'][first]})")
     figures = dict(estimate=estimate, stderr=stderr, pvalue=pvalue, low=estimate - margin, high=estimate + margin)
     columns = {name: np.broadcast_to(own, estimate.shape).ravel() for name, own in (names | figures).items()}
-    return with_groups(optional("pandas").DataFrame(columns), fitted._grouping, np.repeat(groups, estimate.shape[1]))
+    table = optional("pandas").DataFrame(columns)
+    return at_zero(fitted, with_groups(table, fitted._grouping, np.repeat(groups, estimate.shape[1])))
 
 
 def _shares(fitted: "FrameFit", cases: Cases) -> tuple[np.ndarray, Any]:

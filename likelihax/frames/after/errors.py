@@ -11,6 +11,7 @@ from likelihax.engine.hooks import Hooks
 from likelihax.engine.results import report
 from likelihax.engine.results.fit import Fit, Pearson
 from likelihax.frames.after.cases import Cases
+from likelihax.frames.after.clustering import cluster_labels
 from likelihax.frames.after.residuals import Observed
 from likelihax.frames.after.surfaces import family_and_links, is_regression
 from likelihax.inference.clusters import cluster_codes
@@ -20,7 +21,6 @@ from likelihax.inference.robust import KINDS, Recipe, count_coefficients, with_r
 from likelihax.inference.spread import Spread, any_aliased, has_aliases, observed_spread, with_spread
 from likelihax.support.arrays import one_of
 from likelihax.support.control import on_host, without_compiling
-from likelihax.support.frames import bad_rows
 
 if TYPE_CHECKING:
     import pandas
@@ -29,22 +29,8 @@ if TYPE_CHECKING:
 
 
 def by_rows(fitted: "FrameFit", caller: str) -> Refit:
-    kept = fitted._kept(caller)
-    data, weights = kept.data(fitted._grouping)
-    return refit_by_rows(caller, fitted.model, fitted.result, data, weights, kept.function_penalty)
-
-
-def cluster_labels(fitted: "FrameFit", clusters: Any) -> np.ndarray:
-    """(n, 1) or (n, 2) codes of the fitted rows, from the names of columns."""
-    names, kept = [clusters] if isinstance(clusters, str) else clusters, fitted._kept("clusters=")
-    if not isinstance(names, list | tuple) or not 0 < len(names) < 3 or not all(isinstance(own, str) for own in names):
-        raise ValueError("clusters must be the name of a column, or a list of two. Add the labels to the frame.")
-    frame = kept.frame
-    codes = np.column_stack([frame.categories(name).values for name in names])
-    for name, own in zip(names, codes.T, strict=True):
-        if (gaps := np.isnan(own) & np.isin(np.arange(len(own)), kept.rows.positions)).any():
-            raise bad_rows(name, gaps, "missing", "Give those rows a cluster, or drop them and fit again.")
-    return codes[kept.rows.positions].astype(int)
+    data, weights = fitted._data(caller)
+    return refit_by_rows(caller, fitted.model, fitted.result, data, weights, fitted._kept(caller).function_penalty)
 
 
 def with_errors(fitted: "FrameFit", kind: str, clusters: Any, lags: Any) -> "FrameFit":
@@ -52,16 +38,15 @@ def with_errors(fitted: "FrameFit", kind: str, clusters: Any, lags: Any) -> "Fra
         if clusters is not None or lags is not None:
             raise ValueError('"pearson" takes the rows to be independent. With clusters or lags, use "HC1".')
         return _with_pearson(fitted)
-    recipe, codes, name = Recipe.of(kind, clusters, lags), None, None
-    labels = None if clusters is None else cluster_labels(fitted, clusters)
+    if fitted._mixed is not None and (kind in ("HC2", "HC3") or lags is not None):
+        raise ValueError('With random effects, robust errors go by group, and not by row. Use "HC0" or "HC1".')
+    recipe, labels, codes, name = Recipe.of(kind, clusters, lags), cluster_labels(fitted, clusters), None, None
     again = by_rows(fitted, "with_errors")
     if labels is not None:
-        if fitted._grouping is not None:
-            labels = labels[fitted._grouping.slots(fitted._kept("with_errors").members)[0]]
-        codes = cluster_codes(labels if labels.shape[-1] == 2 else labels[..., 0], None, again)
-        names, counts = np.ravel(clusters), np.max(codes, axis=-1).reshape(-1, codes.shape[-2]).max(axis=0) + 1
+        codes = cluster_codes(labels, None, again)
+        counts = np.max(codes, axis=-1).reshape(-1, codes.shape[-2]).max(axis=0) + 1
         sizes = [f" ({count:,} clusters)" * (fitted._grouping is None) for count in counts]
-        name = " and ".join(f"{own}{size}" for own, size in zip(names, sizes, strict=False))
+        name = " and ".join(f"{own}{size}" for own, size in zip(np.ravel(clusters or "group"), sizes, strict=False))
     result, spread = with_robust_errors(again, recipe, codes, name)
     return dataclasses.replace(fitted, result=result, _aliases=_if_aliased(result, spread))
 
@@ -105,7 +90,7 @@ def _with_pearson(fitted: "FrameFit") -> "FrameFit":
     if result._pearson is not None:
         return fitted
     if not is_regression(fitted.model):
-        raise TypeError('"pearson" needs a regression with a mean and a variance. For this model, use "HC1".')
+        raise TypeError('"pearson" needs a regression of independent rows. For this model, use "HC1".')
     if result._labels.is_robust or result.cov is None:
         result = with_spread(result, by_rows(fitted, "with_errors").run(observed_spread), "observed")
     pearson = without_compiling(lambda own, _: own, pearson_of(fitted), result.loglik)
@@ -145,6 +130,8 @@ def has_intercept(fitted: "FrameFit") -> bool:
 
 
 def leverage(fitted: "FrameFit") -> "pandas.Series":
+    if fitted._mixed is not None:
+        raise TypeError("With random effects the likelihood's terms are groups, not rows. lhx.influence has theirs.")
     kept, found = fitted._kept("leverage"), np.asarray(by_rows(fitted, "leverage").run(leverages), float)
     if fitted._grouping is not None:
         taken, real = fitted._grouping.slots(kept.members)

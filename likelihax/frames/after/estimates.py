@@ -30,9 +30,9 @@ class Estimates(NamedTuple):
     eps: float  # of the fit
 
     @classmethod
-    def of(cls, fitted: "FrameFit", caller: str, with_errors: bool = True) -> "Estimates":
+    def of(cls, fitted: "FrameFit", caller: str, with_errors: bool, warns: bool) -> "Estimates":
         result: Any = report.as_members(fitted.result)
-        if not fitted.result.status.ndim and not (result.converged | has_aliases(result)).all():
+        if warns and not fitted.result.status.ndim and not (result.converged | has_aliases(result)).all():
             warn(report.failure(fitted.result), FitWarning)
         theta, flagged = result._flat(result._params).astype(float), result._flat(result._flagged)
         count, size = theta.shape

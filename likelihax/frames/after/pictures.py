@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from likelihax.densities.labels import LabelFamily
+from likelihax.engine.results.intervals import normal_quantile
 from likelihax.frames.after.cases import Cases
 from likelihax.frames.after.predictions import predictions
 from likelihax.frames.after.residuals import Observed
@@ -62,8 +63,8 @@ def plot_effect(fitted: "FrameFit", column: str, of: str, level: float, paramete
     held = {name: _typical(variations, name, kept.rows.positions, kept.weights) for name in others}
     if design.roles.trials and of != "mean":
         held[design.roles.trials] = np.quantile(kept.rows.data[1][1], 0.5, method="lower")
-    if parameter is None and of == "mean" and is_regression(fitted.model):
-        family = family_and_links(fitted.model)[0]
+    if parameter is None and of == "mean" and is_regression(fitted._design.model):
+        family = family_and_links(fitted._design.model)[0]
         parameter = None if family.offers("mean") else next(iter(family.links))
     curves = {}
     for key in [()] if grouping is None else grouping.keys:
@@ -75,17 +76,35 @@ def plot_effect(fitted: "FrameFit", column: str, of: str, level: float, paramete
             curves[", ".join(str(own) for own in (*key, label) if own is not None)] = curve
     title = "" if grouping is None else ", ".join(grouping.names)
     at = [f"{name} = {own:.4g}" if isinstance(own, float) else f"{name} = {own}" for name, own in held.items()]
+    at += ["random effects = 0"] * (fitted._mixed is not None)
     rug = None if levels else values.to_numpy(float)
     return fit_plots.effect(
         grid, curves, rug, (column, f"{_subject(fitted, parameter or of)}, with {100 * level:g}% limits", title), at, ax
     )
 
 
+def plot_random_effects(fitted: "FrameFit", group: str | None, level: float, axes: Any) -> list["Axes"]:
+    if fitted._grouping is not None:
+        raise ValueError("This draws one fit. Take a group's, as fitted[label].")
+    table, z = fitted.random_effects(), normal_quantile(level)
+    if group is not None:
+        table = table[table["group"] == one_of("group", group, list(fitted.random_cov))]
+    panels = {
+        (f"{term} | {name}, with {100 * level:g}% limits"): (
+            own.level.tolist(),
+            own.estimate.to_numpy(),
+            z * own.stderr.to_numpy(),
+        )
+        for (name, term), own in table.groupby(["group", "term"], sort=False)
+    }
+    return fit_plots.caterpillars(panels, axes)
+
+
 def _subject(fitted: "FrameFit", what: str) -> str:
     name = re.sub(r"^censored\((\w+)\b.*", r"\1", fitted._design.response_name)
     if fitted.classes is None:
         return f"{what} of {name}"
-    return f"probability of {name}" + f" = {fitted.classes[1]}" * is_regression(fitted.model)
+    return f"probability of {name}" + f" = {fitted.classes[1]}" * is_regression(fitted._design.model)
 
 
 def _typical(variations: Variations, column: str, rows: np.ndarray, weights: np.ndarray) -> Any:

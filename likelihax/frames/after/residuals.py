@@ -10,6 +10,7 @@ from likelihax.densities.family import Family, MeanFamily
 from likelihax.densities.labels import LabelFamily
 from likelihax.engine.hooks import Hooks
 from likelihax.frames.after.cases import Cases
+from likelihax.frames.after.random_effects import at_modes
 from likelihax.frames.after.surfaces import surface_of
 from likelihax.models.linear import jets
 from likelihax.models.linear.ordinal import Ordinal
@@ -37,7 +38,7 @@ class Observed(NamedTuple):
 
     @classmethod
     def of(cls, fitted: "FrameFit", caller: str) -> "Observed":
-        surface, cases = surface_of(fitted, caller, with_errors=False), Cases.of(fitted, None, caller)
+        surface, cases = surface_of(fitted, caller, with_errors=False), at_modes(fitted, Cases.of(fitted, None, caller))
         y = fitted._kept(caller).rows.data[1]
         y, trials = y if isinstance(y, tuple) else (y, 1)
         with on_host(float):
@@ -127,7 +128,7 @@ def residuals(fitted: "FrameFit", kind: str, key: Any) -> "pandas.Series":
         )
     if isinstance(rows.family, LabelFamily) and kind != "quantile":
         raise ValueError(f'Ordered classes have no mean, so no {kind} residual. Use residuals("quantile").')
-    if kind in ("pearson", "deviance") and Hooks.of(fitted.model).dispersions and rows.censored is None:
+    if kind in ("pearson", "deviance") and Hooks.of(fitted._design.model).dispersions and rows.censored is None:
         rows = rows.without_dispersion()
     with on_host(float):
         return rows.cases.series(rows.quantile(key) if kind == "quantile" else getattr(rows, kind)(), kind)

@@ -203,14 +203,15 @@ def family_and_links(model: Any) -> tuple[Family, Mapping[str, str]]:
     return model._family, {**model._family.links, "mean": model.link}
 
 
-def surface_of(fitted: "FrameFit", caller: str, with_errors: bool = True) -> Surface:
-    model, layout = fitted.model, fitted.result._labels.layout
+def surface_of(fitted: "FrameFit", caller: str, with_errors: bool = True, warns: bool = True) -> Surface:
+    """Of a mixed model, without its random effects."""
+    model, layout = fitted._design.model, fitted.result._labels.layout
     if not is_regression(model) and not encoding.is_classifier(model):
         raise TypeError(
             f"{caller} needs the distribution of a response, and this model only gives a log-likelihood. Use a "
             "classifier, a GLM, or lhx.Regression(lhx.family(your_log_density, links))."
         )
-    estimates = Estimates.of(fitted, caller, with_errors)
+    estimates = Estimates.of(fitted, caller, with_errors, warns)
     if not is_regression(model):
         assert fitted.classes is not None
         return ClassifierSurface(model, layout, fitted.classes, estimates)

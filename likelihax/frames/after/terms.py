@@ -57,6 +57,10 @@ def drop1(fitted: "FrameFit") -> "pandas.DataFrame":
         raise ValueError("A penalised fit's likelihood ratio is not χ². Fit without a penalty, or use lhx.wald_test.")
     if not result.status.ndim and not result._at_supremum:
         result.check()
+    if result._labels.is_restricted and not result._labels.is_robust:
+        fitted = dataclasses.replace(fitted, _mixed=replaced(fitted._mixed, reml=False))
+        nothing = Droppable("", terms[0].parameter, (), np.zeros_like(terms[0].entries))
+        fitted = dataclasses.replace(fitted, result=_fit_without(fitted, nothing))
     tests, aics = zip(*((_wald if result._labels.is_robust else _ratio)(fitted, term) for term in terms), strict=True)
     statistic, df, pvalue = (np.stack(own, axis=-1).reshape(-1, len(terms)) for own in zip(*tests, strict=True))
     figures = {"df": df, "statistic": statistic, "pvalue": pvalue, "aic": np.stack(aics, axis=-1).reshape(df.shape)}
@@ -138,7 +142,7 @@ def _without(data: Tree, term: Droppable) -> Tree:
 
 def _fit_without(fitted: "FrameFit", term: Droppable) -> Fit:
     kept, layout = fitted._kept("drop1"), fitted.result._labels.layout
-    (data, weights), options = kept.data(fitted._grouping), {**kept.options, "layout": layout}
+    (data, weights), options = fitted._data("drop1"), {**kept.options, "layout": layout}
     start, batching = (
         options.pop("params"),
         {own: options.pop(own) for own in ("batch_size", "progress") if own in options},

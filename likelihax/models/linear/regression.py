@@ -12,6 +12,7 @@ from jax import Array
 from likelihax.densities.censoring import Censored
 from likelihax.densities.families import as_family
 from likelihax.densities.family import Jet, MeanFamily, Response
+from likelihax.densities.gaussian import GAUSSIAN
 from likelihax.engine.parameters.constraints import Constraint, Linked
 from likelihax.engine.protocol import AxisLabels, ColumnNames
 from likelihax.engine.setup.limits import MOST_FOR_NEWTON
@@ -30,7 +31,7 @@ from likelihax.support.values import FINITE
 Params = dict[str, LinearParams]
 
 
-class _Rows(NamedTuple):
+class RegressionRows(NamedTuple):
     x: dict[str, Any]  # for every parameter; a constant one's has no columns
     offsets: dict[str, Array]
     response: Response  # of a censored row, that of a typical value
@@ -89,7 +90,10 @@ class Regression:
 
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> Params:
         """The model without slopes. `key` changes nothing."""
-        rows, bare = self._rows(data), self._bare(self.convert(data)[0][0] if not isinstance(data, _Rows) else ())
+        rows, bare = (
+            self._rows(data),
+            self._bare(self.convert(data)[0][0] if not isinstance(data, RegressionRows) else ()),
+        )
         y, shares = self._counted(rows, weights)
         if self.family.has_trials:
             first = shares @ xp.nan_to_num(self.family.rough_first(rows.response), nan=0.5)
@@ -134,14 +138,14 @@ class Regression:
         varying = tuple(name for name, x in data[0].items() if len(x.shape) < 3 or x.shape[-1])
         return replaced(self, varying=varying, bare=self._bare(data[0]))
 
-    def prepare(self, data: Tree, weights: Array) -> _Rows:
+    def prepare(self, data: Tree, weights: Array) -> RegressionRows:
         return self._rows(data, weights)
 
     def origin(self, data: Tree, weights: Array) -> Array:
         x = self._rows(data, weights).x
         return xp.concatenate([predictor.middle_row(x[name]) * (name not in self.bare) for name in sorted(x)])
 
-    def centre(self, data: Tree, origin: Array) -> _Rows:
+    def centre(self, data: Tree, origin: Array) -> RegressionRows:
         rows = self._rows(data, origin)
         origins = _split(origin, {name: x.shape[1] for name, x in rows.x.items()})
         return rows._replace(x={name: x - origins[name] for name, x in rows.x.items()})
@@ -255,6 +259,10 @@ class Regression:
         return xp.sqrt(own)[:, None] * xp.hstack(blocks), is_expected
 
     @property
+    def is_linear(self) -> bool:
+        return self.family == GAUSSIAN and self._links["mean"] == "identity"
+
+    @property
     def _nuisance(self) -> tuple[str, ...]:
         return tuple(f"{name}.intercept" for name in list(self._links)[1:] if name not in self.varying + self.bare)
 
@@ -269,8 +277,8 @@ class Regression:
     def _bare(self, given: Any) -> tuple[str, ...]:
         return self.bare or (() if self.intercept else tuple(given))
 
-    def _rows(self, data: Any, alongside: Tree = None) -> _Rows:
-        if isinstance(data, _Rows):
+    def _rows(self, data: Any, alongside: Tree = None) -> RegressionRows:
+        if isinstance(data, RegressionRows):
             return data
         data, _ = self.convert(data)
         n_rows, dtype, family = self.n_rows(data), working_dtype(alongside, data), self.family
@@ -283,7 +291,7 @@ class Regression:
         y = family.support.or_nan(y)
         response = family.response(xp.where(y <= trials, y, np.nan) if family.has_trials else y, trials)
         offsets = {name: FINITE.or_nan(own) for name, own in offsets.items()}
-        return _Rows(x, offsets, response._replace(constant=response.constant + 0 * response.y), censored)
+        return RegressionRows(x, offsets, response._replace(constant=response.constant + 0 * response.y), censored)
 
     def _matrices(self, given: Mapping[str, Any], n_rows: int, dtype: np.dtype) -> dict[str, Any]:
         like = xp.zeros((n_rows, 0), dtype)
@@ -320,12 +328,12 @@ class Regression:
                 values = xp.where((parameter.value >= natural.low) & (parameter.value <= natural.high), values, np.nan)
         return values
 
-    def _counted(self, rows: _Rows, weights: Any) -> tuple[Array, Array]:
+    def _counted(self, rows: RegressionRows, weights: Any) -> tuple[Array, Array]:
         """y and the shares of the weight. A row that has none may hold anything."""
         weights = row_weights(weights, rows.response.y)
         return xp.where(weights > 0, rows.response.y, self.family.inner_value()), weights / xp.sum(weights)
 
-    def _levels(self, values: list[Array], rows: _Rows, shares: Array) -> dict[str, Array]:
+    def _levels(self, values: list[Array], rows: RegressionRows, shares: Array) -> dict[str, Array]:
         """The intercepts that give these typical values, if the links can reach them."""
         return {
             name: LINKS[link].start_for(value) - shares @ xp.where(shares > 0, rows.offsets.get(name, 0 * shares), 0)

@@ -19,7 +19,7 @@ from likelihax.engine.setup.limits import FEW_NUMBERS, require_memory
 from likelihax.engine.status import PENDING
 from likelihax.engine.verdict.outcome import Outcome
 from likelihax.support.arrays import whole_number
-from likelihax.support.control import each
+from likelihax.support.control import each, xp
 from likelihax.support.trees import Tree, arrays_of, is_array, split_arrays
 
 
@@ -125,6 +125,8 @@ def take_pass(
 
 def is_quicker_in_turn(member: Problem, n_fits: int, repeats: int) -> bool:
     """Whether NumPy is through with so few small fits before their program would have compiled."""
+    if member.plan.hooks.most_in_turn:
+        return suits_numpy(member) and n_fits * repeats <= member.plan.hooks.most_in_turn
     n_numbers = n_fits * repeats * sum(array.size for array in arrays_of(member.rows.data))
     n_fits *= (member.plan.starts or 1) * (8 if member.plan.hooks.hidden else 1)
     return suits_numpy(member) and n_fits <= 32 and n_fits * repeats <= 200 and n_numbers <= 4 * FEW_NUMBERS
@@ -134,6 +136,14 @@ def fit_in_turn(problem: Problem, *, axes: tuple[bool, ...]) -> Fit:
     """For the host."""
     stacked, member = _members(problem, axes)
     return each(lambda slices: unlabelled_fit(member(slices), solve(member(slices))), stacked)
+
+
+def finish_in_turn(problem: Problem, first: Outcome, result: Fit, *, axes: tuple[bool, ...]) -> Fit:
+    """The second pass on the host."""
+    (stacked, member), pending = _members(problem, axes), np.flatnonzero(first.status == PENDING)
+    taken = jax.tree.map(lambda leaf: leaf[pending], (stacked, first))
+    judged = each(lambda own: unlabelled_fit(member(own[0]), second_pass(member(own[0]), own[1])), taken)
+    return jax.tree.map(lambda leaf, new: xp.put(leaf, pending, new), result, judged)
 
 
 def map_members(

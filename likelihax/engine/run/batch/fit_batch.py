@@ -99,7 +99,7 @@ def run_batch(marked: Problem, batch_size: int | None = None, progress: bool | s
         and is_quicker_in_turn(member, members.batch_size_of(marked), repeats)
     ):
         with Effort(Call(fit_in_turn, problem.fingerprint, problem)) as effort:
-            if effort.is_new:
+            if effort.is_new or problem.plan.hooks.most_in_turn:
                 return labelled(member, hosted(functools.partial(fit_in_turn, axes=axes), effort, True, problem))
     if mesh_of(problem) is None:
         return labelled(member, run_in_portions(problem, axes, widths, progress))
@@ -115,7 +115,7 @@ def run_each(function: Callable[..., Tree], marked: Problem, own: Tree, shared: 
     options: Any = {"of": function, "axes": members.axes_of(marked), "width": choose_widths(member, None, count).first}
     if is_eager(problem) and mesh_of(problem) is None and is_quicker_in_turn(member, count, 1):
         with Effort(Call(map_members, problem.fingerprint, problem, own, shared, **options)) as effort:
-            if effort.is_new:
+            if effort.is_new or problem.plan.hooks.most_in_turn:
                 return hosted(functools.partial(map_members, **options), effort, True, problem, own, shared)
     return compiled(map_members, problem, own, shared, **options)
 

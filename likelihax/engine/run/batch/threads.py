@@ -18,8 +18,8 @@ import threadpoolctl
 from likelihax.engine.data.devices import device_of
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.results.fit import Fit
-from likelihax.engine.run.batch.blocks import Widths, take_pass
-from likelihax.engine.run.dispatch import SECONDS_UNTIL_OPTIMISED, Effort
+from likelihax.engine.run.batch.blocks import Widths, finish_in_turn, take_pass
+from likelihax.engine.run.dispatch import SECONDS_UNTIL_OPTIMISED, Effort, hosted, suits_numpy
 from likelihax.engine.run.programs import Call, executable
 from likelihax.engine.status import PENDING
 from likelihax.engine.verdict.outcome import Outcome
@@ -28,6 +28,8 @@ from likelihax.support.trees import Tree, split_arrays
 
 # Blocks handed to a CPU thread at a time: enough to hide the cost of a call, few enough to keep the threads level.
 _BLOCKS_PER_PORTION = 8
+# A mixed model's second pass takes longer to compile than NumPy takes over so many members.
+_MOST_FINISHED_IN_TURN = 200
 
 
 def any_pending(outcome: Outcome) -> bool:
@@ -82,6 +84,7 @@ def run_in_portions(problem: Problem, axes: tuple[bool, ...], widths: Widths, pr
         start = min(start, count - size)
         return [array[start : start + size] if batched else array for array, batched in zip(arrays, axes, strict=True)]
 
+    spare_turns = _MOST_FINISHED_IN_TURN if problem.plan.hooks.most_in_turn and suits_numpy(problem) else 0
     finished: dict[int, Tree] = {}
     running: collections.deque[tuple[int, list[Any], Future[Tree]]] = collections.deque()
     with effort, _workers(cores) as pool, progress_bar(count, progress) as advance:
@@ -93,16 +96,19 @@ def run_in_portions(problem: Problem, axes: tuple[bool, ...], widths: Widths, pr
             running.append((start, inputs, pool.submit(executable(call, cheaply).__call__, call)))
 
         def collect_oldest() -> None:
-            nonlocal waited
+            nonlocal waited, spare_turns
             (start, inputs, future), started = running.popleft(), time.perf_counter()
             outcome, result = future.result()
             waited += time.perf_counter() - started
-            if any_pending(outcome):
-                submit(start, inputs, outcome)
-            else:
-                new = min(size, count - start)
-                finished[start] = jax.tree.map(lambda leaf: np.asarray(leaf)[size - new :], result)
-                advance(new)
+            n_pending = int(np.sum(np.asarray(outcome.status) == PENDING))
+            if n_pending > spare_turns:
+                return submit(start, inputs, outcome)
+            if n_pending:
+                finish, spare_turns = functools.partial(finish_in_turn, axes=axes), spare_turns - n_pending
+                result = hosted(finish, effort, True, rebuild(inputs), outcome, result)
+            new = min(size, count - start)
+            finished[start] = jax.tree.map(lambda leaf: np.asarray(leaf)[size - new :], result)
+            advance(new)
 
         for start in range(0, count, size):
             while len(running) > 2 * cores - 1:  # Only a few portions are ever copied at once.

@@ -1,0 +1,46 @@
+"""The clusters of a formula's fit, for robust errors and the bootstrap."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from likelihax.support.frames import bad_rows
+
+if TYPE_CHECKING:
+    from likelihax.frames.frame_fit import FrameFit
+
+
+def cluster_labels(fitted: "FrameFit", clusters: Any) -> Any:
+    """One for each of the model's terms, or two on a last axis; None if each term is a row that stands alone."""
+    labels = None if clusters is None else _of_rows(fitted, clusters)
+    if fitted._mixed is not None:
+        labels = _of_blocks(fitted._data("clusters=")[0][-1], labels)
+    return labels if labels is None or labels.shape[-1] == 2 else labels[..., 0]
+
+
+def _of_rows(fitted: "FrameFit", clusters: Any) -> np.ndarray:
+    names, kept = [clusters] if isinstance(clusters, str) else clusters, fitted._kept("clusters=")
+    if not isinstance(names, list | tuple) or not 0 < len(names) < 3 or not all(isinstance(own, str) for own in names):
+        raise ValueError("clusters must be the name of a column, or a list of two. Add the labels to the frame.")
+    frame = kept.frame
+    codes = np.column_stack([frame.categories(name).values for name in names])
+    for name, own in zip(names, codes.T, strict=True):
+        if (gaps := np.isnan(own) & np.isin(np.arange(len(own)), kept.rows.positions)).any():
+            raise bad_rows(name, gaps, "missing", "Give those rows a cluster, or drop them and fit again.")
+    labels = codes[kept.rows.positions].astype(int)
+    return labels if fitted._grouping is None else labels[fitted._grouping.slots(kept.members)[0]]
+
+
+def _of_blocks(effects: Any, of_rows: np.ndarray | None) -> np.ndarray:
+    if effects.sizes.shape[-1] < 2:
+        raise ValueError(
+            "Robust errors and the bootstrap need independent groups, and crossed random effects tie all these rows "
+            "together. Use profile(), or refit what simulate() draws."
+        )
+    blocks = effects.blocks[..., None]
+    of_rows = blocks if of_rows is None else of_rows
+    labels = np.zeros((*effects.sizes.shape, of_rows.shape[-1]), int)
+    np.put_along_axis(labels, blocks, of_rows, axis=-2)
+    if np.any(np.take_along_axis(labels, blocks, axis=-2) != of_rows):
+        raise ValueError("The clusters split rows that share a random effect. Leave them out, or pass coarser ones.")
+    return labels

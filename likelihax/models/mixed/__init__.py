@@ -1,0 +1,1 @@
+"""Random effects: for any likelihood, and in the predictors of a regression."""

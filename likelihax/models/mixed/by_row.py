@@ -1,0 +1,51 @@
+"""Small vectors and matrices, one for each row or level. That axis comes last, so that the arithmetic runs along it."""
+
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from likelihax.support.control import on_the_host, xp
+
+
+@on_the_host(lambda matrices, vectors: np.einsum("...ln,ln->...n", matrices, vectors))
+def times(matrices: Array, vectors: Array) -> Array:
+    """(..., l, n) times (l, n)"""
+    return sum(matrices[..., column, :] * vectors[column] for column in range(len(vectors)))  # type: ignore[return-value]
+
+
+@on_the_host(lambda left, right: np.einsum("kln,lmn->kmn", left, right))
+def product(left: Array, right: Array) -> Array:
+    """(k, l, n) times (l, m, n)"""
+    return sum(left[:, inner, None] * right[inner] for inner in range(len(right)))  # type: ignore[return-value]
+
+
+def flipped(matrices: Array) -> Array:
+    return matrices.swapaxes(0, 1)
+
+
+def _summed_in_numpy(values: np.ndarray, index: np.ndarray, size: int) -> np.ndarray:
+    flat = values.reshape(-1, index.size)
+    sums = np.array([np.bincount(index.ravel(), own, size) for own in flat], values.dtype)
+    return sums.reshape(*values.shape[: values.ndim - index.ndim], size)
+
+
+@on_the_host(_summed_in_numpy)
+def summed(values: Array, index: Array, size: int) -> Array:
+    """(..., size): the last axes are those of the index, and are added up by it."""
+    return xp.zeros((*values.shape[: values.ndim - index.ndim], size), values.dtype).at[..., index].add(values)
+
+
+def identity(size: int, like: Array) -> Array:
+    return xp.eye(size, dtype=like.dtype)[:, :, None]
+
+
+def inverse_roots(matrices: Any) -> tuple[Array, Array]:
+    """Triangular R with RR' the inverse, and the pivots. A negative one counts by its size, so a step still climbs."""
+    roots, pivots = identity(len(matrices), matrices) + xp.zeros_like(matrices), []
+    for column, place in enumerate(np.arange(len(matrices))[:, None] - np.arange(len(matrices))[:, None, None]):
+        overlaps = times(flipped(roots), times(matrices, roots[:, column]))
+        pivots.append(overlaps[column])
+        cleared = roots - roots[:, column, None] * (overlaps / pivots[-1])
+        roots = xp.where(place > 0, cleared, xp.where(place == 0, roots * xp.rsqrt(xp.abs(pivots[-1])), roots))
+    return roots, xp.stack(pivots)

@@ -1,0 +1,69 @@
+"""The search for the effects' conditional modes, in many independent blocks at once, and their derivatives."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from likelihax.support.control import loop, xp
+from likelihax.support.linalg import epsilon
+
+_MOST_STEPS = 200
+
+
+class Trial(NamedTuple):
+    """At some effects: each block's joint log-density, the Newton step, and each block's slope along that."""
+
+    value: Array
+    step: Array
+    decrement: Array
+
+
+class _Search(NamedTuple):
+    effects: Array
+    best: Trial
+    length: Array  # the fraction of the step to try next
+    cautious: Any  # whether the next step is to be made without the curvatures that are negative
+    found: Any
+    steps: Any
+
+
+def search(evaluate: Callable[[Array, Array], Trial], start: Array, owners: Array, count: int) -> Array:
+    """Newton's method with a step length for each block. `owners` has each effect's. A block that fails is NaN."""
+    eps = epsilon(start)
+
+    def advance(state: _Search) -> _Search:
+        effects = state.effects + state.length[owners] * state.best.step
+        trial, size = evaluate(effects, state.cautious), 1 + xp.abs(state.best.value)
+        # Near the mode the gain drowns in the values' rounding.
+        gains = (trial.value >= state.best.value - 16 * eps * size) | (state.best.decrement < eps**0.5)
+        gains &= xp.isfinite(trial.value)
+        usable = (trial.decrement >= 0) & (trial.decrement < np.inf)
+        best = Trial(
+            xp.where(gains, trial.value, state.best.value),
+            xp.where(gains[owners], xp.where(usable[owners], trial.step, 0), state.best.step),
+            xp.where(gains, xp.where(usable, trial.decrement, np.inf), state.best.decrement),
+        )
+        is_still = gains & usable & ~state.cautious & (trial.decrement < eps**0.8 * (1 + xp.abs(trial.value) / 1e3))
+        length = xp.where(gains, 1, xp.where(xp.isfinite(best.value), state.length / 4, 0))
+        kept = xp.where(gains[owners], effects, state.effects)
+        return _Search(kept, best, length, gains & ~usable, is_still, state.steps + 1)
+
+    def unfinished(state: _Search) -> Array:
+        return xp.any(~state.found & (state.length > eps**2)) & (state.steps < _MOST_STEPS)
+
+    zeros, no = xp.zeros(count, start.dtype), xp.zeros(count, bool)
+    before = Trial(zeros - np.inf, xp.zeros_like(start), zeros + np.inf)
+    end = loop(unfinished, advance, _Search(start, before, zeros + 1, no, no, np.int32(0)))
+    return xp.where(end.found[owners], end.effects + end.best.step, np.nan)
+
+
+def with_derivatives(mode: Array, gradient: Callable[[Array], Array], solve: Callable[[Array], Array]) -> Array:
+    """Of every order, by the implicit function theorem. `solve` divides by the negated Hessian at the mode."""
+
+    def along(bend: Callable[[Array], Array], target: Array) -> Array:
+        return jax.lax.custom_linear_solve(bend, target, lambda _, right: -solve(right), symmetric=True)
+
+    return jax.lax.custom_root(gradient, mode, lambda _, effects: effects, along)
