@@ -8,7 +8,19 @@ import sys
 
 import jax
 
-from benchmarks import after_the_fit, batches, curves, first_calls, first_hour, hidden, regression, tall, text, verdicts
+from benchmarks import (
+    after_the_fit,
+    batches,
+    curves,
+    first_calls,
+    first_hour,
+    hidden,
+    mixed,
+    regression,
+    tall,
+    text,
+    verdicts,
+)
 
 CASES = {
     case.__name__: case
@@ -28,6 +40,11 @@ CASES = {
         after_the_fit.coverage,
         after_the_fit.first_questions,
         after_the_fit.memory_of_questions,
+        mixed.mixed_binomial,
+        mixed.mixed_batch,
+        mixed.insteval,
+        mixed.mixed_growth,
+        mixed.mixed_maxima,
         tall.tall_logistic,
         tall.tall_generative,
         tall.more_rows,

@@ -76,6 +76,7 @@ class Hooks:
     row_scores: bool
     information_rows: bool
     expansion: bool
+    roughly: bool
     apart: tuple[str, ...]
     total_change: bool
     curvatures: bool

@@ -186,3 +186,6 @@ class OfMixedModels(Protocol):
 
     def expansion(self, params: Tree, data: Tree, weights: Array, directions: Array) -> tuple[Array, Array, Array]:
         """The summed log-likelihood, and what `products` gives. It is used in place of automatic derivatives."""
+
+    def roughly(self) -> "OfMixedModels":
+        """The same likelihood and gradient, with a much cheaper Hessian that is only about right."""

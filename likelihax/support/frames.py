@@ -4,6 +4,7 @@ import copy
 import decimal
 import difflib
 import html
+import itertools
 import numbers
 import re
 import unicodedata
@@ -106,7 +107,12 @@ class Frame:
     def categories(self, name: str) -> Column:
         """Any column as categories: in the order that its type declares, or else sorted."""
         if name not in self._categories:
-            self._categories[name] = categorise(self.series(name).to_list(), f"Column {name!r}", self.declared(name))
+            series = self.series(name)
+            if series.dtype.is_integer() and not series.null_count():
+                levels, codes = np.unique(series.to_numpy(), return_inverse=True)
+                self._categories[name] = Column(codes.astype(float), tuple(levels.tolist()))
+            else:
+                self._categories[name] = categorise(series.to_list(), f"Column {name!r}", self.declared(name))
         return self._categories[name]
 
     def column(self, name: str, may_be_numeric_text: bool = False) -> Column:
@@ -173,7 +179,7 @@ def categorise(cells: list[Any], what: str, declared: Iterable[Any] = ()) -> Col
         kinds = sorted({type(cell).__name__ for cell in cells if not _is_missing(cell)})
         raise ValueError(f"{what} holds {' and '.join(kinds)} values. Make it all numbers, or all text.") from None
     codes = {level: code for code, level in enumerate(levels)}
-    return Column(np.array([codes.get(cell, np.nan) for cell in cells], float), tuple(levels))
+    return Column(np.fromiter(map(codes.get, cells, itertools.repeat(np.nan)), float, len(cells)), tuple(levels))
 
 
 def recoded(column: Column, per_level: Iterable[float]) -> np.ndarray:

@@ -71,11 +71,12 @@ def _one_at_a_time(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
 def _numpy_cholesky(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """NumPy's own raises where JAX's gives NaN."""
     factorise, invert_triangle = scipy.linalg.get_lapack_funcs(("potrf", "trtri"), (matrices,))
-    factors, inverses = np.full((2, *matrices.shape), np.nan, matrices.dtype)
+    factors, inverses = np.add(matrices, matrices.mT, order="C"), np.empty(matrices.shape, matrices.dtype)
+    factors /= 2
     for index in np.ndindex(matrices.shape[:-2]):
-        factor, failed = factorise((matrices[index] + matrices[index].T) / 2, lower=True)
-        if not failed:
-            factors[index], inverses[index] = factor, invert_triangle(factor, lower=True)[0]
+        # The upper factor in LAPACK's order is the lower one in NumPy's, so nothing is transposed in memory.
+        upper, failed = factorise(factors[index].T, overwrite_a=True)
+        factors[index], inverses[index] = (np.nan, np.nan) if failed else (upper.T, invert_triangle(upper)[0].T)
     return factors, inverses
 
 

@@ -53,6 +53,8 @@ class Parameter(NamedTuple):
 
     def where_counted(self, count: Array) -> "Parameter":
         """With ½ where the count is 0, so that count·log is 0 there with finite derivatives."""
+        if self.link is LOGIT:  # Its logs are always finite.
+            return self
         return self._replace(eta=xp.where(count == 0, self.link.of(xp.asarray(0.5, self.eta.dtype)), self.eta))
 
 

@@ -33,6 +33,14 @@ def log1mexp(t: Array) -> Array:
     return xp.where(near, xp.log(-xp.expm1(xp.where(near, t, -1))), xp.log1p(-xp.exp(xp.where(near, -1, t))))
 
 
+def _logistic_parts_in_numpy(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """There an exponential is several times as quick as `where`."""
+    odds = np.exp(-np.abs(x))
+    larger = 1 / (1 + odds)
+    return np.exp(np.minimum(-x, 0)) * larger, odds * larger * larger
+
+
+@on_the_host(_logistic_parts_in_numpy)
 def logistic_parts(x: Array) -> tuple[Array, Array]:
     """sigmoid(−x) and sigmoid(x)·sigmoid(−x). Both tails come from one exponential, neither from 1 − p."""
     odds = xp.exp(xp.where(x > 0, -x, x))

@@ -1,4 +1,7 @@
-"""Newton's method on tall data: fit a subsample, approach with its Hessian, and form the full one only at the end."""
+"""Newton's method on tall data: fit a subsample, approach with its Hessian, and form the full one only at the end.
+
+A model whose Hessian is dear may offer a rough one, which then takes the subsample's place.
+"""
 
 from typing import Any, NamedTuple
 
@@ -18,6 +21,8 @@ _ROWS_PER_PARAMETER = 50
 
 def is_worthwhile(objective: Objective) -> bool:
     rows = objective.likelihood.rows
+    if objective.hooks.roughly:
+        return True
     if rows.chunk_size is None or not rows.independent or objective.likelihood.summarised:
         return False
     n_rows = rows.count if rows.stream is None else rows.stream.n_rows
@@ -28,7 +33,13 @@ def newton_from_subsample(
     objective: Objective, start: Array, tol: Array, max_steps: Array, from_init: bool
 ) -> Solution:
     """Where the subsample has no strict maximum, as when it misses a rare category, this is plain Newton."""
-    sampled = replaced(objective, likelihood=objective.likelihood.sampled(objective.total_weight))
+    whole = objective.likelihood
+    cheap = (
+        replaced(whole, model=whole.model.roughly())
+        if objective.hooks.roughly
+        else whole.sampled(objective.total_weight)
+    )
+    sampled = replaced(objective, likelihood=cheap)
     rough = newton(sampled, start, xp.maximum(tol, 1e-6), xp.where(tol > 0, max_steps, 0), from_init=from_init)
     u, steps = xp.where(rough.accepted, rough.u, start), xp.where(rough.accepted, rough.steps, 0)
     guide = Guide(xp.zeros_like(u), xp.zeros_like(tol))

@@ -13,6 +13,7 @@ from likelihax.frames.after.surfaces import RegressionSurface, surface_of
 from likelihax.frames.random_terms import RandomTerm, effects_of, numbered
 from likelihax.models.mixed.laplace import Conditional, Laplace
 from likelihax.models.mixed.mixed import Mixed, random_of
+from likelihax.models.mixed.ties import ties_of
 from likelihax.support.arrays import as_key
 from likelihax.support.control import in_numpy, on_host, without_compiling
 from likelihax.support.draws import open_uniforms
@@ -71,7 +72,8 @@ def find_modes(fitted: "FrameFit") -> list[Modes]:
     etas = surface.predictors(cases.inputs, kept.members).etas
 
     def at_mode(etas: Any, loadings: Any, effects: Any, rows: Any) -> tuple[Any, Any]:
-        at = Laplace(Conditional(model.regression, rows, surface.parameters(etas), loadings, model._targets, effects))
+        fixed = surface.parameters(etas)
+        at = Laplace(Conditional(model.regression, rows, fixed, loadings, model._targets, effects, ties_of(effects)))
         return at.at_rows, at.precision.covariances
 
     with on_host(float):

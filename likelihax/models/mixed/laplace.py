@@ -41,6 +41,7 @@ class Conditional(NamedTuple):
     loadings: Array
     targets: tuple[int, ...]  # each slot's predictor
     effects: Effects
+    ties: Any
 
     @property
     def varying(self) -> np.ndarray:
@@ -103,14 +104,13 @@ class Conditional(NamedTuple):
     def gradient(self, effects: Array, slopes: Array) -> Array:
         return self.scattered(self.loadings * self.at_slots(self.of_varying(slopes))) - effects
 
-    def precision(self, curvatures: Array, ties: Any = None) -> Precision:
+    def precision(self, curvatures: Array) -> Precision:
         between = self.between_slots(self.of_varying(curvatures))
-        return Precision(self.effects, between * self.loadings * self.loadings[:, None], ties)
+        return Precision(self.effects, between * self.loadings * self.loadings[:, None], self.ties)
 
 
-def _mode(given: Conditional) -> tuple[Array, Any]:
-    """With the ties, which the host then need not sort again."""
-    effects, ties = given.effects, [None]
+def _mode(given: Conditional) -> Array:
+    effects = given.effects
 
     def evaluate(at: Array, cautious: Array) -> modes.Trial:
         parameters = given.parameters(at[effects.index])
@@ -118,28 +118,27 @@ def _mode(given: Conditional) -> tuple[Array, Any]:
         if effects.bin_size:  # Only a bin's factorisation can fail.
             apart = xp.abs(curvatures) * xp.eye(len(slopes), dtype=at.dtype)[:, :, None]
             curvatures = xp.where(cautious[effects.blocks], apart, curvatures)
-        gradient, precision = given.gradient(at, slopes), given.precision(curvatures, ties[0])
-        step, ties[0] = precision.solve(gradient), precision.ties if is_on_host() else None
+        step = given.precision(curvatures).solve(gradient := given.gradient(at, slopes))
         value = given.by_block(given.logs(parameters), -(at**2) / 2)
         return modes.Trial(value, step, summed(step * gradient, effects.owners, len(value)))
 
     start = xp.zeros(len(effects.owners), given.loadings.dtype)
-    return modes.search(evaluate, start, effects.owners, len(effects.sizes)), ties[0]
+    return modes.search(evaluate, start, effects.owners, len(effects.sizes))
 
 
 class Laplace:
     """At the effects' mode."""
 
-    def __init__(self, given: Conditional) -> None:
-        self.given, index, ties = given, given.effects.index, None
+    def __init__(self, given: Conditional, is_rough: bool = False) -> None:
+        self.given, self.is_rough, index = given, is_rough, given.effects.index
         if given.is_quadratic:
             slopes, curvatures = given.jet(given.fixed)
             self.precision = given.precision(curvatures)
             mode = self.precision.solve(given.gradient(xp.zeros((), slopes.dtype), slopes))
         elif is_on_host():
-            mode, ties = _mode(given)
+            mode = _mode(given)
         else:
-            found = without_derivatives(lambda _: _mode(given)[0], ())
+            found = without_derivatives(lambda _: _mode(given), ())
             mode = modes.with_derivatives(
                 found,
                 lambda at: given.gradient(at, given.jet(given.parameters(at[index]))[0]),
@@ -149,7 +148,7 @@ class Laplace:
         self.parameters = given.parameters(self.at_rows)
         self.slopes, self.curvatures = given.jet(self.parameters)
         if not given.is_quadratic:
-            self.precision = given.precision(self.curvatures, ties)
+            self.precision = given.precision(self.curvatures)
 
     def terms(self) -> Array:
         """One for each block; NaN where there is no strict mode."""
@@ -233,7 +232,11 @@ class Laplace:
             ds, dW = -times(W, d_eta), times(T, d_eta)
             dW_slots, d_outer = given.between_slots(dW), da * a[:, None] + a * da[:, None]
             dh = dW_slots * outer + W_slots * d_outer
-            dC = xp.zeros_like(C) if is_on_host() and not dh.any() else precision.change_of_covariances(dh)
+            dC = (
+                xp.zeros_like(C)
+                if is_on_host() and not dh.any()
+                else precision.change_of_covariances(dh, self.is_rough)
+            )
             dt = of_volume(spread(dC * outer + C * d_outer)) + times(Q(), d_eta)
             dv = precision.solve(given.scattered(pulled(da, t) + pulled(a, dt) - times(dh, v)))[index]
             de = ds + dt - times(flipped(dW), delta) - times(flipped(W_varying), collected(da * v + a * dv))

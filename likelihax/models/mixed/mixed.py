@@ -22,6 +22,7 @@ from likelihax.models.mixed.laplace import Conditional, Laplace, Rates
 from likelihax.models.mixed.marginal import Integrand
 from likelihax.models.mixed.restricted import Restriction, independent_columns
 from likelihax.models.mixed.start import start
+from likelihax.models.mixed.ties import ties_of
 from likelihax.models.supervised import numpy_if_few
 from likelihax.support.control import each, xp
 from likelihax.support.draws import uniforms
@@ -30,7 +31,7 @@ from likelihax.support.tracing import has_user_code
 from likelihax.support.trees import Tree, node, replaced, static
 
 RANDOM = "random"
-_LARGEST_BIN_IN_A_BATCH = 16
+_LARGEST_BIN_IN_A_BATCH, _LARGEST_BIN_WITH_EXACT_STEPS = 16, 300
 _NO_MODE = "A term is NaN wherever the search for its random effects finds no strict maximum. Try other starts=."
 _AT_BOUND = "A variance of 0, or a correlation of ±1, means that the data show no sign of that random effect."
 
@@ -47,6 +48,7 @@ class _Rows(NamedTuple):
     effects: Effects
     shares: Array  # the blocks' weights
     kept: Any  # under REML, the columns that repeat no others
+    ties: Any
 
 
 def _if_laplace(hook: Callable[..., Any]) -> Any:
@@ -65,10 +67,11 @@ class Mixed:
     reml: bool = static()
     penalty: Any = None
     bin_size: int = static(default=0)
+    is_rough: bool = static(default=False)
 
     def __call__(self, params: Tree, data: Any) -> Array:
         def terms(model: Mixed, params: Tree, data: Any) -> Array:
-            rows = model._rows(data, params)
+            rows = data if isinstance(data, _Rows) else model._ready(model._rows(data, params))
             return model._value(model._approximations(params, rows), rows)
 
         if self.nodes > 1:
@@ -105,10 +108,10 @@ class Mixed:
         return xp.where(source >= 0, random[..., source], 0)
 
     def conditional(self, params: Tree, data: Any) -> Conditional:
-        fixed, effects, *_ = self._rows(data, params)
+        fixed, effects, *_, ties = self._rows(data, params)
         parameters = self.regression._parameters(self._linear(params), fixed.x, fixed.offsets)
         loadings = matmul(self.factor(xp.asarray(random_of(params))).T, effects.z)
-        return Conditional(self.regression, fixed, parameters, loadings, self._targets, effects)
+        return Conditional(self.regression, fixed, parameters, loadings, self._targets, effects, ties)
 
     # What the engine asks about the data.
 
@@ -131,14 +134,15 @@ class Mixed:
         return replaced(self, regression=self.regression.bind(data, used, None), bin_size=data[-1].bin_size)
 
     def prepare(self, data: Tree, weights: Array) -> _Rows:
-        return self._rows(data, weights)._replace(shares=weights)
+        rows = self._rows(data, weights)
+        return self._ready(rows._replace(shares=weights))
 
     def origin(self, data: Tree, weights: Array) -> Array:
         return self.regression.origin(self._rows(data, weights).fixed, weights)
 
     def centre(self, data: Tree, origin: Array) -> _Rows:
         rows = self._rows(data, origin)
-        return self._with_rank(rows._replace(fixed=self.regression.centre(rows.fixed, origin)))
+        return self._ready(rows._replace(fixed=self.regression.centre(rows.fixed, origin)))
 
     def shift(self, params: Tree, origin: Array) -> Tree:
         if not self.as_glm:
@@ -207,6 +211,10 @@ class Mixed:
         )
         return tuple(self._assembled(way, xp.zeros(random_of(params).shape, bool)) for way in ways)
 
+    @property
+    def roughly(self) -> Callable[[], Self] | None:
+        return (lambda: replaced(self, is_rough=True)) if self.bin_size > _LARGEST_BIN_WITH_EXACT_STEPS else None
+
     @_if_laplace
     def expansion(self, params: Tree, data: Tree, weights: Array, directions: Array) -> tuple[Array, Array, Array]:
         rows, layout = self._rows(data, weights), Layout.of(params)
@@ -240,7 +248,7 @@ class Mixed:
         return xp.concatenate([leaf.reshape(-1, count) for leaf in jax.tree.leaves(tree)]).T
 
     def _approximations(self, params: Tree, rows: _Rows) -> list[Any]:
-        at = Laplace(self.conditional(params, rows))
+        at = Laplace(self.conditional(params, rows), self.is_rough)
         if not self.reml or not len(rows.kept):
             return [at]
         return [at, Restriction(at, self._design(rows), rows.kept, rows.shares)]
@@ -277,9 +285,11 @@ class Mixed:
         rows = self.regression._rows(tuple(fixed), alongside)
         dtype = rows.response.y.dtype
         effects = jax.tree.map(lambda leaf: xp.asarray(leaf, dtype if leaf.dtype.kind == "f" else None), effects)
-        return self._with_rank(_Rows(rows, effects, (effects.sizes > 0).astype(dtype), None))
+        return _Rows(rows, effects, (effects.sizes > 0).astype(dtype), None, None)
 
-    def _with_rank(self, rows: _Rows) -> _Rows:
+    def _ready(self, rows: _Rows) -> _Rows:
+        """With what the start does not need."""
+        rows = rows._replace(ties=rows.ties or ties_of(rows.effects))
         if not self.reml:
             return rows
         x = self._design(rows)

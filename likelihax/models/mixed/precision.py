@@ -12,31 +12,52 @@ from jax import Array
 
 from likelihax.models.mixed.by_row import flipped, identity, inverse_roots, product, summed, times
 from likelihax.models.mixed.effects import Effects
-from likelihax.models.mixed.ties import ties_of
-from likelihax.support.control import xp
+from likelihax.models.mixed.ties import Ties
+from likelihax.support.control import on_the_host, xp
 from likelihax.support.linalg import cholesky, matmul
 
-_LARGEST_UNROLLED = 6
+_LARGEST_UNROLLED, _LARGEST_HALF = 6, 24
+
+
+def _by_cholesky(bins: Array) -> tuple[Array, Array]:
+    """L⁻¹ and the pivots, where each bin is LL'."""
+    factor, whiten = cholesky(bins)
+    return whiten, xp.diagonal(factor, 0, 1, 2) ** 2
+
+
+def _by_halves(bins: Any) -> tuple[Any, Any]:
+    """The same by NumPy's products. SciPy's LAPACK has threads of its own, which would fight NumPy's for cores."""
+    if (half := bins.shape[-1] // 2) <= _LARGEST_HALF:
+        return _by_cholesky(bins)
+    whiten = np.zeros_like(bins)
+    first, pivots = _by_halves(bins[:, :half, :half])
+    below = bins[:, half:, :half] @ first.mT
+    second, others = _by_halves(bins[:, half:, half:] - below @ below.mT)
+    whiten[:, :half, :half], whiten[:, half:, half:], whiten[:, half:, :half] = first, second, -second @ (below @ first)
+    return whiten, np.hstack([pivots, others])
+
+
+_whitening = on_the_host(_by_halves)(_by_cholesky)
 
 
 class Precision:
-    def __init__(self, effects: Effects, rows: Array, ties: Any = None) -> None:
-        """`rows` is (slots, slots, n). `ties` are those of an earlier one with the same effects."""
+    def __init__(self, effects: Effects, rows: Array, ties: Ties | None) -> None:
+        """`rows` is (slots, slots, n)."""
         self.effects, self.level = effects, effects.index[effects.first[0]]
         own, across, rest = self._parts(rows)
         roots, pivots = inverse_roots(identity(len(own), rows) + self._by_level(own))
         self.inverse, self.pivots, self.ties = product(roots, flipped(roots)), pivots.ravel(), None
         if not effects.bin_size:
             return
-        self.ties = ties or ties_of(effects)
+        self.ties = ties or Ties(effects)
         self.pulls = product(self.inverse[..., self.level], across)
-        schur = xp.eye(effects.bin_size, dtype=rows.dtype) + self.ties.binned(rest) - self.ties.gram(across, self.pulls)
+        self.with_pulls = self.ties.products(self.pulls)
+        schur = self.ties.binned(rest) - self.with_pulls.gram(across) + xp.eye(effects.bin_size, dtype=rows.dtype)
         if effects.bin_size <= _LARGEST_UNROLLED:
             roots, pivots = inverse_roots(schur.transpose(1, 2, 0))
             self.whiten, pivots = roots.transpose(2, 1, 0), pivots.T
         else:
-            factor, self.whiten = cholesky(schur)
-            pivots = xp.diagonal(factor, 0, 1, 2) ** 2
+            self.whiten, pivots = _whitening(schur)
         self.pivots = xp.concatenate([self.pivots, pivots.ravel()])
 
     def solve(self, target: Array) -> Array:
@@ -59,18 +80,21 @@ class Precision:
         own = self.inverse + self._by_level(product(self._spread_pulls, flipped(self.pulls)))
         return self._joined(own, -self._spread_pulls, self.ties.taken(self._schur_inverse))
 
-    def change_of_covariances(self, rows: Array) -> Array:
-        """Their derivative, as each row's matrix moves at these rates."""
+    def change_of_covariances(self, rows: Array, is_rough: bool) -> Array:
+        """Their derivative, as each row's matrix moves at these rates; roughly, as if it had its effects to itself."""
         own, across, rest = self._parts(rows)
         moved = self._by_level(own)
         change = -product(product(self.inverse, moved), self.inverse)
         if self.ties is None:
             return change[..., self.level]
+        if is_rough:
+            nearby = self._joined(moved, across, self.ties.taken(self.ties.binned(rest)))
+            return -product(product(self.covariances, nearby), self.covariances)
         dragged, inverse = product(moved[..., self.level], self.pulls), self._schur_inverse
-        half = self.ties.gram(across - dragged / 2, self.pulls) - self.ties.binned(rest) / 2
+        half = self.with_pulls.gram(across - dragged / 2) - self.ties.binned(rest / 2)
         of_inverse = matmul(matmul(inverse, half + half.mT), inverse)
         of_pulls = product(self.inverse[..., self.level], across - dragged)
-        of_spread = self._times_inverse(of_pulls) + self.ties.multiplier(of_inverse)(self.pulls)
+        of_spread = self.ties.products(of_pulls).times(inverse) + self.with_pulls.times(of_inverse)
         change += self._by_level(
             product(of_spread, flipped(self.pulls)) + product(self._spread_pulls, flipped(of_pulls))
         )
@@ -81,14 +105,9 @@ class Precision:
         return matmul(self.whiten.mT, self.whiten)
 
     @functools.cached_property
-    def _times_inverse(self) -> Any:
-        assert self.ties is not None
-        return self.ties.multiplier(self._schur_inverse)
-
-    @functools.cached_property
     def _spread_pulls(self) -> Array:
         """FS⁻¹, where F is not 0."""
-        return self._times_inverse(self.pulls)
+        return self.with_pulls.times(self._schur_inverse)
 
     def _by_level(self, values: Array) -> Array:
         return summed(values, self.level, self.effects.n_levels)

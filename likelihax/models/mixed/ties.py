@@ -4,9 +4,8 @@ Entries at the same place add up. Each of the first effects is tied within one b
 matrices needs only the column within that bin.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
@@ -19,6 +18,13 @@ from likelihax.support.control import is_on_host, xp
 _NUMBERS_AT_ONCE, _MOST_PAIRS = 2**20, 2**24
 
 
+class Products(NamedTuple):
+    """With one such matrix, F."""
+
+    gram: Callable[[Array], Array]  # from B to B'F, in bins
+    times: Callable[[Array], Array]  # from bins S, which are symmetric, to FS at F's own entries
+
+
 class Ties:
     """For XLA, which has no sparse products. It holds a bin's width of numbers for each entry."""
 
@@ -27,82 +33,82 @@ class Ties:
         self.n_rest = len(effects.owners) - self.n_first
         self.places = effects.index[np.array(effects.rest)] - self.n_first
         self.rows, self.columns = xp.broadcast_arrays(effects.index[np.array(effects.first)][:, None], self.places)
-        self._cells = self.places[:, None] * self.size + self.places % self.size
+        self._in_bins = self.places[:, None] * self.size + self.places % self.size
 
     def binned(self, rest: Array) -> Array:
         """(bins, size, size), from each row's matrix over its other slots."""
-        return summed(rest, self._cells, self.n_rest * self.size).reshape(-1, self.size, self.size)
+        return self._as_bins(summed(rest, self._in_bins, self.n_rest * self.size))
 
     def taken(self, bins: Array) -> Array:
-        return bins.ravel()[self._cells]
+        return bins.ravel()[self._in_bins]
 
-    def gram(self, left: Array, right: Array) -> Array:
-        """left'·right, in bins."""
-        dense = summed(right, self.rows * self.size + self.columns % self.size, self.n_first * self.size)
-        products = left[..., None] * dense.reshape(-1, self.size)[self.rows]
-        return (
-            xp.zeros((self.n_rest, self.size), left.dtype)
-            .at[self.columns]
-            .add(products)
-            .reshape(-1, self.size, self.size)
-        )
+    def products(self, entries: Array) -> Products:
+        size, within = self.size, self.columns % self.size
 
-    def multiplier(self, bins: Array) -> Callable[[Array], Array]:
-        """From a matrix of ties to its product with these, at its own entries."""
+        def gram(left: Array) -> Array:
+            dense = xp.zeros((self.n_first, size), left.dtype).at[self.rows, within].add(entries)
+            added = left[..., None] * dense[self.rows]
+            return self._as_bins(xp.zeros((self.n_rest, size), left.dtype).at[self.columns].add(added))
 
-        def multiply(left: Array) -> Array:
-            products = left[..., None] * bins.reshape(-1, self.size)[self.columns]
-            dense = xp.zeros((self.n_first, self.size), left.dtype).at[self.rows].add(products)
-            return dense[self.rows, self.columns % self.size]
+        def times(bins: Array) -> Array:
+            added = entries[..., None] * bins.reshape(-1, size)[self.columns]
+            return xp.zeros((self.n_first, size), bins.dtype).at[self.rows].add(added)[self.rows, within]
 
-        return multiply
+        return Products(gram, times)
+
+    def _as_bins(self, numbers: Any) -> Array:
+        return numbers.reshape(-1, self.size, self.size)
 
 
 class SparseTies(Ties):
-    """For the host."""
+    """For the host. The pairs of cells that share a row are listed once, unless they are too many."""
 
     def __init__(self, effects: Effects) -> None:
         super().__init__(effects)
-        cells, self._cell_of = np.unique(self.rows * self.n_rest + self.columns, return_inverse=True)
+        cells, self._cell_of = np.unique(self.rows.astype(np.int64) * self.n_rest + self.columns, return_inverse=True)
         self._rows, self._columns = np.divmod(cells, self.n_rest)
-        self._starts = np.searchsorted(self._rows, np.arange(self.n_first + 1))
-        self._within = self._columns % self.size
+        self._starts, self._within = np.searchsorted(self._rows, np.arange(self.n_first + 1)), self._columns % self.size
+        self._pairs, counts = None, np.diff(self._starts)[self._rows]
+        if counts.sum() <= _MOST_PAIRS:
+            starts = np.append(0, np.cumsum(counts))
+            partners = np.arange(starts[-1]) + np.repeat(self._starts[self._rows] - starts[:-1], counts)
+            places = np.repeat(self._columns * self.size, counts) + self._within[partners]
+            kind = np.int32 if self.n_rest * self.size < 2**31 else np.int64
+            self._pairs = partners, places.astype(kind), starts.astype(kind)
+
+    def products(self, entries: Array) -> Products:
+        if self._pairs is None:
+            return self._row_by_row(entries)
+        partners, places, starts = self._pairs
+        shape = len(self._rows), self.n_rest * self.size
+        pairs = scipy.sparse.csr_array((self._of_cells(entries)[partners], places, starts), shape)
+        return Products(
+            lambda left: self._as_bins(pairs.T @ self._of_cells(left)),
+            lambda bins: (pairs @ bins.ravel())[self._cell_of].reshape(entries.shape),
+        )
+
+    def _row_by_row(self, entries: Array) -> Products:
+        def matrix(entries: Array, columns: np.ndarray, width: int) -> Any:
+            return scipy.sparse.csr_array((self._of_cells(entries), columns, self._starts), (self.n_first, width))
+
+        def gram(left: Array) -> Array:
+            found = matrix(left, self._columns, self.n_rest).T @ matrix(entries, self._within, self.size)
+            return self._as_bins(found.toarray())
+
+        def times(bins: Array) -> Any:
+            own, step, found = matrix(entries, self._columns, self.n_rest), _NUMBERS_AT_ONCE // self.size, []
+            for start in range(0, self.n_first, step):
+                cells = slice(self._starts[start], self._starts[min(start + step, self.n_first)])
+                dense = own[start : start + step] @ bins.reshape(-1, self.size)
+                found.append(dense[self._rows[cells] - start, self._within[cells]])
+            return np.concatenate(found)[self._cell_of].reshape(entries.shape)
+
+        return Products(gram, times)
 
     def _of_cells(self, entries: Any) -> Any:
         return summed(entries, self._cell_of.reshape(entries.shape), len(self._rows))
 
-    def _matrix(self, entries: Any, columns: np.ndarray, width: int) -> Any:
-        return scipy.sparse.csr_array((self._of_cells(entries), columns, self._starts), (self.n_first, width))
 
-    def gram(self, left: Array, right: Array) -> Array:
-        products = self._matrix(left, self._columns, self.n_rest).T @ self._matrix(right, self._within, self.size)
-        return products.toarray().reshape(-1, self.size, self.size)
-
-    def multiplier(self, bins: Array) -> Callable[[Array], Array]:
-        if self._pairs is None:
-            return functools.partial(self._through_dense_rows, bins.reshape(-1, self.size))
-        partners, starts, places = self._pairs
-        matrix = scipy.sparse.csr_array((bins.ravel()[places], partners, starts), (len(self._rows),) * 2)
-        return lambda left: (matrix @ self._of_cells(left))[self._cell_of].reshape(left.shape)
-
-    @functools.cached_property
-    def _pairs(self) -> Any:
-        """For each cell, those in its row. They are far fewer than the dense rows' numbers, unless those are full."""
-        counts = np.diff(self._starts)[self._rows]
-        if counts.sum() > min(_MOST_PAIRS, len(counts) * self.size / 4):
-            return None
-        starts = np.append(0, np.cumsum(counts))
-        partners = np.arange(starts[-1]) + np.repeat(self._starts[self._rows] - starts[:-1], counts)
-        places = np.repeat(self._columns * self.size, counts) + self._within[partners]
-        return partners.astype(np.int32), starts.astype(np.int32), places
-
-    def _through_dense_rows(self, stacked: Any, left: Any) -> Any:
-        matrix, step, found = self._matrix(left, self._columns, self.n_rest), _NUMBERS_AT_ONCE // self.size, []
-        for start in range(0, self.n_first, step):
-            cells = slice(self._starts[start], self._starts[min(start + step, self.n_first)])
-            found.append((matrix[start : start + step] @ stacked)[self._rows[cells] - start, self._within[cells]])
-        return np.concatenate(found)[self._cell_of].reshape(left.shape)
-
-
-def ties_of(effects: Effects) -> Ties:
-    return SparseTies(effects) if is_on_host() else Ties(effects)
+def ties_of(effects: Effects) -> Ties | None:
+    """For the host to keep while it fits. XLA's are made where they are used."""
+    return SparseTies(effects) if is_on_host() and effects.bin_size else None
