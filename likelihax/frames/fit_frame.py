@@ -22,7 +22,7 @@ from likelihax.frames.formula import parse_all
 from likelihax.frames.frame_fit import FrameFit, weights_beside
 from likelihax.frames.groups import Grouping
 from likelihax.frames.naming import with_class_names, with_column_names
-from likelihax.frames.random_terms import check_columns, check_levels, entry_names, mixed_model
+from likelihax.frames.random_terms import check_columns, check_levels, entry_names, mixed_model, warn_of_pure_levels
 from likelihax.frames.snapshot import Snapshot
 from likelihax.models.mixed.mixed import RANDOM, Mixed
 from likelihax.support.arrays import one_of
@@ -113,6 +113,7 @@ def _mixed_and_checked(
     if mixed is None:
         return None
     check_levels(design, kept.rows.random, kept.members, grouping)
+    warn_of_pure_levels(design, kept.rows, kept.members)
     penalties, constraints = added_penalties(mixed, kept.options.get("penalty")), kept.options.get("constraints") or {}
     if any(isinstance(own, Firth) for own in penalties):
         raise ValueError("firth() is not for a model with random effects. Use lhx.ridge.")

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from likelihax.densities.binomial import BINOMIAL
 from likelihax.densities.gaussian import GAUSSIAN
+from likelihax.engine.status import FitWarning
 from likelihax.frames.predictor import Predictor
 from likelihax.models.linear.glm import GLM
 from likelihax.models.linear.logistic import Logistic
@@ -14,12 +16,12 @@ from likelihax.models.linear.regression import Regression
 from likelihax.models.mixed.effects import Effects, arrange
 from likelihax.models.mixed.marginal import check_nodes
 from likelihax.models.mixed.mixed import RANDOM, Mixed
-from likelihax.support.arrays import Named
+from likelihax.support.arrays import Named, warn
 from likelihax.support.group_labels import GroupLabels
 from likelihax.support.trees import replaced
 
 if TYPE_CHECKING:
-    from likelihax.frames.design import Design
+    from likelihax.frames.design import Design, Rows
 
 
 @dataclasses.dataclass
@@ -135,6 +137,22 @@ def check_levels(design: "Design", rows: Sequence[RandomRows], members: np.ndarr
             if found.any():
                 where = "" if groups is None else f" in the group {groups.described(groups.keys[np.argmax(found)])}"
                 raise ValueError(f"The grouping factor {term.group}{where} has {fault}.")
+
+
+def warn_of_pure_levels(design: "Design", rows: "Rows", members: np.ndarray) -> None:
+    """The likelihood then rises without end, but its approximation has a maximum that looks sound."""
+    y, trials = rows.data[1] if isinstance(rows.data[1], tuple) else (rows.data[1], 1)
+    if as_regression(design.model).family != BINOMIAL or not isinstance(y, np.ndarray):
+        return
+    for term, own in zip(design.randoms, rows.random, strict=True):
+        levels = numbered(np.column_stack([members, own.codes]))
+        is_mixed = (np.bincount(levels, y) > 0) & (np.bincount(levels, trials - y) > 0)
+        if "Intercept" in term.columns and not np.bincount(members, is_mixed[levels]).all():
+            warn(
+                f"No level of {term.group}{' in some groups' * bool(members.any())} has both outcomes, so the data do "
+                "not bound its deviation, and the estimate is the approximation's own. Drop that term.",
+                FitWarning,
+            )
 
 
 def effects_of(

@@ -99,8 +99,10 @@ def _of_random_terms(fitted: "FrameFit", model: Mixed) -> str:
 
 def _hints(fitted: "FrameFit") -> list[str]:
     result = jax.device_get(fitted.result)
-    if fitted._mixed is not None and fitted._mixed.is_linear and fitted._mixed.as_glm and not result.status.ndim:
-        return [f"The residual sd is {result.params.dispersion**0.5:.6g}."]
+    if fitted._mixed is not None and not result.status.ndim:
+        has_noise = fitted._mixed.is_linear and fitted._mixed.as_glm
+        hints = [f"The residual sd is {result.params.dispersion**0.5:.6g}."] if has_noise else []
+        return [*hints, "A deviation's z is no test of its random effect. For that, use lhx.lr_test."]
     if result._pearson is None:
         is_plain = result._labels.errors == "observed" and not result._penalised.any()
         hint = (

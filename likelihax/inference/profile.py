@@ -252,9 +252,13 @@ def _search(again: Refit, z: Array, asked: tuple[Any, Range], is_quick: bool = F
             within = usable & (root < z)
             rested = xp.where(usable, side * (limits.to_line(outcome.theta[entry]) - centre), state.distance)
             inside, outside = select(within, (rested, state.outside), (state.inside, rested))
-            cautious = xp.where(xp.isinf(outside), 4 * inside, (inside + outside) / 2)
+            # From a bound at the far end of a log scale, four times as far would be the other end.
+            farther = xp.minimum(
+                4 * inside, xp.where(has_low != has_high, xp.maximum(inside + 8, -side * centre), np.inf)
+            )
+            cautious = xp.where(xp.isinf(outside), farther, (inside + outside) / 2)
             newton = rested + correction
-            trusted = usable & (newton > inside) & (newton < xp.where(xp.isinf(outside), 4 * inside, outside))
+            trusted = usable & (newton > inside) & (newton < xp.where(xp.isinf(outside), farther, outside))
             endless = within & (state.distance >= farthest)
             rose = usable & (drop < -1e-3 - tolerance)
             reached = limits.to_line(outcome.theta[entry]) + side * xp.where(trusted, correction, 0)
@@ -294,10 +298,11 @@ def _with_curve(again: Refit, found: tuple[Array, Array], asked: tuple[Any, Rang
     def draw(reach: Array) -> Array:
         """Values, evenly spaced in natural units, and their deviances."""
         span = limits.from_line(centre + reach) - theta[entry]
+        width = xp.where(xp.isfinite(limits.low) | xp.isfinite(limits.high), xp.ones_like(span), np.inf)
 
         def add_point(number: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
             move = limits.to_line(theta[entry] + span * (number + 1) / _POINTS_A_SIDE) - centre
-            outcome, drop, _ = _pull(problem, question, state[0], centre, move)
+            outcome, drop, _ = _pull(problem, question, state[0], centre, move, width)
             drawn = outcome.theta, xp.put(state[1], number, xp.stack([outcome.theta[entry], 2 * drop]))
             return select(_is_usable(outcome), drawn, state)
 

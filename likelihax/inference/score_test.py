@@ -41,6 +41,10 @@ def score_test(loglik: Loglik, result: Fit, data: Any, *, weights: Any = None, o
     held, freed = fit._labels.layout, _set_free(fit._labels.layout, Hooks.of(loglik))
     if (df := transform_of(freed).size - transform_of(held).size) <= 0:
         raise ValueError('This fit held nothing to test. Fit with constraints such as {"coef[x]": lhx.fixed()}.')
+    if len(transform_of(freed).folds[0]) > len(transform_of(held).folds[0]):
+        raise ValueError(
+            "At a deviation of 0 the score is 0, whatever the data. Test a random effect with lhx.lr_test."
+        )
     if not is_traced(fit):
         if np.asarray(fit._penalised).any() or fit._labels.had_function_penalty:
             raise ValueError("A penalised fit's score is not χ². Fit without a penalty.")

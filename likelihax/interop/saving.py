@@ -249,7 +249,7 @@ def _rebuild_design(saved: dict[str, Any]) -> Design:
     for factor in factors.values():
         factor.categories = {name: own and Categories(*own) for name, own in factor.categories.items()}
 
-    def predictor(fields: dict[str, Any]) -> Predictor:
+    def predictor(fields: Any) -> Predictor:
         return Predictor(scope, **fields | {"terms": tuple(map(Term._make, fields["terms"]))})
 
     design = Design(

@@ -410,3 +410,32 @@ def test_in_float32(formula):
     assert status(result) == "CONVERGED" and result.loglik.dtype == np.float32
     close(flat(result.params), flat(exact.params), 1e-3)
     close(flat(result.stderr), flat(exact.stderr), 0, 1e-2)
+
+
+def test_levels_that_differ_by_a_million_times_the_noise():
+    frame = rows()
+    levels = 1e6 * np.random.default_rng(0).normal(size=20)
+    fitted = lhx.fit_frame(GAUSSIAN, "y ~ x + (1 | g)", frame.assign(y=frame.z + levels[frame.g.str[1:].astype(int)]))
+    assert status(fitted.result) == "CONVERGED"
+    close([fitted.random_cov["g"][0, 0], fitted.result.stderr.intercept**2], [levels.var(), levels.var() / 20], 0, 1e-5)
+
+
+def test_a_binary_response_that_is_the_same_within_each_level_is_warned_of():
+    with pytest.warns(lhx.FitWarning, match="both outcomes"):
+        lhx.fit_frame(lhx.Logistic(), "I(top > 1) ~ x + (1 | g)", rows())
+
+
+@pytest.mark.parametrize("term", ["(x | g)", "(x + z | g)"])
+def test_an_intercept_without_variance_beside_slopes_that_have_some(term):
+    base, slopes = rows(12), np.random.default_rng(0).normal(size=(9, 2))
+    base[["x", "z"]] -= base[["x", "z"]].mean()
+    frame = pd.concat(
+        [base.assign(g=k, y=base.y + base[["x", "z"]] @ own) for k, own in enumerate(slopes)], ignore_index=True
+    )
+    fitted, without = (
+        lhx.fit_frame(GAUSSIAN, f"y ~ x + z + {own}", frame) for own in (term, term.replace("(", "(0 + "))
+    )
+    assert status(fitted.result) == "AT_BOUND" and not fitted.random_cov["g"][0].any()
+    close(fitted.random_cov["g"][1:, 1:], without.random_cov["g"])
+    close(fitted.to_frame().set_index("name").loc[without.to_frame().name].stderr, without.to_frame().stderr, 1e-5)
+    close(fitted.with_errors("HC0").result.stderr.coef, without.with_errors("HC0").result.stderr.coef, 1e-5)

@@ -22,6 +22,7 @@ from likelihax.engine.status import PENDING, Status
 from likelihax.engine.verdict.careful import careful
 from likelihax.engine.verdict.closed_form import judge_closed_form
 from likelihax.engine.verdict.outcome import Outcome, conclude
+from likelihax.engine.verdict.valleys import careful_of_valleys, triangles
 from likelihax.support.control import xp
 from likelihax.support.linalg import epsilon
 
@@ -44,7 +45,8 @@ def _damped_newton(problem: Problem, first: Outcome) -> Outcome:
     advanced = first.objective / objective.total_weight >= objective.value(start)
     objective, start = objective.moved_to(xp.where(advanced, first.theta, theta))
     steps = xp.where(advanced | (problem.tol == 0), first.steps, 0)
-    verdict = careful(objective, start, problem.max_steps - steps)
+    judge = careful_of_valleys if list(triangles(problem.transform)) else careful
+    verdict = judge(objective, start, problem.max_steps - steps)
     # A climb that stalls on the edge of a support must not be rounded over it on the way back to natural units.
     retreat = verdict.theta + epsilon(theta) ** 0.75 * (theta - verdict.theta)
     theta = xp.where(verdict.status == Status.STALLED, retreat, verdict.theta)

@@ -254,6 +254,7 @@ def unlabelled_fit(problem: Problem, outcome: Outcome) -> Fit:
 def labelled(problem: Problem, result: Fit, diagnosis: str = "") -> Fit:
     plan, rows = problem.plan, problem.rows
     errors = "lasso" if problem.penalties_of(Lasso) else "firth" if problem.penalties_of(Firth) else "observed"
+    errors = "gls" if plan.hooks.apart and errors == "observed" else errors
     declared = rows.independent and not plan.hooks.inputs.independent_rows
     labels = Labels(
         layout=problem.naming.layout,

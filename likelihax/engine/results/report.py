@@ -26,6 +26,7 @@ _MOST_ROWS = 60
 ERRORS = {
     "observed": "from the observed information",
     "firth": "from the observed information",
+    "gls": "by generalised least squares, for the fixed effects",
     "lasso": "none",
     "sandwich": "robust (sandwich)",
     "clustered": "robust (sandwich), by cluster",

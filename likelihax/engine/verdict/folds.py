@@ -10,14 +10,15 @@ from likelihax.support.linalg import epsilon
 
 
 def unfolded(transform: Transform, theta: Array, cov: Array | None, status: Array) -> tuple[Array, Array | None, Array]:
-    """θ and its covariance with each column's diagonal entry positive; and the columns that are 0, now exactly."""
+    """θ and its covariance with each column's diagonal entry positive; and the entries on a bound, now exactly 0."""
     leaders, columns = transform.folds
     flips = xp.any(columns & (theta[leaders] < 0)[:, None], axis=0)
     signs = xp.where(flips, -1, xp.ones_like(theta))
     if cov is None:
         return signs * theta, None, xp.zeros(len(theta), bool)
-    # At 0 such a column would lose less than √ε of log-likelihood.
+    # At 0 such an entry would lose less than √ε of log-likelihood.
     is_idle = theta**2 <= epsilon(theta) ** 0.5 * xp.diagonal(cov)
     is_at_top = (status >= Status.CONVERGED.value) & (status <= Status.SINGULAR.value)
-    vanished = is_at_top & xp.any(columns & xp.all(is_idle | ~columns, axis=1)[:, None], axis=0)
+    vanished = xp.any(columns & xp.all(is_idle | ~columns, axis=1)[:, None], axis=0)
+    vanished = is_at_top & (vanished | (is_idle & np.isin(np.arange(len(theta)), leaders)))
     return xp.where(vanished, np.zeros((), theta.dtype), signs * theta), cov * signs * signs[:, None], vanished

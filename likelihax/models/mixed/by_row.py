@@ -31,7 +31,7 @@ def _summed_in_numpy(values: np.ndarray, index: np.ndarray, size: int) -> np.nda
 
 
 @on_the_host(_summed_in_numpy)
-def summed(values: Array, index: Array, size: int) -> Array:
+def summed(values: Array, index: Any, size: int) -> Array:
     """(..., size): the last axes are those of the index, and are added up by it."""
     return xp.zeros((*values.shape[: values.ndim - index.ndim], size), values.dtype).at[..., index].add(values)
 

@@ -214,10 +214,11 @@ class Laplace:
             return xp.stack([rows.get(j, xp.zeros_like(moves[0])) for j in range(len(s))])
 
         # The mode moves with the parameters, and the volume with the mode: v is the adjoint of that.
+        # The gradient in the effects is 0 but for rounding, which would drown the slopes where the rows pin them down.
         outer = a * a[:, None]
         V = spread(C * outer)
         t = of_volume(V)
-        v = precision.solve(given.scattered(pulled(a, t)))[index]
+        v = precision.solve(given.scattered(pulled(a, s + t)) - self.mode)[index]
         delta = collected(a * v)
         e = s + t - times(flipped(W_varying), delta)
         scores = Rates(e, pulled(u, e) + pulled(v, s) - times(C * W_slots, a))
@@ -227,7 +228,8 @@ class Laplace:
         def change(rates: Rates) -> Rates:
             da = rates.loadings
             direct = rates.fixed + into_all(collected(da * u))
-            du = precision.solve(given.scattered(pulled(da, s) - a * at_slots(times(W_varying, direct))))[index]
+            d_mode = precision.solve(given.scattered(pulled(da, s) - a * at_slots(times(W_varying, direct))))
+            du = d_mode[index]
             d_eta = direct + into_all(collected(a * du))
             ds, dW = -times(W, d_eta), times(T, d_eta)
             dW_slots, d_outer = given.between_slots(dW), da * a[:, None] + a * da[:, None]
@@ -238,7 +240,7 @@ class Laplace:
                 else precision.change_of_covariances(dh, self.is_rough)
             )
             dt = of_volume(spread(dC * outer + C * d_outer)) + times(Q(), d_eta)
-            dv = precision.solve(given.scattered(pulled(da, t) + pulled(a, dt) - times(dh, v)))[index]
+            dv = precision.solve(given.scattered(pulled(da, s + t) + pulled(a, ds + dt) - times(dh, v)) - d_mode)[index]
             de = ds + dt - times(flipped(dW), delta) - times(flipped(W_varying), collected(da * v + a * dv))
             of_loadings = pulled(u, de) + pulled(du, e) + pulled(dv, s) + pulled(v, ds)
             return Rates(de, of_loadings - times(dC * W_slots + C * dW_slots, a) - times(C * W_slots, da))

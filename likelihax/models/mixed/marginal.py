@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from likelihax.models.mixed.by_row import flipped, inverse_roots, summed, times
 from likelihax.support.arrays import cast_data, whole_number, working_dtype
 from likelihax.support.control import each
 from likelihax.support.grouped import Grouped
-from likelihax.support.trees import Tree, callable_tree, map_arrays, node, static
+from likelihax.support.trees import Tree, callable_tree, is_traced, node, split_arrays, static
 
 MOST_NODES, _MOST_IN_A_ROW = 10_000, 100
 _NUMBERS_AT_ONCE = 2**18
@@ -26,21 +26,21 @@ NO_MODE = (
 )
 
 
-class Integrand(NamedTuple):
+class Integrand:
     """Each group's likelihood, times the standard normal density of its effects. Those are (n_effects, n_groups)."""
 
-    rows: Callable[[Array], Array]  # each row's weighted log-likelihood, from its group's effects
-    codes: Array
-    shape: tuple[int, int]
-    dtype: np.dtype
+    def __init__(self, rows: Callable[[Array], Array], codes: Array, shape: tuple[int, int], dtype: np.dtype) -> None:
+        """`rows` gives each row's weighted log-likelihood, from its group's effects."""
 
-    def joint(self, effects: Array) -> Array:
-        return summed(self.rows(effects[:, self.codes]), self.codes, self.shape[1]) - jnp.sum(effects**2, axis=0) / 2
+        def joint(effects: Array) -> Array:
+            return summed(rows(effects[:, codes]), codes, shape[1]) - jnp.sum(effects**2, axis=0) / 2
 
-    def gradient(self, effects: Array) -> Array:
-        return jax.grad(lambda own: jnp.sum(self.joint(own)))(effects)
+        self.codes, self.shape, self.dtype = codes, shape, dtype
+        # Each is called several times, and so traced only once.
+        self.joint, self.roots = jax.jit(joint), jax.jit(self._roots)
+        self.gradient = jax.jit(jax.grad(lambda effects: jnp.sum(self.joint(effects))))
 
-    def roots(self, effects: Array) -> tuple[Array, Array]:
+    def _roots(self, effects: Array) -> tuple[Array, Array]:
         """Of the negated Hessian. The groups are independent, so one pass gives a column for all of them."""
         units = jnp.eye(self.shape[0], dtype=self.dtype)[:, :, None] + jnp.zeros(self.shape, self.dtype)
         return inverse_roots(-jax.vmap(lambda unit: jax.jvp(self.gradient, (effects,), (unit,))[1])(units))
@@ -98,23 +98,33 @@ class Marginal:
     remedies: ClassVar[Mapping[Status, str]] = {Status.NONFINITE: NO_MODE, Status.STALLED: NO_MODE}
 
     def __call__(self, params: Tree, data: Grouped) -> Array:
-        return self._integrand(params, data).log_integral(self.nodes)
+        return self._as_one_program(lambda integrand: integrand.log_integral(self.nodes), params, data)
 
     def modes(self, params: Tree, data: Grouped) -> Array:
         """(n_groups, n_effects): the likeliest effects, in the labels' sorted order; NaN where there are none."""
-        integrand = self._integrand(params, data)
-        mode = integrand.mode()
-        return jnp.where(jnp.all(integrand.roots(mode)[1] > 0, axis=0), mode, np.nan).T
+
+        def strict(integrand: Integrand) -> Array:
+            mode = integrand.mode()
+            return jnp.where(jnp.all(integrand.roots(mode)[1] > 0, axis=0), mode, np.nan).T
+
+        return self._as_one_program(strict, params, data)
 
     def n_obs(self, data: Grouped, weights: Array) -> Array:
         return weights[data._codes] @ data._counts.astype(weights.dtype)
 
-    def _integrand(self, params: Tree, data: Grouped) -> Integrand:
+    def _as_one_program(self, function: Callable[[Integrand], Array], params: Tree, data: Grouped) -> Array:
+        """Outside a trace, each of its hundreds of operations would otherwise be compiled apart."""
         if not isinstance(data, Grouped):
             raise ValueError("A marginal likelihood needs to know each row's group. Pass lhx.grouped(data, labels).")
         dtype = working_dtype(params, data._rows)
-        params, data = map_arrays(jnp.asarray, (params, cast_data(data, dtype)))
+        arrays, rebuild = split_arrays((params, cast_data(data, dtype)))
 
+        def run(arrays: list[Array]) -> Array:
+            return function(self._integrand(*rebuild(arrays), dtype))
+
+        return run(list(map(jnp.asarray, arrays))) if is_traced(arrays) else jax.jit(run)(arrays)
+
+    def _integrand(self, params: Tree, data: Grouped, dtype: np.dtype) -> Integrand:
         def rows(effects: Array) -> Array:
             terms = self._function(params, effects.T, data._rows)
             if np.shape(terms) != data._codes.shape:

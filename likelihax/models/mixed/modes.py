@@ -10,7 +10,7 @@ from jax import Array
 from likelihax.support.control import loop, xp
 from likelihax.support.linalg import epsilon
 
-_MOST_STEPS = 200
+_MOST_STEPS = 100
 
 
 class Trial(NamedTuple):
@@ -30,7 +30,7 @@ class _Search(NamedTuple):
     steps: Any
 
 
-def search(evaluate: Callable[[Array, Array], Trial], start: Array, owners: Array, count: int) -> Array:
+def search(evaluate: Callable[[Array, Array], Trial], start: Array, owners: Any, count: int) -> Array:
     """Newton's method with a step length for each block. `owners` has each effect's. A block that fails is NaN."""
     eps = epsilon(start)
 
@@ -46,7 +46,9 @@ def search(evaluate: Callable[[Array, Array], Trial], start: Array, owners: Arra
             xp.where(gains[owners], xp.where(usable[owners], trial.step, 0), state.best.step),
             xp.where(gains, xp.where(usable, trial.decrement, np.inf), state.best.decrement),
         )
-        is_still = gains & usable & ~state.cautious & (trial.decrement < eps**0.8 * (1 + xp.abs(trial.value) / 1e3))
+        is_rounding = (trial.decrement < eps**0.5) & (trial.decrement >= state.best.decrement)
+        is_small = trial.decrement < eps**0.8 * (1 + xp.abs(trial.value) / 1e3)
+        is_still = gains & usable & ~state.cautious & (is_small | is_rounding | state.found)
         length = xp.where(gains, 1, xp.where(xp.isfinite(best.value), state.length / 4, 0))
         kept = xp.where(gains[owners], effects, state.effects)
         return _Search(kept, best, length, gains & ~usable, is_still, state.steps + 1)
