@@ -34,7 +34,7 @@ from likelihax.frames.design import Design, Rows
 from likelihax.frames.groups import Grouping, distinct
 from likelihax.frames.snapshot import Snapshot
 from likelihax.inference.profile import Profile, profile
-from likelihax.inference.refit import refit
+from likelihax.inference.refit import OtherRows, refit
 from likelihax.inference.spread import Spread
 from likelihax.models.mixed.mixed import Mixed
 from likelihax.support.alignment import FrameRows, Origin, aligned
@@ -344,13 +344,10 @@ class FrameFit:
         unpenalised = replaced(self.result, objective=np.full_like(self.result.objective, np.nan), _labels=labels)
         try:
             refit("load", self.model, unpenalised, *assembled(self._design, kept.rows, self._grouping), None)
-        except ValueError as error:
-            if not str(error).startswith("loglik, data and weights"):
-                raise
-            found = str(error).removeprefix("loglik, data and weights").partition(". Pass")[0]
+        except OtherRows as error:
             raise ValueError(
-                f"These are not the rows that were fitted: they{found}. Pass the same frame, and any weights that "
-                "were no column of it as weights=."
+                f"These are not the rows that were fitted: they give {error.figures}. Pass the same frame, and any "
+                "weights that were no column of it as weights=."
             ) from None
         return dataclasses.replace(self, _weights=weights_beside(frame, weights), _snapshot=kept)
 

@@ -28,6 +28,14 @@ from likelihax.support.trees import Tree, arrays_of, is_traced, replaced
 Over = str | Sequence[str]
 
 
+class OtherRows(ValueError):
+    """Data that do not give a fit's log-likelihood."""
+
+    def __init__(self, figures: str, remedy: str) -> None:
+        super().__init__(f"loglik, data and weights give {figures}. {remedy}")
+        self.figures = figures
+
+
 def as_fit(result: Any, caller: str) -> Fit:
     """What `fit_frame` returns holds one."""
     result = getattr(result, "result", result)
@@ -118,10 +126,10 @@ def refit(
         member = np.argmin(matches)
         if np.ravel(same_loglik)[member]:
             raise ValueError(f"The penalty differs from the fit's. Give {caller} only the function that the fit had.")
-        raise ValueError(
-            f"loglik, data and weights give a log-likelihood of {np.ravel(found)[member]:.10g} at the estimate, but "
-            f"{f'fit {member}' if again.is_batch else 'the fit'} has {np.ravel(result.loglik)[member]:.10g}. "
-            f"Pass {caller} the same ones as the fit, weights={' and over=' * again.is_batch} included."
+        raise OtherRows(
+            f"a log-likelihood of {np.ravel(found)[member]:.10g} at the estimate, but "
+            f"{f'fit {member}' if again.is_batch else 'the fit'} has {np.ravel(result.loglik)[member]:.10g}",
+            f"Pass {caller} the same ones as the fit, weights={' and over=' * again.is_batch} included.",
         )
     return again._replace(matches=matches)
 

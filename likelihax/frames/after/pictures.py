@@ -90,7 +90,7 @@ def plot_random_effects(fitted: "FrameFit", group: str | None, level: float, axe
     if group is not None:
         table = table[table["group"] == one_of("group", group, list(fitted.random_cov))]
     panels = {
-        (f"{term} | {name}, with {100 * level:g}% limits"): (
+        (f"{term} | {name}\nwith {100 * level:g}% limits"): (
             own.level.tolist(),
             own.estimate.to_numpy(),
             z * own.stderr.to_numpy(),
