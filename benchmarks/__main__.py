@@ -20,6 +20,7 @@ from benchmarks import (
     tall,
     text,
     verdicts,
+    wide,
 )
 
 CASES = {
@@ -45,6 +46,8 @@ CASES = {
         mixed.insteval,
         mixed.mixed_growth,
         mixed.mixed_maxima,
+        wide.wide_factor,
+        wide.unequal_groups,
         tall.tall_logistic,
         tall.tall_generative,
         tall.more_rows,

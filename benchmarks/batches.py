@@ -79,7 +79,7 @@ def logistic():
     with threadpool_limits(1):  # Threads only slow BLAS down at this size.
         loop = once(lambda: statsmodels_loop(design, y))
     gap = np.max(np.abs(loop.value - np.stack([estimates, errors])) / errors)
-    met = compare("a statsmodels loop", loop.seconds, seconds, 60, gap, 1e-6)
+    met = compare("a statsmodels loop", loop.seconds, seconds, 100, gap, 1e-6)
 
     lbfgs = warm(lambda: optax_lbfgs(design, y), repeats=3)
     gap = np.max(np.abs(lbfgs.value - estimates) / errors)
@@ -117,9 +117,8 @@ def iminuit_loop(X, log_time, event):
     for data in zip(X, log_time, event, strict=True):
         minuit = Minuit(lambda p: -weibull_terms(p[:2], p[2], p[3], *data, np).sum(), [0.0, 0.0, 0.0, 1.0])
         minuit.errordef, minuit.strategy, minuit.limits[3] = Minuit.LIKELIHOOD, 0, (0, None)
-        minuit.migrad().hesse()
-        fits.append((list(minuit.values), list(minuit.errors)))
-    return np.array(fits).swapaxes(0, 1)
+        fits.append(list(minuit.migrad().values))
+    return np.array(fits)
 
 
 def weibull():
@@ -140,8 +139,8 @@ def weibull():
     with np.errstate(over="ignore"):
         loop = once(lambda: iminuit_loop(*data))
     # iminuit runs at its fastest strategy and its default tolerance, which leaves a few hundredths of an error.
-    gap = np.max(np.abs(loop.value - np.stack([estimates, errors])) / errors)
-    met = compare("an iminuit loop", loop.seconds, seconds, 80, gap, 0.1)
+    gap = np.max(np.abs(loop.value - estimates) / errors)
+    met = compare("an iminuit loop, of migrad alone", loop.seconds, seconds, 120, gap, 0.1)
     report_floor(Work(*newton_work(100, 4, int(result.steps.sum())), sum(array.nbytes for array in data)), seconds)
     return met
 

@@ -35,7 +35,7 @@ def mixture():
     peer = GaussianMixture(8, tol=0, reg_covar=0, max_iter=20, init_params="random_from_data", **settings)
     with warnings.catch_warnings(action="ignore"):
         timed = warm(lambda: peer.fit(X), 3)
-    return compare("scikit-learn", timed, seconds, 3, np.abs(peer.means_ - result.params.density.mean).max())
+    return compare("scikit-learn", timed, seconds, 5, np.abs(peer.means_ - result.params.density.mean).max())
 
 
 def gaussian_hmm(n_steps, n_columns=1):
@@ -65,7 +65,8 @@ def hmm(n_columns=1):
         return peer.fit(x)
 
     timed = warm(theirs)
-    return compare("hmmlearn", timed, seconds, 4, np.abs(timed.value.means_ - result.params.density.mean).max())
+    gap = np.abs(timed.value.means_ - result.params.density.mean).max()
+    return compare("hmmlearn", timed, seconds, 5 if n_columns == 1 else 4, gap)
 
 
 def long_chain():
@@ -100,7 +101,7 @@ def tagger():
     accuracy = tagging.accuracy(model, result.check().params, test)
     print(f"  tol {tol:g}, {result.n_free:,} parameters; accuracy {accuracy:.4f}, objective {result.objective:.4f}")
     print(f"  CRFsuite: {timed.seconds:.2f} s, {last['num']} steps; accuracy {their_accuracy:.4f}")
-    met = check("  times as fast", timed.seconds / seconds, at_least=1)
+    met = check("  times as fast", timed.seconds / seconds, at_least=1.5)
     met &= check("  our objective less theirs", float(result.objective) + last["loss"], at_least=0)
     met &= check("  difference in accuracy, in points", 100 * abs(accuracy - their_accuracy), at_most=0.3)
 

@@ -56,7 +56,7 @@ def tall_logistic():
         print(f"  {name}, tol {tol:g}: {times[-1]:.2f} s")
         met &= agree("  largest difference, in standard errors", gap, 1e-3)
     report_floor(Work(*newton_work(N_ROWS, N_COLUMNS + 1, hessians=1, gradients=5), 6 * X.nbytes), seconds)
-    return check("times as fast as the faster", min(times) / seconds, at_least=3) and met
+    return check("times as fast as the faster", min(times) / seconds, at_least=5) and met
 
 
 def tall_generative():
@@ -77,7 +77,7 @@ def tall_generative():
         print(f"  scikit-learn's {type(peer).__name__}: {peer_seconds:.2f} s")
         params = getattr(result.check().params, "density", result.params[1:])
         gap = max(np.abs(own - getattr(peer, field)).max() for own, field in zip(params, fields, strict=True))
-        met &= check("  times as fast", peer_seconds / seconds, at_least=2) & agree("  largest difference", gap, 1e-10)
+        met &= check("  times as fast", peer_seconds / seconds, at_least=5) & agree("  largest difference", gap, 1e-10)
         report_floor(Work(per_cell * X.size, 0, X.nbytes), seconds)
     return met
 

@@ -2,14 +2,17 @@
 
 from typing import Any
 
+import jax
+import numpy as np
 from jax import Array
 
 from likelihax.densities.base import Density
 from likelihax.densities.family import Family
 from likelihax.densities.groups import observed
 from likelihax.support.control import xp
-from likelihax.support.linalg import sum_across
+from likelihax.support.linalg import LONGEST_WRITTEN_OUT, matmul, sum_across
 from likelihax.support.links import Parameter
+from likelihax.support.runs import map_over_runs
 from likelihax.support.trees import Tree
 
 
@@ -23,7 +26,13 @@ class Elementwise(Density):
         raise NotImplementedError
 
     def log_prob(self, params: Tree, x: Any, absent: Any) -> Array:
-        return sum_across(observed(self.family.log_density(x[:, None], *self.parameters(params)), absent))
+        def cells(x: Array, absent: Array | None) -> Array:
+            return observed(self.family.log_density(x[:, None], *self.parameters(params)), absent)
+
+        if x.shape[1] <= LONGEST_WRITTEN_OUT:
+            return sum_across(cells(x, absent))
+        ones, width = xp.ones(x.shape[1], x.dtype), max(map(np.size, jax.tree.leaves(params)))
+        return map_over_runs(lambda *rows: matmul(cells(*rows), ones), (x, absent), width)
 
     def draw(self, params: Tree, key: Array, labels: Array) -> Array:
         values = xp.broadcast_arrays(*(parameter.value for parameter in self.parameters(params)))

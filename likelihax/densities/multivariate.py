@@ -72,13 +72,16 @@ class MultivariateGaussian(Normal):
         return (products + products.mT) / 2
 
     def _sums_about(self, x: Array, absent: Array | None, groups: Groups, origin: Array) -> tuple[Array, Array]:
-        def of_run(x: Array, absent: Array | None, membership: Array) -> tuple[Array, Array]:
-            residuals = observed(x[:, None] - origin, absent).transpose(1, 2, 0)
-            weighted = residuals * membership.T[:, None]
-            return xp.sum(weighted, axis=-1), matmul(weighted, residuals.mT)
+        def of_run(x: Array, absent: Array | None, membership: Array) -> Array:
+            # A row of ones brings the sums out of the same product. The barrier has XLA transpose once for all classes.
+            columns, shares = xp.optimization_barrier((xp.vstack([x.T, xp.ones(len(x), x.dtype)]), membership.T))
+            residuals = columns - xp.pad(origin, ((0, 0), (0, 1)))[..., None]
+            if absent is not None:
+                residuals = xp.where(xp.pad(absent.T, ((0, 1), (0, 0))) == 1, 0, residuals)
+            return matmul(residuals * shares[:, None], residuals.mT)
 
-        sums, products = sum_over_runs(of_run, (x, absent, groups.membership), origin.size)
-        return sums, (products + products.mT) / 2
+        products = sum_over_runs(of_run, (x, absent, groups.membership), 4 * origin.size)
+        return products[:, -1, :-1], (products + products.mT)[:, :-1, :-1] / 2
 
     def _outer(self, one: Array, other: Array) -> Array:
         return one[:, :, None] * other[:, None]

@@ -77,6 +77,8 @@ class Hooks:
     information_rows: bool
     expansion: bool
     roughly: bool
+    wide_entries: bool
+    is_near_zero: bool
     apart: tuple[str, ...]
     total_change: bool
     curvatures: bool

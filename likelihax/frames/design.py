@@ -20,6 +20,7 @@ from likelihax.frames.values import Values
 from likelihax.models.generative.semi_supervised import SemiSupervised
 from likelihax.models.latent.mixture import Mixture
 from likelihax.models.linear.glm import GLM
+from likelihax.models.linear.logistic import Logistic
 from likelihax.models.linear.ordinal import Ordinal
 from likelihax.models.linear.regression import Regression
 from likelihax.models.sequential import Sequential
@@ -52,6 +53,11 @@ class Rows(NamedTuple):
     positions: np.ndarray  # in the frame
     n_dropped: int
     random: tuple[RandomRows, ...]
+
+    @property
+    def width(self) -> int:
+        """How many numbers a row holds."""
+        return sum(np.size(np.asarray(leaf)) for leaf in jax.tree.leaves(self.data)) // len(self.positions)
 
     def with_weight(self) -> "Rows":
         return self if self.weights is None or self.weights.all() else self.take(np.flatnonzero(self.weights))
@@ -249,7 +255,8 @@ class Design:
             if first:
                 self.model = encoding.suited(self.model, {name: column.levels for name, column in coded.items()})
         else:
-            X = predictor.matrix(values, n_rows, keep_intercept=not Inputs.of(self.model).declared)
+            as_codes = type(self.model) in (GLM, Logistic) and not (self.roles.by or self.randoms)
+            X = predictor.matrix(values, n_rows, not Inputs.of(self.model).declared, as_codes)
         return X, *offsets.values()
 
     def _outcomes(self, values: Values) -> Tree:

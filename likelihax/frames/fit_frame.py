@@ -1,6 +1,5 @@
 """Fit a formula to a data frame, whole or in groups."""
 
-import functools
 import re
 import sys
 from collections import ChainMap
@@ -12,10 +11,12 @@ import jax
 from likelihax.densities.censoring import Censored
 from likelihax.engine.hooks import Inputs, added_penalties
 from likelihax.engine.parameters.penalties import Firth
-from likelihax.engine.run.batch.fit_batch import fit_groups
-from likelihax.engine.run.fit import fit
+from likelihax.engine.results.fit import Fit, merged
+from likelihax.engine.run.batch.fit_batch import fit_members
+from likelihax.engine.run.fit import fit, warn_unless_converged
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
+from likelihax.engine.setup.method import can_eliminate
 from likelihax.frames.assembly import assembled
 from likelihax.frames.design import Design, Roles, Rows
 from likelihax.frames.formula import parse_all
@@ -24,6 +25,7 @@ from likelihax.frames.groups import Grouping
 from likelihax.frames.naming import with_class_names, with_column_names
 from likelihax.frames.random_terms import check_columns, check_levels, entry_names, mixed_model, warn_of_pure_levels
 from likelihax.frames.snapshot import Snapshot
+from likelihax.frames.wide import expanded
 from likelihax.models.mixed.mixed import RANDOM, Mixed
 from likelihax.support.arrays import one_of
 from likelihax.support.frames import Frame
@@ -85,6 +87,8 @@ def fit_frame(
     design = Design.of(model, parsed, roles, one_of("missing", missing, ("raise", "drop")) == "drop", others)
     given = None if roles.weights is not None else weights_beside(frame, weights)
     rows = design.read(table, given)
+    if not _keeps_codes(model, options):
+        rows = rows._replace(data=expanded(rows.data, only_with_room=True))
     design.model = _bound_and_checked(design, rows, None if design.randoms else params)
 
     grouping = Grouping.of(rows.keys) if groupers else None
@@ -92,9 +96,11 @@ def fit_frame(
     mixed = _mixed_and_checked(design, kept, grouping, nodes, reml)
     if mixed is not None:
         options["names"] = {RANDOM: entry_names(design.randoms, as_factor=True), **(options.get("names") or {})}
-    data, weights = assembled(design, rows, grouping)
-    run = fit if grouping is None else functools.partial(fit_groups, grouping)
-    result = run(mixed or design.model, params, data, weights=weights, **options)
+    if grouping is None:
+        data, weights = assembled(design, rows, None)
+        result = fit(mixed or design.model, params, data, weights=weights, **options)
+    else:
+        result = _fit_groups(mixed or design.model, params, design, kept, grouping, options)
     if not Inputs.of(model).declared and isinstance(result.params, jax.Array):
         result = with_column_names(result, jax.tree.leaves(rows.data)[0].columns)
     if design.classes is not None:
@@ -103,6 +109,26 @@ def fit_frame(
         result = grouping.marked(result)
     formula = formula if isinstance(formula, str) else list(formula)
     return FrameFit(result, formula, rows.n_dropped, design, grouping, given, kept, _mixed=mixed)
+
+
+def _fit_groups(
+    model: Any, params: Tree, design: Design, kept: Snapshot, grouping: Grouping, options: Mapping[str, Any]
+) -> Fit:
+    parts, why = [], ""
+    for chosen in kept.size_classes(design, grouping):
+        data, weights = assembled(design, kept.of_members(chosen).rows, own := grouping.part(chosen))
+        result, reason = fit_members(own, model, params, data, weights=weights, **options)
+        parts.append((chosen, result))
+        why = why or reason
+    warn_unless_converged(result := merged(parts), why, grouping)
+    return result
+
+
+def _keeps_codes(model: Any, options: Mapping[str, Any]) -> bool:
+    """Methods other than elimination do better on a dense table, which they can centre."""
+    given = options.get("constraints") or {}
+    constraints = given.values() if isinstance(given, Mapping) else [given]
+    return can_eliminate(options.get("method", "auto"), constraints, added_penalties(model, options.get("penalty")))
 
 
 def _mixed_and_checked(

@@ -28,6 +28,7 @@ from likelihax.frames.after import (
 )
 from likelihax.frames.after.deviations import as_shown
 from likelihax.frames.after.distribution import Distribution
+from likelihax.frames.after.parts import in_parts, parts_of
 from likelihax.frames.after.random_effects import Modes
 from likelihax.frames.assembly import assembled
 from likelihax.frames.design import Design, Rows
@@ -263,13 +264,19 @@ class FrameFit:
 
     def profile(self, name: str, level: float = 0.95) -> Profile:
         """`lhx.profile` of one entry."""
-        kept, (data, weights) = self._kept("profile"), self._data("profile")
+        penalty = self._kept("profile").function_penalty
         if name not in self.result.names and name in as_shown(self).names:
             raise ValueError(
                 f"{name} is made from several entries of a Cholesky factor, and a profile is of one. Put that column "
                 "first in its random term, or use bootstrap()."
             )
-        return profile(self.model, self, data, name, level, weights=weights, penalty=kept.function_penalty)  # type: ignore[arg-type]
+
+        def of_part(part: Any) -> Profile:
+            data, weights = part._data("profile")
+            found = profile(self.model, part, data, name, level, weights=weights, penalty=penalty)
+            return replaced(found, _groups=self._grouping)
+
+        return in_parts(self, "profile", of_part)
 
     def bootstrap(self, key: Any, n_resamples: int = 1000, clusters: str | None = None) -> Fit:
         """`lhx.bootstrap` of the rows, or of a column's clusters. With `by=`, its axes are the groups and resamples."""
@@ -343,7 +350,8 @@ class FrameFit:
         labels = replaced(self.result._labels, had_function_penalty=False)
         unpenalised = replaced(self.result, objective=np.full_like(self.result.objective, np.nan), _labels=labels)
         try:
-            refit("load", self.model, unpenalised, *assembled(self._design, kept.rows, self._grouping), None)
+            for _, part in parts_of(dataclasses.replace(self, result=unpenalised, _snapshot=kept), "load"):
+                refit("load", self.model, part.result, *part._data("load"), None)
         except OtherRows as error:
             raise ValueError(
                 f"These are not the rows that were fitted: they give {error.figures}. Pass the same frame, and any "

@@ -8,7 +8,6 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from likelihax.engine.results.fit import Fit
@@ -18,6 +17,8 @@ from likelihax.support.arrays import rows_of
 from likelihax.support.frames import Column, Frame, require_finite
 from likelihax.support.group_labels import GroupLabels
 from likelihax.support.trees import Tree, replaced
+
+_CELLS_WORTH_A_PROGRAM = 2**21
 
 
 def distinct(keys: Mapping[str, Column]) -> tuple[list[tuple[Any, ...]], np.ndarray]:
@@ -63,6 +64,9 @@ class Grouping(GroupLabels):
             )
         return np.array([self.positions[key] for key in present], int)[owners]
 
+    def part(self, chosen: np.ndarray) -> "Grouping":
+        return _Part(self.names, [self.keys[member] for member in chosen], chosen)
+
     def slots(self, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """(groups, rows of the largest): the row in each place, and whether it is more than a filler."""
         counts = np.bincount(members, minlength=len(self.keys))
@@ -75,7 +79,7 @@ class Grouping(GroupLabels):
         """What `lhx.pad` would make of the groups, without a loop over them."""
         members = self.members(rows.keys)
         counts = np.bincount(members, minlength=len(self.keys))
-        width = sum(np.size(np.asarray(leaf)) for leaf in jax.tree.leaves(rows.data)) // len(members)
+        width = rows.width
         if len(counts) * counts.max() * width > max(MOST_CELLS, 2 * len(members) * width):
             raise ValueError(
                 f"Filling {len(counts):,} groups to the {counts.max():,} rows of the largest would pass the limit of "
@@ -83,3 +87,23 @@ class Grouping(GroupLabels):
             )
         taken, real = self.slots(members)
         return rows_of(rows.data, taken), real * (1.0 if rows.weights is None else rows.weights[taken])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Part(Grouping):
+    chosen: np.ndarray
+
+    def position(self, member: Any) -> int:
+        return int(self.chosen[member])
+
+
+def size_classes(cells: np.ndarray) -> list[np.ndarray]:
+    """Sets of groups, the largest first. Each set is compiled for, so they split only where that saves many cells."""
+
+    def split(order: np.ndarray) -> list[np.ndarray]:
+        saved = (cells[order[0]] - cells[order]) * np.arange(len(order), 0, -1)
+        cut = int(np.argmax(saved))
+        is_worthwhile = saved[cut] > max(_CELLS_WORTH_A_PROGRAM, cells[order].sum() / 2)
+        return [*split(order[:cut]), *split(order[cut:])] if is_worthwhile else [np.sort(order)]
+
+    return split(np.argsort(-cells))

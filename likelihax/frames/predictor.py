@@ -8,9 +8,11 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from likelihax.engine.setup.limits import MOST_FOR_NEWTON
 from likelihax.frames.encoding import require_room
 from likelihax.frames.formula import Scope, Term
 from likelihax.frames.values import Values
+from likelihax.frames.wide import Entries, Wide, require_few_levels, widest_of
 from likelihax.support.arrays import Named, warn
 from likelihax.support.frames import Column, shown
 
@@ -53,16 +55,28 @@ class Predictor:
             for name in self.scope.columns_in(*self.factors)
         }
 
-    def matrix(self, values: Mapping[str, Values], n_rows: int, keep_intercept: bool) -> Named:
-        """With no column that repeats what the terms before it span, as far as their form shows."""
-        plan, width = list(zip(self.terms, _pieces(self.terms, values), strict=True)), 0
-        for term, pieces in plan:
-            width += sum(math.prod(values[code].width(piece[code]) for code in piece) for piece in pieces)
+    def matrix(self, values: Mapping[str, Values], n_rows: int, keep_intercept: bool, as_codes: bool = False) -> Named:
+        """With no column that repeats what the terms before it span, as far as their form shows.
+
+        `as_codes` lets a wide factor stay so.
+        """
+        plan = list(zip(self.terms, _pieces(self.terms, values), strict=True))
+        wanted = [(term, piece) for term, pieces in plan if keep_intercept or term.factors for piece in pieces]
+        sizes = [math.prod(values[code].width(piece[code]) for code in piece) for _, piece in wanted]
+        widest = None
+        if as_codes and sum(sizes) >= MOST_FOR_NEWTON:
+            per_row = [math.prod(values[code].per_row(piece[code]) for code in piece) for _, piece in wanted]
+            if (widest := widest_of(sizes, per_row)) is not None:
+                require_few_levels(sizes[widest], self.name_of(wanted[widest][0]))
+                sizes = per_row
+        for (term, _), width in zip(wanted, itertools.accumulate(sizes), strict=True):
             require_room(n_rows, width, f"The dummies of {self.name_of(term)}")
         blocks = [[self._product(piece, term.scale, values, n_rows) for piece in pieces] for term, pieces in plan]
         self._record([[name for block in own for name in block.columns] for own in blocks])
         kept = [b for term, own in zip(self.terms, blocks, strict=True) if keep_intercept or term.factors for b in own]
-        table = np.hstack([np.empty((n_rows, 0)), *(block.values for block in kept)])
+        if widest is not None:
+            return Wide.of(kept, widest)
+        table = np.hstack([np.empty((n_rows, 0)), *(block.dense() for block in kept)])
         return Named(table, tuple(name for block in kept for name in block.columns))
 
     def codes(self, values: Mapping[str, Values], n_rows: int, names: Mapping[str, str]) -> dict[str, Column]:
@@ -84,19 +98,14 @@ class Predictor:
         self._record(list(map(list, coded)))
         return {name: column for own in coded for name, column in own.items()}
 
-    def _product(self, piece: Piece, scale: float, values: Mapping[str, Values], n_rows: int) -> Named:
-        """The first factor's columns run fastest."""
+    def _product(self, piece: Piece, scale: float, values: Mapping[str, Values], n_rows: int) -> Entries:
+        def of_factor(code: str) -> Entries:
+            places, table, suffixes = values[code].entries(piece[code])
+            return Entries(places, table, tuple(self.scope.restore(code) + suffix for suffix in suffixes))
 
-        def of_factor(code: str) -> Named:
-            suffixes, table = values[code].columns(piece[code])
-            return Named(table, tuple(self.scope.restore(code) + suffix for suffix in suffixes))
-
-        def times(left: Named, right: Named) -> Named:
-            names = tuple(f"{one}:{other}" for other in right.columns for one in left.columns)
-            return Named((right.values[:, :, None] * left.values[:, None]).reshape(n_rows, len(names)), names)
-
-        block = functools.reduce(times, map(of_factor, piece)) if piece else Named(np.ones((n_rows, 1)), ("Intercept",))
-        return block if scale == 1 else Named(scale * block.values, block.columns)
+        ones = Entries(np.zeros((1, 1), int), np.ones((n_rows, 1)), ("Intercept",))
+        block = functools.reduce(Entries.times, map(of_factor, piece)) if piece else ones
+        return block if scale == 1 else block._replace(values=scale * block.values)
 
     def _record(self, names: list[list[str]]) -> None:
         made = tuple(itertools.chain(*names))

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from likelihax.engine.hooks import Inputs
 from likelihax.engine.parameters.penalties import Function, as_penalties
-from likelihax.frames.design import Rows
-from likelihax.frames.groups import Grouping
+from likelihax.frames.design import Design, Rows
+from likelihax.frames.groups import Grouping, size_classes
 from likelihax.support.frames import Frame
 from likelihax.support.trees import map_arrays
 
@@ -39,7 +40,17 @@ class Snapshot(NamedTuple):
         """A `Fit` keeps the other kinds."""
         return [own for own in as_penalties(self.options.get("penalty")) if isinstance(own, Function)] or None
 
+    def size_classes(self, design: Design, grouping: Grouping) -> list[np.ndarray]:
+        """The groups stay together if anything but their rows has their axis, or depends on them all."""
+        inputs, counts = Inputs.of(design.model), np.bincount(self.members, minlength=len(grouping.keys))
+        is_whole = design.randoms or self.options.get("over", "data") != "data" or inputs.bind > inputs.check_data
+        return [np.arange(len(counts))] if is_whole else size_classes(counts * (self.rows.width + 1))
+
+    def of_members(self, chosen: np.ndarray) -> "Snapshot":
+        """They are in order."""
+        own = np.flatnonzero(np.isin(self.members, chosen))
+        return self._replace(rows=self.rows.take(own), members=np.searchsorted(chosen, self.members[own]))
+
     def of_member(self, member: int) -> "Snapshot":
-        own = np.flatnonzero(self.members == member)
         options = {name: value for name, value in self.options.items() if name not in ("batch_size", "progress")}
-        return self._replace(rows=self.rows.take(own), members=np.zeros(len(own), int), options=options)
+        return self.of_members(np.array([member]))._replace(options=options)

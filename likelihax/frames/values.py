@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from likelihax.densities.censoring import Censored
+from likelihax.frames.encoding import require_room
 from likelihax.frames.transforms import Declared
 from likelihax.support.extras import optional
 from likelihax.support.frames import Column, Frame, Levels, codes_among, recoded, require_distinct, shown
@@ -77,21 +78,37 @@ class Values(NamedTuple):
     def width(self, reduced: bool) -> int:
         return len(self.suffixes if self.levels is None else self.levels) - reduced
 
-    def columns(self, reduced: bool) -> tuple[tuple[str, ...], np.ndarray]:
-        """The suffixes and the numbers. `reduced` leaves out what an intercept would repeat."""
+    def per_row(self, reduced: bool) -> int:
+        """How many of its columns a row can have an entry in. `reduced` leaves out what an intercept would repeat."""
+        if self.levels is None or (self.encoder is not None and (self._coding(reduced)[0] != 0).sum(axis=1).max() > 1):
+            return self.width(reduced)
+        return min(self.width(reduced), 1)
+
+    def entries(self, reduced: bool) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
+        """Their places, their values, and the suffixes of the columns."""
         if self.censoring is not None:
             raise ValueError("censored() and between() make a response, so they stand left of the tilde.")
         if self.levels is None:
-            return self.suffixes[reduced:], self.table[:, reduced:]
+            return np.arange(self.width(reduced))[None], self.table[:, reduced:], self.suffixes[reduced:]
+        codes = np.nan_to_num(self.table[:, 0]).astype(int)
         if self.encoder is None:
-            suffixes, table = self.column.dummies(reduced)
+            own, suffixes = np.arange(len(self.levels))[:, None] - reduced, self.column.suffixes(reduced)
+            places, coding = np.maximum(own, 0)[:, : len(suffixes)], (own >= 0)[:, : len(suffixes)]
         else:
-            pandas, spec = optional("pandas"), optional("formulaic").ModelSpec([], output="numpy")
-            levels = pandas.Series(pandas.Categorical.from_codes(range(len(self.levels)), list(self.levels)))
-            coded = self.encoder(levels, reduced_rank=reduced, drop_rows=[], encoder_state={}, model_spec=spec)
-            coding, suffixes = _numbers(coded, len(levels), "A contrast")
-            table = coding[np.nan_to_num(self.table[:, 0]).astype(int)] + 0 * self.table
-        return tuple(map(self._tidied, suffixes)), table
+            coding, suffixes = self._coding(reduced)
+            places = np.broadcast_to(np.arange(len(suffixes)), coding.shape)
+            if suffixes and (coding != 0).sum(axis=1).max() <= 1:
+                places, coding = np.argmax(coding != 0, axis=1)[:, None], coding.sum(axis=1, keepdims=True)
+        return places[codes], coding[codes] + 0 * self.table, tuple(map(self._tidied, suffixes))
+
+    def _coding(self, reduced: bool) -> tuple[np.ndarray, tuple[str, ...]]:
+        """A contrast's row for each level."""
+        assert self.levels is not None and self.encoder is not None
+        require_room(len(self.levels), len(self.levels), "A contrast")
+        pandas, spec = optional("pandas"), optional("formulaic").ModelSpec([], output="numpy")
+        levels = pandas.Series(pandas.Categorical.from_codes(range(len(self.levels)), list(self.levels)))
+        coded = self.encoder(levels, reduced_rank=reduced, drop_rows=[], encoder_state={}, model_spec=spec)
+        return _numbers(coded, len(levels), "A contrast")
 
     def _tidied(self, suffix: str) -> str:
         """So that a name is the same whether whole numbers came as floats, integers or booleans."""

@@ -97,7 +97,7 @@ def _information_rows(likelihood: Likelihood, chunk: Chunk, u: Array) -> tuple[A
 @jax_kernel
 def _row_curvatures(likelihood: Likelihood, u: Array, axes: Array) -> Array:
     """Each weighted term's negated second derivatives along the axes, added."""
-    if likelihood.differentiation != (True, True, True):
+    if not all(likelihood.differentiation[:3]):
         raise ValueError('Leverage needs second derivatives of each term, and JAX has none of these. Use "HC1".')
 
     def along(axis: Array) -> Array:

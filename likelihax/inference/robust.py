@@ -16,7 +16,8 @@ from likelihax.engine.status import FitWarning
 from likelihax.inference.clusters import cluster_codes
 from likelihax.inference.influence import leverage_at, refit_by_rows
 from likelihax.inference.refit import Over, Refit, as_fit
-from likelihax.inference.spread import Curvature, Spread, with_spread
+from likelihax.inference.spread import Curvature, Spread, spread_of, with_spread
+from likelihax.inference.wide import WideCurvature
 from likelihax.support.arrays import one_of, warn, whole_number
 from likelihax.support.control import count_up, xp
 from likelihax.support.linalg import epsilon
@@ -104,31 +105,43 @@ def count_coefficients(hooks: Hooks, layout: Layout, n_free: Any) -> Any:
 
 
 def _sandwich(again: Refit, codes: Array | None, recipe: Recipe) -> tuple[Spread, Array, Array]:
-    curvature, weights, is_exact = Curvature.of(again), again.problem.rows.row_weights(), np.False_
-    effects = curvature.effects()
-    if recipe.kind in ("HC2", "HC3"):
-        rest = 1 - leverage_at(curvature, weights)
-        is_exact = xp.any(rest < epsilon(rest) ** 0.5)
-        effects = xp.where(is_exact, np.nan, effects / (rest if recipe.kind == "HC3" else xp.sqrt(rest))[:, None])
-    weighted = weights[:, None] * effects
-    if codes is not None:
-        # Each of two ways counts the cells where they cross, which are the third row of codes.
-        parts = [_clustered(weighted, weights, own, recipe.kind is not None) for own in codes]
-        cov = parts[0] if len(parts) == 1 else parts[0] + parts[1] - parts[2]
-    else:
-        cov = weighted.T @ effects if recipe.lags is None else _newey_west(effects, weights, recipe.lags)
+    weights, is_exact, scale = again.problem.rows.row_weights(), np.False_, xp.ones((), again.problem.rows.dtype)
     if recipe.kind == "HC1":
-        k = count_coefficients(again.problem.plan.hooks, again.problem.layout, again.result.n_free).astype(cov.dtype)
+        k = count_coefficients(again.problem.plan.hooks, again.problem.layout, again.result.n_free).astype(scale.dtype)
         n = again.result.n_obs
-        cov = cov * xp.where(n > k, (n - (codes is not None)) / (n - k), np.nan)
+        scale = xp.where(n > k, (n - (codes is not None)) / (n - k), np.nan)
+    ways: list[tuple[Any, Array]] = [(None, scale)]
+    if codes is not None:  # Each of two ways counts the cells where they cross, which are the third row of codes.
+        signed = zip(codes, (1, 1, -1), strict=False)
+        ways = [(own, sign * scale * _for_few(weights, own, recipe.kind is not None)) for own, sign in signed]
+    curvature: Curvature | WideCurvature
+    if again.problem.plan.wide:
+        cov: Any = (curvature := WideCurvature(again)).sandwich(weights, ways)
+    else:
+        effects = (curvature := Curvature.of(again)).effects()
+        if recipe.kind in ("HC2", "HC3"):
+            rest = 1 - leverage_at(curvature, weights)
+            is_exact = xp.any(rest < epsilon(rest) ** 0.5)
+            effects = xp.where(is_exact, np.nan, effects / (rest if recipe.kind == "HC3" else xp.sqrt(rest))[:, None])
+        cov = sum(factor * _summed_products(effects, weights, own, recipe.lags) for own, factor in ways)
     is_negative = xp.any((xp.diagonal(cov) < 0) & ~curvature.unknown)
-    return curvature.spread(cov), is_exact & ~xp.all(curvature.unknown), is_negative
+    return spread_of(curvature, cov), is_exact & ~xp.all(curvature.unknown), is_negative
 
 
-def _clustered(weighted: Array, weights: Array, codes: Array, corrects: bool) -> Array:
+def _for_few(weights: Array, codes: Array, corrects: bool) -> Array:
+    """The factor for the number of clusters."""
+    count = xp.sum(xp.segment_sum(weights, codes, len(codes)) > 0).astype(weights.dtype)
+    return xp.where(count < 2, np.nan, count / (count - 1) if corrects else xp.ones_like(count))
+
+
+def _summed_products(effects: Array, weights: Array, codes: Array | None, lags: int | None) -> Array:
+    if lags is not None:
+        return _newey_west(effects, weights, lags)
+    weighted = weights[:, None] * effects
+    if codes is None:
+        return weighted.T @ effects
     sums = xp.segment_sum(weighted, codes, len(codes))
-    count = xp.sum(xp.segment_sum(weights, codes, len(codes)) > 0).astype(sums.dtype)
-    return sums.T @ sums * xp.where(count < 2, np.nan, count / (count - 1) if corrects else 1)
+    return sums.T @ sums
 
 
 def _newey_west(effects: Array, weights: Array, lags: int) -> Array:

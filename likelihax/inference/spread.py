@@ -11,7 +11,8 @@ from likelihax.engine.parameters.penalties import Lasso
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.status import Status
 from likelihax.inference.refit import Refit
-from likelihax.support.control import update_if, without_compiling, xp
+from likelihax.inference.wide import WideCurvature
+from likelihax.support.control import is_on_host, update_if, without_compiling, xp
 from likelihax.support.linalg import eigh, epsilon, invert, matmul
 
 
@@ -31,7 +32,7 @@ class Spread(NamedTuple):
     def of_covariance(cls, result: Fit, caller: str) -> "Spread":
         if result.cov is None:
             raise ValueError(f"{caller} needs the fit's covariance, which was not computed. Fit with stderr=True.")
-        return without_compiling(lambda cov: cls(xp.nan_to_num(cov), xp.isnan(xp.diagonal(cov, 0, -2, -1))), result.cov)
+        return without_compiling(lambda cov: cls(_finite(cov), xp.isnan(xp.diagonal(cov, 0, -2, -1))), result.cov)
 
     def misses(self, jacobian: Array) -> Array:
         """For each row of slopes: whether that function has no error."""
@@ -87,8 +88,13 @@ class Curvature(NamedTuple):
         """(n, p): dθ/dwᵢ for each row."""
         return self.objective.likelihood.scores(self.u) @ self.inverse @ self.objective.jacobian(self.u).T
 
-    def spread(self, cov: Array) -> Spread:
-        return Spread(xp.nan_to_num(cov), self.unknown | ~(xp.diagonal(cov) >= 0), self.blind)
+
+def spread_of(curvature: Curvature | WideCurvature, cov: Any) -> Spread:
+    return Spread(_finite(cov), curvature.unknown | ~(xp.diagonal(cov) >= 0), curvature.blind)
+
+
+def _finite(cov: Array) -> Array:
+    return cov if is_on_host() and xp.isfinite(xp.sum(cov)) else xp.nan_to_num(cov)
 
 
 def _flat_axes(information: Array, count: Array) -> tuple[Array, Array]:
@@ -103,9 +109,11 @@ def _flat_axes(information: Array, count: Array) -> tuple[Array, Array]:
 
 def observed_spread(again: Refit, *_: None) -> Spread:
     """From the observed information, as the fit's own errors are."""
+    if again.problem.plan.wide:
+        return spread_of(wide := WideCurvature(again), wide.observed())
     curvature = Curvature.of(again)
     jacobian = curvature.objective.jacobian(curvature.u)
-    return curvature.spread(jacobian @ curvature.inverse @ jacobian.T)
+    return spread_of(curvature, jacobian @ curvature.inverse @ jacobian.T)
 
 
 def with_spread(result: Fit, spread: Spread, errors: str) -> Fit:

@@ -20,6 +20,8 @@ from likelihax.support.linalg import matmul, max_across, sum_across
 from likelihax.support.sequences import Sequences
 from likelihax.support.trees import in_any_member
 
+_FEWEST_STEPS_IN_PARALLEL, _MOST_NUMBERS_IN_PARALLEL = 256, 2**26
+
 
 class Sweep(NamedTuple):
     terms: Array  # (T,): they sum, over a sequence, to its log Z
@@ -31,7 +33,26 @@ class Sweep(NamedTuple):
 @small_program
 def _propagate(evidence: Array, matrix: Array, resets: Array, *, reverse: bool) -> Array:
     """What the steps before each, or after it, say of its state. The two directions can run side by side."""
+    is_long = len(evidence) >= _FEWEST_STEPS_IN_PARALLEL and len(evidence) * matrix.size <= _MOST_NUMBERS_IN_PARALLEL
+    in_parallel = is_long and jax.default_backend() != "cpu"
+    return (_by_prefix_products if in_parallel else _step_by_step)(evidence, matrix, resets, reverse)
 
+
+def _by_prefix_products(evidence: Array, matrix: Array, resets: Array, reverse: bool) -> Array:
+    """K times the arithmetic in log T rounds, for a device on which each step of a loop is a launch."""
+
+    def join(before: tuple[Array, Array], after: tuple[Array, Array]) -> tuple[Array, Array]:
+        product = xp.where(after[1], after[0], matmul(before[0], after[0]))
+        return product / xp.stop_gradient(xp.max(product, axis=(1, 2), keepdims=True)), before[1] | after[1]
+
+    afresh = resets[:, None, None]
+    steps = xp.where(afresh, 1, matrix) * evidence[:, None]
+    joints = xp.sum(jax.lax.associative_scan(join, (steps, afresh), reverse=reverse)[0], axis=1)
+    joints = xp.where(resets[:, None], 1, xp.roll(joints, -1 if reverse else 1, axis=0))
+    return xp.where(resets[:, None], 1, matmul(joints, matrix) / sum_across(joints)[:, None])
+
+
+def _step_by_step(evidence: Array, matrix: Array, resets: Array, reverse: bool) -> Array:
     def advance(joint: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
         message = xp.where(step[1], 1, xp.sum(joint[:, None] * matrix, axis=0) / xp.sum(joint))
         return step[0] * message, message

@@ -15,7 +15,7 @@ import numpy as np
 
 from likelihax.support.control import xp
 from likelihax.support.sparse import Matrix, entrywise, in_native_dtype, is_scipy_sparse, is_sparse, sparse
-from likelihax.support.trees import Tree, is_array, is_traced
+from likelihax.support.trees import Tree, is_array, is_traced, replaced
 
 
 def is_frame(value: Any) -> bool:
@@ -28,6 +28,7 @@ class Named:
 
     values: np.ndarray
     columns: tuple[str, ...]
+    disjoint: tuple[int, int] | None = None  # as in `Sparse`; the values are then a SciPy matrix
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.values, dtype, copy=copy)
@@ -35,7 +36,7 @@ class Named:
 
 def rows_of(tree: Tree, rows: Any) -> Tree:
     """Of each array in a tree. A `Named` one keeps its names."""
-    return jax.tree.map(lambda x: Named(x.values[rows], x.columns) if isinstance(x, Named) else x[rows], tree)
+    return jax.tree.map(lambda x: replaced(x, values=x.values[rows]) if isinstance(x, Named) else x[rows], tree)
 
 
 def column_names(value: Any) -> tuple[str, ...] | None:
@@ -76,6 +77,8 @@ def _is_any_sparse(value: Any) -> bool:
 
 
 def as_array_or_sparse(value: Any, name: str) -> Any:
+    if isinstance(value, Named) and value.disjoint:
+        return replaced(sparse(value.values), _disjoint=value.disjoint)
     return sparse(value) if _is_any_sparse(value) else as_array(value, name)
 
 

@@ -70,6 +70,16 @@ def _numpy_put(array: np.ndarray, index: Any, values: Any) -> np.ndarray:
     return changed
 
 
+def _numpy_added(array: np.ndarray, index: Any, values: Any) -> np.ndarray:
+    array[index] += values
+    return array
+
+
+def _numpy_matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """`matmul` keeps other threads waiting whenever its result is small, and `dot` never does."""
+    return np.dot(a, b) if np.ndim(a) + np.ndim(b) < 4 and np.ndim(a) * np.ndim(b) else np.matmul(a, b)
+
+
 def _numpy_softmax(scores: np.ndarray, axis: int = -1) -> np.ndarray:
     odds = np.exp(scores - np.max(scores, axis=axis, keepdims=True))
     return odds / np.sum(odds, axis=axis, keepdims=True)
@@ -90,8 +100,9 @@ _EXTRAS: dict[str, tuple[Any, Any]] = {
     "log_softmax": (jax.nn.log_softmax, lambda x, axis: scipy.special.log_softmax(x, axis)),
     "segment_sum": (jax.ops.segment_sum, _numpy_segment_sum),
     "put": (lambda array, index, values: jnp.asarray(array).at[index].set(values), _numpy_put),
+    "added": (lambda array, index, values: array.at[index].add(values), _numpy_added),  # It uses the array up.
     "expand_dims": (jnp.expand_dims, lambda array, axes: np.expand_dims(array, tuple(axes))),
-    "matmul": (functools.partial(jnp.matmul, precision="highest"), np.matmul),
+    "matmul": (functools.partial(jnp.matmul, precision="highest"), _numpy_matmul),
     "stop_gradient": (jax.lax.stop_gradient, lambda x: x),
     "optimization_barrier": (jax.lax.optimization_barrier, lambda x: x),
 }

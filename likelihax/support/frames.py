@@ -34,15 +34,18 @@ class Column(NamedTuple):
         values = self.values[rows]
         if self.levels is None:
             return Column(values, None)
-        used = np.unique(values[~np.isnan(values)])
-        codes = np.where(np.isnan(values), np.nan, np.searchsorted(used, values))
-        return Column(codes, tuple(self.levels[int(code)] for code in used))
+        counts = np.bincount(values[~np.isnan(values)].astype(int), minlength=len(self.levels))
+        codes = recoded(Column(values, self.levels), np.cumsum(counts > 0) - 1)
+        return Column(codes, tuple(itertools.compress(self.levels, counts)))
 
     def dummies(self, reduced: bool) -> tuple[tuple[str, ...], np.ndarray]:
         """The suffixes of their names, and their values, which are NaN in a gap. `reduced` leaves out the first."""
         assert self.levels is not None
-        suffixes, codes = tuple(f"[{'T.' * reduced}{level}]" for level in self.levels[reduced:]), self.values[:, None]
-        return suffixes, (codes == np.arange(reduced, len(self.levels))) + 0 * codes
+        codes = self.values[:, None]
+        return self.suffixes(reduced), (codes == np.arange(reduced, len(self.levels))) + 0 * codes
+
+    def suffixes(self, reduced: bool) -> tuple[str, ...]:
+        return tuple(f"[{'T.' * reduced}{level}]" for level in (self.levels or ())[reduced:])
 
 
 class Frame:

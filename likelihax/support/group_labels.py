@@ -24,13 +24,17 @@ class GroupLabels:
     def columns(self) -> dict[str, Any]:
         return dict(zip(self.names, zip(*self.keys, strict=True), strict=True))
 
+    def position(self, member: Any) -> int:
+        """In the batch that the user has."""
+        return int(member)
+
     def described(self, key: tuple[Any, ...]) -> str:
         return ", ".join(f"{name} = {value!r}" for name, value in zip(self.names, key, strict=True))
 
 
 def called(groups: GroupLabels | None, member: Any) -> str:
     """For after the word "fit"."""
-    return str(member) if groups is None else f"{member} ({groups.described(groups.keys[member])})"
+    return str(member) if groups is None else f"{groups.position(member)} ({groups.described(groups.keys[member])})"
 
 
 def with_groups(table: "pandas.DataFrame", groups: GroupLabels | None, members: Any) -> "pandas.DataFrame":

@@ -14,6 +14,7 @@ from likelihax.support.control import count_up, on_the_host, traced_once, xp
 
 # Below this size a call to LAPACK costs more than the arithmetic, and cannot share vector lanes across a batch.
 _LARGEST_SWEPT = 24
+LONGEST_WRITTEN_OUT = 16
 
 
 class Inverse(NamedTuple):
@@ -121,7 +122,7 @@ def epsilon(array: Array) -> float:
 
 def _across(combine: Any, reduce: Any, matrix: Array) -> Array:
     """The last axis reduced. A short one is written out, which unlike a reduction fuses with its neighbours."""
-    if 0 < matrix.shape[-1] <= 12:
+    if 0 < matrix.shape[-1] <= LONGEST_WRITTEN_OUT:
         return functools.reduce(combine, [matrix[..., column] for column in range(matrix.shape[-1])])
     return reduce(matrix, axis=-1)
 

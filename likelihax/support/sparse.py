@@ -26,6 +26,7 @@ class Sparse:
     rows: Any
     columns: Any
     shape: tuple[int, int] = static()
+    _disjoint: tuple[int, int] | None = static(default=None)  # a range of columns, of which no two share a row
 
     ndim: ClassVar[int] = 2
     __array_ufunc__: ClassVar[None] = None  # NumPy then leaves `array @ X` to `__rmatmul__`.
@@ -70,6 +71,8 @@ class Sparse:
             raise ValueError(f"A sparse matrix of shape {self.shape} cannot multiply an array of shape {dense.shape}.")
 
         dtype = xp.result_type(self.values, dense)
+        if is_on_host():
+            return (in_scipy(self).T if transposed else in_scipy(self)) @ dense
         if dense.ndim == 1 and not transposed:
             return self.sum_by_row(lambda values, columns: values * pick(dense, columns), dtype)
 
@@ -127,8 +130,21 @@ def sparse(X: Any) -> Sparse:
     rows = np.repeat(np.arange(X.shape[0], dtype=np.int32), np.diff(compressed.indptr))
     values = in_native_dtype(compressed.data)
     floats = values.dtype if values.dtype.kind == "f" else jax.dtypes.canonicalize_dtype(float)
-    parts = _aligned(values, floats), _aligned(rows, np.int32), _aligned(compressed.indices, np.int32)
+    parts = aligned_copy(values, floats), aligned_copy(rows, np.int32), aligned_copy(compressed.indices, np.int32)
     return Sparse(*parts, (int(X.shape[0]), int(X.shape[1])))
+
+
+def in_scipy(x: Sparse) -> Any:
+    return scipy.sparse.coo_array((np.asarray(x.values), (np.asarray(x.rows), np.asarray(x.columns))), x.shape)
+
+
+def with_column(x: Matrix, column: Array) -> Matrix:
+    """One more, at the end. A sparse result is good for products alone, since its entries are not in order."""
+    if not isinstance(x, Sparse):
+        return xp.column_stack([x, column])
+    added = column, xp.arange(len(x), dtype=np.int32), xp.full(len(x), x.shape[1], np.int32)
+    values, rows, columns = map(xp.concatenate, zip((x.values, x.rows, x.columns), added, strict=True))
+    return Sparse(values, rows, columns, (len(x), x.shape[1] + 1))
 
 
 def in_native_dtype(array: np.ndarray) -> np.ndarray:
@@ -136,12 +152,12 @@ def in_native_dtype(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float64 if array.dtype.type is np.longdouble else array.dtype.newbyteorder("="), copy=False)
 
 
-def _aligned(vector: np.ndarray, dtype: Any) -> np.ndarray:
-    """A copy on a 64-byte boundary, which XLA on a CPU uses in place. Its own copy takes three times as long."""
-    size = len(vector) * np.dtype(dtype).itemsize
+def aligned_copy(array: Any, dtype: Any = None) -> np.ndarray:
+    """On a 64-byte boundary, so that XLA on a CPU uses it in place. Its own copy takes three times as long."""
+    size = array.size * (dtype := np.dtype(dtype or array.dtype)).itemsize
     buffer = np.empty(size + 64, np.uint8)
-    copy = buffer[-buffer.ctypes.data % 64 :][:size].view(dtype)
-    copy[:] = vector
+    copy = buffer[-buffer.ctypes.data % 64 :][:size].view(dtype).reshape(array.shape)
+    copy[...] = array
     return copy
 
 

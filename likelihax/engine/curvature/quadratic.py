@@ -1,5 +1,6 @@
 """What can be measured at one point: the rounding noise, and the curvature down to axes that are nearly flat."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,8 @@ from jax import Array
 
 from likelihax.engine.curvature.newton_test import is_faint
 from likelihax.engine.objective.objective import Objective
-from likelihax.support.control import each, update_if, xp
+from likelihax.support.arrow import in_blocks
+from likelihax.support.control import each, is_wholly_in_numpy, update_if, xp
 from likelihax.support.linalg import eigh, epsilon
 
 # A change in F counts as real when it is this many times the noise.
@@ -33,8 +35,7 @@ def level_at(objective: Objective, u: Array, diagonal: Array | None = None) -> L
     irregular = np.cos(np.arange(len(u)) * 2.4)
     nudge = (u + eps * size * (3 * irregular + np.sign(irregular)).astype(u.dtype)) - u
     spots = xp.array([0, 1, 3, 5, 7], u.dtype)
-    # Code that JAX cannot differentiate twice may hold a callback, which need not take a batch.
-    at_once = len(spots) if objective.likelihood.differentiation.twice else None
+    at_once = len(spots) if objective.likelihood.differentiation.takes_batches else None
     terms = each(lambda k: objective.terms(u + k * nudge), spots, at_once)
     changes = xp.sum(terms - terms[0], axis=1)
     wobble = 2 * xp.abs(changes - changes[-1] * spots / spots[-1])
@@ -108,14 +109,20 @@ def examine(objective: Objective, u: Array) -> Quadratic:
     curvatures, axes = eigh(xp.nan_to_num(scaled, posinf=0, neginf=0))
     curvatures = xp.where(xp.all(xp.isfinite(scaled) & xp.isfinite(unit)), curvatures, np.nan)
     local = Quadratic(u, level, gradient, diagonal, xp.where(objective.moving, scale, 0), axes, curvatures)
-    soft = xp.abs(curvatures) < epsilon(u) ** 0.5
+    return remeasured(objective, local)
+
+
+def remeasured(objective: Objective, local: Quadratic) -> Quadratic:
+    soft = xp.abs(local.curvatures) < epsilon(local.u) ** 0.5
     return update_if(xp.any(soft), lambda local: _remeasure(objective, local, soft), local)
 
 
 def _remeasure(objective: Objective, local: Quadratic, soft: Array) -> Quadratic:
     """Measure the soft axes again by Hessian-vector products: in the matrix they drown in the stiff ones' rounding."""
     directions = local.axes * local.scale[:, None]
-    block = objective.products(local.u, directions.T) @ directions
+    times = functools.partial(objective.products, local.u)
+    at_once = objective.likelihood.columns_at_once if is_wholly_in_numpy() else len(soft)
+    block = xp.vstack(in_blocks(times, directions.T, at_once)) @ directions
     block = xp.where(soft & soft[:, None] & xp.isfinite(block), block, 0)
     # Small distinct stand-ins keep the stiff axes in their places without costing the soft ones any digits.
     rank = xp.arange(len(soft), dtype=block.dtype) / len(soft)

@@ -3,16 +3,20 @@
 A shard is summed on the device where it lies, and only its sums move.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from likelihax.engine.data.rows import Chunk, Rows
 from likelihax.support.borrowed import borrow, is_borrowed
+from likelihax.support.control import is_on_host, on_the_host, xp
+from likelihax.support.cores import reduce_on_cores
 from likelihax.support.sparse import rows_kept
 from likelihax.support.special import scrambled
 from likelihax.support.trees import Tree, blank, replaced, split_arrays
@@ -39,9 +43,14 @@ def _in_each_shard(rows: Rows, function: Callable[[Rows], Tree]) -> Tree:
 
 def take(rows: Rows, positions: Array) -> tuple[Tree, Array]:
     """These rows of the data, and their weights."""
-    data = rows.map(lambda leaf: leaf.take(positions) if is_borrowed(leaf) else jnp.asarray(leaf)[positions], rows.data)
-    given = None if rows.weights is None else jnp.asarray(rows.weights)[positions]
+    data = rows.map(lambda leaf: leaf.take(positions) if is_borrowed(leaf) else xp.asarray(leaf)[positions], rows.data)
+    given = None if rows.weights is None else xp.asarray(rows.weights)[positions]
     return data, rows.others(data, given, len(positions)).row_weights()
+
+
+@on_the_host(lambda array, start, count: array[start : start + count])
+def _slice(array: Any, start: Any, count: int) -> Array:
+    return jax.lax.dynamic_slice_in_dim(array, start, count)
 
 
 def _replace_removed(rows: Rows, data: Tree, weights: Array, filler: Tree) -> Tree:
@@ -52,7 +61,9 @@ def _replace_removed(rows: Rows, data: Tree, weights: Array, filler: Tree) -> Tr
     def replace(whole: Any, part: Any, spare: Any) -> Any:
         if not rows.has_rows(whole):
             return part
-        return jnp.where(jnp.expand_dims(weights != 0, range(1, part.ndim)), part, spare[0])
+        if is_on_host() and np.all(weights):
+            return part
+        return xp.where(xp.expand_dims(weights != 0, range(1, part.ndim)), part, spare[0])
 
     return jax.tree.map(replace, rows.data, data, filler, is_leaf=is_borrowed)
 
@@ -61,28 +72,32 @@ def reduce_chunks(
     rows: Rows, function: Callable[[Chunk], Tree], merge: Callable[[Tree, Tree], Tree] | None, filler: Tree
 ) -> Tree:
     """The results for every chunk, merged or else added. Merging with zeros must change nothing."""
-    combine = merge or (lambda one, other: jax.tree.map(jnp.add, one, other))
+    combine = merge or (lambda one, other: jax.tree.map(xp.add, one, other))
 
-    def of_shard(shard: Rows) -> Tree:
+    def of_chunk(shard: Rows, number: Any) -> Tree:
         count, size = shard.count, shard.chunk_size
         assert count and size
+        # The last chunk overlaps the one before it, at weight 0, so that one shape serves all.
+        start = xp.minimum(number * size, count - size)
 
-        @jax.checkpoint  # A derivative would otherwise keep the intermediates of every chunk.
-        def of_chunk(number: Array) -> Tree:
-            # The last chunk overlaps the one before it, at weight 0, so that one shape serves all.
-            start = jnp.minimum(number * size, count - size)
+        def cut(leaf: Any) -> Array:
+            return leaf.rows(start, size) if is_borrowed(leaf) else _slice(leaf, start, size)
 
-            def cut(leaf: Any) -> Array:
-                return leaf.rows(start, size) if is_borrowed(leaf) else jax.lax.dynamic_slice_in_dim(leaf, start, size)
+        weights = shard.others(None, None if shard.weights is None else cut(shard.weights), size).row_weights()
+        data = _replace_removed(shard, shard.map(cut, shard.data), weights, filler)
+        if is_on_host() and shard.weights is None and start == number * size:
+            return function(Chunk(data, weights, None, number))
+        weights = xp.where(start + xp.arange(size) >= number * size, weights, 0)
+        return function(Chunk(data, weights, weights != 0, number))
 
-            weights = shard.others(None, None if shard.weights is None else cut(shard.weights), size).row_weights()
-            data = _replace_removed(shard, shard.map(cut, shard.data), weights, filler)
-            weights = jnp.where(start + jnp.arange(size) >= number * size, weights, 0)
-            return function(Chunk(data, weights, weights != 0, number))
+    if is_on_host():
+        return reduce_on_cores(functools.partial(of_chunk, rows), combine, rows.n_chunks)
 
-        first = jnp.zeros((), int)
-        zeros = blank(lambda: of_chunk(first))
-        return jax.lax.fori_loop(0, shard.n_chunks, lambda at, total: combine(total, of_chunk(first + at)), zeros)
+    def of_shard(shard: Rows) -> Tree:
+        # A derivative would otherwise keep the intermediates of every chunk.
+        at, first = jax.checkpoint(functools.partial(of_chunk, shard)), jnp.zeros((), int)
+        zeros = blank(lambda: at(first))
+        return jax.lax.fori_loop(0, shard.n_chunks, lambda step, total: combine(total, at(first + step)), zeros)
 
     stacked = _in_each_shard(rows, of_shard)
     if merge is None or rows.n_shards == 1:
@@ -101,19 +116,21 @@ def subsample(rows: Rows) -> Rows:
         """One of the rows j, j + size, j + 2·size, … for each j, picked by a hash that prefers a weight above 0."""
         assert shard.count
         depth = math.ceil(shard.count / size)
-        grid = size * jnp.arange(depth, dtype=jnp.uint32)[:, None] + jnp.arange(size, dtype=jnp.uint32)
+        grid = size * xp.arange(depth, dtype=np.uint32)[:, None] + xp.arange(size, dtype=np.uint32)
         merit = (scrambled(grid) >> 2) + 1
         if shard.weights is not None:
-            counts = jnp.pad(shard.weights != 0, (0, grid.size - shard.count))
-            merit |= counts.reshape(grid.shape).astype(jnp.uint32) << 31
-        return size * jnp.argmax(jnp.where(grid < shard.count, merit, 0), axis=0) + jnp.arange(size)
+            counts = xp.pad(shard.weights != 0, (0, grid.size - shard.count))
+            merit |= counts.reshape(grid.shape).astype(np.uint32) << 31
+        return size * xp.argmax(xp.where(grid < shard.count, merit, 0), axis=0) + xp.arange(size)
 
     def drawn_from(shard: Rows) -> tuple[list[Array], Array]:
         data, weights = take(shard, positions_in(shard))
         pairs = zip(jax.tree.leaves(shard.data, is_leaf=is_borrowed), jax.tree.leaves(data), strict=True)
         return [part for whole, part in pairs if shard.has_rows(whole)], weights
 
-    leaves, weights = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), _in_each_shard(rows, drawn_from))
+    leaves, weights = jax.tree.map(
+        lambda leaf: leaf.reshape(leaf.shape[0] * leaf.shape[1], *leaf.shape[2:]), _in_each_shard(rows, drawn_from)
+    )
     if rows.weights is not None:
         leaves = [rows_kept(leaf, weights != 0) for leaf in leaves]
     supply = iter(leaves)

@@ -29,6 +29,7 @@ class Method(NamedTuple):
     by_closed_form: bool = False  # Its steps are the model's M step.
     iterative: bool = True
     in_numpy: bool = False  # Its steps need nothing of JAX.
+    eliminates: bool = False  # a wide factor, so it has errors and a verdict without a dense Hessian
 
 
 class Differentiation(NamedTuple):
@@ -37,6 +38,12 @@ class Differentiation(NamedTuple):
     reverse: bool = True
     forward: bool = True
     twice: bool = True
+    calls_lapack: bool = False
+
+    @property
+    def takes_batches(self) -> bool:
+        """Code without second derivatives may hold a callback, which need not. jaxlib's batched LAPACK can deadlock."""
+        return self.twice and not self.calls_lapack
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +62,12 @@ class Plan:
     hessian: bool  # whether the verdict may form one
     stderr: bool
     starts: int | None
+    wide: tuple[int, int] | None = None  # the range of θ that the method eliminates
+
+    @property
+    def wide_coordinates(self) -> np.ndarray:
+        entries = np.concatenate([block.entries.ravel() for block in self.transform.blocks])
+        return np.isin(entries, np.arange(*self.wide or (0, 0)))
 
 
 @dataclasses.dataclass(frozen=True)

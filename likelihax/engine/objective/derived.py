@@ -4,7 +4,7 @@ They spare a small fit the compilation of automatic ones. The tests hold each to
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 from jax import Array
@@ -36,7 +36,7 @@ def pulled_back(
     if not len(directions):
         return gradient @ jacobian, directions
     bending = (
-        transform.bending(u, anchor, gradient)
+        transform.bending(u, anchor, gradient, len(u) > MOST_PARAMETERS_IN_NUMPY)
         if is_on_host()
         else jax.hessian(lambda v: gradient @ likelihood.inner(v))(u)
     )
@@ -44,7 +44,9 @@ def pulled_back(
 
 
 def inner_jacobian(likelihood: "Likelihood", u: Array) -> Array:
-    return likelihood.transform.jacobian(u, likelihood.anchor) if is_on_host() else jax.jacfwd(likelihood.inner)(u)
+    if not is_on_host():
+        return jax.jacfwd(likelihood.inner)(u)
+    return likelihood.transform.jacobian(u, likelihood.anchor, len(u) > MOST_PARAMETERS_IN_NUMPY)
 
 
 def shift_matrix(likelihood: "Likelihood", sign: int) -> Array:
@@ -80,10 +82,13 @@ def of_likelihood(
 
 def of_penalties(likelihood: "Likelihood", penalties: tuple[Penalty, ...], point: Point) -> Products:
     """They are functions of the natural parameters, and this is over the inner ones."""
-    shift = shift_matrix(likelihood, -1)
 
-    def products(directions: Array) -> tuple[Array, Array]:
-        gradients, changes = zip(*(penalty.products(point, directions @ shift) for penalty in penalties), strict=True)
-        return shift @ sum(gradients), sum(changes) @ shift.T
+    def natural(directions: Array) -> tuple[Any, Any]:
+        gradients, changes = zip(*(penalty.products(point, directions) for penalty in penalties), strict=True)
+        return sum(gradients), sum(changes)
 
-    return products
+    def shifted(directions: Array) -> tuple[Array, Array]:
+        gradient, changes = natural(directions @ (shift := shift_matrix(likelihood, -1)))
+        return shift @ gradient, changes @ shift.T
+
+    return natural if likelihood.prepared.origin is None else shifted

@@ -32,6 +32,8 @@ from likelihax.support.trees import Tree, node, replaced, static
 _PARTIAL_SUMS = 1024
 # Hessian columns are computed together until they hold this many numbers for each intermediate of one row.
 _ROW_TANGENTS = 2**23
+# In NumPy, a chunk that stays in the cache is done sooner than Python can hand it over.
+_CHUNKS_TOGETHER = 8
 
 
 class Prepared(NamedTuple):
@@ -61,6 +63,8 @@ class Likelihood:
     def of(cls, problem: Problem, kept: Array | None = None) -> "Likelihood":
         """It has no anchor yet. `kept` names rows to leave in place although their weight is 0."""
         plan, rows = problem.plan, problem.rows
+        if is_wholly_in_numpy() and rows.chunk_size:
+            rows = rows.in_chunks(_CHUNKS_TOGETHER * rows.chunk_size, 1, rows.sample_size)
         raw = cls(
             model=problem.model,
             rows=rows,
@@ -119,6 +123,12 @@ class Likelihood:
             return jacobian if self.prepared.origin is None else derived.shift_matrix(self, -1).T @ jacobian
         return _jacobian(self, u, of=Likelihood.natural)
 
+    def moves(self, u: Array, axes: Array) -> Array:
+        """`jacobian(u) @ axes`, without the matrix. The rows must not be centred."""
+        if is_on_host():
+            return derived.inner_jacobian(self, u) @ axes
+        return jax.vmap(lambda axis: jax.jvp(self.inner, (u,), (axis,))[1], 1, 1)(axes)
+
     def inverse_jacobian(self, theta: Array) -> Array:
         """Of `free`."""
         if not self.is_curved:
@@ -150,12 +160,12 @@ class Likelihood:
             return 1 if self.summarised else self.rows.count or 1
         return size * min(math.ceil(_PARTIAL_SUMS / size), self.rows.n_chunks)
 
-    def gradient(self, u: Array) -> tuple[Array, Array]:
-        """With the value."""
+    def gradient(self, u: Array, with_value: bool = True) -> tuple[Array, Array]:
+        """With the value; or if that is not wanted and would cost anything, with NaN."""
         if self.hooks.expansion:
             return self._sum(_expanded, u, xp.zeros((0, len(u)), u.dtype))[:2]
         if is_wholly_in_numpy() and derived.has_products(self, no_directions := xp.zeros((0, len(u)), u.dtype)):
-            return self._sum(_derived, u, no_directions)[:2]
+            return self._sum(_derived, u, no_directions, with_value)[:2]
         return self._sum(_gradient, u)
 
     def derivatives(self, u: Array, directions: Array | None = None) -> Derivatives:
@@ -207,12 +217,14 @@ def _prepare(raw: Likelihood, kept: Array | None, *, centred: bool) -> Prepared:
     sample = chunks.subsample(raw.rows)
     chunk = sample.as_chunk(kept)
     prepared = Prepared(None, sample, raw.model.origin(chunk.data, chunk.weights) if centred else None, None)
+    if is_on_host() and centred and raw.rows.chunk_size and raw.model.is_near_zero(chunk.data, prepared.origin):
+        prepared = prepared._replace(origin=None)  # Centring would copy every chunk in every pass, to no purpose.
     if raw.rows.chunk_size is None:
         prepared = prepared._replace(whole=replaced(raw, prepared=prepared)._ready(chunk), sample=None)
     if raw.rows.stream is not None:
         return prepared
     reduce, hooks = replaced(raw, prepared=prepared).reduce, raw.hooks
-    n_obs = weight = reduce(lambda _, chunk: xp.sum(chunk.weights))
+    n_obs = weight = xp.sum(raw.rows.row_weights()) if is_on_host() else reduce(lambda _, chunk: xp.sum(chunk.weights))
     if hooks.n_obs:
         n_obs = reduce(lambda _, chunk: xp.asarray(raw.model.n_obs(*chunk[:2]), weight.dtype))
     statistics = None
@@ -244,7 +256,7 @@ def _of_chunk(
 
 @kernel
 def _shares(rows: Rows) -> Array:
-    return rows.row_weights() / jnp.sum(rows.row_weights())
+    return rows.row_weights() / xp.sum(rows.row_weights())
 
 
 @kernel
@@ -287,8 +299,8 @@ def _terms(likelihood: Likelihood, chunk: Chunk | None, inner: Array) -> Array:
     if chunk is None or size is None:
         return terms
     depth = likelihood.n_terms // size
-    own = jnp.arange(depth)[:, None] == chunk.number % depth
-    return jnp.where(own, jnp.pad(terms, (0, size - len(terms))), 0).ravel()
+    own = xp.arange(depth)[:, None] == chunk.number % depth
+    return xp.where(own, xp.pad(terms, (0, size - len(terms))), 0).ravel()
 
 
 @jax_kernel
@@ -315,10 +327,13 @@ def _derivatives(likelihood: Likelihood, chunk: Chunk | None, u: Array, directio
     return Derivatives(_value(likelihood, chunk, inner), gradient, information)
 
 
-def _derived(likelihood: Likelihood, chunk: Chunk | None, u: Array, directions: Array | None) -> Derivatives:
+def _derived(
+    likelihood: Likelihood, chunk: Chunk | None, u: Array, directions: Array | None, with_value: bool = True
+) -> Derivatives:
     inner = likelihood.inner(u)
     value, over_theta = derived.of_likelihood(likelihood, chunk, inner, directions)
-    value = _value(likelihood, chunk, inner) if value is None else value
+    if value is None:
+        value = _value(likelihood, chunk, inner) if with_value else xp.full((), np.nan, u.dtype)
     return Derivatives(value, *derived.pulled_back(likelihood, u, directions, over_theta))
 
 

@@ -202,15 +202,24 @@ class Objective:
         value, gradient = self._combined(u, self.likelihood.gradient, _penalty_gradient)
         return value, gradient
 
+    def slope(self, u: Array) -> Array:
+        """The gradient alone."""
+        return self._combined(u, functools.partial(self.likelihood.gradient, with_value=False), _penalty_gradient)[1]
+
     def differentiable(self) -> Callable[[Array], Array]:
         return with_gradient(self.value, self.gradient)
 
     def products(self, u: Array, directions: Array) -> Array:
         """The information times each row of `directions`: accurate even where the matrix itself has cancelled."""
-        directions = self._along_moving(directions)
         if self.likelihood.differentiation.twice:
-            return self._combined(u, self.likelihood.derivatives, _penalty_derivatives, directions)[2]
-        return each(functools.partial(by_differences, self.gradient, u, bounded=self.transform.bounded), directions)
+            return self.along(u, directions).information
+        differences = functools.partial(by_differences, self.gradient, u, bounded=self.transform.bounded)
+        return each(differences, self._along_moving(directions))
+
+    def along(self, u: Array, directions: Array) -> Derivatives:
+        """Those products, with F and its gradient. JAX must have second derivatives."""
+        moving = self._along_moving(directions)
+        return Derivatives(*self._combined(u, self.likelihood.derivatives, _penalty_derivatives, moving))
 
     def linearised(self, u: Array) -> Callable[[Array], Array]:
         """The product of the information with a vector, for a method that takes many at one point."""

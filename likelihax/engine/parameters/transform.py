@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 from jax import Array
 
 from likelihax.engine.parameters.constraints import Constraint, Fixed, Folded, Interval, Linked, Simplex
@@ -117,20 +118,21 @@ class Transform:
     def _to_free(self, theta: Array, anchor: Array) -> Array:
         return _join([b.constraint.to_free(_take(theta, b.entries), *b.context(anchor)) for b in self.blocks])
 
-    def jacobian(self, u: Array, anchor: Array) -> Array:
+    def jacobian(self, u: Array, anchor: Array, is_sparse: bool = False) -> Array:
         """Of `to_natural`. This and `bending` are for the host, where automatic derivatives would have to compile."""
-        matrix = np.zeros((self.layout.size, self.size), u.dtype)
-        for (block, part), (_, own) in zip(self._parts(u), self._parts(np.arange(self.size)), strict=True):
-            matrix[block.entries[:, :, None], own[:, None]] = block.constraint.jacobian(part, *block.context(anchor))
-        return xp.asarray(matrix)
+        pieces = [
+            (block.entries, own, block.constraint.jacobian(part, *block.context(anchor)))
+            for (block, part), (_, own) in zip(self._parts(u), self._parts(np.arange(self.size)), strict=True)
+        ]
+        return _assembled(pieces, (self.layout.size, self.size), u.dtype, is_sparse)
 
-    def bending(self, u: Array, anchor: Array, gradient: Array) -> Array:
+    def bending(self, u: Array, anchor: Array, gradient: Array, is_sparse: bool = False) -> Array:
         """The Hessian of gradient·to_natural(u)."""
-        matrix = np.zeros((self.size, self.size), u.dtype)
-        for (block, part), (_, own) in zip(self._parts(u), self._parts(np.arange(self.size)), strict=True):
-            bent = block.constraint.bending(part, *block.context(anchor), gradient[block.entries])
-            matrix[own[:, :, None], own[:, None]] = bent
-        return xp.asarray(matrix)
+        pieces = [
+            (own, own, block.constraint.bending(part, *block.context(anchor), gradient[block.entries]))
+            for (block, part), (_, own) in zip(self._parts(u), self._parts(np.arange(self.size)), strict=True)
+        ]
+        return _assembled(pieces, (self.size, self.size), u.dtype, is_sparse)
 
     def inside(self, u: Array) -> Array:
         """Move coordinates that are on a bound to the nearest finite value."""
@@ -185,6 +187,19 @@ class Transform:
 @functools.lru_cache(maxsize=64)
 def transform_of(layout: Layout) -> Transform:
     return Transform(layout)
+
+
+def _assembled(pieces: list[tuple[Any, Any, Any]], shape: tuple[int, int], dtype: Any, is_sparse: bool) -> Any:
+    """Each piece has the rows, the columns and the values of a block's groups."""
+    cells = [(rows[:, :, None], columns[:, None], values) for rows, columns, values in pieces]
+    if is_sparse:
+        flat = ([part.ravel() for part in np.broadcast_arrays(*own)] for own in cells)
+        rows, columns, values = map(np.concatenate, zip(*flat, strict=True))
+        return scipy.sparse.csr_array((values.astype(dtype), (rows, columns)), shape)
+    matrix = np.zeros(shape, dtype)
+    for rows, columns, values in cells:
+        matrix[rows, columns] = values
+    return xp.asarray(matrix)
 
 
 def _join(parts: list[Array]) -> Array:

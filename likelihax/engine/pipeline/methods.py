@@ -1,4 +1,4 @@
-"""The table of methods, and the passes of each. EM's first is in `hidden.py`."""
+"""The table of methods, and the passes of each. EM's first is in `hidden.py`, and a wide factor's in `wide.py`."""
 
 import functools
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from likelihax.engine.objective.objective import Objective
 from likelihax.engine.objective.start import first_theta
 from likelihax.engine.pipeline.hidden import solve_by_em
 from likelihax.engine.pipeline.judging import judge_carefully, judge_quickly
+from likelihax.engine.pipeline.wide import solve_by_elimination
 from likelihax.engine.solvers import subsample
 from likelihax.engine.solvers.closed_form import closed_form
 from likelihax.engine.solvers.driver import Stepper, drive, measure
@@ -56,9 +57,10 @@ def _damped_newton(problem: Problem, first: Outcome) -> Outcome:
 def _in_closed_form(problem: Problem) -> Outcome:
     objective, _ = Objective.at(problem, xp.zeros(problem.layout.size, problem.rows.dtype))
     theta = closed_form(objective)
-    objective, u = objective.moved_to(theta)
+    objective = objective.anchored(objective.likelihood.shift(theta, 1))
+    u = objective.transform.inside(exact := objective.free(theta))
     if objective.hooks.degenerate:
-        return conclude(problem, objective, u, judge_closed_form(objective, theta, problem.plan.hessian))
+        return conclude(problem, objective, u, judge_closed_form(objective, theta, exact, problem.plan.hessian))
     decrement = (
         0 * problem.tol if problem.plan.hessian else measure(objective, u, equilibrate(objective, u), problem.tol)[2]
     )
@@ -113,3 +115,4 @@ METHODS = {
         Method("minibatch", 20000, driven(_epochs), judge_carefully),
     )
 }
+ELIMINATION = Method("newton", 1000, solve_by_elimination, judge_carefully, in_numpy=True, eliminates=True)

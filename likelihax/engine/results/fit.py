@@ -226,6 +226,23 @@ class Fit:
         return self.summary()._repr_html_()
 
 
+def merged(parts: Sequence[tuple[np.ndarray, Tree]]) -> Tree:
+    """One batch from its parts, each with its members' positions. What is static comes from the first."""
+    if len(parts) == 1:
+        return parts[0][1]
+    order = np.argsort(np.concatenate([positions for positions, _ in parts]))
+
+    def join(*leaves: Any) -> Any:
+        if isinstance(leaves[0], Fit):
+            like = next((own for own in leaves if own.cov is None), leaves[0])
+            alike = (replaced(own, cov=None if like.cov is None else own.cov, _labels=like._labels) for own in leaves)
+            return jax.tree.map(join, *alike)
+        whole = np.concatenate(leaves)[order]
+        return jax.device_put(whole) if isinstance(leaves[0], jax.Array) else whole
+
+    return jax.tree.map(join, *(tree for _, tree in parts), is_leaf=lambda node: isinstance(node, Fit))
+
+
 def unlabelled_fit(problem: Problem, outcome: Outcome) -> Fit:
     """The arrays alone, so that no program depends on a name."""
     split = problem.layout.split

@@ -19,9 +19,9 @@ from likelihax.engine.data.devices import device_of, mesh_of
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.objective.derived import MOST_PARAMETERS_IN_NUMPY
 from likelihax.engine.run.programs import Call, executable, traced
-from likelihax.engine.setup.limits import FEW_NUMBERS
+from likelihax.engine.setup.limits import FEW_NUMBERS, MOST_NUMBERS_UNCHUNKED
 from likelihax.support.control import in_numpy, on_host
-from likelihax.support.sparse import sparse_parts
+from likelihax.support.sparse import aligned_copy, sparse_parts
 from likelihax.support.trees import Tree, arrays_of, is_key, map_arrays, replaced
 
 # After this many short calls, what they lose to a fully compiled program is about what that costs to compile.
@@ -33,6 +33,7 @@ _KERNELS_LIKE_A_CALL = 100
 SECONDS_UNTIL_OPTIMISED = 2
 # NumPy's work grows faster than its data: with the parameters, and with the steps of EM.
 _MOST_WORK_OF_A_REGRESSION, _MOST_WORK_WITH_HIDDEN_VARIABLES = 2**27, 2**19
+_SHORTEST_CHUNK = 256
 
 
 with jax.core.eval_context(), take_current_trace() as _EVALUATION:
@@ -73,18 +74,33 @@ def as_first_calls() -> Iterator[None]:
 def suits_numpy(problem: Problem) -> bool:
     """Whether one fit can run without compiling its model, and is then done sooner. Its arrays may be shapes."""
     plan, rows, size = problem.plan, problem.rows, problem.transform.size
-    if not plan.hooks.in_numpy or plan.has_user_code or not plan.method.in_numpy or size > MOST_PARAMETERS_IN_NUMPY:
+    if not plan.hooks.in_numpy or plan.has_user_code or not plan.method.in_numpy:
         return False
-    if rows.chunk_size or rows.stream or sparse_parts(rows.data) or (plan.method.iterative and not plan.hessian):
+    if plan.wide:
+        return True
+    if size > MOST_PARAMETERS_IN_NUMPY:
+        return False
+    if rows.stream or sparse_parts(rows.data) or (plan.method.iterative and not plan.hessian):
         return False
     if not all(penalty.has_products for penalty in problem.penalties_of(object)):
         return False
+    if rows.chunk_size:
+        is_local = plan.platform == "cpu" and rows.n_shards == 1
+        is_tall = rows.chunk_size >= _SHORTEST_CHUNK and (rows.count or 0) * max(size, 8) >= MOST_NUMBERS_UNCHUNKED
+        return is_local and is_tall and plan.hooks.is_near_zero and plan.hooks.products
     if plan.hooks.most_in_turn:
         return True
     n_numbers = sum(array.size for array in arrays_of(rows.data))
     if plan.hooks.hidden:
         return n_numbers * size <= _MOST_WORK_WITH_HIDDEN_VARIABLES
     return n_numbers <= FEW_NUMBERS or (plan.hooks.products and n_numbers * (size + 100) <= _MOST_WORK_OF_A_REGRESSION)
+
+
+def stays_in_numpy(problem: Problem) -> bool:
+    """Whether NumPy is the faster way however often the fit is run."""
+    return bool(problem.plan.hooks.most_in_turn or problem.plan.wide or problem.rows.chunk_size) and suits_numpy(
+        problem
+    )
 
 
 class Effort:
@@ -125,7 +141,7 @@ def controlled(function: Callable[..., Tree], problem: Problem, *trees: Tree) ->
         return compiled(function, problem, *trees)
     whole = Call(function, problem.fingerprint, problem, *trees)
     with Effort(whole) as effort:
-        if problem.plan.hooks.most_in_turn and suits_numpy(problem):
+        if stays_in_numpy(problem):
             return hosted(function, effort, True, problem, *trees)
         # A compiled loop does not see Ctrl-C, so it gets no more steps than the short calls are likely to have had.
         stays = problem.rows.stream is not None or np.asarray(problem.max_steps) > problem.plan.method.max_steps
@@ -149,4 +165,7 @@ def hosted(
     )
     with on_host(problem.rows.dtype, run_kernel, wholly_in_numpy):
         result = function(replaced(ready, model=model, rows=rows), *in_numpy(trees))
-    return jax.device_put(map_arrays(lambda leaf: leaf if is_key(leaf) else np.array(leaf), result), device)
+    # A covariance may stand twice in a result, and be large.
+    arrays = {id(leaf): leaf for leaf in arrays_of(result)}
+    placed = jax.device_put({key: leaf if is_key(leaf) else aligned_copy(leaf) for key, leaf in arrays.items()}, device)
+    return map_arrays(lambda leaf: placed[id(leaf)], result)

@@ -15,7 +15,7 @@ from likelihax.engine.pipeline.passes import first_pass, second_pass, solve
 from likelihax.engine.protocol import Loglik
 from likelihax.engine.results import report
 from likelihax.engine.results.fit import Fit, labelled, unlabelled_fit
-from likelihax.engine.run.dispatch import compiled, controlled, is_eager
+from likelihax.engine.run.dispatch import compiled, controlled, is_eager, stays_in_numpy
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.user_code import examined
@@ -107,7 +107,8 @@ def run_fit(problem: Problem) -> Fit:
     problem = examined(problem)
     if not is_eager(problem):
         return labelled(problem, compiled(_differentiable, problem))
-    ready = replaced(problem, rows=borrowing(problem.rows)) if problem.plan.platform == "cpu" else problem
+    borrows = problem.plan.platform == "cpu" and not stays_in_numpy(problem)
+    ready = replaced(problem, rows=borrowing(problem.rows)) if borrows else problem
     # The second pass takes several times as long to compile as the first, and most fits never need it.
     outcome, result = controlled(_first, ready)
     if np.asarray(outcome.status) == PENDING:

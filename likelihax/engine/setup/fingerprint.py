@@ -17,6 +17,19 @@ import likelihax
 
 _OURS, _JAX = (os.path.dirname(package.__file__ or "") + os.sep for package in (likelihax, jax))
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
+_LAPACK = {
+    "cholesky",
+    "eig",
+    "eigh",
+    "geqrf",
+    "hessenberg",
+    "lu",
+    "qr",
+    "schur",
+    "svd",
+    "triangular_solve",
+    "tridiagonal",
+}
 
 
 class ClosesOverTracer(Exception):
@@ -39,6 +52,7 @@ class Fingerprint:
         self.context = context  # in which JAX's own caches hold no outdated trace of this code
         self.has_inner_function = False  # such as the body of a scan, whose trace JAX may have remembered
         self.has_custom_rule = False  # one that can be edited, and that shows only in the trace of a derivative
+        self.calls_lapack = False  # other than through `support/linalg.py`, which takes one matrix at a time
         self.n_bytes = 0
         self._parts: list[Hashable] = []
         self._shared: list[tuple[np.ndarray, Hashable]] = []
@@ -113,7 +127,12 @@ class Fingerprint:
         for equation in jaxpr.eqns:
             self._parts.append(equation.primitive.name)
             add_operands(equation.invars)
+            before = self.calls_lapack
             self._add_parameters(equation.primitive.name, equation.params)
+            is_ours = equation.params.get("branches_platforms") and _file_of(
+                equation.params["branches"][-1]
+            ).startswith(_OURS)
+            self.calls_lapack = before if is_ours else self.calls_lapack or equation.primitive.name in _LAPACK
             numbers.update({variable: len(numbers) + offset for offset, variable in enumerate(equation.outvars)})
         add_operands(jaxpr.outvars)
 

@@ -15,6 +15,7 @@ from likelihax.engine.parameters.transform import transform_of
 MOST_FOR_NEWTON = 300
 MOST_FOR_CLOSED_FORM_ERRORS = 1000
 MOST_FOR_ANY_HESSIAN = 5000
+MOST_BESIDE_A_FACTOR = 1000  # whose block is eliminated
 MOST_COVARIANCE_ENTRIES = 2**28
 MOST_NUMBERS_UNCHUNKED = 2**22
 FEW_NUMBERS = 2**17  # Work on these takes less time than optimising a program for it does.
@@ -40,6 +41,8 @@ def choose_hessian(
             f"{MOST_COVARIANCE_ENTRIES:,} entries). Pass stderr=False, or fit the batch in parts."
         )
     wanted = demanded or (stderr == "auto" and storable)
+    if method.eliminates:
+        return False, wanted and n_free <= MOST_FOR_ANY_HESSIAN
     affordable = n_free <= (MOST_FOR_CLOSED_FORM_ERRORS if wanted and not method.iterative else MOST_FOR_NEWTON)
     hessian = affordable or demanded or method.takes_hessian
     return hessian, hessian and wanted

@@ -1,13 +1,14 @@
 """Choose the method."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 from likelihax.engine.data.problem import Method
 from likelihax.engine.hooks import Hooks
 from likelihax.engine.parameters.constraints import Constraint, Fixed
 from likelihax.engine.parameters.layout import Layout
-from likelihax.engine.parameters.penalties import Lasso, Penalty, Pseudocounts
+from likelihax.engine.parameters.penalties import Lasso, Penalty, Pseudocounts, Ridge
 from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.pipeline.methods import METHODS
 from likelihax.engine.setup.limits import MOST_FOR_NEWTON
@@ -41,6 +42,12 @@ def _obstacle(method: str, hooks: Hooks, penalties: tuple[Penalty, ...], layout:
     if not all(isinstance(penalty, Pseudocounts) and hooks.add_counts for penalty in penalties):
         return "it does not honour this penalty"
     return None
+
+
+def can_eliminate(method: Any, constraints: Iterable[Constraint], penalties: tuple[Penalty, ...]) -> bool:
+    """Whether what the caller asks for leaves a wide factor's block of the Hessian diagonal."""
+    is_plain = isinstance(method, str) and method in ("auto", "newton")
+    return is_plain and all(isinstance(own, Fixed | Ridge) for own in (*constraints, *penalties))
 
 
 def choose_method(method: Any, hooks: Hooks, penalties: tuple[Penalty, ...], layout: Layout) -> Method:

@@ -16,9 +16,10 @@ from likelihax.engine.parameters.constraints import Constraint
 from likelihax.engine.parameters.layout import Layout, is_under
 from likelihax.engine.parameters.penalties import Lasso, Penalty
 from likelihax.engine.parameters.transform import transform_of
+from likelihax.engine.pipeline.methods import ELIMINATION
 from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.setup import limits, validation
-from likelihax.engine.setup.method import added_constraints, choose_method
+from likelihax.engine.setup.method import added_constraints, can_eliminate, choose_method
 from likelihax.support.control import on_host
 from likelihax.support.sequences import is_packed
 from likelihax.support.sparse import sparse_parts
@@ -81,6 +82,9 @@ def _plan(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
     for term in added:
         term.check(transform, hooks.unpenalised)
     method = choose_method(request.method, hooks, added, layout)
+    wide = model.wide_entries(data) if hooks.wide_entries else None
+    if wide and can_eliminate(request.method, added_constraints(hooks, layout).values(), added):
+        method = ELIMINATION
     hessian, keeps_cov = limits.choose_hessian(layout, method, request.stderr, added, request.n_fits)
 
     if request.chunk_size is not None:
@@ -95,6 +99,7 @@ def _plan(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
     validation.check_slicing(replaced(rows, data=data), draws=batch_size is not None)
 
     paths = [path for term in all_penalties(model, one["penalty"]) for path in getattr(term, "on", None) or ()]
+    takes_newton_steps = method.eliminates or (dense and method.takes_hessian)
     plan = Plan(
         transform=transform_of(layout.anonymous(paths)),
         hooks=hooks,
@@ -104,10 +109,11 @@ def _plan(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
         method=method,
         batch_size=batch_size,
         centred=dense and _may_centre(hooks, layout, added),
-        refined=dense and hooks.refine and method.takes_hessian and not (added_constraints(hooks, layout) or added),
+        refined=hooks.refine and takes_newton_steps and not (added_constraints(hooks, layout) or added),
         hessian=hessian,
         stderr=keeps_cov,
         starts=request.starts if method.iterative and transform.size else None,
+        wide=wide if method.eliminates else None,
     )
     return plan, Naming(layout, request.columns), rows
 

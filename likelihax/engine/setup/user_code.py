@@ -60,6 +60,7 @@ def examined(problem: Problem, member: Problem | None = None) -> Problem:
         known = _cell("modes", hash(fingerprint), member.rows.dtype)
         modes = known[0] if known else _try_derivatives(member)[0]
         known[:] = [modes]
+    modes = modes._replace(calls_lapack=fingerprint.calls_lapack and problem.plan.platform == "cpu")
     return replaced(problem, fingerprint=fingerprint).replanned(differentiation=_checked(member, modes))
 
 

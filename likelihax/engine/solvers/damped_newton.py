@@ -84,13 +84,17 @@ def _search(objective: Objective, local: Quadratic, may_stretch: Array) -> _Sear
     return loop(lambda state: state[0] < count, advance, (np.int32(-1), nothing))[1]
 
 
+def resolution(local: Quadratic) -> Array:
+    """What each coordinate's last digit is worth."""
+    return local.diagonal * (epsilon(local.u) * local.u) ** 2
+
+
 def is_pinched(local: Quadratic) -> Array:
     """Whether one row pins a coordinate down to its last digits, as a collapsing variance does to its mean.
 
     The noise that `level_at` measures is some 200 times this resolution, and hides every gain once it nears 1.
     """
-    resolution = local.diagonal * (epsilon(local.u) * local.u) ** 2
-    return resolution > 1e-3 * xp.maximum(1, 1e-2 * xp.sum(xp.abs(local.level.terms)))
+    return resolution(local) > 1e-3 * xp.maximum(1, 1e-2 * xp.sum(xp.abs(local.level.terms)))
 
 
 class _State(NamedTuple):

@@ -66,7 +66,7 @@ def _approach(objective: Objective, rough: Solution, goal: Array, max_steps: Arr
     """BFGS steps of one gradient each. The decrement falls by about parameters / sample size in each, or they stop."""
 
     def advance(state: _Approach) -> _Approach:
-        gradient, first = objective.gradient(state.u)[1], state.steps == 0
+        gradient, first = objective.slope(state.u), state.steps == 0
         change = state.gradient - gradient
         share = xp.where(first, 0, state.step / (change @ state.step))
         keep = xp.eye(len(share), dtype=share.dtype) - xp.outer(share, change)

@@ -23,11 +23,10 @@ def find_degenerate(objective: Objective, theta: Array) -> list[Array]:
     return xp.optimization_barrier([layout.ravel(mask) & ~objective.transform.fixed for mask in faults])
 
 
-def judge_closed_form(objective: Objective, theta: Array, hessian: bool) -> Outcome:
-    """Where there is a Hessian, the likelihood checks what the model says."""
+def judge_closed_form(objective: Objective, theta: Array, u: Array, hessian: bool) -> Outcome:
+    """Where there is a Hessian, the likelihood checks what the model says. `u` is infinite on a bound."""
     transform, eps = objective.transform, epsilon(theta)
     collapsed, unidentified = find_degenerate(objective, theta)
-    u = objective.free(theta)
     on_edge = xp.isinf(u) & transform.bounded
     on_bound = transform.entries_of(on_edge, theta)
     at_edge = on_bound | (transform.probabilities & (theta == 1) & xp.any(on_bound))

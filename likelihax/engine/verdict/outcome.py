@@ -10,7 +10,7 @@ from likelihax.engine.objective.objective import Objective
 from likelihax.engine.parameters.penalties import Lasso
 from likelihax.engine.status import PENDING, Status
 from likelihax.engine.verdict.folds import unfolded
-from likelihax.support.control import xp
+from likelihax.support.control import is_on_host, xp
 
 UNKNOWN = np.int32(-1)
 
@@ -62,7 +62,9 @@ def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome)
         variances = xp.diagonal(verdict.cov)
         misleads = flagged | (status >= Status.MAX_STEPS) | objective.is_penalised(u, theta, Lasso)
         misleads |= ~problem.transform.immobile & ((variances == 0) | xp.isinf(variances))  # beyond the floats' range
-        cov = xp.where(misleads | misleads[:, None], np.nan, verdict.cov)
+        cov = verdict.cov
+        if not is_on_host() or xp.any(misleads):
+            cov = xp.where(misleads | misleads[:, None], np.nan, cov)
     return verdict._replace(
         status=xp.asarray(status, np.int32),
         flagged=flagged,

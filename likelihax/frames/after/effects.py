@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
     from likelihax.frames.frame_fit import FrameFit
 
+_MOST_LEVELS = 300  # Each takes a pass over the rows.
+
 Average = tuple[np.ndarray, np.ndarray, np.ndarray]  # (groups, K); its gradient; and that of the terms' sizes
 
 
@@ -83,6 +85,8 @@ def _averages(
             if (levels := variations.levels(column)) is None:
                 yield column, "slope", average(surface.slope, cases.inputs, variations.rates(column))
                 continue
+            if len(levels) > _MOST_LEVELS:
+                raise NoEffect(f"It has over {_MOST_LEVELS} levels. Compare predictions() at those that matter.")
             first = average(surface.mean, variations.at_level(column, levels[0]))
             for level in levels[1:]:
                 own = average(surface.mean, variations.at_level(column, level))

@@ -12,8 +12,10 @@ from likelihax.engine.results import report
 from likelihax.engine.results.fit import Fit, Pearson
 from likelihax.frames.after.cases import Cases
 from likelihax.frames.after.clustering import cluster_labels
+from likelihax.frames.after.parts import in_parts, parts_of
 from likelihax.frames.after.residuals import Observed
 from likelihax.frames.after.surfaces import family_and_links, is_regression
+from likelihax.frames.wide import expanded
 from likelihax.inference.clusters import cluster_codes
 from likelihax.inference.influence import leverages, refit_by_rows
 from likelihax.inference.refit import Refit
@@ -28,8 +30,9 @@ if TYPE_CHECKING:
     from likelihax.frames.frame_fit import FrameFit
 
 
-def by_rows(fitted: "FrameFit", caller: str) -> Refit:
+def by_rows(fitted: "FrameFit", caller: str, needs_table: bool = False) -> Refit:
     data, weights = fitted._data(caller)
+    data = expanded(data) if needs_table else data
     return refit_by_rows(caller, fitted.model, fitted.result, data, weights, fitted._kept(caller).function_penalty)
 
 
@@ -40,15 +43,24 @@ def with_errors(fitted: "FrameFit", kind: str, clusters: Any, lags: Any) -> "Fra
         return _with_pearson(fitted)
     if fitted._mixed is not None and (kind in ("HC2", "HC3") or lags is not None):
         raise ValueError('With random effects, robust errors go by group, and not by row. Use "HC0" or "HC1".')
-    recipe, labels, codes, name = Recipe.of(kind, clusters, lags), cluster_labels(fitted, clusters), None, None
-    again = by_rows(fitted, "with_errors")
+    recipe = Recipe.of(kind, clusters, lags)
+    result, spread = in_parts(fitted, "with_errors", lambda part: _with_robust(part, recipe, clusters))
+    return dataclasses.replace(fitted, result=result, _aliases=_if_aliased(result, spread))
+
+
+def _with_robust(fitted: "FrameFit", recipe: Recipe, clusters: Any) -> tuple[Fit, Spread]:
+    labels, codes, name = cluster_labels(fitted, clusters), None, None
+    again = by_rows(fitted, "with_errors", recipe.kind in ("HC2", "HC3") or recipe.lags is not None)
     if labels is not None:
         codes = cluster_codes(labels, None, again)
         counts = np.max(codes, axis=-1).reshape(-1, codes.shape[-2]).max(axis=0) + 1
         sizes = [f" ({count:,} clusters)" * (fitted._grouping is None) for count in counts]
         name = " and ".join(f"{own}{size}" for own, size in zip(np.ravel(clusters or "group"), sizes, strict=False))
-    result, spread = with_robust_errors(again, recipe, codes, name)
-    return dataclasses.replace(fitted, result=result, _aliases=_if_aliased(result, spread))
+    return with_robust_errors(again, recipe, codes, name)
+
+
+def _observed(fitted: "FrameFit", caller: str) -> Spread:
+    return in_parts(fitted, caller, lambda part: by_rows(part, caller).run(observed_spread))
 
 
 def _if_aliased(result: Fit, spread: Spread) -> Spread | None:
@@ -60,7 +72,7 @@ def aliases(fitted: "FrameFit") -> Spread | None:
     result = fitted.result
     if fitted._snapshot is None or result._labels.is_robust or not any_aliased(result):
         return None
-    spread = jax.device_get(by_rows(fitted, "This").run(observed_spread))
+    spread = jax.device_get(_observed(fitted, "This"))
     if result.status.ndim and result.cov is not None:  # The others keep what they have, also if they failed.
         own, kept = np.asarray(without_compiling(has_aliases, result)), Spread.of_covariance(result, "This")
         cov = np.asarray(kept.cov) / (
@@ -92,7 +104,7 @@ def _with_pearson(fitted: "FrameFit") -> "FrameFit":
     if not is_regression(fitted.model):
         raise TypeError('"pearson" needs a regression of independent rows. For this model, use "HC1".')
     if result._labels.is_robust or result.cov is None:
-        result = with_spread(result, by_rows(fitted, "with_errors").run(observed_spread), "observed")
+        result = with_spread(result, _observed(fitted, "with_errors"), "observed")
     pearson = without_compiling(lambda own, _: own, pearson_of(fitted), result.loglik)
     return dataclasses.replace(
         fitted, result=result._with_cov(_scaled(result.cov, pearson.scale), "pearson", pearson), _aliases=None
@@ -132,8 +144,12 @@ def has_intercept(fitted: "FrameFit") -> bool:
 def leverage(fitted: "FrameFit") -> "pandas.Series":
     if fitted._mixed is not None:
         raise TypeError("With random effects the likelihood's terms are groups, not rows. lhx.influence has theirs.")
-    kept, found = fitted._kept("leverage"), np.asarray(by_rows(fitted, "leverage").run(leverages), float)
-    if fitted._grouping is not None:
-        taken, real = fitted._grouping.slots(kept.members)
-        found = found[real][np.argsort(taken[real])]
+    kept, found = fitted._kept("leverage"), np.empty(len(fitted.rows))
+    for chosen, part in parts_of(fitted, "leverage"):
+        rows = np.flatnonzero(np.isin(kept.members, chosen))
+        own = np.asarray(by_rows(part, "leverage", needs_table=True).run(leverages))
+        if part._grouping is not None:
+            taken, real = part._grouping.slots(part._kept("leverage").members)
+            rows, own = rows[taken[real]], own[real]
+        found[rows] = own
     return Cases.fitted(kept, fitted._design).series(found, "leverage")

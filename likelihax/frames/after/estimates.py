@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import scipy
 
 from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.results import report
 from likelihax.engine.results.intervals import critical_value
+from likelihax.engine.setup.limits import MOST_FOR_NEWTON
 from likelihax.engine.status import FitWarning, Status
 from likelihax.inference.spread import has_aliases, is_arbitrary
 from likelihax.support.arrays import warn
@@ -49,7 +51,8 @@ class Estimates(NamedTuple):
         lacks_axes &= True if blind is None else ~blind.any(axis=(1, 2))
         if lacks_axes.any():
             suspect = flagged & ~result._on_bound & lacks_axes[:, None]
-            blind = suspect[:, None] * np.eye(size) + (0 if blind is None else blind)
+            alone = suspect[:, :, None] & (np.arange(size)[:, None] == np.flatnonzero(suspect.any(axis=0)))
+            blind = np.concatenate([alone * 1.0, *([] if blind is None else [blind])], axis=-1)
         on_bound, n_obs = result._on_bound, result.n_obs.astype(float)
         return cls(theta, np.asarray(cov, float), unknown, blind, on_bound, n_obs, result._df, epsilon(result.loglik))
 
@@ -78,6 +81,9 @@ class Estimates(NamedTuple):
 
 def _times(vectors: np.ndarray, matrices: np.ndarray, members: np.ndarray) -> Any:
     """Each row's vectors times its own fit's matrix, without a matrix for each row."""
+    if len(matrices) == 1 and vectors.shape[-1] > MOST_FOR_NEWTON:  # Such vectors are mostly the zeros of dummies.
+        flat = scipy.sparse.csr_array(vectors.reshape(-1, vectors.shape[-1]))
+        return (flat @ matrices[0]).reshape(*vectors.shape[:-1], matrices.shape[-1])
     if len(matrices) == 1:
         return np.tensordot(vectors, matrices[0], 1)
     return sum(vectors[..., entry, None] * matrices[members, None, entry] for entry in range(vectors.shape[-1]))

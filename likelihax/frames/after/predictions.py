@@ -101,7 +101,7 @@ def warn_if_arbitrary(fitted: "FrameFit", cases: Cases) -> None:
 
 
 def _gradient_of_eta(surface: RegressionSurface, x: list[np.ndarray], name: str) -> np.ndarray:
-    return surface.gradient(x, [np.full(len(x[0]), float(own == name)) for own in surface.slots])
+    return surface.gradient(x, [np.full(x[0].shape[0], float(own == name)) for own in surface.slots])
 
 
 def _probabilities(surface: ClassifierSurface, inputs: Any, members: np.ndarray, cutoff: np.ndarray) -> Columns:

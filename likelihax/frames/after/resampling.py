@@ -10,6 +10,7 @@ from likelihax.engine.run.fit import warn_unless_converged
 from likelihax.engine.setup.limits import require_memory
 from likelihax.engine.status import FitWarning
 from likelihax.frames.after.clustering import cluster_labels
+from likelihax.frames.after.parts import in_parts
 from likelihax.inference.bootstrap import UNDERSTATED, resampled
 from likelihax.inference.clusters import cluster_codes
 from likelihax.inference.refit import refit
@@ -23,26 +24,29 @@ if TYPE_CHECKING:
 
 def bootstrap(fitted: "FrameFit", key: Any, n_resamples: int, clusters: Any) -> Fit:
     kept, grouping = fitted._kept("bootstrap"), fitted._grouping
-    (data, weights), labels = fitted._data("bootstrap"), cluster_labels(fitted, clusters)
 
-    def of_fit(result: Fit, data: Tree, weights: Any, labels: Any, key: Any) -> Fit:
+    def of_fit(result: Fit, given: tuple[Tree, Any, Any], key: Any) -> Fit:
+        data, weights, labels = given
         again = refit("bootstrap", fitted.model, result, data, weights, kept.function_penalty)
         codes = None if labels is None else cluster_codes(labels, None, again)
         return resampled(again, key, n_resamples, codes, "auto" if grouping is None else False)
 
     if grouping is None:
-        resamples = of_fit(fitted.result, data, weights, labels, key)
+        resamples = of_fit(fitted.result, (*fitted._data("bootstrap"), cluster_labels(fitted, clusters)), key)
         warn_unless_converged(resamples, UNDERSTATED)
         return resamples
-    # The groups are padded alike, so one program serves them in turn, and no group's rows are copied for each resample.
-    result, count = jax.device_get(fitted.result), len(grouping.keys)
-    n_bytes = 2 * whole_number("n_resamples", n_resamples, 1) * sum(leaf.nbytes for leaf in jax.tree.leaves(result))
+    count, size = len(grouping.keys), sum(leaf.nbytes for leaf in jax.tree.leaves(fitted.result))
+    n_bytes = 2 * whole_number("n_resamples", n_resamples, 1) * size
     require_memory(n_bytes, f"{n_resamples:,} resamples of {count:,} groups", "Take some, as fitted[label].")
-    parts = [
-        of_fit(result[member], rows_of(data, member), rows_of(weights, member), rows_of(labels, member), own_key)
-        for member, own_key in enumerate(jax.random.split(as_key(key), count))
-    ]
-    resamples = jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *parts))
+    keys = list(jax.random.split(as_key(key), count))
+
+    def of_part(part: Any) -> Fit:
+        """Its groups are padded alike, so one program serves them in turn, and no rows are copied for each resample."""
+        result, given = jax.device_get(part.result), (*part._data("bootstrap"), cluster_labels(part, clusters))
+        own = (of_fit(result[at], rows_of(given, at), keys[part._grouping.position(at)]) for at in range(len(result)))
+        return jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *own))
+
+    resamples = in_parts(fitted, "bootstrap", of_part)
     if (failed := np.sum(~np.asarray(resamples.converged), axis=1)).any():
         groups = shown([label for label, own in zip(grouping.labels, failed, strict=True) if own])
         warn(f"{failed.sum():,} resamples did not converge, in the groups {groups}.{UNDERSTATED}", FitWarning)

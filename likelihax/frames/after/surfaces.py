@@ -15,12 +15,14 @@ from likelihax.densities.labels import LabelFamily
 from likelihax.engine.parameters.layout import Layout
 from likelihax.frames import encoding
 from likelihax.frames.after.estimates import Estimates
+from likelihax.frames.wide import Wide
 from likelihax.models.linear.glm import GLM
 from likelihax.models.linear.logistic import Logistic
 from likelihax.models.linear.regression import Regression
 from likelihax.support.control import off_host
 from likelihax.support.kernels import CHEAPLY
 from likelihax.support.links import LINKS, LOG, LOGIT, Link, Parameter
+from likelihax.support.sparse import is_scipy_sparse
 from likelihax.support.tracing import has_user_code
 
 if TYPE_CHECKING:
@@ -60,7 +62,8 @@ class RegressionSurface:
         first, theta = next(iter(self.slots)), self.estimates.theta
         matrices, *rest = (own if isinstance(own, Mapping) else {first: own} for own in inputs)
         offsets = rest[0] if rest else {}
-        x = [np.asarray(matrices.get(name, np.empty((len(members), 0)))) for name in self.slots]
+        given = (matrices.get(name, np.empty((len(members), 0))) for name in self.slots)
+        x = [own.values if isinstance(own, Wide) else np.asarray(own) for own in given]
         etas = [
             (own @ theta[0, slot.coef] if len(theta) == 1 else np.sum(own * theta[:, slot.coef][members], axis=1))
             + intercepts * theta[:, slot.intercept].sum(axis=1)[members]
@@ -98,9 +101,9 @@ class RegressionSurface:
 
     def gradient(self, x: list[np.ndarray], slopes: Any, intercepts: bool = True) -> np.ndarray:
         """By the chain rule, from the slopes in each η."""
-        gradient = np.zeros((len(x[0]), 1, self.estimates.theta.shape[1]))
+        gradient = np.zeros((x[0].shape[0], 1, self.estimates.theta.shape[1]))
         for slot, own, slope in zip(self.slots.values(), x, slopes, strict=True):
-            gradient[:, 0, slot.coef] = slope[:, None] * own
+            gradient[:, 0, slot.coef] = slope[:, None] * _dense(own)
             gradient[:, 0, slot.intercept] = intercepts * slope[:, None]
         return gradient
 
@@ -116,7 +119,7 @@ class RegressionSurface:
         for unit, slot, x, eta in zip(units, self.slots.values(), rows.x, rows.etas, strict=True):
             if slot.link.low < 0:
                 own = variances[:, slot.intercept].sum(axis=1)[rows.members]
-                own = own + np.sum(x**2 * variances[:, slot.coef][rows.members], axis=1)
+                own = own + np.sum(_dense(x) ** 2 * variances[:, slot.coef][rows.members], axis=1)
                 size = np.abs(eta) if slot.link is LINKS["inverse"] else np.maximum(np.sqrt(own), np.abs(eta) / 1e4)
                 unit[:] = np.where(size > 0, size, 1)
         return units
@@ -182,6 +185,11 @@ class ClassifierSurface:
             return encoding.class_log_proba(self.model, self.layout.unravel(theta), x)
 
         return jax.jacfwd(lambda theta: (function(logs, theta, x, change),) * 2, has_aux=True)(theta)
+
+
+def _dense(x: Any) -> np.ndarray:
+    """For a block of rows."""
+    return x.toarray() if is_scipy_sparse(x) else x
 
 
 def _probability_slopes(logs: Callable[..., Any], theta: Any, x: Any, change: Any) -> Any:

@@ -18,6 +18,7 @@ from likelihax.engine.run.fit import run_fit
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.status import FitWarning
 from likelihax.frames.after.errors import pearson_of
+from likelihax.frames.after.parts import in_parts
 from likelihax.frames.predictor import Predictor
 from likelihax.inference.hypotheses import linear_test, ratio_test
 from likelihax.inference.outcomes import ChiSquaredTest, q_values, titled
@@ -134,7 +135,8 @@ class _Pin(Penalty):
 
 def _without(data: Tree, term: Droppable) -> Tree:
     def zeroed(x: Named) -> Named:
-        return Named(x.values * ~np.isin(x.columns, term.columns), x.columns)
+        values: Any = x.values * ~np.isin(x.columns, term.columns)
+        return replaced(x, values=values.tocsr() if x.disjoint else values)
 
     x, *rest = data
     return (zeroed(x) if term.parameter is None else {**x, term.parameter: zeroed(x[term.parameter])}, *rest)
@@ -161,7 +163,8 @@ def _fit_without(fitted: "FrameFit", term: Droppable) -> Fit:
 
 
 def _ratio(fitted: "FrameFit", term: Droppable) -> tuple[ChiSquaredTest, np.ndarray]:
-    full, null, kept = fitted.result, _fit_without(fitted, term), fitted._kept("drop1")
+    full, kept = fitted.result, fitted._kept("drop1")
+    null = in_parts(fitted, "drop1", lambda part: _fit_without(part, term))
     aic = np.where(np.asarray(null.converged) | null._at_supremum, null.aic, np.nan)
     if full._pearson is not None:
         rows = kept.rows._replace(data=_without(kept.rows.data, term))

@@ -12,7 +12,9 @@ from likelihax.frames.design import Design
 from likelihax.frames.factor import Factor
 from likelihax.frames.reach import ALL_ROWS
 from likelihax.frames.values import Values
+from likelihax.frames.wide import Wide
 from likelihax.support.frames import Levels
+from likelihax.support.trees import replaced
 
 _IN_STEPS = "Compare predictions() at two of its values, or add the bins to the frame as a column of categories."
 
@@ -59,10 +61,10 @@ class Variations:
         if all(own.is_column for own in readers):  # The inputs are linear in it.
             return self._differences(column, x, np.full_like(x, spread))
         near, far = (self._differences(column, x, multiple * step) for multiple in (1, 4))
-        if len(np.unique(observed)) > 1 and not any(np.any(leaf) for leaf in jax.tree.leaves(near)):
+        if len(np.unique(observed)) > 1 and not any(abs(own).sum() for own in _tables(near)):
             raise NoEffect(f"Its terms change in steps, so it has no slope. {_IN_STEPS}")
-        for one, other in zip(jax.tree.leaves(near), jax.tree.leaves(far), strict=True):
-            if np.any(np.abs(one - other).sum(axis=0) > 1e-2 * np.abs(one).sum(axis=0) + 1e-3 * np.abs(one).max()):
+        for one, other in zip(_tables(near), _tables(far), strict=True):
+            if np.any(abs(one - other).sum(axis=0) > 1e-2 * abs(one).sum(axis=0) + 1e-3 * abs(one).max()):
                 raise NoEffect(f"A term jumps, or is infinitely steep, at some of its values. {_IN_STEPS}")
         return near
 
@@ -77,7 +79,10 @@ class Variations:
             sides.append((self._inputs(values), np.where(ended, x, moved)[rows]))
         width = sides[1][1] - sides[0][1]
 
-        def rate(behind: Any, ahead: Any) -> np.ndarray:
+        def rate(behind: Any, ahead: Any) -> Any:
+            if isinstance(ahead, Wide):
+                per_unit: Any = 1 / np.where(width == 0, np.inf, width)[:, None]
+                return replaced(ahead, values=((ahead.values - behind.values) * per_unit).tocsr())
             with np.errstate(invalid="ignore"):
                 return np.nan_to_num((np.asarray(ahead) - np.asarray(behind)).T / width).T  # A gap has no slope.
 
@@ -95,3 +100,7 @@ class Variations:
 
     def _inputs(self, changed: dict[str, Values]) -> tuple[Any, ...]:
         return self.design.inputs_of(self._base | changed, self.cases.positions)
+
+
+def _tables(inputs: tuple[Any, ...]) -> list[Any]:
+    return [leaf.values if isinstance(leaf, Wide) else leaf for leaf in jax.tree.leaves(inputs)]

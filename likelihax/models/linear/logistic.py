@@ -79,4 +79,4 @@ class Logistic(OnePredictor, ClassifierModel):
 
 
 def _signs(y: Array) -> Array:
-    return xp.where(y == 1, 1, xp.where(y == 0, -1, xp.full_like(y, np.nan)))
+    return xp.where((y == 1) | (y == 0), 2 * y - 1, np.nan)

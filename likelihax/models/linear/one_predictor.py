@@ -12,7 +12,7 @@ from likelihax.densities.family import RowDerivatives
 from likelihax.models.linear import predictor
 from likelihax.models.linear.predictor import Linear
 from likelihax.support.control import xp
-from likelihax.support.sparse import Matrix
+from likelihax.support.sparse import Matrix, scale_rows, with_column
 from likelihax.support.trees import Tree
 
 
@@ -47,17 +47,19 @@ class OnePredictor(Linear):
     def products(self, params: Tree, data: Tree, weights: Array, directions: Array) -> tuple[Array, Array]:
         """Each direction goes through the rows, so that one along which η cancels keeps its small curvature."""
         x, rows = self._weighted(params, data, weights)
-        z = predictor.design(params, x)
-        moves = directions[:, : z.shape[1]] @ z.T
+        moves, gradient = predictor.moves(params, x, directions), predictor.totals(params, x, rows.slope)
         if rows.log_slope is None:
-            return rows.slope @ z, (moves * rows.curvature) @ z
+            return gradient, predictor.totals(params, x, moves * rows.curvature)
         growth = directions[:, -1] / params.dispersion
-        of_predictor = (moves * rows.curvature + growth[:, None] * rows.cross_curvature) @ z
+        of_predictor = predictor.totals(params, x, moves * rows.curvature + growth[:, None] * rows.cross_curvature)
         of_log = moves @ rows.cross_curvature + growth * xp.sum(rows.log_slope + rows.log_curvature)
-        gradient = xp.append(rows.slope @ z, xp.sum(rows.log_slope) / params.dispersion)
+        gradient = xp.append(gradient, xp.sum(rows.log_slope) / params.dispersion)
         return gradient, xp.column_stack([of_predictor, of_log / params.dispersion])
 
-    def row_scores(self, params: Tree, data: Tree) -> Array:
+    def row_scores(self, params: Tree, data: Tree) -> Matrix:
         x, rows = self._row_derivatives(params, data)
-        scores = rows.slope[:, None] * predictor.design(params, x)
-        return scores if rows.log_slope is None else xp.column_stack([scores, rows.log_slope / params.dispersion])
+        scores = scale_rows(predictor.design(params, x), rows.slope)
+        return scores if rows.log_slope is None else with_column(scores, rows.log_slope / params.dispersion)
+
+    def wide_entries(self, data: Tree) -> tuple[int, int] | None:
+        return getattr(data[0], "_disjoint", None)

@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax import Array
 
 from likelihax.engine.protocol import AxisLabels
 from likelihax.models.supervised import Supervised, require_single
 from likelihax.support.arrays import as_matrix
-from likelihax.support.control import xp
+from likelihax.support.arrow import Arrow, in_blocks, probes
+from likelihax.support.control import is_on_host, xp
 from likelihax.support.linalg import epsilon, invert, matmul
-from likelihax.support.sparse import Matrix, column_sums, entrywise, product
+from likelihax.support.sparse import Matrix, column_sums, entrywise, is_sparse, product, with_column
 from likelihax.support.trees import Tree
 from likelihax.support.values import FINITE
 
@@ -49,6 +51,11 @@ class Linear(Supervised):
     def origin(self, data: Tree, weights: Array) -> Array:
         return middle_row(as_matrix(data[0], "X", weights))
 
+    def is_near_zero(self, data: Tree, origin: Array) -> Array:
+        """Whether 0 is about as good an origin for these rows."""
+        x: Any = as_matrix(data[0], "X", origin)
+        return xp.all(xp.abs(origin) <= 16 * xp.mean(xp.abs(x[:: 1 + len(x) // _FEW_ROWS] - origin), axis=0))
+
     def centre(self, data: Tree, origin: Array) -> Tree:
         x, y = self._split(data, origin)
         return entrywise(lambda cells: cells - origin, x), y
@@ -69,9 +76,23 @@ def eta(params: Tree, x: Matrix) -> Array:
     return eta if params.intercept is None else eta + params.intercept
 
 
-def design(params: Tree, x: Any) -> Array:
+def design(params: Tree, x: Any) -> Any:
     """Z: X, with a last column of ones if there is an intercept."""
-    return x if params.intercept is None else xp.column_stack([x, xp.ones(len(x), x.dtype)])
+    return x if params.intercept is None else with_column(x, xp.ones(len(x), x.dtype))
+
+
+def moves(params: Tree, x: Matrix, directions: Array) -> Array:
+    """directions·Z', without forming Z."""
+    if not len(directions):
+        return xp.zeros((0, len(x)), x.dtype)
+    changes = product(x, directions[:, : x.shape[1]].T).T
+    return changes if params.intercept is None else changes + directions[:, x.shape[1], None]
+
+
+def totals(params: Tree, x: Matrix, values: Array) -> Array:
+    """values·Z, in the same way."""
+    sums = column_sums(values, x)
+    return sums if params.intercept is None else xp.concatenate([sums, xp.sum(values, axis=-1, keepdims=True)], axis=-1)
 
 
 def chain_rule(params: Tree, x: Any, curvature: Array, *slopes: Array) -> tuple[Array, ...]:
@@ -80,7 +101,7 @@ def chain_rule(params: Tree, x: Any, curvature: Array, *slopes: Array) -> tuple[
         products = matmul(xp.vstack([x.T * curvature, curvature, *slopes]), x)
         square, cross, sums = xp.split(products, [x.shape[1], x.shape[1] + 1])
     else:
-        square, cross = matmul(x.T, x * curvature[:, None]), matmul(curvature, x)[None]
+        square, cross = _gram(x, curvature), matmul(curvature, x)[None]
         sums = xp.stack([matmul(slope, x) for slope in slopes])
     if params.intercept is None:
         return square, *sums
@@ -88,17 +109,41 @@ def chain_rule(params: Tree, x: Any, curvature: Array, *slopes: Array) -> tuple[
     return information, *(xp.append(total, xp.sum(slope)) for total, slope in zip(sums, slopes, strict=True))
 
 
+def _gram(x: Array, weights: Array) -> Array:
+    if is_on_host() and weights.min() >= 0:  # BLAS then computes only one triangle.
+        return (rooted := x * xp.sqrt(weights)[:, None]).T @ rooted
+    return matmul(x.T, x * weights[:, None])
+
+
 def least_squares(params: Tree, x: Any, target: Array, weights: Array) -> Tree:
     """The parameters whose η is nearest the target. This is a start, so a trace of ridge makes it always exist."""
     if params.intercept is None and not x.shape[1]:
         return params
+    if is_sparse(x):
+        return _wide_least_squares(params, x, target, weights)
     origin = None if params.intercept is None else middle_row(x)
     gram, moments = chain_rule(params, x if origin is None else x - origin, weights, weights * target)
-    squares = xp.diagonal(gram)
-    solution = matmul(invert(gram + xp.diag(xp.where(squares == 0, 1, epsilon(x) ** 0.6 * squares))).matrix, moments)
+    solution = _with_a_trace_of_ridge(gram, xp.diagonal(gram), moments)
     if origin is None:
         return params._replace(coef=solution)
     return params._replace(coef=solution[:-1], intercept=solution[-1] - xp.sum(solution[:-1] * origin))
+
+
+def _with_a_trace_of_ridge(gram: Array, squares: Array, moments: Array) -> Array:
+    return matmul(invert(gram + xp.diag(xp.where(squares == 0, 1, epsilon(gram) ** 0.6 * squares))).matrix, moments)
+
+
+def _wide_least_squares(params: Tree, x: Any, target: Array, weights: Array) -> Tree:
+    moments = totals(params, x, weights * target)
+    wide = np.isin(np.arange(len(moments)), np.arange(*x._disjoint))
+    products = in_blocks(
+        lambda rows: totals(params, x, moves(params, x, rows) * weights), probes(wide, x.dtype), 1 + 2**22 // len(x)
+    )
+    squares, own, through, schur = Arrow.of(xp.vstack(products), wide)
+    solution = own * moments
+    if len(schur):
+        solution += matmul(through, _with_a_trace_of_ridge(schur, squares[~wide], matmul(moments, through)))
+    return params._replace(coef=solution[: x.shape[1]], intercept=None if params.intercept is None else solution[-1])
 
 
 def diagonal(params: Tree, x: Matrix, curvature: Array) -> Tree:

@@ -15,7 +15,7 @@ from likelihax.engine.pipeline.implicit import with_derivatives, without_derivat
 from likelihax.engine.pipeline.passes import first_pass, may_need_second_pass, second_pass, solve
 from likelihax.engine.results.fit import Fit, unlabelled_fit
 from likelihax.engine.run.dispatch import suits_numpy
-from likelihax.engine.setup.limits import FEW_NUMBERS, require_memory
+from likelihax.engine.setup.limits import FEW_NUMBERS, memory_of, require_memory
 from likelihax.engine.status import PENDING
 from likelihax.engine.verdict.outcome import Outcome
 from likelihax.support.arrays import whole_number
@@ -38,11 +38,12 @@ def choose_widths(member: Problem, asked: int | None, n_fits: int) -> Widths:
     working_bytes = 4 * member.rows.dtype.itemsize * (data + hessian + 8 * size)
     result_bytes = member.rows.dtype.itemsize * (3 * size + plan.stderr * size**2 + 8)
     require_memory(3 * n_fits * result_bytes, f"The results of {n_fits:,} fits", "Fit the batch in parts.")
-    widest = max(1, 2**32 // working_bytes)
-    widths = Widths(widest, min(max(1, widest // 8), 1024))
     if plan.platform == "cpu":
         widths = Widths(int(np.clip(2**23 // working_bytes, 1, 32)), 1)
-    if not plan.differentiation.twice:  # Such code may hold a callback, which need not take a batch.
+    else:  # Two portions are on the device at once, and the estimate is rough.
+        widest = max(1, memory_of() // 4 // working_bytes)
+        widths = Widths(widest, min(max(1, widest // 8), 1024))
+    if not plan.differentiation.takes_batches:
         widths = Widths(1, 1)
     if asked is None:
         return widths
@@ -125,6 +126,8 @@ def take_pass(
 
 def is_quicker_in_turn(member: Problem, n_fits: int, repeats: int) -> bool:
     """Whether NumPy is through with so few small fits before their program would have compiled."""
+    if member.plan.wide or member.rows.chunk_size:
+        return suits_numpy(member)
     if member.plan.hooks.most_in_turn:
         return suits_numpy(member) and n_fits * repeats <= member.plan.hooks.most_in_turn
     n_numbers = n_fits * repeats * sum(array.size for array in arrays_of(member.rows.data))

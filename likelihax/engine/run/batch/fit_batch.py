@@ -21,7 +21,7 @@ from likelihax.engine.run.batch.blocks import (
     take_pass,
 )
 from likelihax.engine.run.batch.threads import any_pending, run_in_portions
-from likelihax.engine.run.dispatch import Effort, compiled, hosted, is_eager
+from likelihax.engine.run.dispatch import Effort, compiled, hosted, is_eager, stays_in_numpy
 from likelihax.engine.run.fit import require_options_of_fit, warn_unless_converged, why_nonfinite
 from likelihax.engine.run.programs import Call
 from likelihax.engine.setup import validation
@@ -58,10 +58,14 @@ def fit_batch(
     >>> result.params.coef.tolist(), result.converged.tolist()
     ([[2.1972], [1.0986]], [True, True])
     """
-    return fit_groups(None, loglik, params, data, over=over, batch_size=batch_size, progress=progress, **options)
+    result, why = fit_members(
+        None, loglik, params, data, over=over, batch_size=batch_size, progress=progress, **options
+    )
+    warn_unless_converged(result, why)
+    return result
 
 
-def fit_groups(
+def fit_members(
     groups: GroupLabels | None,
     /,
     loglik: Loglik,
@@ -72,8 +76,8 @@ def fit_groups(
     batch_size: int | None = None,
     progress: bool | str = "auto",
     **options: Any,
-) -> Fit:
-    """`fit_batch`, whose warning names the members by their labels."""
+) -> tuple[Fit, str]:
+    """`fit_batch` without its warning; and for that, why the first NONFINITE member is so."""
     require_options_of_fit("fit_batch", options)
     problem = take_in(loglik, params, data, over=over or (), **options)
     if not members.is_batched(problem.start):
@@ -81,9 +85,7 @@ def fit_groups(
     if not members.is_batched((problem.model, problem.start, problem.rows)):
         validation.check_data(problem)
     result = run_batch(problem, batch_size, progress)
-    if not is_traced(result):
-        warn_unless_converged(result, _why_nonfinite(problem, result, groups), groups)
-    return result
+    return result, "" if is_traced(result) else _why_nonfinite(problem, result, groups)
 
 
 def run_batch(marked: Problem, batch_size: int | None = None, progress: bool | str = "auto", repeats: int = 1) -> Fit:
@@ -99,7 +101,7 @@ def run_batch(marked: Problem, batch_size: int | None = None, progress: bool | s
         and is_quicker_in_turn(member, members.batch_size_of(marked), repeats)
     ):
         with Effort(Call(fit_in_turn, problem.fingerprint, problem)) as effort:
-            if effort.is_new or problem.plan.hooks.most_in_turn:
+            if effort.is_new or stays_in_numpy(member):
                 return labelled(member, hosted(functools.partial(fit_in_turn, axes=axes), effort, True, problem))
     if mesh_of(problem) is None:
         return labelled(member, run_in_portions(problem, axes, widths, progress))
@@ -115,7 +117,7 @@ def run_each(function: Callable[..., Tree], marked: Problem, own: Tree, shared: 
     options: Any = {"of": function, "axes": members.axes_of(marked), "width": choose_widths(member, None, count).first}
     if is_eager(problem) and mesh_of(problem) is None and is_quicker_in_turn(member, count, 1):
         with Effort(Call(map_members, problem.fingerprint, problem, own, shared, **options)) as effort:
-            if effort.is_new or problem.plan.hooks.most_in_turn:
+            if effort.is_new or stays_in_numpy(member):
                 return hosted(functools.partial(map_members, **options), effort, True, problem, own, shared)
     return compiled(map_members, problem, own, shared, **options)
 

@@ -1,19 +1,14 @@
 """Run a concrete batch on one device a portion at a time, so that only its results grow with the number of fits."""
 
 import collections
-import contextlib
 import functools
 import math
-import os
-import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import jax
 import numpy as np
-import threadpoolctl
 
 from likelihax.engine.data.devices import device_of
 from likelihax.engine.data.problem import Problem
@@ -23,6 +18,7 @@ from likelihax.engine.run.dispatch import SECONDS_UNTIL_OPTIMISED, Effort, hoste
 from likelihax.engine.run.programs import Call, executable
 from likelihax.engine.status import PENDING
 from likelihax.engine.verdict.outcome import Outcome
+from likelihax.support.cores import count_cores, workers
 from likelihax.support.progress import progress_bar
 from likelihax.support.trees import Tree, split_arrays
 
@@ -37,31 +33,6 @@ def any_pending(outcome: Outcome) -> bool:
     return bool(np.any(np.asarray(outcome.status) == PENDING))
 
 
-@functools.cache
-def _blas() -> Any:
-    return threadpoolctl.ThreadpoolController().select(user_api="blas")
-
-
-_LIMITS: list[Any] = []  # one for each running batch; the first knows the original number of threads
-_LIMITS_LOCK = threading.Lock()
-
-
-@contextlib.contextmanager
-def _workers(count: int) -> Iterator[ThreadPoolExecutor]:
-    """LAPACK's own threads would spin on the cores that these are using, so it has one until the last batch ends."""
-    pool = ThreadPoolExecutor(count)
-    with _LIMITS_LOCK:
-        _LIMITS.append(_LIMITS[0] if _LIMITS else _blas().limit(limits=1))
-    try:
-        yield pool
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)  # After Ctrl-C, no one waits for the running portions.
-        with _LIMITS_LOCK:
-            limit = _LIMITS.pop()
-            if not _LIMITS:
-                limit.restore_original_limits()
-
-
 def run_in_portions(problem: Problem, axes: tuple[bool, ...], widths: Widths, progress: bool | str) -> Fit:
     """XLA runs a loop of small operations on one core, so each core gets a thread and its own portions of the batch."""
     on_cpu, device = problem.plan.platform == "cpu", device_of(problem)
@@ -72,8 +43,7 @@ def run_in_portions(problem: Problem, axes: tuple[bool, ...], widths: Widths, pr
         for array, batched in zip(arrays, axes, strict=True)
     ]
     count = len(arrays[axes.index(True)])
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores, most_blocks = (cores, _BLOCKS_PER_PORTION) if on_cpu else (1, 1)
+    cores, most_blocks = (count_cores(), _BLOCKS_PER_PORTION) if on_cpu else (1, 1)
     n_numbers = sum(array.size * (1 if batched else count) for array, batched in zip(arrays, axes, strict=True))
     effort = Effort(Call(take_pass, problem.fingerprint, problem), n_numbers)
     # A cheap program gets short portions, so that an optimised one can take over if the work proves long.
@@ -87,7 +57,7 @@ def run_in_portions(problem: Problem, axes: tuple[bool, ...], widths: Widths, pr
     spare_turns = _MOST_FINISHED_IN_TURN if problem.plan.hooks.most_in_turn and suits_numpy(problem) else 0
     finished: dict[int, Tree] = {}
     running: collections.deque[tuple[int, list[Any], Future[Tree]]] = collections.deque()
-    with effort, _workers(cores) as pool, progress_bar(count, progress) as advance:
+    with effort, workers(cores) as pool, progress_bar(count, progress) as advance:
 
         def submit(start: int, inputs: list[Any], first: Outcome | None) -> None:
             cheaply = effort.cheaply and waited < SECONDS_UNTIL_OPTIMISED

@@ -1,0 +1,81 @@
+"""The curvature at one point of a regression with a wide factor, in time and memory that are linear in its levels."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+
+from likelihax.engine.curvature.quadratic import Quadratic, remeasured
+from likelihax.engine.objective.objective import Objective
+from likelihax.support.arrow import Arrow, in_blocks, probes
+from likelihax.support.control import xp
+from likelihax.support.linalg import eigh, epsilon, matmul
+
+
+class Eliminated(NamedTuple):
+    value: Array
+    own: Array  # the variance of each wide coordinate, given the others
+    rest: Quadratic  # along the axes that are left, on each of which the wide coordinates follow
+
+    @classmethod
+    def at(cls, objective: Objective, u: Array, wide: np.ndarray) -> "Eliminated":
+        directions = probes(wide, u.dtype)
+        parts = in_blocks(functools.partial(objective.along, u), directions, objective.likelihood.columns_at_once)
+        value, gradient, _ = parts[0]
+        diagonal, own, through, schur = Arrow.of(xp.vstack([part.information for part in parts]), wide)
+        sizes = xp.abs(diagonal[~wide])
+        scale = xp.where(sizes > np.finfo(u.dtype).tiny ** 0.5, xp.rsqrt(sizes), 1)
+        scaled = schur * scale * scale[:, None]
+        curvatures, turn = xp.diagonal(scaled), scaled
+        if len(scaled):
+            curvatures, turn = eigh(xp.nan_to_num(scaled, posinf=0, neginf=0))
+        curvatures = xp.where(xp.all(xp.isfinite(scaled)), curvatures, np.nan)
+        rest = Quadratic(u, None, gradient, diagonal, xp.ones_like(u), matmul(through * scale, turn), curvatures)  # type: ignore[arg-type]
+        return cls(value, own, remeasured(objective, rest) if len(scaled) else rest)
+
+    @property
+    def u(self) -> Array:
+        return self.rest.u
+
+    @property
+    def _slopes(self) -> Array:
+        return xp.where(self.rest.flat, 0, self.rest.slopes) if len(self.rest.curvatures) else self.rest.curvatures
+
+    @property
+    def step(self) -> Array:
+        return self.own * self.rest.gradient + matmul(self.rest.axes, self._slopes / self.rest.stiffness)
+
+    @property
+    def decrement(self) -> Array:
+        return (xp.sum(self.own * self.rest.gradient**2) + xp.sum(self._slopes**2 / self.rest.stiffness)) / 2
+
+    @property
+    def roots(self) -> Array:
+        """R such that diag(own) + RR' is a generalised inverse of the information."""
+        return xp.where(self.rest.flat, 0, self.rest.axes * xp.rsqrt(self.rest.stiffness))
+
+    @property
+    def variances(self) -> Array:
+        return self.own + xp.sum(self.roots**2, axis=1)
+
+    def vacant(self, wide: np.ndarray) -> Array:
+        """The levels that no row tells anything about."""
+        return wide & (self.own == 0)
+
+    def arbitrary(self) -> Array:
+        """The coordinates that a flat axis moves."""
+        sizes = xp.abs(self.rest.diagonal)
+        moves = xp.abs(self.rest.axes) * xp.where((sizes > 0) | (self.own != 0), xp.sqrt(sizes), 1)[:, None]
+        return xp.any(self.rest.flat & (moves > epsilon(self.u) ** 0.4), axis=1)
+
+
+def in_natural_units(objective: Objective, local: Eliminated) -> tuple[Array, Array]:
+    """`own` and `roots` over θ, for the summed information."""
+    moves = objective.likelihood.moves(local.u, xp.column_stack([xp.sqrt(local.own), local.roots]))
+    return moves[:, 0] ** 2 / objective.total_weight, moves[:, 1:] * xp.rsqrt(objective.total_weight)
+
+
+def covariance(own: Array, roots: Array) -> Array:
+    diagonal = np.arange(len(own))
+    return xp.added(matmul(roots, roots.T), (diagonal, diagonal), own)

@@ -1,0 +1,55 @@
+"""The spread of a regression with a wide factor, on the host and without a matrix of rows by levels."""
+
+import numpy as np
+import scipy
+from jax import Array
+
+from likelihax.engine.curvature.eliminated import Eliminated, covariance, in_natural_units
+from likelihax.engine.objective.objective import Objective
+from likelihax.engine.objective.start import first_theta
+from likelihax.inference.refit import Refit
+from likelihax.support.control import xp
+from likelihax.support.sparse import in_scipy
+
+_ROWS_AT_ONCE = 256
+
+
+class WideCurvature:
+    """As `Curvature`, with the inverse of the information kept as diag(own) + roots·roots', over θ."""
+
+    def __init__(self, again: Refit) -> None:
+        problem, result, matches = again
+        objective, u = Objective.at(problem, first_theta(problem))
+        wide, self._objective, self._u = problem.plan.wide_coordinates, objective, u
+        local = Eliminated.at(objective.holding_entries(result._on_bound, u), u, wide)
+        self._own, self._roots = in_natural_units(objective, local)
+        flagged, has_axes = result._flat(result._flagged), result.n_free < len(u)
+        aliased = flagged & objective.entries_of(local.vacant(wide) | local.arbitrary()) & ~result._on_bound & has_axes
+        vacant = np.arange(len(u))[:, None] == np.flatnonzero(local.vacant(wide))
+        flat = objective.likelihood.moves(u, xp.hstack([local.rest.axes[:, local.rest.flat], vacant]))
+        self.blind = np.where(aliased[:, None], flat, 0)
+        self.unknown = ~(matches & (result.converged | result._at_supremum)) | (flagged & ~aliased)
+
+    def observed(self) -> Array:
+        return covariance(self._own, self._roots)
+
+    def sandwich(self, weights: Array, ways: list[tuple[Array | None, Array]]) -> np.ndarray:
+        """The sum over `ways` of clustering the rows, each of which has its codes, or None, and a factor."""
+        likelihood, size = self._objective.likelihood, len(self._own)
+        params = likelihood.transform.layout.unravel(likelihood.inner(self._u))
+        scores = in_scipy(likelihood.model.row_scores(params, likelihood.prepared.whole.data)).tocsr()  # type: ignore[union-attr]
+        # A row's effect is its first part plus roots·(its second). The first has one entry, and the second is short.
+        effects = scipy.sparse.hstack([scores * self._own, scipy.sparse.csr_array(scores @ self._roots)], "csr")
+        effects.eliminate_zeros()
+        middle = np.zeros((effects.shape[1],) * 2, weights.dtype)
+        for codes, factor in ways:
+            sums = effects * weights[:, None]
+            if codes is not None:
+                sums = scipy.sparse.csr_array((np.ones_like(weights), (codes, np.arange(len(codes))))) @ sums
+            left, right = (float(factor) * sums).T.tocsr(), (effects if codes is None else sums).tocsr()
+            for start in range(0, len(middle), _ROWS_AT_ONCE):  # The whole product may be dense, and then is large.
+                middle[start : start + _ROWS_AT_ONCE] += (left[start : start + _ROWS_AT_ONCE] @ right).toarray()
+        half = middle[:size, size:] + self._roots @ middle[size:, size:] / 2
+        cov = np.hstack([half, self._roots]) @ np.hstack([self._roots, half]).T
+        cov += middle[:size, :size]
+        return cov
