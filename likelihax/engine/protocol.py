@@ -155,6 +155,12 @@ class InNumpy(Protocol):
     def total_change(self, params: Tree, statistics: Tree, direction: Tree) -> tuple[Tree, Tree]:
         """The gradient of `total`, and its derivative along `direction`."""
 
+    def is_near_zero(self, data: Tree, origin: Array) -> Array:
+        """Whether these rows need no centring. A model that can tell is fitted in NumPy on tall data too."""
+
+    def wide_entries(self, data: Tree) -> tuple[int, int] | None:
+        """A range of the flat parameters in which no two share a row, so that their Hessian is diagonal."""
+
 
 class OfRegressions(Protocol):
     """What makes the errors and tests of a built-in regression the textbook ones. These are internal too."""

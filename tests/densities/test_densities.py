@@ -95,3 +95,11 @@ def test_a_full_covariance_integrates_missing_values_out():
     params = lhx.fit(model, None, (REAL, LABELS)).params
     joint = params.prior * scipy.stats.norm.pdf(1.5, params.mean[:, 1], params.cov[:, 1, 1] ** 0.5)
     close(model.predict_proba(params, [[np.nan, 1.5]]), joint / joint.sum(), 1e-12)
+
+
+@pytest.mark.parametrize("n_columns", [16, 17, 60])
+def test_a_gaussian_of_many_columns_is_scipys(n_columns):
+    rng, density = np.random.default_rng(0), lhx.Gaussian(missing=True)
+    x, mean, sd = rng.normal(size=(9000, n_columns)), rng.normal(size=n_columns), rng.uniform(1, 2, n_columns)
+    x[rng.random(x.shape) < 0.1] = np.nan
+    close(jax.jit(density)(density.Params(mean, sd**2), x), np.nansum(scipy.stats.norm.logpdf(x, mean, sd), axis=1))

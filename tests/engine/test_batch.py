@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import likelihax as lhx
+from likelihax.engine.data import members
+from likelihax.engine.run.batch import blocks
 from likelihax.engine.setup import arguments
+from likelihax.engine.setup.user_code import examined
 from tests.cases import D8, LINE, close, compilations, logistic, logistic_data, quietly, same
 
 X, Y = D8
@@ -133,3 +136,34 @@ def test_what_cannot_fit_in_memory_is_refused_before_anything_compiles():
         with pytest.raises(ValueError, match='dense Hessian is too large.*method="auto"'):
             lhx.fit(lhx.Logistic(), None, (many(8, 10**5), Y), method="newton")
     assert not compiled
+
+
+def widths_of(loglik, params, data, platform="cpu"):
+    marked = arguments.take_in(loglik, params, data, over="data").replanned(platform=platform)
+    return blocks.choose_widths(members.member_shapes(examined(marked, members.member_shapes(marked))), None, 10**4)
+
+
+def test_a_likelihood_that_calls_lapack_is_not_batched_on_a_cpu():
+    """jaxlib's batched kernels would deadlock on this."""
+    gaps = np.subtract.outer(*[np.linspace(0, 5, 40)] * 2) ** 2
+
+    def process(logs, y):
+        cov = jnp.exp(logs[0] - gaps) + jnp.exp(logs[1]) * jnp.eye(40)
+        return -(jnp.sum(y * jnp.linalg.solve(cov, y.T).T, axis=1) + jnp.linalg.slogdet(cov)[1]) / 2
+
+    def through_ours(params, y):
+        return lhx.MultivariateGaussian()(lhx.MultivariateGaussian.Params(params, jnp.eye(2) * (params @ params)), y)
+
+    y = np.random.default_rng(0).multivariate_normal(np.zeros(40), np.exp(-gaps) + np.eye(40) / 4, (64, 10))
+    assert widths_of(process, np.zeros(2), y).first == 1 < widths_of(process, np.zeros(2), y, platform="gpu").first
+    assert widths_of(through_ours, np.ones(2), y[..., :2]).first > 1
+    result = lhx.fit_batch(process, np.zeros(2), y).check()
+    close(np.exp(result.params).mean(axis=0), [1, 0.25], 0, 0.1)
+
+
+def test_a_gpu_takes_as_many_fits_as_its_memory_holds(monkeypatch):
+    found = []
+    for memory in (2**30, 2**33):
+        monkeypatch.setattr(blocks, "memory_of", lambda memory=memory: memory)
+        found.append(widths_of(lhx.Logistic(), None, MIXED, platform="gpu").first)
+    assert found[1] / found[0] == pytest.approx(8, rel=1e-3)

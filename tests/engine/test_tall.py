@@ -121,3 +121,19 @@ def test_minibatch_refuses_what_it_cannot_draw_from():
         lhx.minibatch(optax.sgd(0.1), 0)
     with pytest.raises(ValueError, match="one term for each row"):
         lhx.fit(lambda p, x: -((x - p) ** 2).sum(), 0.0, [1.0], method=lhx.minibatch(optax.sgd(0.1), 1))
+
+
+@pytest.mark.parametrize("model", [lhx.Logistic(), lhx.GLM("negative_binomial"), lhx.Softmax()], ids=repr)
+@pytest.mark.parametrize("shift", [0, 1e6])
+def test_blas_on_the_host_equals_the_compiled_fit(model, shift):
+    rng = np.random.default_rng(0)
+    X, weights = rng.normal(size=(N, 3)), rng.integers(3, size=N)
+    y = rng.poisson(np.exp(X[:, 0] / 2) * rng.gamma(2, size=N))
+    y = np.minimum(y, {lhx.Logistic: 1, lhx.Softmax: 2}.get(type(model), y))
+    X = np.asfortranarray(np.where(weights[:, None] == 0, np.nan, X + np.array([0, shift, 0])))
+    with compilations() as compiled:
+        result = lhx.fit(model, None, (X, y), weights=weights).check()
+    assert not compiled
+    plain = jax.jit(lambda X: lhx.fit(model, None, (X, y), weights=weights))(X)
+    close((flat(result.params) - flat(plain.params)) / flat(plain.stderr), 0 * flat(plain.stderr), 1e-6)
+    close([*flat(result.stderr), result.loglik], [*flat(plain.stderr), plain.loglik], 0, 1e-6)

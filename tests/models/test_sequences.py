@@ -214,3 +214,21 @@ def test_frames_lend_their_names_in_any_order():
 def test_bad_input_is_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_the_associative_scan_equals_the_loop(reverse):
+    rng = np.random.default_rng(0)
+    evidence, matrix = np.exp(-rng.exponential(30, (3000, 3))), rng.random((3, 3)) ** 8
+    evidence /= evidence.max(axis=1, keepdims=True)
+    resets = np.isin(np.arange(3000), [0, 1, 1500, 1510, 2999])
+    spoilt = np.where(np.arange(3000)[:, None] == 1505, np.nan, evidence)
+
+    def messages_and_slopes(scan):
+        slopes = jax.grad(lambda matrix: jnp.log(scan(evidence, matrix, resets, reverse)).sum())(matrix)
+        return scan(spoilt, matrix, resets, reverse), slopes
+
+    found = jax.jit(messages_and_slopes, static_argnums=0)(chain._by_prefix_products)
+    for own, expected in zip(found, messages_and_slopes(chain._step_by_step), strict=True):
+        np.testing.assert_allclose(own, expected, rtol=1e-9)
+    assert 0 < np.isnan(found[0][:, 0]).sum() < 10
