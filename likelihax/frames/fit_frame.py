@@ -29,7 +29,7 @@ from likelihax.frames.wide import expanded
 from likelihax.models.mixed.mixed import RANDOM, Mixed
 from likelihax.support.arrays import one_of
 from likelihax.support.frames import Frame
-from likelihax.support.trees import Tree
+from likelihax.support.trees import Tree, is_traced
 from likelihax.support.values import RowError
 
 
@@ -120,7 +120,8 @@ def _fit_groups(
         result, reason = fit_members(own, model, params, data, weights=weights, **options)
         parts.append((chosen, result))
         why = why or reason
-    warn_unless_converged(result := merged(parts), why, grouping)
+    if not is_traced(result := merged(parts)):
+        warn_unless_converged(result, why, grouping)
     return result
 
 

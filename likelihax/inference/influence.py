@@ -42,7 +42,10 @@ def refit_by_rows(
     """For what needs each row's term at a maximum. A batch's failed members get NaN."""
     again = refit(caller, loglik, result, data, weights, penalty, over, stderr=True)
     validation.require_rows(again.problem.rows.count, caller)
-    if not again.is_batch and not is_traced(result.status) and not any_aliased(result):
+    if again.is_batch or is_traced(result.status) or any_aliased(result):
+        return again
+    # Of thousands of levels some often have no events, which takes nothing from the other estimates.
+    if not (again.problem.plan.wide and np.asarray(result._at_supremum)):
         result.check()
     return again
 

@@ -95,6 +95,17 @@ def test_a_column_that_the_factor_absorbs_is_named(frame):
         assert aliased.predictions(frame[:1].assign(size=9.0)).estimate.isna().all()
 
 
+@pytest.mark.parametrize("level", ["g000000", "g000005"])
+def test_a_level_of_zeros_leaves_the_other_errors_standing(frame, level):
+    with pytest.warns(lhx.FitWarning, match="UNBOUNDED"):
+        fitted = lhx.fit_frame(MODEL, FORMULA, frame.assign(y=frame.y * (frame.g != level)))
+    without = lhx.fit_frame(MODEL, FORMULA, frame[frame.g != level])
+    ours, expected = (own.with_errors("HC0", clusters="site").to_frame().set_index("name") for own in (fitted, without))
+    names = ["coef[x]", "coef[arm[T.c]]"]
+    np.testing.assert_allclose(*(own.loc[names, ["estimate", "stderr"]] for own in (ours, expected)), rtol=1e-6)
+    assert ours.stderr.isna().sum() == (310 if level == "g000000" else 1)
+
+
 def test_other_methods_and_saving(fitted, frame, tmp_path):
     assert lhx.fit_frame(MODEL, FORMULA, frame, method="lbfgs").result.loglik == pytest.approx(fitted.result.loglik)
     lhx.save(tmp_path / "wide.npz", fitted)

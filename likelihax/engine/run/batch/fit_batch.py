@@ -61,7 +61,8 @@ def fit_batch(
     result, why = fit_members(
         None, loglik, params, data, over=over, batch_size=batch_size, progress=progress, **options
     )
-    warn_unless_converged(result, why)
+    if not is_traced(result):
+        warn_unless_converged(result, why)
     return result
 
 
