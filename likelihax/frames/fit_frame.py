@@ -29,7 +29,7 @@ from likelihax.frames.wide import expanded
 from likelihax.models.mixed.mixed import RANDOM, Mixed
 from likelihax.support.arrays import one_of
 from likelihax.support.frames import Frame
-from likelihax.support.trees import Tree, is_traced
+from likelihax.support.trees import Tree
 from likelihax.support.values import RowError
 
 
@@ -120,8 +120,7 @@ def _fit_groups(
         result, reason = fit_members(own, model, params, data, weights=weights, **options)
         parts.append((chosen, result))
         why = why or reason
-    if not is_traced(result := merged(parts)):
-        warn_unless_converged(result, why, grouping)
+    warn_unless_converged(result := merged(parts), why, grouping)
     return result
 
 

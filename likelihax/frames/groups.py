@@ -13,6 +13,7 @@ import numpy as np
 from likelihax.engine.results.fit import Fit
 from likelihax.frames.design import Rows
 from likelihax.frames.encoding import MOST_CELLS
+from likelihax.frames.random_terms import numbered
 from likelihax.support.arrays import rows_of
 from likelihax.support.frames import Column, Frame, require_finite
 from likelihax.support.group_labels import GroupLabels
@@ -23,11 +24,10 @@ _CELLS_WORTH_A_PROGRAM = 2**21
 
 def distinct(keys: Mapping[str, Column]) -> tuple[list[tuple[Any, ...]], np.ndarray]:
     """The combinations of the keys, in order, and each row's."""
-    owners: Any = 0
-    for column in keys.values():
-        cells = owners * len(column.levels or ()) + column.values.astype(np.int64)
-        _, firsts, owners = np.unique(cells, return_index=True, return_inverse=True)
-    labels = ([(column.levels or ())[int(code)] for code in column.values[firsts]] for column in keys.values())
+    owners = numbered(np.column_stack([column.values for column in keys.values()]).astype(np.int64))
+    examples = np.empty(owners.max(initial=-1) + 1, int)
+    examples[owners] = np.arange(len(owners))
+    labels = ([(column.levels or ())[int(code)] for code in column.values[examples]] for column in keys.values())
     return list(zip(*labels, strict=True)), owners
 
 

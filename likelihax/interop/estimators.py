@@ -27,7 +27,7 @@ from likelihax.models.classifier import decide
 from likelihax.models.linear.glm import GLM
 from likelihax.models.linear.regression import Regression
 from likelihax.support.alignment import aligned
-from likelihax.support.arrays import Named, as_array, is_frame
+from likelihax.support.arrays import Named, as_array, is_frame, rows_of
 from likelihax.support.frames import Frame, Levels
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -90,7 +90,7 @@ def _fit_rows(model: Any, X: Any, y: np.ndarray, rows: np.ndarray, weights: np.n
     step = max(_FEWEST_ROWS, 2 ** (len(y).bit_length() - 4))
     extra = 0 if scipy.sparse.issparse(X) else step * -(-len(y) // step) - len(rows)
     rows, weights = np.pad(rows, (0, extra), "edge"), np.pad(weights, (0, extra))
-    taken = Named(X.values[rows], X.columns) if isinstance(X, Named) else X[rows]
+    taken = rows_of(X, rows)
     problem = take_in(model, None, (taken, y[rows]), weights=weights)
     validation.check_data(problem)
     return run_fit(problem)

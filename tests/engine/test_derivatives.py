@@ -86,3 +86,10 @@ def test_without_a_hessian():
         return jnp.sum(lhx.fit(lhx.Logistic(), None, (X, y), penalty=lhx.ridge(strength)).params.coef ** 2)
 
     close(jax.grad(size)(5.0), (size(5.02) - size(4.98)) / 0.04, rtol=1e-3)
+
+
+def test_a_single_failed_fit_has_a_forward_derivative_of_nan():
+    def slope(scale):
+        return lhx.fit(lhx.Logistic(), None, (scale * np.array([0.0, 0, 1, 1]), [0, 0, 1, 1])).params.coef
+
+    assert np.isnan(jax.jacfwd(slope)(1.0)).all()

@@ -124,7 +124,7 @@ def why_nonfinite(problem: Problem) -> str:
 
 
 def warn_unless_converged(result: Fit, detail: str = "", groups: GroupLabels | None = None) -> None:
-    if not is_traced(result.status) and not is_converged(np.asarray(result.status)).all():
+    if not is_traced(result) and not is_converged(np.asarray(result.status)).all():
         warn(report.failure(result, groups) + detail, FitWarning)
 
 

@@ -61,8 +61,7 @@ def fit_batch(
     result, why = fit_members(
         None, loglik, params, data, over=over, batch_size=batch_size, progress=progress, **options
     )
-    if not is_traced(result):
-        warn_unless_converged(result, why)
+    warn_unless_converged(result, why)
     return result
 
 
