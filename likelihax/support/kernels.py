@@ -34,6 +34,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 CHEAPLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
 if jaxlib.__version__.startswith("0.10."):
     CHEAPLY["xla_cpu_use_fusion_emitters"] = False
+# XLA's library is slower over a short sum than its own loop. The option is experimental, so later versions may lack it.
+FOR_SHORT_SUMS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+if jax.__version_info__ >= (0, 13):
+    FOR_SHORT_SUMS = {}
 
 # A kernel that runs a loop is given more iterations until it takes this long. Ctrl-C is only seen between two calls.
 _SECONDS_IN_A_KERNEL = 0.3

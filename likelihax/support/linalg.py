@@ -15,6 +15,7 @@ from likelihax.support.control import count_up, on_the_host, traced_once, xp
 # Below this size a call to LAPACK costs more than the arithmetic, and cannot share vector lanes across a batch.
 _LARGEST_SWEPT = 24
 LONGEST_WRITTEN_OUT = 16
+LONGEST_SHORT_SUM = 1024
 
 
 class Inverse(NamedTuple):
@@ -40,19 +41,35 @@ def invert(matrix: Array) -> Inverse:
     return Inverse(inverse * scale * scale[:, None], pivots * diagonal, xp.max(xp.diagonal(inverse)))
 
 
-def _sweep(matrix: Array) -> tuple[Array, Array]:
-    """Gauss-Jordan elimination in its symmetric form, one rank-one update for each pivot."""
-    positions = xp.arange(len(matrix))
+def _eliminate(matrix: Array) -> tuple[Array, Array]:
+    """Gauss-Jordan elimination in its symmetric form, one rank-one update for each pivot. A batch lies behind."""
+    size = len(matrix)
+    positions = xp.expand_dims(xp.arange(size), range(1, matrix.ndim - 1))
 
-    def eliminate(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        matrix, pivots = state
-        here, row = positions == k, matrix[k]
-        column = xp.where(here, -1, row)
-        swept = xp.where(here[:, None] | here, 0, matrix) - column[:, None] * (column / xp.abs(row[k]))
-        return swept, xp.where(here, row, pivots)
+    def before(k: Any, matrix: Array, pivots: Array) -> tuple[Array, ...]:
+        """The update's factors are carried to the next turn. Within its own, XLA would form them for every entry."""
+        row = matrix[k % size]
+        column = xp.where(positions == k, -1, row)
+        return matrix, xp.where(positions == k, row, pivots), column, column / xp.abs(row[k % size])
 
-    swept, pivots = count_up(len(matrix), eliminate, (matrix, xp.zeros_like(matrix[0])))
+    def update(k: Any, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        (matrix, pivots, column, row), others = state, (positions != k).astype(state[0].dtype)
+        return before(k + 1, matrix * others[:, None] * others - column[:, None] * row, pivots)
+
+    swept, pivots, *_ = count_up(size, update, before(0, matrix, xp.zeros_like(matrix[0])))
     return -swept, pivots
+
+
+def _on_the_lanes(_: int, __: Any, matrices: Array) -> tuple[Any, Any]:
+    """With the batch last, each operation fills the vector lanes, whatever the size of a matrix."""
+    return tuple(jnp.moveaxis(part, -1, 0) for part in _eliminate(jnp.moveaxis(matrices, 0, -1))), (True, True)
+
+
+_batched_sweep = jax.custom_batching.custom_vmap(_eliminate)
+_batched_sweep.def_vmap(_on_the_lanes)
+_jax_sweep = jax.custom_jvp(lambda matrix: _batched_sweep(matrix))  # A custom batch has no reverse mode.
+_jax_sweep.defjvp(functools.partial(jax.jvp, _eliminate))
+_sweep = on_the_host(_eliminate)(_jax_sweep)
 
 
 def _one_at_a_time(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
@@ -137,7 +154,7 @@ def max_across(matrix: Array) -> Array:
 
 def total_of(vector: Array) -> Array:
     """The sum. XLA on a CPU moves the arithmetic before a short reduction into a kernel that is ten times as slow."""
-    return matmul(vector, xp.ones_like(vector)) if 1 < len(vector) <= 1024 else xp.sum(vector)
+    return matmul(vector, xp.ones_like(vector)) if 1 < len(vector) <= LONGEST_SHORT_SUM else xp.sum(vector)
 
 
 def matmul(a: Array, b: Array) -> Array:

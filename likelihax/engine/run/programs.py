@@ -15,7 +15,7 @@ from likelihax.engine.data.devices import on_mesh
 from likelihax.engine.setup.fingerprint import Fingerprint
 from likelihax.engine.setup.user_code import trace_context
 from likelihax.support.control import off_host
-from likelihax.support.kernels import CHEAPLY
+from likelihax.support.kernels import CHEAPLY, FOR_SHORT_SUMS
 from likelihax.support.trees import Tree, is_array, split_arrays
 
 # A program holds up to 10 MB and 60 memory maps, of which Linux allows 65,530, and a copy of the code's constants.
@@ -119,12 +119,13 @@ class Executable(NamedTuple):
         return jax.tree.unflatten(self.structure, [pool[source] for source in self.sources])
 
 
-def executable(call: Call, cheaply: bool, forwards: bool = False) -> Executable:
+def executable(call: Call, cheaply: bool, forwards: bool = False, has_short_sums: bool = False) -> Executable:
     """The program for a concrete call. One that `forwards` returns an unchanged array uncopied."""
-    return _PROGRAMS.get((call.key, cheaply), call.fingerprint, lambda: _compile(call, cheaply, forwards))
+    options = CHEAPLY if cheaply else FOR_SHORT_SUMS if has_short_sums else None
+    return _PROGRAMS.get((call.key, cheaply), call.fingerprint, lambda: _compile(call, options, forwards))
 
 
-def _compile(call: Call, cheaply: bool, forwards: bool) -> Executable:
+def _compile(call: Call, options: dict[str, Any] | None, forwards: bool) -> Executable:
     form: list[Any] = []
 
     def flat(*trees: Tree, **options: Any) -> list[Any]:
@@ -141,6 +142,6 @@ def _compile(call: Call, cheaply: bool, forwards: bool) -> Executable:
     with off_host():
         lowered = jax.jit(lambda arrays: call.on(arrays, flat)).lower(call.arrays)
     pool = ThreadPoolExecutor(1)  # Waiting for another thread, unlike XLA, can be interrupted.
-    compiling = pool.submit(lowered.compile, CHEAPLY if cheaply else None)
+    compiling = pool.submit(lowered.compile, options)
     pool.shutdown(wait=False)
     return Executable(compiling.result(), *form)

@@ -171,5 +171,6 @@ def middle_row(x: Any) -> Array:
     The origin is the median of three rows. It needs no pass over the data, ignores an outlier, keeps a dummy a dummy,
     and makes a constant column exactly 0.
     """
-    first, middle, last = x[0], x[len(x) // 2], x[-1]
-    return xp.stop_gradient(xp.clip(middle, xp.minimum(first, last), xp.maximum(first, last)))
+    three = xp.stack([x[0], x[len(x) // 2], x[-1]])
+    # As a reduction it is formed once. XLA would repeat a clip for every row that is centred.
+    return xp.stop_gradient(xp.max(xp.minimum(three, xp.roll(three, 1, axis=0)), axis=0))

@@ -19,11 +19,12 @@ from likelihax.engine.run.programs import Call, executable
 from likelihax.engine.status import PENDING
 from likelihax.engine.verdict.outcome import Outcome
 from likelihax.support.cores import count_cores, workers
+from likelihax.support.linalg import LONGEST_SHORT_SUM
 from likelihax.support.progress import progress_bar
 from likelihax.support.trees import Tree, split_arrays
 
 # Blocks handed to a CPU thread at a time: enough to hide the cost of a call, few enough to keep the threads level.
-_BLOCKS_PER_PORTION = 8
+_BLOCKS_PER_PORTION = 16
 # A mixed model's second pass takes longer to compile than NumPy takes over so many members.
 _MOST_FINISHED_IN_TURN = 200
 
@@ -54,6 +55,7 @@ def run_in_portions(problem: Problem, axes: tuple[bool, ...], widths: Widths, pr
         start = min(start, count - size)
         return [array[start : start + size] if batched else array for array, batched in zip(arrays, axes, strict=True)]
 
+    has_short_sums = on_cpu and (problem.rows.count or 1) <= LONGEST_SHORT_SUM
     spare_turns = _MOST_FINISHED_IN_TURN if problem.plan.hooks.most_in_turn and suits_numpy(problem) else 0
     finished: dict[int, Tree] = {}
     running: collections.deque[tuple[int, list[Any], Future[Tree]]] = collections.deque()
@@ -63,7 +65,8 @@ def run_in_portions(problem: Problem, axes: tuple[bool, ...], widths: Widths, pr
             cheaply = effort.cheaply and waited < SECONDS_UNTIL_OPTIMISED
             in_use = Widths(1, 1) if cheaply else widths  # Tracing under `vmap` would cost more than it saves.
             call = Call(take_pass, problem.fingerprint, rebuild(inputs), first, axes=axes, widths=in_use)
-            running.append((start, inputs, pool.submit(executable(call, cheaply).__call__, call)))
+            program = executable(call, cheaply, has_short_sums=has_short_sums)
+            running.append((start, inputs, pool.submit(program.__call__, call)))
 
         def collect_oldest() -> None:
             nonlocal waited, spare_turns
