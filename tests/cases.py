@@ -110,3 +110,11 @@ def compilations():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def at_offset(array, entries):
+    """A copy that starts this many entries after a 64-byte boundary."""
+    buffer = np.empty(array.size + 16)
+    copy = buffer[-buffer.ctypes.data % 64 // 8 + entries :][: array.size].reshape(array.shape)
+    copy[:] = array
+    return copy

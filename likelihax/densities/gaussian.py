@@ -101,6 +101,9 @@ class Gaussian(Normal, Elementwise):
     def _sums_about(self, x: Array, absent: Array | None, groups: Groups, origin: Array) -> tuple[Array, Array]:
         return groups.sums_about(xp.subtract, x, origin, absent), groups.sums_about(_squared_gap, x, origin, absent)
 
+    def _squares(self, rows: Array) -> Array:
+        return xp.einsum("ij,ij->j", rows, rows)
+
     def _outer(self, one: Array, other: Array) -> Array:
         return one * other
 

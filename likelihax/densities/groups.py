@@ -27,7 +27,7 @@ class Groups(NamedTuple):
 
     @classmethod
     def of(cls, labels: Array, weights: Array, n_classes: int) -> "Groups":
-        return cls((labels[:, None] == xp.arange(n_classes)).astype(weights.dtype) * weights[:, None], labels)
+        return cls(((xp.arange(n_classes)[:, None] == labels) * weights).T, labels)  # NumPy wants the long axis last.
 
     @property
     def counts(self) -> Array:

@@ -83,6 +83,9 @@ class MultivariateGaussian(Normal):
         products = sum_over_runs(of_run, (x, absent, groups.membership), 4 * origin.size)
         return products[:, -1, :-1], (products + products.mT)[:, :-1, :-1] / 2
 
+    def _squares(self, rows: Array) -> Array:
+        return matmul(rows.T, rows)
+
     def _outer(self, one: Array, other: Array) -> Array:
         return one[:, :, None] * other[:, None]
 

@@ -3,15 +3,18 @@
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 from jax import Array
 
 from likelihax.densities.base import Density, Natural
 from likelihax.densities.groups import Groups, merge_means, observed, ratio
 from likelihax.support.arrays import setting
-from likelihax.support.control import each, xp
+from likelihax.support.control import each, is_on_host, xp
 from likelihax.support.linalg import epsilon, matmul
 from likelihax.support.special import LOG_TAU
 from likelihax.support.trees import Tree, node, static
+
+_CELLS_OF_A_CLASS = 2**11  # that repay a turn of a Python loop
 
 
 class Moments(NamedTuple):
@@ -48,6 +51,10 @@ class Normal(Density):
 
     def _sums_about(self, x: Array, absent: Array | None, groups: Groups, origin: Array) -> tuple[Array, Array]:
         """Each class's sums of the deviations from its origin, and of their squares or products."""
+        raise NotImplementedError
+
+    def _squares(self, rows: Array) -> Array:
+        """rows'·rows, or its diagonal."""
         raise NotImplementedError
 
     def _outer(self, one: Array, other: Array) -> Array:
@@ -136,12 +143,38 @@ class Normal(Density):
         # Each pass over shared rows is one for every class, so the pass for the scatter also corrects the mean.
         seen = groups.sums_outside(absent)
         origin = xp.stop_gradient(ratio(groups.sums(observed(x, absent)), seen, 0))
-        sums, squares = self._sums_about(x, absent, groups, origin)
+        return self._corrected(seen, origin, *self._sums_about(x, absent, groups, origin))
+
+    def class_statistics(self, x: Any, groups: Groups) -> Moments:
+        """On the host, each class's many rows are gathered and go to BLAS. A value that is not finite spoils them."""
+        if (
+            not is_on_host()
+            or groups.labels is None
+            or self.missing
+            or x.size < _CELLS_OF_A_CLASS * len(groups.membership.T)
+        ):
+            return super().class_statistics(x, groups)
+
+        def of_class(weights: Array) -> tuple[Array, ...]:
+            own = np.flatnonzero(weights != 0)
+            rows, weights = x.take(own, axis=0), weights[own]
+            seen = xp.sum(weights, keepdims=True)
+            origin = ratio(matmul(weights, rows), seen, x[0])  # Differences from an empty class keep their digits too.
+            rows -= origin
+            sums = matmul(weights, rows)
+            if xp.any(weights != 1):
+                rows *= xp.sqrt(weights)[:, None]
+            return seen, origin, sums, self._squares(rows)
+
+        return self._corrected(*each(of_class, groups.membership.T))
+
+    def _corrected(self, seen: Array, origin: Array, sums: Array, squares: Array) -> Moments:
+        """From sums about origins that are the means but for rounding."""
         shift = ratio(sums, seen, 0)
         excess = xp.expand_dims(seen, range(2, squares.ndim)) * self._outer(shift, shift)
         scatter = squares - excess
-        constant = self._variances(scatter) <= epsilon(x) ** 0.5 * self._variances(excess)
-        varies = (~constant).astype(x.dtype)
+        constant = self._variances(scatter) <= epsilon(sums) ** 0.5 * self._variances(excess)
+        varies = (~constant).astype(sums.dtype)
         return Moments(seen, origin + shift, self._pool(scatter * self._outer(varies, varies)))
 
     def _target(self, moments: Moments) -> Array:

@@ -102,7 +102,8 @@ def count_classes(y: Any, used: np.ndarray) -> int:
     if is_traced(y):
         raise ValueError("The number of classes cannot be read from traced labels. Give the model n_classes=.")
     y, used = (array.T for array in np.broadcast_arrays(y, used))
-    present = np.unique(np.concatenate([np.unique(y[block][used[block]]) for block in blocks_of(y)]))
+    # With counts NumPy sorts, which for a few labels is far quicker than its hash table.
+    present = np.unique(np.concatenate([np.unique_counts(y[block][used[block]]).values for block in blocks_of(y)]))
     n_classes = int(count_codes(present, np.array(True), "label"))
     absent = np.setdiff1d(np.arange(n_classes), present)
     # Labels that are not codes at all get their own error, which names the row.

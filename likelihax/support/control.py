@@ -23,7 +23,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 class Host(NamedTuple):
     dtype: np.dtype
-    run: Callable[..., Tree] | None  # run(function, *trees, **static_options)
+    bind: Callable[..., Callable[[], Tree]] | None  # bind(function, *trees, **static_options) is a compiled call
     wholly_in_numpy: bool  # whether the model's own code runs there too
 
 
@@ -40,8 +40,8 @@ def _controlled_by(host: Host | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def on_host(dtype: Any, run: Callable[..., Tree] | None = None, wholly_in_numpy: bool = True) -> Iterator[None]:
-    with _controlled_by(Host(np.dtype(dtype), run, wholly_in_numpy)), np.errstate(all="ignore"):
+def on_host(dtype: Any, bind: Callable[..., Any] | None = None, wholly_in_numpy: bool = True) -> Iterator[None]:
+    with _controlled_by(Host(np.dtype(dtype), bind, wholly_in_numpy)), np.errstate(all="ignore"):
         yield
 
 

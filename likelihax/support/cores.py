@@ -25,24 +25,32 @@ def _blas() -> Any:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
-_LIMITS: list[Any] = []  # one for each running pool; the first knows the original number of threads
+_LIMITS: list[Any] = []  # one for each that is in force; the first knows the original number of threads
 _LIMITS_LOCK = threading.Lock()
 
 
 @contextlib.contextmanager
-def workers(count: int) -> Iterator[ThreadPoolExecutor]:
-    """LAPACK's own threads would spin on the cores that these are using, so it has one until the last pool ends."""
-    pool = ThreadPoolExecutor(count)
+def one_blas_thread() -> Iterator[None]:
+    """For work that shares out the cores itself. The threads of BLAS spin on them long after each call."""
     with _LIMITS_LOCK:
         _LIMITS.append(_LIMITS[0] if _LIMITS else _blas().limit(limits=1))
     try:
-        yield pool
+        yield
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)  # After Ctrl-C, no one waits for the running portions.
         with _LIMITS_LOCK:
             limit = _LIMITS.pop()
             if not _LIMITS:
                 limit.restore_original_limits()
+
+
+@contextlib.contextmanager
+def workers(count: int) -> Iterator[ThreadPoolExecutor]:
+    pool = ThreadPoolExecutor(count)
+    with one_blas_thread():
+        try:
+            yield pool
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)  # After Ctrl-C, no one waits for the running portions.
 
 
 def reduce_on_cores(function: Callable[[int], T], combine: Callable[[T, T], T], count: int) -> T:
@@ -52,6 +60,8 @@ def reduce_on_cores(function: Callable[[int], T], combine: Callable[[T, T], T], 
     def of_part(start: int) -> T:
         return functools.reduce(combine, map(function, range(start, min(start + size, count))))
 
+    if count == 1:
+        return function(0)
     with workers(count_cores()) as pool:
         parts = [pool.submit(contextvars.copy_context().run, of_part, start) for start in range(0, count, size)]
         return functools.reduce(combine, (part.result() for part in parts))

@@ -7,8 +7,10 @@
 """
 
 import functools
+import inspect
+import operator
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 import jax
@@ -25,6 +27,7 @@ from likelihax.support.control import (
     narrowed,
     off_host,
 )
+from likelihax.support.cores import count_cores, workers
 from likelihax.support.trees import Tree, map_arrays
 
 T = TypeVar("T")
@@ -53,8 +56,8 @@ def _marked(function: F, needs_jax: bool, stays_on_device: bool) -> F:
         if host.wholly_in_numpy and not needs_jax:
             result = function(*trees, **options)
             return result if host.dtype == np.float64 else map_arrays(narrowed, result)
-        assert host.run is not None
-        result = host.run(function, *trees, **options)
+        assert host.bind is not None
+        result = host.bind(function, *trees, **options)()
         return result if stays_on_device else in_numpy(result)
 
     return cast(F, call)
@@ -73,6 +76,15 @@ def device_kernel(function: F) -> F:
 def jax_kernel(function: F) -> F:
     """A `kernel` that NumPy cannot run, such as one that differentiates."""
     return _marked(function, needs_jax=True, stays_on_device=False)
+
+
+def on_cores(function: Callable[..., T], parts: Iterable[Tree], /, *trees: Tree, **options: Any) -> list[T]:
+    """The kernel `function(part, *trees, **options)` for each part. XLA runs a loop on one core, so threads do this."""
+    host = current_host()
+    assert host is not None and host.bind is not None
+    calls = [host.bind(inspect.unwrap(function), part, *trees, **options) for part in parts]
+    with workers(count_cores()) as pool:
+        return in_numpy(list(pool.map(operator.call, calls)))
 
 
 def small_program(function: F) -> F:

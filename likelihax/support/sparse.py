@@ -1,6 +1,7 @@
 """A sparse matrix as a pytree, and the few operations that treat dense and sparse matrices alike."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
 
@@ -10,12 +11,14 @@ import scipy
 from jax import Array
 
 from likelihax.support.control import is_on_host, on_the_host, xp
+from likelihax.support.cores import count_cores, workers
 from likelihax.support.linalg import matmul
 from likelihax.support.trees import Tree, node, static
 
 # Entries are visited in runs whose intermediates hold this many numbers, and so stay in the cache.
 _RUN = 2**18
 _LANES = 4
+_MANY_BYTES = 2**23
 
 
 @node
@@ -157,7 +160,17 @@ def aligned_copy(array: Any, dtype: Any = None) -> np.ndarray:
     size = array.size * (dtype := np.dtype(dtype or array.dtype)).itemsize
     buffer = np.empty(size + 64, np.uint8)
     copy = buffer[-buffer.ctypes.data % 64 :][:size].view(dtype).reshape(array.shape)
-    copy[...] = array
+    if size < _MANY_BYTES:
+        copy[...] = array
+        return copy
+    with workers(count := count_cores()) as pool:  # Most of the time goes on fresh pages, which each core gets apart.
+        list(
+            pool.map(
+                functools.partial(np.copyto, casting="unsafe"),
+                np.array_split(copy, count),
+                np.array_split(array, count),
+            )
+        )
     return copy
 
 

@@ -34,10 +34,10 @@ def log1mexp(t: Array) -> Array:
 
 
 def _logistic_parts_in_numpy(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """There an exponential is several times as quick as `where`."""
+    """There a maximum is several times as quick as `where`."""
     odds = np.exp(-np.abs(x))
     larger = 1 / (1 + odds)
-    return np.exp(np.minimum(-x, 0)) * larger, odds * larger * larger
+    return np.maximum(odds, x <= 0) * larger, odds * larger * larger
 
 
 @on_the_host(_logistic_parts_in_numpy)

@@ -1,7 +1,7 @@
 """Sets of allowed values: an error that names the cell when data are concrete, and NaN when they are traced."""
 
+import operator
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -10,10 +10,11 @@ import numpy as np
 
 from likelihax.support.arrays import position
 from likelihax.support.control import xp
+from likelihax.support.cores import reduce_on_cores
 from likelihax.support.sparse import entrywise, is_sparse
 
 MOST_INFERRED_CODES = 10_000
-_BLOCK, _THREADS = 2**17, 4
+_BLOCK = 2**19
 
 
 class RowError(ValueError):
@@ -39,15 +40,12 @@ class Allowed(NamedTuple):
     nan_remedy: str = ""
 
     def holds_for(self, values: np.ndarray) -> bool:
-        def holds_in(blocks: list[Any]) -> bool:
-            with np.errstate(invalid="ignore"):
-                return all(self.contains(values[block]).all() for block in blocks)
+        def holds_in(number: int) -> bool:
+            return bool(self.contains(values[blocks[number]]).all())
 
         blocks = blocks_of(values)
-        if len(blocks) < _THREADS**2:
-            return holds_in(blocks)
-        with ThreadPoolExecutor(_THREADS) as pool:  # One core cannot read as fast as memory delivers.
-            return all(pool.map(holds_in, (blocks[first::_THREADS] for first in range(_THREADS))))
+        with np.errstate(invalid="ignore"):
+            return reduce_on_cores(holds_in, operator.and_, len(blocks))
 
     def require(self, matrix: Any, name: str, used: Any = True, columns: tuple[Any, ...] | None = None) -> None:
         """`matrix` is in NumPy, and may be sparse or a vector."""
@@ -85,7 +83,7 @@ def positive_reals(description: str, remedy: str) -> Allowed:
 
 
 def codes_below(count: Any, description: str, remedy: str) -> Allowed:
-    return Allowed(lambda x: (x >= 0) & (x < count) & (x // 1 == x), description, remedy)
+    return Allowed(lambda x: (x >= 0) & (x < count) & (x.round() == x), description, remedy)
 
 
 def count_codes(codes: np.ndarray, used: np.ndarray, kind: str, axis: tuple[int, ...] | None = None) -> np.ndarray:

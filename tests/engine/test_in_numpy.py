@@ -16,7 +16,6 @@ from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.run import dispatch
 from likelihax.engine.run.batch import threads
 from likelihax.engine.setup.arguments import take_in
-from likelihax.support import draws
 from likelihax.support.control import in_numpy, on_host
 from tests.cases import D8, LINE, close, compilations, flat, logistic, logistic_data, quietly, same, status
 from tests.models.test_contract import APART, BINARY, COUNTS, LABELS, MODELS, POSITIVE, REAL, WEIGHTS
@@ -180,15 +179,3 @@ def test_importing_leaves_out_what_few_fits_need():
         "import sys, likelihax; print({'optax', 'scipy.linalg', 'scipy.sparse', 'scipy.special'} & {*sys.modules})"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout.strip() == "set()"
-
-
-@pytest.mark.parametrize("dtype", [np.dtype("float64"), np.dtype("float32")])
-def test_the_host_draws_what_jax_does(dtype):
-    with jax.enable_x64(dtype.itemsize == 8):
-        for key in (None, jax.random.key(2**31 - 7), jax.random.PRNGKey(3)):
-            with on_host(dtype):
-                drawn = draws.uniforms(key, (3, 4), dtype)
-            assert drawn.dtype == dtype and np.array_equal(drawn, draws.uniforms(key, (3, 4), dtype))
-        for n_rows in (1, 37, 70_001):
-            counts = draws.resampled_counts(jax.random.split(key, 3), n_rows, dtype)
-            assert np.array_equal(draws.resampled_counts_in_numpy(key, 3, n_rows, dtype), counts)

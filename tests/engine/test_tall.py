@@ -7,9 +7,9 @@ import pytest
 import statsmodels.api as sm
 
 import likelihax as lhx
-from likelihax.support.borrowed import borrow
 from tests.cases import (
     LINE,
+    at_offset,
     close,
     compilations,
     compiled_first_pass,
@@ -22,23 +22,6 @@ from tests.cases import (
 )
 
 N = 600_001
-
-
-def at_offset(array, entries):
-    """A copy that starts this many entries after a 64-byte boundary."""
-    buffer = np.empty(array.size + 16)
-    copy = buffer[-buffer.ctypes.data % 64 // 8 + entries :][: array.size].reshape(array.shape)
-    copy[:] = array
-    return copy
-
-
-@pytest.mark.parametrize("offset", [0, 1, 7])
-def test_a_borrowed_array_has_every_row_and_is_not_copied(offset):
-    array = at_offset(np.arange(1500.0).reshape(500, 3), offset)
-    borrowed = borrow(array, 10)
-    assert np.shares_memory(borrowed.middle, array) and borrowed.middle.ctypes.data % 64 == 0
-    windows = jax.vmap(lambda start: borrowed.rows(start, 10))(np.arange(491))
-    np.testing.assert_array_equal(windows, [array[start : start + 10] for start in range(491)])
 
 
 @pytest.fixture(scope="module")
@@ -137,3 +120,53 @@ def test_blas_on_the_host_equals_the_compiled_fit(model, shift):
     plain = jax.jit(lambda X: lhx.fit(model, None, (X, y), weights=weights))(X)
     close((flat(result.params) - flat(plain.params)) / flat(plain.stderr), 0 * flat(plain.stderr), 1e-6)
     close([*flat(result.stderr), result.loglik], [*flat(plain.stderr), plain.loglik], 0, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lhx.GDA("tied"),
+        lhx.GDA(shrinkage=0.1),
+        lhx.NaiveBayes(lhx.Gaussian(), n_classes=4),
+        lhx.NaiveBayes(lhx.Poisson()),
+    ],
+    ids=repr,
+)
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_a_tall_closed_form_compiles_nothing_and_equals_the_compiled_one(model, is_weighted):
+    rng = np.random.default_rng(0)
+    y, weights = np.sort(rng.integers(3, size=N)), rng.integers(4, size=N) / 2 if is_weighted else None
+    X = rng.poisson(3 + y[:, None], (N, 3)) + np.array([0, 0, 2.0**20])
+    X = np.where(weights[:, None] == 0, np.nan, X) if is_weighted else X
+    with compilations() as compiled, quietly():
+        result = lhx.fit(model, None, (X, y), weights=weights)
+    assert not compiled
+    same(result, jax.jit(lambda X: lhx.fit(model, None, (X, y), weights=weights))(X))
+
+
+@pytest.mark.parametrize("n_rows", [20_000, N])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_many_rows_still_show_a_constant_and_a_collinear_column(n_rows, weighted):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(n_rows, 3)), rng.integers(2, size=n_rows)
+    X[0], weights = 1e3, rng.random(n_rows) if weighted else None
+    constant, collinear = np.where(y[:, None] * [0, 1, 0], 1e6 + 0.1, X), X @ [[1, 0, 0.1], [0, 1, 0.7], [0, 0, 0]]
+    with quietly():
+        naive = lhx.fit(lhx.NaiveBayes(lhx.Gaussian()), None, (constant, y), weights=weights)
+        tied = lhx.fit(lhx.GDA("tied"), None, (collinear, y), weights=weights)
+    assert status(naive) == status(tied) == "UNBOUNDED"
+    assert (naive.params.density.mean[1, 1], naive.params.density.var[1, 1]) == (1e6 + 0.1, 0)
+
+
+def test_a_closed_form_of_hundreds_of_parameters_has_the_textbook_errors():
+    X = np.random.default_rng(0).normal(size=(50, 200))
+    result = lhx.fit(lhx.Gaussian(), None, X).check()
+    close(result.stderr, [X.std(axis=0) / 50**0.5, X.var(axis=0) / 5], 0, 1e-9)
+
+
+@pytest.mark.parametrize("model", [logistic, lhx.Mixture(lhx.MultivariateGaussian(0.1), 2)], ids=["own", "mixture"])
+def test_chunks_shared_between_the_cores_equal_whole_rows(model):
+    x, y = logistic_data(0, 70_001, 2)
+    start, data = (LINE, (x[:, 0], y)) if model is logistic else (model.init(x + 6 * y[:, None]), x + 6 * y[:, None])
+    weights = np.arange(len(y)) % 3
+    same(*(lhx.fit(model, start, data, weights=weights, chunk_size=size).check() for size in (1000, None)))

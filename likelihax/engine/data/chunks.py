@@ -69,9 +69,16 @@ def _replace_removed(rows: Rows, data: Tree, weights: Array, filler: Tree) -> Tr
 
 
 def reduce_chunks(
-    rows: Rows, function: Callable[[Chunk], Tree], merge: Callable[[Tree, Tree], Tree] | None, filler: Tree
+    rows: Rows,
+    function: Callable[[Chunk], Tree],
+    merge: Callable[[Tree, Tree], Tree] | None,
+    filler: Tree,
+    span: Any = None,
 ) -> Tree:
-    """The results for every chunk, merged or else added. Merging with zeros must change nothing."""
+    """The results for every chunk, or for a `span` of their numbers, merged or else added.
+
+    Merging with zeros must change nothing.
+    """
     combine = merge or (lambda one, other: jax.tree.map(xp.add, one, other))
 
     def of_chunk(shard: Rows, number: Any) -> Tree:
@@ -97,7 +104,8 @@ def reduce_chunks(
         # A derivative would otherwise keep the intermediates of every chunk.
         at, first = jax.checkpoint(functools.partial(of_chunk, shard)), jnp.zeros((), int)
         zeros = blank(lambda: at(first))
-        return jax.lax.fori_loop(0, shard.n_chunks, lambda step, total: combine(total, at(first + step)), zeros)
+        low, high = (0, shard.n_chunks) if span is None else span
+        return jax.lax.fori_loop(low, high, lambda step, total: combine(total, at(first + step)), zeros)
 
     stacked = _in_each_shard(rows, of_shard)
     if merge is None or rows.n_shards == 1:
@@ -115,12 +123,16 @@ def subsample(rows: Rows) -> Rows:
     def positions_in(shard: Rows) -> Array:
         """One of the rows j, j + size, j + 2·size, … for each j, picked by a hash that prefers a weight above 0."""
         assert shard.count
+        if shard.weights is None:
+            firsts = xp.arange(size)
+            return firsts + size * (
+                (scrambled(firsts.astype(np.uint32)) >> 8).astype(firsts.dtype)
+                % ((shard.count - 1 - firsts) // size + 1)
+            )
         depth = math.ceil(shard.count / size)
         grid = size * xp.arange(depth, dtype=np.uint32)[:, None] + xp.arange(size, dtype=np.uint32)
-        merit = (scrambled(grid) >> 2) + 1
-        if shard.weights is not None:
-            counts = xp.pad(shard.weights != 0, (0, grid.size - shard.count))
-            merit |= counts.reshape(grid.shape).astype(np.uint32) << 31
+        counts = xp.pad(shard.weights != 0, (0, grid.size - shard.count))
+        merit = ((scrambled(grid) >> 2) + 1) | counts.reshape(grid.shape).astype(np.uint32) << 31
         return size * xp.argmax(xp.where(grid < shard.count, merit, 0), axis=0) + xp.arange(size)
 
     def drawn_from(shard: Rows) -> tuple[list[Array], Array]:

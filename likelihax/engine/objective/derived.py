@@ -60,7 +60,8 @@ def has_products(likelihood: "Likelihood", directions: Array | None) -> bool:
     """With hidden variables, the E step gives the gradient and no more."""
     hooks = likelihood.hooks
     wants_gradient = directions is not None and not len(directions)
-    return hooks.products or (hooks.total_change and (likelihood.summarised or (hooks.hidden and wants_gradient)))
+    is_few = likelihood.summarised and likelihood.transform.size <= MOST_PARAMETERS_IN_NUMPY
+    return hooks.products or (hooks.total_change and (is_few or (hooks.hidden and wants_gradient)))
 
 
 def of_likelihood(

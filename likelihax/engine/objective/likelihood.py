@@ -5,8 +5,9 @@ kernel, which knows nothing of penalties or of the method, and so serves a fit, 
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +23,7 @@ from likelihax.engine.objective import derived
 from likelihax.engine.objective.differentiation import Derivatives, second_derivatives, value_and_gradient
 from likelihax.engine.parameters.transform import Transform
 from likelihax.support.control import each, is_on_host, is_wholly_in_numpy, xp
-from likelihax.support.kernels import device_kernel, jax_kernel, kernel
+from likelihax.support.kernels import device_kernel, jax_kernel, kernel, on_cores
 from likelihax.support.linalg import total_of
 from likelihax.support.sparse import sparse_parts
 from likelihax.support.tracing import call
@@ -34,6 +35,8 @@ _PARTIAL_SUMS = 1024
 _ROW_TANGENTS = 2**23
 # In NumPy, a chunk that stays in the cache is done sooner than Python can hand it over.
 _CHUNKS_TOGETHER = 8
+# Compiled, they are cut into this many parts whatever the cores, so that rounding does not depend on the machine.
+_PARTS_ON_CORES, _FEWEST_ROWS_ON_CORES = 8, 2**16
 
 
 class Prepared(NamedTuple):
@@ -58,13 +61,16 @@ class Likelihood:
     differentiation: Differentiation = static()
     summarised: bool = static()  # whether the statistics stand in for the rows
     columns_at_once: int = static()
+    platform: str = static()
 
     @classmethod
     def of(cls, problem: Problem, kept: Array | None = None) -> "Likelihood":
         """It has no anchor yet. `kept` names rows to leave in place although their weight is 0."""
         plan, rows = problem.plan, problem.rows
         if is_wholly_in_numpy() and rows.chunk_size:
-            rows = rows.in_chunks(_CHUNKS_TOGETHER * rows.chunk_size, 1, rows.sample_size)
+            rows = rows.in_chunks(
+                _CHUNKS_TOGETHER * rows.chunk_size, 1, rows.sample_size if plan.method.iterative else 1
+            )
         raw = cls(
             model=problem.model,
             rows=rows,
@@ -75,6 +81,7 @@ class Likelihood:
             differentiation=plan.differentiation,
             summarised=plan.hooks.sufficient and plan.method.on_statistics,
             columns_at_once=max(1, _ROW_TANGENTS // rows.working_length),
+            platform=plan.platform,
         )
         prepared = _prepare(raw, kept, centred=plan.centred)
         weight, n_obs, statistics = prepared.totals if rows.stream is None else rows.stream.totals
@@ -200,11 +207,23 @@ class Likelihood:
 
     def reduce(self, function: Callable[..., Tree], *arguments: Tree, merge: Any = None, **options: Any) -> Tree:
         """`function(self, chunk, *arguments, **options)` for each chunk, added or merged by `merge(model, a, b)`."""
-        if self.rows.stream is None:
-            return _over_rows(self, arguments, function=function, merge=merge, **options)
-        results = (_of_chunk(self, chunk, arguments, function=function, **options) for chunk in self.rows.stream.read())
+        results: Iterable[Tree]
+        if self.rows.stream is not None:
+            results = (_of_chunk(self, own, arguments, function=function, **options) for own in self.rows.stream.read())
+        elif self.shares_cores:
+            spans = itertools.pairwise(np.linspace(0, self.rows.n_chunks, _PARTS_ON_CORES + 1).astype(np.int32))
+            results = on_cores(_over_rows, spans, self, arguments, function=function, merge=merge, **options)
+        else:
+            return _over_rows(None, self, arguments, function=function, merge=merge, **options)
         combine = functools.partial(kernel(merge), self.model) if merge else functools.partial(jax.tree.map, xp.add)
         return functools.reduce(combine, results)
+
+    @property
+    def shares_cores(self) -> bool:
+        """Whether the host hands parts of the chunks to a thread each, compiled."""
+        rows = self.rows
+        is_tall = rows.n_shards == 1 and rows.n_chunks >= _PARTS_ON_CORES and (rows.count or 0) >= _FEWEST_ROWS_ON_CORES
+        return self.platform == "cpu" and is_tall and is_on_host() and not is_wholly_in_numpy()
 
     def _ready(self, chunk: Chunk) -> Chunk:
         data = self.model.prepare(chunk.data, chunk.weights) if self.hooks.prepare else chunk.data
@@ -237,14 +256,14 @@ def _prepare(raw: Likelihood, kept: Array | None, *, centred: bool) -> Prepared:
 
 @kernel
 def _over_rows(
-    likelihood: Likelihood, arguments: tuple[Tree, ...], *, function: Any, merge: Any, **options: Any
+    span: Any, likelihood: Likelihood, arguments: tuple[Tree, ...], *, function: Any, merge: Any, **options: Any
 ) -> Tree:
     whole, sample = likelihood.prepared[:2]
     if sample is None:
         return function(likelihood, whole, *arguments, **options)
     of_chunk = functools.partial(_of_chunk, likelihood, arguments=arguments, function=function, **options)
     merged = merge and functools.partial(merge, likelihood.model)
-    return chunks.reduce_chunks(likelihood.rows, of_chunk, merged, sample.data)
+    return chunks.reduce_chunks(likelihood.rows, of_chunk, merged, sample.data, span)
 
 
 @kernel

@@ -7,6 +7,7 @@ import numpy as np
 
 from likelihax.engine.curvature.matrix_free import equilibrate
 from likelihax.engine.data.problem import Method, Problem
+from likelihax.engine.objective.likelihood import Likelihood
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.objective.start import first_theta
 from likelihax.engine.pipeline.hidden import solve_by_em
@@ -55,7 +56,9 @@ def _damped_newton(problem: Problem, first: Outcome) -> Outcome:
 
 
 def _in_closed_form(problem: Problem) -> Outcome:
-    objective, _ = Objective.at(problem, xp.zeros(problem.layout.size, problem.rows.dtype))
+    objective = Objective(Likelihood.of(problem), problem.penalty).anchored(
+        xp.zeros(problem.layout.size, problem.rows.dtype)
+    )
     theta = closed_form(objective)
     objective = objective.anchored(objective.likelihood.shift(theta, 1))
     u = objective.transform.inside(exact := objective.free(theta))

@@ -21,6 +21,7 @@ from likelihax.engine.objective.derived import MOST_PARAMETERS_IN_NUMPY
 from likelihax.engine.run.programs import Call, executable, traced
 from likelihax.engine.setup.limits import FEW_NUMBERS, MOST_NUMBERS_UNCHUNKED
 from likelihax.support.control import in_numpy, on_host
+from likelihax.support.cores import one_blas_thread
 from likelihax.support.sparse import aligned_copy, sparse_parts
 from likelihax.support.trees import Tree, arrays_of, is_key, map_arrays, replaced
 
@@ -78,19 +79,20 @@ def suits_numpy(problem: Problem) -> bool:
         return False
     if plan.wide:
         return True
-    if size > MOST_PARAMETERS_IN_NUMPY:
+    if rows.stream or not all(penalty.has_products for penalty in problem.penalties_of(object)):
         return False
-    if rows.stream or sparse_parts(rows.data) or (plan.method.iterative and not plan.hessian):
+    is_closed = plan.hooks.degenerate and not plan.method.iterative
+    if not is_closed and (size > MOST_PARAMETERS_IN_NUMPY or (plan.method.iterative and not plan.hessian)):
         return False
-    if not all(penalty.has_products for penalty in problem.penalties_of(object)):
-        return False
+    n_numbers = sum(array.size for array in arrays_of(rows.data))
     if rows.chunk_size:
         is_local = plan.platform == "cpu" and rows.n_shards == 1
         is_tall = rows.chunk_size >= _SHORTEST_CHUNK and (rows.count or 0) * max(size, 8) >= MOST_NUMBERS_UNCHUNKED
-        return is_local and is_tall and plan.hooks.is_near_zero and plan.hooks.products
+        return is_local and is_tall and (is_closed or (plan.hooks.is_near_zero and plan.hooks.products))
+    if is_closed or sparse_parts(rows.data):
+        return is_closed and n_numbers + size <= MOST_NUMBERS_UNCHUNKED
     if plan.hooks.most_in_turn:
         return True
-    n_numbers = sum(array.size for array in arrays_of(rows.data))
     if plan.hooks.hidden:
         return n_numbers * size <= _MOST_WORK_WITH_HIDDEN_VARIABLES
     return n_numbers <= FEW_NUMBERS or (plan.hooks.products and n_numbers * (size + 100) <= _MOST_WORK_OF_A_REGRESSION)
@@ -98,9 +100,8 @@ def suits_numpy(problem: Problem) -> bool:
 
 def stays_in_numpy(problem: Problem) -> bool:
     """Whether NumPy is the faster way however often the fit is run."""
-    return bool(problem.plan.hooks.most_in_turn or problem.plan.wide or problem.rows.chunk_size) and suits_numpy(
-        problem
-    )
+    plan = problem.plan
+    return bool(plan.hooks.most_in_turn or plan.wide or problem.rows.chunk_size) and suits_numpy(problem)
 
 
 class Effort:
@@ -153,17 +154,18 @@ def controlled(function: Callable[..., Tree], problem: Problem, *trees: Tree) ->
 def hosted(
     function: Callable[..., Tree], effort: Effort, wholly_in_numpy: bool, problem: Problem, *trees: Tree
 ) -> Tree:
-    def run_kernel(kernel: Callable[..., Tree], *arguments: Tree, **options: Any) -> Tree:
+    def bind(kernel: Callable[..., Tree], *arguments: Tree, **options: Any) -> Callable[[], Tree]:
         call = Call(kernel, problem.fingerprint, *arguments, **options)
         effort.n_kernels += 1
-        return executable(call, effort.cheaply, forwards=True)(call)
+        return functools.partial(executable(call, effort.cheaply, forwards=True), call)
 
     device, ready = device_of((problem, trees)), in_numpy(replaced(problem, model=None, rows=None))
     model, rows = map_arrays(
         lambda x: jax.device_put(x, device) if x.ndim and not wholly_in_numpy else np.asarray(x),
         (problem.model, problem.rows),
     )
-    with on_host(problem.rows.dtype, run_kernel, wholly_in_numpy):
+    blas = one_blas_thread() if problem.rows.chunk_size else contextlib.nullcontext()
+    with blas, on_host(problem.rows.dtype, bind, wholly_in_numpy):
         result = function(replaced(ready, model=model, rows=rows), *in_numpy(trees))
     # A covariance may stand twice in a result, and be large.
     arrays = {id(leaf): leaf for leaf in arrays_of(result)}

@@ -27,6 +27,7 @@ from likelihax.support.tracing import Signature, has_user_code, shapes_of_call
 from likelihax.support.trees import Tree, arrays_of, is_array, map_arrays, replaced
 
 _MAX_EPOCHS = 200
+_WIDER_IF_HIDDEN = 3  # An E step holds a row once for each hidden class.
 
 
 class Request(NamedTuple):
@@ -92,9 +93,8 @@ def _plan(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
     independent = n_rows is not None and (request.chunk_size is not None or hooks.inputs.independent_rows)
     rows = Rows(None, None, n_rows, request.dtype, independent)
     if n_rows and independent and dense and hooks.inputs.mergeable:
-        rows = limits.choose_chunks(
-            rows, row_width(data, n_rows), request.chunk_size, request.n_devices, request.platform
-        )
+        width = row_width(data, n_rows) * (_WIDER_IF_HIDDEN if hooks.hidden else 1)
+        rows = limits.choose_chunks(rows, width, request.chunk_size, request.n_devices, request.platform)
     batch_size = getattr(request.method, "batch_size", None)
     validation.check_slicing(replaced(rows, data=data), draws=batch_size is not None)
 

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -12,6 +13,7 @@ from likelihax.engine.solvers.closed_form import smoothed
 from likelihax.support.control import select, xp
 from likelihax.support.kernels import kernel, long_loop
 from likelihax.support.linalg import epsilon
+from likelihax.support.tracing import has_user_code
 from likelihax.support.trees import Tree
 
 # While a step gains more than this per unit of weight, EM may still be choosing its basin.
@@ -32,8 +34,11 @@ def em_step(objective: Objective, theta: Array) -> Step:
 
 def _expect(likelihood: Likelihood, chunk: Chunk, theta: Array) -> tuple[Array, Tree]:
     model, statistics = likelihood.model, likelihood.prepared.totals.statistics
-    if likelihood.prepared.whole is None and statistics is not None:
-        statistics = model.statistics(*chunk[:2])  # What `expect` passes on gets merged, so it must be the chunk's own.
+    if likelihood.prepared.whole is None and statistics is not None:  # What `expect` passes on gets merged.
+        if likelihood.rows.n_shards > 1 or likelihood.rows.stream or has_user_code(model):
+            statistics = model.statistics(*chunk[:2])
+        else:  # A built-in model does no more with them, so the first chunk can bring those of all.
+            statistics = jax.tree.map(lambda part: xp.where(chunk.number == 0, part, xp.zeros_like(part)), statistics)
     return model.expect(likelihood.transform.layout.unravel(theta), *chunk[:2], statistics)
 
 
@@ -118,5 +123,6 @@ def ascend(objective: Objective, start: Array, tol: Array, max_steps: Array) -> 
     infinity = xp.full((), np.inf, start.dtype)
     unborn = Step(start, -infinity, start, xp.zeros(start.shape, bool))
     first = _State(unborn, infinity, np.int32(-1), np.False_)
-    end = long_loop(_steps, first, objective, tol, max_steps, compilable=objective.compilable)
+    compilable = objective.compilable and not objective.likelihood.shares_cores
+    end = long_loop(_steps, first, objective, tol, max_steps, compilable=compilable)
     return end.step, end.steps

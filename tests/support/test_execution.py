@@ -1,0 +1,59 @@
+"""Arrays that XLA reads in place, threads, and draws on the host."""
+
+import operator
+
+import jax
+import numpy as np
+import pytest
+import threadpoolctl
+
+from likelihax.support import draws
+from likelihax.support.borrowed import borrow
+from likelihax.support.control import on_host
+from likelihax.support.cores import one_blas_thread, reduce_on_cores
+from likelihax.support.sparse import aligned_copy
+from tests.cases import at_offset
+
+
+@pytest.mark.parametrize("offset", [0, 1, 7])
+def test_a_borrowed_array_has_every_row_and_is_not_copied(offset):
+    array = at_offset(np.arange(1500.0).reshape(500, 3), offset)
+    borrowed = borrow(array, 10)
+    assert np.shares_memory(borrowed.middle, array) and borrowed.middle.ctypes.data % 64 == 0
+    windows = jax.vmap(lambda start: borrowed.rows(start, 10))(np.arange(491))
+    np.testing.assert_array_equal(windows, [array[start : start + 10] for start in range(491)])
+
+
+@pytest.mark.parametrize("shape", [(), (5, 3), (1, 2**21), (2**21 + 1,)])
+def test_an_aligned_copy_has_every_entry(shape):
+    array = np.random.default_rng(0).integers(9, size=shape)
+    copy = aligned_copy(array, np.float64)
+    assert copy.ctypes.data % 64 == 0 and copy.dtype == np.float64 and np.array_equal(copy, array)
+
+
+@pytest.mark.parametrize("count", [1, 2, 33, 100])
+def test_the_cores_combine_their_parts_in_order(count):
+    assert reduce_on_cores(lambda number: [number], operator.add, count) == list(range(count))
+
+
+def test_blas_gets_its_threads_back_after_an_error():
+    def threads():
+        return {own["num_threads"] for own in threadpoolctl.threadpool_info() if own["user_api"] == "blas"}
+
+    with threadpoolctl.threadpool_limits(2):
+        with pytest.raises(ZeroDivisionError), one_blas_thread():
+            assert 1 in threads()
+            reduce_on_cores(lambda number: 1 / number, operator.add, 2)
+        assert threads() == {2}
+
+
+@pytest.mark.parametrize("dtype", [np.dtype("float64"), np.dtype("float32")])
+def test_the_host_draws_what_jax_does(dtype):
+    with jax.enable_x64(dtype.itemsize == 8):
+        for key in (None, jax.random.key(2**31 - 7), jax.random.PRNGKey(3)):
+            with on_host(dtype):
+                drawn = draws.uniforms(key, (3, 4), dtype)
+            assert drawn.dtype == dtype and np.array_equal(drawn, draws.uniforms(key, (3, 4), dtype))
+        for n_rows in (1, 37, 70_001):
+            counts = draws.resampled_counts(jax.random.split(key, 3), n_rows, dtype)
+            assert np.array_equal(draws.resampled_counts_in_numpy(key, 3, n_rows, dtype), counts)
