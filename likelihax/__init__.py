@@ -58,9 +58,9 @@ from likelihax.models.linear.regression import Regression
 from likelihax.models.linear.softmax import Softmax
 from likelihax.models.mixed.marginal import marginal
 from likelihax.support.extras import optional as _optional
-from likelihax.support.grouped import grouped
-from likelihax.support.sequences import sequences
-from likelihax.support.sparse import sparse
+from likelihax.support.inputs.grouped import grouped
+from likelihax.support.inputs.sequences import sequences
+from likelihax.support.inputs.sparse import sparse
 
 if _typing.TYPE_CHECKING:
     from likelihax.interop.estimators import Classifier as Classifier

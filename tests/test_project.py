@@ -1,4 +1,3 @@
-import ast
 import inspect
 import pathlib
 import re
@@ -16,24 +15,22 @@ from likelihax.interop import codec
 
 ROOT = pathlib.Path(__file__).parents[1]
 LAYERS = ["support", "engine", "inference", "densities", "models", "frames", "comparison", "interop"]
-ENGINE = ["parameters", "status", "protocol", "hooks", "data", "objective", "curvature", "solvers", "verdict"]
-ENGINE += ["pipeline", "results", "setup", "run"]
+ORDERS = {
+    "likelihax": " ".join(LAYERS),
+    "likelihax.support": "trees extras warning execution numerics inputs display",
+    "likelihax.engine": "parameters status protocol hooks data objective curvature solvers verdict pipeline results "
+    "setup run",
+    "likelihax.frames": "formula encoding naming factors design snapshot after summary frame_fit fit_frame",
+}
 
 
-def test_imports_run_one_way():
-    for path in (ROOT / "likelihax").glob("*/**/*.py"):
-        layer = path.relative_to(ROOT).parts[1]
-        for statement in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(statement, ast.ImportFrom) and statement.module.startswith("likelihax"):
-                assert LAYERS.index(statement.module.split(".")[1]) <= LAYERS.index(layer), path
-
-
-def test_imports_run_one_way_inside_the_engine():
-    for path in (ROOT / "likelihax" / "engine").glob("**/*.py"):
-        if path.stem != "__init__":
-            layer = path.relative_to(ROOT).with_suffix("").parts[2]
-            for imported in re.findall(r"from likelihax\.engine(?:\.| import )(\w+)", path.read_text("utf-8")):
-                assert ENGINE.index(imported) <= ENGINE.index(layer), path
+@pytest.mark.parametrize("package", ORDERS)
+def test_imports_run_one_way(package):
+    folder, order = ROOT.joinpath(*package.split(".")), ORDERS[package].split()
+    for path in (path for path in folder.rglob("*.py") if path != folder / "__init__.py"):
+        layer = path.relative_to(folder).with_suffix("").parts[0]
+        for imported in re.findall(rf"^from {package}(?:\.| import )(\w+)", path.read_text("utf-8"), re.MULTILINE):
+            assert order.index(imported) <= order.index(layer), path
 
 
 def test_every_public_name_is_exported_with_a_docstring():

@@ -11,8 +11,8 @@ from likelihax.engine.status import Status
 from likelihax.models.classifier import at_labels
 from likelihax.models.generative.base import Generative
 from likelihax.models.generative.wrapper import Wrapper, generative_part
-from likelihax.support.arrays import setting
-from likelihax.support.special import log_normalise
+from likelihax.support.inputs.settings import setting
+from likelihax.support.numerics.special import log_normalise
 from likelihax.support.trees import Tree, is_traced, node
 
 

@@ -13,10 +13,11 @@ from likelihax.comparison.metrics import ALWAYS, as_metrics
 from likelihax.comparison.splits import Splits, make_splits
 from likelihax.engine.status import FitWarning
 from likelihax.frames import encoding
-from likelihax.support.alignment import aligned
-from likelihax.support.arrays import is_frame, warn
-from likelihax.support.frames import Frame
-from likelihax.support.progress import progress_bar
+from likelihax.support.display.progress import progress_bar
+from likelihax.support.inputs.alignment import aligned
+from likelihax.support.inputs.arrays import is_frame
+from likelihax.support.inputs.frames import Frame
+from likelihax.support.warning import warn
 
 
 def compare(

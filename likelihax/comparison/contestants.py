@@ -21,12 +21,12 @@ from likelihax.engine.setup.user_code import examined
 from likelihax.engine.status import Status
 from likelihax.frames import encoding
 from likelihax.models.classifier import at_labels, best_labels
-from likelihax.support.arrays import rows_of
-from likelihax.support.control import count_up, xp
+from likelihax.support.execution.control import count_up, xp
+from likelihax.support.execution.tracing import has_user_code
 from likelihax.support.extras import optional
-from likelihax.support.frames import Column
-from likelihax.support.sparse import is_sparse
-from likelihax.support.tracing import has_user_code
+from likelihax.support.inputs.arrays import rows_of
+from likelihax.support.inputs.frames import Column
+from likelihax.support.inputs.sparse import is_sparse
 from likelihax.support.trees import Tree, arrays_of, map_arrays, replaced
 
 # scikit-learn's `log_loss` has the same cap. Without one, a single overconfident row would decide a whole curve.

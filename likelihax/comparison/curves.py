@@ -11,10 +11,10 @@ import scipy
 
 from likelihax.comparison.splits import Splits
 from likelihax.engine.results.intervals import normal_quantile
-from likelihax.support import plots
-from likelihax.support.arrays import one_of
+from likelihax.support.display import plots
+from likelihax.support.display.tables import Table
 from likelihax.support.extras import optional
-from likelihax.support.tables import Table
+from likelihax.support.inputs.settings import one_of
 
 if TYPE_CHECKING:
     import pandas

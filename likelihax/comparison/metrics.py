@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from likelihax.support.arrays import one_of
+from likelihax.support.inputs.settings import one_of
 
 ALWAYS = ("error", "log_loss")
 _TAKEN = ("model", "train_size", "split", "status", *ALWAYS)

@@ -9,8 +9,8 @@ import numpy as np
 from likelihax.frames import encoding
 from likelihax.models.classifier import decide, labels_below
 from likelihax.models.generative.wrapper import generative_part
-from likelihax.support import plots
-from likelihax.support.arrays import as_array, column_names, with_columns
+from likelihax.support.display import plots
+from likelihax.support.inputs.arrays import as_array, column_names, with_columns
 from likelihax.support.trees import Tree
 
 if TYPE_CHECKING:

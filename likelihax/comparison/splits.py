@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from likelihax.support.arrays import whole_number
+from likelihax.support.inputs.settings import whole_number
 
 MOST_POSITIONS = 2**28
 

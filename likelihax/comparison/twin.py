@@ -18,9 +18,9 @@ from likelihax.models.linear.maxent import MaxEnt, MaxEntParams
 from likelihax.models.linear.predictor import LinearParams
 from likelihax.models.linear.softmax import Softmax
 from likelihax.models.per_class import PerClass
-from likelihax.support.sequences import Sequences
+from likelihax.support.inputs.sequences import Sequences
+from likelihax.support.inputs.values import FINITE
 from likelihax.support.trees import Tree, is_traced, node, static
-from likelihax.support.values import FINITE
 
 
 @node

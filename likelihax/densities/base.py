@@ -14,7 +14,9 @@ from likelihax.engine.parameters.constraints import Constraint
 from likelihax.engine.parameters.penalties import Penalty, Point
 from likelihax.engine.protocol import AxisLabels, ColumnNames
 from likelihax.engine.status import Status
-from likelihax.support.arrays import (
+from likelihax.support.execution.control import xp
+from likelihax.support.execution.tracing import call
+from likelihax.support.inputs.arrays import (
     as_array_or_sparse,
     as_matrix,
     column_names,
@@ -22,11 +24,9 @@ from likelihax.support.arrays import (
     row_weights,
     with_columns,
 )
-from likelihax.support.control import xp
-from likelihax.support.sparse import Matrix, Sparse, entrywise, is_sparse
-from likelihax.support.tracing import call
+from likelihax.support.inputs.sparse import Matrix, Sparse, entrywise, is_sparse
+from likelihax.support.inputs.values import FINITE, Allowed
 from likelihax.support.trees import Tree, is_traced, node, replaced, static
-from likelihax.support.values import FINITE, Allowed
 
 WHOLE_ROWS = "whole rows"
 

@@ -8,12 +8,12 @@ import numpy as np
 from jax import Array
 
 from likelihax.densities.family import Family, Jet, Response
-from likelihax.support.control import xp
-from likelihax.support.incomplete import Tails, beta_tails, log_beta_front
-from likelihax.support.links import Parameter
-from likelihax.support.special import excess, gamma_normaliser_derivatives
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.values import Allowed
+from likelihax.support.numerics.incomplete import Tails, beta_tails, log_beta_front
+from likelihax.support.numerics.links import Parameter
+from likelihax.support.numerics.special import excess, gamma_normaliser_derivatives
 from likelihax.support.trees import node
-from likelihax.support.values import Allowed
 
 
 def _logs(response: Response, mean: Parameter, precision: Parameter) -> tuple[Array, Array, Array, Array]:

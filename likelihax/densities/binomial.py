@@ -13,13 +13,13 @@ from likelihax.densities.elementwise import Elementwise
 from likelihax.densities.family import MeanFamily, Response, RowDerivatives
 from likelihax.densities.groups import Groups
 from likelihax.engine.parameters.constraints import Constraint, interval
-from likelihax.support.control import xp
-from likelihax.support.incomplete import Tails, beta_tails
-from likelihax.support.links import IDENTITY, UP_TO_THE_EDGE, Parameter
-from likelihax.support.sparse import Matrix, entrywise
-from likelihax.support.special import log_poisson_peak, logistic_parts
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.sparse import Matrix, entrywise
+from likelihax.support.inputs.values import Allowed, whole_counts
+from likelihax.support.numerics.incomplete import Tails, beta_tails
+from likelihax.support.numerics.links import IDENTITY, UP_TO_THE_EDGE, Parameter
+from likelihax.support.numerics.special import log_poisson_peak, logistic_parts
 from likelihax.support.trees import Tree, node
-from likelihax.support.values import Allowed, whole_counts
 
 
 @node

@@ -12,12 +12,12 @@ from likelihax.densities.counts import Counts, Table
 from likelihax.densities.groups import Groups, observed
 from likelihax.engine.parameters.constraints import Constraint, fixed, simplex
 from likelihax.engine.protocol import AxisLabels
-from likelihax.support.arrays import whole_number
-from likelihax.support.control import xp
-from likelihax.support.sparse import Sparse
-from likelihax.support.special import safe_log
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.settings import whole_number
+from likelihax.support.inputs.sparse import Sparse
+from likelihax.support.inputs.values import Allowed, codes_below, count_codes
+from likelihax.support.numerics.special import safe_log
 from likelihax.support.trees import Tree, is_traced, node, replaced, static
-from likelihax.support.values import Allowed, codes_below, count_codes
 
 
 @node

@@ -7,13 +7,13 @@ import numpy as np
 from jax import Array
 
 from likelihax.densities.family import Family, Response
-from likelihax.support.alignment import aligned
-from likelihax.support.arrays import as_array
-from likelihax.support.control import xp
-from likelihax.support.incomplete import Tails, log_between
-from likelihax.support.links import Parameter
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.alignment import aligned
+from likelihax.support.inputs.arrays import as_array
+from likelihax.support.inputs.values import FINITE, Allowed, RowError
+from likelihax.support.numerics.incomplete import Tails, log_between
+from likelihax.support.numerics.links import Parameter
 from likelihax.support.trees import arrays_of, is_traced, node, replaced
-from likelihax.support.values import FINITE, Allowed, RowError
 
 _EVENTS = Allowed(
     lambda flags: (flags == 0) | (flags == 1) | (flags != flags),

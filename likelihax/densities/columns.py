@@ -16,8 +16,8 @@ from likelihax.densities.multinomial import Multinomial
 from likelihax.engine.parameters.constraints import Constraint
 from likelihax.engine.parameters.layout import join_path
 from likelihax.engine.protocol import AxisLabels, ColumnNames
-from likelihax.support.arrays import is_frame
-from likelihax.support.control import is_on_host, xp
+from likelihax.support.execution.control import is_on_host, xp
+from likelihax.support.inputs.arrays import is_frame
 from likelihax.support.trees import Tree, node, replaced, static
 
 

@@ -7,8 +7,8 @@ from jax import Array
 
 from likelihax.densities.base import Density
 from likelihax.densities.groups import ratio
-from likelihax.support.control import xp
-from likelihax.support.sparse import Matrix, Sparse, product
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.sparse import Matrix, Sparse, product
 from likelihax.support.trees import Tree
 
 

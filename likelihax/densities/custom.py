@@ -9,12 +9,12 @@ from jax import Array
 
 from likelihax.densities.family import Family, Response, held
 from likelihax.densities.groups import weighted_quantiles
-from likelihax.support.control import each, xp
-from likelihax.support.incomplete import Tails
-from likelihax.support.links import LINKS, Link, Parameter
-from likelihax.support.special import log1mexp
+from likelihax.support.execution.control import each, xp
+from likelihax.support.inputs.values import Allowed
+from likelihax.support.numerics.incomplete import Tails
+from likelihax.support.numerics.links import LINKS, Link, Parameter
+from likelihax.support.numerics.special import log1mexp
 from likelihax.support.trees import node, static
-from likelihax.support.values import Allowed
 
 _MOST_STARTS = 1024
 

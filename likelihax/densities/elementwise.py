@@ -9,10 +9,10 @@ from jax import Array
 from likelihax.densities.base import Density
 from likelihax.densities.family import Family
 from likelihax.densities.groups import observed
-from likelihax.support.control import xp
-from likelihax.support.linalg import LONGEST_WRITTEN_OUT, matmul, sum_across
-from likelihax.support.links import Parameter
-from likelihax.support.runs import map_over_runs
+from likelihax.support.execution.control import xp
+from likelihax.support.execution.runs import map_over_runs
+from likelihax.support.numerics.linalg import LONGEST_WRITTEN_OUT, matmul, sum_across
+from likelihax.support.numerics.links import Parameter
 from likelihax.support.trees import Tree
 
 

@@ -12,13 +12,13 @@ from likelihax.densities.counts import product_outside
 from likelihax.densities.family import Family, Response
 from likelihax.densities.groups import Groups, ratio
 from likelihax.densities.rates import Exposure, Rate
-from likelihax.support.control import xp
-from likelihax.support.incomplete import Tails
-from likelihax.support.links import INVERSE, Parameter
-from likelihax.support.sparse import Matrix, Sparse, column_sums, entrywise, product
-from likelihax.support.special import log1mexp
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.sparse import Matrix, Sparse, column_sums, entrywise, product
+from likelihax.support.inputs.values import Allowed
+from likelihax.support.numerics.incomplete import Tails
+from likelihax.support.numerics.links import INVERSE, Parameter
+from likelihax.support.numerics.special import log1mexp
 from likelihax.support.trees import Tree, node
-from likelihax.support.values import Allowed
 
 
 @node

@@ -25,8 +25,8 @@ from likelihax.densities.poisson import POISSON
 from likelihax.densities.student_t import StudentFamily
 from likelihax.densities.truncated import Truncated
 from likelihax.densities.zeros import WithoutZero, ZeroInflated, has_zeros
-from likelihax.support.arrays import one_of
-from likelihax.support.links import LINKS
+from likelihax.support.inputs.settings import one_of
+from likelihax.support.numerics.links import LINKS
 from likelihax.support.trees import callable_tree
 
 GLM_FAMILIES: dict[str, MeanFamily] = {

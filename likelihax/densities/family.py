@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from likelihax.support.control import loop, xp
-from likelihax.support.incomplete import Tails
-from likelihax.support.links import IDENTITY, LINKS, LOG, Link, Parameter
-from likelihax.support.values import FINITE, Allowed
+from likelihax.support.execution.control import loop, xp
+from likelihax.support.inputs.values import FINITE, Allowed
+from likelihax.support.numerics.incomplete import Tails
+from likelihax.support.numerics.links import IDENTITY, LINKS, LOG, Link, Parameter
 
 
 class Response(NamedTuple):

@@ -13,11 +13,11 @@ from likelihax.densities.family import Family, held
 from likelihax.densities.groups import Groups, observed, weighted_quantiles
 from likelihax.engine.parameters.constraints import Constraint, Interval, UpToInfinity
 from likelihax.engine.status import Status
-from likelihax.support.arrays import as_array, working_dtype
-from likelihax.support.control import each, xp
-from likelihax.support.links import LINKS, Parameter
+from likelihax.support.execution.control import each, xp
+from likelihax.support.inputs.arrays import as_array, working_dtype
+from likelihax.support.inputs.values import Allowed
+from likelihax.support.numerics.links import LINKS, Parameter
 from likelihax.support.trees import Tree, node
-from likelihax.support.values import Allowed
 
 
 class Quantiles(NamedTuple):

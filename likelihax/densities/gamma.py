@@ -13,13 +13,13 @@ from likelihax.densities.elementwise import Elementwise
 from likelihax.densities.family import MeanFamily, Response, RowDerivatives
 from likelihax.densities.groups import Groups, merge_means, ratio
 from likelihax.engine.parameters.constraints import Constraint, positive
-from likelihax.support.control import xp
-from likelihax.support.incomplete import Tails, gamma_tails
-from likelihax.support.kernels import elementwise
-from likelihax.support.links import INVERSE, LOG, Parameter
-from likelihax.support.special import excess, gamma_normaliser, gamma_normaliser_derivatives
+from likelihax.support.execution.control import xp
+from likelihax.support.execution.kernels import elementwise
+from likelihax.support.inputs.values import Allowed, positive_reals
+from likelihax.support.numerics.incomplete import Tails, gamma_tails
+from likelihax.support.numerics.links import INVERSE, LOG, Parameter
+from likelihax.support.numerics.special import excess, gamma_normaliser, gamma_normaliser_derivatives
 from likelihax.support.trees import Tree, node
-from likelihax.support.values import Allowed, positive_reals
 
 
 @node
@@ -115,7 +115,7 @@ class Gamma(Elementwise):
 
     def log_total_change(self, params: Tree, statistics: LogMoments, direction: Tree) -> tuple[Tree, Tree]:
         (seen, mean, gap), (shape, rate) = statistics, params
-        slope, bend = _normaliser_derivatives(xp.log(shape))
+        slope, bend = gamma_normaliser_derivatives(xp.log(shape))
         growth, tilt = direction.shape / shape, direction.rate / rate - direction.shape / shape
         gradient = slope / shape - gap + xp.log(mean * rate / shape), shape / rate - mean
         change = (bend - slope) / shape * growth + tilt, -shape / rate * tilt
@@ -140,11 +140,6 @@ class Gamma(Elementwise):
 
 def _normaliser_slope(log_shape: Array) -> Array:
     return jax.jvp(gamma_normaliser, (log_shape,), (xp.ones_like(log_shape),))[1]
-
-
-@elementwise
-def _normaliser_derivatives(log_shape: Array) -> tuple[Array, Array]:
-    return jax.jvp(_normaliser_slope, (log_shape,), (xp.ones_like(log_shape),))
 
 
 @elementwise

@@ -13,10 +13,10 @@ from likelihax.densities.family import MeanFamily, Response, RowDerivatives
 from likelihax.densities.groups import Groups
 from likelihax.densities.normal import Moments, Normal, to_unit
 from likelihax.engine.parameters.constraints import Constraint, positive
-from likelihax.support.control import xp
-from likelihax.support.incomplete import Tails
-from likelihax.support.links import IDENTITY, PROBIT, Link, Parameter
-from likelihax.support.special import LOG_TAU
+from likelihax.support.execution.control import xp
+from likelihax.support.numerics.incomplete import Tails
+from likelihax.support.numerics.links import IDENTITY, PROBIT, Link, Parameter
+from likelihax.support.numerics.special import LOG_TAU
 from likelihax.support.trees import Tree, node
 
 

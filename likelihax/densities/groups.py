@@ -7,10 +7,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from likelihax.support.control import is_on_host, xp
-from likelihax.support.linalg import matmul
-from likelihax.support.runs import sum_over_runs
-from likelihax.support.sparse import Matrix, Sparse, add_at, pick
+from likelihax.support.execution.control import is_on_host, xp
+from likelihax.support.execution.runs import sum_over_runs
+from likelihax.support.inputs.sparse import Matrix, Sparse, add_at, pick
+from likelihax.support.numerics.linalg import matmul
 from likelihax.support.trees import Tree
 
 

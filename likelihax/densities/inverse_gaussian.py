@@ -8,11 +8,11 @@ from jax import Array
 
 from likelihax.densities.family import MeanFamily, Response
 from likelihax.densities.gamma import GAMMA
-from likelihax.support.control import xp
-from likelihax.support.incomplete import Tails
-from likelihax.support.linalg import epsilon
-from likelihax.support.links import PROBIT, Parameter
-from likelihax.support.special import LOG_TAU, log1mexp
+from likelihax.support.execution.control import xp
+from likelihax.support.numerics.incomplete import Tails
+from likelihax.support.numerics.linalg import epsilon
+from likelihax.support.numerics.links import PROBIT, Parameter
+from likelihax.support.numerics.special import LOG_TAU, log1mexp
 from likelihax.support.trees import node
 
 

@@ -7,10 +7,10 @@ import numpy as np
 from jax import Array
 
 from likelihax.densities.family import Family, Response
-from likelihax.support.control import xp
-from likelihax.support.incomplete import Tails
-from likelihax.support.links import Parameter
-from likelihax.support.values import Allowed, codes_below
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.values import Allowed, codes_below
+from likelihax.support.numerics.incomplete import Tails
+from likelihax.support.numerics.links import Parameter
 
 
 @dataclasses.dataclass(frozen=True)

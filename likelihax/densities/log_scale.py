@@ -8,12 +8,12 @@ import numpy as np
 from jax import Array
 
 from likelihax.densities.family import Family, Response
-from likelihax.support.control import xp
-from likelihax.support.incomplete import Tails
-from likelihax.support.links import CLOGLOG, LOGIT, PROBIT, Link, Parameter
-from likelihax.support.special import LOG_TAU
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.values import positive_reals
+from likelihax.support.numerics.incomplete import Tails
+from likelihax.support.numerics.links import CLOGLOG, LOGIT, PROBIT, Link, Parameter
+from likelihax.support.numerics.special import LOG_TAU
 from likelihax.support.trees import node
-from likelihax.support.values import positive_reals
 
 
 class LogScaleFamily(Family):

@@ -11,11 +11,11 @@ from likelihax.densities.base import WHOLE_ROWS, Natural
 from likelihax.densities.counts import Counts, Table, count_logs, product_outside
 from likelihax.densities.groups import Groups, ratio
 from likelihax.engine.parameters.constraints import Constraint, simplex
-from likelihax.support.control import xp
-from likelihax.support.sparse import Matrix, row_sums, scale_rows, weighted_total
-from likelihax.support.special import log_factorial, safe_log
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.sparse import Matrix, row_sums, scale_rows, weighted_total
+from likelihax.support.inputs.values import Allowed
+from likelihax.support.numerics.special import log_factorial, safe_log
 from likelihax.support.trees import Tree, node
-from likelihax.support.values import Allowed
 
 
 @node

@@ -12,10 +12,10 @@ from likelihax.densities.groups import Groups, observed
 from likelihax.densities.normal import Moments, Normal, to_unit
 from likelihax.engine.parameters.constraints import Constraint, positive_definite
 from likelihax.engine.protocol import AxisLabels
-from likelihax.support.control import each, xp
-from likelihax.support.linalg import cholesky, eigh, epsilon, matmul
-from likelihax.support.runs import map_over_runs, sum_over_runs
-from likelihax.support.special import LOG_TAU
+from likelihax.support.execution.control import each, xp
+from likelihax.support.execution.runs import map_over_runs, sum_over_runs
+from likelihax.support.numerics.linalg import cholesky, eigh, epsilon, matmul
+from likelihax.support.numerics.special import LOG_TAU
 from likelihax.support.trees import Tree, node
 
 # Rows with missing values each need their own factorisations. This many numbers of those are held at once.

@@ -9,10 +9,10 @@ from jax import Array
 from likelihax.densities.family import Limit, MeanFamily, Response, RowDerivatives
 from likelihax.densities.gamma import GAMMA
 from likelihax.densities.poisson import POISSON
-from likelihax.support.control import xp
-from likelihax.support.incomplete import Tails, beta_tails
-from likelihax.support.links import Parameter
-from likelihax.support.special import log_poisson_peak, log_rising, log_rising_derivatives
+from likelihax.support.execution.control import xp
+from likelihax.support.numerics.incomplete import Tails, beta_tails
+from likelihax.support.numerics.links import Parameter
+from likelihax.support.numerics.special import log_poisson_peak, log_rising, log_rising_derivatives
 from likelihax.support.trees import node
 
 

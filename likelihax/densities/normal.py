@@ -8,10 +8,10 @@ from jax import Array
 
 from likelihax.densities.base import Density, Natural
 from likelihax.densities.groups import Groups, merge_means, observed, ratio
-from likelihax.support.arrays import setting
-from likelihax.support.control import each, is_on_host, xp
-from likelihax.support.linalg import epsilon, matmul
-from likelihax.support.special import LOG_TAU
+from likelihax.support.execution.control import each, is_on_host, xp
+from likelihax.support.inputs.settings import setting
+from likelihax.support.numerics.linalg import epsilon, matmul
+from likelihax.support.numerics.special import LOG_TAU
 from likelihax.support.trees import Tree, node, static
 
 _CELLS_OF_A_CLASS = 2**11  # that repay a turn of a Python loop
@@ -159,7 +159,7 @@ class Normal(Density):
             own = np.flatnonzero(weights != 0)
             rows, weights = x.take(own, axis=0), weights[own]
             seen = xp.sum(weights, keepdims=True)
-            origin = ratio(matmul(weights, rows), seen, x[0])  # Differences from an empty class keep their digits too.
+            origin = ratio(matmul(weights, rows), seen, x[0])  # An empty class near the others costs them no digits.
             rows -= origin
             sums = matmul(weights, rows)
             if xp.any(weights != 1):

@@ -11,13 +11,13 @@ from likelihax.densities.counts import count_logs, product_outside
 from likelihax.densities.family import MeanFamily, Response, RowDerivatives
 from likelihax.densities.groups import Groups
 from likelihax.densities.rates import Exposure, Rate
-from likelihax.support.control import xp
-from likelihax.support.incomplete import Tails, gamma_tails
-from likelihax.support.links import UP_TO_THE_EDGE, Parameter
-from likelihax.support.sparse import Matrix, row_sums, weighted_total
-from likelihax.support.special import excess, log_factorial, log_poisson_peak
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.sparse import Matrix, row_sums, weighted_total
+from likelihax.support.inputs.values import Allowed, whole_counts
+from likelihax.support.numerics.incomplete import Tails, gamma_tails
+from likelihax.support.numerics.links import UP_TO_THE_EDGE, Parameter
+from likelihax.support.numerics.special import excess, log_factorial, log_poisson_peak
 from likelihax.support.trees import Tree, node
-from likelihax.support.values import Allowed, whole_counts
 
 
 @node

@@ -10,7 +10,7 @@ from likelihax.densities.counts import total_logs, total_logs_change
 from likelihax.densities.elementwise import Elementwise
 from likelihax.densities.groups import ratio
 from likelihax.engine.parameters.constraints import Constraint, positive
-from likelihax.support.control import xp
+from likelihax.support.execution.control import xp
 from likelihax.support.trees import Tree
 
 

@@ -10,10 +10,10 @@ from jax import Array
 
 from likelihax.densities.family import Family, Jet, Limit, Response
 from likelihax.densities.gaussian import GAUSSIAN
-from likelihax.support.control import xp
-from likelihax.support.incomplete import Tails, beta_tails
-from likelihax.support.links import Parameter
-from likelihax.support.special import LOG_TAU, gamma_normaliser, gamma_normaliser_derivatives, log1mexp
+from likelihax.support.execution.control import xp
+from likelihax.support.numerics.incomplete import Tails, beta_tails
+from likelihax.support.numerics.links import Parameter
+from likelihax.support.numerics.special import LOG_TAU, gamma_normaliser, gamma_normaliser_derivatives, log1mexp
 from likelihax.support.trees import node
 
 

@@ -9,11 +9,11 @@ from jax import Array
 
 from likelihax.densities.family import Family, Response
 from likelihax.densities.zeros import Wrapped
-from likelihax.support.control import count_up, loop, xp
-from likelihax.support.incomplete import Tails, log_between, with_other_tail
-from likelihax.support.links import Parameter
+from likelihax.support.execution.control import count_up, loop, xp
+from likelihax.support.inputs.values import Allowed
+from likelihax.support.numerics.incomplete import Tails, log_between, with_other_tail
+from likelihax.support.numerics.links import Parameter
 from likelihax.support.trees import node, static
-from likelihax.support.values import Allowed
 
 _MOST_TERMS = 10**6
 _NODES, _SPACING = 49, 1 / 8

@@ -8,12 +8,12 @@ import numpy as np
 from jax import Array
 
 from likelihax.densities.family import Family, Jet, Limit, Response
-from likelihax.support.control import xp
-from likelihax.support.incomplete import Tails, with_other_tail
-from likelihax.support.links import LOGIT, Parameter
-from likelihax.support.special import log1mexp, logistic_parts
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.values import Allowed
+from likelihax.support.numerics.incomplete import Tails, with_other_tail
+from likelihax.support.numerics.links import LOGIT, Parameter
+from likelihax.support.numerics.special import log1mexp, logistic_parts
 from likelihax.support.trees import node
-from likelihax.support.values import Allowed
 
 
 class Wrapped(Family):

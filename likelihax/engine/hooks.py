@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from likelihax.engine.parameters.constraints import Constraint
 from likelihax.engine.parameters.penalties import Penalty, as_penalties
 from likelihax.engine.status import Status
-from likelihax.support.tracing import has_user_code
+from likelihax.support.execution.tracing import has_user_code
 
 
 def has(model: Any, *hooks: str) -> bool:

@@ -16,9 +16,10 @@ from likelihax.models.generative.wrapper import Wrapper
 from likelihax.models.linear.glm import GLM
 from likelihax.models.linear.logistic import Logistic
 from likelihax.models.linear.ordinal import Ordinal
-from likelihax.support.arrays import Named
-from likelihax.support.frames import Column, Levels, categorise, recoded, require_finite, shown, warn_of_spellings
+from likelihax.support.inputs.arrays import Named
+from likelihax.support.inputs.frames import Column, Levels, categorise, recoded, require_finite, warn_of_spellings
 from likelihax.support.trees import Tree, replaced
+from likelihax.support.warning import shown
 
 MOST_CELLS = 2**28
 

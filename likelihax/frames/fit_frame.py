@@ -11,26 +11,33 @@ import jax
 from likelihax.densities.censoring import Censored
 from likelihax.engine.hooks import Inputs, added_penalties
 from likelihax.engine.parameters.penalties import Firth
-from likelihax.engine.results.fit import Fit, merged
+from likelihax.engine.results.assembly import merged
+from likelihax.engine.results.fit import Fit
 from likelihax.engine.run.batch.fit_batch import fit_members
 from likelihax.engine.run.fit import fit, warn_unless_converged
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.method import can_eliminate
-from likelihax.frames.assembly import assembled
-from likelihax.frames.design import Design, Roles, Rows
+from likelihax.frames.design.assembly import assembled
+from likelihax.frames.design.design import Design, Roles, Rows
+from likelihax.frames.design.groups import Grouping
+from likelihax.frames.design.random_terms import (
+    check_columns,
+    check_levels,
+    entry_names,
+    mixed_model,
+    warn_of_pure_levels,
+)
+from likelihax.frames.design.wide import expanded
 from likelihax.frames.formula import parse_all
 from likelihax.frames.frame_fit import FrameFit, weights_beside
-from likelihax.frames.groups import Grouping
 from likelihax.frames.naming import with_class_names, with_column_names
-from likelihax.frames.random_terms import check_columns, check_levels, entry_names, mixed_model, warn_of_pure_levels
 from likelihax.frames.snapshot import Snapshot
-from likelihax.frames.wide import expanded
 from likelihax.models.mixed.mixed import RANDOM, Mixed
-from likelihax.support.arrays import one_of
-from likelihax.support.frames import Frame
+from likelihax.support.inputs.frames import Frame
+from likelihax.support.inputs.settings import one_of
+from likelihax.support.inputs.values import RowError
 from likelihax.support.trees import Tree
-from likelihax.support.values import RowError
 
 
 def fit_frame(

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from likelihax.densities.censoring import between, censored
-from likelihax.support.arrays import is_frame, warn
 from likelihax.support.extras import optional
-from likelihax.support.frames import unknown_column
+from likelihax.support.inputs.arrays import is_frame
+from likelihax.support.inputs.frames import unknown_column
+from likelihax.support.warning import warn
 
 STAND_IN = re.compile(r"_column(\d+)_")
 _QUOTED = r"""`(?P<ticked>[^`]*)`|\bQ\((?P<quote>['"])(?P<called>.*?)(?P=quote)\)|'[^']*'|"[^"]*\""""

@@ -30,19 +30,20 @@ from likelihax.frames.after.deviations import as_shown
 from likelihax.frames.after.distribution import Distribution
 from likelihax.frames.after.parts import in_parts, parts_of
 from likelihax.frames.after.random_effects import Modes
-from likelihax.frames.assembly import assembled
-from likelihax.frames.design import Design, Rows
-from likelihax.frames.groups import Grouping, distinct
+from likelihax.frames.design.assembly import assembled
+from likelihax.frames.design.design import Design, Rows
+from likelihax.frames.design.groups import Grouping, distinct
 from likelihax.frames.snapshot import Snapshot
 from likelihax.inference.profile import Profile, profile
 from likelihax.inference.refit import OtherRows, refit
 from likelihax.inference.spread import Spread
 from likelihax.models.mixed.mixed import Mixed
-from likelihax.support.alignment import FrameRows, Origin, aligned
-from likelihax.support.arrays import Named, as_array, rows_of
-from likelihax.support.frames import Frame, shown
-from likelihax.support.tables import Table
+from likelihax.support.display.tables import Table
+from likelihax.support.inputs.alignment import FrameRows, Origin, aligned
+from likelihax.support.inputs.arrays import Named, as_array, rows_of
+from likelihax.support.inputs.frames import Frame
 from likelihax.support.trees import Tree, replaced
+from likelihax.support.warning import shown
 
 if TYPE_CHECKING:
     import pandas

@@ -8,9 +8,9 @@ import numpy as np
 
 from likelihax.engine.hooks import Inputs
 from likelihax.engine.parameters.penalties import Function, as_penalties
-from likelihax.frames.design import Design, Rows
-from likelihax.frames.groups import Grouping, size_classes
-from likelihax.support.frames import Frame
+from likelihax.frames.design.design import Design, Rows
+from likelihax.frames.design.groups import Grouping, size_classes
+from likelihax.support.inputs.frames import Frame
 from likelihax.support.trees import map_arrays
 
 

@@ -15,16 +15,16 @@ from likelihax.frames import encoding
 from likelihax.frames.after.deviations import as_shown
 from likelihax.frames.after.errors import has_intercept, is_least_squares
 from likelihax.frames.after.surfaces import family_and_links, is_regression
-from likelihax.frames.groups import Grouping
-from likelihax.frames.random_terms import numbered
+from likelihax.frames.design.groups import Grouping
 from likelihax.inference.robust import count_coefficients
 from likelihax.models.linear.ordinal import Ordinal
 from likelihax.models.linear.regression import Regression
 from likelihax.models.linear.softmax import Softmax
 from likelihax.models.mixed.mixed import Mixed
-from likelihax.support.frames import shown
-from likelihax.support.group_labels import with_groups
-from likelihax.support.tables import Table
+from likelihax.support.display.group_labels import with_groups
+from likelihax.support.display.tables import Table
+from likelihax.support.inputs.frames import numbered
+from likelihax.support.warning import shown
 
 if TYPE_CHECKING:
     import pandas

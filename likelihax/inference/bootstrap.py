@@ -20,10 +20,10 @@ from likelihax.engine.setup import limits, validation
 from likelihax.engine.setup.limits import FEW_NUMBERS
 from likelihax.inference.clusters import cluster_codes
 from likelihax.inference.refit import Refit, as_fit, refit, require_one
-from likelihax.support.arrays import as_key, whole_number
-from likelihax.support.control import without_compiling, xp
-from likelihax.support.draws import resampled_counts, resampled_counts_in_numpy
-from likelihax.support.kernels import CHEAPLY
+from likelihax.support.execution.control import without_compiling, xp
+from likelihax.support.execution.draws import resampled_counts, resampled_counts_in_numpy
+from likelihax.support.execution.kernels import CHEAPLY
+from likelihax.support.inputs.settings import as_key, whole_number
 from likelihax.support.trees import is_traced, replaced
 
 _MOST_WEIGHTS_AT_ONCE = 2**25

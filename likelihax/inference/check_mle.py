@@ -21,11 +21,11 @@ from likelihax.engine.setup.user_code import examined
 from likelihax.engine.solvers.driver import rounding_tolerance
 from likelihax.engine.solvers.first_order import BacktrackingLbfgs
 from likelihax.engine.status import Status
-from likelihax.support.control import each, is_on_host, xp
-from likelihax.support.kernels import kernel
-from likelihax.support.linalg import epsilon
-from likelihax.support.special import scrambled
-from likelihax.support.tables import Table
+from likelihax.support.display.tables import Table
+from likelihax.support.execution.control import each, is_on_host, xp
+from likelihax.support.execution.kernels import kernel
+from likelihax.support.numerics.linalg import epsilon
+from likelihax.support.numerics.special import scrambled
 from likelihax.support.trees import is_traced, node, replaced
 
 _CLIMB = METHODS["lbfgs"]._replace(first_pass=driven(lambda _: BacktrackingLbfgs(), ends_by_newton=True), in_numpy=True)

@@ -7,9 +7,9 @@ import numpy as np
 
 from likelihax.engine.data import members
 from likelihax.inference.refit import Refit
-from likelihax.support.alignment import aligned
-from likelihax.support.arrays import is_frame
-from likelihax.support.control import xp
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.alignment import aligned
+from likelihax.support.inputs.arrays import is_frame
 from likelihax.support.trees import is_traced
 
 

@@ -13,8 +13,8 @@ from likelihax.engine.results.fit import Fit
 from likelihax.engine.results.intervals import Range, standard_errors
 from likelihax.inference.refit import as_fit
 from likelihax.inference.spread import Spread
-from likelihax.support.control import without_compiling, xp
-from likelihax.support.linalg import matmul
+from likelihax.support.execution.control import without_compiling, xp
+from likelihax.support.numerics.linalg import matmul
 from likelihax.support.trees import Tree, node, static
 
 

@@ -14,11 +14,11 @@ from likelihax.inference.delta import linearised, with_gaps
 from likelihax.inference.outcomes import ChiSquaredTest, figures, named
 from likelihax.inference.refit import as_fit
 from likelihax.inference.spread import Spread
-from likelihax.support.arrays import warn
-from likelihax.support.control import without_compiling, xp
-from likelihax.support.group_labels import GroupLabels, called
-from likelihax.support.linalg import eigh, epsilon, matmul
+from likelihax.support.display.group_labels import GroupLabels, called
+from likelihax.support.execution.control import without_compiling, xp
+from likelihax.support.numerics.linalg import eigh, epsilon, matmul
 from likelihax.support.trees import Tree, is_traced
+from likelihax.support.warning import warn
 
 
 def groups_of(fitted: Any) -> GroupLabels | None:

@@ -15,10 +15,10 @@ from likelihax.engine.results.fit import Fit
 from likelihax.engine.setup import validation
 from likelihax.inference.refit import Over, Refit, as_fit, refit, require_one
 from likelihax.inference.spread import Curvature, any_aliased
-from likelihax.support.control import each, xp
-from likelihax.support.kernels import jax_kernel
-from likelihax.support.linalg import inverse_root
-from likelihax.support.sparse import sparse_parts
+from likelihax.support.execution.control import each, xp
+from likelihax.support.execution.kernels import jax_kernel
+from likelihax.support.inputs.sparse import sparse_parts
+from likelihax.support.numerics.linalg import inverse_root
 from likelihax.support.trees import Tree, is_traced, replaced
 
 

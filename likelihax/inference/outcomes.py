@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from likelihax.support.control import xp
-from likelihax.support.group_labels import GroupLabels, batch_table
+from likelihax.support.display.group_labels import GroupLabels, batch_table
+from likelihax.support.execution.control import xp
 
 if TYPE_CHECKING:
     import pandas

@@ -21,8 +21,8 @@ from likelihax.engine.run.batch.fit_batch import run_each
 from likelihax.engine.run.dispatch import controlled
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.user_code import examined
-from likelihax.support.control import xp
-from likelihax.support.linalg import epsilon
+from likelihax.support.execution.control import xp
+from likelihax.support.numerics.linalg import epsilon
 from likelihax.support.trees import Tree, arrays_of, is_traced, replaced
 
 Over = str | Sequence[str]

@@ -18,10 +18,11 @@ from likelihax.inference.influence import leverage_at, refit_by_rows
 from likelihax.inference.refit import Over, Refit, as_fit
 from likelihax.inference.spread import Curvature, Spread, spread_of, with_spread
 from likelihax.inference.wide import WideCurvature
-from likelihax.support.arrays import one_of, warn, whole_number
-from likelihax.support.control import count_up, xp
-from likelihax.support.linalg import epsilon
+from likelihax.support.execution.control import count_up, xp
+from likelihax.support.inputs.settings import one_of, whole_number
+from likelihax.support.numerics.linalg import epsilon
 from likelihax.support.trees import is_traced
+from likelihax.support.warning import warn
 
 KINDS = ("HC0", "HC1", "HC2", "HC3")
 

@@ -18,8 +18,8 @@ from likelihax.inference.hypotheses import groups_of, refuse_robust
 from likelihax.inference.influence import information_rows
 from likelihax.inference.outcomes import ChiSquaredTest, figures, named
 from likelihax.inference.refit import Over, Refit, as_fit, refit
-from likelihax.support.control import update_if, xp
-from likelihax.support.linalg import epsilon, invert
+from likelihax.support.execution.control import update_if, xp
+from likelihax.support.numerics.linalg import epsilon, invert
 from likelihax.support.trees import is_traced
 
 

@@ -13,8 +13,8 @@ from likelihax.engine.results.fit import Fit
 from likelihax.engine.status import Status
 from likelihax.inference.refit import Refit
 from likelihax.inference.wide import WideCurvature
-from likelihax.support.control import is_on_host, update_if, without_compiling, xp
-from likelihax.support.linalg import eigh, epsilon, invert, matmul
+from likelihax.support.execution.control import is_on_host, update_if, without_compiling, xp
+from likelihax.support.numerics.linalg import eigh, epsilon, invert, matmul
 
 
 class Spread(NamedTuple):

@@ -8,8 +8,8 @@ from likelihax.engine.curvature.eliminated import Eliminated, covariance, in_nat
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.objective.start import first_theta
 from likelihax.inference.refit import Refit
-from likelihax.support.control import xp
-from likelihax.support.sparse import in_scipy
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.sparse import in_scipy
 
 _ROWS_AT_ONCE = 256
 

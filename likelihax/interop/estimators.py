@@ -26,9 +26,9 @@ from likelihax.frames.naming import with_class_names
 from likelihax.models.classifier import decide
 from likelihax.models.linear.glm import GLM
 from likelihax.models.linear.regression import Regression
-from likelihax.support.alignment import aligned
-from likelihax.support.arrays import Named, as_array, is_frame, rows_of
-from likelihax.support.frames import Frame, Levels
+from likelihax.support.inputs.alignment import aligned
+from likelihax.support.inputs.arrays import Named, as_array, is_frame, rows_of
+from likelihax.support.inputs.frames import Frame, Levels
 
 F = TypeVar("F", bound=Callable[..., Any])
 

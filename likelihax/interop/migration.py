@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from likelihax.frames import encoding
-from likelihax.frames.columns import Categories
-from likelihax.frames.design import Design, Roles
+from likelihax.frames.design.design import Design, Roles
+from likelihax.frames.factors.columns import Categories
+from likelihax.frames.factors.transforms import LEARNERS
 from likelihax.frames.formula import Formula, Scope, Term, product
-from likelihax.frames.transforms import LEARNERS
-from likelihax.support.frames import Column
+from likelihax.support.inputs.frames import Column
 
 
 def design_from_format_1(saved: Mapping[str, Any]) -> Design:

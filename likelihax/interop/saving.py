@@ -12,14 +12,14 @@ from likelihax.engine.parameters.layout import Layout
 from likelihax.engine.results.fit import Fit, Labels, Pearson
 from likelihax.engine.status import Status
 from likelihax.frames.after.random_effects import Modes
-from likelihax.frames.columns import Categories
-from likelihax.frames.design import Design, Roles
-from likelihax.frames.factor import Factor
+from likelihax.frames.design.design import Design, Roles
+from likelihax.frames.design.groups import Grouping
+from likelihax.frames.design.predictor import Predictor
+from likelihax.frames.design.random_terms import RandomTerm, mixed_model
+from likelihax.frames.factors.columns import Categories
+from likelihax.frames.factors.factor import Factor
 from likelihax.frames.formula import Scope, Term
 from likelihax.frames.frame_fit import FrameFit
-from likelihax.frames.groups import Grouping
-from likelihax.frames.predictor import Predictor
-from likelihax.frames.random_terms import RandomTerm, mixed_model
 from likelihax.inference.spread import Spread
 from likelihax.interop import archive
 from likelihax.interop.codec import Decoder, Encoder, LikeNeeded

@@ -14,10 +14,10 @@ import numpy as np
 from jax import Array
 
 from likelihax.models.classifier import at_labels
-from likelihax.support.control import is_on_host, xp
-from likelihax.support.kernels import small_program
-from likelihax.support.linalg import matmul, max_across, sum_across
-from likelihax.support.sequences import Sequences
+from likelihax.support.execution.control import is_on_host, xp
+from likelihax.support.execution.kernels import small_program
+from likelihax.support.inputs.sequences import Sequences
+from likelihax.support.numerics.linalg import matmul, max_across, sum_across
 from likelihax.support.trees import in_any_member
 
 _FEWEST_STEPS_IN_PARALLEL, _MOST_NUMBERS_IN_PARALLEL = 256, 2**26

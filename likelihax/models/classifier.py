@@ -9,11 +9,12 @@ from jax import Array
 from likelihax.densities.groups import Groups
 from likelihax.engine.protocol import ColumnNames
 from likelihax.models.supervised import Supervised, numpy_if_few
-from likelihax.support.arrays import as_array, whole_number, with_columns
-from likelihax.support.control import traced_once, xp
-from likelihax.support.linalg import matmul
+from likelihax.support.execution.control import traced_once, xp
+from likelihax.support.inputs.arrays import as_array, with_columns
+from likelihax.support.inputs.settings import whole_number
+from likelihax.support.inputs.values import Allowed, blocks_of, codes_below, count_codes
+from likelihax.support.numerics.linalg import matmul
 from likelihax.support.trees import Tree, is_traced
-from likelihax.support.values import Allowed, blocks_of, codes_below, count_codes
 
 RECODE = "Recode the labels with np.unique(y, return_inverse=True)[1]."
 

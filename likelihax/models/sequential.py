@@ -11,11 +11,11 @@ from likelihax.engine.protocol import ColumnNames
 from likelihax.models import chain
 from likelihax.models.classifier import labels_below
 from likelihax.models.supervised import Reader, require_single
-from likelihax.support.arrays import matrix_shape, with_columns
-from likelihax.support.control import xp
-from likelihax.support.sequences import Sequences
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.arrays import matrix_shape, with_columns
+from likelihax.support.inputs.sequences import Sequences
+from likelihax.support.inputs.values import RowError
 from likelihax.support.trees import Tree, is_traced, map_arrays
-from likelihax.support.values import RowError
 
 
 class Sequential(Reader):

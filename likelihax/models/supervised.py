@@ -12,23 +12,23 @@ from likelihax.engine.hooks import is_in_numpy
 from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.setup.limits import FEW_NUMBERS
 from likelihax.engine.status import FitWarning
-from likelihax.support.alignment import aligned
-from likelihax.support.arrays import (
+from likelihax.support.execution.control import in_numpy, is_on_host, narrowed, on_host, xp
+from likelihax.support.execution.tracing import call
+from likelihax.support.inputs.alignment import aligned
+from likelihax.support.inputs.arrays import (
     as_array,
     as_array_or_sparse,
     as_matrix,
     cast_data,
     column_names,
     matrix_shape,
-    warn,
     with_columns,
     working_dtype,
 )
-from likelihax.support.control import in_numpy, is_on_host, narrowed, on_host, xp
-from likelihax.support.sparse import Matrix, sparse_parts
-from likelihax.support.tracing import call
+from likelihax.support.inputs.sparse import Matrix, sparse_parts
+from likelihax.support.inputs.values import FINITE
 from likelihax.support.trees import Tree, arrays_of, is_traced, map_arrays
-from likelihax.support.values import FINITE
+from likelihax.support.warning import warn
 
 
 class Reader:

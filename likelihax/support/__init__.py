@@ -1,1 +1,1 @@
-"""Input conversion, pytrees, small linear algebra and tables. Nothing here knows about likelihoods."""
+"""What the other packages stand on. Nothing here knows about likelihoods."""

@@ -17,7 +17,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 import likelihax as lhx
 from likelihax.comparison import contestants
-from likelihax.support import progress
+from likelihax.support.display import progress
 from tests.cases import close, compilations, logistic_data
 
 X, Y = logistic_data(0, 120)

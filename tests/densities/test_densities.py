@@ -6,7 +6,7 @@ import scipy.special
 import scipy.stats
 
 import likelihax as lhx
-from likelihax.support import special
+from likelihax.support.numerics import special
 from tests.cases import G4, close, flat, status
 from tests.models.test_contract import COUNTS, LABELS, MIXED, PARTS, POSITIVE, REAL
 

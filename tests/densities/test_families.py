@@ -13,7 +13,7 @@ import scipy.stats
 import likelihax as lhx
 from likelihax.densities.elementwise import Elementwise
 from likelihax.densities.families import GLM_FAMILIES
-from likelihax.support.links import LINKS
+from likelihax.support.numerics.links import LINKS
 from tests.cases import close, flat, status
 
 RNG = np.random.default_rng(0)

@@ -16,7 +16,7 @@ from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.run import dispatch
 from likelihax.engine.run.batch import threads
 from likelihax.engine.setup.arguments import take_in
-from likelihax.support.control import in_numpy, on_host
+from likelihax.support.execution.control import in_numpy, on_host
 from tests.cases import D8, LINE, close, compilations, flat, logistic, logistic_data, quietly, same, status
 from tests.models.test_contract import APART, BINARY, COUNTS, LABELS, MODELS, POSITIVE, REAL, WEIGHTS
 

@@ -127,10 +127,10 @@ def test_blas_on_the_host_equals_the_compiled_fit(model, shift):
     [
         lhx.GDA("tied"),
         lhx.GDA(shrinkage=0.1),
-        lhx.NaiveBayes(lhx.Gaussian(), n_classes=4),
+        lhx.NaiveBayes(lhx.Gaussian()),
         lhx.NaiveBayes(lhx.Poisson()),
     ],
-    ids=repr,
+    ids=["tied", "shrunk", "gaussian", "poisson"],
 )
 @pytest.mark.parametrize("is_weighted", [False, True])
 def test_a_tall_closed_form_compiles_nothing_and_equals_the_compiled_one(model, is_weighted):
@@ -138,7 +138,7 @@ def test_a_tall_closed_form_compiles_nothing_and_equals_the_compiled_one(model, 
     y, weights = np.sort(rng.integers(3, size=N)), rng.integers(4, size=N) / 2 if is_weighted else None
     X = rng.poisson(3 + y[:, None], (N, 3)) + np.array([0, 0, 2.0**20])
     X = np.where(weights[:, None] == 0, np.nan, X) if is_weighted else X
-    with compilations() as compiled, quietly():
+    with compilations() as compiled:
         result = lhx.fit(model, None, (X, y), weights=weights)
     assert not compiled
     same(result, jax.jit(lambda X: lhx.fit(model, None, (X, y), weights=weights))(X))
@@ -156,6 +156,14 @@ def test_many_rows_still_show_a_constant_and_a_collinear_column(n_rows, weighted
         tied = lhx.fit(lhx.GDA("tied"), None, (collinear, y), weights=weights)
     assert status(naive) == status(tied) == "UNBOUNDED"
     assert (naive.params.density.mean[1, 1], naive.params.density.var[1, 1]) == (1e6 + 0.1, 0)
+
+
+def test_an_empty_class_beside_many_rows_costs_the_predictions_no_digits():
+    X, y = logistic_data(0, 20_000)
+    with pytest.warns(lhx.FitWarning, match="class 0"):
+        far = lhx.fit(model := lhx.GDA("tied", n_classes=3), None, (X + 2.0**24, y + 1)).params
+    near = lhx.fit(lhx.GDA("tied"), None, (X, y)).params
+    close(model.predict_proba(far, X[:9] + 2.0**24)[:, 1:], lhx.GDA("tied").predict_proba(near, X[:9]), 1e-7)
 
 
 def test_a_closed_form_of_hundreds_of_parameters_has_the_textbook_errors():

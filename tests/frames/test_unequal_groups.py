@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import likelihax as lhx
-from likelihax.frames import groups
+from likelihax.frames.design import groups
 
 
 def counts(sizes):

@@ -14,7 +14,7 @@ from scipy import integrate, optimize, stats
 
 import likelihax as lhx
 from likelihax.models.mixed import mixed, ties
-from likelihax.support.control import on_host
+from likelihax.support.execution.control import on_host
 from tests.cases import close, compilations, flat, quietly, same, status
 
 GAUSSIAN, POISSON = lhx.GLM("gaussian"), lhx.GLM("poisson")
@@ -405,7 +405,7 @@ def test_in_float32(formula):
     model, frame = POISSON if "count" in formula else GAUSSIAN, rows()
     exact = lhx.fit_frame(model, formula, frame).result
     with jax.enable_x64(False), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("likelihax.support.arrays._warn_of_rounding", lambda: None)
+        patch.setattr("likelihax.support.inputs.arrays._warn_of_rounding", lambda: None)
         result = lhx.fit_frame(model, formula, frame).result
     assert status(result) == "CONVERGED" and result.loglik.dtype == np.float32
     close(flat(result.params), flat(exact.params), 1e-3)

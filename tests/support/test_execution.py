@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import threadpoolctl
 
-from likelihax.support import draws
-from likelihax.support.borrowed import borrow
-from likelihax.support.control import on_host
-from likelihax.support.cores import one_blas_thread, reduce_on_cores
-from likelihax.support.sparse import aligned_copy
+from likelihax.support.execution import draws
+from likelihax.support.execution.borrowed import borrow
+from likelihax.support.execution.buffers import aligned_copy
+from likelihax.support.execution.control import on_host
+from likelihax.support.execution.cores import one_blas_thread, reduce_on_cores
 from tests.cases import at_offset
 
 

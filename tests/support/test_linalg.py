@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from likelihax.support.control import on_host
-from likelihax.support.linalg import invert
+from likelihax.support.execution.control import on_host
+from likelihax.support.numerics.linalg import invert
 from tests.cases import close
 
 

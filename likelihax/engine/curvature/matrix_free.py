@@ -7,10 +7,10 @@ from jax import Array
 
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.parameters.penalties import Ridge
-from likelihax.support.control import count_up, each, xp
-from likelihax.support.kernels import long_loop
-from likelihax.support.linalg import epsilon
-from likelihax.support.special import scrambled
+from likelihax.support.execution.control import count_up, each, xp
+from likelihax.support.execution.kernels import long_loop
+from likelihax.support.numerics.linalg import epsilon
+from likelihax.support.numerics.special import scrambled
 
 _MOST_PRODUCTS = 200
 _SHARE_UNDER_RIDGE = 0.01

@@ -3,8 +3,8 @@
 import numpy as np
 from jax import Array
 
-from likelihax.support.control import xp
-from likelihax.support.linalg import Inverse, epsilon
+from likelihax.support.execution.control import xp
+from likelihax.support.numerics.linalg import Inverse, epsilon
 
 # How far a pivot may move in a step, and how far it may lie from that of a subsample whose steps converged.
 STEADY = 0.05

@@ -14,11 +14,11 @@ import numpy as np
 from jax import Array
 
 from likelihax.engine.data.rows import Chunk, Rows
-from likelihax.support.borrowed import borrow, is_borrowed
-from likelihax.support.control import is_on_host, on_the_host, xp
-from likelihax.support.cores import reduce_on_cores
-from likelihax.support.sparse import rows_kept
-from likelihax.support.special import scrambled
+from likelihax.support.execution.borrowed import borrow, is_borrowed
+from likelihax.support.execution.control import is_on_host, on_the_host, xp
+from likelihax.support.execution.cores import reduce_on_cores
+from likelihax.support.inputs.sparse import rows_kept
+from likelihax.support.numerics.special import scrambled
 from likelihax.support.trees import Tree, blank, replaced, split_arrays
 
 

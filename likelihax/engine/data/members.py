@@ -11,8 +11,8 @@ import numpy as np
 from likelihax.engine.hooks import Inputs
 from likelihax.engine.parameters.layout import path_of
 from likelihax.engine.parameters.penalties import STRENGTHS
-from likelihax.support import grouped
-from likelihax.support.sparse import is_sparse
+from likelihax.support.inputs import grouped
+from likelihax.support.inputs.sparse import is_sparse
 from likelihax.support.trees import Tree, is_array
 
 _ARGUMENTS = ("data", "params", "weights", "penalty")

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from likelihax.support.arrays import as_data, is_frame
-from likelihax.support.grouped import Grouped
-from likelihax.support.sequences import Sequences
-from likelihax.support.sparse import sparse_parts
+from likelihax.support.inputs.arrays import as_data, is_frame
+from likelihax.support.inputs.grouped import Grouped
+from likelihax.support.inputs.sequences import Sequences
+from likelihax.support.inputs.sparse import sparse_parts
 from likelihax.support.trees import Tree, is_array
 
 

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from likelihax.support.borrowed import is_borrowed
-from likelihax.support.control import xp
-from likelihax.support.sequences import Sequences, is_packed
-from likelihax.support.sparse import rows_kept
+from likelihax.support.execution.borrowed import is_borrowed
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.sequences import Sequences, is_packed
+from likelihax.support.inputs.sparse import rows_kept
 from likelihax.support.trees import Tree, is_array, node, replaced, static
 
 

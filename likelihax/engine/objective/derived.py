@@ -11,7 +11,7 @@ from jax import Array
 
 from likelihax.engine.data.rows import Chunk
 from likelihax.engine.parameters.penalties import Penalty, Point
-from likelihax.support.control import is_on_host, xp
+from likelihax.support.execution.control import is_on_host, xp
 
 if TYPE_CHECKING:
     from likelihax.engine.objective.likelihood import Likelihood

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from likelihax.engine.data.problem import Differentiation
-from likelihax.support.control import each, loop, select, xp
-from likelihax.support.linalg import epsilon
+from likelihax.support.execution.control import each, loop, select, xp
+from likelihax.support.numerics.linalg import epsilon
 
 ValueAndGradient = Callable[[Array], tuple[Array, Array]]
 _MOST_STEP_SIZES = 6

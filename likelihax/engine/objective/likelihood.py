@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -19,14 +18,13 @@ from likelihax.engine.data import chunks
 from likelihax.engine.data.problem import Differentiation, Problem
 from likelihax.engine.data.rows import Chunk, Rows, Totals
 from likelihax.engine.hooks import Hooks
-from likelihax.engine.objective import derived
-from likelihax.engine.objective.differentiation import Derivatives, second_derivatives, value_and_gradient
+from likelihax.engine.objective import derived, per_chunk
+from likelihax.engine.objective.differentiation import Derivatives
 from likelihax.engine.parameters.transform import Transform
-from likelihax.support.control import each, is_on_host, is_wholly_in_numpy, xp
-from likelihax.support.kernels import device_kernel, jax_kernel, kernel, on_cores
-from likelihax.support.linalg import total_of
-from likelihax.support.sparse import sparse_parts
-from likelihax.support.tracing import call
+from likelihax.support.execution.control import is_on_host, is_wholly_in_numpy, xp
+from likelihax.support.execution.kernels import device_kernel, jax_kernel, kernel, on_cores
+from likelihax.support.execution.tracing import call
+from likelihax.support.numerics.linalg import total_of
 from likelihax.support.trees import Tree, node, replaced, static
 
 # Chunked terms are added into at least this many partial sums, whose differences show the rounding noise.
@@ -154,11 +152,11 @@ class Likelihood:
 
     def value(self, inner: Array) -> Array:
         """It takes inner parameters, which may lie on a bound."""
-        return self._sum(_value, inner) if self.prepared.whole is None else total_of(self.terms(inner))
+        return self._sum(per_chunk.value_of, inner) if self.prepared.whole is None else total_of(self.terms(inner))
 
     def terms(self, inner: Array) -> Array:
         """`n_terms` numbers that add up to `value`: of chunks, partial sums, so that their number does not grow."""
-        return self._sum(_terms, inner)
+        return self._sum(per_chunk.terms_of, inner)
 
     @property
     def n_terms(self) -> int:
@@ -170,32 +168,34 @@ class Likelihood:
     def gradient(self, u: Array, with_value: bool = True) -> tuple[Array, Array]:
         """With the value; or if that is not wanted and would cost anything, with NaN."""
         if self.hooks.expansion:
-            return self._sum(_expanded, u, xp.zeros((0, len(u)), u.dtype))[:2]
+            return self._sum(per_chunk.expansion_of, u, xp.zeros((0, len(u)), u.dtype))[:2]
         if is_wholly_in_numpy() and derived.has_products(self, no_directions := xp.zeros((0, len(u)), u.dtype)):
-            return self._sum(_derived, u, no_directions, with_value)[:2]
-        return self._sum(_gradient, u)
+            return self._sum(per_chunk.derived_derivatives, u, no_directions, with_value)[:2]
+        return self._sum(per_chunk.gradient_of, u)
 
     def derivatives(self, u: Array, directions: Array | None = None) -> Derivatives:
         """Given rows of `directions`, the information is its product with each of them."""
         if self.hooks.expansion:
-            return self._sum(_expanded, u, directions)
+            return self._sum(per_chunk.expansion_of, u, directions)
         if is_wholly_in_numpy() and self.hooks.sufficient and not self.summarised:
             # A method that checks the statistics takes its gradient from the rows. Their curvature only steers it.
             return Derivatives(*self.gradient(u), replaced(self, summarised=True).derivatives(u, directions)[2])
         is_derived = is_wholly_in_numpy() and derived.has_products(self, directions)
-        return self._sum(_derived if is_derived else _derivatives, u, directions)
+        return self._sum(per_chunk.derived_derivatives if is_derived else per_chunk.derivatives_of, u, directions)
 
     def scores(self, u: Array) -> Array:
         """(n, p): the gradient of each row's log-likelihood; 0 for a removed row. The rows must be whole."""
-        return self.reduce(_derived_scores if is_wholly_in_numpy() and self.hooks.row_scores else _scores, u)
+        return self.reduce(
+            per_chunk.derived_scores if is_wholly_in_numpy() and self.hooks.row_scores else per_chunk.scores_of, u
+        )
 
     def ask(self, hook: str, u: Array) -> Array:
         """A hook that answers in the form of the parameters, flat and added over the chunks."""
-        return self.reduce(_answer, u, hook=hook)
+        return self.reduce(per_chunk.answer_of, u, hook=hook)
 
     def everywhere(self, hook: str, u: Array) -> Array:
         """A hook that answers with masks over the parameters: where they hold in every chunk that has any weight."""
-        return (self.reduce(_objections, u, hook=hook) == 0).reshape(-1, self.transform.layout.size)
+        return (self.reduce(per_chunk.objections_of, u, hook=hook) == 0).reshape(-1, self.transform.layout.size)
 
     def first_stride(self, decrement: Array) -> Array:
         return _first_stride(self.model, decrement)
@@ -291,106 +291,3 @@ def _first_stride(model: Any, decrement: Array) -> Array:
 @jax_kernel
 def _jacobian(likelihood: Likelihood, at: Array, *, of: Callable[[Likelihood, Array], Array]) -> Array:
     return jax.jacfwd(of, 1)(likelihood, at)
-
-
-# What is reduced. The chunk is None where the statistics stand in for the rows.
-
-
-def _each_row(likelihood: Likelihood, chunk: Chunk, inner: Array) -> Array:
-    terms = call(likelihood.model, "__call__", likelihood.transform.layout.unravel(inner), chunk.data)
-    return xp.atleast_1d(terms).astype(inner.dtype)
-
-
-def _weighted(likelihood: Likelihood, chunk: Chunk | None, inner: Array) -> Array:
-    if chunk is None:
-        params, statistics = likelihood.transform.layout.unravel(inner), likelihood.prepared.totals.statistics
-        return call(likelihood.model, "total", params, statistics)[None]
-    terms = _each_row(likelihood, chunk, inner)
-    return terms if chunk.kept is None else chunk.weights * xp.where(chunk.kept, terms, 0)
-
-
-def _value(likelihood: Likelihood, chunk: Chunk | None, inner: Array) -> Array:
-    return total_of(_weighted(likelihood, chunk, inner))
-
-
-def _terms(likelihood: Likelihood, chunk: Chunk | None, inner: Array) -> Array:
-    terms, size = _weighted(likelihood, chunk, inner), likelihood.rows.chunk_size
-    if chunk is None or size is None:
-        return terms
-    depth = likelihood.n_terms // size
-    own = xp.arange(depth)[:, None] == chunk.number % depth
-    return xp.where(own, xp.pad(terms, (0, size - len(terms))), 0).ravel()
-
-
-@jax_kernel
-def _gradient(likelihood: Likelihood, chunk: Chunk | None, u: Array) -> tuple[Array, Array]:
-    return value_and_gradient(lambda v: _value(likelihood, chunk, likelihood.inner(v)), likelihood.differentiation)(u)
-
-
-@jax_kernel
-def _derivatives(likelihood: Likelihood, chunk: Chunk | None, u: Array, directions: Array | None) -> Derivatives:
-    if not likelihood.hooks.derivatives or directions is not None or chunk is None or sparse_parts(chunk.data):
-        return second_derivatives(
-            functools.partial(_gradient, likelihood, chunk), u, directions, likelihood.columns_at_once
-        )
-    inner, transform = likelihood.inner(u), likelihood.transform
-    gradient, information = call(likelihood.model, "derivatives", transform.layout.unravel(inner), *chunk[:2])
-    # The hook's are over the parameters, so the chain rule is left to apply.
-    if transform.is_entrywise and not transform.is_identity:
-        ones = jnp.ones_like(u)
-        slopes, bends = jax.jvp(lambda v: jax.jvp(likelihood.inner, (v,), (ones,))[1], (u,), (ones,))
-        gradient, information = gradient * slopes, information * slopes * slopes[:, None] - jnp.diag(gradient * bends)
-    elif not transform.is_identity:
-        jacobian, bending = jax.jacfwd(likelihood.inner)(u), jax.hessian(lambda v: gradient @ likelihood.inner(v))(u)
-        gradient, information = gradient @ jacobian, jacobian.T @ information @ jacobian - bending
-    return Derivatives(_value(likelihood, chunk, inner), gradient, information)
-
-
-def _derived(
-    likelihood: Likelihood, chunk: Chunk | None, u: Array, directions: Array | None, with_value: bool = True
-) -> Derivatives:
-    inner = likelihood.inner(u)
-    value, over_theta = derived.of_likelihood(likelihood, chunk, inner, directions)
-    if value is None:
-        value = _value(likelihood, chunk, inner) if with_value else xp.full((), np.nan, u.dtype)
-    return Derivatives(value, *derived.pulled_back(likelihood, u, directions, over_theta))
-
-
-def _expanded(likelihood: Likelihood, chunk: Chunk, u: Array, directions: Array | None) -> Derivatives:
-    params, values = likelihood.transform.layout.unravel(likelihood.inner(u)), []
-
-    def over_theta(along: Array) -> tuple[Array, Array]:
-        value, gradient, products = likelihood.model.expansion(params, *chunk[:2], along)
-        values.append(value)
-        return gradient, products
-
-    gradient, products = derived.pulled_back(likelihood, u, directions, over_theta)
-    return Derivatives(values[0], gradient, products if directions is not None else (products + products.T) / 2)
-
-
-def _derived_scores(likelihood: Likelihood, chunk: Chunk, u: Array) -> Array:
-    transform = likelihood.transform
-    scores = likelihood.model.row_scores(transform.layout.unravel(likelihood.inner(u)), chunk.data)
-    return xp.where(chunk.weights[:, None] != 0, scores @ transform.jacobian(u, likelihood.anchor), 0)
-
-
-@jax_kernel
-def _scores(likelihood: Likelihood, chunk: Chunk, u: Array) -> Array:
-    def terms(v: Array) -> Array:
-        return _each_row(likelihood, chunk, likelihood.inner(v))
-
-    if likelihood.differentiation.forward:
-        scores = each(jax.linearize(terms, u)[1], jnp.eye(len(u), dtype=u.dtype), likelihood.columns_at_once).T
-    else:
-        pull, rows = jax.vjp(terms, u)[1], jnp.arange(len(chunk.weights))
-        scores = each(lambda row: pull((rows == row).astype(u.dtype))[0], rows)
-    return jnp.where(chunk.weights[:, None] != 0, scores, 0)
-
-
-def _answer(likelihood: Likelihood, chunk: Chunk, u: Array, *, hook: str) -> Array:
-    layout = likelihood.transform.layout
-    return layout.ravel(getattr(likelihood.model, hook)(layout.unravel(likelihood.inner(u)), *chunk[:2]))
-
-
-def _objections(likelihood: Likelihood, chunk: Chunk, u: Array, *, hook: str) -> Array:
-    return (~_answer(likelihood, chunk, u, hook=hook) & xp.any(chunk.weights != 0)).astype(np.int32)

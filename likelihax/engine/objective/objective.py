@@ -22,10 +22,10 @@ from likelihax.engine.objective.differentiation import (
 from likelihax.engine.objective.likelihood import Likelihood
 from likelihax.engine.parameters.penalties import Firth, Lasso, Penalty, Point, Ridge
 from likelihax.engine.parameters.transform import Transform
-from likelihax.support.control import each, is_on_host, is_wholly_in_numpy, on_host, xp
-from likelihax.support.kernels import kernel
-from likelihax.support.linalg import epsilon, inverse_root, invert
-from likelihax.support.tracing import has_user_code
+from likelihax.support.execution.control import each, is_on_host, is_wholly_in_numpy, on_host, xp
+from likelihax.support.execution.kernels import kernel
+from likelihax.support.execution.tracing import has_user_code
+from likelihax.support.numerics.linalg import epsilon, inverse_root, invert
 from likelihax.support.trees import Tree, node, replaced
 
 

@@ -8,8 +8,8 @@ from jax import Array
 from likelihax.engine.data.chunks import subsample
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.data.rows import Rows
-from likelihax.support.control import xp
-from likelihax.support.kernels import kernel
+from likelihax.support.execution.control import xp
+from likelihax.support.execution.kernels import kernel
 
 
 def first_theta(problem: Problem, key: Any = None) -> Array:

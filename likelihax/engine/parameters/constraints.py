@@ -11,8 +11,8 @@ from typing import ClassVar
 import numpy as np
 from jax import Array
 
-from likelihax.support.control import xp
-from likelihax.support.linalg import cholesky, epsilon
+from likelihax.support.execution.control import xp
+from likelihax.support.numerics.linalg import cholesky, epsilon
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from likelihax.engine.parameters.constraints import Constraint
-from likelihax.support.control import xp
+from likelihax.support.execution.control import xp
 from likelihax.support.trees import Tree, arrays_of, is_array
 
 ROOT = "params"

@@ -9,9 +9,9 @@ from jax import Array
 
 from likelihax.engine.parameters.layout import is_under
 from likelihax.engine.parameters.transform import Transform
-from likelihax.support.arrays import setting
-from likelihax.support.control import xp
-from likelihax.support.linalg import cholesky
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.settings import setting
+from likelihax.support.numerics.linalg import cholesky
 from likelihax.support.trees import Tree, node, static
 
 Paths: TypeAlias = str | Sequence[str] | None

@@ -10,7 +10,7 @@ from jax import Array
 
 from likelihax.engine.parameters.constraints import Constraint, Fixed, Folded, Interval, Linked, Simplex
 from likelihax.engine.parameters.layout import Layout
-from likelihax.support.control import traced_once, xp
+from likelihax.support.execution.control import traced_once, xp
 from likelihax.support.trees import Tree
 
 

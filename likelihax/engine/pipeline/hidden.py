@@ -15,8 +15,8 @@ from likelihax.engine.status import PENDING, Status
 from likelihax.engine.verdict.careful import entries_at_edge
 from likelihax.engine.verdict.outcome import Outcome, conclude
 from likelihax.engine.verdict.without_hessian import find_redundant
-from likelihax.support.control import is_wholly_in_numpy, select, update_if, xp
-from likelihax.support.linalg import epsilon
+from likelihax.support.execution.control import is_wholly_in_numpy, select, update_if, xp
+from likelihax.support.numerics.linalg import epsilon
 
 
 def solve_by_em(problem: Problem) -> Outcome:

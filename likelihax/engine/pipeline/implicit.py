@@ -18,7 +18,7 @@ from likelihax.engine.objective.start import first_theta
 from likelihax.engine.solvers.closed_form import closed_form
 from likelihax.engine.status import is_converged
 from likelihax.engine.verdict.outcome import Outcome, count_observations
-from likelihax.support.linalg import epsilon, invert
+from likelihax.support.numerics.linalg import epsilon, invert
 from likelihax.support.trees import Tree, is_traced, split_arrays
 
 T = TypeVar("T")

@@ -12,8 +12,8 @@ from likelihax.engine.status import PENDING, Status, is_converged
 from likelihax.engine.verdict import without_hessian
 from likelihax.engine.verdict.careful import careful
 from likelihax.engine.verdict.outcome import UNKNOWN, Outcome, conclude
-from likelihax.support.control import select, update_if, xp
-from likelihax.support.linalg import epsilon
+from likelihax.support.execution.control import select, update_if, xp
+from likelihax.support.numerics.linalg import epsilon
 
 STEPS_TO_JUDGE = np.int32(100)
 

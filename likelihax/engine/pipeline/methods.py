@@ -25,8 +25,8 @@ from likelihax.engine.verdict.careful import careful
 from likelihax.engine.verdict.closed_form import judge_closed_form
 from likelihax.engine.verdict.outcome import Outcome, conclude
 from likelihax.engine.verdict.valleys import careful_of_valleys, triangles
-from likelihax.support.control import xp
-from likelihax.support.linalg import epsilon
+from likelihax.support.execution.control import xp
+from likelihax.support.numerics.linalg import epsilon
 
 
 def _plain_newton(problem: Problem) -> Outcome:

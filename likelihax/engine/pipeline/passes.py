@@ -12,8 +12,8 @@ from likelihax.engine.objective.objective import Objective
 from likelihax.engine.objective.start import first_theta
 from likelihax.engine.status import PENDING, Status, is_converged
 from likelihax.engine.verdict.outcome import Outcome, conclude
-from likelihax.support.control import each, update_if, xp
-from likelihax.support.kernels import kernel
+from likelihax.support.execution.control import each, update_if, xp
+from likelihax.support.execution.kernels import kernel
 
 
 def may_need_second_pass(problem: Problem) -> bool:

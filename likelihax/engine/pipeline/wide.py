@@ -18,8 +18,8 @@ from likelihax.engine.solvers.driver import rounding_tolerance
 from likelihax.engine.solvers.newton import allowed_fraction
 from likelihax.engine.status import Status
 from likelihax.engine.verdict.outcome import UNKNOWN, Outcome, conclude
-from likelihax.support.control import loop, select, update_if, xp
-from likelihax.support.linalg import epsilon
+from likelihax.support.execution.control import loop, select, update_if, xp
+from likelihax.support.numerics.linalg import epsilon
 
 _GROWING = 1.25
 

@@ -6,7 +6,7 @@ import numpy as np
 import scipy
 from jax import Array
 
-from likelihax.support.control import without_compiling, xp
+from likelihax.support.execution.control import without_compiling, xp
 
 
 class Range(NamedTuple):

@@ -1,5 +1,6 @@
 """A fit in words and tables."""
 
+import functools
 import textwrap
 import warnings
 from collections.abc import Sequence
@@ -13,10 +14,11 @@ from likelihax.engine.parameters.constraints import Linked
 from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.results.intervals import two_sided
 from likelihax.engine.status import CAUSES, REMEDIES, Status, is_converged
-from likelihax.support.control import on_host
-from likelihax.support.group_labels import GroupLabels, called
-from likelihax.support.links import LINKS
-from likelihax.support.tables import Table
+from likelihax.support.display.group_labels import GroupLabels, called
+from likelihax.support.display.tables import Table
+from likelihax.support.execution.control import on_host
+from likelihax.support.numerics.links import LINKS
+from likelihax.support.warning import shown
 
 if TYPE_CHECKING:
     from likelihax.engine.results.fit import Fit
@@ -41,9 +43,7 @@ _NOTES = {
 }
 
 
-def _listed(items: Sequence[Any] | np.ndarray, most: int = 8) -> str:
-    shown = ", ".join(map(str, items[:most]))
-    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+_listed = functools.partial(shown, most=8, form=str)
 
 
 def as_members(result: "Fit") -> "Fit":
@@ -102,7 +102,7 @@ def _failures(members: "Fit", groups: GroupLabels | None) -> list[str]:
     for status in np.unique(members.status[~is_converged(members.status)]):
         fits = np.flatnonzero(members.status == status)
         first, *rest = (called(groups, fit) for fit in fits)
-        others = f" (and so {'is fit' if len(rest) == 1 else 'are fits'} {_listed(rest, 5)})" if rest else ""
+        others = f" (and so {'is fit' if len(rest) == 1 else 'are fits'} {_listed(rest, most=5)})" if rest else ""
         lines.append(f"Fit {first} is " + _explain(members, fits[0]).replace(":", f"{others}:", 1))
     return lines
 

@@ -20,9 +20,10 @@ from likelihax.engine.data.problem import Problem
 from likelihax.engine.objective.derived import MOST_PARAMETERS_IN_NUMPY
 from likelihax.engine.run.programs import Call, executable, traced
 from likelihax.engine.setup.limits import FEW_NUMBERS, MOST_NUMBERS_UNCHUNKED
-from likelihax.support.control import in_numpy, on_host
-from likelihax.support.cores import one_blas_thread
-from likelihax.support.sparse import aligned_copy, sparse_parts
+from likelihax.support.execution.buffers import aligned_copy
+from likelihax.support.execution.control import in_numpy, on_host
+from likelihax.support.execution.cores import one_blas_thread
+from likelihax.support.inputs.sparse import sparse_parts
 from likelihax.support.trees import Tree, arrays_of, is_key, map_arrays, replaced
 
 # After this many short calls, what they lose to a fully compiled program is about what that costs to compile.
@@ -157,7 +158,7 @@ def hosted(
     def bind(kernel: Callable[..., Tree], *arguments: Tree, **options: Any) -> Callable[[], Tree]:
         call = Call(kernel, problem.fingerprint, *arguments, **options)
         effort.n_kernels += 1
-        return functools.partial(executable(call, effort.cheaply, forwards=True), call)
+        return functools.partial(executable(call, effort.cheaply, forwards=True).__call__, call)
 
     device, ready = device_of((problem, trees)), in_numpy(replaced(problem, model=None, rows=None))
     model, rows = map_arrays(

@@ -14,7 +14,8 @@ from likelihax.engine.pipeline.implicit import with_derivatives, without_derivat
 from likelihax.engine.pipeline.passes import first_pass, second_pass, solve
 from likelihax.engine.protocol import Loglik
 from likelihax.engine.results import report
-from likelihax.engine.results.fit import Fit, labelled, unlabelled_fit
+from likelihax.engine.results.assembly import labelled, unlabelled_fit
+from likelihax.engine.results.fit import Fit
 from likelihax.engine.run.dispatch import compiled, controlled, is_eager, stays_in_numpy
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
@@ -22,9 +23,9 @@ from likelihax.engine.setup.user_code import examined
 from likelihax.engine.status import PENDING, FitWarning, Status, is_converged
 from likelihax.engine.verdict.diagnosis import diagnosis, probe_start
 from likelihax.engine.verdict.outcome import Outcome
-from likelihax.support.arrays import warn
-from likelihax.support.group_labels import GroupLabels
+from likelihax.support.display.group_labels import GroupLabels
 from likelihax.support.trees import Tree, is_traced, replaced
+from likelihax.support.warning import warn
 
 
 def fit(

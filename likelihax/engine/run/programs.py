@@ -14,8 +14,8 @@ import numpy as np
 from likelihax.engine.data.devices import on_mesh
 from likelihax.engine.setup.fingerprint import Fingerprint
 from likelihax.engine.setup.user_code import trace_context
-from likelihax.support.control import off_host
-from likelihax.support.kernels import CHEAPLY, FOR_SHORT_SUMS
+from likelihax.support.execution.control import off_host
+from likelihax.support.execution.kernels import CHEAPLY, FOR_SHORT_SUMS
 from likelihax.support.trees import Tree, is_array, split_arrays
 
 # A program holds up to 10 MB and 60 memory maps, of which Linux allows 65,530, and a copy of the code's constants.

@@ -18,17 +18,9 @@ from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.extremes import extremes_of_shards
 from likelihax.engine.setup.plan import Request, default_max_steps, plan_for
-from likelihax.support.alignment import aligned, require_one_order
-from likelihax.support.arrays import (
-    as_array,
-    as_data,
-    as_floats,
-    as_key,
-    cast_data,
-    setting,
-    whole_number,
-    working_dtype,
-)
+from likelihax.support.inputs.alignment import aligned, require_one_order
+from likelihax.support.inputs.arrays import as_array, as_data, as_floats, cast_data, working_dtype
+from likelihax.support.inputs.settings import as_key, setting, whole_number
 from likelihax.support.trees import Tree, is_array, is_traced, replaced
 
 

@@ -12,10 +12,10 @@ import numpy as np
 
 from likelihax.engine.data.devices import on_mesh
 from likelihax.engine.data.members import Batched, unmarked
-from likelihax.support.sequences import Sequences, is_packed
-from likelihax.support.sparse import Sparse
+from likelihax.support.inputs.sequences import Sequences, is_packed
+from likelihax.support.inputs.sparse import Sparse
+from likelihax.support.inputs.values import MOST_INFERRED_CODES
 from likelihax.support.trees import Tree, is_array, replaced
-from likelihax.support.values import MOST_INFERRED_CODES
 
 
 def _of_matrix(values: Any, used: Any, xp: Any) -> Any:

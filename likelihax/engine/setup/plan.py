@@ -20,10 +20,10 @@ from likelihax.engine.pipeline.methods import ELIMINATION
 from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.setup import limits, validation
 from likelihax.engine.setup.method import added_constraints, can_eliminate, choose_method
-from likelihax.support.control import on_host
-from likelihax.support.sequences import is_packed
-from likelihax.support.sparse import sparse_parts
-from likelihax.support.tracing import Signature, has_user_code, shapes_of_call
+from likelihax.support.execution.control import on_host
+from likelihax.support.execution.tracing import Signature, has_user_code, shapes_of_call
+from likelihax.support.inputs.sequences import is_packed
+from likelihax.support.inputs.sparse import sparse_parts
 from likelihax.support.trees import Tree, arrays_of, is_array, map_arrays, replaced
 
 _MAX_EPOCHS = 200

@@ -15,11 +15,12 @@ from likelihax.engine.parameters.layout import is_under, path_of
 from likelihax.engine.parameters.penalties import STRENGTHS, Function
 from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.protocol import Loglik
-from likelihax.support.arrays import position, warn
-from likelihax.support.sequences import is_packed
-from likelihax.support.sparse import sparse_parts
+from likelihax.support.inputs.arrays import position
+from likelihax.support.inputs.sequences import is_packed
+from likelihax.support.inputs.sparse import sparse_parts
+from likelihax.support.inputs.values import FINITE
 from likelihax.support.trees import Tree, is_array, is_traced, map_arrays, trace
-from likelihax.support.values import FINITE
+from likelihax.support.warning import warn
 
 _CHANGES = {
     jax.errors.TracerArrayConversionError: "calls NumPy or SciPy on a JAX array: use jax.numpy and jax.scipy instead",

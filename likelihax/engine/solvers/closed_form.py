@@ -4,7 +4,7 @@ from jax import Array
 
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.parameters.penalties import Pseudocounts
-from likelihax.support.kernels import kernel
+from likelihax.support.execution.kernels import kernel
 from likelihax.support.trees import Tree
 
 

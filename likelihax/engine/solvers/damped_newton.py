@@ -8,8 +8,8 @@ from jax import Array
 from likelihax.engine.curvature.quadratic import Level, Quadratic, examine
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.solvers.newton import allowed_fraction
-from likelihax.support.control import loop, select, xp
-from likelihax.support.linalg import epsilon
+from likelihax.support.execution.control import loop, select, xp
+from likelihax.support.numerics.linalg import epsilon
 
 _MOST_OVERFLOWS = 6
 

@@ -8,9 +8,9 @@ from jax import Array
 from likelihax.engine.curvature.matrix_free import equilibrate, newton_step
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.solvers.newton import Solution
-from likelihax.support.control import loop, select, update_if, xp
-from likelihax.support.kernels import long_loop
-from likelihax.support.linalg import epsilon
+from likelihax.support.execution.control import loop, select, update_if, xp
+from likelihax.support.execution.kernels import long_loop
+from likelihax.support.numerics.linalg import epsilon
 
 
 class Move(NamedTuple):

@@ -10,10 +10,10 @@ from likelihax.engine.data.rows import Chunk
 from likelihax.engine.objective.likelihood import Likelihood
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.solvers.closed_form import smoothed
-from likelihax.support.control import select, xp
-from likelihax.support.kernels import kernel, long_loop
-from likelihax.support.linalg import epsilon
-from likelihax.support.tracing import has_user_code
+from likelihax.support.execution.control import select, xp
+from likelihax.support.execution.kernels import kernel, long_loop
+from likelihax.support.execution.tracing import has_user_code
+from likelihax.support.numerics.linalg import epsilon
 from likelihax.support.trees import Tree
 
 # While a step gains more than this per unit of weight, EM may still be choosing its basin.

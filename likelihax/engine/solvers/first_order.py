@@ -13,9 +13,9 @@ from jax.flatten_util import ravel_pytree
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.parameters.transform import Transform
 from likelihax.engine.solvers.driver import Move
-from likelihax.support.control import cast_like, each, loop, xp
-from likelihax.support.kernels import jax_kernel, small_program
-from likelihax.support.linalg import epsilon
+from likelihax.support.execution.control import cast_like, each, loop, xp
+from likelihax.support.execution.kernels import jax_kernel, small_program
+from likelihax.support.numerics.linalg import epsilon
 from likelihax.support.trees import Tree, node
 
 

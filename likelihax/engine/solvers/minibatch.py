@@ -14,9 +14,9 @@ from likelihax.engine.data.rows import Chunk, Rows
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.solvers.driver import Move
 from likelihax.engine.solvers.first_order import first_state, is_optimizer, optax_step, predicted_increase
-from likelihax.support.arrays import whole_number
-from likelihax.support.control import xp
-from likelihax.support.kernels import long_loop
+from likelihax.support.execution.control import xp
+from likelihax.support.execution.kernels import long_loop
+from likelihax.support.inputs.settings import whole_number
 from likelihax.support.trees import Tree, node, replaced, static
 
 if TYPE_CHECKING:

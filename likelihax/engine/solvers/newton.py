@@ -13,8 +13,8 @@ from likelihax.engine.curvature.newton_test import (
     is_strict_maximum,
 )
 from likelihax.engine.objective.objective import Objective
-from likelihax.support.control import loop, select, xp
-from likelihax.support.linalg import Inverse, epsilon, invert
+from likelihax.support.execution.control import loop, select, xp
+from likelihax.support.numerics.linalg import Inverse, epsilon, invert
 
 _MOST_STEPS = 40
 LONGEST_LOG_STEP = 4.0

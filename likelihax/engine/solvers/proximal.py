@@ -8,9 +8,9 @@ from jax import Array
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.solvers.driver import Move, penalised_value
 from likelihax.engine.solvers.newton import allowed_fraction
-from likelihax.support.control import count_up, loop, xp
-from likelihax.support.kernels import kernel
-from likelihax.support.linalg import cholesky, eigh, epsilon
+from likelihax.support.execution.control import count_up, loop, xp
+from likelihax.support.execution.kernels import kernel
+from likelihax.support.numerics.linalg import cholesky, eigh, epsilon
 from likelihax.support.trees import node
 
 _MOST_SWEEPS = 200

@@ -10,8 +10,8 @@ from jax import Array
 
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.solvers.newton import Guide, Solution, allowed_fraction, newton
-from likelihax.support.control import loop, xp
-from likelihax.support.linalg import epsilon
+from likelihax.support.execution.control import loop, xp
+from likelihax.support.numerics.linalg import epsilon
 from likelihax.support.trees import replaced
 
 # A subsample is worth fitting if it is this small a share of the rows, and has this many rows for each parameter.

@@ -13,8 +13,8 @@ from likelihax.engine.status import Status
 from likelihax.engine.verdict import probes
 from likelihax.engine.verdict.outcome import UNKNOWN, Outcome
 from likelihax.engine.verdict.without_hessian import find_redundant
-from likelihax.support.control import loop, select, update_if, xp
-from likelihax.support.linalg import eigh, epsilon
+from likelihax.support.execution.control import loop, select, update_if, xp
+from likelihax.support.numerics.linalg import eigh, epsilon
 
 _MOST_ROUNDS = 20
 

@@ -7,9 +7,9 @@ from likelihax.engine.objective.objective import Objective
 from likelihax.engine.solvers.closed_form import smoothed
 from likelihax.engine.status import Status
 from likelihax.engine.verdict.outcome import Outcome
-from likelihax.support.control import xp
-from likelihax.support.kernels import kernel
-from likelihax.support.linalg import epsilon, invert
+from likelihax.support.execution.control import xp
+from likelihax.support.execution.kernels import kernel
+from likelihax.support.numerics.linalg import epsilon, invert
 
 
 @kernel

@@ -6,7 +6,7 @@ from jax import Array
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.objective.start import first_theta
-from likelihax.support.control import xp
+from likelihax.support.execution.control import xp
 from likelihax.support.trees import replaced
 
 

@@ -5,8 +5,8 @@ from jax import Array
 
 from likelihax.engine.parameters.transform import Transform
 from likelihax.engine.status import Status
-from likelihax.support.control import xp
-from likelihax.support.linalg import epsilon
+from likelihax.support.execution.control import xp
+from likelihax.support.numerics.linalg import epsilon
 
 
 def unfolded(transform: Transform, theta: Array, cov: Array | None, status: Array) -> tuple[Array, Array | None, Array]:

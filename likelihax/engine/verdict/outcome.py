@@ -10,7 +10,7 @@ from likelihax.engine.objective.objective import Objective
 from likelihax.engine.parameters.penalties import Lasso
 from likelihax.engine.status import PENDING, Status
 from likelihax.engine.verdict.folds import unfolded
-from likelihax.support.control import is_on_host, xp
+from likelihax.support.execution.control import is_on_host, xp
 
 UNKNOWN = np.int32(-1)
 

@@ -7,8 +7,8 @@ from jax import Array
 
 from likelihax.engine.curvature.quadratic import Quadratic, level_at
 from likelihax.engine.objective.objective import Objective
-from likelihax.support.control import each, loop, xp
-from likelihax.support.linalg import svd
+from likelihax.support.execution.control import each, loop, xp
+from likelihax.support.numerics.linalg import svd
 
 
 class Better(NamedTuple):

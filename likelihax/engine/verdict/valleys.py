@@ -15,8 +15,8 @@ from likelihax.engine.parameters.transform import Transform
 from likelihax.engine.status import Status
 from likelihax.engine.verdict.careful import careful
 from likelihax.engine.verdict.outcome import Outcome
-from likelihax.support.control import loop, xp
-from likelihax.support.linalg import cholesky, epsilon
+from likelihax.support.execution.control import loop, xp
+from likelihax.support.numerics.linalg import cholesky, epsilon
 
 _STEPS_BETWEEN_LOOKS = 30
 

@@ -9,8 +9,8 @@ from likelihax.engine.curvature.matrix_free import equilibrate, newton_step
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.parameters.constraints import Constraint, SumToZero
 from likelihax.engine.parameters.penalties import Lasso, Ridge
-from likelihax.support.control import xp
-from likelihax.support.linalg import epsilon
+from likelihax.support.execution.control import xp
+from likelihax.support.numerics.linalg import epsilon
 
 
 def is_strictly_concave(objective: Objective) -> Any:

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from likelihax.engine.status import FitWarning
-from likelihax.frames.design import Design
+from likelihax.frames.design.design import Design
 from likelihax.frames.snapshot import Snapshot
-from likelihax.support.arrays import warn
+from likelihax.support.display.group_labels import with_groups
 from likelihax.support.extras import optional
-from likelihax.support.frames import Frame, shown
-from likelihax.support.group_labels import with_groups
+from likelihax.support.inputs.frames import Frame
+from likelihax.support.warning import shown, warn
 
 if TYPE_CHECKING:
     import pandas

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from likelihax.support.frames import bad_rows
+from likelihax.support.inputs.frames import bad_rows
 
 if TYPE_CHECKING:
     from likelihax.frames.frame_fit import FrameFit

@@ -11,7 +11,7 @@ from likelihax.engine.parameters.layout import Layout, is_under
 from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.results.fit import Fit
 from likelihax.frames.after.random_effects import factors_of
-from likelihax.frames.random_terms import entry_names
+from likelihax.frames.design.random_terms import entry_names
 from likelihax.models.mixed.mixed import RANDOM
 from likelihax.support.trees import replaced
 

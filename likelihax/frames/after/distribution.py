@@ -14,13 +14,14 @@ from likelihax.frames.after.cases import Cases
 from likelihax.frames.after.predictions import arbitrary_rows, trials_of
 from likelihax.frames.after.random_effects import at_modes, drawn_anew
 from likelihax.frames.after.surfaces import surface_of
-from likelihax.support.alignment import aligned
-from likelihax.support.arrays import as_array, as_key
-from likelihax.support.control import on_host
-from likelihax.support.draws import open_uniforms
-from likelihax.support.frames import categorise, codes_among
-from likelihax.support.links import Parameter
-from likelihax.support.tracing import has_user_code
+from likelihax.support.execution.control import on_host
+from likelihax.support.execution.draws import open_uniforms
+from likelihax.support.execution.tracing import has_user_code
+from likelihax.support.inputs.alignment import aligned
+from likelihax.support.inputs.arrays import as_array
+from likelihax.support.inputs.frames import categorise, codes_among
+from likelihax.support.inputs.settings import as_key
+from likelihax.support.numerics.links import Parameter
 
 if TYPE_CHECKING:
     import pandas

@@ -11,10 +11,11 @@ from likelihax.frames.after.cases import Cases, at_zero
 from likelihax.frames.after.estimates import warn_of_arbitrary
 from likelihax.frames.after.surfaces import Linearised, Surface, surface_of
 from likelihax.frames.after.variations import NoEffect, Variations
-from likelihax.support.arrays import rows_of, warn
-from likelihax.support.control import on_host
+from likelihax.support.display.group_labels import with_groups
+from likelihax.support.execution.control import on_host
 from likelihax.support.extras import optional
-from likelihax.support.group_labels import with_groups
+from likelihax.support.inputs.arrays import rows_of
+from likelihax.support.warning import warn
 
 if TYPE_CHECKING:
     import pandas

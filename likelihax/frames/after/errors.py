@@ -15,14 +15,14 @@ from likelihax.frames.after.clustering import cluster_labels
 from likelihax.frames.after.parts import in_parts, parts_of
 from likelihax.frames.after.residuals import Observed
 from likelihax.frames.after.surfaces import family_and_links, is_regression
-from likelihax.frames.wide import expanded
+from likelihax.frames.design.wide import expanded
 from likelihax.inference.clusters import cluster_codes
 from likelihax.inference.influence import leverages, refit_by_rows
 from likelihax.inference.refit import Refit
 from likelihax.inference.robust import KINDS, Recipe, count_coefficients, with_robust_errors
 from likelihax.inference.spread import Spread, any_aliased, has_aliases, observed_spread, with_spread
-from likelihax.support.arrays import one_of
-from likelihax.support.control import on_host, without_compiling
+from likelihax.support.execution.control import on_host, without_compiling
+from likelihax.support.inputs.settings import one_of
 
 if TYPE_CHECKING:
     import pandas

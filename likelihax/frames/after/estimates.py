@@ -12,8 +12,8 @@ from likelihax.engine.results.intervals import critical_value
 from likelihax.engine.setup.limits import MOST_FOR_NEWTON
 from likelihax.engine.status import FitWarning, Status
 from likelihax.inference.spread import has_aliases, is_arbitrary
-from likelihax.support.arrays import warn
-from likelihax.support.linalg import epsilon
+from likelihax.support.numerics.linalg import epsilon
+from likelihax.support.warning import warn
 
 if TYPE_CHECKING:
     from likelihax.frames.frame_fit import FrameFit

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from likelihax.engine.results.fit import merged
+from likelihax.engine.results.assembly import merged
 
 if TYPE_CHECKING:
     from likelihax.frames.frame_fit import FrameFit

@@ -12,11 +12,11 @@ from likelihax.frames.after.predictions import predictions
 from likelihax.frames.after.residuals import Observed
 from likelihax.frames.after.surfaces import family_and_links, is_regression
 from likelihax.frames.after.variations import Variations
-from likelihax.frames.reach import OWN_ROW
-from likelihax.support import fit_plots
-from likelihax.support.arrays import one_of
-from likelihax.support.control import on_host
+from likelihax.frames.factors.reach import OWN_ROW
+from likelihax.support.display import fit_plots
+from likelihax.support.execution.control import on_host
 from likelihax.support.extras import optional
+from likelihax.support.inputs.settings import one_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -16,7 +16,7 @@ from likelihax.frames.after.surfaces import surface_of
 from likelihax.models.classifier import decide
 from likelihax.models.latent.mixture import Mixture
 from likelihax.models.supervised import warn_where_undefined
-from likelihax.support.control import on_host
+from likelihax.support.execution.control import on_host
 
 if TYPE_CHECKING:
     from likelihax.frames.frame_fit import FrameFit

@@ -15,10 +15,11 @@ from likelihax.frames.after.cases import Cases, at_zero
 from likelihax.frames.after.estimates import warn_of_arbitrary
 from likelihax.frames.after.surfaces import ClassifierSurface, Predictors, RegressionSurface, Surface, surface_of
 from likelihax.inference.spread import any_aliased
-from likelihax.support.arrays import one_of, rows_of
-from likelihax.support.control import on_host
-from likelihax.support.incomplete import normal_score
-from likelihax.support.links import Parameter
+from likelihax.support.execution.control import on_host
+from likelihax.support.inputs.arrays import rows_of
+from likelihax.support.inputs.settings import one_of
+from likelihax.support.numerics.incomplete import normal_score
+from likelihax.support.numerics.links import Parameter
 
 if TYPE_CHECKING:
     import pandas

@@ -10,17 +10,17 @@ import scipy
 
 from likelihax.frames.after.cases import Cases
 from likelihax.frames.after.surfaces import RegressionSurface, surface_of
-from likelihax.frames.random_terms import RandomTerm, effects_of, numbered
+from likelihax.frames.design.random_terms import RandomTerm, effects_of
 from likelihax.models.mixed.laplace import Conditional, Laplace
 from likelihax.models.mixed.mixed import Mixed, random_of
 from likelihax.models.mixed.ties import ties_of
-from likelihax.support.arrays import as_key
-from likelihax.support.control import in_numpy, on_host, without_compiling
-from likelihax.support.draws import open_uniforms
+from likelihax.support.display.group_labels import with_groups
+from likelihax.support.execution.control import in_numpy, on_host, without_compiling
+from likelihax.support.execution.draws import open_uniforms
+from likelihax.support.execution.tracing import has_user_code
 from likelihax.support.extras import optional
-from likelihax.support.frames import recoded, require_finite
-from likelihax.support.group_labels import with_groups
-from likelihax.support.tracing import has_user_code
+from likelihax.support.inputs.frames import numbered, recoded, require_finite
+from likelihax.support.inputs.settings import as_key
 
 if TYPE_CHECKING:
     import pandas

@@ -14,9 +14,10 @@ from likelihax.frames.after.parts import in_parts
 from likelihax.inference.bootstrap import UNDERSTATED, resampled
 from likelihax.inference.clusters import cluster_codes
 from likelihax.inference.refit import refit
-from likelihax.support.arrays import as_key, rows_of, warn, whole_number
-from likelihax.support.frames import shown
+from likelihax.support.inputs.arrays import rows_of
+from likelihax.support.inputs.settings import as_key, whole_number
 from likelihax.support.trees import Tree
+from likelihax.support.warning import shown, warn
 
 if TYPE_CHECKING:
     from likelihax.frames.frame_fit import FrameFit

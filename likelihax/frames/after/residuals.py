@@ -14,11 +14,11 @@ from likelihax.frames.after.random_effects import at_modes
 from likelihax.frames.after.surfaces import surface_of
 from likelihax.models.linear import jets
 from likelihax.models.linear.ordinal import Ordinal
-from likelihax.support.arrays import as_key, one_of
-from likelihax.support.control import on_host
-from likelihax.support.draws import open_uniforms
-from likelihax.support.incomplete import log_between, normal_score
-from likelihax.support.links import Parameter
+from likelihax.support.execution.control import on_host
+from likelihax.support.execution.draws import open_uniforms
+from likelihax.support.inputs.settings import as_key, one_of
+from likelihax.support.numerics.incomplete import log_between, normal_score
+from likelihax.support.numerics.links import Parameter
 
 if TYPE_CHECKING:
     import pandas

@@ -15,15 +15,15 @@ from likelihax.densities.labels import LabelFamily
 from likelihax.engine.parameters.layout import Layout
 from likelihax.frames import encoding
 from likelihax.frames.after.estimates import Estimates
-from likelihax.frames.wide import Wide
+from likelihax.frames.design.wide import Wide
 from likelihax.models.linear.glm import GLM
 from likelihax.models.linear.logistic import Logistic
 from likelihax.models.linear.regression import Regression
-from likelihax.support.control import off_host
-from likelihax.support.kernels import CHEAPLY
-from likelihax.support.links import LINKS, LOG, LOGIT, Link, Parameter
-from likelihax.support.sparse import is_scipy_sparse
-from likelihax.support.tracing import has_user_code
+from likelihax.support.execution.control import off_host
+from likelihax.support.execution.kernels import CHEAPLY
+from likelihax.support.execution.tracing import has_user_code
+from likelihax.support.inputs.sparse import is_scipy_sparse
+from likelihax.support.numerics.links import LINKS, LOG, LOGIT, Link, Parameter
 
 if TYPE_CHECKING:
     from likelihax.frames.frame_fit import FrameFit

@@ -19,17 +19,18 @@ from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.status import FitWarning
 from likelihax.frames.after.errors import pearson_of
 from likelihax.frames.after.parts import in_parts
-from likelihax.frames.predictor import Predictor
+from likelihax.frames.design.predictor import Predictor
 from likelihax.inference.hypotheses import linear_test, ratio_test
 from likelihax.inference.outcomes import ChiSquaredTest, q_values, titled
 from likelihax.inference.spread import Spread
 from likelihax.models.generative.base import Generative
 from likelihax.models.generative.wrapper import Wrapper
-from likelihax.support.arrays import Named, warn
-from likelihax.support.control import xp
+from likelihax.support.display.group_labels import called, with_groups
+from likelihax.support.execution.control import xp
 from likelihax.support.extras import optional
-from likelihax.support.group_labels import called, with_groups
+from likelihax.support.inputs.arrays import Named
 from likelihax.support.trees import Tree, node, replaced
+from likelihax.support.warning import warn
 
 if TYPE_CHECKING:
     import pandas

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 
 from likelihax.frames.after.cases import Cases
-from likelihax.frames.columns import own_series
-from likelihax.frames.design import Design
-from likelihax.frames.factor import Factor
-from likelihax.frames.reach import ALL_ROWS
-from likelihax.frames.values import Values
-from likelihax.frames.wide import Wide
-from likelihax.support.frames import Levels
+from likelihax.frames.design.design import Design
+from likelihax.frames.design.wide import Wide
+from likelihax.frames.factors.columns import own_series
+from likelihax.frames.factors.factor import Factor
+from likelihax.frames.factors.reach import ALL_ROWS
+from likelihax.frames.factors.values import Values
+from likelihax.support.inputs.frames import Levels
 from likelihax.support.trees import replaced
 
 _IN_STEPS = "Compare predictions() at two of its values, or add the bins to the frame as a column of categories."

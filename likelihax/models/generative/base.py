@@ -14,9 +14,9 @@ from likelihax.engine.status import Status
 from likelihax.models.classifier import ClassifierModel, at_labels, count_classes, known_groups
 from likelihax.models.per_class import PerClass
 from likelihax.models.supervised import require_single
-from likelihax.support.arrays import row_weights, with_columns
-from likelihax.support.control import xp
-from likelihax.support.special import safe_log
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.arrays import row_weights, with_columns
+from likelihax.support.numerics.special import safe_log
 from likelihax.support.trees import Tree, replaced
 
 

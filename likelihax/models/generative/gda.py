@@ -9,7 +9,7 @@ from likelihax.densities.base import Density
 from likelihax.densities.gaussian import Gaussian
 from likelihax.densities.multivariate import MultivariateGaussian
 from likelihax.models.generative.base import Generative
-from likelihax.support.arrays import one_of, setting
+from likelihax.support.inputs.settings import one_of, setting
 from likelihax.support.trees import Tree, node, replaced, static
 
 _COVARIANCES = ("full", "tied", "diag", "tied_diag")

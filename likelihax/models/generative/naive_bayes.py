@@ -8,7 +8,7 @@ from jax import Array
 from likelihax.densities.base import Density
 from likelihax.engine.parameters.penalties import Penalty, Pseudocounts
 from likelihax.models.generative.base import Generative
-from likelihax.support.arrays import setting
+from likelihax.support.inputs.settings import setting
 from likelihax.support.trees import Tree, node, static
 
 

@@ -17,9 +17,9 @@ from likelihax.models.classifier import count_classes, labels_below
 from likelihax.models.generative.base import ClassStatistics, Generative
 from likelihax.models.generative.wrapper import Wrapper, generative_part
 from likelihax.models.latent.base import share_out
-from likelihax.support.arrays import row_weights, with_columns
+from likelihax.support.inputs.arrays import row_weights, with_columns
+from likelihax.support.inputs.values import Allowed
 from likelihax.support.trees import Tree, is_traced, node, replaced
-from likelihax.support.values import Allowed
 
 UNKNOWN = -1
 

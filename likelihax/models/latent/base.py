@@ -12,10 +12,10 @@ from likelihax.densities.groups import Groups, ratio
 from likelihax.engine.status import Status
 from likelihax.models.latent.kmeans import cluster
 from likelihax.models.per_class import PerClass
-from likelihax.support.control import xp
-from likelihax.support.linalg import epsilon, matmul, max_across, sum_across
-from likelihax.support.sparse import Matrix
-from likelihax.support.special import scrambled
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.sparse import Matrix
+from likelihax.support.numerics.linalg import epsilon, matmul, max_across, sum_across
+from likelihax.support.numerics.special import scrambled
 from likelihax.support.trees import Tree
 
 

@@ -20,10 +20,11 @@ from likelihax.models.classifier import known_groups
 from likelihax.models.latent.base import Latent, LatentStatistics
 from likelihax.models.sequential import Sequential, as_static, held_where
 from likelihax.models.supervised import require_single
-from likelihax.support.arrays import as_matrix, row_weights, setting, whole_number, with_columns
-from likelihax.support.control import xp
-from likelihax.support.sequences import Sequences, as_lengths, sequences
-from likelihax.support.special import safe_log
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.arrays import as_matrix, row_weights, with_columns
+from likelihax.support.inputs.sequences import Sequences, as_lengths, sequences
+from likelihax.support.inputs.settings import setting, whole_number
+from likelihax.support.numerics.special import safe_log
 from likelihax.support.trees import Tree, is_traced, node, replaced, static
 
 

@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array
 
 from likelihax.densities.groups import Groups, ratio
-from likelihax.support.control import count_up, xp
-from likelihax.support.draws import uniforms
-from likelihax.support.sparse import Matrix, column_sums, product, row_sums
+from likelihax.support.execution.control import count_up, xp
+from likelihax.support.execution.draws import uniforms
+from likelihax.support.inputs.sparse import Matrix, column_sums, product, row_sums
 
 _ROUNDS = 10
 

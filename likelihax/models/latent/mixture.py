@@ -15,10 +15,11 @@ from likelihax.engine.protocol import ColumnNames
 from likelihax.models.classifier import best_labels
 from likelihax.models.latent.base import Latent, LatentStatistics, share_out
 from likelihax.models.supervised import numpy_if_few, require_single
-from likelihax.support.arrays import as_matrix, matrix_shape, row_weights, whole_number, with_columns
-from likelihax.support.control import xp
-from likelihax.support.sparse import Matrix
-from likelihax.support.special import safe_log
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.arrays import as_matrix, matrix_shape, row_weights, with_columns
+from likelihax.support.inputs.settings import whole_number
+from likelihax.support.inputs.sparse import Matrix
+from likelihax.support.numerics.special import safe_log
 from likelihax.support.trees import Tree, node, static
 
 

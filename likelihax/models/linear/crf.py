@@ -18,11 +18,12 @@ from likelihax.models.linear import predictor
 from likelihax.models.linear.maxent import feature_vector
 from likelihax.models.linear.predictor import LinearParams
 from likelihax.models.sequential import Sequential, held_where
-from likelihax.support.arrays import as_matrix, cast_data, whole_number, working_dtype
-from likelihax.support.sequences import Sequences
-from likelihax.support.sparse import is_sparse
+from likelihax.support.inputs.arrays import as_matrix, cast_data, working_dtype
+from likelihax.support.inputs.sequences import Sequences
+from likelihax.support.inputs.settings import whole_number
+from likelihax.support.inputs.sparse import is_sparse
+from likelihax.support.inputs.values import FINITE
 from likelihax.support.trees import Tree, callable_tree, node, static
-from likelihax.support.values import FINITE
 
 
 class CRFParams(NamedTuple):

@@ -17,13 +17,14 @@ from likelihax.engine.status import Status
 from likelihax.models.linear import jets, predictor
 from likelihax.models.linear.one_predictor import OnePredictor
 from likelihax.models.supervised import beside, require_one_per_row
-from likelihax.support.alignment import aligned
-from likelihax.support.arrays import as_floats, as_matrix, one_of, row_weights, with_columns, working_dtype
-from likelihax.support.control import select, xp
-from likelihax.support.links import LINKS, Link, Parameter
-from likelihax.support.sparse import Matrix, entrywise, is_sparse
+from likelihax.support.execution.control import select, xp
+from likelihax.support.inputs.alignment import aligned
+from likelihax.support.inputs.arrays import as_floats, as_matrix, row_weights, with_columns, working_dtype
+from likelihax.support.inputs.settings import one_of
+from likelihax.support.inputs.sparse import Matrix, entrywise, is_sparse
+from likelihax.support.inputs.values import FINITE, codes_below
+from likelihax.support.numerics.links import LINKS, Link, Parameter
 from likelihax.support.trees import Tree, is_traced, node, static
-from likelihax.support.values import FINITE, codes_below
 
 _PAIR = "For successes out of trials, pass y as the tuple (successes, trials)."
 _BINARY = codes_below(2, "only 0 and 1", _PAIR)

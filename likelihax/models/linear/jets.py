@@ -10,10 +10,10 @@ from likelihax.densities.censoring import Censored
 from likelihax.densities.family import Family, Jet, Response
 from likelihax.models.linear import predictor
 from likelihax.models.linear.predictor import LinearParams
-from likelihax.support.control import xp
-from likelihax.support.kernels import elementwise
-from likelihax.support.linalg import matmul
-from likelihax.support.links import Link, Parameter
+from likelihax.support.execution.control import xp
+from likelihax.support.execution.kernels import elementwise
+from likelihax.support.numerics.linalg import matmul
+from likelihax.support.numerics.links import Link, Parameter
 
 
 def log_likelihood(family: Family, response: Response, censored: Censored | None, *parameters: Parameter) -> Array:

@@ -13,9 +13,9 @@ from likelihax.models.classifier import ClassifierModel, draw_labels
 from likelihax.models.linear import predictor
 from likelihax.models.linear.one_predictor import OnePredictor
 from likelihax.models.linear.predictor import LinearParams
-from likelihax.support.control import xp
-from likelihax.support.sparse import Matrix
-from likelihax.support.special import log_sigmoid, logistic_parts
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.sparse import Matrix
+from likelihax.support.numerics.special import log_sigmoid, logistic_parts
 from likelihax.support.trees import Tree, node, static
 
 

@@ -12,9 +12,10 @@ from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.status import Status
 from likelihax.models.classifier import ClassifierModel, at_labels, draw_labels
 from likelihax.models.supervised import require_single
-from likelihax.support.arrays import as_array, cast_data, column_names, row_weights, whole_number, working_dtype
-from likelihax.support.linalg import matmul
-from likelihax.support.special import log_normalise
+from likelihax.support.inputs.arrays import as_array, cast_data, column_names, row_weights, working_dtype
+from likelihax.support.inputs.settings import whole_number
+from likelihax.support.numerics.linalg import matmul
+from likelihax.support.numerics.special import log_normalise
 from likelihax.support.trees import Tree, callable_tree, node, static
 
 

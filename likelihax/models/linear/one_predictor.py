@@ -11,8 +11,8 @@ from jax import Array
 from likelihax.densities.family import RowDerivatives
 from likelihax.models.linear import predictor
 from likelihax.models.linear.predictor import Linear
-from likelihax.support.control import xp
-from likelihax.support.sparse import Matrix, scale_rows, with_column
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.sparse import Matrix, scale_rows, with_column
 from likelihax.support.trees import Tree
 
 

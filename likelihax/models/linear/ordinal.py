@@ -12,11 +12,12 @@ from likelihax.engine.status import Status
 from likelihax.models.classifier import ClassifierModel, count_classes, draw_labels, known_groups, labels_below
 from likelihax.models.linear import predictor
 from likelihax.models.linear.predictor import Linear
-from likelihax.support.arrays import one_of, row_weights
-from likelihax.support.control import xp
-from likelihax.support.incomplete import Tails, log_between
-from likelihax.support.links import LINKS
-from likelihax.support.sparse import Matrix, product
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.arrays import row_weights
+from likelihax.support.inputs.settings import one_of
+from likelihax.support.inputs.sparse import Matrix, product
+from likelihax.support.numerics.incomplete import Tails, log_between
+from likelihax.support.numerics.links import LINKS
 from likelihax.support.trees import Tree, node, replaced, static
 
 

@@ -8,13 +8,13 @@ from jax import Array
 
 from likelihax.engine.protocol import AxisLabels
 from likelihax.models.supervised import Supervised, require_single
-from likelihax.support.arrays import as_matrix
-from likelihax.support.arrow import Arrow, in_blocks, probes
-from likelihax.support.control import is_on_host, xp
-from likelihax.support.linalg import epsilon, invert, matmul
-from likelihax.support.sparse import Matrix, column_sums, entrywise, is_sparse, product, with_column
+from likelihax.support.execution.control import is_on_host, xp
+from likelihax.support.inputs.arrays import as_matrix
+from likelihax.support.inputs.sparse import Matrix, column_sums, entrywise, is_sparse, product, with_column
+from likelihax.support.inputs.values import FINITE
+from likelihax.support.numerics.arrow import Arrow, in_blocks, probes
+from likelihax.support.numerics.linalg import epsilon, invert, matmul
 from likelihax.support.trees import Tree
-from likelihax.support.values import FINITE
 
 # Up to here a call costs more than its arithmetic, so one product gives everything. Beyond, its transpose costs more.
 _FEW_ROWS = 1000

@@ -20,13 +20,14 @@ from likelihax.engine.status import Status
 from likelihax.models.linear import jets, predictor, regression_data
 from likelihax.models.linear.predictor import LinearParams
 from likelihax.models.supervised import numpy_if_few, require_single
-from likelihax.support.arrays import as_matrix, one_of, row_weights, working_dtype
-from likelihax.support.control import select, xp
-from likelihax.support.links import LINKS, Parameter
-from likelihax.support.sparse import sparse_parts
-from likelihax.support.tracing import has_user_code
+from likelihax.support.execution.control import select, xp
+from likelihax.support.execution.tracing import has_user_code
+from likelihax.support.inputs.arrays import as_matrix, row_weights, working_dtype
+from likelihax.support.inputs.settings import one_of
+from likelihax.support.inputs.sparse import sparse_parts
+from likelihax.support.inputs.values import FINITE
+from likelihax.support.numerics.links import LINKS, Parameter
 from likelihax.support.trees import Tree, map_arrays, node, replaced, static
-from likelihax.support.values import FINITE
 
 Params = dict[str, LinearParams]
 

@@ -11,11 +11,12 @@ from likelihax.densities.censoring import Censored
 from likelihax.densities.family import Family
 from likelihax.engine.protocol import ColumnNames
 from likelihax.models.supervised import beside, require_one_per_row
-from likelihax.support.alignment import aligned
-from likelihax.support.arrays import as_array_or_sparse, column_names, matrix_shape, one_of, with_columns
-from likelihax.support.control import on_host
+from likelihax.support.execution.control import on_host
+from likelihax.support.inputs.alignment import aligned
+from likelihax.support.inputs.arrays import as_array_or_sparse, column_names, matrix_shape, with_columns
+from likelihax.support.inputs.settings import one_of
+from likelihax.support.inputs.values import FINITE, RowError
 from likelihax.support.trees import Tree, is_traced, map_arrays
-from likelihax.support.values import FINITE, RowError
 
 
 def _by_parameter(family: Family, given: Any, what: str) -> dict[str, Any]:

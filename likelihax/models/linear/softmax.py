@@ -15,11 +15,11 @@ from likelihax.models.classifier import ClassifierModel, at_labels, count_classe
 from likelihax.models.linear import predictor
 from likelihax.models.linear.predictor import Linear, LinearParams
 from likelihax.models.supervised import require_single
-from likelihax.support.arrays import whole_number
-from likelihax.support.control import each, xp
-from likelihax.support.linalg import matmul
-from likelihax.support.sparse import Matrix
-from likelihax.support.special import log_normalise
+from likelihax.support.execution.control import each, xp
+from likelihax.support.inputs.settings import whole_number
+from likelihax.support.inputs.sparse import Matrix
+from likelihax.support.numerics.linalg import matmul
+from likelihax.support.numerics.special import log_normalise
 from likelihax.support.trees import Tree, node, replaced, static
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from likelihax.support.control import on_the_host, xp
+from likelihax.support.execution.control import on_the_host, xp
 
 
 @on_the_host(lambda matrices, vectors: np.einsum("...ln,ln->...n", matrices, vectors))

@@ -20,9 +20,9 @@ from likelihax.models.mixed import modes
 from likelihax.models.mixed.by_row import flipped, summed, times
 from likelihax.models.mixed.effects import Effects
 from likelihax.models.mixed.precision import Precision
-from likelihax.support.control import is_on_host, xp
-from likelihax.support.linalg import epsilon
-from likelihax.support.links import IDENTITY, Parameter
+from likelihax.support.execution.control import is_on_host, xp
+from likelihax.support.numerics.linalg import epsilon
+from likelihax.support.numerics.links import IDENTITY, Parameter
 
 
 class Rates(NamedTuple):

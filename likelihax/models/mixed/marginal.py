@@ -13,9 +13,10 @@ from likelihax.engine.pipeline.implicit import without_derivatives
 from likelihax.engine.status import Status
 from likelihax.models.mixed import modes
 from likelihax.models.mixed.by_row import flipped, inverse_roots, summed, times
-from likelihax.support.arrays import cast_data, whole_number, working_dtype
-from likelihax.support.control import each
-from likelihax.support.grouped import Grouped
+from likelihax.support.execution.control import each
+from likelihax.support.inputs.arrays import cast_data, working_dtype
+from likelihax.support.inputs.grouped import Grouped
+from likelihax.support.inputs.settings import whole_number
 from likelihax.support.trees import Tree, callable_tree, is_traced, node, split_arrays, static
 
 MOST_NODES, _MOST_IN_A_ROW = 10_000, 100

@@ -24,10 +24,10 @@ from likelihax.models.mixed.restricted import Restriction, independent_columns
 from likelihax.models.mixed.start import start
 from likelihax.models.mixed.ties import ties_of
 from likelihax.models.supervised import numpy_if_few
-from likelihax.support.control import each, xp
-from likelihax.support.draws import uniforms
-from likelihax.support.linalg import matmul
-from likelihax.support.tracing import has_user_code
+from likelihax.support.execution.control import each, xp
+from likelihax.support.execution.draws import uniforms
+from likelihax.support.execution.tracing import has_user_code
+from likelihax.support.numerics.linalg import matmul
 from likelihax.support.trees import Tree, node, replaced, static
 
 RANDOM = "random"

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from likelihax.support.control import loop, xp
-from likelihax.support.linalg import epsilon
+from likelihax.support.execution.control import loop, xp
+from likelihax.support.numerics.linalg import epsilon
 
 _MOST_STEPS = 100
 

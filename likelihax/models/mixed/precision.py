@@ -13,8 +13,8 @@ from jax import Array
 from likelihax.models.mixed.by_row import flipped, identity, inverse_roots, product, summed, times
 from likelihax.models.mixed.effects import Effects
 from likelihax.models.mixed.ties import Ties
-from likelihax.support.control import on_the_host, xp
-from likelihax.support.linalg import cholesky, matmul
+from likelihax.support.execution.control import on_the_host, xp
+from likelihax.support.numerics.linalg import cholesky, matmul
 
 _LARGEST_UNROLLED, _LARGEST_HALF = 6, 24
 

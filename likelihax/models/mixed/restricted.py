@@ -7,9 +7,9 @@ from jax import Array
 
 from likelihax.models.mixed.by_row import times
 from likelihax.models.mixed.laplace import Laplace, Rates
-from likelihax.support.control import count_up, each, xp
-from likelihax.support.linalg import cholesky, epsilon, matmul
-from likelihax.support.special import LOG_TAU
+from likelihax.support.execution.control import count_up, each, xp
+from likelihax.support.numerics.linalg import cholesky, epsilon, matmul
+from likelihax.support.numerics.special import LOG_TAU
 
 
 def independent_columns(x: Array, weights: Array) -> Array:

@@ -9,8 +9,8 @@ from jax import Array
 from likelihax.models.linear.regression import Params, Regression, RegressionRows
 from likelihax.models.mixed.by_row import summed
 from likelihax.models.mixed.effects import Effects
-from likelihax.support.control import count_up, xp
-from likelihax.support.linalg import cholesky, epsilon, matmul
+from likelihax.support.execution.control import count_up, xp
+from likelihax.support.numerics.linalg import cholesky, epsilon, matmul
 
 _SWEEPS = 4
 

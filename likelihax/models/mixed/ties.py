@@ -13,7 +13,7 @@ from jax import Array
 
 from likelihax.models.mixed.by_row import summed
 from likelihax.models.mixed.effects import Effects
-from likelihax.support.control import is_on_host, xp
+from likelihax.support.execution.control import is_on_host, xp
 
 _NUMBERS_AT_ONCE, _MOST_PAIRS = 2**20, 2**24
 

@@ -13,13 +13,14 @@ from likelihax.engine.data.devices import by_device
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.pipeline.implicit import with_derivatives, without_derivatives
 from likelihax.engine.pipeline.passes import first_pass, may_need_second_pass, second_pass, solve
-from likelihax.engine.results.fit import Fit, unlabelled_fit
+from likelihax.engine.results.assembly import unlabelled_fit
+from likelihax.engine.results.fit import Fit
 from likelihax.engine.run.dispatch import suits_numpy
 from likelihax.engine.setup.limits import FEW_NUMBERS, memory_of, require_memory
 from likelihax.engine.status import PENDING
 from likelihax.engine.verdict.outcome import Outcome
-from likelihax.support.arrays import whole_number
-from likelihax.support.control import each, xp
+from likelihax.support.execution.control import each, xp
+from likelihax.support.inputs.settings import whole_number
 from likelihax.support.trees import Tree, arrays_of, is_array, split_arrays
 
 

@@ -11,7 +11,8 @@ from likelihax.engine.data import members
 from likelihax.engine.data.devices import is_local, mesh_of
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.protocol import Loglik
-from likelihax.engine.results.fit import Fit, labelled
+from likelihax.engine.results.assembly import labelled
+from likelihax.engine.results.fit import Fit
 from likelihax.engine.run.batch.blocks import (
     choose_widths,
     fit_differentiably,
@@ -28,7 +29,7 @@ from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.user_code import examined
 from likelihax.engine.status import Status
-from likelihax.support.group_labels import GroupLabels, called
+from likelihax.support.display.group_labels import GroupLabels, called
 from likelihax.support.trees import Tree, is_traced
 
 
@@ -95,14 +96,8 @@ def run_batch(marked: Problem, batch_size: int | None = None, progress: bool | s
     widths = choose_widths(member, batch_size, members.batch_size_of(marked))
     if not is_eager(problem):
         return labelled(member, compiled(fit_differentiably, problem, axes=axes, widths=widths))
-    if (
-        mesh_of(problem) is None
-        and batch_size is None
-        and is_quicker_in_turn(member, members.batch_size_of(marked), repeats)
-    ):
-        with Effort(Call(fit_in_turn, problem.fingerprint, problem)) as effort:
-            if effort.is_new or stays_in_numpy(member):
-                return labelled(member, hosted(functools.partial(fit_in_turn, axes=axes), effort, True, problem))
+    if batch_size is None and (result := _in_turn(fit_in_turn, marked, repeats, axes=axes)) is not None:
+        return labelled(member, result)
     if mesh_of(problem) is None:
         return labelled(member, run_in_portions(problem, axes, widths, progress))
     outcome, result = compiled(take_pass, problem, None, axes=axes, widths=widths)
@@ -115,11 +110,18 @@ def run_each(function: Callable[..., Tree], marked: Problem, own: Tree, shared: 
     """`function(problem, own, shared)` for each member of an examined batch. `own` has a batch axis."""
     member, problem, count = members.member_shapes(marked), members.unmarked(marked), members.batch_size_of(marked)
     options: Any = {"of": function, "axes": members.axes_of(marked), "width": choose_widths(member, None, count).first}
-    if is_eager(problem) and mesh_of(problem) is None and is_quicker_in_turn(member, count, 1):
-        with Effort(Call(map_members, problem.fingerprint, problem, own, shared, **options)) as effort:
+    result = _in_turn(map_members, marked, 1, own, shared, **options) if is_eager(problem) else None
+    return compiled(map_members, problem, own, shared, **options) if result is None else result
+
+
+def _in_turn(function: Callable[..., Tree], marked: Problem, repeats: int, *trees: Tree, **options: Any) -> Tree:
+    """`function` of a concrete batch in NumPy, or None where its program would be done sooner."""
+    member, problem = members.member_shapes(marked), members.unmarked(marked)
+    if mesh_of(problem) is None and is_quicker_in_turn(member, members.batch_size_of(marked), repeats):
+        with Effort(Call(function, problem.fingerprint, problem, *trees, **options)) as effort:
             if effort.is_new or stays_in_numpy(member):
-                return hosted(functools.partial(map_members, **options), effort, True, problem, own, shared)
-    return compiled(map_members, problem, own, shared, **options)
+                return hosted(functools.partial(function, **options), effort, True, problem, *trees)
+    return None
 
 
 def _why_nonfinite(marked: Problem, result: Fit, groups: GroupLabels | None) -> str:

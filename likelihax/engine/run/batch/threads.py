@@ -18,9 +18,9 @@ from likelihax.engine.run.dispatch import SECONDS_UNTIL_OPTIMISED, Effort, hoste
 from likelihax.engine.run.programs import Call, executable
 from likelihax.engine.status import PENDING
 from likelihax.engine.verdict.outcome import Outcome
-from likelihax.support.cores import count_cores, workers
-from likelihax.support.linalg import LONGEST_SHORT_SUM
-from likelihax.support.progress import progress_bar
+from likelihax.support.display.progress import progress_bar
+from likelihax.support.execution.cores import count_cores, workers
+from likelihax.support.numerics.linalg import LONGEST_SHORT_SUM
 from likelihax.support.trees import Tree, split_arrays
 
 # Blocks handed to a CPU thread at a time: enough to hide the cost of a call, few enough to keep the threads level.

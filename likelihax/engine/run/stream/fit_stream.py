@@ -18,7 +18,7 @@ from likelihax.engine.run.stream.survey import Survey, survey
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.plan import default_max_steps
-from likelihax.support.tracing import Signature
+from likelihax.support.execution.tracing import Signature
 from likelihax.support.trees import Tree, is_traced, replaced
 
 

@@ -12,10 +12,10 @@ import numpy as np
 from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import convert_data
-from likelihax.support.alignment import aligned
-from likelihax.support.arrays import as_array, column_names, is_frame
-from likelihax.support.resize import extent, join_rows, padded, take_rows
-from likelihax.support.sequences import Sequences, is_packed
+from likelihax.support.inputs.alignment import aligned
+from likelihax.support.inputs.arrays import as_array, column_names, is_frame
+from likelihax.support.inputs.resize import extent, join_rows, padded, take_rows
+from likelihax.support.inputs.sequences import Sequences, is_packed
 from likelihax.support.trees import Tree, arrays_of, is_array, map_arrays
 
 CHANGED = (

@@ -17,9 +17,9 @@ from likelihax.engine.run.stream.reading import ChunkReader, HostRows, Room, nam
 from likelihax.engine.setup import limits, validation
 from likelihax.engine.setup.extremes import widened
 from likelihax.engine.setup.user_code import examined
-from likelihax.support.arrays import cast_data
-from likelihax.support.control import off_host
-from likelihax.support.tracing import Signature
+from likelihax.support.execution.control import off_host
+from likelihax.support.execution.tracing import Signature
+from likelihax.support.inputs.arrays import cast_data
 from likelihax.support.trees import Tree, is_array, replaced
 
 MOST_CHUNK_SHAPES = 8

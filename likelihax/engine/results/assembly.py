@@ -1,0 +1,75 @@
+"""Make a `Fit` of an outcome, and one batch of several."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from likelihax.engine.data.problem import Problem
+from likelihax.engine.parameters.penalties import Firth, Function, Lasso
+from likelihax.engine.results.fit import Fit, Labels
+from likelihax.engine.results.intervals import standard_errors
+from likelihax.engine.verdict.outcome import Outcome
+from likelihax.support.execution.control import xp
+from likelihax.support.trees import Tree, replaced
+
+
+def merged(parts: Sequence[tuple[np.ndarray, Tree]]) -> Tree:
+    """One batch from its parts, each with its members' positions. What is static comes from the first."""
+    if len(parts) == 1:
+        return parts[0][1]
+    order = np.argsort(np.concatenate([positions for positions, _ in parts]))
+
+    def join(*leaves: Any) -> Any:
+        if isinstance(leaves[0], Fit):
+            like = next((own for own in leaves if own.cov is None), leaves[0])
+            alike = (replaced(own, cov=None if like.cov is None else own.cov, _labels=like._labels) for own in leaves)
+            return jax.tree.map(join, *alike)
+        whole = np.concatenate(leaves)[order]
+        return jax.device_put(whole) if isinstance(leaves[0], jax.Array) else whole
+
+    return jax.tree.map(join, *(tree for _, tree in parts), is_leaf=lambda node: isinstance(node, Fit))
+
+
+def unlabelled_fit(problem: Problem, outcome: Outcome) -> Fit:
+    """The arrays alone, so that no program depends on a name."""
+    split = problem.layout.split
+    variances = xp.full_like(outcome.theta, np.nan) if outcome.cov is None else xp.diagonal(outcome.cov)
+    return Fit(
+        _params=split(outcome.theta),
+        _stderr=split(standard_errors(variances)),
+        _flagged=split(outcome.flagged),
+        cov=outcome.cov,
+        loglik=outcome.loglik,
+        objective=outcome.objective,
+        n_obs=outcome.n_obs,
+        n_free=xp.asarray(problem.transform.size - xp.maximum(outcome.n_aliased, 0), np.int32),
+        steps=outcome.steps,
+        status=outcome.status,
+        _penalised=outcome.penalised,
+        _on_bound=outcome.on_bound,
+        _penalty=tuple(penalty for penalty in problem.penalty if not isinstance(penalty, Function)),
+        _at_supremum=xp.asarray(outcome.n_aliased >= 0),
+        _group=None,
+        _pearson=None,
+        _labels=None,  # type: ignore[arg-type]
+    )
+
+
+def labelled(problem: Problem, result: Fit, diagnosis: str = "") -> Fit:
+    plan, rows = problem.plan, problem.rows
+    errors = "lasso" if problem.penalties_of(Lasso) else "firth" if problem.penalties_of(Firth) else "observed"
+    errors = "gls" if plan.hooks.apart and errors == "observed" else errors
+    declared = rows.independent and not plan.hooks.inputs.independent_rows
+    labels = Labels(
+        layout=problem.naming.layout,
+        method=plan.method.name,
+        errors=errors if plan.stderr else "none",
+        chunk_size=(rows.chunk_size or rows.count) if declared else None,
+        had_function_penalty=any(isinstance(penalty, Function) for penalty in problem.penalty),
+        remedies=plan.hooks.remedies,
+        is_restricted=bool(plan.hooks.is_restricted),
+        diagnosis=diagnosis,
+    )
+    return replaced(result, _labels=labels)

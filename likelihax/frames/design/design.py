@@ -1,0 +1,320 @@
+"""From a frame's rows to a model's data, in the same way for training and for new rows."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from likelihax.densities.base import Density
+from likelihax.engine.hooks import Inputs, has
+from likelihax.frames import encoding
+from likelihax.frames.design.predictor import INTERCEPT, Predictor
+from likelihax.frames.design.random_terms import RandomRows, RandomTerm, check_model
+from likelihax.frames.design.selection import Evaluated
+from likelihax.frames.factors.factor import Factor, labels_of
+from likelihax.frames.factors.values import Values
+from likelihax.frames.formula import STAND_IN, Formula, Scope
+from likelihax.models.generative.semi_supervised import SemiSupervised
+from likelihax.models.latent.mixture import Mixture
+from likelihax.models.linear.glm import GLM
+from likelihax.models.linear.logistic import Logistic
+from likelihax.models.linear.ordinal import Ordinal
+from likelihax.models.linear.regression import Regression
+from likelihax.models.sequential import Sequential
+from likelihax.support.inputs.arrays import Named, rows_of
+from likelihax.support.inputs.frames import Column, Frame, Levels, warn_of_spellings
+from likelihax.support.trees import Tree, replaced
+from likelihax.support.warning import shown
+
+_PLAIN = re.compile(rf"{STAND_IN.pattern}|C\({STAND_IN.pattern}\)")
+
+
+class Roles(NamedTuple):
+    """The columns that are named beside the formula."""
+
+    weights: str | None
+    offset: str | None
+    trials: str | None
+    by: tuple[str, ...]
+
+    @property
+    def numeric(self) -> list[str]:
+        return [name for name in self[:3] if isinstance(name, str)]
+
+
+class Rows(NamedTuple):
+    """The rows of a frame that a fit uses."""
+
+    data: Tree  # with `Named` for X
+    weights: np.ndarray | None
+    keys: Mapping[str, Column]  # the columns of `by`
+    positions: np.ndarray  # in the frame
+    n_dropped: int
+    random: tuple[RandomRows, ...]
+
+    @property
+    def width(self) -> int:
+        """How many numbers a row holds."""
+        return sum(np.size(np.asarray(leaf)) for leaf in jax.tree.leaves(self.data)) // len(self.positions)
+
+    def with_weight(self) -> "Rows":
+        return self if self.weights is None or self.weights.all() else self.take(np.flatnonzero(self.weights))
+
+    def take(self, rows: np.ndarray) -> "Rows":
+        keys = {name: column._replace(values=column.values[rows]) for name, column in self.keys.items()}
+        data, weights, positions = rows_of((self.data, self.weights, self.positions), rows)
+        return Rows(data, weights, keys, positions, self.n_dropped, rows_of(self.random, rows))
+
+
+@dataclasses.dataclass
+class Design:
+    """The first rows that it reads fix what the factors learn and the classes, and suit the model to them."""
+
+    model: Any
+    scope: Scope
+    factors: dict[str, Factor]  # by their code, for the response, every predictor and the roles
+    response: str | None
+    predictors: list[Predictor]  # one for each formula
+    roles: Roles
+    drops: bool
+    schema: dict[str, Levels] | None = None  # the fitted rows' levels in each column of text or categories
+    classes: np.ndarray | None = None
+    randoms: list[RandomTerm] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls, model: Any, formula: Formula, roles: Roles, drops: bool, others: Mapping[str, Formula] | None = None
+    ) -> "Design":
+        """`others` are the formulas of a regression's other parameters."""
+        response, terms, offsets, scope, _ = formula
+        offsets += () if roles.offset is None else (scope.stand_in(roles.offset),)
+        _check_form(model, response, offsets, roles, others or {})
+        predictors = [Predictor(scope, terms, offsets)]
+        predictors += [Predictor(scope, own.terms, own.offsets, parameter=name) for name, own in (others or {}).items()]
+        if encoding.takes_codes(model) or not getattr(model, "intercept", True):
+            for predictor in predictors:
+                predictor.terms = tuple(term for term in predictor.terms if term != INTERCEPT)
+        if isinstance(model, Ordinal) and INTERCEPT not in terms:
+            raise ValueError("The thresholds of Ordinal stand for the intercept, so the formula cannot remove it.")
+        if isinstance(model, Regression):
+            predictors[0].parameter = next(iter(model.family.links))
+            model = replaced(model, bare=tuple(own.parameter for own in predictors if INTERCEPT not in own.terms))
+        elif has(model, "intercepts"):
+            model = replaced(model, intercept=INTERCEPT in predictors[0].terms)
+        if response is not None and Inputs.of(model).declared and _PLAIN.fullmatch(response):
+            (name,) = scope.columns_in(response)
+            response = labels_of(scope, name) if _takes_labels(model, roles) else scope.stand_in(name)
+        design = cls(model, scope, {}, response, predictors, roles, drops)
+        for predictor, own in zip(predictors, (formula, *(others or {}).values()), strict=True):
+            for bar in own.bars:
+                check_model(model)
+                group = f"{predictor.parameter}: " * (own is not formula) + ":".join(bar.keys)
+                columns = Predictor(scope, bar.terms, parameter=predictor.parameter)
+                design.randoms.append(RandomTerm(columns, bar.keys, bar.independent, group))
+        beside = [scope.stand_in(name) for name in (roles.weights, roles.trials) if name is not None]
+        codes = [*filter(None, [response]), *design.inputs, *beside, *design.keys.values()]
+        codes += [code for term in design.randoms for code in (*term.predictor.factors, *design._keys_of(term))]
+        design.factors = {code: Factor(scope, code) for code in codes}
+        return design
+
+    @property
+    def response_name(self) -> str:
+        assert self.response is not None
+        return self.factors[self.response].subject
+
+    @property
+    def inputs(self) -> list[str]:
+        """The factors that new rows need."""
+        return list(dict.fromkeys(code for own in self.predictors for code in (*own.factors, *own.offsets)))
+
+    @property
+    def keys(self) -> dict[str, str]:
+        """The factor for each column of `by`."""
+        return {name: labels_of(self.scope, name) for name in self.roles.by}
+
+    def levels_of(self, term: RandomTerm) -> list[tuple[Any, ...]]:
+        return [self.factors[code].levels or () for code in self._keys_of(term)]
+
+    def _keys_of(self, term: RandomTerm) -> list[str]:
+        return [labels_of(self.scope, name) for name in term.keys]
+
+    def read(self, frame: Frame, weights: np.ndarray | None = None) -> Rows:
+        """`weights` are for every row of the frame, if no column holds them."""
+        if not len(frame):
+            raise ValueError("The frame has no rows.")
+        if self.roles.weights is not None:
+            weights = _numbers(self.roles.weights, frame.column(self.roles.weights))
+        counts, first = np.ones(len(frame)) if weights is None else weights, self.schema is None
+        whole = self._learn(frame, counts) if first else self._evaluate(frame, list(self.factors))
+        fitted = whole.fitted_rows(counts != 0, self.drops)
+        if (bad := np.flatnonzero(fitted & ~((counts >= 0) & (counts < np.inf)))).size:
+            raise ValueError(
+                f"The weights{f' in column {self.roles.weights!r}' * bool(self.roles.weights)} must be at least 0, "
+                f"but are {counts[bad[0]]:g} at row {bad[0]}. Correct or drop that row."
+            )
+        if first:
+            self._fix_levels(whole, fitted)
+            whole.warn_of_lags_across(self.keys.values())
+
+        kept = whole.rows_like(fitted, self.keys.values())
+        values = whole.taken(kept)
+        data, *offset = self._inputs(values, int(kept.sum()), first)
+        if self.response is not None:
+            y: Tree = self._outcomes(values[self.response])
+            if self.roles.trials is not None:
+                y = y, _numbers(self.roles.trials, values[self.scope.stand_in(self.roles.trials)].column)
+            data = data, y, *offset
+        keys = {name: values[code].column for name, code in self.keys.items()}
+        n_dropped = int(np.sum(~fitted & (counts != 0)))
+        random = tuple(
+            RandomRows(
+                term.predictor.matrix(values, int(kept.sum()), keep_intercept=True),
+                np.hstack([values[code].table for code in self._keys_of(term)]).astype(np.int64),
+            )
+            for term in self.randoms
+        )
+        return Rows(data, None if weights is None else weights[kept], keys, np.flatnonzero(kept), n_dropped, random)
+
+    def new_inputs(self, frame: Frame) -> tuple[tuple[Any, ...], np.ndarray]:
+        """X, and the offset if there is one; and a mask of the rows that they are of."""
+        whole = self._evaluate(frame, self.inputs, are_new=True)
+        frame.like({name: self._levels(name) for code in self.inputs for name in self.factors[code].matched_columns()})
+        rows = whole.predictable_rows()
+        return self._inputs(whole.taken(rows), int(rows.sum()), False), rows
+
+    def new_random_columns(self, frame: Frame, rows: np.ndarray) -> list[Named]:
+        whole = self._evaluate(frame, [code for term in self.randoms for code in term.predictor.factors], are_new=True)
+        whole.predictable_rows()
+        values = whole.taken(np.isin(np.arange(len(frame)), rows))
+        return [term.predictor.matrix(values, len(rows), keep_intercept=True) for term in self.randoms]
+
+    def inputs_of(self, values: Mapping[str, Values], rows: np.ndarray) -> tuple[Any, ...]:
+        """The same, from the factors' values in a whole frame."""
+        taken = {code: self.factors[code].recoded(own.take(rows)) for code, own in values.items()}
+        return self._inputs(taken, len(rows), False)
+
+    @property
+    def takes_any_number(self) -> bool:
+        """A density may take only whole ones."""
+        return encoding.takes_fractions(self.model)
+
+    def _levels(self, column: str) -> Levels:
+        return (self.schema or {})[column]
+
+    @property
+    def _tolerated(self) -> list[str | None]:
+        others = [self.response, *map(self.scope.stand_in, self.roles.numeric)]
+        inputs = [code for code in self.inputs if code not in others] if encoding.takes_missing(self.model) else []
+        return [*inputs, self.response if isinstance(self.model, SemiSupervised) else None]
+
+    def _evaluate(self, frame: Frame, codes: list[str], are_new: bool = False) -> Evaluated:
+        values = {code: self.factors[code].values(frame, are_new) for code in codes}
+        return Evaluated(frame, self.factors, values, self._tolerated)
+
+    def _learn(self, frame: Frame, counts: np.ndarray) -> Evaluated:
+        """Which rows are dropped shows only once the factors are there. Those that learned then learn again."""
+        weights = np.where((counts > 0) & (counts < np.inf), counts, 0)
+        values = {code: factor.learn(frame, weights) for code, factor in self.factors.items()}
+        whole = Evaluated(frame, self.factors, values, self._tolerated)
+        complete = whole.complete()
+        if self.drops and weights[complete].any() and weights[~complete].any():
+            values |= {code: own.learn(frame, weights * complete) for code, own in self.factors.items() if own.memory}
+        return whole
+
+    def _fix_levels(self, whole: Evaluated, fitted: np.ndarray) -> None:
+        self.schema = {}
+        spelt: dict[str, Levels] = {}
+        for code, factor in self.factors.items():
+            factor.fix_levels(whole.values[code], fitted)
+            if factor.levels and not whole.values[code].n_declared:
+                spelt[factor.subject] = factor.levels
+            for name in (name for name, categories in factor.categories.items() if categories):
+                self.schema[name] = whole.frame.categories(name).take(fitted).levels
+            spelt |= {name: self._levels(name) for name in factor.matched_columns()}
+        for name, levels in spelt.items():
+            warn_of_spellings(f"Column {name!r}", levels)
+
+    def _inputs(self, values: Mapping[str, Values], n_rows: int, first: bool) -> tuple[Any, ...]:
+        offsets = {
+            own.parameter: sum(
+                _numbers(self.factors[code].subject, _single(values[code], "An offset")) for code in own.offsets
+            )
+            for own in self.predictors
+            if own.offsets
+        }
+        if isinstance(self.model, Regression):
+            matrices = {own.parameter: own.matrix(values, n_rows, keep_intercept=False) for own in self.predictors}
+            return (matrices, offsets) if offsets else (matrices,)
+        (predictor,) = self.predictors
+        X: Named
+        if encoding.takes_codes(self.model):
+            coded = predictor.codes(values, n_rows, {code: factor.subject for code, factor in self.factors.items()})
+            X = encoding.as_inputs(self.model, coded)
+            if first:
+                self.model = encoding.suited(self.model, {name: column.levels for name, column in coded.items()})
+        else:
+            as_codes = type(self.model) in (GLM, Logistic) and not (self.roles.by or self.randoms)
+            X = predictor.matrix(values, n_rows, not Inputs.of(self.model).declared, as_codes)
+        return X, *offsets.values()
+
+    def _outcomes(self, values: Values) -> Tree:
+        if values.censoring is not None:
+            if Inputs.of(self.model).declared and not isinstance(self.model, Regression):
+                raise ValueError('A censored response needs lhx.Regression, as in lhx.Regression("weibull").')
+            return jax.tree.unflatten(values.censoring, values.table.T)
+        column = _single(values, "The response")
+        if not _takes_labels(self.model, self.roles) and (Inputs.of(self.model).declared or column.levels is None):
+            return _numbers(self.response_name, column)
+        classes, codes = encoding.as_classes(self.model, column, self.response_name)
+        if self.classes is not None and not np.array_equal(classes, self.classes):
+            raise ValueError(f"{self.response_name} has the classes {classes}, but the fit had {self.classes}.")
+        self.classes = classes
+        return codes
+
+
+def _takes_labels(model: Any, roles: Roles) -> bool:
+    return encoding.is_classifier(model) and roles.trials is None
+
+
+def _check_form(
+    model: Any, response: str | None, offsets: tuple[str, ...], roles: Roles, others: Mapping[str, Formula]
+) -> None:
+    if isinstance(model, Regression):
+        for name in others:
+            if name not in list(model.family.links)[1:]:
+                first, *rest = model.family.links
+                raise ValueError(
+                    f"The first formula is of {first}. The other parameters are {shown(rest) or 'none'}; got {name!r}."
+                )
+    elif others:
+        raise ValueError("Only lhx.Regression takes a formula for each of several parameters.")
+    if isinstance(model, Sequential):
+        raise ValueError(f"{type(model).__name__} takes no formula. Pass lhx.sequences(list_of_frames) to lhx.fit.")
+    unlabelled, declared = isinstance(model, Density | Mixture), Inputs.of(model).declared
+    if declared and (response is None) != unlabelled:
+        form = '"~ x1 + x2", with no response' if unlabelled else '"y ~ x1 + x2", with a response'
+        raise ValueError(f"{type(model).__name__} takes a formula such as {form}.")
+    if roles.trials is not None and not (
+        encoding.is_binomial(model) or getattr(getattr(model, "family", None), "has_trials", False)
+    ):
+        raise ValueError('trials= needs lhx.GLM("binomial"), or a Regression on that family.')
+    if offsets and (response is None or (declared and not isinstance(model, GLM | Regression))):
+        raise ValueError('offset= needs a GLM, as does offset(). For a logistic regression, use lhx.GLM("binomial").')
+
+
+def _single(values: Values, what: str) -> Column:
+    if values.table.shape[1] != 1:
+        raise ValueError(f"{what} must make one column. Fit each of its columns apart.")
+    return values.column
+
+
+def _numbers(name: str, column: Column) -> np.ndarray:
+    if column.levels is not None:
+        raise ValueError(
+            f"Column {name!r} holds the categories {shown(column.levels)}, but numbers are needed. "
+            "Convert it; or if it is the response, use a classifier."
+        )
+    return column.values

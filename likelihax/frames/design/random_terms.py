@@ -1,0 +1,163 @@
+"""A formula's random terms, and the mixed model and data that they make."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from likelihax.densities.binomial import BINOMIAL
+from likelihax.densities.gaussian import GAUSSIAN
+from likelihax.engine.status import FitWarning
+from likelihax.frames.design.predictor import Predictor
+from likelihax.models.linear.glm import GLM
+from likelihax.models.linear.logistic import Logistic
+from likelihax.models.linear.regression import Regression
+from likelihax.models.mixed.effects import Effects, arrange
+from likelihax.models.mixed.marginal import check_nodes
+from likelihax.models.mixed.mixed import RANDOM, Mixed
+from likelihax.support.display.group_labels import GroupLabels
+from likelihax.support.inputs.arrays import Named
+from likelihax.support.inputs.frames import numbered
+from likelihax.support.trees import replaced
+from likelihax.support.warning import warn
+
+if TYPE_CHECKING:
+    from likelihax.frames.design.design import Design, Rows
+
+
+@dataclasses.dataclass
+class RandomTerm:
+    """(predictor | keys). Its fields are part of the saved format."""
+
+    predictor: Predictor
+    keys: tuple[str, ...]  # the columns whose combinations are its levels
+    independent: bool
+    group: str  # what it is called; outside the first formula, after its parameter
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.predictor.columns or ()
+
+
+class RandomRows(NamedTuple):
+    z: Named
+    codes: np.ndarray  # (n, keys)
+
+
+def as_regression(model: Any) -> Regression:
+    if isinstance(model, Regression):
+        return replaced(model, penalty=None)
+    regression = (
+        Regression("binomial") if isinstance(model, Logistic) else Regression(model.family, {"mean": model.link})
+    )
+    return replaced(regression, bare=() if model.intercept else ("mean",))
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, GLM | Logistic | Regression):
+        raise ValueError(
+            "Random terms such as (1 | g) need GLM, Logistic or Regression. For a likelihood of your own, use "
+            "lhx.marginal; and for a fit in each group, by=."
+        )
+    if isinstance(model, Regression) and RANDOM in model.family.links:
+        raise ValueError(f"The random terms' parameters are called {RANDOM!r}. Rename that of the family.")
+
+
+def mixed_model(design: "Design", nodes: Any, reml: Any, is_censored: bool = False) -> Mixed | None:
+    if not isinstance(reml, bool | np.bool_):
+        raise ValueError(f"reml must be True or False; got {reml!r}.")
+    if not design.randoms:
+        if reml or nodes != 1:
+            raise ValueError('reml= and nodes= need a random term in the formula, as in "y ~ x + (1 | g)".')
+        return None
+    terms = tuple((term.predictor.parameter or "mean", len(columns)) for term, columns in correlated(design.randoms))
+    model = Mixed(as_regression(design.model), not isinstance(design.model, Regression), terms, 1, bool(reml))
+    if reml and not (model.is_linear and model.regression._links["sd"] == "log" and not is_censored):
+        raise ValueError(
+            "REML is for a Gaussian response that is not censored, with its default links and random effects in its "
+            "mean. Leave out reml= for maximum likelihood."
+        )
+    nodes = check_nodes(nodes, sum(size for _, size in terms))
+    if nodes > 1 and len({frozenset(term.keys) for term in design.randoms}) > 1:
+        raise ValueError("Quadrature needs one grouping factor, so that each group has its own integral. Use nodes=1.")
+    is_exact = model.is_linear and not is_censored
+    return replaced(model, nodes=1 if is_exact else nodes, penalty=design.model.penalty)
+
+
+def correlated(terms: Sequence[RandomTerm]) -> Iterator[tuple[RandomTerm, tuple[str, ...]]]:
+    """The sets of columns that share a covariance matrix, in the order of the slots."""
+    for term in terms:
+        yield from ((term, own) for own in (zip(term.columns, strict=True) if term.independent else [term.columns]))
+
+
+def entry_names(terms: Sequence[RandomTerm], as_factor: bool) -> list[str]:
+    """For each entry of `random`; or for the deviations and correlations that take their places."""
+    names = []
+    for term, columns in correlated(terms):
+        for row, column in zip(*np.tril_indices(len(columns)), strict=True):
+            kind = "root" if as_factor and row else "sd" if row == column else "cor"
+            names.append(f"{kind}({f'{columns[column]}, ' * (kind != 'sd')}{columns[row]} | {term.group})")
+    return names
+
+
+def check_columns(terms: Sequence[RandomTerm]) -> None:
+    seen = set()
+    for term in terms:
+        if not term.columns:
+            raise ValueError(f"The random term of {term.group} has no column. For an intercept, write (1 | g).")
+        for column in term.columns:
+            if (key := (term.predictor.parameter, frozenset(term.keys), column)) in seen:
+                raise ValueError(
+                    f"Two random terms give {term.group} an effect of {column}. (x | g) has an intercept of its own, "
+                    "so keep one; or for a slope alone, write (0 + x | g)."
+                )
+            seen.add(key)
+
+
+def check_levels(design: "Design", rows: Sequence[RandomRows], members: np.ndarray, groups: GroupLabels | None) -> None:
+    n_rows, model = np.bincount(members), as_regression(design.model)
+    for term, own in zip(design.randoms, rows, strict=True):
+        firsts = np.unique(numbered(np.column_stack([members, own.codes])), return_index=True)[1]
+        n_levels = np.bincount(members[firsts])
+        is_in_mean = model.family == GAUSSIAN and term.predictor.parameter in (None, "mean")
+        faults = {
+            "only one level, which cannot show how levels vary. Drop that term": n_levels < 2,
+            "a level for each row, so its effects cannot be told from the Gaussian noise. Drop that term": (
+                (n_levels == n_rows) & is_in_mean & ("Intercept" in term.columns)
+            ),
+        }
+        for fault, found in faults.items():
+            if found.any():
+                where = "" if groups is None else f" in the group {groups.described(groups.keys[np.argmax(found)])}"
+                raise ValueError(f"The grouping factor {term.group}{where} has {fault}.")
+
+
+def warn_of_pure_levels(design: "Design", rows: "Rows", members: np.ndarray) -> None:
+    """The likelihood then rises without end, but its approximation has a maximum that looks sound."""
+    y, trials = rows.data[1] if isinstance(rows.data[1], tuple) else (rows.data[1], 1)
+    if as_regression(design.model).family != BINOMIAL or not isinstance(y, np.ndarray):
+        return
+    for term, own in zip(design.randoms, rows.random, strict=True):
+        levels = numbered(np.column_stack([members, own.codes]))
+        is_mixed = (np.bincount(levels, y) > 0) & (np.bincount(levels, trials - y) > 0)
+        if "Intercept" in term.columns and not np.bincount(members, is_mixed[levels]).all():
+            warn(
+                f"No level of {term.group}{' in some groups' * bool(members.any())} has both outcomes, so the data do "
+                "not bound its deviation, and the estimate is the approximation's own. Drop that term.",
+                FitWarning,
+            )
+
+
+def effects_of(
+    terms: Sequence[RandomTerm], rows: Sequence[RandomRows], weights: np.ndarray, slots: Any = None, members: Any = 0
+) -> Effects:
+    """With `slots`, a batch. With `members` instead, the groups of `by` side by side in one problem."""
+    names: dict[frozenset[str], str] = {}
+    codes, factors = {}, []
+    for term, own in zip(terms, rows, strict=True):
+        name = names.setdefault(frozenset(term.keys), ":".join(term.keys))
+        if name not in codes:
+            codes[name] = numbered(np.column_stack([np.broadcast_to(members, len(weights)), own.codes]))
+        factors += [list(codes).index(name)] * len(term.columns)
+    return arrange(np.vstack([own.z.values.T for own in rows]), factors, codes, weights, slots)

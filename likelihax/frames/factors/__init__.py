@@ -1,0 +1,1 @@
+"""One factor of a formula: its columns, its Python, what it learns, and its values."""

@@ -1,0 +1,207 @@
+"""The search for a profile's limits, and the points of its curve.
+
+The entry is not fixed, which only some constraints allow. It is pulled to a target by a stiff spring: wherever it comes
+to rest, the other parameters are at their best for that value, so the point is exactly on the profile, and the
+spring's tension is the profile's slope.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from likelihax.engine.data.problem import Problem
+from likelihax.engine.objective.objective import Objective
+from likelihax.engine.objective.start import first_theta
+from likelihax.engine.parameters.penalties import Penalty, Point
+from likelihax.engine.pipeline.implicit import follow, without_derivatives
+from likelihax.engine.pipeline.passes import first_pass, solve
+from likelihax.engine.results.fit import Fit
+from likelihax.engine.results.intervals import Range
+from likelihax.engine.status import PENDING, Status
+from likelihax.engine.verdict.outcome import Outcome
+from likelihax.inference.refit import Refit
+from likelihax.support.execution.control import count_up, each, loop, select, update_if, xp
+from likelihax.support.numerics.linalg import epsilon
+from likelihax.support.trees import node, replaced
+
+_MOST_FITS = 60
+POINTS_A_SIDE = 10
+# The distance to the target, or the width of the likelihood there, in the spring's standard deviations.
+_STIFFNESS = 100
+
+
+def is_usable(result: Any) -> Array:
+    """Separated and singular fits are at the top of their likelihood too."""
+    return (result.status < Status.MAX_STEPS.value) & (result.status != PENDING) & xp.isfinite(result.objective)
+
+
+class _Question(NamedTuple):
+    entry: Any
+    limits: Range
+    result: Fit
+    is_quick: bool = False  # whether it gives up where a fit needs the second pass
+
+    def of_entry(self, leaves: tuple[Array, ...]) -> Array:
+        return xp.concatenate([xp.ravel(leaf) for leaf in leaves])[self.entry]
+
+
+@node
+class _Spring(Penalty):
+    entry: Array
+    limits: Range
+    target: Array
+    spread: Array
+
+    def stretch(self, theta: Array) -> Array:
+        return (self.target - self.limits.to_line(theta[self.entry])) / self.spread
+
+    def value(self, point: Point) -> Array:
+        return self.stretch(point.theta) ** 2 / 2
+
+    def products(self, point: Point, directions: Array) -> tuple[Array, Array]:
+        x, own = point.theta[self.entry], xp.arange(len(point.theta)) == self.entry
+        stretch, slope = self.stretch(point.theta), self.limits.slope(x) / self.spread
+        curvature = slope * (slope - stretch * self.limits.log_slope_change(x))
+        return xp.where(own, -stretch * slope, 0), xp.where(own, -curvature * directions, 0)
+
+
+def _pull(
+    problem: Problem, question: _Question, start: Array, centre: Array, move: Array, width: Any = np.inf
+) -> tuple[Outcome, Array, Array]:
+    """The fit with the entry pulled that far along its line, how much ℓ has dropped there, and how fast it drops."""
+    spring = _Spring(question.entry, question.limits, centre + move, xp.minimum(xp.abs(move), width) / _STIFFNESS)
+    pulled = replaced(problem.starting_at(start), penalty=(*problem.penalty, spring))
+    outcome = first_pass(pulled) if question.is_quick else solve(pulled)
+    stretch = spring.stretch(outcome.theta)
+    drop = question.result.objective - outcome.objective - stretch**2 / 2
+    return outcome, drop, xp.sign(move) * stretch / spring.spread
+
+
+def _origin(problem: Problem, question: _Question) -> tuple[Array, Array]:
+    """The estimate, just inside any bound; and its entry, on the scale where that has no bounds."""
+    objective, u = Objective.at(problem, first_theta(problem))
+    theta = objective.natural(u)
+    return theta, question.limits.to_line(theta[question.entry])
+
+
+class _Search(NamedTuple):
+    distance: Array  # of the next target from the estimate
+    inside: Array  # the farthest distance known to be within the interval
+    outside: Array  # the nearest known to be beyond it
+    start: Array  # the parameters at `inside`
+    width: Array  # at most that of the interval, if ℓ were the parabola that it is like at `outside`
+    limit: Array
+    fits: Any
+    done: Array
+
+
+def search(again: Refit, z: Array, asked: tuple[Any, Range], is_quick: bool = False) -> tuple[Array, Array]:
+    """The two limits, and how far along the entry's line a curve to each should go; NaN if there is none to draw."""
+    (problem, result, matches), (entry, limits) = again, asked
+    question = _Question(entry, limits, result, is_quick)
+    theta, centre = _origin(problem, question)
+    eps, error = epsilon(theta), limits.slope(theta[entry]) * question.of_entry(result._stderr)
+    has_low, has_high = xp.isfinite(limits.low), xp.isfinite(limits.high)
+    guess = xp.where(has_low | has_high | (centre == 0), xp.maximum(xp.abs(centre) / 2, 1), xp.abs(centre) / 2)
+    first = xp.where(error > 0, z * error, guess)
+    tolerance = eps**0.5 + 100 * eps * xp.abs(result.objective)
+
+    def towards(side: Array) -> tuple[Array, Array]:
+        # Beyond this distance the entry is on its bound to rounding, or as good as infinite.
+        farthest = xp.select(
+            [has_low & has_high, has_low | has_high],
+            [-0.8 * math.log(eps) - side * centre, xp.abs(centre) - math.log(eps)],
+            first * eps ** (-1 / 3),
+        )
+        at_the_end = (farthest <= 0) | (result._on_bound[entry] & (has_low != has_high) & ((side < 0) == has_low))
+
+        def narrow(state: _Search) -> _Search:
+            outcome, drop, slope = _pull(problem, question, state.start, centre, side * state.distance, state.width)
+            usable = is_usable(outcome)
+            # The signed root of the deviance is nearly linear, so Newton's method on it needs about three fits.
+            root = xp.sqrt(2 * xp.maximum(drop, 0))
+            correction = (z - root) * root / slope
+            found = usable & (xp.abs(root - z) < tolerance)
+            within = usable & (root < z)
+            rested = xp.where(usable, side * (limits.to_line(outcome.theta[entry]) - centre), state.distance)
+            inside, outside = select(within, (rested, state.outside), (state.inside, rested))
+            # From a bound at the far end of a log scale, four times as far would be the other end.
+            farther = xp.minimum(
+                4 * inside, xp.where(has_low != has_high, xp.maximum(inside + 8, -side * centre), np.inf)
+            )
+            cautious = xp.where(xp.isinf(outside), farther, (inside + outside) / 2)
+            newton = rested + correction
+            trusted = usable & (newton > inside) & (newton < xp.where(xp.isinf(outside), farther, outside))
+            endless = within & (state.distance >= farthest)
+            rose = usable & (drop < -1e-3 - tolerance)
+            reached = limits.to_line(outcome.theta[entry]) + side * xp.where(trusted, correction, 0)
+            width = xp.where(usable & ~within, xp.fmax(z * root / slope, rested * eps ** (1 / 3)), state.width)
+            width = xp.where(trusted, xp.minimum(newton, width), width)
+            stretch = slope * (width / _STIFFNESS) ** 2  # by which the spring will fall short
+            return _Search(
+                distance=xp.minimum(xp.where(trusted, newton + stretch, cautious), farthest),
+                inside=inside,
+                outside=outside,
+                start=xp.where(within, outcome.theta, state.start),
+                width=width,
+                limit=xp.select([rose, found, endless], [np.nan, reached, side * np.inf], np.nan),
+                fits=state.fits + 1,
+                done=found | endless | rose | (state.fits >= _MOST_FITS) | (outcome.status == PENDING),
+            )
+
+        usable, zero = matches & is_usable(result), 0 * side
+        limit, done = xp.where(usable & at_the_end, side * np.inf, np.nan), at_the_end | ~usable
+        start = _Search(
+            xp.minimum(first, farthest), zero, zero + np.inf, theta, zero + np.inf, limit, np.int32(0), done
+        )
+        limit = loop(lambda state: ~state.done, narrow, start).limit
+        reach = xp.abs(limit - centre)
+        reach = xp.where(
+            xp.isfinite(reach), reach + xp.minimum(reach / 5, xp.where(has_low | has_high, 0.3, np.inf)), first
+        )
+        return limits.from_line(limit), xp.where(done, np.nan, side * reach)
+
+    return each(towards, xp.asarray([-1, 1], theta.dtype))
+
+
+def with_curve(again: Refit, found: tuple[Array, Array], asked: tuple[Any, Range]) -> tuple[Array, ...]:
+    problem, (ends, reaches), (entry, limits), question = again.problem, found, asked, _Question(*asked, again.result)
+    theta, centre = _origin(problem, question)
+
+    def draw(reach: Array) -> Array:
+        """Values, evenly spaced in natural units, and their deviances."""
+        span = limits.from_line(centre + reach) - theta[entry]
+        width = xp.where(xp.isfinite(limits.low) | xp.isfinite(limits.high), xp.ones_like(span), np.inf)
+
+        def add_point(number: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            move = limits.to_line(theta[entry] + span * (number + 1) / POINTS_A_SIDE) - centre
+            outcome, drop, _ = _pull(problem, question, state[0], centre, move, width)
+            drawn = outcome.theta, xp.put(state[1], number, xp.stack([outcome.theta[entry], 2 * drop]))
+            return select(is_usable(outcome), drawn, state)
+
+        undrawn = theta, xp.full((POINTS_A_SIDE, 2), np.nan, theta.dtype)
+        return update_if(~xp.isnan(reach), lambda state: count_up(POINTS_A_SIDE, add_point, state), undrawn)[1]
+
+    points, estimate = each(draw, reaches), question.of_entry(question.result._params)
+    curve = xp.vstack([points[0, ::-1], xp.stack([estimate, 0 * estimate]), points[1]])
+    return ends[0], ends[1], estimate, curve[:, 0], curve[:, 1]
+
+
+def find_limits(again: Refit, z: Array, asked: tuple[Any, Range], is_quick: bool = False) -> tuple[Array, ...]:
+    ends = search(again, z, asked, is_quick)[0]
+    estimate = _Question(*asked, again.result).of_entry(again.result._params)
+    return ends[0], ends[1], estimate, estimate[None], 0 * estimate[None]
+
+
+quick_limits = functools.partial(find_limits, is_quick=True)
+
+
+def traced_limits(again: Refit, z: Array, asked: tuple[Any, Range]) -> tuple[Array, ...]:
+    low, high, *_ = without_derivatives(lambda inputs: find_limits(*inputs), (again, z, asked))
+    estimate = _Question(*asked, again.result).of_entry(again.result._params)
+    # The search has no derivatives, and NaN says so where a zero would mislead.
+    low, high = follow(xp.stack([low, high]), xp.stack([estimate, estimate]), xp.full_like(estimate, np.nan))
+    return low, high, estimate, estimate[None], 0 * estimate[None]

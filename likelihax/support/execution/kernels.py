@@ -1,0 +1,154 @@
+"""The functions that the host hands to XLA. In traced code each is a plain call.
+
+| Marked | On the host | On the host, `wholly_in_numpy` |
+| `kernel`, `device_kernel` | compiled | NumPy |
+| `jax_kernel` | compiled | compiled |
+| `small_program`, `elementwise` | compiled cheaply, for every model at once | the same |
+"""
+
+import functools
+import inspect
+import operator
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
+
+import jax
+import jaxlib
+import numpy as np
+
+from likelihax.support.execution.control import (
+    cast_like,
+    current_host,
+    in_numpy,
+    is_on_host,
+    is_wholly_in_numpy,
+    loop,
+    narrowed,
+    off_host,
+)
+from likelihax.support.execution.cores import count_cores, workers
+from likelihax.support.trees import Tree, map_arrays
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+# These compile five times as fast, and run two to five times as slowly. Later versions of XLA lack the second.
+CHEAPLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
+if jaxlib.__version__.startswith("0.10."):
+    CHEAPLY["xla_cpu_use_fusion_emitters"] = False
+# XLA's library is slower over a short sum than its own loop. The option is experimental, so later versions may lack it.
+FOR_SHORT_SUMS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+if jax.__version_info__ >= (0, 13):
+    FOR_SHORT_SUMS = {}
+
+# A kernel that runs a loop is given more iterations until it takes this long. Ctrl-C is only seen between two calls.
+_SECONDS_IN_A_KERNEL = 0.3
+_BLOCK = 1024
+
+
+def _marked(function: F, needs_jax: bool, stays_on_device: bool) -> F:
+    @functools.wraps(function)
+    def call(*trees: Tree, **options: Any) -> Tree:
+        host = current_host()
+        if host is None:
+            return function(*trees, **options)
+        if host.wholly_in_numpy and not needs_jax:
+            result = function(*trees, **options)
+            return result if host.dtype == np.float64 else map_arrays(narrowed, result)
+        assert host.bind is not None
+        result = host.bind(function, *trees, **options)()
+        return result if stays_on_device else in_numpy(result)
+
+    return cast(F, call)
+
+
+def kernel(function: F) -> F:
+    """It calls a model's code, or a penalty's. Keyword arguments are static."""
+    return _marked(function, needs_jax=False, stays_on_device=False)
+
+
+def device_kernel(function: F) -> F:
+    """A `kernel` whose results stay on the device, because only other kernels read them."""
+    return _marked(function, needs_jax=False, stays_on_device=True)
+
+
+def jax_kernel(function: F) -> F:
+    """A `kernel` that NumPy cannot run, such as one that differentiates."""
+    return _marked(function, needs_jax=True, stays_on_device=False)
+
+
+def on_cores(function: Callable[..., T], parts: Iterable[Tree], /, *trees: Tree, **options: Any) -> list[T]:
+    """The kernel `function(part, *trees, **options)` for each part. XLA runs a loop on one core, so threads do this."""
+    host = current_host()
+    assert host is not None and host.bind is not None
+    calls = [host.bind(inspect.unwrap(function), part, *trees, **options) for part in parts]
+    with workers(count_cores()) as pool:
+        return in_numpy(list(pool.map(operator.call, calls)))
+
+
+def small_program(function: F) -> F:
+    """For what needs JAX in the middle of NumPy, and holds no code of the user's. Keyword arguments are static."""
+
+    @functools.cache
+    def program(*options: tuple[str, Any]) -> Callable[..., Tree]:
+        return jax.jit(functools.partial(function, **dict(options)), compiler_options=CHEAPLY)
+
+    @functools.wraps(function)
+    def call(*trees: Tree, **options: Any) -> Tree:
+        if not is_on_host():
+            return function(*trees, **options)
+        with off_host():
+            return in_numpy(program(*options.items())(*trees))
+
+    return cast(F, call)
+
+
+def elementwise(function: F) -> F:
+    """A `small_program` of arrays that broadcast together. It takes them in blocks, so one program serves any shape."""
+    of_block = small_program(function)
+
+    @functools.wraps(function)
+    def call(*trees: Tree, **options: Any) -> Tree:
+        host = current_host()
+        if host is None:
+            return function(*trees, **options)
+        leaves, structure = jax.tree.flatten(trees)
+        shape = np.broadcast_shapes(*map(np.shape, leaves))
+        size = int(np.prod(shape))
+        padded = np.zeros((len(leaves), -(-size // _BLOCK) * _BLOCK), host.dtype)
+        for row, leaf in zip(padded, leaves, strict=True):
+            row[:size].reshape(shape)[...] = leaf
+        blocks = padded.reshape(len(leaves), -1, _BLOCK).swapaxes(0, 1)
+        results = [of_block(*jax.tree.unflatten(structure, list(block)), **options) for block in blocks]
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[:size].reshape(shape), *results)
+
+    return cast(F, call)
+
+
+Rules = Callable[..., tuple[Callable[[Any], Any], Callable[[Any], Any]]]
+
+
+def long_loop(rules: Rules, state: T, *arguments: Tree, compilable: bool = True) -> T:
+    """`loop(*rules(*arguments), state)`, for many cheap iterations: the host runs a stretch at a time as a kernel.
+
+    If they cannot be compiled, the host runs even the `lax` loops inside them as Python.
+    """
+    if not is_on_host() or is_wholly_in_numpy():
+        return loop(*rules(*arguments), state)
+    if not compilable:
+        with jax.disable_jit():
+            return loop(*rules(*arguments), state)
+    state, length, unfinished = cast_like(state, state), 1, True
+    while unfinished:
+        started = time.perf_counter()
+        unfinished, state = _stretch(state, np.int32(length), arguments, rules=rules)
+        length *= 4 if time.perf_counter() - started < _SECONDS_IN_A_KERNEL else 1
+    return state
+
+
+@jax_kernel
+def _stretch(state: Tree, length: Any, arguments: tuple[Tree, ...], *, rules: Rules) -> tuple[Any, Tree]:
+    unfinished, advance = rules(*arguments)
+    _, state = loop(lambda s: (s[0] > 0) & unfinished(s[1]), lambda s: (s[0] - 1, advance(s[1])), (length, state))
+    return unfinished(state), state

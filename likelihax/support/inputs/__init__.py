@@ -1,0 +1,1 @@
+"""What users pass in, converted and checked: arrays, frames, sparse matrices, sequences and settings."""

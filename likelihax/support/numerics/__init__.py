@@ -1,0 +1,1 @@
+"""Small linear algebra, special functions and links."""
