@@ -66,7 +66,7 @@ if _typing.TYPE_CHECKING:
     from likelihax.interop.estimators import Classifier as Classifier
     from likelihax.interop.estimators import Regressor as Regressor
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CRF",

@@ -79,7 +79,7 @@ def test_the_quickstart_runs_from_any_folder(tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_the_notebooks_run_without_a_warning_and_are_stored_with_their_outputs(path, tmp_path, monkeypatch):
+def test_the_notebooks_run_without_a_warning_and_are_stored_with_their_outputs(path, tmp_path, monkeypatch, request):
     def pictures(notebook):
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
         assert not [output for output in outputs if "Warning" in output.get("text", "") or "ename" in output]
@@ -88,6 +88,8 @@ def test_the_notebooks_run_without_a_warning_and_are_stored_with_their_outputs(p
     notebook = nbformat.read(path, 4)
     assert all(cell.outputs for cell in notebook.cells if cell.cell_type == "code")
     stored = pictures(notebook)
+    if any("LIKELIHAX_DATA" in cell.source for cell in notebook.cells):
+        monkeypatch.setenv("LIKELIHAX_DATA", str(request.getfixturevalue("data_folder").resolve()))
     monkeypatch.delenv("MPLBACKEND")
     assert pictures(nbclient.execute(notebook, cwd=str(tmp_path))) == stored
 

@@ -43,7 +43,30 @@ class Density:
     """A density defines the methods of the first part, in which parameters and statistics have the class axis first.
 
     They get `x` with NaN for a value that is not allowed, and with `filler` in each cell that was not observed.
-    `absent` is 1 in those cells, or None without `missing=True`.
+    `absent` is 1 in those cells, or None without `missing=True`. Statistics that are not sums need a method `merged`.
+
+    `lhx.family` is the short way to a density. A subclass adds a closed form, and these names stay in every release:
+
+    >>> import collections
+    >>> from likelihax.densities.groups import observed, ratio
+    >>> from likelihax.support.trees import node
+    >>> @node
+    ... class Laplace(Density):
+    ...     Params, ranges = collections.namedtuple("Spread", "scale"), {"scale": lhx.positive()}
+    ...     def log_prob(self, params, x, absent):
+    ...         return -observed(jnp.log(2 * params.scale) + jnp.abs(x[:, None]) / params.scale, absent).sum(axis=-1)
+    ...     def summarise(self, x, absent, groups):
+    ...         return jnp.broadcast_arrays(groups.sums_outside(absent), groups.sums(jnp.abs(x)))
+    ...     def estimate(self, sums):
+    ...         return self.Params(ratio(sums[1], sums[0], 1))
+    ...     def start(self, sums):
+    ...         return self.Params((sums[1] + 1) / (sums[0] + 1))
+    ...     def log_total(self, params, sums):
+    ...         return -jnp.sum(sums[0] * jnp.log(2 * params.scale) + sums[1] / params.scale)
+    ...     def faults(self, params, sums):
+    ...         return self.Params(params.scale == 0), self.Params(sums[0] == 0)
+    >>> lhx.fit(lhx.NaiveBayes(Laplace()), None, ([1, -3, 4, -8], [0, 0, 1, 1])).params.density.scale.tolist()
+    [[2.0], [6.0]]
     """
 
     _: dataclasses.KW_ONLY

@@ -48,7 +48,7 @@ def learning_curves(
             if len(losses) <= _MOST_BANDS:
                 quartiles = np.quantile(values, [0.25, 0.75], axis=1)
                 ax.fill_between(sizes, *quartiles, color=f"C{number}", alpha=0.12, linewidth=0)
-    _mark_baseline(ax, baseline)
+    mark, note = _mark_baseline(ax, baseline)
     ticker = optional("matplotlib.ticker")
     ax.set_xscale("log")
     span = sizes[-1] / sizes[0]
@@ -57,20 +57,17 @@ def learning_curves(
         ax.set_xticks(sizes)
     ax.xaxis.set_major_formatter("{x:,.0f}")
     ax.xaxis.set_minor_formatter(ticker.NullFormatter())
-    legend(ax, list(lines.values()), list(lines))
+    legend(ax, [*lines.values(), mark], [*lines, note])
     return labelled(ax, "training rows", label)
 
 
-def _mark_baseline(ax: "Axes", baseline: float) -> None:
-    """One that is far from the curves is only named, so that it does not flatten them."""
+def _mark_baseline(ax: "Axes", baseline: float) -> tuple[Any, str]:
+    """Its entry in the legend. One that is far from the curves is only named, so that it does not flatten them."""
     (low, high), text = ax.get_ylim(), f"majority class: {baseline:.3g}"
-    style: dict[str, Any] = {"color": "0.35", "fontsize": "small", "ha": "left", "va": "bottom"}
-    if 1.5 * low - high / 2 < baseline < 1.5 * high - low / 2:
-        ax.hlines(baseline, 0, 1, transform=ax.get_yaxis_transform(), color="0.5", linestyle="--", linewidth=1)
-        ax.set_ylim(min(low, baseline - (high - low) / 20), max(high, baseline + (high - low) / 10))
-        ax.text(0.01, baseline, text, transform=ax.get_yaxis_transform(), **style)
-    else:
-        ax.text(0, 1.01, f"{text}, off the scale", transform=ax.transAxes, **style)
+    if not 1.5 * low - high / 2 < baseline < 1.5 * high - low / 2:
+        return optional("matplotlib.lines").Line2D([], [], linestyle=""), f"{text},\noff the scale"
+    ax.set_ylim(min(low, baseline - (high - low) / 20), max(high, baseline + (high - low) / 20))
+    return ax.hlines(baseline, 0, 1, transform=ax.get_yaxis_transform(), color="0.5", linestyle="--", linewidth=1), text
 
 
 def coefficients(table: Mapping[str, np.ndarray], level: float, status: str, ax: "Axes | None") -> "Axes":
