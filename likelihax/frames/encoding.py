@@ -172,9 +172,10 @@ def as_classes(model: Any, labels: Column, name: str) -> tuple[np.ndarray, np.nd
     if len(classes) < 2:
         raise ValueError(f"{name} has {len(classes)} class, and a classifier needs at least two. Add rows of another.")
     if most not in (None, len(classes)):
-        remedy = (
-            "Only binary classification is supported. Use lhx.Softmax()" if is_binary(model) else "Change n_classes"
-        )
+        remedy = "Change n_classes"
+        if is_binary(model):
+            counts = 'For counts of successes, give fit_frame trials="column". ' * is_binomial(model)
+            remedy = f"Only binary classification is supported. {counts}Use lhx.Softmax()"
         raise ValueError(
             f"{name} has {len(classes):,} classes ({shown(classes)}), but this model takes {most}. "
             f"{remedy}, or correct the labels."

@@ -90,7 +90,9 @@ class Reader:
 class Supervised(Reader):
     def convert(self, data: Any) -> tuple[Tree, ColumnNames]:
         if not isinstance(data, tuple | list) or len(data) != 2:
-            raise ValueError(f"{type(self).__name__} takes its data as the pair (X, y).")
+            raise ValueError(
+                f"{type(self).__name__} takes its data as the pair (X, y), as in lhx.fit(model, None, (X, y))."
+            )
         X, columns = self._read(data[0])
         return (X, beside(data[0], data[1], "y")), columns
 

@@ -209,3 +209,18 @@ def test_a_row_without_a_posterior_gets_no_label():
 def test_bad_input_is_named(formula, changes, message):
     with pytest.raises(ValueError, match=message):
         lhx.fit_frame(POISSON, formula, CLEAN.assign(**changes))
+
+
+@pytest.mark.parametrize(
+    ("formula", "remedy"),
+    [
+        ("cbind(y, n - y) ~ x", "trials="),
+        ("y ~ x", "trials="),
+        ("Surv(y, x) ~ 1", "censored"),
+        ("x ~ factor(y)", "C.column"),
+        ("x ~ ns(y, 3)", "cr.x"),
+    ],
+)
+def test_the_habits_of_r_are_told_what_to_write(formula, remedy):
+    with pytest.raises(ValueError, match=remedy):
+        lhx.fit_frame(lhx.GLM("binomial"), formula, pd.DataFrame({"x": [0, 1, 0, 1], "y": [1, 3, 4, 8], "n": 9}))

@@ -179,7 +179,8 @@ def _layout(model: Any, hooks: Hooks, template: Tree, request: Request, penaltie
     given = {"": constraints} if isinstance(constraints, Constraint) else constraints or {}
     if not isinstance(given, Mapping) or not all(isinstance(constraint, Constraint) for constraint in given.values()):
         raise ValueError(
-            f'constraints must map paths to calls, as in {{"mix.scale": lhx.positive()}}; got {constraints!r}.'
+            f'constraints must map paths to calls, as in {{"mix.scale": lhx.positive(), "share": lhx.interval(0, 1)}}; '
+            f"got {constraints!r}."
         )
     # The narrower path comes later, and so wins.
     breadth = {path: sum(positions.size for positions in layout.select(path, "constraints")) for path in given}

@@ -17,6 +17,12 @@ from likelihax.support.warning import shown, warn
 
 _COLUMN_IN_C = re.compile(rf"C\({STAND_IN.pattern}(,((?!{STAND_IN.pattern}).)*)?\)")
 _COLUMN = re.compile(rf"{STAND_IN.pattern}|_labels_\({STAND_IN.pattern}\)")
+_FOR_FUNCTIONS_OF_R = {
+    "cbind": ' For successes out of trials, put the successes left of the tilde, and add trials="column".',
+    "Surv": ' Write censored(time, observed), with a model such as lhx.Regression("weibull").',
+    "factor": " Write C(column).",
+    "ns": " For a natural spline, write cr(x, df=4).",
+}
 
 
 def labels_of(scope: Scope, column: str) -> str:
@@ -142,7 +148,8 @@ class Factor:
                 raise unknown_column(error.name, frame.names) from None
             self._require_sound_text(frame, may_be_numeric=is_plain_c)  # That error would say more.
             reason = self.scope.restore(str(error)).rstrip(".")
-            raise ValueError(f"The term {self.name} cannot be computed: {reason}.") from error
+            hint = _FOR_FUNCTIONS_OF_R.get(str(error.name), "") if isinstance(error, NameError) else ""
+            raise ValueError(f"The term {self.name} cannot be computed: {reason}.{hint}") from error
         return values._replace(are_digits=values.are_digits and is_plain_c), memory
 
     def _require_sound_text(self, frame: Frame, may_be_numeric: bool) -> None:

@@ -100,7 +100,8 @@ def _from_objects(cells: np.ndarray, name: str) -> np.ndarray:
             shown = f"the text {str(cell)!r}" if isinstance(cell, str) else repr(cell)
             raise ValueError(
                 f"{name} holds {shown}{position(index)}, and numbers are needed. Convert numbers stored as text; "
-                "code labels and categories as 0, 1, ... with np.unique(values, return_inverse=True)."
+                "code labels and categories as 0, 1, ... with np.unique(values, return_inverse=True); "
+                "or leave that to a formula, with lhx.fit_frame."
             )
     return values
 
