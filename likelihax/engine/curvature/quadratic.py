@@ -27,14 +27,16 @@ def level_at(objective: Objective, u: Array, diagonal: Array | None = None) -> L
     The points are unevenly spaced, since evenly spaced values that were rounded coarsely often lie on a line exactly.
     Two terms that cancel can even round alike, so given the curvatures, a flat log coordinate is moved much farther.
     """
-    eps = epsilon(u)
+    eps, spots = epsilon(u), xp.array([0, 1, 3, 5, 7], u.dtype)
     size = xp.where(objective.transform.bounded, xp.maximum(xp.abs(u), 1), xp.abs(u))
     if diagonal is not None and objective.transform.bounded.any():
         unbent = xp.minimum(xp.sqrt(eps / xp.abs(diagonal)) / 100, 1e-4)
-        size = xp.where(is_faint(diagonal, objective.transform.bounded), xp.maximum(unbent / eps, size), size)
+        faint = is_faint(diagonal, objective.transform.bounded)
+        size = xp.where(faint, xp.maximum(unbent / eps, size), size)
+        # With few rows, three points miss such noise in one fit of a hundred. So it is sought on both sides.
+        spots = xp.concatenate([spots[:1], xp.where(xp.any(faint), -spots[2:], spots[2:]), spots[1:]])
     irregular = np.cos(np.arange(len(u)) * 2.4)
     nudge = (u + eps * size * (3 * irregular + np.sign(irregular)).astype(u.dtype)) - u
-    spots = xp.array([0, 1, 3, 5, 7], u.dtype)
     at_once = len(spots) if objective.likelihood.differentiation.takes_batches else None
     terms = each(lambda k: objective.terms(u + k * nudge), spots, at_once)
     changes = xp.sum(terms - terms[0], axis=1)
