@@ -180,7 +180,7 @@ class FrameFit:
 
         >>> import pandas as pd
         >>> fitted = lhx.fit_frame(lhx.GLM("gaussian"), "y ~ x", pd.DataFrame({"x": [0, 0, 1, 1], "y": [1, 3, 4, 8]}))
-        >>> fitted.with_errors("pearson").to_frame().loc[0, ["stderr", "pvalue"]].tolist()
+        >>> fitted.with_errors("pearson").to_frame()[["stderr", "pvalue"]].values[0].tolist()
         [2.2361, 0.2155]
         """
         return errors.with_errors(self, kind, clusters, lags)

@@ -4,6 +4,7 @@ import formulaic
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 
 import likelihax as lhx
@@ -60,7 +61,7 @@ def test_weights_are_repeated_rows(seed):
 def test_the_order_of_rows_and_the_kind_of_frame_change_nothing(seed):
     formula, frame, rng = draw(seed, gaps=True)
     shuffled = frame.iloc[rng.permutation(N)]
-    for other in (shuffled, pl.from_pandas(shuffled)):
+    for other in (shuffled, pl.from_arrow(pa.Table.from_pandas(shuffled, preserve_index=False))):
         assert_same(fit(formula, frame, weights="w"), fit(formula, other, weights="w"))
 
 
