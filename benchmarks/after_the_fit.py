@@ -132,7 +132,6 @@ def memory_of_questions():
 if __name__ == "__main__":
     import matplotlib.pyplot as plt
 
-    jax.config.update("jax_enable_x64", True)
     jax.devices()
     plt.switch_backend("agg")
     family, n_sets = FITS[sys.argv[1]]

@@ -131,7 +131,6 @@ def first_regression():
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_enable_x64", True)
     jax.devices()
     X, cases = _first_fits()
     family, y, by_hand, plain, n_others = cases[sys.argv[1]]

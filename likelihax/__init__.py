@@ -1,6 +1,9 @@
 """Maximum likelihood on JAX: one fit or thousands in a compiled call, each with a verdict."""
 
+import os as _os
 import typing as _typing
+
+import jax as _jax
 
 from likelihax.comparison.blend import blend, conditional
 from likelihax.comparison.compare import compare
@@ -67,6 +70,10 @@ if _typing.TYPE_CHECKING:
     from likelihax.interop.estimators import Regressor as Regressor
 
 __version__ = "0.2.0"
+
+# Seven digits are too few for a date, or for the difference of two log-likelihoods.
+if "JAX_ENABLE_X64" not in _os.environ:
+    _jax.config.update("jax_enable_x64", True)
 
 __all__ = [
     "CRF",

@@ -10,8 +10,6 @@ from statsmodels.datasets import heart
 
 import likelihax as lhx
 
-jax.config.update("jax_enable_x64", True)
-
 print("1. Your own likelihood: days survived after a heart transplant, some of them censored\n")
 
 

@@ -11,6 +11,7 @@ from likelihax.engine.status import Status
 from likelihax.models.classifier import at_labels
 from likelihax.models.generative.base import Generative
 from likelihax.models.generative.wrapper import Wrapper, generative_part
+from likelihax.support.inputs.by_name import reads_rows
 from likelihax.support.inputs.settings import setting
 from likelihax.support.numerics.special import log_normalise
 from likelihax.support.trees import Tree, is_traced, node
@@ -21,10 +22,14 @@ class Blend(Wrapper):
     model: Generative
     alpha: Any
 
+    @reads_rows
     def __call__(self, params: Tree, data: Any) -> Array:
         x, y = self._split(data, params)
         scores = self._scores(params, x)
         return at_labels(log_normalise(scores), y) + self.alpha * jax.nn.logsumexp(scores, axis=1)
+
+    def is_composite(self) -> Array:
+        return (self.alpha > 0) & (self.alpha < 1)
 
     @property
     def remedies(self) -> Mapping[Status, str]:
@@ -43,6 +48,7 @@ def blend(model: Any, alpha: Any) -> Blend:
     """The classifier whose rows are log p(y | x) + alpha·log p(x): 1 is generative, and 0 discriminative.
 
     It keeps the model's smoothing, shrinkage and penalty. `fit_batch(..., over="penalty")` takes an array of alphas.
+    Between the two ends it is no likelihood, so its fit has sandwich errors, and no AIC, profile or ratio test.
 
     >>> data = [0, 1, 2, 4, 3, 5, 6, 9], [0, 0, 0, 0, 1, 1, 1, 1]
     >>> lhx.fit(lhx.blend(lhx.GDA("tied"), 1.0), None, data).params.mean.tolist()

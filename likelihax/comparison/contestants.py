@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -28,6 +27,7 @@ from likelihax.support.inputs.arrays import rows_of
 from likelihax.support.inputs.frames import Column
 from likelihax.support.inputs.sparse import is_sparse
 from likelihax.support.trees import Tree, arrays_of, map_arrays, replaced
+from likelihax.support.warning import warnings_of_this_thread
 
 # scikit-learn's `log_loss` has the same cap. Without one, a single overconfident row would decide a whole curve.
 LARGEST_LOG_LOSS = -math.log(np.finfo(float).eps)
@@ -153,10 +153,10 @@ def from_sklearn(
     for number, (train, tested) in enumerate(zip(splits.train, splits.test, strict=True)):
         for position, size in enumerate(splits.sizes):
             losses = np.zeros((2, len(y)))
-            with warnings.catch_warnings(record=True, action="always") as caught:
+            with warnings_of_this_thread() as caught:
                 try:
                     losses[0, tested], losses[1, tested], proba = losses_of(train[:size], np.flatnonzero(tested))
-                    status, complaint = (WARNED, str(caught[0].message)) if caught else (UNCHECKED, "")
+                    status, complaint = (WARNED, caught[0]) if caught else (UNCHECKED, "")
                 except (ValueError, IndexError) as error:  # such as too few rows, or an unseen category
                     losses[0, tested], losses[1, tested] = 1, LARGEST_LOG_LOSS if has_proba else np.nan
                     proba = np.full((tested.sum(), len(classes)), np.nan) if has_proba else None

@@ -11,6 +11,7 @@ from likelihax.models.classifier import decide, labels_below
 from likelihax.models.generative.wrapper import generative_part
 from likelihax.support.display import plots
 from likelihax.support.inputs.arrays import as_array, column_names, with_columns
+from likelihax.support.inputs.by_name import as_fitted
 from likelihax.support.trees import Tree
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ def plot_regions(
     """
     if not encoding.is_classifier(model):
         raise ValueError(f"plot_regions takes a classifier such as lhx.GDA(); got {model!r}.")
-    x, names = _read(X, 2, "plot_regions")
+    x, names = _read(as_fitted(params, X), 2, "plot_regions")
     model, axes = encoding.suited(model, dict.fromkeys(names)), [_span(column) for column in x.T]
     grid = np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, 2)
     # Under jit, a point outside a density's support is NaN instead of an error.
@@ -83,7 +84,7 @@ def plot_densities(
     >>> lhx.plot_densities(model, lhx.fit(model, None, (x, [0, 0, 1, 1])).params, x).get_ylabel()
     'posterior probability'
     """
-    x, names = _read(X, 1, "plot_densities")
+    x, names = _read(as_fitted(params, X), 1, "plot_densities")
     model = encoding.suited(generative_part(model, "plot_densities"), dict.fromkeys(names))
     model._checked(params, x)
     grid = _span(x)

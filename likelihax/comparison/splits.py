@@ -18,17 +18,16 @@ class Splits(NamedTuple):
 
 def make_splits(y: np.ndarray, train_sizes: Any, splits: Any, seed: int) -> Splits:
     n_classes = int(y.max()) + 1
+    rng = np.random.default_rng(whole_number("seed", seed, 0))
     if not isinstance(splits, numbers.Number):
-        return _given(
-            y, n_classes, train_sizes, list(splits.split(y, y) if hasattr(splits, "get_n_splits") else splits)
-        )
+        pairs = list(splits.split(y, y) if hasattr(splits, "get_n_splits") else splits)
+        return _given(y, n_classes, train_sizes, pairs, rng)
     if whole_number("splits", splits, 1) * len(y) > MOST_POSITIONS:
         raise ValueError(
             f"{splits:,} splits of {len(y):,} rows are too many (the limit is {MOST_POSITIONS:,} in all). "
             "Use fewer splits, or a sample of the rows."
         )
     sizes = _sizes(train_sizes, len(y), n_classes, 4 * len(y) // 5, len(y) - 1)
-    rng = np.random.default_rng(whole_number("seed", seed, 0))
     train = np.stack([_stratified_order(y, rng)[: sizes[-1]] for _ in range(splits)])  # type: ignore[call-overload]
     test = np.ones((len(train), len(y)), bool)
     np.put_along_axis(test, train, False, axis=1)
@@ -44,7 +43,7 @@ def _stratified_order(y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return rows[np.argsort(turns - (ranks == 0), kind="stable")]
 
 
-def _given(y: np.ndarray, n_classes: int, train_sizes: Any, pairs: list[Any]) -> Splits:
+def _given(y: np.ndarray, n_classes: int, train_sizes: Any, pairs: list[Any], rng: np.random.Generator) -> Splits:
     if not pairs or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise ValueError("splits must be a number, a scikit-learn splitter, or a list of (train, test) positions.")
     test = np.zeros((len(pairs), len(y)), bool)
@@ -58,7 +57,17 @@ def _given(y: np.ndarray, n_classes: int, train_sizes: Any, pairs: list[Any]) ->
         test[number, pair[1]] = True
     largest = min(len(train) for train, _ in pairs)
     sizes = _sizes(train_sizes, len(y), n_classes, largest, largest)
-    return Splits(sizes, np.stack([np.asarray(train)[: sizes[-1]] for train, _ in pairs]), test)
+    return Splits(sizes, np.stack([_shuffled(np.asarray(train), y, rng)[: sizes[-1]] for train, _ in pairs]), test)
+
+
+def _shuffled(train: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The training rows in an order whose prefixes are fair samples. One that is already a shuffle stays.
+
+    Most of scikit-learn's splitters give them sorted by position, even with `shuffle=True`.
+    """
+    is_by_position = len(np.unique(np.sign(np.diff(train.astype(int))))) < 2
+    is_by_class = np.count_nonzero(np.diff(y[train])) < len(np.unique(y[train]))
+    return train[_stratified_order(y[train], rng)] if is_by_position or is_by_class else train
 
 
 def _sizes(train_sizes: Any, n_rows: int, n_classes: int, usual: int, largest: int) -> np.ndarray:

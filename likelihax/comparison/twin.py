@@ -10,6 +10,7 @@ from jax import Array
 from likelihax.densities.base import Density
 from likelihax.engine.protocol import ColumnNames
 from likelihax.models.classifier import ClassifierModel
+from likelihax.models.generative.base import Generative
 from likelihax.models.generative.wrapper import generative_part
 from likelihax.models.latent.hmm import HMM, in_order_of
 from likelihax.models.linear.crf import CRF, CRFParams
@@ -18,6 +19,8 @@ from likelihax.models.linear.maxent import MaxEnt, MaxEntParams
 from likelihax.models.linear.predictor import LinearParams
 from likelihax.models.linear.softmax import Softmax
 from likelihax.models.per_class import PerClass
+from likelihax.support.execution.control import synchronous
+from likelihax.support.inputs.by_name import columns_of, remembering
 from likelihax.support.inputs.sequences import Sequences
 from likelihax.support.inputs.values import FINITE
 from likelihax.support.trees import Tree, is_traced, node, static
@@ -85,6 +88,7 @@ class SufficientCRF(CRF):
         return self.features.density.n_columns(self.features.params)
 
 
+@synchronous
 def twin(model: Any, params: Tree) -> tuple[ClassifierModel | CRF, Tree]:
     """A discriminative model and its parameters, with exactly the posterior of a generative one on complete rows.
 
@@ -97,10 +101,15 @@ def twin(model: Any, params: Tree) -> tuple[ClassifierModel | CRF, Tree]:
     >>> type(logistic).__name__, params.coef.tolist(), float(params.intercept)
     ('Logistic', [1.098612], -4.000)
     """
-    params = jax.tree.map(lambda leaf: 1.0 * jnp.asarray(leaf), params)
+    floats = jax.tree.map(lambda leaf: 1.0 * jnp.asarray(leaf), params)
     if isinstance(model, HMM):
-        return _crf_twin(model, params)
-    model = generative_part(model, "twin")
+        crf, crf_params = _crf_twin(model, floats)
+        return crf, remembering(crf_params, columns_of(params))
+    classifier, classifier_params = _classifier_twin(generative_part(model, "twin"), floats)
+    return classifier, remembering(classifier_params, columns_of(params))
+
+
+def _classifier_twin(model: Generative, params: Tree) -> tuple[ClassifierModel, Tree]:
     n_classes, of_density = len(params.prior), model._of_density(params)
     density, coef, intercept = _natural(model, params)
     intercept += jnp.log(params.prior)

@@ -14,7 +14,7 @@ from likelihax.engine.parameters.constraints import Constraint
 from likelihax.engine.parameters.penalties import Penalty, Point
 from likelihax.engine.protocol import AxisLabels, ColumnNames
 from likelihax.engine.status import Status
-from likelihax.support.execution.control import xp
+from likelihax.support.execution.control import synchronous, xp
 from likelihax.support.execution.tracing import call
 from likelihax.support.inputs.arrays import (
     as_array_or_sparse,
@@ -24,6 +24,7 @@ from likelihax.support.inputs.arrays import (
     row_weights,
     with_columns,
 )
+from likelihax.support.inputs.by_name import reads_rows
 from likelihax.support.inputs.sparse import Matrix, Sparse, entrywise, is_sparse
 from likelihax.support.inputs.values import FINITE, Allowed
 from likelihax.support.trees import Tree, is_traced, node, replaced, static
@@ -241,10 +242,12 @@ class Density:
 
     # The density as a model of unlabelled rows.
 
+    @reads_rows
     def __call__(self, params: Tree, data: Any) -> Array:
         x = as_matrix(self.convert(data)[0], "data", params)
         return self.class_log_prob(self.add_class_axis(params), x)[:, 0]
 
+    @synchronous
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> Tree:
         """A start for the iterative methods. The likelihood has one maximum, so `key` changes nothing."""
         data = self.convert(data)[0]
@@ -252,6 +255,7 @@ class Density:
         model = self.bind(with_batch_axis(data), used_rows(weights, len(x)), None)
         return self.drop_class_axis(model.start(model.statistics(x, row_weights(weights, x))))
 
+    @synchronous
     def sample(self, params: Tree, key: Array, n: int, **options: Any) -> Array:
         """`n` rows drawn from the density."""
         return self.draw(self.add_class_axis(params), key, xp.zeros(n, int), **options)

@@ -9,7 +9,7 @@ from jax import Array
 from likelihax.densities.family import Family, Response
 from likelihax.support.execution.control import xp
 from likelihax.support.inputs.alignment import aligned
-from likelihax.support.inputs.arrays import as_array
+from likelihax.support.inputs.arrays import as_array, owned
 from likelihax.support.inputs.values import FINITE, Allowed, RowError
 from likelihax.support.numerics.incomplete import Tails, log_between
 from likelihax.support.numerics.links import Parameter
@@ -111,7 +111,7 @@ def _beside_each_other(**given: Any) -> tuple[Any, dict[str, Any]]:
     arrays = {name: as_array(aligned(given, own, name), name) for name, own in given.items() if own is not None}
     library = jax.numpy if is_traced(arrays) else np
     try:
-        spread = library.broadcast_arrays(*arrays.values())
+        spread = owned(library.broadcast_arrays(*arrays.values()))
     except ValueError:
         shapes = {name: array.shape for name, array in arrays.items()}
         raise ValueError(f"These need one value for each row, or one for all, but have the shapes {shapes}.") from None

@@ -8,10 +8,12 @@ from jax import Array
 from likelihax.densities.base import Density
 from likelihax.densities.groups import ratio
 from likelihax.support.execution.control import xp
+from likelihax.support.inputs.by_name import remembers_columns
 from likelihax.support.inputs.sparse import Matrix, Sparse, product
 from likelihax.support.trees import Tree
 
 
+@remembers_columns
 class TableParams(NamedTuple):
     prob: Array
 

@@ -13,8 +13,9 @@ from likelihax.densities.family import Family, held
 from likelihax.densities.groups import Groups, observed, weighted_quantiles
 from likelihax.engine.parameters.constraints import Constraint, Interval, UpToInfinity
 from likelihax.engine.status import Status
-from likelihax.support.execution.control import each, xp
+from likelihax.support.execution.control import each, synchronous, xp
 from likelihax.support.inputs.arrays import as_array, working_dtype
+from likelihax.support.inputs.by_name import remembers_columns
 from likelihax.support.inputs.values import Allowed
 from likelihax.support.numerics.links import LINKS, Parameter
 from likelihax.support.trees import Tree, node
@@ -32,7 +33,7 @@ class Quantiles(NamedTuple):
 
 @functools.cache
 def _params_type(names: tuple[str, ...]) -> Any:
-    return collections.namedtuple("FamilyParams", names)
+    return remembers_columns(collections.namedtuple("FamilyParams", names))
 
 
 @node
@@ -42,27 +43,33 @@ class FamilyDensity(Elementwise):
     in_numpy = True  # Alone, it then compiles its derivatives and nothing else.
     total_change = None  # type: ignore[assignment]
 
+    @synchronous
     def logpdf(self, y: Any, **parameters: Any) -> Array:
         """Elementwise, with the parameters by name, as are the next five. A binomial takes `trials` too."""
         (y,), own, trials = self._arguments(parameters, y)
         return self.family.log_probability(y, *own, trials=trials)
 
+    @synchronous
     def logcdf(self, y: Any, **parameters: Any) -> Array:
         (y,), own, trials = self._arguments(parameters, y)
         return self.family.tails(y, *own, trials=trials)[0]
 
+    @synchronous
     def logsf(self, y: Any, **parameters: Any) -> Array:
         (y,), own, trials = self._arguments(parameters, y)
         return self.family.tails(y, *own, trials=trials)[1]
 
+    @synchronous
     def quantile(self, q: Any, **parameters: Any) -> Array:
         (q,), own, trials = self._arguments(parameters, q)
         return self.family.quantile(q, *own, trials=trials)
 
+    @synchronous
     def mean(self, **parameters: Any) -> Array:
         _, own, trials = self._arguments(parameters)
         return self.family.mean(*own, trials=trials)
 
+    @synchronous
     def variance(self, **parameters: Any) -> Array:
         _, own, trials = self._arguments(parameters)
         return self.family.variance(*own, trials=trials)

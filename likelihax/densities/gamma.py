@@ -15,6 +15,7 @@ from likelihax.densities.groups import Groups, merge_means, ratio
 from likelihax.engine.parameters.constraints import Constraint, positive
 from likelihax.support.execution.control import xp
 from likelihax.support.execution.kernels import elementwise
+from likelihax.support.inputs.by_name import remembers_columns
 from likelihax.support.inputs.values import Allowed, positive_reals
 from likelihax.support.numerics.incomplete import Tails, gamma_tails
 from likelihax.support.numerics.links import INVERSE, LOG, Parameter
@@ -54,6 +55,7 @@ class GammaFamily(MeanFamily):
 GAMMA = GammaFamily()
 
 
+@remembers_columns
 class GammaParams(NamedTuple):
     shape: Array
     rate: Array

@@ -14,6 +14,7 @@ from likelihax.densities.groups import Groups
 from likelihax.densities.normal import Moments, Normal, to_unit
 from likelihax.engine.parameters.constraints import Constraint, positive
 from likelihax.support.execution.control import xp
+from likelihax.support.inputs.by_name import remembers_columns
 from likelihax.support.numerics.incomplete import Tails
 from likelihax.support.numerics.links import IDENTITY, PROBIT, Link, Parameter
 from likelihax.support.numerics.special import LOG_TAU
@@ -71,6 +72,7 @@ _SQUARE = Link(
 )
 
 
+@remembers_columns
 class GaussianParams(NamedTuple):
     mean: Array
     var: Array

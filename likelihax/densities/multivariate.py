@@ -14,6 +14,7 @@ from likelihax.engine.parameters.constraints import Constraint, positive_definit
 from likelihax.engine.protocol import AxisLabels
 from likelihax.support.execution.control import each, xp
 from likelihax.support.execution.runs import map_over_runs, sum_over_runs
+from likelihax.support.inputs.by_name import remembers_columns
 from likelihax.support.numerics.linalg import cholesky, eigh, epsilon, matmul
 from likelihax.support.numerics.special import LOG_TAU
 from likelihax.support.trees import Tree, node
@@ -22,6 +23,7 @@ from likelihax.support.trees import Tree, node
 _MARGINAL_ENTRIES = 2**13
 
 
+@remembers_columns
 class MultivariateGaussianParams(NamedTuple):
     mean: Array
     cov: Array

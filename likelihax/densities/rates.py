@@ -11,9 +11,11 @@ from likelihax.densities.elementwise import Elementwise
 from likelihax.densities.groups import ratio
 from likelihax.engine.parameters.constraints import Constraint, positive
 from likelihax.support.execution.control import xp
+from likelihax.support.inputs.by_name import remembers_columns
 from likelihax.support.trees import Tree
 
 
+@remembers_columns
 class RateParams(NamedTuple):
     rate: Array
 

@@ -55,6 +55,7 @@ class Hooks:
     in_numpy: bool
     most_in_turn: float
     is_restricted: bool
+    is_composite: bool
     # Penalties
     unpenalised: tuple[str, ...]
     freed_by_lasso: tuple[str, ...]
@@ -105,6 +106,11 @@ class Hooks:
         }
         read |= {name: has(model, name) for name in cls.__annotations__.keys() - read.keys()}
         return cls(**read)
+
+    @property
+    def is_plain_function(self) -> bool:
+        """Whether the model has no hook at all."""
+        return self == Hooks.of(lambda: None)
 
     @property
     def sufficient(self) -> bool:

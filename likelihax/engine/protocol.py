@@ -178,6 +178,13 @@ class OfRegressions(Protocol):
         """
 
 
+class OfBlends(Protocol):
+    """Internal."""
+
+    def is_composite(self) -> Array:
+        """Whether the terms are weighted sums of log-likelihoods, whose errors are then the sandwich's."""
+
+
 class OfMixedModels(Protocol):
     """Also internal."""
 

@@ -29,8 +29,33 @@ def is_converged(status: Any) -> Any:
     return (status >= Status.CONVERGED.value) & (status <= Status.UNCERTIFIED.value)
 
 
+class Pseudo(enum.IntEnum):
+    """Why the sum of the terms is no log-likelihood, if it is none. It then has no AIC, profile or ratio test."""
+
+    NO = 0
+    MEAN = 1
+    COMPOSITE = 2
+    SAMPLING_WEIGHTS = 3
+
+
+WHY_PSEUDO = {
+    Pseudo.MEAN: (
+        "loglik divides by the number of rows, so its curvature is that of a single row. The estimates hold, but there "
+        "are no standard errors, AIC or tests. Return the term of each row, without the mean."
+    ),
+    Pseudo.COMPOSITE: (
+        "A blend with alpha between 0 and 1 is no likelihood, so it has sandwich errors and no AIC. "
+        "For tests and limits, use lhx.wald_test, conf_int() or lhx.bootstrap."
+    ),
+    Pseudo.SAMPLING_WEIGHTS: (
+        "The weights are not counts, so each row is one draw, and their weighted sum is no likelihood and has no AIC. "
+        "For tests and limits, use lhx.wald_test or conf_int()."
+    ),
+}
+
+
 class FitWarning(UserWarning):
-    """A fit did not converge, or a prediction is undefined."""
+    """A fit did not converge or cannot be trusted, or a prediction is undefined."""
 
 
 class FitError(RuntimeError):
@@ -50,7 +75,8 @@ CAUSES = {
 
 REMEDIES = {
     Status.UNBOUNDED: (
-        "If the data are separated or a group has no events, add penalty=lhx.ridge(1.0) or penalty=lhx.firth(). "
+        "Check the sign: loglik is maximised, so it must not be a loss. "
+        "If the data set no limit to a flagged estimate, add penalty=lhx.ridge(1.0). "
         "If a scale is collapsing to zero, give it a floor with lhx.interval(floor, math.inf). "
         "If a maximum should exist elsewhere, try starts=10."
     ),

@@ -18,6 +18,7 @@ from likelihax.models.linear.logistic import Logistic
 from likelihax.models.linear.ordinal import Ordinal
 from likelihax.support.inputs.arrays import Named
 from likelihax.support.inputs.frames import Column, Levels, categorise, recoded, require_finite, warn_of_spellings
+from likelihax.support.inputs.labels import as_labels, with_categories
 from likelihax.support.trees import Tree, replaced
 from likelihax.support.warning import shown
 
@@ -143,16 +144,17 @@ def is_classifier(model: Any) -> bool:
 
 def read_labels(y: Any, models: Iterable[Any] = ()) -> Column:
     """In sorted order; or if one of the models is ordinal, in that which a categorical type declares."""
+    y = with_categories(y)
     kind = getattr(y, "dtype", None)
     is_declared = any(isinstance(model, Ordinal) for model in models) and type(kind).__name__ in (
         "CategoricalDtype",
         "Enum",
     )
     declared = list(kind.categories) if is_declared else ()  # type: ignore[union-attr]
-    cells = y if hasattr(y, "to_list") else np.asarray(y, object if isinstance(y, list | tuple) else None)
+    cells = as_labels(y)
     if len(cells.shape) != 1:
         raise ValueError(f"y must have shape (n,), with one label for each row, but has shape {cells.shape}.")
-    labels = categorise(cells.to_list() if hasattr(cells, "to_list") else cells.tolist(), "y", declared)
+    labels = categorise(cells.tolist(), "y", declared)
     warn_of_spellings("y", labels.levels)
     return labels
 

@@ -164,8 +164,8 @@ def _bound_and_checked(design: Design, rows: Rows, params: Tree) -> Any:
     """A bad value is an error in any group, and it is placed by its row in the user's frame."""
     if not Inputs.of(design.model).check_data:
         return design.model
-    whole = take_in(design.model, params, rows.data, weights=rows.weights, stderr=False)
     try:
+        whole = take_in(design.model, params, rows.data, weights=rows.weights, stderr=False)
         validation.check_data(whole)
     except RowError as error:
         message = str(error).replace(f"row {error.row}", f"row {rows.positions[error.row]}", 1)

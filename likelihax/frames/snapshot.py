@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from likelihax.engine.hooks import Inputs
 from likelihax.engine.parameters.penalties import Function, as_penalties
 from likelihax.frames.design.design import Design, Rows
 from likelihax.frames.design.groups import Grouping, size_classes
+from likelihax.inference.weights import are_whole
+from likelihax.support.inputs.arrays import owned
 from likelihax.support.inputs.frames import Frame
-from likelihax.support.trees import map_arrays
 
 
 class Snapshot(NamedTuple):
@@ -24,8 +24,7 @@ class Snapshot(NamedTuple):
     def of(cls, frame: Frame, rows: Rows, grouping: Grouping | None, options: Mapping[str, Any]) -> "Snapshot":
         rows = rows.with_weight()
         members = np.zeros(len(rows.positions), int) if grouping is None else grouping.members(rows.keys)
-        start = map_arrays(lambda leaf: leaf.copy(), jax.tree.map(lambda leaf: leaf, options.get("params")))
-        return cls(frame.copied(), rows, members, {**options, "params": start})
+        return cls(frame.copied(), rows, members, {**options, "params": owned(options.get("params"))})
 
     @property
     def frame(self) -> Frame:
@@ -34,6 +33,11 @@ class Snapshot(NamedTuple):
     @property
     def weights(self) -> np.ndarray:
         return np.ones(len(self.members)) if self.rows.weights is None else self.rows.weights
+
+    @property
+    def weight_kind(self) -> str:
+        """What "auto" means for all of these rows, so that every group takes its weights alike."""
+        return "frequency" if are_whole(self.weights) else "sampling"
 
     @property
     def function_penalty(self) -> Any:

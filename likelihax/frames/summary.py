@@ -10,6 +10,7 @@ import scipy
 from likelihax.engine.hooks import Hooks, Inputs
 from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.results import report
+from likelihax.engine.results.intervals import pvalue_text
 from likelihax.engine.status import Status
 from likelihax.frames import encoding
 from likelihax.frames.after.deviations import as_shown
@@ -102,7 +103,7 @@ def _hints(fitted: "FrameFit") -> list[str]:
     if fitted._mixed is not None and not result.status.ndim:
         has_noise = fitted._mixed.is_linear and fitted._mixed.as_glm
         hints = [f"The residual sd is {result.params.dispersion**0.5:.6g}."] if has_noise else []
-        return [*hints, "A deviation's z is no test of its random effect. For that, use lhx.lr_test."]
+        return [*hints, "To test a random effect, use lhx.lr_test."]
     if result._pearson is None:
         is_plain = result._labels.errors == "observed" and not result._penalised.any()
         hint = (
@@ -121,7 +122,7 @@ def _hints(fitted: "FrameFit") -> list[str]:
         hints.append(
             f"R² {1 - deviance / total:.4g}, adjusted {adjusted:.4g}{', about 0' * (not has_intercept(fitted))}."
         )
-        hints.append(f"F {ratio:.4g} on {count} and {df:g}, p {scipy.special.fdtrc(count, df, ratio):.3g}.")
+        hints.append(f"F {ratio:.4g} on {count} and {df:g}, p {pvalue_text(scipy.special.fdtrc(count, df, ratio))}.")
     return hints
 
 

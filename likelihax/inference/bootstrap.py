@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ from likelihax.engine.setup import limits, validation
 from likelihax.engine.setup.limits import FEW_NUMBERS
 from likelihax.inference.clusters import cluster_codes
 from likelihax.inference.refit import Refit, as_fit, refit, require_one
+from likelihax.inference.weights import copies_and_sizes, marked_as_draws, rows_are_draws
 from likelihax.support.execution.control import without_compiling, xp
 from likelihax.support.execution.draws import resampled_counts, resampled_counts_in_numpy
 from likelihax.support.execution.kernels import CHEAPLY
@@ -41,12 +43,14 @@ def bootstrap(
     penalty: Any = None,
     progress: bool | str = "auto",
     clusters: Any = None,
+    weight_kind: str = "auto",
 ) -> Fit:
     """A batch of fits, each to Σ weights rows drawn with replacement: its weights are Multinomial(Σw, w/Σw).
 
     Resamples that fail stay in the batch with their status, and one warning counts them. `penalty` is needed only if
     the fit had a function as one. The terms must be independent, which those of a partial likelihood are not.
-    Given a label for each row as `clusters`, it draws as many whole clusters as there are.
+    Given a label for each row as `clusters`, it draws as many whole clusters as there are. Where `weight_kind` says, as
+    for `sandwich`, that the weights do not count rows, it draws as many rows as there are, each with its weight.
 
     >>> model, x = lhx.Gaussian(), jnp.arange(100.0)
     >>> resamples = lhx.bootstrap(model, lhx.fit(model, None, x), x, jax.random.key(0))
@@ -57,27 +61,27 @@ def bootstrap(
     again = refit("bootstrap", loglik, result, data, weights, penalty)
     validation.require_rows(again.problem.rows.count, "bootstrap")
     codes = None if clusters is None else cluster_codes(clusters, data, again)
-    resamples = resampled(again, key, n_resamples, codes, progress)
+    resamples = resampled(again, key, n_resamples, codes, progress, weight_kind)
     warn_unless_converged(resamples, UNDERSTATED)
     return resamples
 
 
-def resampled(again: Refit, key: Any, n_resamples: int, codes: Any, progress: bool | str) -> Fit:
+def resampled(again: Refit, key: Any, n_resamples: int, codes: Any, progress: bool | str, weight_kind: str) -> Fit:
     """`codes` are those of `cluster_codes`."""
     (problem, result, matches), n_resamples = again, whole_number("n_resamples", n_resamples, 1)
     n_rows, weights = problem.rows.count or 1, problem.rows.weights
+    are_draws, row_sizes = rows_are_draws(problem, weight_kind), None
     if codes is not None:
         if len(codes) > 1:
             raise ValueError("The bootstrap draws the clusters of one column. Pass the coarser of the two.")
         weights = without_compiling(_one_for_each, codes[0], problem.rows)
-    elif (
-        problem.rows.weights is not None
-        and not is_traced(problem.rows.weights)
-        and np.asarray(problem.rows.weights).sum() < 1.5
-    ):
-        raise ValueError(
-            "The bootstrap draws sum(weights) rows, which is under 2. Fit with counts as weights, not shares."
-        )
+    elif weights is not None:
+        weights, row_sizes = without_compiling(copies_and_sizes, weights, are_draws)
+        if not is_traced(weights) and np.asarray(weights).sum() < 1.5:
+            raise ValueError(
+                "The bootstrap draws sum(weights) rows, which is under 2. Fit with counts as weights; "
+                'or if each row is one draw, pass weight_kind="sampling".'
+            )
     stderr = "auto" if result.cov is not None else False
     hessian, keeps_cov = limits.choose_hessian(
         problem.layout, problem.plan.method, stderr, problem.penalty, n_resamples
@@ -101,10 +105,13 @@ def resampled(again: Refit, key: Any, n_resamples: int, codes: Any, progress: bo
             counts = without_compiling(
                 lambda drawn, own, rows: drawn[:, own] * rows.row_weights(), counts, codes[0], problem.rows
             )
+        elif row_sizes is not None:
+            counts = without_compiling(operator.mul, counts, row_sizes)
         return run_batch(replaced(problem, rows=replaced(problem.rows, weights=Batched(counts))), progress=progress)
 
     parts = list(map(fit_part, range(n_parts)))
-    return parts[0] if n_parts == 1 else jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
+    resamples = parts[0] if n_parts == 1 else jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
+    return marked_as_draws(resamples, are_draws)
 
 
 def _one_for_each(codes: Array, rows: Rows) -> Array:

@@ -20,19 +20,19 @@ from likelihax.engine.setup.limits import MOST_FOR_NEWTON
 from likelihax.engine.setup.user_code import examined
 from likelihax.engine.solvers.driver import rounding_tolerance
 from likelihax.engine.solvers.first_order import BacktrackingLbfgs
-from likelihax.engine.status import Status
-from likelihax.support.display.tables import Table
+from likelihax.support.display.group_labels import batch_summary
+from likelihax.support.display.tables import Printed, Table
 from likelihax.support.execution.control import each, is_on_host, xp
 from likelihax.support.execution.kernels import kernel
 from likelihax.support.numerics.linalg import epsilon
 from likelihax.support.numerics.special import scrambled
-from likelihax.support.trees import is_traced, node, replaced
+from likelihax.support.trees import node, replaced
 
 _CLIMB = METHODS["lbfgs"]._replace(first_pass=driven(lambda _: BacktrackingLbfgs(), ends_by_newton=True), in_numpy=True)
 
 
 @node
-class MLECheck:
+class MLECheck(Printed):
     ok: Array
     """Both fits converged, and both gaps are down to rounding."""
     param_gap: Array
@@ -43,8 +43,12 @@ class MLECheck:
     gradient: Fit
 
     def summary(self) -> Table:
+        if np.ndim(self.ok):
+            return batch_summary(
+                "check_mle", {name: getattr(self, name) for name in ("ok", "param_gap", "loglik_gap")}, None
+            )
         fits = {"closed form": self.closed_form, "optax L-BFGS": self.gradient}
-        rows = [[name, Status(int(f.status)).name, f"{f.objective:.12g}", int(f.steps)] for name, f in fits.items()]
+        rows = [[name, f.status_name, f"{f.objective:.12g}", int(f.steps)] for name, f in fits.items()]
         heading = [
             "check_mle: ok" if self.ok else "check_mle: FAILED",
             f"parameter gap {self.param_gap:.2g}   log-likelihood gap {self.loglik_gap:.2g}",
@@ -53,9 +57,6 @@ class MLECheck:
 
     def __bool__(self) -> bool:
         return bool(self.ok)
-
-    def __repr__(self) -> str:
-        return "MLECheck(...)" if is_traced(self) or np.ndim(self.ok) else self.summary()
 
 
 def check_mle(model: Any, data: Any, weights: Any = None) -> MLECheck:

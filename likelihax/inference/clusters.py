@@ -10,6 +10,7 @@ from likelihax.inference.refit import Refit
 from likelihax.support.execution.control import xp
 from likelihax.support.inputs.alignment import aligned
 from likelihax.support.inputs.arrays import is_frame
+from likelihax.support.inputs.labels import as_labels
 from likelihax.support.trees import is_traced
 
 
@@ -20,7 +21,7 @@ def cluster_codes(clusters: Any, data: Any, again: Refit) -> Any:
         ways = [aligned(data, clusters[name], "clusters") for name in clusters.columns]
     else:
         clusters = aligned(data, clusters, "clusters")
-        labels = clusters if hasattr(clusters, "dtype") and not hasattr(clusters, "to_list") else _objects(clusters)
+        labels = clusters if hasattr(clusters, "dtype") and not hasattr(clusters, "to_list") else as_labels(clusters)
         has_two = labels.shape in ((n_rows, 2), (*batch, n_rows, 2)) and labels.shape != (*batch, n_rows)
         ways = [labels[..., 0], labels[..., 1]] if has_two else [labels]
     if not 0 < len(ways) < 3 or any(np.shape(way) not in ((n_rows,), (*batch, n_rows)) for way in ways):
@@ -32,10 +33,6 @@ def cluster_codes(clusters: Any, data: Any, again: Refit) -> Any:
     weights = members.unmarked(again.problem.rows.weights)
     used = np.broadcast_to(np.asarray(1 if weights is None or is_traced(weights) else weights) != 0, (*batch, n_rows))
     return _with_cells([_ranks(_numbered(way, used)) for way in ways], _ranks, np)
-
-
-def _objects(labels: Any) -> np.ndarray:
-    return np.asarray(labels.to_list() if hasattr(labels, "to_list") else labels, object)
 
 
 def _with_cells(ways: list[Any], compact: Any, library: Any) -> Any:
@@ -57,7 +54,7 @@ def _ranks(numbers: np.ndarray) -> np.ndarray:
 
 def _numbered(labels: Any, used: np.ndarray) -> np.ndarray:
     """Equal labels get equal numbers. A row that is not used may hold anything."""
-    labels, seen = _objects(labels), dict[Any, int]()
+    labels, seen = as_labels(labels), dict[Any, int]()
     numbers = np.array([seen.setdefault(label, len(seen)) for label in labels.ravel().tolist()]).reshape(labels.shape)
     is_missing = np.array([label is None or str(label) in ("<NA>", "NaT") or label != label for label in seen])
     numbers = np.broadcast_to(numbers, used.shape)

@@ -13,13 +13,15 @@ from likelihax.engine.results.fit import Fit
 from likelihax.engine.results.intervals import Range, standard_errors
 from likelihax.inference.refit import as_fit
 from likelihax.inference.spread import Spread
-from likelihax.support.execution.control import without_compiling, xp
+from likelihax.support.display.group_labels import batch_summary
+from likelihax.support.display.tables import Printed, Table
+from likelihax.support.execution.control import synchronous, without_compiling, xp
 from likelihax.support.numerics.linalg import matmul
 from likelihax.support.trees import Tree, node, static
 
 
 @node
-class Derived:
+class Derived(Printed):
     """A function of the parameters, with its error."""
 
     value: Array
@@ -35,6 +37,14 @@ class Derived:
         low, high = np.empty((2, positions.size))
         low[groups], high[groups] = self._constraint.limits(groups.shape[1])
         return Range(low[positions], high[positions]).wald(self.value, self.stderr, level, self._df)
+
+    def summary(self, level: float = 0.95) -> Table:
+        """Each value with its error and limits: text when printed, a table in a notebook."""
+        low, high = self.conf_int(level)
+        counter = ",".join(["fit"] * (self.value.ndim > len(self._shape)) + ["entry"] * bool(self._shape))
+        columns = {"value": self.value, "stderr": self.stderr, "low": low, "high": high}
+        notes = [f"low and high are {100 * level:g}% Wald limits."]
+        return batch_summary("Delta method", columns, None, notes, counter=counter)
 
 
 def linearised(result: Fit, function: Callable[[Tree], Any]) -> tuple[Array, Array]:
@@ -61,6 +71,7 @@ def with_gaps(jacobian: Array, spread: Spread) -> Array:
     return xp.where(spread.misses(jacobian)[..., None], np.nan, xp.where(still[..., None, :], 0, jacobian))
 
 
+@synchronous
 def delta(result: Fit, function: Callable[[Tree], Any], constraint: Constraint | None = None) -> Derived:
     """g(estimate), of any shape, with the standard error √(∇g' · cov · ∇g). It takes a batch, or a formula's fit.
 

@@ -9,7 +9,8 @@ from jax import Array
 
 from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.results.fit import Fit
-from likelihax.engine.status import Status
+from likelihax.engine.results.intervals import above_zero
+from likelihax.engine.status import WHY_PSEUDO, Pseudo, Status
 from likelihax.inference.delta import linearised, with_gaps
 from likelihax.inference.outcomes import ChiSquaredTest, figures, named
 from likelihax.inference.refit import as_fit
@@ -25,12 +26,20 @@ def groups_of(fitted: Any) -> GroupLabels | None:
     return getattr(fitted, "_grouping", None)
 
 
+def refuse_pseudo(result: Fit, caller: str) -> None:
+    """Raise if the fit, or every fit of a batch, is of something that is no likelihood."""
+    if not is_traced(result._pseudo) and (codes := np.ravel(np.asarray(result._pseudo))).all():
+        raise ValueError(f"{caller} needs a likelihood. {WHY_PSEUDO[Pseudo(codes[0])]}")
+
+
 def refuse_robust(result: Fit, caller: str, instead: str) -> None:
+    """Raise unless the fit's errors trust its likelihood."""
     if result._labels.is_robust:
         raise ValueError(
             f"{caller} trusts the likelihood, and this fit's errors, {result._labels.errors}, do not. "
             f"Use {instead}, or pass the fit with its own errors."
         )
+    refuse_pseudo(result, caller)
 
 
 def lr_test(null: Fit, full: Fit) -> ChiSquaredTest:
@@ -68,7 +77,7 @@ def ratio_test(null: Fit, full: Fit, groups: GroupLabels | None, raises: bool = 
     _require_comparable(null, full)
     found = without_compiling(lambda null, full: _ratio_test(null, full, groups, raises), null, full)
     name = "likelihood-ratio" + " boundary" * _adds_one_random_effect(null, full)
-    return named(found, name, full._pearson is not None, groups)
+    return named(found, name, full._df, groups)
 
 
 def _require_comparable(null: Fit, full: Fit) -> None:
@@ -107,6 +116,7 @@ def _matched(null: Fit, full: Fit) -> tuple[Fit, Any]:
 def _ratio_test(null: Fit, full: Fit, groups: GroupLabels | None, raises: bool) -> tuple[Array, Array, Array]:
     null, differs = _matched(null, full)
     statistic, df = xp.where(differs, np.nan, 2 * (full.loglik - null.loglik)), full.n_free - null.n_free
+    statistic = xp.where(null._pseudo + full._pseudo == Pseudo.NO.value, statistic, np.nan)
     rounding = 1e3 * max(epsilon(null.loglik), epsilon(full.loglik))
     obstacles = {
         "one of the fits did not converge. Mend it first: its check() says how": ~(
@@ -143,7 +153,7 @@ def _ratio_test(null: Fit, full: Fit, groups: GroupLabels | None, raises: bool) 
     if not _adds_one_random_effect(null, full):
         return figures(statistic, df, full._df)
     fewer = xp.where(df > 1, figures(statistic, xp.maximum(df - 1, 1))[2], 0)
-    return statistic, df, (fewer + figures(statistic, df)[2]) / 2
+    return statistic, df, above_zero((fewer + figures(statistic, df)[2]) / 2)
 
 
 def wald_test(result: Fit, function: Callable[[Tree], Any] | str | Sequence[str]) -> ChiSquaredTest:
@@ -167,14 +177,27 @@ def wald_test(result: Fit, function: Callable[[Tree], Any] | str | Sequence[str]
                 f'wald_test takes a function of the parameters, or names as in ["coef[a]"]; got {function!r}.'
             )
         chosen = fit._labels.layout.mask([function] if isinstance(function, str) else function, "wald_test")
-        value = without_compiling(lambda theta: theta[..., chosen], fit._flat(fit._params))
-        jacobian = np.eye(len(chosen), dtype=value.dtype)[chosen]
+        value, jacobian = _entries_against_zero(fit, chosen)
     return linear_test(value, jacobian, spread, fit, groups_of(result))
+
+
+def _entries_against_zero(result: Fit, chosen: np.ndarray) -> tuple[Array, Array]:
+    """Their distances from 0 on the scale of their limits, as in the fit's table, and the Jacobian of those."""
+    distance, slope = result._wald_scale.from_zero(theta := result._flat(result._params))
+    if not is_traced(distance):
+        lacks_test = np.isnan(np.asarray(distance)) & ~np.isnan(np.asarray(theta))
+        for entry in np.flatnonzero(chosen & lacks_test.reshape(-1, len(chosen)).all(axis=0))[:1]:
+            raise ValueError(
+                f"{result.names[entry]} has no Wald test against 0, since it is a spread or 0 is not inside its range. "
+                "Use its limits or lhx.lr_test; or to test another value, pass a function of the parameters."
+            )
+    rows = np.eye(len(chosen), dtype=theta.dtype)[chosen]
+    return without_compiling(lambda far, slope: (far[..., chosen], rows * slope[..., chosen, None]), distance, slope)
 
 
 def linear_test(value: Any, jacobian: Any, spread: Spread, result: Fit, groups: GroupLabels | None) -> ChiSquaredTest:
     found = without_compiling(_wald_test, value, jacobian, spread, result._df)
-    return named(found, "Wald", result._pearson is not None, groups)
+    return named(found, "Wald", result._df, groups)
 
 
 def _wald_test(value: Array, jacobian: Array, spread: Spread, residual_df: Any) -> tuple[Array, Array, Array]:
@@ -188,6 +211,6 @@ def _wald_test(value: Array, jacobian: Array, spread: Spread, residual_df: Any) 
     counts, z = variances > 100 * value.shape[-1] * eps, xp.sum((value * scale)[..., None] * axes, axis=-2)
     statistic = xp.sum(xp.where(counts, z**2 / variances, 0), axis=-1)
     impossible = ~counts & (xp.abs(z) > eps**0.25 * (1 + xp.max(xp.abs(z), axis=-1, keepdims=True)))
-    fails = xp.any(impossible | (~varies & (xp.abs(value) > eps**0.5)) | xp.isnan(own), axis=-1)
+    fails = xp.any(impossible | (~varies & (xp.abs(value) > eps**0.5)) | xp.isnan(own + value), axis=-1)
     df = xp.sum(counts, axis=-1)
     return figures(xp.where(fails | (df == 0), np.nan, statistic), df, residual_df)

@@ -57,11 +57,12 @@ def _influence(again: Refit, *_: None) -> tuple[Array, ...]:
 
 
 def leverages(again: Refit, *_: None) -> Array:
-    return leverage_at(Curvature.of(again), again.problem.rows.row_weights())
+    weights = again.problem.rows.row_weights()
+    return leverage_at(Curvature.of(again), weights, xp.minimum(weights, 1))
 
 
-def leverage_at(curvature: Curvature, weights: Array) -> Array:
-    """tr(H⁻¹Hᵢ), for one copy of each row. In a regression H is over the first predictor, so this is the hat matrix."""
+def leverage_at(curvature: Curvature, weights: Array, shares: Array) -> Array:
+    """tr(H⁻¹Hᵢ), for that share of each row's weight. In a regression H is over the first predictor: the hat matrix."""
     objective, u = curvature[:2]
     if (rows := information_rows(objective, u)) is None:
         axes = inverse_root(curvature.inverse).T @ curvature.inverse * objective.moving
@@ -69,7 +70,7 @@ def leverage_at(curvature: Curvature, weights: Array) -> Array:
         found = found / xp.where(weights > 0, weights, 1)
     else:
         found = xp.sum((rows[0] @ inverse_root(information_of(objective, u, rows[0], weights))) ** 2, axis=1)
-    return xp.where(xp.all(curvature.unknown), np.nan, xp.minimum(weights, 1) * found)
+    return xp.where(xp.all(curvature.unknown), np.nan, shares * found)
 
 
 def information_rows(objective: Objective, u: Array) -> tuple[Array, Array] | None:

@@ -29,7 +29,8 @@ from likelihax.inference.profile_search import (
 )
 from likelihax.inference.refit import Over, Refit, as_fit, refit
 from likelihax.support.display import plots
-from likelihax.support.display.group_labels import GroupLabels, batch_table, called
+from likelihax.support.display.group_labels import GroupLabels, batch_summary, batch_table, called
+from likelihax.support.display.tables import Printed, Table
 from likelihax.support.execution.control import without_compiling
 from likelihax.support.trees import is_traced, node, static
 from likelihax.support.warning import warn
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
 
 
 @node
-class Profile:
+class Profile(Printed):
     """A limit that the likelihood never reaches is the constraint's bound, or infinite."""
 
     low: Array
@@ -58,7 +59,15 @@ class Profile:
 
     def to_frame(self) -> "pandas.DataFrame":
         """A row for each fit, after the columns of `by`: `name, estimate, low, high`."""
-        return batch_table({name: getattr(self, name) for name in ("name", "estimate", "low", "high")}, self._groups)
+        return batch_table(self._columns, self._groups)
+
+    def summary(self) -> Table:
+        """The estimate and its limits: text when printed, a table in a notebook."""
+        return batch_summary(f"{100 * self.level:g}% profile-likelihood limits", self._columns, self._groups)
+
+    @property
+    def _columns(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("name", "estimate", "low", "high")}
 
     def plot(self, *, ax: "Axes | None" = None) -> "Axes":
         """The curve, the χ²₁ quantile, and the limits at which they meet."""

@@ -7,6 +7,7 @@ from jax import Array
 
 from likelihax.engine.data import members
 from likelihax.engine.hooks import Hooks
+from likelihax.engine.objective.likelihood import Likelihood
 from likelihax.engine.parameters.layout import Layout
 from likelihax.engine.parameters.penalties import Lasso
 from likelihax.engine.parameters.transform import transform_of
@@ -17,11 +18,12 @@ from likelihax.inference.clusters import cluster_codes
 from likelihax.inference.influence import leverage_at, refit_by_rows
 from likelihax.inference.refit import Over, Refit, as_fit
 from likelihax.inference.spread import Curvature, Spread, spread_of, with_spread
+from likelihax.inference.weights import copies_and_sizes, marked_as_draws, rows_are_draws
 from likelihax.inference.wide import WideCurvature
 from likelihax.support.execution.control import count_up, xp
 from likelihax.support.inputs.settings import one_of, whole_number
 from likelihax.support.numerics.linalg import epsilon
-from likelihax.support.trees import is_traced
+from likelihax.support.trees import is_traced, replaced
 from likelihax.support.warning import warn
 
 KINDS = ("HC0", "HC1", "HC2", "HC3")
@@ -58,6 +60,7 @@ def sandwich(
     kind: str | None = None,
     lags: int | None = None,
     over: Over = "data",
+    weight_kind: str = "auto",
 ) -> Fit:
     """The fit with errors that hold when the likelihood is wrong: cov = H⁻¹ (Σᵢ wᵢ sᵢsᵢ') H⁻¹, for scores sᵢ.
 
@@ -70,6 +73,9 @@ def sandwich(
             and by its square. With G clusters, "HC0" has G/(G − 1), and "HC1" that times (n − 1)/(n − k).
         lags: For rows in order, Newey and West's: the products of scores j rows apart count 1 − j/(lags + 1).
         over: For a batch, the one that fitted it. `clusters` may then have a batch axis.
+        weight_kind: "frequency" takes weight k as the row k times. "sampling" takes each row as one draw, so the middle
+            is Σᵢ wᵢ² sᵢsᵢ', n is the number of rows, and a common factor on the weights changes nothing. "precision",
+            for a regression with a dispersion, gives the same. "auto" is "frequency" if all weights are whole.
 
     >>> def poisson(p, data):
     ...     x, y = data
@@ -81,15 +87,21 @@ def sandwich(
     recipe = Recipe.of(kind, clusters, lags)
     again = refit_by_rows("sandwich", loglik, as_fit(result, "sandwich"), data, weights, penalty, over)
     codes = None if clusters is None else cluster_codes(clusters, data, again)
-    return with_robust_errors(again, recipe, codes, None if clusters is None else "cluster")[0]
+    return with_robust_errors(again, recipe, codes, None if clusters is None else "cluster", weight_kind)[0]
 
 
-def with_robust_errors(again: Refit, recipe: Recipe, codes: Any, clusters: str | None) -> tuple[Fit, Spread]:
+def with_robust_errors(
+    again: Refit, recipe: Recipe, codes: Any, clusters: str | None, weight_kind: str
+) -> tuple[Fit, Spread]:
     """`codes` are those of `cluster_codes`, and `clusters` is what to call them."""
-    weights = members.unmarked(again.problem.rows.weights)
-    if not (recipe.lags is None or weights is None or is_traced(weights) or np.isin(weights, (0, 1)).all()):
-        raise ValueError("lags needs one row for each time, and these rows have weights. Repeat the rows instead.")
-    spread, is_exact, is_negative = again.run(_sandwich, codes, recipe)
+    weights, are_draws = members.unmarked(again.problem.rows.weights), rows_are_draws(again.problem, weight_kind)
+    has_copies = not (weights is None or is_traced((weights, are_draws)) or are_draws or np.isin(weights, (0, 1)).all())
+    if recipe.lags is not None and has_copies:
+        raise ValueError(
+            "lags needs one row for each time, and these weights count rows. Repeat the rows instead; "
+            'or if each is one draw, call lhx.sandwich with weight_kind="sampling".'
+        )
+    spread, is_exact, is_negative = again.run(_sandwich, codes, (recipe, are_draws))
     if not is_traced(spread) and np.asarray(is_exact).any():
         warn(
             f'A row has leverage 1, so {recipe.kind} would divide by 0, and the errors are NaN. Use "HC1".', FitWarning
@@ -97,7 +109,7 @@ def with_robust_errors(again: Refit, recipe: Recipe, codes: Any, clusters: str |
     if not is_traced(spread) and np.asarray(is_negative).any():
         warn("Two-way clustering gave a negative variance, whose error is NaN. Use the coarser alone.", FitWarning)
     errors = "lasso" if again.problem.penalties_of(Lasso) else recipe.name(clusters)
-    return with_spread(again.result, spread, errors), spread
+    return marked_as_draws(with_spread(again.result, spread, errors), are_draws), spread
 
 
 def count_coefficients(hooks: Hooks, layout: Layout, n_free: Any) -> Any:
@@ -105,11 +117,13 @@ def count_coefficients(hooks: Hooks, layout: Layout, n_free: Any) -> Any:
     return n_free - int(np.sum(layout.mask(hooks.nuisance, "") & ~transform_of(layout).fixed))
 
 
-def _sandwich(again: Refit, codes: Array | None, recipe: Recipe) -> tuple[Spread, Array, Array]:
+def _sandwich(again: Refit, codes: Array | None, asked: tuple[Recipe, Any]) -> tuple[Spread, Array, Array]:
+    recipe, are_draws = asked
     weights, is_exact, scale = again.problem.rows.row_weights(), np.False_, xp.ones((), again.problem.rows.dtype)
+    copies, sizes = copies_and_sizes(weights, are_draws)
     if recipe.kind == "HC1":
         k = count_coefficients(again.problem.plan.hooks, again.problem.layout, again.result.n_free).astype(scale.dtype)
-        n = again.result.n_obs
+        n = _count_observations(again, copies)
         scale = xp.where(n > k, (n - (codes is not None)) / (n - k), np.nan)
     ways: list[tuple[Any, Array]] = [(None, scale)]
     if codes is not None:  # Each of two ways counts the cells where they cross, which are the third row of codes.
@@ -117,16 +131,26 @@ def _sandwich(again: Refit, codes: Array | None, recipe: Recipe) -> tuple[Spread
         ways = [(own, sign * scale * _for_few(weights, own, recipe.kind is not None)) for own, sign in signed]
     curvature: Curvature | WideCurvature
     if again.problem.plan.wide:
-        cov: Any = (curvature := WideCurvature(again)).sandwich(weights, ways)
+        cov: Any = (curvature := WideCurvature(again)).sandwich(copies, sizes, ways)
     else:
-        effects = (curvature := Curvature.of(again)).effects()
+        effects = sizes[:, None] * (curvature := Curvature.of(again)).effects()
         if recipe.kind in ("HC2", "HC3"):
-            rest = 1 - leverage_at(curvature, weights)
+            rest = 1 - leverage_at(curvature, weights, xp.where(are_draws, weights, xp.minimum(weights, 1)))
             is_exact = xp.any(rest < epsilon(rest) ** 0.5)
             effects = xp.where(is_exact, np.nan, effects / (rest if recipe.kind == "HC3" else xp.sqrt(rest))[:, None])
-        cov = sum(factor * _summed_products(effects, weights, own, recipe.lags) for own, factor in ways)
+        cov = sum(factor * _summed_products(effects, copies, own, recipe.lags) for own, factor in ways)
     is_negative = xp.any((xp.diagonal(cov) < 0) & ~curvature.unknown)
     return spread_of(curvature, cov), is_exact & ~xp.all(curvature.unknown), is_negative
+
+
+def _count_observations(again: Refit, copies: Array) -> Array:
+    """`n_obs` with these in place of the weights. A sequence or a group holds several observations."""
+    problem = again.problem
+    if not problem.plan.hooks.n_obs:
+        return xp.sum(copies)
+    if problem.rows.weights is None:
+        return again.result.n_obs
+    return Likelihood.of(replaced(problem, rows=replaced(problem.rows, weights=copies))).prepared.totals.n_obs
 
 
 def _for_few(weights: Array, codes: Array, corrects: bool) -> Array:

@@ -14,6 +14,7 @@ from likelihax.engine.parameters.layout import Layout
 from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.protocol import Loglik
 from likelihax.engine.results.fit import Fit
+from likelihax.engine.status import Pseudo
 from likelihax.inference.hypotheses import groups_of, refuse_robust
 from likelihax.inference.influence import information_rows
 from likelihax.inference.outcomes import ChiSquaredTest, figures, named
@@ -57,7 +58,7 @@ def score_test(loglik: Loglik, result: Fit, data: Any, *, weights: Any = None, o
             "With the held values set free, the information is singular there, so the score has no variance. "
             "Look for a column that repeats others, or use lhx.lr_test."
         )
-    return named(found, "score", fit._pearson is not None, groups_of(result))
+    return named(found, "score", fit._df, groups_of(result))
 
 
 def _set_free(layout: Layout, hooks: Hooks) -> Layout:
@@ -91,5 +92,6 @@ def _score_test(again: Refit, _: None, shared: tuple[Array, Array]) -> tuple[Arr
             ~is_definite(information), lambda _: of_rows(objective.likelihood.scores(u) * objective.moving), information
         )
     statistic = objective.total_weight * gradient @ invert(information).matrix @ gradient
-    statistic = xp.where(matches & result.converged & ~result._penalised & is_definite(information), statistic, np.nan)
+    is_sound = matches & result.converged & ~result._penalised & (result._pseudo == Pseudo.NO.value)
+    statistic = xp.where(is_sound & is_definite(information), statistic, np.nan)
     return figures(statistic if result._pearson is None else statistic / result._pearson.scale, df, result._df)

@@ -33,19 +33,23 @@ class WideCurvature:
     def observed(self) -> Array:
         return covariance(self._own, self._roots)
 
-    def sandwich(self, weights: Array, ways: list[tuple[Array | None, Array]]) -> np.ndarray:
-        """The sum over `ways` of clustering the rows, each of which has its codes, or None, and a factor."""
+    def sandwich(self, copies: Array, sizes: Array, ways: list[tuple[Array | None, Array]]) -> np.ndarray:
+        """The sum over `ways` of clustering the rows, each of which has its codes, or None, and a factor.
+
+        A row stands for `copies` draws, each of which has the weight `sizes`.
+        """
         likelihood, size = self._objective.likelihood, len(self._own)
         params = likelihood.transform.layout.unravel(likelihood.inner(self._u))
         scores = in_scipy(likelihood.model.row_scores(params, likelihood.prepared.whole.data)).tocsr()  # type: ignore[union-attr]
+        scores = (scores * sizes[:, None]).tocsr()
         # A row's effect is its first part plus roots·(its second). The first has one entry, and the second is short.
         effects = scipy.sparse.hstack([scores * self._own, scipy.sparse.csr_array(scores @ self._roots)], "csr")
         effects.eliminate_zeros()
-        middle = np.zeros((effects.shape[1],) * 2, weights.dtype)
+        middle = np.zeros((effects.shape[1],) * 2, copies.dtype)
         for codes, factor in ways:
-            sums = effects * weights[:, None]
+            sums = effects * copies[:, None]
             if codes is not None:
-                sums = scipy.sparse.csr_array((np.ones_like(weights), (codes, np.arange(len(codes))))) @ sums
+                sums = scipy.sparse.csr_array((np.ones_like(copies), (codes, np.arange(len(codes))))) @ sums
             left, right = (float(factor) * sums).T.tocsr(), (effects if codes is None else sums).tocsr()
             for start in range(0, len(middle), _ROWS_AT_ONCE):  # The whole product may be dense, and then is large.
                 middle[start : start + _ROWS_AT_ONCE] += (left[start : start + _ROWS_AT_ONCE] @ right).toarray()

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _DOCUMENT = "likelihax.json"
 _ZIP_MAGIC, _FIRST_NAME_AT = b"PK\x03\x04", 30
 

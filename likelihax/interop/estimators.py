@@ -1,9 +1,7 @@
 """The built-in models as scikit-learn estimators."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -29,8 +27,6 @@ from likelihax.models.linear.regression import Regression
 from likelihax.support.inputs.alignment import aligned
 from likelihax.support.inputs.arrays import Named, as_array, is_frame, rows_of
 from likelihax.support.inputs.frames import Frame, Levels
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _FEWEST_ROWS = 256
 
@@ -64,15 +60,6 @@ def _weights(given: Any, n_rows: int) -> np.ndarray:
     return weights
 
 
-def _in_its_precision(method: F) -> F:
-    @functools.wraps(method)
-    def run(self: "_Estimator", *arguments: Any, **options: Any) -> Any:
-        with jax.enable_x64(self._is_x64()):
-            return method(self, *arguments, **options)
-
-    return cast(F, run)
-
-
 def _merged(X: Any, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct rows that count, in an order that depends on their values alone, with their summed weights."""
     if scipy.sparse.issparse(X):
@@ -98,27 +85,8 @@ def _fit_rows(model: Any, X: Any, y: np.ndarray, rows: np.ndarray, weights: np.n
 
 class _Estimator(BaseEstimator):
     model: Any
+    result_: Fit
     _schema: dict[str, Levels] | None
-
-    # A search's workers are new processes, in which JAX's 64-bit mode is off. So a pickle takes the mode along.
-
-    def _is_x64(self) -> bool:
-        return jax.enable_x64.value or vars(self).get("_came_from_x64", False)
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__() | {"_came_from_x64": self._is_x64()}
-        return state | ({"result_": jax.device_get(self.result_)} if "result_" in state else {})
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "result_" in state:
-            with jax.enable_x64(self._is_x64()):
-                self.result_: Fit = jax.device_put(self.result_)
-
-    def __sklearn_clone__(self) -> Self:
-        twin = super().__sklearn_clone__()
-        vars(twin).update({"_came_from_x64": True} if self._is_x64() and not jax.enable_x64.value else {})
-        return twin
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         return super().get_params(deep) | (_settings(self.model, "model") if deep else {})
@@ -201,7 +169,6 @@ class Classifier(ClassifierMixin, _Estimator):
         tags.classifier_tags.multi_class = not encoding.is_binary(self.model)
         return tags
 
-    @_in_its_precision
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         if not encoding.is_classifier(self.model):
             raise ValueError(f"Classifier takes a model such as lhx.Softmax() or lhx.GDA(); got {self.model!r}.")
@@ -215,7 +182,6 @@ class Classifier(ClassifierMixin, _Estimator):
         self.classes_ = classes[self._order]  # scikit-learn's scores take them to be sorted, and an ordinal's are not.
         return self
 
-    @_in_its_precision
     def predict_log_proba(self, X: Any) -> np.ndarray:
         inputs = self._inputs(X, reset=False)
         return np.array(encoding.class_log_proba(self.model_, self.result_.params, inputs))[:, self._order]
@@ -223,7 +189,6 @@ class Classifier(ClassifierMixin, _Estimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         return np.exp(self.predict_log_proba(X))
 
-    @_in_its_precision
     def predict(self, X: Any) -> np.ndarray:
         return encoding.to_labels(decide(self.predict_log_proba(X), self.loss), self.classes_)  # type: ignore[arg-type]
 
@@ -249,7 +214,6 @@ class Regressor(RegressorMixin, _Estimator):
         )
         return tags
 
-    @_in_its_precision
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         if isinstance(self.model, type) or not has(self.model, "predict") or has(self.model, "predict_log_proba"):
             raise ValueError(f'Regressor takes a model such as lhx.GLM("gaussian"); got {self.model!r}.')
@@ -257,7 +221,6 @@ class Regressor(RegressorMixin, _Estimator):
         self._fit(X, y if isinstance(y, Censored) else as_array(y, "y").astype(float), weights)
         return self
 
-    @_in_its_precision
     def predict(self, X: Any) -> np.ndarray:
         inputs = self._inputs(X, reset=False)
         return np.array(self.model_.predict(self.result_.params, inputs))

@@ -30,7 +30,8 @@ from likelihax.support.trees import Tree, arrays_of, is_traced, map_arrays, repl
 _ESTIMATORS = "likelihax.interop.estimators"
 # The names in a file, and the attributes that hold them.
 _FIT_ARRAYS = {name: name for name in ("cov", "loglik", "objective", "n_obs", "n_free", "steps", "status")} | {
-    name: f"_{name}" for name in ("stderr", "flagged", "penalised", "on_bound", "penalty", "at_supremum", "group")
+    name: f"_{name}"
+    for name in ("stderr", "flagged", "penalised", "on_bound", "penalty", "at_supremum", "group", "reachable", "pseudo")
 }
 _LEARNED = {
     "classes": "classes_",
@@ -130,6 +131,7 @@ def _describe_fit(result: Fit, encode: Encoder) -> dict[str, Any]:
         "pearson": encode(result._pearson and tuple(result._pearson)),
         **{name: getattr(labels, name) for name in _PLAIN_LABELS},
         "labels": encode({leaf.path: leaf.labels for leaf in labels.layout.leaves}),
+        "columns": encode(labels.columns),
         "constraints": encode(labels.layout.constraints),
         "remedies": {status.name: remedy for status, remedy in labels.remedies},
     }
@@ -137,7 +139,10 @@ def _describe_fit(result: Fit, encode: Encoder) -> dict[str, Any]:
 
 def _rebuild_fit(saved: dict[str, Any], decode: Decoder, like: Tree) -> Fit:
     fields = {attribute: decode(saved[name]) for name, attribute in _FIT_ARRAYS.items() if name in saved}
-    fields = {"_at_supremum": np.zeros(fields["status"].shape, bool), "_group": None, **fields}  # Format 1 lacks them.
+    batch = fields["status"].shape
+    before_format_2 = {"_at_supremum": np.zeros(batch, bool), "_group": None}
+    before_format_3 = {"_reachable": None, "_pseudo": np.zeros(batch, np.int32)}
+    fields = before_format_2 | before_format_3 | fields
     fields["_pearson"] = saved.get("pearson") and Pearson(*decode(saved["pearson"]))
     params, n_batch_axes = decode(saved["params"], like), fields["status"].ndim
     layout = Layout.of(map_arrays(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[n_batch_axes:], leaf.dtype), params))
@@ -148,7 +153,8 @@ def _rebuild_fit(saved: dict[str, Any], decode: Decoder, like: Tree) -> Fit:
         constraints=decode(saved["constraints"]),
     )
     remedies = tuple((Status[name], remedy) for name, remedy in saved["remedies"].items())
-    labels = Labels(layout=layout, remedies=remedies, **{name: saved[name] for name in _PLAIN_LABELS if name in saved})
+    plain = {name: saved[name] for name in _PLAIN_LABELS if name in saved}
+    labels = Labels(layout=layout, remedies=remedies, columns=decode(saved.get("columns")), **plain)
     result = Fit(_params=tuple(arrays_of(params)), **fields, _labels=labels)
     # With x64 off, JAX would round float64 arrays, so they stay NumPy's.
     keeps_digits = jax.dtypes.canonicalize_dtype(result.loglik.dtype) == result.loglik.dtype

@@ -11,6 +11,7 @@ from likelihax.engine.protocol import ColumnNames
 from likelihax.models.supervised import Supervised, numpy_if_few
 from likelihax.support.execution.control import traced_once, xp
 from likelihax.support.inputs.arrays import as_array, with_columns
+from likelihax.support.inputs.by_name import reads_rows
 from likelihax.support.inputs.settings import whole_number
 from likelihax.support.inputs.values import Allowed, blocks_of, codes_below, count_codes
 from likelihax.support.numerics.linalg import matmul
@@ -57,6 +58,7 @@ class ClassifierModel(Supervised):
         self._check_inputs(with_columns(data[0]), used, columns)
         labels_below(self.n_classes).require(data[1], "y", used)
 
+    @reads_rows
     def predict_log_proba(self, params: Tree, X: Any) -> Array:
         """(n, K): log p(y = k | x). A row that has no defined posterior is NaN, with a warning."""
         return self._predicted("_posterior", params, self._checked(params, X))
@@ -65,10 +67,12 @@ class ClassifierModel(Supervised):
         log_proba = xp.log_softmax(self._log_odds(params, self._converted(params, x)), axis=1)
         return log_proba, xp.isnan(log_proba).any(axis=1)
 
+    @reads_rows
     def predict_proba(self, params: Tree, X: Any) -> Array:
         """(n, K): p(y = k | x)."""
         return numpy_if_few(lambda logs: xp.exp(logs), self.predict_log_proba(params, X))
 
+    @reads_rows
     def predict(self, params: Tree, X: Any, loss: Any = None) -> Array:
         """The class c with the least expected loss Σₖ p(k | x)·loss[k, c]; by default the most probable one.
 

@@ -13,6 +13,7 @@ from likelihax.models.classifier import labels_below
 from likelihax.models.supervised import Reader, require_single
 from likelihax.support.execution.control import xp
 from likelihax.support.inputs.arrays import matrix_shape, with_columns
+from likelihax.support.inputs.by_name import reads_rows
 from likelihax.support.inputs.sequences import Sequences
 from likelihax.support.inputs.values import RowError
 from likelihax.support.trees import Tree, is_traced, map_arrays
@@ -29,6 +30,7 @@ class Sequential(Reader):
         """The scores of each state at each step (T, K), of starting in it (K,), and of each transition (K, K)."""
         raise NotImplementedError
 
+    @reads_rows
     def posterior(self, params: Tree, data: Sequences) -> Sequences:
         """p(state | its whole sequence): `result[i]` is (length, K), and `result.steps` holds all end to end.
 
@@ -36,6 +38,7 @@ class Sequential(Reader):
         """
         return self._for_each_step("_marginals", params, data)
 
+    @reads_rows
     def decode(self, params: Tree, data: Sequences) -> Sequences:
         """The most probable path of each sequence, by Viterbi's recursion, in the form that `posterior` has.
 

@@ -25,6 +25,7 @@ from likelihax.support.inputs.arrays import (
     with_columns,
     working_dtype,
 )
+from likelihax.support.inputs.precision import require_spread
 from likelihax.support.inputs.sparse import Matrix, sparse_parts
 from likelihax.support.inputs.values import FINITE
 from likelihax.support.trees import Tree, arrays_of, is_traced, map_arrays
@@ -58,6 +59,8 @@ class Reader:
                 f"Pass shape (n, {n_columns}); for a single row, X[None]."
             )
         if not is_on_host() and not is_traced((array, params)):
+            if working_dtype(array, params) == np.float32:
+                require_spread(array, "X", columns)
             in_numpy, params = map_arrays(np.asarray, (array, params))
             self._check_inputs(with_columns(in_numpy), True, columns, params)
         return array

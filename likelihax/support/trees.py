@@ -24,7 +24,7 @@ def node(cls: type[T]) -> type[T]:
 
     JAX rebuilds nodes around tracers, cotangents and placeholders, so rebuilding skips `__post_init__`.
     """
-    cls = dataclasses.dataclass(frozen=True)(cls)
+    cls = dataclasses.dataclass(frozen=True, repr=not hasattr(cls, "_repr_html_"))(cls)
     fields = dataclasses.fields(cls)  # type: ignore[arg-type]
     fixed = [field.name for field in fields if field.metadata.get("static")]
     dynamic = [field.name for field in fields if field.name not in fixed]

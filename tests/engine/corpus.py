@@ -136,7 +136,6 @@ def describe(case):
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_enable_x64", True)
     record = json.loads(RECORD.read_text()) if RECORD.exists() else {}
     for name, case in (CASES | nist_cases(os.environ["LIKELIHAX_DATA"])).items():
         record[name] = record.get(name) or describe(case)

@@ -12,7 +12,6 @@ import likelihax as lhx
 
 if __name__ == "__main__":
     address, number = sys.argv[1], int(sys.argv[2])
-    jax.config.update("jax_enable_x64", True)
     # Gloo would listen wherever the host's name points, and JAX has no setting for that.
     jaxlib._jax.make_gloo_tcp_collectives = functools.partial(
         jaxlib._jax.make_gloo_tcp_collectives, hostname="127.0.0.1"

@@ -1,23 +1,76 @@
 """Stack data sets of different sizes into one batch."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from likelihax.support.inputs.arrays import as_data, is_frame
+from likelihax.support.inputs.arrays import as_array, as_data, is_frame
 from likelihax.support.inputs.grouped import Grouped
 from likelihax.support.inputs.sequences import Sequences
 from likelihax.support.inputs.sparse import sparse_parts
-from likelihax.support.trees import Tree, is_array
+from likelihax.support.trees import Tree, is_array, is_traced, map_arrays
+
+T = TypeVar("T")
+
+
+class Padded(np.ndarray):
+    """An array that knows which of its entries only fill it up. Its parts and its elementwise functions know too."""
+
+    is_filler: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, array: np.ndarray, is_filler: Any) -> "Padded":
+        """`is_filler` has the array's leading axes."""
+        padded = array.view(cls)
+        padded.is_filler = np.broadcast_to(is_filler.T, array.shape[::-1]).T
+        return padded
+
+    def __array_finalize__(self, source: Any) -> None:
+        mask = getattr(source, "is_filler", None)
+        self.is_filler = mask.reshape(self.shape) if mask is not None and mask.size == self.size else None
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        if self.is_filler is not None and array.shape == self.shape:
+            return Padded.of(np.asarray(array), self.is_filler)
+        return np.asarray(array)[()] if return_scalar else np.asarray(array)
+
+    def __getitem__(self, index: Any) -> Any:
+        part = np.asarray(self)[index]
+        return Padded.of(part, self.is_filler[index]) if self.is_filler is not None and np.ndim(part) else part
+
+    def __reduce__(self) -> Any:
+        array = np.asarray(self)
+        return array.__reduce__() if self.is_filler is None else (Padded.of, (array, self.is_filler))
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+
+def require_weights(data: Any, weights: Any) -> None:
+    """Raise if the rows that `pad` added would count."""
+    masks = [leaf.is_filler for leaf in jax.tree.leaves(data) if isinstance(leaf, Padded)]
+    fillers = [mask for mask in masks if mask is not None and mask.any()]
+    if fillers and weights is None:
+        raise ValueError(
+            "These data come from lhx.pad, and the rows that fill them up would be fitted. Pass its second result as "
+            "weights=. If your likelihood leaves those rows out by itself, pass each array as np.asarray(array)."
+        )
+    if not fillers or isinstance(data, Sequences | Grouped) or is_traced(weights):
+        return
+    counts = np.asarray(as_array(weights, "weights")) != 0
+    if any(mask.shape[: counts.ndim] == counts.shape and mask[counts].any() for mask in fillers):
+        raise ValueError(
+            "weights is above 0 in rows that lhx.pad added, so they would be fitted. Multiply your weights by its own."
+        )
 
 
 def pad(datasets: Iterable[Any]) -> tuple[Tree, np.ndarray]:
     """`(data, weights)` for `fit_batch`: each set is filled to the longest with its own last row, at weight 0.
 
     Every array of a set has its rows along the first axis; a single number is stacked as it is. A set may also be
-    made by `sequences` or `grouped`.
+    made by `sequences` or `grouped`. Fitting the data without the weights is an error.
 
     >>> data, weights = lhx.pad([[1.0, 2.0, 6.0], [4.0, 6.0]])
     >>> data.tolist(), weights.tolist()
@@ -44,14 +97,16 @@ def pad(datasets: Iterable[Any]) -> tuple[Tree, np.ndarray]:
             )
     lengths = np.array([_count_rows(data, number) for number, data in enumerate(sets)])
     positions = np.arange(lengths.max())
+    is_filler = positions >= lengths[:, None]
 
     def stack(*leaves: Any) -> Any:
         if not is_array(leaves[0]) and not isinstance(leaves[0], float):
             return leaves[0]
         arrays = map(np.asarray, leaves)
-        return np.stack([array[np.minimum(positions, len(array) - 1)] if array.ndim else array for array in arrays])
+        stacked = np.stack([array[np.minimum(positions, len(array) - 1)] if array.ndim else array for array in arrays])
+        return Padded.of(stacked, is_filler) if stacked.ndim > 1 else stacked
 
-    return jax.tree.map(stack, *sets), (positions < lengths[:, None]).astype(float)
+    return jax.tree.map(stack, *sets), (~is_filler).astype(float)
 
 
 def _pad_sequences(sets: list[Sequences]) -> tuple[Sequences, np.ndarray]:
@@ -62,14 +117,19 @@ def _pad_sequences(sets: list[Sequences]) -> tuple[Sequences, np.ndarray]:
     counts = np.array([[len(data)] for data in sets])
     count = int(counts.max()) + int(not real.all())
     padded = Sequences(steps, labels, np.where(real, owners, count - 1), count, sets[0].columns)
-    return padded, (np.arange(count) < counts).astype(float)
+    return _marked(padded, np.arange(count) < counts)
 
 
 def _pad_grouped(sets: list[Grouped]) -> tuple[Grouped, np.ndarray]:
     """The weights are those of the groups."""
     (rows, codes), real = pad([(data._rows, data._codes) for data in sets])
     counts = np.array([[data.n_groups] for data in sets])
-    return Grouped(rows, codes, real > 0, int(counts.max())), (np.arange(counts.max()) < counts).astype(float)
+    return _marked(Grouped(rows, codes, real > 0, int(counts.max())), np.arange(counts.max()) < counts)
+
+
+def _marked(data: T, is_real: np.ndarray) -> tuple[T, np.ndarray]:
+    """Data whose terms are not the rows of their arrays, marked as a whole in each set that has added terms."""
+    return map_arrays(lambda leaf: Padded.of(np.asarray(leaf), ~is_real.all(axis=1)), data), is_real.astype(float)
 
 
 def _form(data: Tree) -> Any:

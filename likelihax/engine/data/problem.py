@@ -39,6 +39,7 @@ class Differentiation(NamedTuple):
     forward: bool = True
     twice: bool = True
     calls_lapack: bool = False
+    calls_python: bool = False
 
     @property
     def takes_batches(self) -> bool:
@@ -63,6 +64,7 @@ class Plan:
     stderr: bool
     starts: int | None
     wide: tuple[int, int] | None = None  # the range of θ that the method eliminates
+    is_mean: bool = False  # whether the log-likelihood is divided by its number of rows
 
     @property
     def wide_coordinates(self) -> np.ndarray:

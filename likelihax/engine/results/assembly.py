@@ -10,6 +10,7 @@ from likelihax.engine.data.problem import Problem
 from likelihax.engine.parameters.penalties import Firth, Function, Lasso
 from likelihax.engine.results.fit import Fit, Labels
 from likelihax.engine.results.intervals import standard_errors
+from likelihax.engine.status import Pseudo
 from likelihax.engine.verdict.outcome import Outcome
 from likelihax.support.execution.control import xp
 from likelihax.support.trees import Tree, replaced
@@ -36,6 +37,9 @@ def unlabelled_fit(problem: Problem, outcome: Outcome) -> Fit:
     """The arrays alone, so that no program depends on a name."""
     split = problem.layout.split
     variances = xp.full_like(outcome.theta, np.nan) if outcome.cov is None else xp.diagonal(outcome.cov)
+    pseudo = Pseudo.MEAN.value if problem.plan.is_mean else Pseudo.NO.value
+    if problem.plan.hooks.is_composite:
+        pseudo = xp.where(problem.model.is_composite(), Pseudo.COMPOSITE.value, pseudo)
     return Fit(
         _params=split(outcome.theta),
         _stderr=split(standard_errors(variances)),
@@ -51,13 +55,15 @@ def unlabelled_fit(problem: Problem, outcome: Outcome) -> Fit:
         _on_bound=outcome.on_bound,
         _penalty=tuple(penalty for penalty in problem.penalty if not isinstance(penalty, Function)),
         _at_supremum=xp.asarray(outcome.n_aliased >= 0),
+        _reachable=outcome.reachable,
+        _pseudo=xp.asarray(pseudo, np.int32),
         _group=None,
         _pearson=None,
         _labels=None,  # type: ignore[arg-type]
     )
 
 
-def labelled(problem: Problem, result: Fit, diagnosis: str = "") -> Fit:
+def labelled(problem: Problem, result: Fit) -> Fit:
     plan, rows = problem.plan, problem.rows
     errors = "lasso" if problem.penalties_of(Lasso) else "firth" if problem.penalties_of(Firth) else "observed"
     errors = "gls" if plan.hooks.apart and errors == "observed" else errors
@@ -70,6 +76,6 @@ def labelled(problem: Problem, result: Fit, diagnosis: str = "") -> Fit:
         had_function_penalty=any(isinstance(penalty, Function) for penalty in problem.penalty),
         remedies=plan.hooks.remedies,
         is_restricted=bool(plan.hooks.is_restricted),
-        diagnosis=diagnosis,
+        columns=problem.naming.columns,
     )
     return replaced(result, _labels=labels)

@@ -13,15 +13,15 @@ from jax import Array
 
 from likelihax.engine.parameters.layout import Layout
 from likelihax.engine.parameters.penalties import Penalty
-from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.pipeline.passes import best_index
 from likelihax.engine.results import report
-from likelihax.engine.results.intervals import Range, standard_errors
-from likelihax.engine.status import FitError, Status, is_converged
+from likelihax.engine.results.intervals import WaldScale, standard_errors
+from likelihax.engine.status import FitError, Pseudo, Status, is_converged
 from likelihax.support.display import plots
-from likelihax.support.display.tables import Table
+from likelihax.support.display.tables import Printed, Table
 from likelihax.support.execution.control import without_compiling, xp
 from likelihax.support.extras import optional
+from likelihax.support.inputs.by_name import remembering
 from likelihax.support.trees import Tree, is_traced, node, replaced, static
 
 if TYPE_CHECKING:
@@ -40,7 +40,8 @@ class Labels:
     had_function_penalty: bool
     remedies: tuple[tuple[Status, str], ...]
     is_restricted: bool = False  # whether the likelihood is REML's
-    # What is not finite, if that is known. It is left out of comparisons, so that such a fit stacks with the others.
+    columns: tuple[str, ...] | None = None  # of the frame that was fitted
+    # What is wrong, if more is known than the status. It is not compared, so that such a fit stacks with the others.
     diagnosis: str = dataclasses.field(default="", compare=False)
 
     @property
@@ -60,7 +61,7 @@ class Pearson(NamedTuple):
 
 
 @node
-class Fit:
+class Fit(Printed):
     """Estimates, their errors and the verdict: a pytree of arrays that holds no data and no function.
 
     In a batch every array has a leading axis, and `result[i]` is one member.
@@ -89,13 +90,16 @@ class Fit:
     _on_bound: Array
     _penalty: tuple[Penalty, ...]
     _at_supremum: Array  # There is no strict maximum, but `loglik` can rise no more, and `n_free` is the rank.
+    _reachable: Any  # (2, p): the lower and upper bounds at which the likelihood is finite; or None
+    _pseudo: Array  # a `Pseudo`
     _group: Any  # after `by=`, (2,) words that stand for the group's label
     _pearson: Pearson | None
     _labels: Labels = static()
 
     @property
     def params(self) -> Tree:
-        return self._labels.layout.assemble(self._params)
+        """The estimates. Those of a built-in model remember a frame's columns, so `predict` reads one by name."""
+        return remembering(self._labels.layout.assemble(self._params), self._labels.columns)
 
     @property
     def stderr(self) -> Tree:
@@ -116,20 +120,26 @@ class Fit:
         return without_compiling(is_converged, self.status)
 
     @property
+    def status_name(self) -> Any:
+        """`status` as text, such as "CONVERGED"; in a batch, an array of them."""
+        names = np.array([status.name for status in Status])[np.asarray(self._concrete("status_name").status)]
+        return names if names.ndim else str(names)
+
+    @property
     def aic(self) -> Array:
-        """2·n_free − 2·loglik; NaN under a penalty that has an effect."""
+        """2·n_free − 2·loglik; NaN under a penalty that has an effect, or where the sum is no likelihood."""
         return self._criterion(lambda n_obs: 2)
 
     @property
     def bic(self) -> Array:
-        """log(n_obs)·n_free − 2·loglik; NaN under a penalty that has an effect."""
+        """log(n_obs)·n_free − 2·loglik; NaN under a penalty that has an effect, or where the sum is no likelihood."""
         return self._criterion(lambda n_obs: xp.log(n_obs))
 
     def _criterion(self, price: Callable[[Array], Any]) -> Array:
-        def of(penalised: Array, n_obs: Array, n_free: Array, loglik: Array) -> Array:
-            return xp.where(penalised, np.nan, price(n_obs) * n_free - 2 * loglik)
+        def of(penalised: Array, pseudo: Array, n_obs: Array, n_free: Array, loglik: Array) -> Array:
+            return xp.where(penalised | (pseudo != Pseudo.NO.value), np.nan, price(n_obs) * n_free - 2 * loglik)
 
-        return without_compiling(of, self._penalised, self.n_obs, self.n_free, self.loglik)
+        return without_compiling(of, self._penalised, self._pseudo, self.n_obs, self.n_free, self.loglik)
 
     def _flat(self, leaves: tuple[Array, ...]) -> Array:
         def join(*leaves: Array) -> Array:
@@ -147,12 +157,18 @@ class Fit:
         stderr = without_compiling(lambda cov: split(standard_errors(xp.diagonal(cov, 0, -2, -1))), cov)
         return replaced(self, cov=cov, _stderr=stderr, _pearson=pearson, _labels=replaced(self._labels, errors=errors))
 
+    @property
+    def _wald_scale(self) -> WaldScale:
+        return WaldScale(self._labels.layout, self._reachable)
+
     def _flat_interval(self, level: float) -> tuple[Array, Array]:
-        limits = Range(*transform_of(self._labels.layout).limits)
-        return limits.wald(self._flat(self._params), self._flat(self._stderr), level, self._df)
+        return self._wald_scale.limits(self._flat(self._params), self._flat(self._stderr), level, self._df)
 
     def conf_int(self, level: float = 0.95) -> tuple[Tree, Tree]:
-        """Wald limits (low, high): h⁻¹(h(θ) ± z·h′(θ)·stderr), where h is the log or logit that frees the entry."""
+        """Wald limits (low, high): h⁻¹(h(θ) ± z·h′(θ)·stderr), where h is the log or logit that frees the entry.
+
+        A bound of the user's at which the likelihood is finite does not enter h, and a limit may lie on it.
+        """
         layout = self._labels.layout
         low, high = (without_compiling(layout.split, limit) for limit in self._flat_interval(level))
         return layout.assemble(low), layout.assemble(high)
@@ -171,7 +187,7 @@ class Fit:
             raise ValueError("plot() draws one fit. Take it with result[i], or plot the batch's to_frame().")
         chosen = np.flatnonzero(self._labels.layout.mask([paths] if isinstance(paths, str) else paths, "plot"))
         table = {name: np.asarray(column)[chosen] for name, column in report.columns(self, level).items()}
-        return plots.coefficients(table, level, Status(int(self.status)).name, ax)
+        return plots.coefficients(table, level, self.status_name, ax)
 
     def check(self) -> "Fit":
         """Raise `FitError` unless every fit converged."""
@@ -188,7 +204,7 @@ class Fit:
 
     def _concrete(self, method: str) -> "Fit":
         if is_traced(self):
-            raise TypeError(f"{method}() needs concrete values. Return the Fit from jit or vmap, and call it there.")
+            raise TypeError(f"{method} needs concrete values. Return the Fit from jit or vmap, and ask for it there.")
         return self
 
     def _length(self) -> int:
@@ -214,11 +230,3 @@ class Fit:
         taken = jax.tree.map(lambda leaf: jnp.asarray(leaf).at[index].get(mode="fill"), self)
         inside = (index >= -length) & (index < length)
         return dataclasses.replace(taken, status=jnp.where(inside, taken.status, Status.NONFINITE.value))
-
-    def __repr__(self) -> str:
-        if not isinstance(self.status, jax.Array | np.ndarray) or is_traced(self):
-            return f"Fit({', '.join(leaf.path for leaf in self._labels.layout.leaves)})"
-        return self.summary()
-
-    def _repr_html_(self) -> str:
-        return self.summary()._repr_html_()

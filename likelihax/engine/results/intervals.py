@@ -1,12 +1,17 @@
-"""Wald intervals on a scale where each entry's range is the whole line, so that they stay inside it."""
+"""Wald intervals and tests, on a scale that keeps the limits inside each entry's range."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
 from jax import Array
 
-from likelihax.support.execution.control import without_compiling, xp
+from likelihax.engine.parameters.constraints import Linked
+from likelihax.engine.parameters.layout import Layout
+from likelihax.engine.parameters.transform import transform_of
+from likelihax.support.execution.control import on_host, without_compiling, xp
+from likelihax.support.trees import is_traced
 
 
 class Range(NamedTuple):
@@ -56,6 +61,54 @@ class Range(NamedTuple):
         return without_compiling(limits, estimate, stderr)
 
 
+# A `Linked` parameter of these names is held as its log. A test of that against 0 would depend on the units.
+_SPREADS = ("sd", "sigma", "scale", "dispersion", "precision")
+
+
+class WaldScale(NamedTuple):
+    """The scale of a fit's limits and of its tests against 0, which therefore agree.
+
+    It is the log or logit of the distance to those bounds that the likelihood rules out. Limits are cut at the others.
+    """
+
+    layout: Layout
+    reachable: Any  # (..., 2, p), or None if no bound is
+
+    def _free(self) -> Range:
+        low, high = transform_of(self.layout).limits
+        if self.reachable is None:
+            return Range(low, high)
+
+        def opened(reachable: Any) -> Range:
+            return Range(xp.where(reachable[..., 0, :], -np.inf, low), xp.where(reachable[..., 1, :], np.inf, high))
+
+        if is_traced(self.reachable):
+            return opened(self.reachable)
+        with on_host(np.float64):
+            return opened(np.asarray(self.reachable))
+
+    def limits(self, estimate: Array, stderr: Array, level: float, df: Any) -> tuple[Array, Array]:
+        low, high = self._free().wald(estimate, stderr, level, df)
+        bounds = np.array(transform_of(self.layout).limits, estimate.dtype)
+        return without_compiling(lambda low, high: (xp.maximum(low, bounds[0]), xp.minimum(high, bounds[1])), low, high)
+
+    def from_zero(self, estimate: Any) -> tuple[Any, Any]:
+        """How far each entry is from 0 on the scale, or NaN if it cannot be 0; and the scale's slope there."""
+        free, (low, high) = self._free(), transform_of(self.layout).limits
+        spreads = [
+            path
+            for path, constraint in self.layout.constraints
+            if isinstance(constraint, Linked) and constraint.side and path.partition(".")[0] in _SPREADS
+        ]
+        is_allowed = (low <= 0) & (high >= 0) & ~self.layout.mask(spreads, "")
+
+        def of(estimate: Array) -> tuple[Array, Array]:
+            distance = free.to_line(estimate) - free.to_line(xp.zeros_like(estimate))
+            return xp.where(is_allowed & (free.low < 0) & (free.high > 0), distance, np.nan), free.slope(estimate)
+
+        return without_compiling(of, estimate)
+
+
 def normal_quantile(level: float) -> float:
     """z such that ±z holds `level` of a standard normal."""
     if not 0 < level < 1:
@@ -71,7 +124,20 @@ def critical_value(level: float, df: Any) -> Any:
 
 def two_sided(z: np.ndarray, df: Any) -> np.ndarray:
     """The p-value of an estimate that is z errors from 0."""
-    return 2 * (scipy.special.ndtr(-np.abs(z)) if df is None else scipy.special.stdtr(np.asarray(df), -np.abs(z)))
+    z = -np.abs(np.asarray(z, float))
+    with on_host(np.float64):
+        return above_zero(2 * (scipy.special.ndtr(z) if df is None else scipy.special.stdtr(np.asarray(df), z)))
+
+
+def above_zero(pvalue: Array) -> Any:
+    """One that has underflowed becomes the smallest float, which is an upper bound. No data are impossible."""
+    return xp.maximum(pvalue, np.finfo(pvalue.dtype).tiny)
+
+
+def pvalue_text(pvalue: Any) -> str:
+    """To three digits, and as a bound where it has underflowed."""
+    smallest = np.finfo(np.asarray(pvalue).dtype).tiny
+    return f"<1e{math.ceil(math.log10(smallest))}" if pvalue <= smallest else f"{pvalue:.3g}"
 
 
 def standard_errors(variances: Array) -> Array:

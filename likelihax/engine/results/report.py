@@ -2,7 +2,6 @@
 
 import functools
 import textwrap
-import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +11,8 @@ from numpy.typing import ArrayLike
 
 from likelihax.engine.parameters.constraints import Linked
 from likelihax.engine.parameters.transform import transform_of
-from likelihax.engine.results.intervals import two_sided
-from likelihax.engine.status import CAUSES, REMEDIES, Status, is_converged
+from likelihax.engine.results.intervals import pvalue_text, two_sided
+from likelihax.engine.status import CAUSES, REMEDIES, WHY_PSEUDO, Pseudo, Status, is_converged
 from likelihax.support.display.group_labels import GroupLabels, called
 from likelihax.support.display.tables import Table
 from likelihax.support.execution.control import on_host
@@ -35,6 +34,7 @@ ERRORS = {
     "pearson": "scaled by the Pearson dispersion, with t tests",
     "none": "none",
 }
+_IN_PLACE_OF_OBSERVED = {Pseudo.MEAN: ERRORS["none"], Pseudo.COMPOSITE: ERRORS["sandwich"]}
 _NOTES = {
     "observed": "Standard errors invert the penalised Hessian. They leave out the bias of the penalty.",
     "firth": "Standard errors invert the plain information, without Firth's penalty.",
@@ -86,7 +86,7 @@ def _explain(members: "Fit", index: int) -> str:
             text = " ".join([text, *(own.meaning for path, own in _linked(members).items() if path in names)]).strip()
     classes = sorted({int(first) for leaf in flagged if leaf.ndim for first in np.nonzero(leaf)[0]})
     remedy = dict(members._labels.remedies).get(status, REMEDIES.get(status, ""))
-    if status == Status.NONFINITE and members._labels.diagnosis:
+    if members._labels.diagnosis:
         return f"{text} {members._labels.diagnosis} {dict(members._labels.remedies).get(status, '')}".strip()
     return f"{text} {remedy.replace('{classes}', _listed(classes))}".strip()
 
@@ -119,7 +119,9 @@ def failure(result: "Fit", groups: GroupLabels | None = None) -> str:
 def columns(result: "Fit", level: float) -> dict[str, Any]:
     members = as_members(result)
     estimate, stderr = _flat(members._params).ravel(), _flat(members._stderr).ravel()
-    z = estimate / np.where(stderr > 0, stderr, np.nan)
+    distance, slope = (part.ravel() for part in members._wald_scale.from_zero(_flat(members._params)))
+    with np.errstate(all="ignore"):
+        z = distance / (slope * np.where(stderr > 0, stderr, np.nan))
     df = None if members._df is None else np.repeat(members._df, len(result.names))
     low, high = (np.asarray(limit).ravel() for limit in result._flat_interval(level))
     table = {
@@ -135,7 +137,7 @@ def columns(result: "Fit", level: float) -> dict[str, Any]:
     if not result.status.ndim:
         return table
     fits = np.repeat(np.arange(len(members.status)), len(result.names))
-    return {"fit": fits, **table, "status": np.array([status.name for status in Status])[members.status[fits]]}
+    return {"fit": fits, **table, "status": members.status_name[fits]}
 
 
 def summary(result: "Fit", level: float, hints: Sequence[str] = ()) -> Table:
@@ -143,10 +145,12 @@ def summary(result: "Fit", level: float, hints: Sequence[str] = ()) -> Table:
     heading, names, rows, notes = _batch_parts(members, level) if result.status.ndim else _single_parts(result, level)
     if len(result.names) > _MOST_ROWS:
         notes.insert(0, f"The first {_MOST_ROWS} of {len(result.names):,} entries are shown; to_frame() has all.")
-    errors = result._labels.errors
-    heading.append(f"standard errors: {ERRORS.get(errors, errors)}")
+    errors, reasons = result._labels.errors, [Pseudo(code) for code in np.unique(members._pseudo) if code]
+    words = _IN_PLACE_OF_OBSERVED.get(reasons[0]) if reasons and errors == "observed" else None
+    heading.append(f"standard errors: {words or ERRORS.get(errors, errors)}")
     if errors == "none" or (members._penalised.any() and errors in _NOTES):
         notes.append(_NOTES[errors])
+    notes += [WHY_PSEUDO[reason] for reason in reasons]
     notes = [textwrap.fill(note, 100, break_on_hyphens=False) for note in (*notes, *hints)]
     return Table.of(heading, names, rows, notes)
 
@@ -168,8 +172,7 @@ def _single_parts(result: "Fit", level: float) -> _Parts:
         [
             table["name"][entry],
             *(float(table[column][entry]) for column in ("estimate", "stderr")),
-            f"{table['z'][entry]:.2f}",
-            f"{table['pvalue'][entry]:.3g}",
+            *_test_as_text(*(table[column][entry] for column in ("stderr", "z", "pvalue"))),
             *(float(table[column][entry]) for column in ("low", "high")),
             "YES" if table["flagged"][entry] else "(fixed)" if fixed[entry] else "",
         ]
@@ -184,20 +187,31 @@ def _single_parts(result: "Fit", level: float) -> _Parts:
     )
 
 
+def _test_as_text(stderr: float, z: float, pvalue: float) -> tuple[str, str]:
+    """Blank for an entry that has an error but cannot be 0, such as a variance."""
+    return ("", "") if stderr > 0 and np.isnan(z) else (f"{z:.2f}", pvalue_text(pvalue))
+
+
 def _batch_parts(members: "Fit", level: float) -> _Parts:
     converged = is_converged(members.status)
     estimates, errors = (_flat(leaves)[converged, :_MOST_ROWS] for leaves in (members._params, members._stderr))
     flagged = _flat(members._flagged).sum(axis=0)
     tail = (1 - level) / 2
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # An empty column is rightly NaN.
-        quantiles = np.nanquantile(
-            np.vstack([estimates, np.full(estimates.shape[1], np.nan)]), [tail, 1 - tail], axis=0
-        )
-        figures = [estimates.mean(axis=0), estimates.std(axis=0, ddof=1), *quantiles, np.nanmean(errors, axis=0)]
     rows = [
-        [name, *(float(figure[entry]) for figure in figures), int(flagged[entry])]
+        [name, *_described(estimates[:, entry], errors[:, entry], tail), int(flagged[entry])]
         for entry, name in enumerate(members.names[:_MOST_ROWS])
     ]
     names = ["name", "mean", "sd", f"{100 * tail:g}%", f"{100 - 100 * tail:g}%", "mean stderr", "flagged"]
     notes = [f"The figures are over the {converged.sum():,} converged fits.", *_failures(members, None)]
     return [f"{len(converged):,} fits: {_counts(members.status)}"], names, rows, notes
+
+
+def _described(estimates: np.ndarray, errors: np.ndarray, tail: float) -> list[float]:
+    """One entry's mean, standard deviation, two quantiles and mean error over the fits; NaN where there are too few."""
+    if not len(estimates):
+        return [np.nan] * 5
+    known = errors[~np.isnan(errors)]
+    with np.errstate(all="ignore"):
+        sd = estimates.std(ddof=1) if len(estimates) > 1 else np.nan
+        figures = estimates.mean(), sd, *np.quantile(estimates, [tail, 1 - tail]), known.sum() / len(known)
+    return list(map(float, figures))

@@ -17,11 +17,11 @@ from likelihax.engine.results import report
 from likelihax.engine.results.assembly import labelled, unlabelled_fit
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.run.dispatch import compiled, controlled, is_eager, stays_in_numpy
+from likelihax.engine.run.post_mortem import post_mortem
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.user_code import examined
 from likelihax.engine.status import PENDING, FitWarning, Status, is_converged
-from likelihax.engine.verdict.diagnosis import diagnosis, probe_start
 from likelihax.engine.verdict.outcome import Outcome
 from likelihax.support.display.group_labels import GroupLabels
 from likelihax.support.trees import Tree, is_traced, replaced
@@ -114,18 +114,14 @@ def run_fit(problem: Problem) -> Fit:
     outcome, result = controlled(_first, ready)
     if np.asarray(outcome.status) == PENDING:
         result = controlled(_second, ready, outcome)
-    return labelled(problem, result, why_nonfinite(problem) if np.asarray(result.status) == Status.NONFINITE else "")
-
-
-def why_nonfinite(problem: Problem) -> str:
-    """It needs all the rows in one place, and a start."""
-    if problem.rows.stream is not None or is_spread(problem.rows) or not problem.plan.method.iterative:
-        return ""
-    return diagnosis(problem, *map(np.asarray, controlled(probe_start, problem)))
+    result = labelled(problem, result)
+    if np.asarray(result.status) == Status.CONVERGED:
+        return result
+    return replaced(result, _labels=replaced(result._labels, diagnosis=post_mortem(problem, result)))
 
 
 def warn_unless_converged(result: Fit, detail: str = "", groups: GroupLabels | None = None) -> None:
-    if not is_traced(result) and not is_converged(np.asarray(result.status)).all():
+    if not is_traced(result) and (result._labels.diagnosis or not is_converged(np.asarray(result.status)).all()):
         warn(report.failure(result, groups) + detail, FitWarning)
 
 

@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import threading
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ from likelihax.engine.setup.fingerprint import Fingerprint
 from likelihax.engine.setup.user_code import trace_context
 from likelihax.support.execution.control import off_host
 from likelihax.support.execution.kernels import CHEAPLY, FOR_SHORT_SUMS
+from likelihax.support.execution.threads import Pool
 from likelihax.support.trees import Tree, is_array, split_arrays
 
 # A program holds up to 10 MB and 60 memory maps, of which Linux allows 65,530, and a copy of the code's constants.
@@ -141,7 +141,5 @@ def _compile(call: Call, options: dict[str, Any] | None, forwards: bool) -> Exec
 
     with off_host():
         lowered = jax.jit(lambda arrays: call.on(arrays, flat)).lower(call.arrays)
-    pool = ThreadPoolExecutor(1)  # Waiting for another thread, unlike XLA, can be interrupted.
-    compiling = pool.submit(lowered.compile, options)
-    pool.shutdown(wait=False)
-    return Executable(compiling.result(), *form)
+    with Pool(1) as pool:  # Waiting for another thread, unlike XLA, can be interrupted.
+        return Executable(pool.submit(lowered.compile, options).result(), *form)

@@ -10,6 +10,7 @@ import numpy as np
 
 from likelihax.engine.data import members
 from likelihax.engine.data.devices import is_spread, mesh_of, platform_of
+from likelihax.engine.data.padding import require_weights
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.hooks import Inputs
 from likelihax.engine.parameters.layout import Layout
@@ -18,10 +19,12 @@ from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.extremes import extremes_of_shards
 from likelihax.engine.setup.plan import Request, default_max_steps, plan_for
+from likelihax.engine.status import WHY_PSEUDO, FitWarning, Pseudo
 from likelihax.support.inputs.alignment import aligned, require_one_order
 from likelihax.support.inputs.arrays import as_array, as_data, as_floats, cast_data, working_dtype
 from likelihax.support.inputs.settings import as_key, setting, whole_number
 from likelihax.support.trees import Tree, is_array, is_traced, replaced
+from likelihax.support.warning import warn
 
 
 def convert_data(model: Any, data: Any) -> tuple[Tree, ColumnNames]:
@@ -61,16 +64,21 @@ def take_in(
     inputs = Inputs.of(model)
     if params is None and not inputs.init:
         raise ValueError("params is None, but this log-likelihood has no init(). Pass starting values.")
+    given = data
     if columns is None:
+        require_weights(data, weights)
         weights = aligned(data, weights, "weights")
         data, columns = convert_data(model, data)
     validation.warn_of_plain_numbers(params, constraints)
     arguments, dtype = _as_numbers(model, inputs.declared, params, data, weights, as_penalties(penalty))
     if over is not None:
         arguments = members.mark(arguments, over)
+    if dtype == np.float32:
+        validation.check_rounding(given, data, arguments["data"], columns, inputs.declared)
     one = members.member_shapes(arguments)
 
-    n_rows = model.n_rows(one["data"]) if inputs.n_rows else None
+    with validation.explaining_batch_axes(arguments):
+        n_rows = model.n_rows(one["data"]) if inputs.n_rows else None
     if inputs.bind:
         validation.check_weight_shape(one["weights"], n_rows)
         arguments["model"] = _bind(arguments, one["params"], n_rows, extremes)
@@ -92,7 +100,10 @@ def take_in(
         n_devices=mesh.size if mesh else 1,
         platform=platform_of(members.unmarked(arguments)),
     )
-    plan, naming, rows = plan_for(one, request)
+    with validation.explaining_batch_axes(arguments):
+        plan, naming, rows = plan_for(one, request)
+    if plan.is_mean and plan.stderr and layout is None:
+        warn(WHY_PSEUDO[Pseudo.MEAN], FitWarning)
     if not members.is_batched(arguments["weights"]):
         validation.check_weight_values(one["weights"])
     if max_steps is None:

@@ -36,9 +36,14 @@ class ClosesOverTracer(Exception):
     pass
 
 
-def _digest(array: np.ndarray) -> Hashable:
-    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    return array.dtype, array.shape, hashlib.sha1(content.data, usedforsecurity=False).digest()
+def _digest(value: Any) -> Hashable:
+    """The content of an array, or of a callback with all that it closes over."""
+    if not isinstance(value, np.ndarray):
+        fingerprint = Fingerprint()
+        fingerprint.add(value)
+        return fingerprint.key
+    content = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+    return value.dtype, value.shape, hashlib.sha1(content.data, usedforsecurity=False).digest()
 
 
 def _file_of(function: Any) -> str:
@@ -53,9 +58,10 @@ class Fingerprint:
         self.has_inner_function = False  # such as the body of a scan, whose trace JAX may have remembered
         self.has_custom_rule = False  # one that can be edited, and that shows only in the trace of a derivative
         self.calls_lapack = False  # other than through `support/linalg.py`, which takes one matrix at a time
+        self.calls_python = False  # through a callback
         self.n_bytes = 0
         self._parts: list[Hashable] = []
-        self._shared: list[tuple[np.ndarray, Hashable]] = []
+        self._shared: list[tuple[Any, Hashable]] = []  # what a program reads where it lies, and its digest
         self._functions: list[Any] = []
         self._intact = weakref.ref(self)  # the last twin that was checked
 
@@ -71,10 +77,10 @@ class Fingerprint:
         return self.key[0]
 
     def vouches_for(self, twin: "Fingerprint") -> bool:
-        """A trace refers to its NumPy constants where they lie, and their owner may have overwritten the twin's."""
+        """Whether the twin's NumPy constants and callbacks, which its program uses in place, are still unedited."""
         if twin is self or not twin._shared or self._intact() is twin:
             return True
-        if intact := all(_digest(array) == digest for array, digest in twin._shared):
+        if intact := all(_digest(value) == digest for value, digest in twin._shared):
             self._intact = weakref.ref(twin)
         return intact
 
@@ -150,5 +156,9 @@ class Fingerprint:
                     self.has_inner_function |= not _file_of(inner).startswith(
                         (_OURS, _JAX) if primitive == "jit" else _OURS
                     )
-                self.add(getattr(inner, "callback_func", inner))
+                inner = getattr(inner, "callback_func", inner)
+                self.add(inner)
+                if primitive.endswith("callback") and callable(inner):
+                    self._shared.append((inner, _digest(inner)))
+                    self.calls_python = True
             self._parts.append(None)

@@ -71,8 +71,9 @@ def _plan(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
     hooks = Hooks.of(model)
     validation.check_strengths(model, one["penalty"], hooks.inputs.declared)
     template = _template(one, hooks, request.dtype)
+    is_mean = False
     if not hooks.inputs.n_rows:
-        n_rows = validation.count_terms(model, template, data)
+        n_rows, is_mean = validation.count_terms(model, template, data)
     if n_rows == 0:
         raise ValueError("The data have no rows, so there is nothing to fit.")
     validation.check_weight_shape(one["weights"], n_rows)
@@ -114,6 +115,7 @@ def _plan(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
         stderr=keeps_cov,
         starts=request.starts if method.iterative and transform.size else None,
         wide=wide if method.eliminates else None,
+        is_mean=is_mean,
     )
     return plan, Naming(layout, request.columns), rows
 

@@ -60,7 +60,9 @@ def examined(problem: Problem, member: Problem | None = None) -> Problem:
         known = _cell("modes", hash(fingerprint), member.rows.dtype)
         modes = known[0] if known else _try_derivatives(member)[0]
         known[:] = [modes]
-    modes = modes._replace(calls_lapack=fingerprint.calls_lapack and problem.plan.platform == "cpu")
+    modes = modes._replace(
+        calls_lapack=fingerprint.calls_lapack and problem.plan.platform == "cpu", calls_python=fingerprint.calls_python
+    )
     return replaced(problem, fingerprint=fingerprint).replanned(differentiation=_checked(member, modes))
 
 

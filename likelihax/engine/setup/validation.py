@@ -8,18 +8,22 @@ import jax
 import numpy as np
 
 from likelihax.engine.data.devices import is_local
+from likelihax.engine.data.members import Batched, member_shapes
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.data.rows import Rows
+from likelihax.engine.hooks import Inputs
 from likelihax.engine.objective.start import first_theta
 from likelihax.engine.parameters.layout import is_under, path_of
 from likelihax.engine.parameters.penalties import STRENGTHS, Function
 from likelihax.engine.parameters.transform import transform_of
-from likelihax.engine.protocol import Loglik
-from likelihax.support.inputs.arrays import position
+from likelihax.engine.protocol import ColumnNames, Loglik
+from likelihax.engine.setup.averaging import is_mean, trace_terms
+from likelihax.support.inputs.arrays import column_names, is_array_like, position
+from likelihax.support.inputs.precision import require_spread
 from likelihax.support.inputs.sequences import is_packed
-from likelihax.support.inputs.sparse import sparse_parts
+from likelihax.support.inputs.sparse import is_sparse, sparse_parts
 from likelihax.support.inputs.values import FINITE
-from likelihax.support.trees import Tree, is_array, is_traced, map_arrays, trace
+from likelihax.support.trees import Tree, is_array, is_traced, map_arrays
 from likelihax.support.warning import warn
 
 _CHANGES = {
@@ -70,10 +74,23 @@ def warn_of_plain_numbers(params: Tree, constraints: Any) -> None:
         )
 
 
-def count_terms(loglik: Loglik, params: Tree, data: Tree) -> int | None:
-    """How many terms the log-likelihood returns; None for a scalar total."""
+def check_rounding(given: Any, converted: Tree, marked: Tree, columns: ColumnNames, is_built_in: bool) -> None:
+    """Raise if float32 would ruin a column. It takes the data as they were given, as arrays, and marked."""
+    headers = {keys: column_names(leaf) for keys, leaf in jax.tree.leaves_with_path(given, is_leaf=is_array_like)}
+    leaves = jax.tree.leaves_with_path(converted, is_leaf=is_sparse)
+    for (keys, leaf), mark in zip(leaves, jax.tree.leaves(marked, is_leaf=is_sparse), strict=True):
+        name, header, batched = "data" + jax.tree_util.keystr(keys), headers.get(keys), isinstance(mark, Batched)
+        if is_built_in:
+            name = name.replace("data[0]", "X").replace("data[1]", "y")
+        if columns and is_array(leaf) and leaf.shape[1 + batched :] == (len(columns),):
+            header = columns
+        require_spread(leaf, name, header, batched)
+
+
+def count_terms(loglik: Loglik, params: Tree, data: Tree) -> tuple[int | None, bool]:
+    """How many terms the log-likelihood returns, or None for a scalar total; and whether it averages over its rows."""
     with explaining_trace_errors():
-        terms = trace(lambda given: given[0](*given[1:]), (loglik, params, data))[1]
+        traced, terms = trace_terms(loglik, params, data)
     if not is_array(terms):
         raise ValueError(
             f"loglik must return one array, with a term for each row, but returned {type(terms).__name__}."
@@ -83,7 +100,40 @@ def count_terms(loglik: Loglik, params: Tree, data: Tree) -> int | None:
             f"loglik must return shape (n,) or a scalar, but returned {terms.shape}. If a column (n, 1) met a "
             "vector (n,), flatten it with .ravel(); if each row has several terms, sum them with .sum(axis=-1)."
         )
-    return terms.shape[0] if terms.ndim else None
+    return terms.shape[0] if terms.ndim else None, is_mean(loglik, params, data, traced)
+
+
+@contextlib.contextmanager
+def explaining_batch_axes(arguments: dict[str, Tree]) -> Iterator[None]:
+    """An error of shapes, with advice to reshape if the data would have had the right ones without a second axis."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        shapes = [leaf.array.shape for leaf in jax.tree.leaves(arguments["data"]) if isinstance(leaf, Batched)]
+        if not shapes or min(map(len, shapes)) < 3 or len({shape[:2] for shape in shapes}) > 1:
+            raise
+        if _has_valid_shapes(arguments, n_axes=1) or not _has_valid_shapes(arguments, n_axes=2):
+            raise
+        outer, inner = shapes[0][:2]
+        raise ValueError(
+            f"A batch has one leading axis, and these data seem to have two, {outer} × {inner}. Reshape each array to "
+            f"x.reshape({outer * inner}, *x.shape[2:]), and the results back. If the second axis is the rows: {error}"
+        ) from error
+
+
+def _has_valid_shapes(arguments: dict[str, Tree], n_axes: int) -> bool:
+    """Whether the model takes one member's data, if the batch has that many leading axes."""
+
+    def of_member(leaf: Any) -> Any:
+        return jax.ShapeDtypeStruct(leaf.array.shape[n_axes:], leaf.array.dtype) if isinstance(leaf, Batched) else leaf
+
+    model, params = member_shapes((arguments["model"], arguments["params"]))
+    data = jax.tree.map(of_member, arguments["data"])
+    try:
+        _ = model.n_rows(data) if Inputs.of(model).n_rows else count_terms(model, params, data)
+    except (TypeError, ValueError, IndexError):
+        return False
+    return True
 
 
 def require_rows(n_rows: int | None, what: str) -> int:

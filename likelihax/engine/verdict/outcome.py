@@ -9,6 +9,7 @@ from likelihax.engine.data.problem import Problem
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.parameters.penalties import Lasso
 from likelihax.engine.status import PENDING, Status
+from likelihax.engine.verdict.errors import reachable_bounds, robust_if_composite
 from likelihax.engine.verdict.folds import unfolded
 from likelihax.support.execution.control import is_on_host, xp
 
@@ -16,7 +17,7 @@ UNKNOWN = np.int32(-1)
 
 
 class Outcome(NamedTuple):
-    """A test gives the first six, and `conclude` the next four."""
+    """A test gives the first six, and `conclude` the next five."""
 
     theta: Array
     status: Any
@@ -28,6 +29,7 @@ class Outcome(NamedTuple):
     objective: Any = None  # the log-likelihood less the penalties
     n_obs: Any = None
     penalised: Any = None
+    reachable: Any = None  # as `reachable_bounds` gives it
     # A regression without a strict maximum: how many columns repeat others, if its log-likelihood can rise no more.
     n_aliased: Any = UNKNOWN
 
@@ -59,10 +61,11 @@ def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome)
 
     cov = None
     if problem.plan.stderr:
-        variances = xp.diagonal(verdict.cov)
+        cov = robust_if_composite(objective, u, verdict.cov)
+        variances = xp.diagonal(cov)
         misleads = flagged | (status >= Status.MAX_STEPS) | objective.is_penalised(u, theta, Lasso)
         misleads |= ~problem.transform.immobile & ((variances == 0) | xp.isinf(variances))  # beyond the floats' range
-        cov = verdict.cov
+        misleads |= problem.plan.is_mean
         if not is_on_host() or xp.any(misleads):
             cov = xp.where(misleads | misleads[:, None], np.nan, cov)
     return verdict._replace(
@@ -74,6 +77,7 @@ def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome)
         objective=loglik - penalty,
         n_obs=count_observations(objective),
         penalised=objective.is_penalised(u, theta),
+        reachable=reachable_bounds(problem, objective, u, theta),
         n_aliased=xp.where((status == Status.SINGULAR) | (status == Status.UNBOUNDED), verdict.n_aliased, UNKNOWN),
     )
 

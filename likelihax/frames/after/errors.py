@@ -21,6 +21,7 @@ from likelihax.inference.influence import leverages, refit_by_rows
 from likelihax.inference.refit import Refit
 from likelihax.inference.robust import KINDS, Recipe, count_coefficients, with_robust_errors
 from likelihax.inference.spread import Spread, any_aliased, has_aliases, observed_spread, with_spread
+from likelihax.inference.weights import marked_as_draws
 from likelihax.support.execution.control import on_host, without_compiling
 from likelihax.support.inputs.settings import one_of
 
@@ -43,12 +44,12 @@ def with_errors(fitted: "FrameFit", kind: str, clusters: Any, lags: Any) -> "Fra
         return _with_pearson(fitted)
     if fitted._mixed is not None and (kind in ("HC2", "HC3") or lags is not None):
         raise ValueError('With random effects, robust errors go by group, and not by row. Use "HC0" or "HC1".')
-    recipe = Recipe.of(kind, clusters, lags)
-    result, spread = in_parts(fitted, "with_errors", lambda part: _with_robust(part, recipe, clusters))
+    recipe, weight_kind = Recipe.of(kind, clusters, lags), fitted._kept("with_errors").weight_kind
+    result, spread = in_parts(fitted, "with_errors", lambda part: _with_robust(part, recipe, clusters, weight_kind))
     return dataclasses.replace(fitted, result=result, _aliases=_if_aliased(result, spread))
 
 
-def _with_robust(fitted: "FrameFit", recipe: Recipe, clusters: Any) -> tuple[Fit, Spread]:
+def _with_robust(fitted: "FrameFit", recipe: Recipe, clusters: Any, weight_kind: str) -> tuple[Fit, Spread]:
     labels, codes, name = cluster_labels(fitted, clusters), None, None
     again = by_rows(fitted, "with_errors", recipe.kind in ("HC2", "HC3") or recipe.lags is not None)
     if labels is not None:
@@ -56,7 +57,7 @@ def _with_robust(fitted: "FrameFit", recipe: Recipe, clusters: Any) -> tuple[Fit
         counts = np.max(codes, axis=-1).reshape(-1, codes.shape[-2]).max(axis=0) + 1
         sizes = [f" ({count:,} clusters)" * (fitted._grouping is None) for count in counts]
         name = " and ".join(f"{own}{size}" for own, size in zip(np.ravel(clusters or "group"), sizes, strict=False))
-    return with_robust_errors(again, recipe, codes, name)
+    return with_robust_errors(again, recipe, codes, name, weight_kind)
 
 
 def _observed(fitted: "FrameFit", caller: str) -> Spread:
@@ -104,15 +105,15 @@ def _with_pearson(fitted: "FrameFit") -> "FrameFit":
     if not is_regression(fitted.model):
         raise TypeError('"pearson" needs a regression of independent rows. For this model, use "HC1".')
     if result._labels.is_robust or result.cov is None:
-        result = with_spread(result, _observed(fitted, "with_errors"), "observed")
+        result = marked_as_draws(with_spread(result, _observed(fitted, "with_errors"), "observed"), np.False_)
     pearson = without_compiling(lambda own, _: own, pearson_of(fitted), result.loglik)
     return dataclasses.replace(
         fitted, result=result._with_cov(_scaled(result.cov, pearson.scale), "pearson", pearson), _aliases=None
     )
 
 
-def pearson_of(fitted: "FrameFit") -> Pearson:
-    rows, kept, hooks = Observed.of(fitted, "with_errors"), fitted._kept("with_errors"), Hooks.of(fitted.model)
+def pearson_of(fitted: "FrameFit", warns: bool = True) -> Pearson:
+    rows, kept, hooks = Observed.of(fitted, "with_errors", warns), fitted._kept("with_errors"), Hooks.of(fitted.model)
     result = report.as_members(fitted.result)
 
     def total(values: Any) -> np.ndarray:

@@ -30,7 +30,7 @@ def bootstrap(fitted: "FrameFit", key: Any, n_resamples: int, clusters: Any) -> 
         data, weights, labels = given
         again = refit("bootstrap", fitted.model, result, data, weights, kept.function_penalty)
         codes = None if labels is None else cluster_codes(labels, None, again)
-        return resampled(again, key, n_resamples, codes, "auto" if grouping is None else False)
+        return resampled(again, key, n_resamples, codes, "auto" if grouping is None else False, kept.weight_kind)
 
     if grouping is None:
         resamples = of_fit(fitted.result, (*fitted._data("bootstrap"), cluster_labels(fitted, clusters)), key)

@@ -37,8 +37,9 @@ class Observed(NamedTuple):
     cases: Cases
 
     @classmethod
-    def of(cls, fitted: "FrameFit", caller: str) -> "Observed":
-        surface, cases = surface_of(fitted, caller, with_errors=False), at_modes(fitted, Cases.of(fitted, None, caller))
+    def of(cls, fitted: "FrameFit", caller: str, warns: bool = True) -> "Observed":
+        surface = surface_of(fitted, caller, with_errors=False, warns=warns)
+        cases = at_modes(fitted, Cases.of(fitted, None, caller))
         y = fitted._kept(caller).rows.data[1]
         y, trials = y if isinstance(y, tuple) else (y, 1)
         with on_host(float):

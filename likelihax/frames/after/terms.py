@@ -1,7 +1,6 @@
 """A test of each term."""
 
 import dataclasses
-import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -20,7 +19,7 @@ from likelihax.engine.status import FitWarning
 from likelihax.frames.after.errors import pearson_of
 from likelihax.frames.after.parts import in_parts
 from likelihax.frames.design.predictor import Predictor
-from likelihax.inference.hypotheses import linear_test, ratio_test
+from likelihax.inference.hypotheses import linear_test, ratio_test, refuse_pseudo
 from likelihax.inference.outcomes import ChiSquaredTest, q_values, titled
 from likelihax.inference.spread import Spread
 from likelihax.models.generative.base import Generative
@@ -57,6 +56,8 @@ def drop1(fitted: "FrameFit") -> "pandas.DataFrame":
         raise ValueError("The formula has no term to drop.")
     if not result._labels.is_robust and np.asarray(result._penalised).any():
         raise ValueError("A penalised fit's likelihood ratio is not χ². Fit without a penalty, or use lhx.wald_test.")
+    if not result._labels.is_robust:
+        refuse_pseudo(result, "drop1")
     if not result.status.ndim and not result._at_supremum:
         result.check()
     if result._labels.is_restricted and not result._labels.is_robust:
@@ -170,7 +171,6 @@ def _ratio(fitted: "FrameFit", term: Droppable) -> tuple[ChiSquaredTest, np.ndar
     if full._pearson is not None:
         rows = kept.rows._replace(data=_without(kept.rows.data, term))
         smaller = dataclasses.replace(fitted, result=null, _snapshot=kept._replace(rows=rows), _aliases=None)
-        with warnings.catch_warnings(action="ignore", category=FitWarning):
-            null = replaced(null, _pearson=pearson_of(smaller))
+        null = replaced(null, _pearson=pearson_of(smaller, warns=False))
         aic = np.where(np.isnan(full._pearson.deviance), np.nan, aic)  # A quasi-likelihood has none.
     return ratio_test(null, full, fitted._grouping, raises=False), aic

@@ -8,6 +8,7 @@ import numpy as np
 
 from likelihax.support.extras import optional
 from likelihax.support.inputs.frames import Column, Frame, categorise, codes_among, require_distinct, require_words
+from likelihax.support.inputs.labels import times_in_pandas
 
 
 class Categories(NamedTuple):
@@ -32,6 +33,8 @@ def _raw(frame: Frame, name: str) -> Any:
         return series.to_native().reset_index(drop=True)
     if series.dtype.is_float() or (series.dtype.is_integer() and not series.null_count()):
         return pandas.Series(series.to_numpy())
+    if getattr(series.dtype, "time_unit", None):
+        return times_in_pandas(series)
     cells = pandas.Series(series.to_list(), dtype=object)
     return pandas.to_datetime(cells) if pandas.api.types.infer_dtype(cells) in ("date", "datetime") else cells
 

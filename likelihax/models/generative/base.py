@@ -14,8 +14,9 @@ from likelihax.engine.status import Status
 from likelihax.models.classifier import ClassifierModel, at_labels, count_classes, known_groups
 from likelihax.models.per_class import PerClass
 from likelihax.models.supervised import require_single
-from likelihax.support.execution.control import xp
+from likelihax.support.execution.control import synchronous, xp
 from likelihax.support.inputs.arrays import row_weights, with_columns
+from likelihax.support.inputs.by_name import reads_rows
 from likelihax.support.numerics.special import safe_log
 from likelihax.support.trees import Tree, replaced
 
@@ -35,10 +36,12 @@ class Generative(PerClass, ClassifierModel):
     def _join(self, prior: Array, of_density: Tree) -> Tree:
         raise NotImplementedError
 
+    @reads_rows
     def __call__(self, params: Tree, data: Any) -> Array:
         x, y = self._split(data, params)
         return at_labels(self._scores(params, x), y)
 
+    @synchronous
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> Tree:
         """A start for the iterative methods. The likelihood has one maximum, so `key` changes nothing."""
         x, y = self._split(data)
@@ -46,6 +49,7 @@ class Generative(PerClass, ClassifierModel):
         count, of_density, _ = model.statistics((x, y), row_weights(weights, x))
         return self._join((count / xp.sum(count) + 1 / len(count)) / 2, model.density.start(of_density))
 
+    @synchronous
     def sample(self, params: Tree, key: Array, n: int, **options: Any) -> tuple[Array, Array]:
         """`n` rows (X, y) from the joint distribution. Options go to the density, as `trials` does to Multinomial."""
         require_single(params.prior, 1)

@@ -9,12 +9,14 @@ from likelihax.densities.base import Density
 from likelihax.densities.gaussian import Gaussian
 from likelihax.densities.multivariate import MultivariateGaussian
 from likelihax.models.generative.base import Generative
+from likelihax.support.inputs.by_name import remembers_columns
 from likelihax.support.inputs.settings import one_of, setting
 from likelihax.support.trees import Tree, node, replaced, static
 
 _COVARIANCES = ("full", "tied", "diag", "tied_diag")
 
 
+@remembers_columns
 class GDAParams(NamedTuple):
     prior: Array
     mean: Array

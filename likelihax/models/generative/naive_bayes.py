@@ -8,10 +8,12 @@ from jax import Array
 from likelihax.densities.base import Density
 from likelihax.engine.parameters.penalties import Penalty, Pseudocounts
 from likelihax.models.generative.base import Generative
+from likelihax.support.inputs.by_name import remembers_columns
 from likelihax.support.inputs.settings import setting
 from likelihax.support.trees import Tree, node, static
 
 
+@remembers_columns
 class NaiveBayesParams(NamedTuple):
     prior: Array
     density: Tree

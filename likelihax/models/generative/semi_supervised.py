@@ -17,7 +17,9 @@ from likelihax.models.classifier import count_classes, labels_below
 from likelihax.models.generative.base import ClassStatistics, Generative
 from likelihax.models.generative.wrapper import Wrapper, generative_part
 from likelihax.models.latent.base import share_out
+from likelihax.support.execution.control import synchronous
 from likelihax.support.inputs.arrays import row_weights, with_columns
+from likelihax.support.inputs.by_name import reads_rows
 from likelihax.support.inputs.values import Allowed
 from likelihax.support.trees import Tree, is_traced, node, replaced
 
@@ -45,9 +47,11 @@ class SemiSupervised(Wrapper):
 
     hidden: ClassVar[bool] = True
 
+    @reads_rows
     def __call__(self, params: Tree, data: Any) -> Array:
         return jax.nn.logsumexp(self._joint(params, data), axis=1)
 
+    @synchronous
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> Tree:
         """From the labelled rows; with a key, from a random reweighting of them."""
         x, y = self._split(data)

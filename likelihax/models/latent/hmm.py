@@ -20,14 +20,16 @@ from likelihax.models.classifier import known_groups
 from likelihax.models.latent.base import Latent, LatentStatistics
 from likelihax.models.sequential import Sequential, as_static, held_where
 from likelihax.models.supervised import require_single
-from likelihax.support.execution.control import xp
+from likelihax.support.execution.control import synchronous, xp
 from likelihax.support.inputs.arrays import as_matrix, row_weights, with_columns
+from likelihax.support.inputs.by_name import reads_rows, remembers_columns
 from likelihax.support.inputs.sequences import Sequences, as_lengths, sequences
 from likelihax.support.inputs.settings import setting, whole_number
 from likelihax.support.numerics.special import safe_log
 from likelihax.support.trees import Tree, is_traced, node, replaced, static
 
 
+@remembers_columns
 class HMMParams(NamedTuple):
     start: Array
     transition: Array
@@ -70,11 +72,13 @@ class HMM(Sequential, Latent):
         if (stuck := np.flatnonzero(~self._allowed.any(axis=1))).size:
             raise ValueError(f"allowed lets state {stuck[0]} go nowhere. Allow it at least to stay where it is.")
 
+    @reads_rows
     def __call__(self, params: HMMParams, data: Any) -> Array:
         data = self.convert(data)[0]
         recursion = chain.log_partition if data.labels is None else chain.path_scores
         return recursion(*self._potentials(params, data), data)
 
+    @synchronous
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> HMMParams:
         """From the states if they are given, and otherwise from k-means++ on the steps, seeded by `key`."""
         data = self.convert(data)[0]
@@ -87,6 +91,7 @@ class HMM(Sequential, Latent):
             groups = known_groups(data.labels, weights, self.n_states)
         return model._start_from(x, groups, (groups.counts, chain.transition_counts(groups.membership, data)))
 
+    @synchronous
     def sample(self, params: HMMParams, key: Array, lengths: Any, *, labels: bool = False, **options: Any) -> Sequences:
         """One sequence for each length, with its states if `labels` is set. Options go to the density."""
         require_single(params.start, 1)
@@ -187,8 +192,5 @@ def in_order_of(density: Density, data: Sequences) -> Sequences:
     elif data.columns != names:
         if set(data.columns or ()) != set(names):
             raise ValueError(f"Columns names {list(names)}, so each sequence must be a data frame with just those.")
-        assert data.columns is not None
-        return replaced(
-            data, steps=data.steps[..., np.array([data.columns.index(name) for name in names])], columns=names
-        )
+        return data.with_columns(names)
     return data

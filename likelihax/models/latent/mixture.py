@@ -15,14 +15,16 @@ from likelihax.engine.protocol import ColumnNames
 from likelihax.models.classifier import best_labels
 from likelihax.models.latent.base import Latent, LatentStatistics, share_out
 from likelihax.models.supervised import numpy_if_few, require_single
-from likelihax.support.execution.control import xp
+from likelihax.support.execution.control import synchronous, xp
 from likelihax.support.inputs.arrays import as_matrix, matrix_shape, row_weights, with_columns
+from likelihax.support.inputs.by_name import reads_rows, remembers_columns
 from likelihax.support.inputs.settings import whole_number
 from likelihax.support.inputs.sparse import Matrix
 from likelihax.support.numerics.special import safe_log
 from likelihax.support.trees import Tree, node, static
 
 
+@remembers_columns
 class MixtureParams(NamedTuple):
     proportion: Array
     density: Tree
@@ -56,9 +58,11 @@ class Mixture(Latent):
         self._take_density()
         object.__setattr__(self, "n_components", whole_number("n_components", self.n_components, 1))
 
+    @reads_rows
     def __call__(self, params: MixtureParams, data: Any) -> Array:
         return xp.logsumexp(self._scores(params, as_matrix(self._read(data)[0], "X", params)), axis=1)
 
+    @synchronous
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> MixtureParams:
         """From k-means++, seeded by `key`."""
         data = self._read(data)[0]
@@ -67,14 +71,17 @@ class Mixture(Latent):
         groups = model._clusters(x, row_weights(weights, x), key)
         return model._start_from(x, groups, (groups.counts,))
 
+    @reads_rows
     def posterior(self, params: MixtureParams, data: Any) -> Array:
         """(n, K): p(component | x). A row that every component finds impossible is NaN, with a warning."""
         return self._predicted("_posterior", params, self._checked(params, data))
 
+    @reads_rows
     def decode(self, params: MixtureParams, data: Any) -> Array:
         """The most probable component of each row; −1 where the posterior is undefined."""
         return numpy_if_few(best_labels, self.posterior(params, data))
 
+    @synchronous
     def sample(self, params: MixtureParams, key: Array, n: int, *, labels: bool = False, **options: Any) -> Any:
         """`n` rows X, or with `labels` the pair (X, components). Options go to the density."""
         require_single(params.proportion, 1)

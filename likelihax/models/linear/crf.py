@@ -19,6 +19,7 @@ from likelihax.models.linear.maxent import feature_vector
 from likelihax.models.linear.predictor import LinearParams
 from likelihax.models.sequential import Sequential, held_where
 from likelihax.support.inputs.arrays import as_matrix, cast_data, working_dtype
+from likelihax.support.inputs.by_name import reads_rows, remembers_columns
 from likelihax.support.inputs.sequences import Sequences
 from likelihax.support.inputs.settings import whole_number
 from likelihax.support.inputs.sparse import is_sparse
@@ -26,6 +27,7 @@ from likelihax.support.inputs.values import FINITE
 from likelihax.support.trees import Tree, callable_tree, node, static
 
 
+@remembers_columns
 class CRFParams(NamedTuple):
     coef: Array
     transition: Array
@@ -78,6 +80,7 @@ class CRF(Sequential):
             object.__setattr__(self, "features", callable_tree(self.features))
         self._take_allowed()
 
+    @reads_rows
     def __call__(self, params: CRFParams, data: Any) -> Array:
         data = self.prepare(data, params)
         self._require_labels(data)
@@ -89,6 +92,7 @@ class CRF(Sequential):
         x, size = jax.eval_shape(lambda: self.prepare(data, None).steps), self.n_labels
         return CRFParams(*(jnp.zeros(shape, x.dtype) for shape in ((size, x.shape[1]), (size, size), size)))
 
+    @reads_rows
     def sample(self, params: CRFParams, key: Array, data: Sequences) -> Sequences:
         """The inputs, with labels drawn from p(y | x)."""
         return data.holding(data.steps, self._for_each_step("_paths", params, data, key).steps)

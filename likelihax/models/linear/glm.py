@@ -17,9 +17,10 @@ from likelihax.engine.status import Status
 from likelihax.models.linear import jets, predictor
 from likelihax.models.linear.one_predictor import OnePredictor
 from likelihax.models.supervised import beside, require_one_per_row
-from likelihax.support.execution.control import select, xp
+from likelihax.support.execution.control import select, synchronous, xp
 from likelihax.support.inputs.alignment import aligned
 from likelihax.support.inputs.arrays import as_floats, as_matrix, row_weights, with_columns, working_dtype
+from likelihax.support.inputs.by_name import reads_rows, remembers_columns
 from likelihax.support.inputs.settings import one_of
 from likelihax.support.inputs.sparse import Matrix, entrywise, is_sparse
 from likelihax.support.inputs.values import FINITE, codes_below
@@ -39,6 +40,7 @@ _EXACT_FIT = (
 _WHY_UNBOUNDED = {"binomial": predictor.SEPARATED, "poisson": _ONLY_ZEROS, "negative_binomial": _ONLY_ZEROS}
 
 
+@remembers_columns
 class GLMParams(NamedTuple):
     coef: Array
     intercept: Array | None  # None in a model without one
@@ -82,12 +84,14 @@ class GLM(OnePredictor):
         one_of("family", self.family, GLM_FAMILIES)
         object.__setattr__(self, "link", one_of("link", self.link or self._family.links["mean"], LINKS))
 
+    @reads_rows
     def __call__(self, params: GLMParams, data: Any) -> Array:
         rows = self._rows(data, params)
         eta = _eta(params, rows)
         kernel = self._family.kernel(rows.response, *self._parameters(params, eta))
         return self._nan_outside(eta, kernel + rows.response.constant)
 
+    @synchronous
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> GLMParams:
         """The model without slopes. `key` changes nothing."""
         rows = self._rows(data)
@@ -99,6 +103,7 @@ class GLM(OnePredictor):
             params = predictor.least_squares(params, rows.x, level + 0 * shares, shares)
         return self._with_dispersion(params, rows, shares)
 
+    @reads_rows
     def predict(self, params: GLMParams, X: Any, offset: Any = None) -> Array:
         """The mean of each row; for a binomial, the probability of a success."""
         return self._evaluated("_mean", params, *self._new_rows(params, X, offset))
@@ -118,6 +123,7 @@ class GLM(OnePredictor):
             offset = as_floats(offset, working_dtype(x, params))
         return x, offset
 
+    @reads_rows
     def deviance(self, params: GLMParams, data: Any, weights: Any = None) -> Array:
         """2φ·(the saturated log-likelihood − the log-likelihood). A negative binomial's has no factor φ."""
         rows = self._rows(data, params)
@@ -125,6 +131,7 @@ class GLM(OnePredictor):
         units = self._family.deviance(rows.response, *self._parameters(params, eta))
         return weights @ xp.where(weights == 0, 0, self._nan_outside(eta, units))
 
+    @reads_rows
     def sample(self, params: GLMParams, key: Array, X: Any, offset: Any = None, trials: Any = 1) -> Array:
         """A response drawn for each row of X; for a binomial, the successes out of `trials`."""
         mean = self.predict(params, X, offset)

@@ -14,6 +14,7 @@ from likelihax.models.linear import predictor
 from likelihax.models.linear.one_predictor import OnePredictor
 from likelihax.models.linear.predictor import LinearParams
 from likelihax.support.execution.control import xp
+from likelihax.support.inputs.by_name import reads_rows
 from likelihax.support.inputs.sparse import Matrix
 from likelihax.support.numerics.special import log_sigmoid, logistic_parts
 from likelihax.support.trees import Tree, node, static
@@ -42,6 +43,7 @@ class Logistic(OnePredictor, ClassifierModel):
         Status.SINGULAR: predictor.COLLINEAR,
     }
 
+    @reads_rows
     def __call__(self, params: LinearParams, data: Any) -> Array:
         x, y = self._split(data, params)
         return log_sigmoid(_signs(y) * predictor.eta(params, x))
@@ -51,6 +53,7 @@ class Logistic(OnePredictor, ClassifierModel):
         x, _ = self._split(data)
         return LinearParams(xp.zeros(x.shape[1], x.dtype), xp.zeros((), x.dtype) if self.intercept else None)
 
+    @reads_rows
     def sample(self, params: LinearParams, key: Array, X: Any) -> Array:
         """A label drawn for each row of X; −1 where the probability is NaN."""
         return draw_labels(self.predict_log_proba(params, X), key)

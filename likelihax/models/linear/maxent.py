@@ -13,12 +13,14 @@ from likelihax.engine.status import Status
 from likelihax.models.classifier import ClassifierModel, at_labels, draw_labels
 from likelihax.models.supervised import require_single
 from likelihax.support.inputs.arrays import as_array, cast_data, column_names, row_weights, working_dtype
+from likelihax.support.inputs.by_name import reads_rows, remembers_columns
 from likelihax.support.inputs.settings import whole_number
 from likelihax.support.numerics.linalg import matmul
 from likelihax.support.numerics.special import log_normalise
 from likelihax.support.trees import Tree, callable_tree, node, static
 
 
+@remembers_columns
 class MaxEntParams(NamedTuple):
     coef: Array
 
@@ -69,6 +71,7 @@ class MaxEnt(ClassifierModel):
         object.__setattr__(self, "features", callable_tree(self.features))
         object.__setattr__(self, "n_classes", whole_number("n_classes", self.n_classes, 1))
 
+    @reads_rows
     def __call__(self, params: MaxEntParams, data: Any) -> Array:
         contrasts = self.prepare(data, params)
         return at_labels(_log_proba(params, contrasts.values), contrasts.y)
@@ -78,10 +81,12 @@ class MaxEnt(ClassifierModel):
         values = jax.eval_shape(lambda: self.prepare(data, None).values)
         return MaxEntParams(jnp.zeros(values.shape[-1], values.dtype))
 
+    @reads_rows
     def sample(self, params: MaxEntParams, key: Array, X: Any) -> Array:
         """A label drawn for each row of X; −1 where the probability is NaN."""
         return draw_labels(self.predict_log_proba(params, X), key)
 
+    @reads_rows
     def expectations(self, params: MaxEntParams, data: Any, weights: Any = None) -> Expectations:
         """Each feature's mean over the rows: at their own labels, and under p(y | x). Unpenalised fits equate them."""
         (X, y), _ = self.convert(data)
@@ -91,6 +96,7 @@ class MaxEnt(ClassifierModel):
         expected = jnp.sum(jnp.exp(_log_proba(params, table))[:, :, None] * table, axis=1)
         return Expectations(_mean_over_rows(own, weights), _mean_over_rows(expected, weights))
 
+    @reads_rows
     def entropy(self, params: MaxEntParams, X: Any, weights: Any = None) -> Array:
         """The conditional entropy in nats: the mean over the rows of −Σₖ p(k | x) log p(k | x)."""
         return jnp.sum(_mean_over_rows(jax.scipy.special.entr(self.predict_proba(params, X)), weights))

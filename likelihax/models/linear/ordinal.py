@@ -12,8 +12,9 @@ from likelihax.engine.status import Status
 from likelihax.models.classifier import ClassifierModel, count_classes, draw_labels, known_groups, labels_below
 from likelihax.models.linear import predictor
 from likelihax.models.linear.predictor import Linear
-from likelihax.support.execution.control import xp
+from likelihax.support.execution.control import synchronous, xp
 from likelihax.support.inputs.arrays import row_weights
+from likelihax.support.inputs.by_name import reads_rows, remembers_columns
 from likelihax.support.inputs.settings import one_of
 from likelihax.support.inputs.sparse import Matrix, product
 from likelihax.support.numerics.incomplete import Tails, log_between
@@ -21,6 +22,7 @@ from likelihax.support.numerics.links import LINKS
 from likelihax.support.trees import Tree, node, replaced, static
 
 
+@remembers_columns
 class OrdinalParams(NamedTuple):
     coef: Array
     thresholds: Array
@@ -56,11 +58,13 @@ class Ordinal(Linear, ClassifierModel):
         one_of("link", self.link, ("logit", "probit", "cloglog"))
         self._check_n_classes()
 
+    @reads_rows
     def __call__(self, params: OrdinalParams, data: Any) -> Array:
         x, y = self._split(data, params)
         valid = labels_below(len(params.thresholds) + 1).contains(y)
         return xp.where(valid, self._log_proba(params, x, xp.where(valid, y, 0).astype(int)[:, None])[:, 0], np.nan)
 
+    @synchronous
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> OrdinalParams:
         """The model without slopes. The likelihood has one maximum, so `key` changes nothing."""
         x, y = self._split(data)
@@ -72,6 +76,7 @@ class Ordinal(Linear, ClassifierModel):
             xp.zeros(x.shape[1], x.dtype), LINKS[self.link].of(xp.cumsum(counts)[:-1] / xp.sum(counts))
         )
 
+    @reads_rows
     def sample(self, params: OrdinalParams, key: Array, X: Any) -> Array:
         """A label drawn for each row of X; −1 where the probabilities are NaN."""
         return draw_labels(self.predict_log_proba(params, X), key)

@@ -10,6 +10,7 @@ from likelihax.engine.protocol import AxisLabels
 from likelihax.models.supervised import Supervised, require_single
 from likelihax.support.execution.control import is_on_host, xp
 from likelihax.support.inputs.arrays import as_matrix
+from likelihax.support.inputs.by_name import remembers_columns
 from likelihax.support.inputs.sparse import Matrix, column_sums, entrywise, is_sparse, product, with_column
 from likelihax.support.inputs.values import FINITE
 from likelihax.support.numerics.arrow import Arrow, in_blocks, probes
@@ -26,6 +27,7 @@ SEPARATED = (
 COLLINEAR = "The flagged columns are collinear or constant. Drop one, or add penalty=lhx.ridge(1.0)."
 
 
+@remembers_columns
 class LinearParams(NamedTuple):
     coef: Array
     intercept: Array | None  # None in a model without one

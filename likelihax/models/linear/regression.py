@@ -20,9 +20,10 @@ from likelihax.engine.status import Status
 from likelihax.models.linear import jets, predictor, regression_data
 from likelihax.models.linear.predictor import LinearParams
 from likelihax.models.supervised import numpy_if_few, require_single
-from likelihax.support.execution.control import select, xp
+from likelihax.support.execution.control import select, synchronous, xp
 from likelihax.support.execution.tracing import has_user_code
 from likelihax.support.inputs.arrays import as_matrix, row_weights, working_dtype
+from likelihax.support.inputs.by_name import columns_by_parameter, reads_rows
 from likelihax.support.inputs.settings import one_of
 from likelihax.support.inputs.sparse import sparse_parts
 from likelihax.support.inputs.values import FINITE
@@ -84,11 +85,13 @@ class Regression:
             one_of(f"The link of {one_of('A parameter in links', name, family.links)!r}", link, LINKS)
         vars(self).update(family=family, links=tuple(given.items()) or None, varying=(), bare=())
 
+    @reads_rows
     def __call__(self, params: Params, data: Any) -> Array:
         rows = self._rows(data, params)
         parameters = self._parameters(params, rows.x, rows.offsets)
         return self._nan_outside(parameters, jets.log_likelihood(self.family, *rows[2:], *parameters))
 
+    @synchronous
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> Params:
         """The model without slopes. `key` changes nothing."""
         rows, bare = (
@@ -106,6 +109,7 @@ class Regression:
             for name, level in self._levels(values, rows, shares).items()
         }
 
+    @reads_rows
     def predict(self, params: Params, X: Any, offset: Any = None) -> Array:
         """The mean of each row's whole distribution, extra zeros included; for a binomial, of one trial."""
 
@@ -116,6 +120,7 @@ class Regression:
         given = self, params, *self._checked(params, X, offset)
         return mean(*given) if has_user_code(self.family) or sparse_parts(given) else numpy_if_few(mean, *given)
 
+    @reads_rows
     def sample(self, params: Params, key: Array, X: Any, offset: Any = None, trials: Any = 1) -> Array:
         """A response drawn for each row of X; for a binomial, the successes out of `trials`."""
         parameters = self._new_parameters(params, *self._checked(params, X, offset))
@@ -133,7 +138,7 @@ class Regression:
         regression_data.check(self.family, data, used, columns)
 
     def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
-        return {f"{name}.coef": (own,) for name, own in regression_data.columns_by_parameter(columns).items()}
+        return {f"{name}.coef": (own,) for name, own in columns_by_parameter(columns).items()}
 
     def bind(self, data: Tree, used: Any, params: Tree) -> Self:
         varying = tuple(name for name, x in data[0].items() if len(x.shape) < 3 or x.shape[-1])

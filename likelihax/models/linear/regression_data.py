@@ -13,7 +13,9 @@ from likelihax.engine.protocol import ColumnNames
 from likelihax.models.supervised import beside, require_one_per_row
 from likelihax.support.execution.control import on_host
 from likelihax.support.inputs.alignment import aligned
-from likelihax.support.inputs.arrays import as_array_or_sparse, column_names, matrix_shape, with_columns
+from likelihax.support.inputs.arrays import as_array_or_sparse, column_names, matrix_shape, with_columns, working_dtype
+from likelihax.support.inputs.by_name import columns_by_parameter
+from likelihax.support.inputs.precision import require_spread
 from likelihax.support.inputs.settings import one_of
 from likelihax.support.inputs.values import FINITE, RowError
 from likelihax.support.trees import Tree, is_traced, map_arrays
@@ -34,11 +36,6 @@ def _inputs(family: Family, X: Any, offset: Any) -> tuple[Tree, Tree, ColumnName
         offsets,
         tuple(f"{name}:{own}" for name in given for own in column_names(given[name]) or ()) or None,
     )
-
-
-def columns_by_parameter(columns: ColumnNames) -> dict[str, tuple[str, ...]]:
-    pairs = [column.split(":", 1) for column in columns or ()]
-    return {name: tuple(column for owner, column in pairs if owner == name) for name, _ in pairs}
 
 
 def convert(family: Family, data: Any) -> tuple[Tree, ColumnNames]:
@@ -117,5 +114,8 @@ def new_rows(family: Family, widths: Mapping[str, int], X: Any, offset: Any) -> 
     for own in (own for own in offsets.values() if own.ndim):
         require_one_per_row(next(iter(matrices.values())), own, "offset")
     if not is_traced((matrices, offsets)):
+        for name, x in matrices.items():
+            if working_dtype(x) == np.float32:
+                require_spread(x, "X", columns_by_parameter(columns).get(name))
         _check_inputs(*map_arrays(np.asarray, (matrices, offsets)), n_rows, True, columns)
     return matrices, offsets

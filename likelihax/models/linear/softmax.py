@@ -16,6 +16,7 @@ from likelihax.models.linear import predictor
 from likelihax.models.linear.predictor import Linear, LinearParams
 from likelihax.models.supervised import require_single
 from likelihax.support.execution.control import each, xp
+from likelihax.support.inputs.by_name import reads_rows
 from likelihax.support.inputs.settings import whole_number
 from likelihax.support.inputs.sparse import Matrix
 from likelihax.support.numerics.linalg import matmul
@@ -53,6 +54,7 @@ class Softmax(Linear, ClassifierModel):
         if self.reference is not None:
             object.__setattr__(self, "reference", whole_number("reference", self.reference, 0))
 
+    @reads_rows
     def __call__(self, params: LinearParams, data: Any) -> Array:
         x, y = self._split(data, params)
         return at_labels(log_normalise(self._scores(params, x)), y)
@@ -64,6 +66,7 @@ class Softmax(Linear, ClassifierModel):
         coef = xp.zeros((n_classes, x.shape[1]), x.dtype)
         return LinearParams(coef, xp.zeros(n_classes, x.dtype) if self.intercept else None)
 
+    @reads_rows
     def sample(self, params: LinearParams, key: Array, X: Any) -> Array:
         """A label drawn for each row of X; −1 where the probability is NaN."""
         return draw_labels(self.predict_log_proba(params, X), key)

@@ -13,7 +13,7 @@ from likelihax.engine.pipeline.implicit import without_derivatives
 from likelihax.engine.status import Status
 from likelihax.models.mixed import modes
 from likelihax.models.mixed.by_row import flipped, inverse_roots, summed, times
-from likelihax.support.execution.control import each
+from likelihax.support.execution.control import each, synchronous
 from likelihax.support.inputs.arrays import cast_data, working_dtype
 from likelihax.support.inputs.grouped import Grouped
 from likelihax.support.inputs.settings import whole_number
@@ -98,9 +98,11 @@ class Marginal:
 
     remedies: ClassVar[Mapping[Status, str]] = {Status.NONFINITE: NO_MODE, Status.STALLED: NO_MODE}
 
+    @synchronous
     def __call__(self, params: Tree, data: Grouped) -> Array:
         return self._as_one_program(lambda integrand: integrand.log_integral(self.nodes), params, data)
 
+    @synchronous
     def modes(self, params: Tree, data: Grouped) -> Array:
         """(n_groups, n_effects): the likeliest effects, in the labels' sorted order; NaN where there are none."""
 

@@ -24,7 +24,7 @@ from likelihax.models.mixed.restricted import Restriction, independent_columns
 from likelihax.models.mixed.start import start
 from likelihax.models.mixed.ties import ties_of
 from likelihax.models.supervised import numpy_if_few
-from likelihax.support.execution.control import each, xp
+from likelihax.support.execution.control import each, synchronous, xp
 from likelihax.support.execution.draws import uniforms
 from likelihax.support.execution.tracing import has_user_code
 from likelihax.support.numerics.linalg import matmul
@@ -69,6 +69,7 @@ class Mixed:
     bin_size: int = static(default=0)
     is_rough: bool = static(default=False)
 
+    @synchronous
     def __call__(self, params: Tree, data: Any) -> Array:
         def terms(model: Mixed, params: Tree, data: Any) -> Array:
             rows = data if isinstance(data, _Rows) else model._ready(model._rows(data, params))
@@ -80,6 +81,7 @@ class Mixed:
             terms(self, params, data) if has_user_code(self) else numpy_if_few(terms, self, params, data, most=np.inf)
         )
 
+    @synchronous
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> Tree:
         """By moments. A key scales each random effect's deviation by up to 5, either way."""
         rows = self._rows(data, weights)

@@ -1,14 +1,19 @@
 """The labels of a batch's members, for its tables and messages."""
 
 import dataclasses
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from likelihax.support.display.tables import Table
 from likelihax.support.extras import optional
 
 if TYPE_CHECKING:
     import pandas
+
+_MOST_ROWS_PRINTED = 30
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,3 +57,27 @@ def batch_table(columns: dict[str, Any], groups: GroupLabels | None) -> "pandas.
     position = {"fit": members} if groups is None and arrays[0].ndim else {}
     table = optional("pandas").DataFrame(position | dict(zip(columns, map(np.ravel, arrays), strict=True)))
     return with_groups(table, groups, members)
+
+
+def batch_summary(
+    title: str,
+    columns: dict[str, Any],
+    groups: GroupLabels | None,
+    notes: Sequence[str] = (),
+    forms: Mapping[str, Callable[[Any], str]] | None = None,
+    counter: str = "fit",
+) -> Table:
+    """The first rows of `batch_table`, to print. `forms` write some columns, and `counter` names the positions."""
+    arrays = dict(zip(columns, np.broadcast_arrays(*map(np.asarray, columns.values())), strict=True))
+    first = next(iter(arrays.values()))
+    positions = [",".join(map(str, index)) for index in itertools.islice(np.ndindex(first.shape), _MOST_ROWS_PRINTED)]
+    labels = groups.columns if groups else {counter: positions} if first.ndim else {}
+    rows = [
+        [
+            *(str(values[row]) for values in labels.values()),
+            *((forms or {}).get(name, lambda cell: cell.item())(array.flat[row]) for name, array in arrays.items()),
+        ]
+        for row in range(len(positions))
+    ]
+    cut = [f"The first {len(rows)} of {first.size:,} rows are shown."] * (len(rows) < first.size)
+    return Table.of([title], [*labels, *columns], rows, [*cut, *notes])

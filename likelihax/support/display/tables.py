@@ -5,6 +5,11 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import numpy as np
+
+from likelihax.support.trees import is_traced
+
 
 class Table(str):
     """The text of the table, which also knows how to show itself in a notebook."""
@@ -47,6 +52,24 @@ class Table(str):
 
     def _repr_html_(self) -> str:
         return self._html
+
+
+class Printed:
+    """A pytree of results that prints as its `summary()`, in a terminal and in a notebook."""
+
+    def summary(self) -> Table:
+        raise NotImplementedError
+
+    def _is_concrete(self) -> bool:
+        """JAX also builds these around tracers, shapes and placeholders."""
+        numbers = (np.ndarray, np.generic, jax.Array, float, int)
+        return not is_traced(self) and all(isinstance(leaf, numbers) for leaf in jax.tree.leaves(self))
+
+    def __repr__(self) -> str:
+        return self.summary() if self._is_concrete() else f"{type(self).__name__}(...)"
+
+    def _repr_html_(self) -> str | None:
+        return self.summary()._repr_html_() if self._is_concrete() else None
 
 
 def _format(value: Any) -> str:

@@ -26,5 +26,5 @@ def aligned_copy(array: Any, dtype: Any = None) -> np.ndarray:
         return copy
     with workers(count := count_cores()) as pool:  # Most of the time goes on fresh pages, which each core gets apart.
         parts = (np.array_split(own, count) for own in (copy, array))
-        list(pool.map(functools.partial(np.copyto, casting="unsafe"), *parts))
+        pool.map(functools.partial(np.copyto, casting="unsafe"), *parts)
     return copy

@@ -162,6 +162,20 @@ def on_the_host(in_numpy: Callable[..., Any]) -> Callable[[F], F]:
     return decorate
 
 
+def synchronous(function: F) -> F:
+    """For a public function of arrays, whose owner may overwrite them as soon as it returns.
+
+    JAX reads a NumPy array where it lies, and would still be at work then.
+    """
+
+    @functools.wraps(function)
+    def finished(*arguments: Any, **options: Any) -> Any:
+        result = function(*arguments, **options)
+        return result if is_on_host() else jax.block_until_ready(result)
+
+    return cast(F, finished)
+
+
 def traced_once(function: F, static_argnums: tuple[int, ...] = ()) -> F:
     """For a function that a program calls many times. The host calls it as it is."""
     jitted = jax.jit(function, static_argnums=static_argnums)

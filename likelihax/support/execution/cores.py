@@ -1,56 +1,81 @@
 """A thread for each core of the CPU."""
 
 import contextlib
-import contextvars
 import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+import joblib
 import threadpoolctl
+
+from likelihax.support.execution.threads import Pool
 
 T = TypeVar("T")
 # Work is cut into this many parts whatever the cores, so that rounding does not depend on the machine.
 _PARTS = 32
 
 
+# joblib sets these in its workers, so that together they do not ask for more cores than there are.
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
 def count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """How many threads to use: the least of the process's affinity, its container's quota and those variables."""
+    asked = (os.environ.get(name, "").partition(",")[0] for name in _THREAD_VARIABLES)
+    return min([joblib.cpu_count(), *(int(count) for count in asked if count.isdecimal() and int(count))])
 
 
-@functools.cache
-def _blas() -> Any:
-    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+def _blas() -> threadpoolctl.ThreadpoolController:
+    return threadpoolctl.get_cached_controller().select(user_api="blas")
 
 
-_LIMITS: list[Any] = []  # one for each that is in force; the first knows the original number of threads
-_LIMITS_LOCK = threading.Lock()
+class _SharedLimit:
+    """Holds BLAS to one thread for as long as any call needs that.
+
+    OpenBLAS has one limit for the process, and threadpoolctl lets only the thread that set it lift it. Calls from
+    several threads end in any order, so a thread of its own does both.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._n_calls = threading.Lock(), 0
+        self._release = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._n_calls:
+                with contextlib.ExitStack() as stack:
+                    keeper, held = stack.enter_context(Pool(1)), contextlib.ExitStack()
+                    stack.callback(lambda: keeper.submit(held.close).result())
+                    keeper.submit(lambda: held.enter_context(_blas().limit(limits=1))).result()
+                    self._release = stack.pop_all()
+            self._n_calls += 1
+
+    def __exit__(self, *_: Any) -> None:
+        with self._lock:
+            self._n_calls -= 1
+            if not self._n_calls:
+                self._release.close()
+
+
+_SHARED_LIMIT = _SharedLimit()
 
 
 @contextlib.contextmanager
 def one_blas_thread() -> Iterator[None]:
     """For work that shares out the cores itself. The threads of BLAS spin on them long after each call."""
-    with _LIMITS_LOCK:
-        _LIMITS.append(_LIMITS[0] if _LIMITS else _blas().limit(limits=1))
-    try:
+    # The second limit counts where BLAS has one for each thread, and where the caller's thread already holds it.
+    with _SHARED_LIMIT, _blas().limit(limits=1):
         yield
-    finally:
-        with _LIMITS_LOCK:
-            limit = _LIMITS.pop()
-            if not _LIMITS:
-                limit.restore_original_limits()
 
 
 @contextlib.contextmanager
-def workers(count: int) -> Iterator[ThreadPoolExecutor]:
-    pool = ThreadPoolExecutor(count)
-    with one_blas_thread():
-        try:
-            yield pool
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)  # After Ctrl-C, no one waits for the running portions.
+def workers(count: int) -> Iterator[Pool]:
+    """That many threads, each with one thread of BLAS."""
+    by_thread = _blas().select(internal_api="mkl", threading_layer="openmp")  # Their limits end with the worker.
+    with one_blas_thread(), Pool(count, prepare=lambda: by_thread.limit(limits=1)) as pool:
+        yield pool
 
 
 def reduce_on_cores(function: Callable[[int], T], combine: Callable[[T, T], T], count: int) -> T:
@@ -63,5 +88,5 @@ def reduce_on_cores(function: Callable[[int], T], combine: Callable[[T, T], T], 
     if count == 1:
         return function(0)
     with workers(count_cores()) as pool:
-        parts = [pool.submit(contextvars.copy_context().run, of_part, start) for start in range(0, count, size)]
+        parts = [pool.submit(of_part, start) for start in range(0, count, size)]
         return functools.reduce(combine, (part.result() for part in parts))

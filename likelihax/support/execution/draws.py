@@ -4,6 +4,7 @@ The host works out in NumPy what JAX's default generator would draw, since that 
 fit takes to run. The tests hold the two to the same numbers.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -11,6 +12,17 @@ import numpy as np
 from jax import Array
 
 from likelihax.support.execution.control import is_on_host
+
+_THREEFRY = "threefry2x32"
+
+
+def as_threefry(key: Array | int) -> Array:
+    """A key of the one generator that the host can follow, from a seed or from a key of any."""
+    if isinstance(key, int):
+        return jax.random.key(key, impl=_THREEFRY)
+    if str(jax.random.key_impl(key)) == _THREEFRY:
+        return key
+    return functools.reduce(jax.random.fold_in, jax.random.key_data(key), as_threefry(0))
 
 
 def _threefry(keys: np.ndarray, count: int) -> np.ndarray:
@@ -26,7 +38,9 @@ def _threefry(keys: np.ndarray, count: int) -> np.ndarray:
 
 
 def _split(key: Array | None, count: int) -> np.ndarray:
-    return _threefry(np.zeros(2, np.uint32) if key is None else np.asarray(jax.random.key_data(key)), count)
+    with jax.core.eval_context():  # The key is concrete, even inside the caller's `jit`.
+        words = np.zeros(2, np.uint32) if key is None else np.asarray(jax.random.key_data(as_threefry(key)))
+    return _threefry(words, count)
 
 
 def _bits(keys: np.ndarray, count: int, dtype: np.dtype) -> np.ndarray:
@@ -37,7 +51,7 @@ def _bits(keys: np.ndarray, count: int, dtype: np.dtype) -> np.ndarray:
 def uniforms(key: Array | None, shape: tuple[int, int], dtype: np.dtype) -> Any:
     """None stands for the seed 0."""
     if not is_on_host():
-        keys = jax.random.split(jax.random.key(0) if key is None else key, shape[0])
+        keys = jax.random.split(as_threefry(0 if key is None else key), shape[0])
         return jax.vmap(lambda key: jax.random.uniform(key, shape[1:], dtype))(keys)
     floats = np.finfo(dtype)
     return (_bits(_split(key, shape[0]), shape[1], dtype) >> (floats.bits - floats.nmant)).astype(dtype) * floats.eps

@@ -37,10 +37,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 CHEAPLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
 if jaxlib.__version__.startswith("0.10."):
     CHEAPLY["xla_cpu_use_fusion_emitters"] = False
-# XLA's library is slower over a short sum than its own loop. The option is experimental, so later versions may lack it.
+# XLA's library is slower over a short sum than its own loop.
 FOR_SHORT_SUMS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
-if jax.__version_info__ >= (0, 13):
-    FOR_SHORT_SUMS = {}
 
 # A kernel that runs a loop is given more iterations until it takes this long. Ctrl-C is only seen between two calls.
 _SECONDS_IN_A_KERNEL = 0.3
@@ -84,7 +82,7 @@ def on_cores(function: Callable[..., T], parts: Iterable[Tree], /, *trees: Tree,
     assert host is not None and host.bind is not None
     calls = [host.bind(inspect.unwrap(function), part, *trees, **options) for part in parts]
     with workers(count_cores()) as pool:
-        return in_numpy(list(pool.map(operator.call, calls)))
+        return in_numpy(pool.map(operator.call, calls))
 
 
 def small_program(function: F) -> F:
@@ -98,7 +96,7 @@ def small_program(function: F) -> F:
     def call(*trees: Tree, **options: Any) -> Tree:
         if not is_on_host():
             return function(*trees, **options)
-        with off_host():
+        with off_host(), jax.core.eval_context():  # The values are concrete, even inside the caller's `jit`.
             return in_numpy(program(*options.items())(*trees))
 
     return cast(F, call)

@@ -39,7 +39,9 @@ def rows_of(tree: Tree, rows: Any) -> Tree:
 
 
 def column_names(value: Any) -> tuple[str, ...] | None:
-    return tuple(str(column) for column in value.columns) if is_frame(value) or isinstance(value, Named) else None
+    """Those of a frame or a pyarrow table, as text; None for an array."""
+    names = value.columns if is_frame(value) or isinstance(value, Named) else getattr(value, "column_names", None)
+    return None if names is None else tuple(map(str, names))
 
 
 def as_array(value: Any, name: str) -> Any:
@@ -69,6 +71,11 @@ def as_array(value: Any, name: str) -> Any:
     if array.dtype.kind in "cmM":
         raise ValueError(f"{name} holds {array.dtype} values. Convert them to real numbers.")
     return array if isinstance(array, jax.Array) else in_native_dtype(array)
+
+
+def owned(tree: Tree) -> Tree:
+    """With copies of its NumPy arrays, for a container that later edits of the user's must not reach."""
+    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree)
 
 
 def _is_any_sparse(value: Any) -> bool:
@@ -212,8 +219,8 @@ def cast_data(data: Tree, dtype: np.dtype) -> Tree:
 @functools.cache
 def _warn_of_rounding() -> None:
     warn(
-        "float64 input was rounded to float32, because JAX's 64-bit mode is off. For full precision, add "
-        'jax.config.update("jax_enable_x64", True) at the top of your program.',
+        "float64 input was rounded to float32, because JAX's 64-bit mode is off. For full precision, unset the "
+        "environment variable JAX_ENABLE_X64, and leave JAX's setting jax_enable_x64 on.",
         UserWarning,
     )
 

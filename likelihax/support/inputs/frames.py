@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from likelihax.support.extras import optional
+from likelihax.support.inputs.labels import as_labels, with_categories
 from likelihax.support.warning import shown, warn
 
 Levels: TypeAlias = tuple[Any, ...] | None  # None for a column of numbers
@@ -75,7 +76,11 @@ class Frame:
 
     def copied(self) -> Any:
         """The user's kind of frame, which no later edit reaches."""
-        return self._frame.clone().to_native()
+        if not len(self):
+            return self._frame.to_native()
+        # A clone shares Arrow's buffers, which may be a NumPy array's, and so does taking all rows in their order.
+        copied = self._frame[np.arange(-1, len(self)) % len(self)][1:].to_native()
+        return copied.set_axis(self.index) if self._frame.implementation.is_pandas_like() else copied
 
     def with_column(self, name: str, cells: Any) -> "Frame":
         changed, series = (
@@ -92,7 +97,8 @@ class Frame:
             return self._replaced[name]
         if name not in self._labels:
             raise unknown_column(name, self.names)
-        return self._frame.get_column(self._labels[name])
+        column = self._frame.get_column(self._labels[name])
+        return self._narwhals.from_native(with_categories(column.to_native()), series_only=True)
 
     def is_categorical(self, name: str) -> bool:
         return self.series(name).dtype in (self._narwhals.Categorical, self._narwhals.Enum)
@@ -115,7 +121,7 @@ class Frame:
                 levels, codes = np.unique(series.to_numpy(), return_inverse=True)
                 self._categories[name] = Column(codes.astype(float), tuple(levels.tolist()))
             else:
-                self._categories[name] = categorise(series.to_list(), f"Column {name!r}", self.declared(name))
+                self._categories[name] = categorise(as_labels(series).tolist(), f"Column {name!r}", self.declared(name))
         return self._categories[name]
 
     def column(self, name: str, may_be_numeric_text: bool = False) -> Column:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from likelihax.support.inputs.alignment import aligned, require_one_order
-from likelihax.support.inputs.arrays import as_data
+from likelihax.support.inputs.arrays import as_data, owned
 from likelihax.support.inputs.frames import categorise, warn_of_spellings
+from likelihax.support.inputs.labels import as_labels
 from likelihax.support.trees import Tree, arrays_of, is_traced, node, replaced, static
 
 # In the paths of `over=`, the first is left out. The others are shared by a batch unless they have its axis.
@@ -41,8 +41,8 @@ def grouped(data: Any, labels: Any) -> Grouped:
         raise ValueError("grouped needs concrete labels. Call it outside jit or vmap, and pass in what it returns.")
     require_one_order(data)
     labels = aligned(data, labels, "labels")
-    cells = np.asarray(labels.to_list() if hasattr(labels, "to_list") else labels, object)
-    rows = jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, as_data(data))
+    cells = as_labels(labels)
+    rows = owned(as_data(data))
     if cells.ndim != 1 or not any(len(cells) in leaf.shape for leaf in arrays_of(rows)):
         shapes = [leaf.shape for leaf in arrays_of(rows)]
         raise ValueError(f"labels has shape {cells.shape}, but the data have {shapes}. Give each row one label.")

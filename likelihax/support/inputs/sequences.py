@@ -10,7 +10,7 @@ import scipy
 from jax import Array
 
 from likelihax.support.execution.control import xp
-from likelihax.support.inputs.arrays import as_array, as_array_or_sparse, column_names, is_frame
+from likelihax.support.inputs.arrays import as_array, as_array_or_sparse, column_names, is_frame, owned
 from likelihax.support.inputs.sparse import Sparse, is_scipy_sparse, is_sparse, pick, rows_kept
 from likelihax.support.trees import is_traced, node, replaced, static
 
@@ -62,6 +62,12 @@ class Sequences:
         kept = self.per_step(keep)
         labels = None if self.labels is None else rows_kept(self.labels, kept)
         return replaced(self, steps=rows_kept(self.steps, kept), labels=labels)
+
+    def with_columns(self, names: tuple[str, ...]) -> "Sequences":
+        """With these of its columns, in this order."""
+        assert self.columns is not None
+        positions = np.array([self.columns.index(name) for name in names])
+        return replaced(self, steps=self.steps[..., positions], columns=names)
 
     def tolist(self) -> list[Any]:
         return jax.tree.map(lambda part: part.tolist(), list(self))
@@ -122,6 +128,7 @@ def sequences(inputs: Any, labels: Any = None, *, lengths: Any = None) -> Sequen
             )
         if labels.shape != steps.shape[:1]:
             raise ValueError(f"labels needs one number for each of {len(steps)} steps, but has shape {labels.shape}.")
+    steps, labels = owned((steps, labels))
     return Sequences(steps, labels, np.repeat(np.arange(len(sizes)), sizes), len(sizes), columns)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from likelihax.support.execution.draws import as_threefry
 from likelihax.support.inputs.arrays import as_array
 from likelihax.support.trees import is_array, is_traced
 
@@ -16,7 +17,7 @@ def setting(name: str, value: Any, below: float = np.inf) -> Any:
     array = as_array(value, name)
     if is_traced(array):
         return array
-    values = np.asarray(array, float)
+    values = np.array(array, float)
     if not np.all((values >= 0) & (values < below)):
         limit = "a finite number" if below == np.inf else f"below {below:g}"
         raise ValueError(f"{name} must be at least 0 and {limit}, but it is {value}.")
@@ -38,7 +39,7 @@ def one_of(name: str, value: Any, choices: Iterable[str]) -> str:
 def as_key(key: Any) -> jax.Array:
     """A JAX random key, or a seed for one."""
     if isinstance(key, numbers.Integral):
-        return jax.random.key(int(key))
+        return as_threefry(int(key))
     if not is_array(key):
         raise ValueError(f"key must be a JAX random key such as jax.random.key(0); got {key!r}.")
-    return key
+    return as_threefry(key)

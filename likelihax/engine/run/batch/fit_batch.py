@@ -23,14 +23,16 @@ from likelihax.engine.run.batch.blocks import (
 )
 from likelihax.engine.run.batch.threads import any_pending, run_in_portions
 from likelihax.engine.run.dispatch import Effort, compiled, hosted, is_eager, stays_in_numpy
-from likelihax.engine.run.fit import require_options_of_fit, warn_unless_converged, why_nonfinite
+from likelihax.engine.run.fit import require_options_of_fit, warn_unless_converged
+from likelihax.engine.run.post_mortem import NEGATED, may_be_negated, post_mortem
 from likelihax.engine.run.programs import Call
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.user_code import examined
-from likelihax.engine.status import Status
+from likelihax.engine.status import FitWarning, Status
 from likelihax.support.display.group_labels import GroupLabels, called
 from likelihax.support.trees import Tree, is_traced
+from likelihax.support.warning import warn
 
 
 def fit_batch(
@@ -78,7 +80,7 @@ def fit_members(
     progress: bool | str = "auto",
     **options: Any,
 ) -> tuple[Fit, str]:
-    """`fit_batch` without its warning; and for that, why the first NONFINITE member is so."""
+    """`fit_batch` without its warning; and for that, what more is known of its failures."""
     require_options_of_fit("fit_batch", options)
     problem = take_in(loglik, params, data, over=over or (), **options)
     if not members.is_batched(problem.start):
@@ -86,7 +88,15 @@ def fit_members(
     if not members.is_batched((problem.model, problem.start, problem.rows)):
         validation.check_data(problem)
     result = run_batch(problem, batch_size, progress)
-    return result, "" if is_traced(result) else _why_nonfinite(problem, result, groups)
+    if is_traced(result) or not is_local(members.unmarked(problem)):
+        return result, ""
+    why = _why_nonfinite(problem, result, groups)
+    suspects = np.flatnonzero(may_be_negated(problem, result))
+    if 2 * len(suspects) > len(result) and post_mortem(_member(problem, suspects[0]), result[suspects[0]]):
+        if not np.asarray(result.converged).all():
+            return result, f"{why}\n{NEGATED}"
+        warn(f"The fits end on their bounds. {NEGATED}", FitWarning)
+    return result, why
 
 
 def run_batch(marked: Problem, batch_size: int | None = None, progress: bool | str = "auto", repeats: int = 1) -> Fit:
@@ -124,19 +134,23 @@ def _in_turn(function: Callable[..., Tree], marked: Problem, repeats: int, *tree
     return None
 
 
+def _member(marked: Problem, index: int) -> Problem:
+    return jax.tree.map(
+        lambda leaf: np.asarray(leaf.array)[index] if isinstance(leaf, members.Batched) else leaf, marked
+    )
+
+
 def _why_nonfinite(marked: Problem, result: Fit, groups: GroupLabels | None) -> str:
     """What `fit` would have said of the first NONFINITE member."""
     broken = np.flatnonzero(np.asarray(result.status) == Status.NONFINITE)
-    if not broken.size or not is_local(members.unmarked(marked)):
+    if not broken.size:
         return ""
-    member = jax.tree.map(
-        lambda leaf: np.asarray(leaf.array)[broken[0]] if isinstance(leaf, members.Batched) else leaf, marked
-    )
+    member = _member(marked, broken[0])
     try:
         validation.check_weight_values(member.rows.weights)
         validation.check_start(member)
         validation.check_data(member)
     except ValueError as error:
         return f"\nIn fit {called(groups, broken[0])}: {error}"
-    why = why_nonfinite(examined(member))
+    why = post_mortem(examined(member), result[broken[0]])
     return why and f"\nIn fit {called(groups, broken[0])}: {why}"

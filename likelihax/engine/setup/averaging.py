@@ -1,0 +1,143 @@
+"""Recognise a log-likelihood that is a mean over its rows, as a loss in deep learning is.
+
+Its estimates are right, and its standard errors √n times too large. The trace shows it, so nothing is evaluated.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from likelihax.engine.protocol import Loglik
+from likelihax.support.trees import Tree, arrays_of, is_key, map_arrays, trace
+
+# With fewer terms than this, a constant such as the 2 of a Gaussian too often equals their number.
+_FEWEST_UNCONFIRMED = 5
+_COMPARISONS = ("eq", "ne", "is_finite")
+_KEEP_THEIR_VALUE = ("convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "copy")
+
+
+class _Total(NamedTuple):
+    """`factor` times a sum of `length` terms that read the data."""
+
+    length: int
+    factor: float
+
+    @property
+    def rows(self) -> float:
+        """How many rows it weighs as much as: `length` for a plain sum, and 1 for a mean."""
+        return abs(self.factor) * self.length
+
+
+class _Value(NamedTuple):
+    """What is known of one variable of the trace."""
+
+    reads_params: bool = False
+    reads_data: bool = False
+    constant: float | None = None
+    factor: float = 1  # by which an array of terms was scaled
+    totals: tuple[_Total, ...] = ()  # of which a scalar is a linear function
+    is_only_total: bool = False  # whether it is a constant times one of them
+
+    def times(self, factor: float) -> "_Value":
+        return self._replace(
+            constant=None if self.constant is None else self.constant * factor,
+            factor=self.factor * factor,
+            totals=tuple(total._replace(factor=total.factor * factor) for total in self.totals),
+        )
+
+
+def is_mean(loglik: Loglik, params: Tree, data: Tree, traced: Any) -> bool:
+    """Whether the log-likelihood is divided by its number of rows. `traced` is its jaxpr, over `(params, data)`."""
+    found = _read(traced, loglik, params)
+    if not found.totals or not all(0 < total.rows < 1.001 for total in found.totals):
+        return False
+    # A divisor may equal the number of rows by chance, and then stays the same when there are twice as many.
+    n_rows = max((leaf.shape[0] for leaf in arrays_of(data) if leaf.shape), default=0)
+
+    def doubled(leaf: Any) -> Any:
+        return jax.ShapeDtypeStruct((2 * n_rows, *leaf.shape[1:]), leaf.dtype) if leaf.shape[:1] == (n_rows,) else leaf
+
+    try:
+        longer = _read(trace_terms(loglik, params, map_arrays(doubled, data))[0], loglik, params).totals
+    except (TypeError, ValueError, IndexError, AssertionError):  # Its shapes tie it to these rows.
+        longer = found.totals
+    first = found.totals[0]
+    if longer != found.totals:
+        return bool(longer) and math.isclose(longer[0].rows, first.rows, rel_tol=1e-4)
+    # The function closes over its rows, so only the plainest case counts: a scalar that is a mean, or half of one.
+    is_exact = any(math.isclose(first.rows, share, rel_tol=1e-4) for share in (1, 0.5))
+    return is_exact and found.is_only_total and first.length >= _FEWEST_UNCONFIRMED and not traced.out_avals[0].shape
+
+
+def trace_terms(loglik: Loglik, params: Tree, data: Tree) -> tuple[Any, Any]:
+    """The jaxpr of `loglik(params, data)`, and the shapes of what it returns."""
+    return trace(lambda given: given[0](*given[1:]), (loglik, params, data))
+
+
+def _read(traced: Any, loglik: Loglik, params: Tree) -> _Value:
+    """Of the sum of what it returns."""
+    of_model, n_params = [_Value(reads_data=True)] * len(arrays_of(loglik)), len(arrays_of(params))
+    inputs = of_model + [_Value(reads_params=True)] * n_params
+    inputs += [_Value(reads_data=True)] * (len(traced.in_avals) - len(inputs))
+    (result,), shape = _follow(traced, inputs), traced.out_avals[0].shape
+    return _summed(result, shape[0]) if shape else result
+
+
+def _summed(terms: _Value, count: int) -> _Value:
+    totals = (_Total(count, terms.factor),) if terms.reads_data and count > 1 else ()
+    return _Value(terms.reads_params, terms.reads_data, totals=totals, is_only_total=True)
+
+
+def _of_constant(value: Any) -> _Value:
+    if isinstance(value, jax.core.Tracer) or np.size(value) != 1 or is_key(value):
+        return _Value(reads_data=True)
+    return _Value(constant=float(np.asarray(value).real.item()))
+
+
+def _follow(closed: Any, inputs: Sequence[_Value]) -> list[_Value]:
+    jaxpr = closed.jaxpr
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(_of_constant, closed.consts), *inputs], strict=True))
+
+    def values_of(variables: Any) -> list[_Value]:
+        return [_of_constant(var.val) if isinstance(var, Literal) else known[var] for var in variables]
+
+    for equation in jaxpr.eqns:
+        operands = values_of(equation.invars)
+        if equation.primitive.name == "jit":
+            results = _follow(equation.params["jaxpr"], operands)
+        else:
+            results = [_apply(equation, operands) for _ in equation.outvars]
+        known.update(zip(equation.outvars, results, strict=True))
+    return values_of(jaxpr.outvars)
+
+
+def _apply(equation: Any, operands: list[_Value]) -> _Value:
+    name = equation.primitive.name
+    unknown = _Value(any(value.reads_params for value in operands), any(value.reads_data for value in operands))
+    if name in _COMPARISONS:  # A count of rows, as `nanmean` takes it, does not move with the parameters.
+        return unknown._replace(reads_params=False)
+    if name in _KEEP_THEIR_VALUE:
+        return operands[0]
+    if name == "neg":
+        return operands[0].times(-1)
+    if name in ("reduce_sum", "dot_general") and not equation.outvars[0].aval.shape:
+        count = math.prod(equation.invars[0].aval.shape)
+        terms = unknown._replace(factor=math.prod(value.factor for value in operands))
+        return _summed(terms, count) if count > 1 or name == "dot_general" else operands[0]
+    if name in ("add", "sub"):
+        return unknown._replace(totals=operands[0].totals + operands[1].totals)
+    if name not in ("mul", "div"):
+        return unknown
+    value, other = operands
+    if name == "mul" and (value.constant is not None or not value.totals) and other.constant is None:
+        value, other = other, value
+    if other.constant:
+        return value.times(other.constant if name == "mul" else 1 / other.constant)
+    if name == "div" and other.is_only_total and other.totals and not other.reads_params:  # the sum of some weights
+        return value.times(1 / (other.totals[0].rows or 1))._replace(reads_data=True)
+    # A factor that is a parameter says nothing of the scale. One that is data may be the number of rows.
+    return unknown._replace(totals=value.totals) if other.reads_params and not other.reads_data else unknown

@@ -1,0 +1,78 @@
+"""What the errors and limits of a fit need to know beyond its Hessian."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from likelihax.engine.data.problem import Plan, Problem
+from likelihax.engine.data.rows import Chunk
+from likelihax.engine.objective import per_chunk
+from likelihax.engine.objective.likelihood import Likelihood
+from likelihax.engine.objective.objective import Objective
+from likelihax.engine.parameters.constraints import Interval, Simplex
+from likelihax.engine.parameters.transform import transform_of
+from likelihax.support.execution.control import each, xp
+from likelihax.support.trees import replaced
+
+
+def robust_if_composite(objective: Objective, u: Array, cov: Array) -> Array:
+    """The inverse of the information; or for a composite likelihood cov·(Σ w s s')·cov, with the rows' scores s."""
+    if not objective.hooks.is_composite:
+        return cov
+    likelihood = objective.likelihood
+
+    natural = transform_of(dataclasses.replace(objective.transform.layout, constraints=()))
+    squares = replaced(likelihood, transform=natural).reduce(_score_squares, objective.inner(u))
+    moves = xp.diagonal(cov) > 0  # An entry that is fixed, or on its bound, may have an infinite score.
+    bread, middle = (xp.where(moves & moves[:, None], matrix, 0) for matrix in (cov, squares))
+    return xp.where(likelihood.model.is_composite() & ~xp.isnan(cov), bread @ middle @ bread, cov)
+
+
+def _score_squares(likelihood: Likelihood, chunk: Chunk, theta: Array) -> Array:
+    scores = per_chunk.scores_of(likelihood, chunk, theta)
+    return (scores.T * chunk.weights) @ scores
+
+
+def _bounds_to_try(plan: Plan) -> np.ndarray:
+    """(2, p): the lower and the upper bounds that the user set. A built-in model's own are never reached."""
+    transform = plan.transform
+    chosen = transform.where(lambda constraint: isinstance(constraint, Interval | Simplex))
+    if chosen.any() and plan.hooks.inputs.declared:
+        own = transform_of(dataclasses.replace(transform.layout, constraints=plan.hooks.constraints))
+        chosen &= ~np.isfinite(own.limits).any(axis=0)
+    return chosen & np.isfinite(transform.limits)
+
+
+def reachable_bounds(problem: Problem, objective: Objective, u: Array, theta: Array) -> Array | None:
+    """(2, p): whether the objective is finite with that entry alone on its lower bound, and on its upper one.
+
+    Such a bound is a value like any other, which a Wald limit may reach and a test may be against. It is None where
+    the user set no bound.
+    """
+    plan, transform, likelihood = problem.plan, problem.transform, objective.likelihood
+    if not (tried := _bounds_to_try(plan)).any():
+        return None
+    # A callback has been promised values strictly inside the constraints, and may raise on any other.
+    if not plan.stderr or plan.differentiation.calls_python:
+        return xp.zeros(tried.shape, bool)
+    positions = np.arange(len(theta))
+    groups = positions.copy()  # The entries of a simplex share a number.
+    for block in transform.blocks:
+        if isinstance(block.constraint, Simplex):
+            groups[block.entries] = block.entries[:, :1]
+
+    def is_finite(case: tuple[Any, ...]) -> Array:
+        entry, group, bound = case
+        point = xp.where(positions == entry, bound, theta)
+        if (groups != positions).any():  # The others share what is left.
+            others = (groups == group) & (positions != entry)
+            held = xp.sum(xp.where(others, theta, 0))
+            left = xp.where(bound == 0, held + theta[entry], 0)
+            point = xp.where(others, theta * left / xp.maximum(held, np.finfo(theta.dtype).tiny), point)
+        return xp.isfinite(likelihood.value(likelihood.shift(point, 1)) - objective.smooth_penalty(u, point))
+
+    sides, entries = np.nonzero(tried)
+    bounds = np.array(transform.limits, theta.dtype)[sides, entries]
+    return xp.put(xp.zeros(tried.shape, bool), (sides, entries), each(is_finite, (entries, groups[entries], bounds)))
