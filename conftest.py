@@ -51,6 +51,12 @@ def every_way(request, monkeypatch):
     _run_fits(request.param, monkeypatch)
 
 
+@pytest.fixture
+def all_cores(monkeypatch):
+    """For the tests of work that is shared between threads."""
+    monkeypatch.delenv("OMP_NUM_THREADS")
+
+
 @pytest.fixture(scope="session")
 def data_folder():
     if "LIKELIHAX_DATA" not in os.environ:

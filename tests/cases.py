@@ -2,6 +2,9 @@
 
 import contextlib
 import json
+import os
+import subprocess
+import sys
 import warnings
 
 import chex
@@ -45,6 +48,27 @@ def status(result):
 
 def quietly():
     return warnings.catch_warnings(action="ignore", category=lhx.FitWarning)
+
+
+def heard(call):
+    """What it returned, or None after an error of ours; and all that was raised or warned."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        try:
+            value, said = call(), []
+        except (ValueError, TypeError, IndexError, lhx.FitError) as error:
+            value, said = None, [str(error), *getattr(error, "__notes__", ())]
+    return value, " ".join(said + [str(warning.message) for warning in caught])
+
+
+def in_a_new_process(code, **variables):
+    """What it prints, with NumPy, JAX and likelihax imported, and no setting but these variables."""
+    environment = {
+        name: value for name, value in os.environ.items() if name not in ("JAX_ENABLE_X64", "OMP_NUM_THREADS")
+    }
+    command = [sys.executable, "-c", "import numpy as np, jax, likelihax as lhx\n" + code]
+    done = subprocess.run(command, env=environment | variables, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def assert_d8(result, atol=1e-6):

@@ -7,9 +7,10 @@ import polars as pl
 import pytest
 import scipy.sparse
 from sklearn.compose import make_column_transformer
+from sklearn.datasets import load_wine
 from sklearn.linear_model import LogisticRegression, Perceptron
 from sklearn.metrics import log_loss
-from sklearn.model_selection import KFold, learning_curve
+from sklearn.model_selection import KFold, StratifiedKFold, learning_curve
 from sklearn.naive_bayes import CategoricalNB, GaussianNB, MultinomialNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
@@ -209,3 +210,16 @@ def test_more_metrics_are_scikit_learns_and_the_baseline_is_its_dummy(n_classes)
     assert curves.summary("auc").split("auc of ours less that of dummy")[1].splitlines()[3].endswith("ours")
     with pytest.raises(RuntimeError, match="proba\\[:, 1\\]"):
         lhx.compare(X, y, models, train_sizes=[30], splits=1, metrics=metrics.mean_squared_error)
+
+
+@pytest.mark.parametrize("given", ["a splitter", "its pairs", "pairs by class"])
+def test_training_rows_that_come_in_order_are_shuffled(given):
+    """The wines are sorted by class, so the first 40 training rows would all be of one."""
+    (X, y), splitter = load_wine(return_X_y=True), StratifiedKFold(5, shuffle=True, random_state=0)
+    pairs = list(splitter.split(X, y))
+    by_class = [(np.concatenate([train[y[train] == label] for label in (1, 0, 2)]), test) for train, test in pairs]
+    splits = {"a splitter": splitter, "its pairs": pairs, "pairs by class": by_class}[given]
+    curves = lhx.compare(X, y, {"LDA": lhx.GDA("tied", shrinkage=0.1)}, train_sizes=[40], splits=splits)
+    assert curves.to_frame().error.mean() < 0.12
+    for (train, test), (used, tested) in zip(pairs, curves.splits, strict=True):
+        assert set(used) <= set(train) and set(tested) == set(test)

@@ -89,3 +89,22 @@ def test_blend_keeps_smoothing_and_shrinkage():
     model = lhx.NaiveBayes(lhx.Columns([(0, lhx.Bernoulli()), (1, lhx.Gaussian(shrinkage=0.3))]), smoothing=2)
     blended, closed = (lhx.fit(each, None, (MIXED[:, :2], LABELS)) for each in (lhx.blend(model, 1), model))
     close(flat(blended.params), flat(closed.params), 1e-8)
+
+
+def test_a_blend_has_errors_that_match_its_spread_and_no_aic():
+    rng, model = np.random.default_rng(10), lhx.blend(lhx.GDA("tied", n_classes=2), 0.1)
+    y = rng.integers(0, 2, (150, 300))
+    X = rng.normal(size=(150, 300, 1)) + y[..., None]
+    fits = lhx.fit_batch(model, None, (X, y))
+    assert 0.8 < fits.stderr.mean[:, 0, 0].mean() / fits.params.mean[:, 0, 0].std() < 1.25
+    assert np.isnan(fits.aic).all() and "robust (sandwich)" in fits.summary()
+    close(fits[0].cov, lhx.sandwich(model, fits[0], (X[0], y[0])).cov, 1e-9)
+    with pytest.raises(ValueError, match="lr_test needs a likelihood. A blend"):
+        lhx.lr_test(fits[0], fits[0])
+
+
+def test_a_blend_with_alpha_1_is_the_generative_likelihood():
+    rng, gda = np.random.default_rng(10), lhx.GDA("tied", n_classes=2)
+    data = rng.standard_t(3, size=(300, 1)), rng.integers(0, 2, 300)
+    blended, plain = (lhx.fit(model, None, data) for model in (lhx.blend(gda, 1.0), gda))
+    close(flat((blended.cov, blended.aic)), flat((plain.cov, plain.aic)))

@@ -10,6 +10,8 @@ from likelihax.engine.setup import arguments
 from likelihax.engine.setup.user_code import examined
 from tests.cases import D8, LINE, close, compilations, logistic, logistic_data, quietly, same
 
+pytestmark = pytest.mark.usefixtures("all_cores")
+
 X, Y = D8
 MIXED = np.stack([X, X, np.where(np.arange(8) == 2, np.nan, X)]), np.stack([Y, X, Y])
 

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import jax
 import numpy as np
 import pandas as pd
@@ -92,19 +89,3 @@ def test_bad_input_is_named_before_anything_compiles(message):
     with compilations() as compiled, pytest.raises(ValueError, match=message):
         BAD[message]()
     assert not compiled
-
-
-def test_with_x64_off_there_is_one_warning_and_float32_answers():
-    program = """
-import warnings, numpy as np, likelihax as lhx
-with warnings.catch_warnings(record=True, action="always") as caught:
-    gda = lhx.fit(lhx.GDA(), None, (np.array([0.0, 2, 4, 6]) + 10000, [0, 0, 1, 1]))
-    years = lhx.fit(lhx.Logistic(), None, (np.repeat([2000.0, 2001], 4), [0, 0, 0, 1, 0, 1, 1, 1]))
-    stamps = lhx.fit(lhx.Gaussian(), None, np.array([4, 6]) * 10**12)
-assert ["jax_enable_x64" in str(warning.message) for warning in caught] == [True], caught
-assert gda.params.cov.dtype == np.float32 and gda.converged and years.converged
-np.testing.assert_allclose(gda.params.cov.ravel(), 1, rtol=1e-3)
-np.testing.assert_allclose([years.params.coef[0], years.stderr.coef[0]], [2.197225, 1.632993], rtol=1e-3)
-np.testing.assert_allclose(stamps.params.mean, 5e12, rtol=1e-6)
-"""
-    subprocess.run([sys.executable, "-c", program], check=True)

@@ -5,9 +5,7 @@ import gc
 import signal
 import sqlite3
 import threading
-import time
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +13,6 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
-import threadpoolctl
 
 import likelihax as lhx
 from likelihax.engine.run import dispatch, programs
@@ -232,16 +229,16 @@ def test_ctrl_c_ends_work_that_would_take_hours(work):
     assert lhx.fit(logistic, LINE, D8).converged
 
 
-def test_overlapping_batches_leave_blas_its_threads():
-    def counts():
-        return [pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"]
+@pytest.mark.parametrize("holder", [lambda value: [value], lambda value: np.array([value])], ids=["list", "array"])
+def test_a_callback_reads_its_own_closure(holder):
+    def shifted(settings):
+        def loglik(p, x):
+            return -((jax.pure_callback(lambda x: np.asarray(x) + settings[0], x, x) - p) ** 2)
 
-    def work(delay):
-        time.sleep(delay)
-        lhx.fit_batch(logistic, LINE, D8, over="weights", weights=np.ones((2000, 8)), tol=0, max_steps=1000)
+        return lhx.fit(loglik, 0.0, np.arange(5.0)).params
 
-    work(0)
-    with threadpoolctl.threadpool_limits(2, "blas"), ThreadPoolExecutor(3) as pool:
-        before = counts()
-        list(pool.map(work, [0, 0.02, 0.04]))
-        assert counts() == before and 2 in before
+    first = holder(0.0)
+    close(shifted(first), 2)
+    first[0] = 100.0
+    close(shifted(first), 102)
+    close(shifted(holder(0.0)), 2)

@@ -21,6 +21,8 @@ from tests.cases import (
     status,
 )
 
+pytestmark = pytest.mark.usefixtures("all_cores")
+
 N = 600_001
 
 

@@ -1,14 +1,11 @@
 """What comes beside a frame is paired with the right rows, and a fit knows its rank and its groups."""
 
-import pickle
-
 import jax
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
 import statsmodels.formula.api as smf
-from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 
 import likelihax as lhx
@@ -180,8 +177,3 @@ def test_a_searchs_workers_fit_in_the_callers_precision():
     estimator = lhx.Classifier(lhx.Logistic(penalty=lhx.ridge(1.0)))
     searches = (GridSearchCV(estimator, grid, scoring="neg_log_loss", cv=2, n_jobs=n_jobs) for n_jobs in (1, 2))
     close(*(search.fit(*data).cv_results_["mean_test_score"] for search in searches), 1e-12)
-
-    sent = pickle.dumps(estimator.fit(*data))
-    with jax.enable_x64(False):
-        arrived = pickle.loads(sent)
-        assert arrived.predict_proba(data[0]).dtype == clone(arrived).fit(*data).result_.loglik.dtype == np.float64

@@ -272,3 +272,12 @@ def test_float64_files_keep_their_digits_and_predict_with_x64_off():
         mean = fitted.predict(pd.DataFrame({"x": [1], "arm": ["a"], "site": ["north"]}))
     assert fitted.result.params.coef.dtype == np.float64
     close(mean, np.exp(0.168186 + 0.360752), 1e-5)
+
+
+def test_a_file_keeps_the_columns_the_reachable_bounds_and_that_a_blend_is_no_likelihood(again):
+    X, y = FRAME[["dose (mg)", "count"]], FRAME.cured == "yes"
+    model, bounds = lhx.blend(lhx.GDA("tied_diag"), 0.5), {"mean": lhx.positive()}
+    result = lhx.fit(model, None, (X, y), constraints=bounds)
+    identical(loaded := again(result), result)
+    assert np.isnan(loaded.aic) and loaded.to_frame().pvalue.notna().sum() == 4
+    close(model.predict_proba(loaded.params, X.iloc[:, ::-1]), model.predict_proba(result.params, X), 0)

@@ -7,6 +7,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 import likelihax as lhx
@@ -125,6 +126,49 @@ def test_shapes_jit_vmap_and_gradients(case):
         proba = model.predict_proba(result.params, data[0])
         close(proba.sum(axis=1), np.ones(N), 1e-12)
         assert model.predict(result.params, data[0]).tolist() == proba.argmax(axis=1).tolist()
+
+
+def as_frames(data, order):
+    """With X as a frame whose columns are called a, b, ..., and are in this order. None if X has a single column."""
+    if hasattr(data, "owners"):
+        steps = as_frames(data.steps, order)
+        return None if steps is None else lhx.sequences(steps, data.labels, lengths=np.bincount(data.owners))
+    if isinstance(data, tuple):
+        return as_frames(data[0], order), *data[1:]
+    if isinstance(data, dict):
+        return {name: as_frames(x, order) for name, x in data.items()}
+    return pd.DataFrame(data, columns=list("abcd"[: data.shape[1]])).iloc[:, order] if data.ndim == 2 else None
+
+
+def questions(model, data):
+    """Each public method that takes rows, as a function of the parameters."""
+    X = data[0] if isinstance(data, tuple) else data
+    arguments = {"__call__": data, "deviance": data, "expectations": data, "posterior": data, "decode": data}
+    arguments |= dict.fromkeys(["predict", "predict_proba", "entropy"], X)
+    return [
+        functools.partial(lambda ask, rows, params: ask(params, rows), getattr(model, name), rows)
+        for name, rows in arguments.items()
+        if hasattr(model, name)
+    ]
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "hmm"])
+def test_a_frame_is_read_by_the_names_that_were_fitted(name):
+    model, data = MODELS[name]
+    params = lhx.fit(model, None, as_frames(data, slice(None)), weights=WEIGHTS).params
+    assert jax.tree.structure(params) == jax.tree.structure(fitted(name).params)
+    reversed_columns = as_frames(data, slice(None, None, -1))
+    for by_position, by_name in zip(questions(model, data), questions(model, reversed_columns), strict=True):
+        close(flat(by_name(params)), flat(by_position(params)), 1e-12)
+
+
+def test_no_method_is_still_reading_its_arrays_when_it_returns(case, monkeypatch):
+    """Work on so few rows is over at once, so the test is that it was waited for."""
+    model, data, result = case
+    waited = []
+    monkeypatch.setattr(jax, "block_until_ready", lambda answer: waited.append(answer) or answer)
+    for question in questions(model, data):
+        assert question(result.params) is waited[-1]
 
 
 def test_weight_two_is_the_row_twice_and_weight_zero_removes_nan(case):

@@ -5,14 +5,14 @@ import operator
 import jax
 import numpy as np
 import pytest
-import threadpoolctl
 
+import likelihax as lhx
 from likelihax.support.execution import draws
 from likelihax.support.execution.borrowed import borrow
 from likelihax.support.execution.buffers import aligned_copy
 from likelihax.support.execution.control import on_host
-from likelihax.support.execution.cores import one_blas_thread, reduce_on_cores
-from tests.cases import at_offset
+from likelihax.support.execution.cores import reduce_on_cores
+from tests.cases import at_offset, close
 
 
 @pytest.mark.parametrize("offset", [0, 1, 7])
@@ -32,28 +32,28 @@ def test_an_aligned_copy_has_every_entry(shape):
 
 
 @pytest.mark.parametrize("count", [1, 2, 33, 100])
-def test_the_cores_combine_their_parts_in_order(count):
+def test_the_cores_combine_their_parts_in_order(count, all_cores):
     assert reduce_on_cores(lambda number: [number], operator.add, count) == list(range(count))
-
-
-def test_blas_gets_its_threads_back_after_an_error():
-    def threads():
-        return {own["num_threads"] for own in threadpoolctl.threadpool_info() if own["user_api"] == "blas"}
-
-    with threadpoolctl.threadpool_limits(2):
-        with pytest.raises(ZeroDivisionError), one_blas_thread():
-            assert 1 in threads()
-            reduce_on_cores(lambda number: 1 / number, operator.add, 2)
-        assert threads() == {2}
 
 
 @pytest.mark.parametrize("dtype", [np.dtype("float64"), np.dtype("float32")])
 def test_the_host_draws_what_jax_does(dtype):
     with jax.enable_x64(dtype.itemsize == 8):
-        for key in (None, jax.random.key(2**31 - 7), jax.random.PRNGKey(3)):
+        for key in (None, jax.random.key(1, impl="rbg"), jax.random.key(2**31 - 7), jax.random.PRNGKey(3)):
             with on_host(dtype):
                 drawn = draws.uniforms(key, (3, 4), dtype)
             assert drawn.dtype == dtype and np.array_equal(drawn, draws.uniforms(key, (3, 4), dtype))
         for n_rows in (1, 37, 70_001):
             counts = draws.resampled_counts(jax.random.split(key, 3), n_rows, dtype)
             assert np.array_equal(draws.resampled_counts_in_numpy(key, 3, n_rows, dtype), counts)
+
+
+def test_one_key_of_any_generator_gives_one_set_of_resamples():
+    x, keys = np.arange(50.0), [jax.random.key(seed, impl="rbg") for seed in (1, 2)]
+    result = lhx.fit(lhx.Gaussian(), None, x)
+
+    def means(key):
+        return lhx.bootstrap(lhx.Gaussian(), result, x, key, 3).params.mean
+
+    close(means(keys[0]), jax.jit(means)(keys[0]), 1e-12)
+    assert not np.allclose(*map(means, keys))

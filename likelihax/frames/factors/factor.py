@@ -21,7 +21,7 @@ _FOR_FUNCTIONS_OF_R = {
     "cbind": ' For successes out of trials, put the successes left of the tilde, and add trials="column".',
     "Surv": ' Write censored(time, observed), with a model such as lhx.Regression("weibull").',
     "factor": " Write C(column).",
-    "ns": " For a natural spline, write cr(x, df=4).",
+    "ns": ' For a natural spline, write cr(x, df=4, constraints="center").',
 }
 
 
