@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -55,8 +54,7 @@ def has_aliases(result: Fit) -> Array:
 
 def any_aliased(result: Fit) -> bool:
     """Of a concrete fit, or batch."""
-    with jax.ensure_compile_time_eval():  # It may be asked inside a user's `jit`.
-        return bool(np.asarray(without_compiling(has_aliases, result)).any())
+    return bool(np.asarray(without_compiling(has_aliases, result)).any())
 
 
 class Curvature(NamedTuple):

@@ -12,7 +12,7 @@ from likelihax.engine.hooks import is_in_numpy
 from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.setup.limits import FEW_NUMBERS
 from likelihax.engine.status import FitWarning
-from likelihax.support.execution.control import in_numpy, is_on_host, narrowed, on_host, xp
+from likelihax.support.execution.control import in_jax, in_numpy, is_on_host, narrowed, on_host, xp
 from likelihax.support.execution.tracing import call
 from likelihax.support.inputs.alignment import aligned
 from likelihax.support.inputs.arrays import (
@@ -121,7 +121,7 @@ def numpy_if_few(function: Callable[..., Tree], *trees: Tree, most: float = FEW_
         return function(*trees)
     with on_host(dtype := working_dtype(trees)):
         result = function(*in_numpy(trees))
-    return jax.device_put(result if dtype == np.float64 else map_arrays(narrowed, result), device_of(trees))
+    return in_jax(result if dtype == np.float64 else map_arrays(narrowed, result), device_of(trees))
 
 
 def beside(X: Any, values: Any, name: str) -> Any:

@@ -148,7 +148,7 @@ SHUFFLED = FRAME.yes.sample(frac=1, random_state=0)
 # The words of the advice; the mistake; and the ways to take it.
 ADVICE = {
     # A fit that failed
-    "ridge(1.0) if every class is present, or with few columns penalty=lhx.firth()": (
+    "ridge(1.0) if every class is present. With few columns, and rows that are in memory, penalty=lhx.firth()": (
         on(LOGIT, SEPARATED),
         *(on(model, SEPARATED, penalty=way) for model in (LOGIT, BINOMIAL) for way in (RIDGE, FIRTH)),
     ),
@@ -636,3 +636,9 @@ def test_the_advice_is_given_and_works(words):
 def test_separation_and_firth_are_not_put_to_a_likelihood_that_may_have_no_classes():
     said = heard(own(data=np.ones(N)))[1]
     assert "UNBOUNDED" in said and "separat" not in said and "firth" not in said
+
+
+@pytest.mark.parametrize("separated", [on(lhx.Ordinal(), APART), of("I(x > 0) ~ x + (1 | g)", LOGIT)])
+def test_firth_is_not_put_to_a_model_that_it_does_not_mend(separated):
+    said = heard(separated)[1]
+    assert "separated" in said and "firth" not in said

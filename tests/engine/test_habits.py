@@ -161,3 +161,12 @@ def test_concrete_sequences_are_decoded_inside_jit():
     params = lhx.fit(model, None, data).params
     for method in (model.posterior, model.decode):
         close(jax.jit(lambda k: k * method(params, data).steps)(1.0), method(params, data).steps)
+
+
+def test_a_concrete_formula_answers_inside_jit():
+    fitted = lhx.fit_frame(lhx.GLM("poisson"), "y ~ x", frame := pd.DataFrame({"x": X, "y": np.arange(50) % 4}))
+
+    def answers():
+        return np.hstack([fitted.predict(frame), fitted.residuals(), fitted.effects().estimate, len(fitted.summary())])
+
+    close(jax.jit(lambda k: k * answers())(1.0), answers())

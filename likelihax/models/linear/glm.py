@@ -37,7 +37,7 @@ _EXACT_FIT = (
     "If the dispersion is flagged, the model fits every row exactly: use fewer columns, or hold it with "
     'constraints={"dispersion": lhx.fixed()}. Otherwise the link cannot reach some means: use the default link.'
 )
-_WHY_UNBOUNDED = {"binomial": predictor.SEPARATED, "poisson": _ONLY_ZEROS, "negative_binomial": _ONLY_ZEROS}
+_WHY_UNBOUNDED = {"binomial": predictor.SEPARATED_OR_FIRTH, "poisson": _ONLY_ZEROS, "negative_binomial": _ONLY_ZEROS}
 
 
 @remembers_columns

@@ -39,7 +39,7 @@ class Logistic(OnePredictor, ClassifierModel):
     n_classes = 2
     concave: ClassVar[bool] = True
     remedies: ClassVar[Mapping[Status, str]] = {
-        Status.UNBOUNDED: predictor.SEPARATED,
+        Status.UNBOUNDED: predictor.SEPARATED_OR_FIRTH,
         Status.SINGULAR: predictor.COLLINEAR,
     }
 

@@ -22,8 +22,10 @@ _FEW_ROWS = 1000
 
 SEPARATED = (
     "The classes are separated, or one is absent, so the flagged estimates are infinite. "
-    "Add penalty=lhx.ridge(1.0) if every class is present, or with few columns penalty=lhx.firth()."
+    "Add penalty=lhx.ridge(1.0) if every class is present."
 )
+# Not for an ordinal model, whose estimates Firth's penalty does not bound, nor for one with random effects.
+SEPARATED_OR_FIRTH = f"{SEPARATED} With few columns, and rows that are in memory, penalty=lhx.firth() works too."
 COLLINEAR = "The flagged columns are collinear or constant. Drop one, or add penalty=lhx.ridge(1.0)."
 
 

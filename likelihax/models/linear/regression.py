@@ -198,7 +198,7 @@ class Regression:
             "Merge that group with another, drop the term, or add penalty=lhx.ridge(1.0)."
         )
         return {
-            Status.UNBOUNDED: " ".join([unbounded, *limits]),
+            Status.UNBOUNDED: " ".join([predictor.SEPARATED if self.family.has_trials else unbounded, *limits]),
             Status.SINGULAR: " ".join([predictor.COLLINEAR, *limits]),
         }
 

@@ -45,7 +45,7 @@ class Softmax(Linear, ClassifierModel):
 
     concave: ClassVar[bool] = True
     remedies: ClassVar[Mapping[Status, str]] = {
-        Status.UNBOUNDED: predictor.SEPARATED,
+        Status.UNBOUNDED: predictor.SEPARATED_OR_FIRTH,
         Status.SINGULAR: f"{predictor.COLLINEAR} Under lasso, an even number of classes can tie: pass reference=0.",
     }
 

@@ -140,6 +140,12 @@ def in_numpy(tree: T) -> T:
     return map_arrays(lambda leaf: leaf if is_key(leaf) else np.asarray(leaf), tree)
 
 
+def in_jax(tree: T, device: Any = None) -> T:
+    """Concrete arrays as JAX's. They stay concrete inside the caller's `jit`, which would trace a `device_put`."""
+    with jax.core.eval_context():
+        return jax.device_put(tree, device)
+
+
 def without_compiling(function: Callable[..., T], *trees: Tree) -> T:
     """`function(*trees)`, in NumPy if they are concrete: each eager JAX call would compile. JAX arrays stay so."""
     if is_traced(trees):
@@ -147,17 +153,17 @@ def without_compiling(function: Callable[..., T], *trees: Tree) -> T:
     arrays = arrays_of(trees)
     with on_host(np.float64 if any(array.dtype == np.float64 for array in arrays) else np.float32):
         result = function(*in_numpy(trees))
-    return jax.device_put(result) if any(isinstance(array, jax.Array) for array in arrays) else result
+    return in_jax(result) if any(isinstance(array, jax.Array) for array in arrays) else result
 
 
 def on_the_host(in_numpy: Callable[..., Any]) -> Callable[[F], F]:
     """Give a function another body for NumPy, where its own is shaped for XLA or for automatic differentiation."""
 
-    def decorate(in_jax: F) -> F:
+    def decorate(for_xla: F) -> F:
         def either(*arguments: Any) -> Any:
-            return (in_numpy if is_on_host() else in_jax)(*arguments)
+            return (in_numpy if is_on_host() else for_xla)(*arguments)
 
-        return cast(F, functools.wraps(in_jax, updated=())(either))
+        return cast(F, functools.wraps(for_xla, updated=())(either))
 
     return decorate
 

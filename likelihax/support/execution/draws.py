@@ -18,11 +18,12 @@ _THREEFRY = "threefry2x32"
 
 def as_threefry(key: Array | int) -> Array:
     """A key of the one generator that the host can follow, from a seed or from a key of any."""
-    if isinstance(key, int):
-        return jax.random.key(key, impl=_THREEFRY)
-    if str(jax.random.key_impl(key)) == _THREEFRY:
+    if not isinstance(key, int) and str(jax.random.key_impl(key)) == _THREEFRY:
         return key
-    return functools.reduce(jax.random.fold_in, jax.random.key_data(key), as_threefry(0))
+    with jax.ensure_compile_time_eval():  # A concrete key stays so inside the caller's `jit`.
+        if isinstance(key, int):
+            return jax.random.key(key, impl=_THREEFRY)
+        return functools.reduce(jax.random.fold_in, jax.random.key_data(key), as_threefry(0))
 
 
 def _threefry(keys: np.ndarray, count: int) -> np.ndarray:
