@@ -1,6 +1,7 @@
 """What people are used to writing for other libraries, and what is easily forgotten."""
 
 import copy
+import functools
 import pickle
 
 import jax
@@ -37,6 +38,7 @@ MEANS = {
     "negated loss": lambda p, x: -jnp.mean(-normal(p, x)),
     "each term": lambda p, x: normal(p, x) / x.size,
     "weighted": lambda p, x: jnp.average(normal(p, x), weights=x**2),
+    "by shares": lambda p, x: jnp.sum(normal(p, x) * (x**2 / jnp.sum(x**2))),
     "nanmean": lambda p, x: jnp.nanmean(normal(p, x)),
     "of rows that it closes over": lambda p, _: jnp.average(normal(p, X), weights=WEIGHTS),
     "mean squared error": lambda p, x: -jnp.mean(squares(p, x)) / (2 * p["sd"] ** 2) - jnp.log(p["sd"]),
@@ -56,6 +58,7 @@ SUMS = {
     "sufficient statistics": lambda p, x: len(x) * (jnp.log(p["sd"]) - p["sd"] * x.mean()),
     "a count of events": lambda p, x: (x > 0).sum() * (jnp.log(p["sd"]) - p["sd"] * x.sum() / (x > 0).sum()),
     "a variance from the data": lambda p, x: -jnp.sum(squares(p, x)) / jnp.mean(x**2),
+    "a long recursion": lambda p, x: functools.reduce(lambda s, _: s + s * p["sd"], range(60), normal(p, x).sum()),
     "centred": lambda p, x: normal(p, x - x.mean()),
 }
 

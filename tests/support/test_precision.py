@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.sparse import csr_array
 
 import likelihax as lhx
 from tests.cases import D8, close, in_a_new_process, normal
@@ -50,6 +51,7 @@ def test_data_and_a_start_in_float32_stay_so():
 RUINED = {
     "Column 'stamp' of X": lambda: lhx.fit(lhx.Logistic(), None, (FRAME[["x", "stamp"]], FRAME.yes)),
     "Column 1 of X": lambda: lhx.fit(lhx.Logistic(), None, (FRAME[["x", "stamp"]].to_numpy(), FRAME.yes)),
+    "Column 1 of X would": lambda: lhx.fit(lhx.Logistic(), None, (csr_array(FRAME[["yes", "stamp"]] * 1.0), FRAME.yes)),
     "Column 'stamp' of X would": lambda: lhx.fit_frame(lhx.Logistic(), "yes ~ x + stamp", FRAME),
     "The response 'stamp'": lambda: lhx.fit_frame(lhx.GLM("gaussian"), "stamp ~ x", FRAME),
     "'stamp' of X": lambda: lhx.Classifier(lhx.GDA()).fit(FRAME[["x", "stamp"]], FRAME.yes),

@@ -39,21 +39,21 @@ class _Value(NamedTuple):
     reads_data: bool = False
     constant: float | None = None
     factor: float = 1  # by which an array of terms was scaled
-    totals: tuple[_Total, ...] = ()  # of which a scalar is a linear function
-    is_only_total: bool = False  # whether it is a constant times one of them
+    total: _Total | None = None  # the heaviest of those that a scalar is a linear function of
+    is_only_total: bool = False  # whether it is nothing else
 
     def times(self, factor: float) -> "_Value":
         return self._replace(
             constant=None if self.constant is None else self.constant * factor,
             factor=self.factor * factor,
-            totals=tuple(total._replace(factor=total.factor * factor) for total in self.totals),
+            total=self.total and self.total._replace(factor=self.total.factor * factor),
         )
 
 
 def is_mean(loglik: Loglik, params: Tree, data: Tree, traced: Any) -> bool:
     """Whether the log-likelihood is divided by its number of rows. `traced` is its jaxpr, over `(params, data)`."""
     found = _read(traced, loglik, params)
-    if not found.totals or not all(0 < total.rows < 1.001 for total in found.totals):
+    if (total := found.total) is None or not 0 < total.rows < 1.001:
         return False
     # A divisor may equal the number of rows by chance, and then stays the same when there are twice as many.
     n_rows = max((leaf.shape[0] for leaf in arrays_of(data) if leaf.shape), default=0)
@@ -62,15 +62,14 @@ def is_mean(loglik: Loglik, params: Tree, data: Tree, traced: Any) -> bool:
         return jax.ShapeDtypeStruct((2 * n_rows, *leaf.shape[1:]), leaf.dtype) if leaf.shape[:1] == (n_rows,) else leaf
 
     try:
-        longer = _read(trace_terms(loglik, params, map_arrays(doubled, data))[0], loglik, params).totals
+        longer = _read(trace_terms(loglik, params, map_arrays(doubled, data))[0], loglik, params).total
     except (TypeError, ValueError, IndexError, AssertionError):  # Its shapes tie it to these rows.
-        longer = found.totals
-    first = found.totals[0]
-    if longer != found.totals:
-        return bool(longer) and math.isclose(longer[0].rows, first.rows, rel_tol=1e-4)
+        longer = total
+    if longer != total:
+        return longer is not None and math.isclose(longer.rows, total.rows, rel_tol=1e-4)
     # The function closes over its rows, so only the plainest case counts: a scalar that is a mean, or half of one.
-    is_exact = any(math.isclose(first.rows, share, rel_tol=1e-4) for share in (1, 0.5))
-    return is_exact and found.is_only_total and first.length >= _FEWEST_UNCONFIRMED and not traced.out_avals[0].shape
+    is_exact = any(math.isclose(total.rows, share, rel_tol=1e-4) for share in (1, 0.5))
+    return is_exact and found.is_only_total and total.length >= _FEWEST_UNCONFIRMED and not traced.out_avals[0].shape
 
 
 def trace_terms(loglik: Loglik, params: Tree, data: Tree) -> tuple[Any, Any]:
@@ -87,9 +86,9 @@ def _read(traced: Any, loglik: Loglik, params: Tree) -> _Value:
     return _summed(result, shape[0]) if shape else result
 
 
-def _summed(terms: _Value, count: int) -> _Value:
-    totals = (_Total(count, terms.factor),) if terms.reads_data and count > 1 else ()
-    return _Value(terms.reads_params, terms.reads_data, totals=totals, is_only_total=True)
+def _summed(terms: _Value, length: int) -> _Value:
+    total = _Total(length, terms.factor) if terms.reads_data and length > 1 else None
+    return _Value(terms.reads_params, terms.reads_data, total=total, is_only_total=True)
 
 
 def _of_constant(value: Any) -> _Value:
@@ -125,19 +124,34 @@ def _apply(equation: Any, operands: list[_Value]) -> _Value:
     if name == "neg":
         return operands[0].times(-1)
     if name in ("reduce_sum", "dot_general") and not equation.outvars[0].aval.shape:
-        count = math.prod(equation.invars[0].aval.shape)
+        length = math.prod(equation.invars[0].aval.shape)
         terms = unknown._replace(factor=math.prod(value.factor for value in operands))
-        return _summed(terms, count) if count > 1 or name == "dot_general" else operands[0]
+        return _summed(terms, length) if length > 1 or name == "dot_general" else operands[0]
     if name in ("add", "sub"):
-        return unknown._replace(totals=operands[0].totals + operands[1].totals)
-    if name not in ("mul", "div"):
-        return unknown
-    value, other = operands
-    if name == "mul" and (value.constant is not None or not value.totals) and other.constant is None:
-        value, other = other, value
-    if other.constant:
-        return value.times(other.constant if name == "mul" else 1 / other.constant)
-    if name == "div" and other.is_only_total and other.totals and not other.reads_params:  # the sum of some weights
-        return value.times(1 / (other.totals[0].rows or 1))._replace(reads_data=True)
-    # A factor that is a parameter says nothing of the scale. One that is data may be the number of rows.
-    return unknown._replace(totals=value.totals) if other.reads_params and not other.reads_data else unknown
+        totals = [value.total for value in operands if value.total]
+        return unknown._replace(total=max(totals, key=lambda total: total.rows, default=None))
+    if name == "mul":
+        return _product(operands[0], operands[1], unknown)
+    return _quotient(operands[0], operands[1], unknown) if name == "div" else unknown
+
+
+def _product(one: _Value, other: _Value, unknown: _Value) -> _Value:
+    for value, factor in ((one, other), (other, one)):
+        if factor.constant is not None:
+            return value.times(factor.constant)
+        if value.total and _is_parameter(factor):
+            return unknown._replace(total=value.total)
+    return unknown._replace(factor=one.factor * other.factor)
+
+
+def _quotient(value: _Value, divisor: _Value, unknown: _Value) -> _Value:
+    if divisor.constant:
+        return value.times(1 / divisor.constant)
+    if divisor.is_only_total and divisor.total and divisor.total.rows and not divisor.reads_params:
+        return value.times(1 / divisor.total.rows)._replace(reads_data=True, constant=None)  # by a sum of weights
+    return unknown._replace(total=value.total) if _is_parameter(divisor) else unknown
+
+
+def _is_parameter(factor: _Value) -> bool:
+    """Such a factor says nothing of the scale, whereas one that reads the data may be the number of rows."""
+    return factor.reads_params and not factor.reads_data

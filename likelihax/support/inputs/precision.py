@@ -5,7 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from likelihax.support.inputs.sparse import Sparse, in_scipy
 from likelihax.support.inputs.values import RowError
+from likelihax.support.trees import is_traced
 
 # Rounding may move a value by this share of its column's spread, which leaves an estimate about three digits.
 _MOST_ROUNDING = 1e-3
@@ -16,6 +18,10 @@ _MOST_RUINED_MEMBERS = 0.1
 
 def require_spread(array: Any, name: str, columns: tuple[str, ...] | None = None, batched: bool = False) -> None:
     """Raise if float32 would ruin a column of this array, whose rows are its first axis, or in a batch its second."""
+    numbers = None
+    if isinstance(array, Sparse) and not is_traced(array):  # A column that holds a zero has that in its spread.
+        numbers = np.flatnonzero(np.bincount(array.columns) == len(array))
+        array = in_scipy(array).tocsc()[:, numbers].toarray() if numbers.size else None
     if not isinstance(array, np.ndarray) or array.ndim <= batched or not array.size:
         return
     if array.dtype != np.float64 and array.dtype.kind not in "iu":
@@ -27,7 +33,7 @@ def require_spread(array: Any, name: str, columns: tuple[str, ...] | None = None
     if not ruined.any():
         return
     if members.ndim > 2:
-        column = int(np.argmax(ruined))
+        column = int(np.argmax(ruined) if numbers is None else numbers[np.argmax(ruined)])
         name = f"Column {columns[column]!r} of {name}" if columns else f"Column {column} of {name}"
     remedy = (
         "give the start and the other data as float64"
