@@ -26,8 +26,9 @@ SEPARATED = np.array([0.0, 0, 0, 0, 1, 1, 1]), np.array([0.0, 1, 0, 1, 1, 1, 1])
 LINE = {"intercept": 0.0, "slope": 0.0}
 
 
-def close(actual, expected, atol=1e-6, rtol=0.0):
-    np.testing.assert_allclose(np.squeeze(actual), np.squeeze(expected), atol=atol, rtol=rtol)
+def close(actual, expected, atol=1e-6, rtol=0.0, equal_nan=False):
+    """NaN equals nothing, unless the test expects some."""
+    np.testing.assert_allclose(np.squeeze(actual), np.squeeze(expected), atol=atol, rtol=rtol, equal_nan=equal_nan)
 
 
 def flat(tree):

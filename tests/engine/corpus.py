@@ -1,4 +1,4 @@
-"""Hard fits, and what the first release made of them.
+"""Hard fits, and what was made of each by the release that came before its record.
 
 `python -m tests.engine.corpus` writes corpus.json. Run it only to add a case, and leave the other entries as they are.
 """
@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 from jax.scipy.special import gammaln
 from jax.scipy.stats import multivariate_normal, norm
 
@@ -112,6 +113,44 @@ for _number, _weights in enumerate(_WEIGHTS):
     CASES[f"small set {_number}"] = lhx.Logistic(), None, _data, {"weights": _weights}
     CASES[f"small set {_number} by hand"] = separation.by_hand, _start, _data, {"weights": _weights}
 
+_GROUP, _DOSE = np.arange(60) // 6, np.tile(np.arange(6.0) - 2.5, 10)
+_NOISE, _LEVELS = RNG.normal(size=60), RNG.normal(size=10)[_GROUP]
+_WITHIN = _NOISE - (np.bincount(_GROUP, _NOISE) / 6)[_GROUP]
+ROWS = pd.DataFrame(
+    {
+        "g": _GROUP,
+        "copy": _GROUP,
+        "x": _DOSE,
+        "arm": np.where(_GROUP < 5, "a", "b"),
+        "even": _DOSE + _WITHIN,
+        "grouped": _DOSE + _NOISE + 2 * _LEVELS,
+        "sloped": _LEVELS * (3 + _DOSE) + _WITHIN / 2,
+        "tight": np.resize(UNDERDISPERSED, 60),
+        "count": RNG.poisson(np.exp(1 + _LEVELS)),
+        "time": RNG.weibull(2, 60),
+        "flat": RNG.random(60),
+    }
+)
+_FIRM = np.arange(930) // 3
+FIRMS = pd.DataFrame({"firm": _FIRM, "x": RNG.normal(size=930), "size": _FIRM % 7, "y": 1 + RNG.poisson(3, 930)})
+_LINE, _COUNTS = lhx.GLM("gaussian"), lhx.GLM("poisson")
+# Each is (model, formula, frame).
+CASES |= {
+    "a spread with columns": (lhx.Regression("gaussian"), ["grouped ~ x", "sd ~ x"], ROWS),
+    "no extra zeros": (lhx.Regression(lhx.zero_inflated("poisson")), "tight ~ x", ROWS),
+    "no overdispersion": (lhx.Regression("negative_binomial"), "tight ~ x", ROWS),
+    "light tails": (lhx.Regression("student_t"), "flat ~ x", ROWS),
+    "an arm that is all censored": (lhx.Regression("weibull"), "censored(time, g < 5) ~ arm", ROWS),
+    "a random intercept": (_LINE, "grouped ~ x + (1 | g)", ROWS),
+    "a random intercept of counts": (_COUNTS, "count ~ x + (1 | g)", ROWS),
+    "a deviation of zero": (_LINE, "even ~ x + (1 | g)", ROWS),
+    "a correlation of one": (_LINE, "sloped ~ x + (x | g)", ROWS),
+    "a random term twice": (_LINE, "grouped ~ x + (1 | g) + (1 | copy)", ROWS),
+    "a wide factor": (_COUNTS, "y ~ x + C(firm)", FIRMS),
+    "a wide factor with a level of zeros": (_COUNTS, "I(y * (firm != 3)) ~ x + C(firm)", FIRMS),
+    "a wide factor that holds a column": (_COUNTS, "y ~ x + size + C(firm)", FIRMS),
+}
+
 
 def nist_cases(data_folder):
     problems = nist.load(data_folder, "nonlinear")
@@ -123,9 +162,8 @@ def nist_cases(data_folder):
 
 
 def describe(case):
-    loglik, start, data, options = case
     with quietly():
-        result = lhx.fit(loglik, start, data, **options)
+        result = lhx.fit_frame(*case).result if len(case) == 3 else lhx.fit(*case[:3], **case[3])
     return {
         "status": lhx.Status(int(result.status)).name,
         "flagged": np.flatnonzero(flat(result.flagged)).tolist(),

@@ -48,7 +48,8 @@ def test_a_simplex_has_the_multinomial_covariance_and_any_entry_can_reach_its_bo
         assert status(result) == ("CONVERGED" if inside.all() else "AT_BOUND")
         assert result.flagged.tolist() == (~inside).tolist()
         close(result.params, prob, 1e-9)
-        close(result.cov, np.where(np.outer(inside, inside), (np.diag(prob) - np.outer(prob, prob)) / 10, np.nan))
+        cov = np.where(np.outer(inside, inside), (np.diag(prob) - np.outer(prob, prob)) / 10, np.nan)
+        close(result.cov, cov, equal_nan=True)
 
 
 def test_fixed_entries_of_a_simplex_leave_the_rest_their_share():

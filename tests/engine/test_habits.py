@@ -59,6 +59,7 @@ SUMS = {
     "a count of events": lambda p, x: (x > 0).sum() * (jnp.log(p["sd"]) - p["sd"] * x.sum() / (x > 0).sum()),
     "a variance from the data": lambda p, x: -jnp.sum(squares(p, x)) / jnp.mean(x**2),
     "a long recursion": lambda p, x: functools.reduce(lambda s, _: s + s * p["sd"], range(60), normal(p, x).sum()),
+    "one count, whose mean is an average": lambda p, x: x[0] * jnp.log(p["sd"] * x.mean()) - p["sd"] * x.mean(),
     "centred": lambda p, x: normal(p, x - x.mean()),
 }
 

@@ -93,10 +93,16 @@ def test_the_chain_rule_of_each_constraint(constraints, start):
 def test_a_fit_in_numpy_is_the_compiled_one_and_leaves_its_data_alone(name, monkeypatch):
     model, data, options = CASES[name]
     before = jax.tree.map(np.copy, data)
-    found = lhx.fit(model, None, data, weights=WEIGHTS, **options)
+    routes, hosted = [], dispatch.hosted
+    monkeypatch.setattr(dispatch, "hosted", lambda *call: routes.append(call[2]) or hosted(*call))
+    with dispatch.as_first_calls():
+        found = lhx.fit(model, None, data, weights=WEIGHTS, **options)
+    assert set(routes) == {True}  # wholly in NumPy
+    routes.clear()
     chex.assert_trees_all_equal(jax.tree.map(np.nan_to_num, data), jax.tree.map(np.nan_to_num, before))
     monkeypatch.setattr(dispatch, "suits_numpy", lambda _: False)
     same(found, lhx.fit(model, None, data, weights=WEIGHTS, **options), rtol=1e-6)
+    assert True not in routes
 
 
 def test_a_mixture_far_from_zero_has_the_errors_that_it_has_near_it():

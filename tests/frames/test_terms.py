@@ -100,7 +100,7 @@ def test_a_lag_predicts_the_rows_that_have_their_past(make, term):
     with pytest.warns(UserWarning, match="A lag has no value for 1 of the rows"):
         whole, last = fitted.predict(frame), fitted.predict(frame[5:])
     close([fitted.n_dropped, whole[1:].mean()], [1, 11])
-    close(last, [NAN, *whole[6:]])
+    close(last, [NAN, *whole[6:]], equal_nan=True)
 
 
 @pytest.mark.parametrize(

@@ -147,7 +147,7 @@ def test_delta_and_the_two_tests():
     with quietly():
         failed = lhx.fit(lhx.Logistic(), None, SEPARATED)
         unfinished = lhx.fit(lhx.Logistic(), None, (X, y), max_steps=1)
-    close(lhx.delta(failed, lambda p: [p.intercept, p.coef[0]]).stderr, [1, np.nan])
+    close(lhx.delta(failed, lambda p: [p.intercept, p.coef[0]]).stderr, [1, np.nan], equal_nan=True)
     assert np.isnan(lhx.wald_test(failed, lambda p: p.coef).pvalue)
     for other, message in (
         (unfinished, "did not converge"),

@@ -128,6 +128,8 @@ def _apply(equation: Any, operands: list[_Value]) -> _Value:
         terms = unknown._replace(factor=math.prod(value.factor for value in operands))
         return _summed(terms, length) if length > 1 or name == "dot_general" else operands[0]
     if name in ("add", "sub"):
+        if any(value.reads_data and not value.total for value in operands):  # It may hold all of the information.
+            return unknown
         totals = [value.total for value in operands if value.total]
         return unknown._replace(total=max(totals, key=lambda total: total.rows, default=None))
     if name == "mul":

@@ -10,7 +10,7 @@ from likelihax.support.numerics.linalg import epsilon
 
 
 def unfolded(transform: Transform, theta: Array, cov: Array | None, status: Array) -> tuple[Array, Array | None, Array]:
-    """θ and its covariance with each column's diagonal entry positive; and the entries on a bound, now exactly 0."""
+    """θ and its covariance with each column's diagonal entry positive; and the entries that are as good as 0."""
     leaders, columns = transform.folds
     flips = xp.any(columns & (theta[leaders] < 0)[:, None], axis=0)
     signs = xp.where(flips, -1, xp.ones_like(theta))
@@ -21,4 +21,4 @@ def unfolded(transform: Transform, theta: Array, cov: Array | None, status: Arra
     is_at_top = (status >= Status.CONVERGED.value) & (status <= Status.SINGULAR.value)
     vanished = xp.any(columns & xp.all(is_idle | ~columns, axis=1)[:, None], axis=0)
     vanished = is_at_top & (vanished | (is_idle & np.isin(np.arange(len(theta)), leaders)))
-    return xp.where(vanished, np.zeros((), theta.dtype), signs * theta), cov * signs * signs[:, None], vanished
+    return signs * theta, cov * signs * signs[:, None], vanished

@@ -11,7 +11,8 @@ from likelihax.engine.parameters.penalties import Lasso
 from likelihax.engine.status import PENDING, Status
 from likelihax.engine.verdict.errors import reachable_bounds, robust_if_composite
 from likelihax.engine.verdict.folds import unfolded
-from likelihax.support.execution.control import is_on_host, xp
+from likelihax.support.execution.control import each, is_on_host, update_if, xp
+from likelihax.support.numerics.linalg import epsilon
 
 UNKNOWN = np.int32(-1)
 
@@ -43,6 +44,10 @@ def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome)
     """Measure the point, and blank every standard error that would mislead."""
     if len(problem.transform.folds[0]):
         theta, cov, vanished = unfolded(problem.transform, verdict.theta, verdict.cov, verdict.status)
+        # Along a flat axis the errors are so large that any estimate is within them of 0, so the likelihood must say.
+        is_doubtful = (verdict.status == Status.SINGULAR) & xp.any(vanished)
+        vanished = update_if(is_doubtful, lambda entries: entries & _costs_nothing(objective, u, entries), vanished)
+        theta = xp.where(vanished, np.zeros((), theta.dtype), theta)
         status = xp.where((verdict.status == Status.CONVERGED) & xp.any(vanished), Status.AT_BOUND, verdict.status)
         u = xp.where(vanished[objective.owners], 0, u)
         verdict = Outcome(theta, status, verdict.flagged | vanished, verdict.on_bound | vanished, cov, *verdict[5:])
@@ -80,6 +85,12 @@ def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome)
         reachable=reachable_bounds(problem, objective, u, theta),
         n_aliased=xp.where((status == Status.SINGULAR) | (status == Status.UNBOUNDED), verdict.n_aliased, UNKNOWN),
     )
+
+
+def _costs_nothing(objective: Objective, u: Array, entries: Array) -> Array:
+    """Whether the objective stays as it is with these entries at 0."""
+    before, after = each(objective.value, xp.stack([u, xp.where(entries[objective.owners], 0, u)]))
+    return before - after <= 10 * epsilon(u) ** 0.5
 
 
 def count_observations(objective: Objective) -> Array:
