@@ -76,7 +76,7 @@ def test_a_batch_is_differentiable_and_a_failed_member_gives_nan():
         labels = np.stack([SEPARATED[1], [0, 0, 0, 1, 0, 1, 1]])
         return lhx.fit_batch(lhx.Logistic(), None, (x * SEPARATED[0], labels), over="data[1]").params.coef[:, 0]
 
-    close(jax.jacfwd(slopes)(1.0), [np.nan, -np.log(6)])
+    close(jax.jacfwd(slopes)(1.0), [np.nan, -np.log(6)], equal_nan=True)
 
 
 def test_without_a_hessian():

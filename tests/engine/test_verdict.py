@@ -21,7 +21,7 @@ def failing(message, *arguments, **options):
 
 @pytest.mark.parametrize("method", ["newton", "lbfgs", optax.adam(0.1)], ids=["newton", "lbfgs", "adam"])
 def test_separation_flags_the_slope_alone(method):
-    result = failing("UNBOUNDED.*Flagged: slope\\. .*firth", logistic, LINE, SEPARATED, method=method)
+    result = failing("UNBOUNDED.*Flagged: slope\\. .*ridge", logistic, LINE, SEPARATED, method=method)
     assert np.isfinite(flat(result.params)).all() and np.isnan(result.stderr["slope"])
 
 

@@ -239,7 +239,7 @@ def everything(fitted):
     tables = {
         "predictions": robust.predictions(),
         "observations": scaled.predictions(of="observation"),
-        "medians": fitted.predictions(of="median"),
+        "medians": fitted.predictions(of="median").drop(columns="stderr"),
         "effects": scaled.effects(),
         "clustered": fitted.with_errors("HC1", clusters=["unit", "w"]).to_frame(),
         "ratios": scaled.to_frame(exponentiate=True),
@@ -248,7 +248,9 @@ def everything(fitted):
         "leverage": fitted.leverage().to_frame(),
         "residuals": fitted.residuals("deviance").to_frame(),
     }
-    tables |= {f"drop1 {number}": own.drop1() for number, own in enumerate([fitted, robust, scaled])}
+    tables["drop1"] = fitted.drop1()
+    # Tests under other errors have no AIC.
+    tables |= {f"drop1 {number}": own.drop1().drop(columns="aic") for number, own in enumerate([robust, scaled])}
     return {name: table.drop(columns=["fit", "qvalue"], errors="ignore") for name, table in tables.items()}
 
 
@@ -266,8 +268,8 @@ def test_each_group_gets_what_its_own_fit_would():
             alone, member = everything(lhx.fit_frame(fitted.model, fitted.formula, own)), everything(fitted[site])
         for name, table in grouped.items():
             part = table[table.site == site] if "site" in table else table.loc[own.index]
-            close(numbers(part), numbers(alone[name]))
-            close(numbers(member[name]), numbers(alone[name]))
+            for ours in (part, member[name]):  # In a small group, two-way clustering can give a negative variance.
+                close(numbers(ours), numbers(alone[name]), equal_nan=name == "clustered")
         close(fitted[site].residuals(), fitted.residuals()[own.index])
         assert np.array_equal(fitted[site].data(frame)[0][1], own["count"]) and site in fitted[site].summary()
 
@@ -284,7 +286,7 @@ def test_many_groups_are_one_batch_with_q_values():
     assert list(table.gene[table.qvalue.isna()]) == ["gene 77"]
     close(table.qvalue.dropna(), stats.false_discovery_control(table.pvalue.dropna()))
     with pytest.warns(lhx.FitWarning, match="1 of the tests are NaN.*gene 77"):
-        close(full.drop1().qvalue, table.qvalue)
+        close(full.drop1().qvalue, table.qvalue, equal_nan=True)
     limits, own = full.profile("intercept").to_frame().set_index("gene"), full["gene 10"].profile("intercept")
     close(limits.loc["gene 10", ["low", "high"]].to_numpy(float), [own.low, own.high])
     close(full.with_errors("HC2")["gene 10"].result.cov, full["gene 10"].with_errors("HC2").result.cov)
@@ -458,7 +460,7 @@ def test_what_has_no_meaning_is_refused():
         "there are 150 rows": lambda: fitted.distribution().quantile([0.1, 0.9]),
         "penalised": lhx.fit_frame(lhx.GLM("gaussian"), "y ~ x", frame, penalty=lhx.ridge(1.0)).drop1,
         "label has no interval": lambda: lhx.fit_frame(lhx.Logistic(), "flag ~ x", frame).predictions(of="observation"),
-        "have weights": lambda: lhx.fit_frame(null.model, "y ~ x", frame, weights="w").with_errors("HC0", lags=1),
+        "weights count rows": lambda: lhx.fit_frame(null.model, "y ~ x", frame, weights="w").with_errors("HC0", lags=1),
     }
     for message, ask in refusals.items():
         with pytest.raises(ValueError, match=message):

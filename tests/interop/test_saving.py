@@ -188,8 +188,8 @@ def test_cut_damaged_foreign_and_newer_files_say_which_they_are(path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match="not a likelihax file"):
             lhx.load(path)
-    with pytest.raises(ValueError, match="newer likelihax, in format version 3"):
-        lhx.load(rewritten(path, lambda _, data: data.replace(b'"format_version": 1', b'"format_version": 3')))
+    with pytest.raises(ValueError, match="newer likelihax, in format version 4"):
+        lhx.load(rewritten(path, lambda _, data: data.replace(b'"format_version": 1', b'"format_version": 4')))
     with pytest.raises(ValueError, match="damaged.*Popen"):
         lhx.load(rewritten(path, lambda _, data: data.replace(b"LinearParams", b"Popen")))
 

@@ -94,7 +94,7 @@ def test_collinear_columns_and_empty_classes():
     with pytest.warns(lhx.FitWarning, match="SINGULAR.*class 2"):
         result = lhx.fit(model, None, G4)
     close(model.predict_proba(result.params, [4]), [0.017986, 0.982014, 0])
-    close(result.stderr.mean, [0.707107, 0.707107, np.nan])
+    close(result.stderr.mean, [0.707107, 0.707107, np.nan], equal_nan=True)
 
 
 def test_an_unseen_category_is_never_a_neighbours():
