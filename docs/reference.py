@@ -26,7 +26,7 @@ FOR_USERS = "init fit predict predict_proba predict_log_proba posterior decode s
 FOR_USERS += " logpdf logcdf logsf quantile mean variance"
 # What each function returns has members of its own.
 WITH_RESULTS = "profile delta lr_test check_mle compare fit_frame sequences family marginal grouped"
-INTERNAL = ("owners", "count", "firsts", "per_step", "totals", "holding", "keeping", "with_columns", "remedies")
+INTERNAL = ("owners", "count", "firsts", "per_step", "totals", "holding", "keeping", "select", "remedies")
 
 
 def signature(name, function):

@@ -38,6 +38,10 @@ class Pseudo(enum.IntEnum):
     SAMPLING_WEIGHTS = 3
 
 
+def is_likelihood(pseudo: Any) -> Any:
+    return pseudo == Pseudo.NO.value
+
+
 WHY_PSEUDO = {
     Pseudo.MEAN: (
         "loglik divides by the number of rows, so its curvature is that of a single row. The estimates hold, but there "

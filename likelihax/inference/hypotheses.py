@@ -10,7 +10,7 @@ from jax import Array
 from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.results.intervals import above_zero
-from likelihax.engine.status import WHY_PSEUDO, Pseudo, Status
+from likelihax.engine.status import WHY_PSEUDO, Pseudo, Status, is_likelihood
 from likelihax.inference.delta import linearised, with_gaps
 from likelihax.inference.outcomes import ChiSquaredTest, figures, named
 from likelihax.inference.refit import as_fit
@@ -116,7 +116,7 @@ def _matched(null: Fit, full: Fit) -> tuple[Fit, Any]:
 def _ratio_test(null: Fit, full: Fit, groups: GroupLabels | None, raises: bool) -> tuple[Array, Array, Array]:
     null, differs = _matched(null, full)
     statistic, df = xp.where(differs, np.nan, 2 * (full.loglik - null.loglik)), full.n_free - null.n_free
-    statistic = xp.where(null._pseudo + full._pseudo == Pseudo.NO.value, statistic, np.nan)
+    statistic = xp.where(is_likelihood(null._pseudo) & is_likelihood(full._pseudo), statistic, np.nan)
     rounding = 1e3 * max(epsilon(null.loglik), epsilon(full.loglik))
     obstacles = {
         "one of the fits did not converge. Mend it first: its check() says how": ~(

@@ -20,7 +20,7 @@ from likelihax.engine.pipeline.implicit import follow, without_derivatives
 from likelihax.engine.pipeline.passes import first_pass, solve
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.results.intervals import Range
-from likelihax.engine.status import PENDING, Pseudo, Status
+from likelihax.engine.status import PENDING, Status, is_likelihood
 from likelihax.engine.verdict.outcome import Outcome
 from likelihax.inference.refit import Refit
 from likelihax.support.execution.control import count_up, each, loop, select, update_if, xp
@@ -152,7 +152,7 @@ def search(again: Refit, z: Array, asked: tuple[Any, Range], is_quick: bool = Fa
                 done=found | endless | rose | (state.fits >= _MOST_FITS) | (outcome.status == PENDING),
             )
 
-        usable, zero = matches & is_usable(result) & (result._pseudo == Pseudo.NO.value), 0 * side
+        usable, zero = matches & is_usable(result) & is_likelihood(result._pseudo), 0 * side
         limit, done = xp.where(usable & at_the_end, side * np.inf, np.nan), at_the_end | ~usable
         start = _Search(
             xp.minimum(first, farthest), zero, zero + np.inf, theta, zero + np.inf, limit, np.int32(0), done

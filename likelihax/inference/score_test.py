@@ -14,7 +14,7 @@ from likelihax.engine.parameters.layout import Layout
 from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.protocol import Loglik
 from likelihax.engine.results.fit import Fit
-from likelihax.engine.status import Pseudo
+from likelihax.engine.status import is_likelihood
 from likelihax.inference.hypotheses import groups_of, refuse_robust
 from likelihax.inference.influence import information_rows
 from likelihax.inference.outcomes import ChiSquaredTest, figures, named
@@ -92,6 +92,6 @@ def _score_test(again: Refit, _: None, shared: tuple[Array, Array]) -> tuple[Arr
             ~is_definite(information), lambda _: of_rows(objective.likelihood.scores(u) * objective.moving), information
         )
     statistic = objective.total_weight * gradient @ invert(information).matrix @ gradient
-    is_sound = matches & result.converged & ~result._penalised & (result._pseudo == Pseudo.NO.value)
+    is_sound = matches & result.converged & ~result._penalised & is_likelihood(result._pseudo)
     statistic = xp.where(is_sound & is_definite(information), statistic, np.nan)
     return figures(statistic if result._pearson is None else statistic / result._pearson.scale, df, result._df)

@@ -7,7 +7,7 @@ import numpy as np
 from likelihax.engine.data import members
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.results.fit import Fit
-from likelihax.engine.status import Pseudo
+from likelihax.engine.status import Pseudo, is_likelihood
 from likelihax.support.execution.control import without_compiling, xp
 from likelihax.support.inputs.settings import one_of
 from likelihax.support.trees import is_traced, replaced
@@ -44,9 +44,7 @@ def marked_as_draws(result: Fit, are_draws: Any) -> Fit:
     """The fit, which has no AIC or ratio test if its weights do not count rows."""
 
     def code(old: Any, are_draws: Any) -> Any:
-        is_plain = (old == Pseudo.NO.value) | (old == Pseudo.SAMPLING_WEIGHTS.value)
-        return xp.where(is_plain, xp.where(are_draws, Pseudo.SAMPLING_WEIGHTS.value, Pseudo.NO.value), old).astype(
-            old.dtype
-        )
+        new = xp.where(are_draws, Pseudo.SAMPLING_WEIGHTS.value, Pseudo.NO.value).astype(old.dtype)
+        return xp.where(is_likelihood(old) | (old == Pseudo.SAMPLING_WEIGHTS.value), new, old)
 
     return replaced(result, _pseudo=without_compiling(code, result._pseudo, are_draws))

@@ -16,7 +16,7 @@ from likelihax.engine.parameters.penalties import Penalty
 from likelihax.engine.pipeline.passes import best_index
 from likelihax.engine.results import report
 from likelihax.engine.results.intervals import WaldScale, standard_errors
-from likelihax.engine.status import FitError, Pseudo, Status, is_converged
+from likelihax.engine.status import FitError, Status, is_converged, is_likelihood
 from likelihax.support.display import plots
 from likelihax.support.display.tables import Printed, Table
 from likelihax.support.execution.control import without_compiling, xp
@@ -137,7 +137,7 @@ class Fit(Printed):
 
     def _criterion(self, price: Callable[[Array], Any]) -> Array:
         def of(penalised: Array, pseudo: Array, n_obs: Array, n_free: Array, loglik: Array) -> Array:
-            return xp.where(penalised | (pseudo != Pseudo.NO.value), np.nan, price(n_obs) * n_free - 2 * loglik)
+            return xp.where(penalised | ~is_likelihood(pseudo), np.nan, price(n_obs) * n_free - 2 * loglik)
 
         return without_compiling(of, self._penalised, self._pseudo, self.n_obs, self.n_free, self.loglik)
 

@@ -118,8 +118,8 @@ def failure(result: "Fit", groups: GroupLabels | None = None) -> str:
 
 def columns(result: "Fit", level: float) -> dict[str, Any]:
     members = as_members(result)
-    estimate, stderr = _flat(members._params).ravel(), _flat(members._stderr).ravel()
-    distance, slope = (part.ravel() for part in members._wald_scale.from_zero(_flat(members._params)))
+    theta, stderr = _flat(members._params), _flat(members._stderr).ravel()
+    estimate, distance, slope = (part.ravel() for part in (theta, *members._wald_scale.from_zero(theta)))
     with np.errstate(all="ignore"):
         z = distance / (slope * np.where(stderr > 0, stderr, np.nan))
     df = None if members._df is None else np.repeat(members._df, len(result.names))

@@ -192,5 +192,5 @@ def in_order_of(density: Density, data: Sequences) -> Sequences:
     elif data.columns != names:
         if set(data.columns or ()) != set(names):
             raise ValueError(f"Columns names {list(names)}, so each sequence must be a data frame with just those.")
-        return data.with_columns(names)
+        return data.select(names)
     return data

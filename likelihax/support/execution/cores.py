@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import joblib
+import joblib  # Here, since a first import fails once the main thread has ended.
 import threadpoolctl
 
 from likelihax.support.execution.threads import Pool

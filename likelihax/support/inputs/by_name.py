@@ -79,8 +79,6 @@ def _picked(X: Any, columns: Names) -> Any:
             f"X has no column {absent[0]!r}. The model was fitted on {shown(columns)}, and X has {shown(given)}. "
             "Rename its columns; or to pair them by position, pass np.asarray(X)."
         )
-    if isinstance(X, Sequences):
-        return X.with_columns(columns)
     return X[[X.columns[given.index(name)] for name in columns]] if is_frame(X) else X.select(columns)
 
 

@@ -63,7 +63,7 @@ class Sequences:
         labels = None if self.labels is None else rows_kept(self.labels, kept)
         return replaced(self, steps=rows_kept(self.steps, kept), labels=labels)
 
-    def with_columns(self, names: tuple[str, ...]) -> "Sequences":
+    def select(self, names: tuple[str, ...]) -> "Sequences":
         """With these of its columns, in this order."""
         assert self.columns is not None
         positions = np.array([self.columns.index(name) for name in names])
