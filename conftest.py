@@ -12,12 +12,25 @@ import jax.numpy as jnp
 import pytest
 
 import likelihax as lhx
-from likelihax.engine.run import dispatch
+from likelihax.engine.run import programs, route
+from likelihax.support.execution.platforms import CHEAPLY
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_compilation_cache_dir", str(pathlib.Path(__file__).parent / ".pytest_cache" / "jax"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 gc.set_threshold(100_000)  # Tracing makes objects by the million.
+
+# Compiling is most of the suite's time, so this process does it cheaply. XLA reads its flags at the first program.
+# Those of users are left to the processes that tests start, such as the notebooks', and to tests that are `optimised`.
+with pytest.MonkeyPatch.context() as patch:
+    if "XLA_FLAGS" not in os.environ:
+        patch.setenv("XLA_FLAGS", " ".join(f"--{name}={str(value).lower()}" for name, value in CHEAPLY.items()))
+    jax.jit(jnp.negative)(0)
+
+WAYS = {
+    "over compiled kernels": {"control": route.Control.HOST, "in_numpy": False},
+    "as one program": {"control": route.Control.PROGRAM, "in_numpy": False},
+}
 
 
 @pytest.fixture(autouse=True)
@@ -32,23 +45,40 @@ def _release_compiled_programs():
     jax.clear_caches()
 
 
-def _run_fits(way, monkeypatch):
-    monkeypatch.setattr(dispatch, "CALLS_UNTIL_COMPILED", 0 if way == "compiled whole" else 10**9)
-    monkeypatch.setattr(dispatch, "SECONDS_UNTIL_OPTIMISED", 10**9)
-    if way == "on the host":
-        monkeypatch.setattr(dispatch, "suits_numpy", lambda _: False)
+@pytest.fixture
+def pin(monkeypatch):
+    """`pin(way)` makes every concrete fit take that way, which `WAYS` names."""
+    choose = route.choose
+
+    def pin(way):
+        monkeypatch.setattr(route, "choose", lambda *call: choose(*call)._replace(**WAYS[way]))
+
+    return pin
 
 
-@pytest.fixture(params=["on the host", "compiled whole"])
-def either_way(request, monkeypatch):
-    """The two ways in which any concrete fit runs."""
-    _run_fits(request.param, monkeypatch)
+@pytest.fixture(params=WAYS)
+def either_way(request, pin):
+    pin(request.param)
 
 
-@pytest.fixture(params=["in NumPy", "on the host", "compiled whole"])
-def every_way(request, monkeypatch):
-    """With the one that a small fit of a built-in model takes."""
-    _run_fits(request.param, monkeypatch)
+@pytest.fixture(params=[None, *WAYS], ids=["as it is", *WAYS])
+def every_way(request, pin):
+    """For a small fit of a built-in model, which as it is runs in NumPy."""
+    if request.param:
+        pin(request.param)
+
+
+@pytest.fixture
+def optimised(monkeypatch):
+    """Every program of ours is compiled as a user's large fit is."""
+    compile_with = programs._compile
+    full = {name: 3 if name.endswith("level") else True for name in CHEAPLY}
+
+    def compile_fully(call, options, forwards):
+        return compile_with(call, full if options is CHEAPLY else full | (options or {}), forwards)
+
+    monkeypatch.setattr(programs, "_compile", compile_fully)
+    monkeypatch.setattr(programs, "_PROGRAMS", programs._Cache())
 
 
 @pytest.fixture

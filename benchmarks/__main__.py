@@ -11,6 +11,7 @@ import jax
 from benchmarks import (
     after_the_fit,
     batches,
+    bounds,
     curves,
     first_calls,
     first_hour,
@@ -35,6 +36,8 @@ CASES = {
         batches.weibull,
         batches.shared_design,
         batches.negative_binomial,
+        bounds.toys,
+        bounds.mixed_on_a_bound,
         regression.first_regression,
         regression.zero_inflated,
         regression.censored,

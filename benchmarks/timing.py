@@ -1,6 +1,8 @@
 """How time and memory are measured."""
 
+import json
 import resource
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -30,6 +32,21 @@ def warm(work: Callable[[], Any], repeats: int = 5) -> Timed:
     cold = once(work)
     seconds = sorted(once(work).seconds for _ in range(repeats))[repeats // 2]
     return Timed(cold.value, seconds, cold.seconds - seconds)
+
+
+def in_new_processes(*works: Callable[[], Any], rounds: int = 5) -> list[list[Any]]:
+    """For each round, what each of these functions returns in a process of its own, with no persistent cache."""
+
+    def run(work: Callable[[], Any]) -> Any:
+        program = (
+            f"import jax, json, {work.__module__} as module\n"
+            f"jax.config.update('jax_enable_x64', {jax.enable_x64.value})\n"
+            "jax.config.update('jax_enable_compilation_cache', False)\n"
+            f"jax.devices()\nprint(json.dumps(module.{work.__name__}()))"
+        )
+        return json.loads(subprocess.run([sys.executable, "-c", program], check=True, stdout=subprocess.PIPE).stdout)
+
+    return [[run(work) for work in works] for _ in range(rounds)]
 
 
 def peak_megabytes() -> float:

@@ -13,7 +13,8 @@ from likelihax.comparison.metrics import Metric, measure
 from likelihax.comparison.splits import Splits
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.run.batch.fit_batch import run_batch
-from likelihax.engine.run.dispatch import compiled, controlled, suits_numpy
+from likelihax.engine.run.dispatch import compiled, controlled
+from likelihax.engine.run.route import MOST_SMALL_FITS, suits_numpy
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.user_code import examined
@@ -26,7 +27,7 @@ from likelihax.support.extras import optional
 from likelihax.support.inputs.arrays import rows_of
 from likelihax.support.inputs.frames import Column
 from likelihax.support.inputs.sparse import is_sparse
-from likelihax.support.trees import Tree, arrays_of, map_arrays, replaced
+from likelihax.support.trees import Tree, map_arrays, replaced
 from likelihax.support.warning import warnings_of_this_thread
 
 # scikit-learn's `log_loss` has the same cap. Without one, a single overconfident row would decide a whole curve.
@@ -85,8 +86,8 @@ def built_in(model: Any, X: Any, y: np.ndarray, splits: Splits, metrics: Mapping
     in_numpy = map_arrays(np.asarray, data)
 
     n_fits = count * len(splits.sizes)
-    in_bulk = functools.partial(compiled, n_numbers=n_fits * sum(array.size for array in arrays_of(data)))
-    scorer: Any = controlled if suits_numpy(whole) and n_fits <= 200 else in_bulk
+    in_turn = suits_numpy(whole) and n_fits <= MOST_SMALL_FITS
+    scorer: Any = controlled if in_turn else functools.partial(compiled, n_fits=n_fits)
 
     def run() -> Iterator[Scored]:
         for start in range(0, count, width):

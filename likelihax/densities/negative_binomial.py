@@ -11,6 +11,7 @@ from likelihax.densities.gamma import GAMMA
 from likelihax.densities.poisson import POISSON
 from likelihax.support.execution.control import xp
 from likelihax.support.numerics.incomplete import Tails, beta_tails
+from likelihax.support.numerics.linalg import epsilon
 from likelihax.support.numerics.links import Parameter
 from likelihax.support.numerics.special import log_poisson_peak, log_rising, log_rising_derivatives
 from likelihax.support.trees import node
@@ -37,7 +38,10 @@ class NegativeBinomialFamily(MeanFamily):
         damped = mean * damping  # below both μ and 1/φ
         slope, share = (y - mean) * damping, step * damped
         first, second = log_rising_derivatives(y, step)
-        gap = xp.log1p(step * mean) / step - damped
+        # Near the Poisson bound these two cancel, and a mixed model takes differences of what is left.
+        excess = step * mean
+        series = mean * excess * (1 / 2 - excess * (2 / 3 - excess * 3 / 4))
+        gap = xp.where(excess < epsilon(excess) ** 0.25, series, xp.log1p(excess) / step - damped)
         log_curvature = gap - (mean - y) * damping * share - second
         return RowDerivatives(
             slope, damped * (1 + step * y) * damping, first + gap - y * share, log_curvature, slope * share

@@ -23,8 +23,7 @@ from likelihax.inference.clusters import cluster_codes
 from likelihax.inference.refit import Refit, as_fit, refit, require_one
 from likelihax.inference.weights import copies_and_sizes, marked_as_draws, rows_are_draws
 from likelihax.support.execution.control import without_compiling, xp
-from likelihax.support.execution.draws import resampled_counts, resampled_counts_in_numpy
-from likelihax.support.execution.kernels import CHEAPLY
+from likelihax.support.execution.draws import resampled_counts, resampled_counts_in_numpy, seeds_in_numpy
 from likelihax.support.inputs.settings import as_key, whole_number
 from likelihax.support.trees import is_traced, replaced
 
@@ -89,18 +88,24 @@ def resampled(again: Refit, key: Any, n_resamples: int, codes: Any, progress: bo
     problem = problem.replanned(hessian=hessian, stderr=keeps_cov)
     if len(problem.transform.folds[0]) and not problem.transform.fixed.any():
         problem = replaced(problem, start=None)  # From a variance of 0, no gradient leads away.
+    elif problem.plan.method.takes_hessian and problem.transform.bounded.any():
+        start = without_compiling(problem.transform.backed_off, result._flat(result._params), result._on_bound)
+        problem = replaced(problem, start=without_compiling(problem.layout.unravel, start))
 
     n_parts = min(n_resamples, math.ceil(n_resamples * n_rows / _MOST_WEIGHTS_AT_ONCE))
     size, longer = divmod(n_resamples, n_parts)
-    is_small = is_eager(problem) and n_resamples * n_rows <= 8 * FEW_NUMBERS
+    in_numpy = is_eager(problem) and problem.plan.platform == "cpu" and n_resamples * n_rows <= 8 * FEW_NUMBERS
 
     def fit_part(number: int) -> Fit:
         sizes = n_resamples, size + (number < longer), n_rows, problem.rows.dtype
-        if is_small and weights is None:
+        first = number * size + min(number, longer)
+        if weights is not None and is_eager(problem):  # A callback would need JAX to have a CPU device.
+            seeds = seeds_in_numpy(as_key(key), n_resamples)[first : first + sizes[1]]
+            counts = _multinomial(seeds, np.asarray(weights, problem.rows.dtype))
+        elif in_numpy:
             counts = resampled_counts_in_numpy(as_key(key), n_resamples, n_rows, problem.rows.dtype)
         else:
-            draw = _draw_cheaply if is_small else _draw
-            counts = draw(as_key(key), number * size + min(number, longer), weights, matches, sizes)
+            counts = _draw(as_key(key), first, weights, matches, sizes)
         if codes is not None:
             counts = without_compiling(
                 lambda drawn, own, rows: drawn[:, own] * rows.row_weights(), counts, codes[0], problem.rows
@@ -131,26 +136,29 @@ def _draw_counts(
         seeds, shape = jax.vmap(lambda key: jax.random.bits(key, (4,), np.uint32))(keys), (len(keys), n_rows)
         bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(weights), np.uint32)
         result = jax.ShapeDtypeStruct(shape + bits.shape[1:], np.uint32)
-        drawn = jax.pure_callback(functools.partial(_multinomial, dtype), result, seeds, bits, vmap_method="sequential")
+        drawn = jax.pure_callback(
+            functools.partial(_multinomial_of_bits, dtype), result, seeds, bits, vmap_method="sequential"
+        )
         counts = jax.lax.bitcast_convert_type(drawn, dtype)
     return jnp.where(matches, counts, jnp.nan)
 
 
 _draw = jax.jit(_draw_counts, static_argnums=4)
-_draw_cheaply = jax.jit(_draw_counts, static_argnums=4, compiler_options=CHEAPLY)
 
 
-def _multinomial(dtype: np.dtype, seeds: Any, bits: Any) -> np.ndarray:
-    """NumPy's is exact for billions of rows, where JAX's loses its spread to float32.
-
-    Floats travel as bits, since a callback's thread does not have the caller's x64 setting and would round them.
-    """
-    weights = np.array(bits).ravel().view(dtype).astype(float)
-    counts = np.full((len(seeds), len(weights)), np.nan, dtype)
+def _multinomial(seeds: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """A row of counts for each seed. NumPy's is exact for billions of rows, where JAX's loses its spread to float32."""
+    counts, weights = np.full((len(seeds), len(weights)), np.nan, weights.dtype), weights.astype(float)
     if np.all(weights >= 0) and 0 < weights.sum() < 2**63:
         counted, counts[:] = weights > 0, 0  # NumPy gives the last row whatever rounding leaves.
-        for own, seed in zip(counts, np.asarray(seeds), strict=True):
-            own[counted] = np.random.default_rng(seed).multinomial(
+        for row, seed in zip(counts, seeds, strict=True):
+            row[counted] = np.random.default_rng(seed).multinomial(
                 round(weights.sum()), weights[counted] / weights.sum()
             )
+    return counts
+
+
+def _multinomial_of_bits(dtype: np.dtype, seeds: Any, bits: Any) -> np.ndarray:
+    """Floats travel as bits, since a callback's thread does not have the caller's x64 setting and would round them."""
+    counts = _multinomial(np.asarray(seeds), np.array(bits).ravel().view(dtype))
     return counts.view(np.uint32).reshape(len(seeds), *bits.shape)

@@ -20,9 +20,9 @@ from likelihax.engine.status import FitWarning, Status
 from likelihax.inference.hypotheses import groups_of, refuse_robust
 from likelihax.inference.profile_search import (
     POINTS_A_SIDE,
-    find_limits,
+    find_limit,
     is_usable,
-    quick_limits,
+    quick_limit,
     search,
     traced_limits,
     with_curve,
@@ -110,8 +110,10 @@ def profile(
     if result._pearson is not None:
         held = [(path, Fixed()) for path in Hooks.of(loglik).dispersions if path != layout.names[entry]]
         layout = dataclasses.replace(layout, constraints=(*layout.constraints, *held))
-    if entry in transform_of(layout).folds[0]:  # The spring pulls on its log, which must then be its coordinate.
-        layout = dataclasses.replace(layout, constraints=(*layout.constraints, (layout.names[entry], positive())))
+    # The spring pulls on a diagonal entry's log, and on the sign of an entry below it, so that must stay positive.
+    for leader, column in zip(*transform_of(layout).folds, strict=True):
+        if column[entry]:
+            layout = dataclasses.replace(layout, constraints=(*layout.constraints, (layout.names[leader], positive())))
     again = refit("profile", loglik, result, data, weights, penalty, over, layout, stderr=False)
     problem = again.problem
     if problem.transform.fixed[entry]:
@@ -146,10 +148,11 @@ def profile(
 
 
 def _of_batch(again: Refit, z: np.ndarray, asked: tuple[Any, Range]) -> tuple[Array, ...]:
-    """The second pass takes several times as long to compile as the first, and few members need it."""
-    found = list(map(np.array, again.run(quick_limits, z, asked)))
-    is_open = np.isnan(found[:2]).any(axis=0) & np.asarray(without_compiling(is_usable, again.result))
-    if (pending := np.flatnonzero(is_open)).size:
-        for whole, part in zip(found, again.take(pending).run(find_limits, z[pending], asked), strict=True):
-            whole[pending] = part
-    return jax.device_put(tuple(found))
+    """A side at a time. The second pass is slow to compile, and is kept for the few members that need it."""
+    ends, is_wanted = [], np.asarray(without_compiling(is_usable, again.result))
+    for side in np.array([-1, 1], z.dtype):
+        ends.append(np.array(again.run(quick_limit, z, (asked, side))))
+        if (pending := np.flatnonzero(np.isnan(ends[-1]) & is_wanted)).size:
+            ends[-1][pending] = again.run(find_limit, z, (asked, side), pending)
+    estimate = np.asarray(again.result._flat(again.result._params))[:, asked[0]]
+    return jax.device_put((*ends, estimate, estimate[:, None], 0 * estimate[:, None]))

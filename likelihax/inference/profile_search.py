@@ -27,7 +27,7 @@ from likelihax.support.execution.control import count_up, each, loop, select, up
 from likelihax.support.numerics.linalg import epsilon
 from likelihax.support.trees import node, replaced
 
-_MOST_FITS = 60
+_ENOUGH_FITS, _MOST_FITS = 10, 60
 POINTS_A_SIDE = 10
 # The distance to the target, or the width of the likelihood there, in the spring's standard deviations.
 _STIFFNESS = 100
@@ -98,73 +98,80 @@ class _Search(NamedTuple):
     done: Array
 
 
-def search(again: Refit, z: Array, asked: tuple[Any, Range], is_quick: bool = False) -> tuple[Array, Array]:
-    """The two limits, and how far along the entry's line a curve to each should go; NaN if there is none to draw."""
+def _towards(
+    again: Refit, z: Array, asked: tuple[Any, Range], side: Array, is_quick: bool = False
+) -> tuple[Array, Array]:
+    """The limit on that side, −1 or 1, and how far along the entry's line a curve to it should go; NaN for no curve."""
     (problem, result, matches), (entry, limits) = again, asked
     question = _Question(entry, limits, result, is_quick)
     theta, centre = _origin(problem, question)
+    backed_off = problem.transform.backed_off
     eps, error = epsilon(theta), limits.slope(theta[entry]) * question.of_entry(result._stderr)
     has_low, has_high = xp.isfinite(limits.low), xp.isfinite(limits.high)
     guess = xp.where(has_low | has_high | (centre == 0), xp.maximum(xp.abs(centre) / 2, 1), xp.abs(centre) / 2)
     first = xp.where(error > 0, z * error, guess)
     tolerance = eps**0.5 + 100 * eps * xp.abs(result.objective)
 
-    def towards(side: Array) -> tuple[Array, Array]:
-        # Beyond this distance the entry is on its bound to rounding, or as good as infinite.
-        farthest = xp.select(
-            [has_low & has_high, has_low | has_high],
-            [-0.8 * math.log(eps) - side * centre, xp.abs(centre) - math.log(eps)],
-            first * eps ** (-1 / 3),
-        )
-        at_the_end = (farthest <= 0) | (result._on_bound[entry] & (has_low != has_high) & ((side < 0) == has_low))
+    infinite_bound = xp.asarray(problem.transform.infinite_bounds)[entry]
+    # On a log scale, the distance from a bound says nothing of the likelihood's width.
+    widest = xp.where(has_low | has_high | (infinite_bound != 0), xp.ones_like(first), np.inf)
+    # Beyond this distance the entry is on its bound to rounding, or as good as infinite.
+    farthest = xp.select(
+        [(has_low & has_high) | (side == infinite_bound), has_low | has_high],
+        [-0.8 * math.log(eps) - side * centre, xp.abs(centre) - math.log(eps)],
+        first * eps ** (-1 / 3),
+    )
+    to_a_bound = xp.where(infinite_bound != 0, side == infinite_bound, (has_low != has_high) & ((side < 0) == has_low))
+    at_the_end = (farthest <= 0) | (result._on_bound[entry] & to_a_bound)
 
-        def narrow(state: _Search) -> _Search:
-            outcome, drop, slope = _pull(problem, question, state.start, centre, side * state.distance, state.width)
-            usable = is_usable(outcome)
-            # The signed root of the deviance is nearly linear, so Newton's method on it needs about three fits.
-            root = xp.sqrt(2 * xp.maximum(drop, 0))
-            correction = (z - root) * root / slope
-            found = usable & (xp.abs(root - z) < tolerance)
-            within = usable & (root < z)
-            rested = xp.where(usable, side * (limits.to_line(outcome.theta[entry]) - centre), state.distance)
-            inside, outside = select(within, (rested, state.outside), (state.inside, rested))
-            # From a bound at the far end of a log scale, four times as far would be the other end.
-            farther = xp.minimum(
-                4 * inside, xp.where(has_low != has_high, xp.maximum(inside + 8, -side * centre), np.inf)
-            )
-            cautious = xp.where(xp.isinf(outside), farther, (inside + outside) / 2)
-            newton = rested + correction
-            trusted = usable & (newton > inside) & (newton < xp.where(xp.isinf(outside), farther, outside))
-            endless = within & (state.distance >= farthest)
-            rose = usable & (drop < -1e-3 - tolerance)
-            reached = limits.to_line(outcome.theta[entry]) + side * xp.where(trusted, correction, 0)
-            width = xp.where(usable & ~within, xp.fmax(z * root / slope, rested * eps ** (1 / 3)), state.width)
-            width = xp.where(trusted, xp.minimum(newton, width), width)
-            stretch = slope * (width / _STIFFNESS) ** 2  # by which the spring will fall short
-            return _Search(
-                distance=xp.minimum(xp.where(trusted, newton + stretch, cautious), farthest),
-                inside=inside,
-                outside=outside,
-                start=xp.where(within, outcome.theta, state.start),
-                width=width,
-                limit=xp.select([rose, found, endless], [np.nan, reached, side * np.inf], np.nan),
-                fits=state.fits + 1,
-                done=found | endless | rose | (state.fits >= _MOST_FITS) | (outcome.status == PENDING),
-            )
-
-        usable, zero = matches & is_usable(result) & is_likelihood(result._pseudo), 0 * side
-        limit, done = xp.where(usable & at_the_end, side * np.inf, np.nan), at_the_end | ~usable
-        start = _Search(
-            xp.minimum(first, farthest), zero, zero + np.inf, theta, zero + np.inf, limit, np.int32(0), done
+    def narrow(state: _Search) -> _Search:
+        outcome, drop, slope = _pull(problem, question, state.start, centre, side * state.distance, state.width)
+        usable = is_usable(outcome)
+        # The signed root of the deviance is nearly linear, so Newton's method on it needs about three fits.
+        root = xp.sqrt(2 * xp.maximum(drop, 0))
+        correction = (z - root) * root / slope
+        # A formula that cancels on a bound has more noise than its rounding, which further fits cannot lessen.
+        found = usable & (xp.abs(root - z) < xp.maximum(tolerance, (state.fits >= _ENOUGH_FITS) * 1e-4))
+        within = usable & (root < z)
+        rested = xp.where(usable, side * (limits.to_line(outcome.theta[entry]) - centre), state.distance)
+        inside, outside = select(within, (rested, state.outside), (state.inside, rested))
+        # From a bound at the far end of a log scale, four times as far would be the other end.
+        farther = xp.minimum(4 * inside, xp.where(has_low != has_high, xp.maximum(inside + 8, -side * centre), np.inf))
+        cautious = xp.where(xp.isinf(outside), farther, (inside + outside) / 2)
+        newton = rested + correction
+        trusted = usable & (newton > inside) & (newton < xp.where(xp.isinf(outside), farther, outside))
+        endless = within & (state.distance >= farthest)
+        rose = usable & (drop < -1e-3 - tolerance)
+        reached = limits.to_line(outcome.theta[entry]) + side * xp.where(trusted, correction, 0)
+        width = xp.where(usable & ~within, xp.fmax(z * root / slope, rested * eps ** (1 / 3)), state.width)
+        width = xp.minimum(xp.where(trusted, xp.minimum(newton, width), width), widest)
+        stretch = slope * (width / _STIFFNESS) ** 2  # by which the spring will fall short
+        return _Search(
+            distance=xp.minimum(xp.where(trusted, newton + stretch, cautious), farthest),
+            inside=inside,
+            outside=outside,
+            start=xp.where(within, backed_off(outcome.theta, outcome.on_bound), state.start),
+            width=width,
+            limit=xp.select([rose, found, endless], [np.nan, reached, side * np.inf], np.nan),
+            fits=state.fits + 1,
+            done=found | endless | rose | (state.fits >= _MOST_FITS) | (outcome.status == PENDING),
         )
-        limit = loop(lambda state: ~state.done, narrow, start).limit
-        reach = xp.abs(limit - centre)
-        reach = xp.where(
-            xp.isfinite(reach), reach + xp.minimum(reach / 5, xp.where(has_low | has_high, 0.3, np.inf)), first
-        )
-        return limits.from_line(limit), xp.where(done, np.nan, side * reach)
 
-    return each(towards, xp.asarray([-1, 1], theta.dtype))
+    usable, zero = matches & is_usable(result) & is_likelihood(result._pseudo), 0 * side
+    limit, done = xp.where(usable & at_the_end, side * np.inf, np.nan), at_the_end | ~usable
+    theta = backed_off(theta, result._on_bound)
+    start = _Search(xp.minimum(first, farthest), zero, zero + np.inf, theta, widest, limit, np.int32(0), done)
+    limit = loop(lambda state: ~state.done, narrow, start, is_search=True).limit
+    reach = xp.abs(limit - centre)
+    reach = xp.where(
+        xp.isfinite(reach), reach + xp.minimum(reach / 5, xp.where(has_low | has_high, 0.3, np.inf)), first
+    )
+    return limits.from_line(limit), xp.where(done, np.nan, side * reach)
+
+
+def search(again: Refit, z: Array, asked: tuple[Any, Range]) -> tuple[Array, Array]:
+    """`_towards` both sides, stacked."""
+    return each(functools.partial(_towards, again, z, asked), xp.asarray([-1, 1], z.dtype))
 
 
 def with_curve(again: Refit, found: tuple[Array, Array], asked: tuple[Any, Range]) -> tuple[Array, ...]:
@@ -179,10 +186,14 @@ def with_curve(again: Refit, found: tuple[Array, Array], asked: tuple[Any, Range
         def add_point(number: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
             move = limits.to_line(theta[entry] + span * (number + 1) / POINTS_A_SIDE) - centre
             outcome, drop, _ = _pull(problem, question, state[0], centre, move, width)
-            drawn = outcome.theta, xp.put(state[1], number, xp.stack([outcome.theta[entry], 2 * drop]))
+            start = problem.transform.backed_off(outcome.theta, outcome.on_bound)
+            drawn = start, xp.put(state[1], number, xp.stack([outcome.theta[entry], 2 * drop]))
             return select(is_usable(outcome), drawn, state)
 
-        undrawn = theta, xp.full((POINTS_A_SIDE, 2), np.nan, theta.dtype)
+        undrawn = (
+            problem.transform.backed_off(theta, again.result._on_bound),
+            xp.full((POINTS_A_SIDE, 2), np.nan, theta.dtype),
+        )
         return update_if(~xp.isnan(reach), lambda state: count_up(POINTS_A_SIDE, add_point, state), undrawn)[1]
 
     points, estimate = each(draw, reaches), question.of_entry(question.result._params)
@@ -190,17 +201,16 @@ def with_curve(again: Refit, found: tuple[Array, Array], asked: tuple[Any, Range
     return ends[0], ends[1], estimate, curve[:, 0], curve[:, 1]
 
 
-def find_limits(again: Refit, z: Array, asked: tuple[Any, Range], is_quick: bool = False) -> tuple[Array, ...]:
-    ends = search(again, z, asked, is_quick)[0]
-    estimate = _Question(*asked, again.result).of_entry(again.result._params)
-    return ends[0], ends[1], estimate, estimate[None], 0 * estimate[None]
+def find_limit(again: Refit, z: Array, shared: tuple[Any, Array], is_quick: bool = False) -> Array:
+    """One limit. `shared` is what is asked, and the side."""
+    return _towards(again, z, *shared, is_quick)[0]
 
 
-quick_limits = functools.partial(find_limits, is_quick=True)
+quick_limit = functools.partial(find_limit, is_quick=True)
 
 
 def traced_limits(again: Refit, z: Array, asked: tuple[Any, Range]) -> tuple[Array, ...]:
-    low, high, *_ = without_derivatives(lambda inputs: find_limits(*inputs), (again, z, asked))
+    low, high = without_derivatives(lambda inputs: search(*inputs)[0], (again, z, asked))
     estimate = _Question(*asked, again.result).of_entry(again.result._params)
     # The search has no derivatives, and NaN says so where a zero would mislead.
     low, high = follow(xp.stack([low, high]), xp.stack([estimate, estimate]), xp.full_like(estimate, np.nan))

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -17,7 +16,7 @@ from likelihax.engine.parameters.layout import Layout
 from likelihax.engine.parameters.penalties import as_penalties
 from likelihax.engine.protocol import Loglik
 from likelihax.engine.results.fit import Fit
-from likelihax.engine.run.batch.fit_batch import run_each
+from likelihax.engine.run.batch.each_member import run_each
 from likelihax.engine.run.dispatch import controlled
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.user_code import examined
@@ -62,19 +61,16 @@ class Refit(NamedTuple):
     def is_batch(self) -> bool:
         return bool(self.result.status.ndim)
 
-    def take(self, chosen: np.ndarray) -> "Refit":
-        """Some members of a concrete batch."""
+    def run(
+        self, function: Callable[..., Tree], own: Tree = None, shared: Tree = None, pending: np.ndarray | None = None
+    ) -> Tree:
+        """`function(refit, own, shared)` of the fit, or of each member, or of the `pending` ones.
 
-        def taken(leaf: Any) -> Any:
-            return members.Batched(np.asarray(leaf.array)[chosen]) if isinstance(leaf, members.Batched) else leaf
-
-        return Refit(jax.tree.map(taken, self.problem), self.result[chosen], np.asarray(self.matches)[chosen])
-
-    def run(self, function: Callable[..., Tree], own: Tree = None, shared: Tree = None) -> Tree:
-        """`function(refit, own, shared)` of the fit, or of each member. `own` then has a batch axis."""
+        In a batch, `own` has the batch axis.
+        """
         own = replaced(self.result, _labels=None), self.matches, own
         if self.is_batch:
-            return run_each(_Answer(function), self.problem, own, shared)
+            return run_each(_Answer(function), self.problem, own, shared, pending)
         return controlled(_Answer(function), self.problem, own, shared)
 
 

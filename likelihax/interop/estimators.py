@@ -15,7 +15,6 @@ from likelihax.densities.columns import Columns
 from likelihax.densities.families import as_family
 from likelihax.engine.hooks import has
 from likelihax.engine.results.fit import Fit
-from likelihax.engine.run.dispatch import as_first_calls
 from likelihax.engine.run.fit import run_fit, warn_unless_converged
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
@@ -139,10 +138,9 @@ class _Estimator(BaseEstimator):
         model = self.model if self._schema is None else encoding.suited(self.model, self._schema)
         result = _fit_rows(model, X, y, np.arange(len(y)), weights)
         if not np.asarray(result.converged) and result._labels.method != "closed_form":
-            # With no one maximum, where the climb stops depends on rounding: on the order of the rows, on how repeats
-            # are given, and on whether the steps run in NumPy or compiled.
-            with as_first_calls():
-                result = _fit_rows(model, X, y, *_merged(X, y, weights))
+            # With no one maximum, where the climb stops depends on rounding: on the order of the rows, and on how
+            # repeats are given.
+            result = _fit_rows(model, X, y, *_merged(X, y, weights))
         warn_unless_converged(result)
         self.model_, self.result_ = model, result
 

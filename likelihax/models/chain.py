@@ -16,6 +16,7 @@ from jax import Array
 from likelihax.models.classifier import at_labels
 from likelihax.support.execution.control import is_on_host, xp
 from likelihax.support.execution.kernels import small_program
+from likelihax.support.execution.platforms import is_on_cpu
 from likelihax.support.inputs.sequences import Sequences
 from likelihax.support.numerics.linalg import matmul, max_across, sum_across
 from likelihax.support.trees import in_any_member
@@ -34,7 +35,7 @@ class Sweep(NamedTuple):
 def _propagate(evidence: Array, matrix: Array, resets: Array, *, reverse: bool) -> Array:
     """What the steps before each, or after it, say of its state. The two directions can run side by side."""
     is_long = len(evidence) >= _FEWEST_STEPS_IN_PARALLEL and len(evidence) * matrix.size <= _MOST_NUMBERS_IN_PARALLEL
-    in_parallel = is_long and jax.default_backend() != "cpu"
+    in_parallel = is_long and not is_on_cpu()
     return (_by_prefix_products if in_parallel else _step_by_step)(evidence, matrix, resets, reverse)
 
 

@@ -26,10 +26,25 @@ COLLAPSES = {
 MAY_BE_FLAGGED_TOO = {"a collapse at zero": {0}, "NIST MGH09 start1": {2, 3}}
 
 
-@pytest.mark.parametrize("name", RECORDED)
-def test_a_hard_fit_is_as_recorded(name, every_way, request):
+def is_built_in(name):
+    return name in corpus.CASES and getattr(corpus.CASES[name][0], "in_numpy", False)
+
+
+# NumPy is a way of its own only for a built-in model.
+RUNS = [(way, name) for way in ("as it is", "as one program") for name in RECORDED]
+RUNS += [("over compiled kernels", name) for name in RECORDED if is_built_in(name)]
+
+
+@pytest.mark.parametrize(("way", "name"), RUNS)
+def test_a_hard_fit_is_as_recorded(way, name, pin, request):
     cases = corpus.CASES if name in corpus.CASES else corpus.nist_cases(request.getfixturevalue("data_folder"))
-    found, expected = corpus.describe(cases[name]), RECORDED[name]
+    if way != "as it is":
+        pin(way)
+    check(name, corpus.describe(cases[name]))
+
+
+def check(name, found):
+    expected = RECORDED[name]
     assert found["status"] == expected["status"]
     assert set(found["flagged"]) - MAY_BE_FLAGGED_TOO.get(name, set()) == set(expected["flagged"])
     errors, estimates = np.array(expected["stderr"]), np.array(found["estimates"])

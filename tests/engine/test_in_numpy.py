@@ -13,11 +13,11 @@ import likelihax as lhx
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.parameters.layout import Layout
 from likelihax.engine.parameters.transform import transform_of
-from likelihax.engine.run import dispatch
-from likelihax.engine.run.batch import threads
+from likelihax.engine.run import route
 from likelihax.engine.setup.arguments import take_in
+from likelihax.engine.setup.user_code import examined
 from likelihax.support.execution.control import in_numpy, on_host
-from tests.cases import D8, LINE, close, compilations, flat, logistic, logistic_data, quietly, same, status
+from tests.cases import D8, close, compilations, flat, logistic_data, quietly, same, status
 from tests.models.test_contract import APART, BINARY, COUNTS, LABELS, MODELS, POSITIVE, REAL, WEIGHTS
 
 GAPS = np.where(np.random.default_rng(0).random(REAL.shape) < 0.1, np.nan, REAL)
@@ -43,7 +43,7 @@ CASES |= {
 def test_derived_derivatives_are_the_automatic_ones(name):
     model, data, options = CASES[name]
     problem = take_in(model, None, data, weights=WEIGHTS, **options)
-    assert dispatch.suits_numpy(problem)
+    assert route.suits_numpy(problem)
     theta, size = np.asarray(problem.layout.ravel(problem.model.init(data))), problem.transform.size
     move, *directions = np.random.default_rng(0).normal(size=(3, size)) / 5
     hooks = problem.plan.hooks
@@ -90,19 +90,14 @@ def test_the_chain_rule_of_each_constraint(constraints, start):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_fit_in_numpy_is_the_compiled_one_and_leaves_its_data_alone(name, monkeypatch):
+def test_a_fit_in_numpy_is_the_compiled_one_and_leaves_its_data_alone(name, pin):
     model, data, options = CASES[name]
     before = jax.tree.map(np.copy, data)
-    routes, hosted = [], dispatch.hosted
-    monkeypatch.setattr(dispatch, "hosted", lambda *call: routes.append(call[2]) or hosted(*call))
-    with dispatch.as_first_calls():
-        found = lhx.fit(model, None, data, weights=WEIGHTS, **options)
-    assert set(routes) == {True}  # wholly in NumPy
-    routes.clear()
+    assert route.choose(examined(take_in(model, None, data, weights=WEIGHTS, **options))).in_numpy
+    found = lhx.fit(model, None, data, weights=WEIGHTS, **options)
     chex.assert_trees_all_equal(jax.tree.map(np.nan_to_num, data), jax.tree.map(np.nan_to_num, before))
-    monkeypatch.setattr(dispatch, "suits_numpy", lambda _: False)
+    pin("over compiled kernels")
     same(found, lhx.fit(model, None, data, weights=WEIGHTS, **options), rtol=1e-6)
-    assert True not in routes
 
 
 def test_a_mixture_far_from_zero_has_the_errors_that_it_has_near_it():
@@ -157,18 +152,6 @@ def test_a_few_fits_in_turn_are_those_of_the_compiled_batch():
     assert in_turn.status.tolist() == compiled.status.tolist()
     assert list(map(status, in_turn)) == ["CONVERGED", "UNBOUNDED", "NONFINITE", "NONFINITE"]
     same(in_turn[0], compiled[0])
-
-
-def test_a_cheaply_compiled_batch_that_runs_long_is_optimised_on_the_way(monkeypatch):
-    def count_programs(n_fits):
-        with compilations() as seen:
-            result = lhx.fit_batch(logistic, LINE, D8, over="weights", weights=np.ones((n_fits, 8)))
-        close(result.params["slope"], np.full(n_fits, 2.197225))
-        return len(seen)
-
-    assert count_programs(3000) == 1
-    monkeypatch.setattr(threads, "SECONDS_UNTIL_OPTIMISED", 1e-9)
-    assert count_programs(3000) == 1
 
 
 def test_a_subclass_gets_jax_arrays():

@@ -15,7 +15,7 @@ import pandas as pd
 import pytest
 
 import likelihax as lhx
-from likelihax.engine.run import dispatch, programs
+from likelihax.engine.run import programs
 from tests.cases import D8, G4, LINE, close, compilations, flat, logistic, logistic_data, same, status
 
 SCALE, TABLE = 1.0, np.ones(2)
@@ -129,18 +129,6 @@ def test_a_likelihood_with_a_callback_compiles_once():
     with compilations() as seen:
         close(lhx.fit(loglik, 0, np.float32(G4[0] + 1)).params, 8)
     assert not seen
-
-
-def test_a_frequent_fit_is_compiled_whole_once(monkeypatch):
-    monkeypatch.setattr(dispatch, "CALLS_UNTIL_COMPILED", 2)
-    monkeypatch.setattr(dispatch, "_SHORT", np.inf)
-    counts, fits = [], []
-    for _ in range(4):
-        with compilations() as seen:
-            fits.append(lhx.fit(lhx.Logistic(), None, logistic_data(0, 53)))
-        counts.append(len(seen))
-    assert counts == [0, 0, 1, 0]
-    same(fits[0], fits[3], rtol=1e-12)
 
 
 @pytest.mark.parametrize("run", [lambda fit: fit(), lambda fit: jax.jit(fit)()], ids=["concrete", "jitted"])

@@ -9,7 +9,6 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 import likelihax as lhx
-from likelihax.engine.run import dispatch
 from tests.cases import close, compilations, logistic_data, quietly
 
 X, Y = logistic_data(0, 100)
@@ -78,12 +77,3 @@ def test_frames_with_categories_and_a_loss_matrix():
 def test_the_wrong_kind_of_model(estimator, message):
     with pytest.raises(ValueError, match=message):
         estimator.fit(X, Y)
-
-
-def test_a_fit_without_one_maximum_stops_at_one_place_however_often_it_has_run(monkeypatch):
-    wide, predictions = np.random.default_rng(0).random((15, 30)), []
-    for seconds in (10**9, 1e-9):
-        monkeypatch.setattr(dispatch, "SECONDS_UNTIL_OPTIMISED", seconds)
-        with quietly():
-            predictions += [lhx.Regressor(lhx.GLM("gaussian")).fit(wide[:10], Y[:10]).predict(wide) for _ in range(2)]
-    assert np.ptp(predictions, axis=0).max() == 0

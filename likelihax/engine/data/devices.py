@@ -1,23 +1,29 @@
 """Where the arrays of a fit live: on which kind of device, and spread over which mesh."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, PartitionSpec
 
+from likelihax.support.execution import platforms
 from likelihax.support.trees import Tree, is_traced
 
 
 def device_of(tree: Tree) -> Any:
     """A device that one of the arrays was put on, or None if JAX may choose."""
     placed = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array) and not is_traced(x) and x.committed)
-    return next((device for leaf in placed for device in leaf.devices()), None)
+    return next((device for leaf in placed for device in leaf.sharding.addressable_devices), None)
+
+
+def on_device_of(tree: Tree) -> AbstractContextManager[Any]:
+    """Inside it, whatever is not placed yet goes where these arrays are."""
+    return jax.default_device(device_of(tree) or jax.default_device.value)
 
 
 def platform_of(tree: Tree) -> str:
-    chosen = device_of(tree) or jax.default_device.value or jax.default_backend()
-    return getattr(chosen, "platform", chosen)
+    return platforms.name_of(device_of(tree) or platforms.current_device())
 
 
 def mesh_of(tree: Tree) -> AbstractMesh | None:
@@ -41,10 +47,12 @@ def on_mesh(function: Callable[[list[Any]], Tree], arrays: list[Any]) -> Tree:
         return jax.lax.with_sharding_constraint(function(arrays), PartitionSpec())
 
 
-def is_spread(tree: Tree) -> bool:
-    """Whether a concrete array is split between devices."""
-    arrays = jax.tree.leaves(tree)
-    return not is_traced(arrays) and any(isinstance(x, jax.Array) and not x.is_fully_replicated for x in arrays)
+def is_remote(tree: Tree) -> bool:
+    """Whether reading a concrete array on the host would move it: from a GPU, or from the shards of several devices."""
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    return not is_traced(arrays) and any(
+        not array.is_fully_replicated or {*map(platforms.name_of, array.devices())} != {"cpu"} for array in arrays
+    )
 
 
 def is_local(tree: Tree) -> bool:

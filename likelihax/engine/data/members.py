@@ -2,18 +2,19 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from likelihax.engine.data.devices import is_remote
 from likelihax.engine.hooks import Inputs
 from likelihax.engine.parameters.layout import path_of
 from likelihax.engine.parameters.penalties import STRENGTHS
 from likelihax.support.inputs import grouped
 from likelihax.support.inputs.sparse import is_sparse
-from likelihax.support.trees import Tree, is_array
+from likelihax.support.trees import Tree, is_array, map_arrays, split_arrays
 
 _ARGUMENTS = ("data", "params", "weights", "penalty")
 
@@ -64,6 +65,40 @@ def batch_size_of(tree: Tree) -> int:
     return next((len(leaf.array) for leaf in jax.tree.leaves(tree) if isinstance(leaf, Batched)), 1)
 
 
+def marked(tree: Tree) -> Tree:
+    """Every array as one with the batch axis."""
+    return map_arrays(Batched, tree)
+
+
+def take(tree: Tree, positions: Any) -> Tree:
+    """Of a concrete batch: one member, or a batch of those at an array of positions. A GPU's arrays stay there."""
+    if np.ndim(positions) and np.all(np.diff(positions) == 1):
+        positions = slice(positions[0], positions[-1] + 1)  # which copies nothing
+
+    def taken(leaf: Batched) -> Any:
+        part = (leaf.array if is_remote(leaf.array) else np.asarray(leaf.array))[positions]
+        return Batched(part) if part.ndim == leaf.array.ndim else part
+
+    return jax.tree.map(lambda leaf: taken(leaf) if isinstance(leaf, Batched) else leaf, tree)
+
+
+def put(whole: Tree, positions: np.ndarray, part: Tree) -> None:
+    """Overwrite these members of a batch in NumPy."""
+    for leaf, new in zip(jax.tree.leaves(whole), jax.tree.leaves(part), strict=True):
+        leaf[positions] = new
+
+
+def split(tree: Tree, axes: tuple[bool, ...]) -> tuple[list[Any], Callable[[list[Any]], Tree]]:
+    """The arrays with a batch axis, and a function from one member's slices of them to its tree."""
+    arrays, rebuild = split_arrays(tree)
+
+    def member(slices: list[Any]) -> Tree:
+        supply = iter(slices)
+        return rebuild([next(supply) if batched else array for array, batched in zip(arrays, axes, strict=True)])
+
+    return [array for array, batched in zip(arrays, axes, strict=True) if batched], member
+
+
 def _words(path: str) -> list[str]:
     return re.findall(r"[^.\[\]'\"]+", path)
 
@@ -105,16 +140,16 @@ def mark(arguments: dict[str, Tree], over: str | Sequence[str]) -> dict[str, Tre
         lengths[name] = len(leaf)
         return Batched(leaf)
 
-    marked = jax.tree.map_with_path(visit, arguments, is_leaf=is_sparse)
+    found = jax.tree.map_with_path(visit, arguments, is_leaf=is_sparse)
     if missed := [path for path in paths if path not in matched]:
         hint = " Give an array of strengths, as in lhx.ridge(jnp.array([0.1, 1.0]))." if "penalty" in missed else ""
         raise ValueError(f"over names {missed[0]!r}, but no array was given there.{hint}")
     if len(set(lengths.values())) > 1:
-        found = ", ".join(f"{name} has {length}" for name, length in lengths.items())
+        sizes = ", ".join(f"{name} has {length}" for name, length in lengths.items())
         raise ValueError(
-            f"The arrays under over={over!r} must have one entry for each fit along their first axis, but {found}. "
+            f"The arrays under over={over!r} must have one entry for each fit along their first axis, but {sizes}. "
             'To share an array, name only the others, as in over="data[1]"; for a list of data sets, use lhx.pad.'
         )
     if 0 in lengths.values():
         raise ValueError("The batch is empty. Pass at least one fit.")
-    return marked
+    return found

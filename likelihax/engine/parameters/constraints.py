@@ -131,6 +131,8 @@ class Interval(Constraint):
 class UpToInfinity(Interval):
     """A half-line whose bound is its infinite end, as for the degrees of freedom of Student's t."""
 
+    side = 1  # as for `Linked`
+
     def inward(self, u: Array) -> Array:
         return -xp.ones_like(u)
 

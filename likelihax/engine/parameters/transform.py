@@ -1,6 +1,7 @@
 """The map between natural parameters θ and free coordinates u, assembled from the constraints."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from jax import Array
 from likelihax.engine.parameters.constraints import Constraint, Fixed, Folded, Interval, Linked, Simplex
 from likelihax.engine.parameters.layout import Layout
 from likelihax.support.execution.control import traced_once, xp
+from likelihax.support.numerics.linalg import epsilon
 from likelihax.support.trees import Tree
 
 
@@ -95,6 +97,14 @@ class Transform:
             low[block.entries], high[block.entries] = block.constraint.limits(block.entries.shape[1])
         return low, high
 
+    @functools.cached_property
+    def infinite_bounds(self) -> np.ndarray:
+        """For each entry, −1 or 1 if that end of its line is a bound at which a maximum may lie, and otherwise 0."""
+        sides = np.zeros(self.layout.size, np.int32)
+        for block in self.blocks:
+            sides[block.entries] = getattr(block.constraint, "side", 0)
+        return sides
+
     def _parts(self, u: Any) -> Iterator[tuple[Block, Any]]:
         for block, shape, end in zip(self.blocks, self._shapes, self._ends, strict=True):
             yield block, u[end - shape[0] * shape[1] : end].reshape(shape)
@@ -140,6 +150,14 @@ class Transform:
             return u
         farthest = _join([xp.full_like(part, block.constraint.farthest(part)) for block, part in self._parts(u)])
         return xp.where(self.bounded & xp.isinf(u), xp.sign(u) * farthest, u)
+
+    def backed_off(self, theta: Array, on_bound: Array) -> Array:
+        """A start near θ, whose entries `on_bound` are far enough inside for their slopes to show above rounding."""
+        if not self.bounded.any():
+            return theta
+        u = self.inside(self.to_free(theta, theta))
+        away = xp.where(on_bound[self.owners(theta)] & self.bounded, self.inward(u), 0)
+        return xp.where(xp.any(away != 0), self.to_natural(u - 0.45 * math.log(epsilon(u)) * away, theta), theta)
 
     def inward(self, u: Array) -> Array:
         return _join([block.constraint.inward(part) for block, part in self._parts(u)])

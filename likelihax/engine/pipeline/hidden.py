@@ -6,13 +6,12 @@ from jax import Array
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.objective.start import first_theta
-from likelihax.engine.pipeline.judging import STEPS_TO_JUDGE, falls_short, judge_quickly
+from likelihax.engine.pipeline.judging import STEPS_TO_JUDGE, falls_short, judge_quickly, quick_verdict
 from likelihax.engine.solvers import em
 from likelihax.engine.solvers.driver import drive, rounding_tolerance
 from likelihax.engine.solvers.first_order import Lbfgs
 from likelihax.engine.solvers.newton import newton
 from likelihax.engine.status import PENDING, Status
-from likelihax.engine.verdict.careful import entries_at_edge
 from likelihax.engine.verdict.outcome import Outcome, conclude
 from likelihax.engine.verdict.without_hessian import find_redundant
 from likelihax.support.execution.control import is_wholly_in_numpy, select, update_if, xp
@@ -73,18 +72,11 @@ def _finish(problem: Problem, objective: Objective, u: Array, vanishing: Array, 
     end = newton(inside, on_edge, xp.maximum(problem.tol, eps), STEPS_TO_JUDGE)
 
     pressure = objective.gradient(end.u)[1] * outward * xp.exp(xp.abs(on_edge)) * objective.total_weight
-    sound = end.accepted & end.concave & xp.all(~held | (pressure > eps**0.25))
+    sound = end.accepted & end.is_sound & xp.all(~held | (pressure > eps**0.25))
     sound &= ~falls_short(objective, end.u, u, problem.tol) & ~xp.any(find_redundant(objective, end.u))
 
-    on_bound = objective.entries_of(held)
-    finished = Outcome(
-        theta=objective.natural(end.u),
-        status=xp.where(xp.any(held), Status.AT_BOUND, Status.CONVERGED),
-        flagged=entries_at_edge(objective, inside, on_bound, end.u),
-        on_bound=on_bound,
-        cov=inside.covariance(end.u, end.inverse.matrix),
-        steps=ended.steps + end.steps,
-    )
+    end = end._replace(steps=ended.steps + end.steps, on_bound=None if end.on_bound is None else held | end.on_bound)
+    finished = quick_verdict(objective, end)
     # With no steps to spare, the fit keeps EM's point, and Newton's only says what that is.
     judged = finished._replace(theta=ended.theta, steps=ended.steps)
     judged = select(

@@ -10,9 +10,9 @@ from likelihax.engine.solvers.driver import rounding_tolerance
 from likelihax.engine.solvers.newton import Solution, newton
 from likelihax.engine.status import PENDING, Status, is_converged
 from likelihax.engine.verdict import without_hessian
-from likelihax.engine.verdict.careful import careful
+from likelihax.engine.verdict.careful import careful, entries_at_edge
 from likelihax.engine.verdict.outcome import UNKNOWN, Outcome, conclude
-from likelihax.support.execution.control import select, update_if, xp
+from likelihax.support.execution.control import is_on_host, select, update_if, xp
 from likelihax.support.numerics.linalg import epsilon
 
 STEPS_TO_JUDGE = np.int32(100)
@@ -27,16 +27,31 @@ def falls_short(objective: Objective, u: Array, optimum: Array, tol: Array) -> A
     return ~(gap <= rounding_tolerance(objective.value(u), tol))
 
 
+def quick_verdict(objective: Objective, end: Solution) -> Outcome:
+    """What the quick test made of the end of Newton's steps: converged, on a bound, or pending."""
+    theta, status = objective.natural(end.u), xp.where(end.accepted, Status.CONVERGED, PENDING)
+    if end.on_bound is None or (is_on_host() and not end.on_bound.any()):
+        return Outcome.plain(theta, status, end.steps, objective.covariance(end.u, end.inverse.matrix))
+    inside, on_bound = objective.holding(end.on_bound, end.u), objective.entries_of(end.on_bound)
+    # The share of a component that repeats another is flat, and rounding can make that look like a bound.
+    is_bound = end.accepted & ~xp.any(without_hessian.find_redundant(objective, end.u))
+    status = xp.where(xp.any(on_bound), xp.where(is_bound, Status.AT_BOUND, PENDING), status)
+    flagged, cov = entries_at_edge(objective, inside, on_bound, end.u), inside.covariance(end.u, end.inverse.matrix)
+    return Outcome(theta, status, flagged, on_bound, cov, end.steps)
+
+
 def judge_quickly(problem: Problem, objective: Objective, end: Solution) -> Outcome:
     if not problem.plan.hessian:
         return conclude(problem, objective, end.u, _judge_without_hessian(problem, objective, end))
     smooth = objective.on_orthant(end.u)
     copy = newton(smooth, end.u, xp.asarray(epsilon(end.u), end.u.dtype), STEPS_TO_JUDGE)
-    status = xp.where(
-        falls_short(smooth, end.u, copy.u, problem.tol), _unfinished(problem, end.steps), Status.CONVERGED
+    verdict = quick_verdict(smooth, copy)._replace(theta=objective.natural(end.u), steps=end.steps)
+    is_short = falls_short(smooth, end.u, copy.u, problem.tol) & (verdict.status != PENDING)
+    verdict = verdict._replace(
+        status=xp.where(is_short, _unfinished(problem, end.steps), verdict.status),
+        flagged=verdict.flagged & ~is_short,
+        on_bound=verdict.on_bound & ~is_short,
     )
-    cov = smooth.covariance(copy.u, copy.inverse.matrix)
-    verdict = Outcome.plain(objective.natural(end.u), xp.where(copy.accepted, status, PENDING), end.steps, cov)
     return conclude(problem, objective, end.u, verdict)
 
 

@@ -11,7 +11,7 @@ from likelihax.engine.objective.likelihood import Likelihood
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.objective.start import first_theta
 from likelihax.engine.pipeline.hidden import solve_by_em
-from likelihax.engine.pipeline.judging import judge_carefully, judge_quickly
+from likelihax.engine.pipeline.judging import judge_carefully, judge_quickly, quick_verdict
 from likelihax.engine.pipeline.wide import solve_by_elimination
 from likelihax.engine.solvers import subsample
 from likelihax.engine.solvers.closed_form import closed_form
@@ -20,7 +20,7 @@ from likelihax.engine.solvers.first_order import Bfgs, Lbfgs, Optax
 from likelihax.engine.solvers.minibatch import Epochs
 from likelihax.engine.solvers.newton import Solution, newton
 from likelihax.engine.solvers.proximal import Fista, ProximalNewton
-from likelihax.engine.status import PENDING, Status
+from likelihax.engine.status import Status
 from likelihax.engine.verdict.careful import careful
 from likelihax.engine.verdict.closed_form import judge_closed_form
 from likelihax.engine.verdict.outcome import Outcome, conclude
@@ -33,11 +33,13 @@ def _plain_newton(problem: Problem) -> Outcome:
     objective, start = Objective.at(problem, first_theta(problem))
     search = subsample.newton_from_subsample if subsample.is_worthwhile(objective) else newton
     end = search(objective, start, problem.tol, problem.max_steps, from_init=problem.start is None)
-    status, cov = xp.where(end.accepted, Status.CONVERGED, PENDING), objective.covariance(end.u, end.inverse.matrix)
-    # Plain steps across a convex stretch tend to land in a poor basin, so the second pass then starts over.
-    keeps = end.accepted | end.concave | (end.steps >= problem.max_steps)
+    verdict = quick_verdict(objective, end)
+    # Plain steps across a convex stretch tend to land in a poor basin, and those to a bound in a formula's noise, so
+    # the second pass then starts over.
+    keeps = end.accepted | end.is_sound | (end.steps >= problem.max_steps)
     u, steps = xp.where(keeps, end.u, start), xp.where(keeps, end.steps, 0)
-    return conclude(problem, objective, u, Outcome.plain(objective.natural(u), status, steps, cov))
+    verdict = verdict._replace(theta=xp.where(keeps, verdict.theta, objective.natural(start)), steps=steps)
+    return conclude(problem, objective, u, verdict)
 
 
 def _damped_newton(problem: Problem, first: Outcome) -> Outcome:

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from likelihax.engine.data.chunks import borrowing
-from likelihax.engine.data.devices import is_spread
+from likelihax.engine.data.devices import is_remote
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.parameters.constraints import Constraint
 from likelihax.engine.pipeline.implicit import with_derivatives, without_derivatives
@@ -16,7 +16,8 @@ from likelihax.engine.protocol import Loglik
 from likelihax.engine.results import report
 from likelihax.engine.results.assembly import labelled, unlabelled_fit
 from likelihax.engine.results.fit import Fit
-from likelihax.engine.run.dispatch import compiled, controlled, is_eager, stays_in_numpy
+from likelihax.engine.run import route
+from likelihax.engine.run.dispatch import compiled, controlled, is_eager
 from likelihax.engine.run.post_mortem import post_mortem
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
@@ -24,6 +25,7 @@ from likelihax.engine.setup.user_code import examined
 from likelihax.engine.status import PENDING, FitWarning, Status, is_converged
 from likelihax.engine.verdict.outcome import Outcome
 from likelihax.support.display.group_labels import GroupLabels
+from likelihax.support.execution.control import xp
 from likelihax.support.trees import Tree, is_traced, replaced
 from likelihax.support.warning import warn
 
@@ -88,12 +90,14 @@ def fit(
         chunk_size=chunk_size,
     )
     validation.check_start(problem)
-    spread = is_spread(problem.rows)
-    if not spread:
+    remote = is_remote(problem.rows)
+    if not remote:
         validation.check_data(problem)
     result = run_fit(problem)
-    if spread and not is_traced(result) and np.asarray(result.status) == Status.NONFINITE:
-        validation.check_data(problem)  # It gathers the shards, so it waits until something is known to be wrong.
+    if remote and not is_traced(result) and np.asarray(result.status) == Status.NONFINITE:
+        validation.check_data(
+            problem
+        )  # It moves the data to the host, so it waits until something is known to be wrong.
     warn_unless_converged(result)
     return result
 
@@ -108,12 +112,12 @@ def run_fit(problem: Problem) -> Fit:
     problem = examined(problem)
     if not is_eager(problem):
         return labelled(problem, compiled(_differentiable, problem))
-    borrows = problem.plan.platform == "cpu" and not stays_in_numpy(problem)
+    borrows = problem.plan.platform == "cpu" and problem.rows.chunk_size and not route.choose(problem).in_numpy
     ready = replaced(problem, rows=borrowing(problem.rows)) if borrows else problem
     # The second pass takes several times as long to compile as the first, and most fits never need it.
-    outcome, result = controlled(_first, ready)
-    if np.asarray(outcome.status) == PENDING:
-        result = controlled(_second, ready, outcome)
+    result = controlled(first_fit, ready)
+    if np.asarray(result.status) == PENDING:
+        result = controlled(second_fit, ready, result)
     result = labelled(problem, result)
     if np.asarray(result.status) == Status.CONVERGED:
         return result
@@ -125,12 +129,15 @@ def warn_unless_converged(result: Fit, detail: str = "", groups: GroupLabels | N
         warn(report.failure(result, groups) + detail, FitWarning)
 
 
-def _first(problem: Problem) -> tuple[Outcome, Fit]:
-    outcome = first_pass(problem)
-    return outcome, unlabelled_fit(problem, outcome)
+def first_fit(problem: Problem, *_: None) -> Fit:
+    """The `Fit` after the first pass, whose status may be pending."""
+    return unlabelled_fit(problem, first_pass(problem))
 
 
-def _second(problem: Problem, outcome: Outcome) -> Fit:
+def second_fit(problem: Problem, first: Fit, *_: None) -> Fit:
+    """The `Fit` after the second pass, which goes on from where the first ended."""
+    theta = xp.concatenate([xp.ravel(leaf) for leaf in first._params])
+    outcome = Outcome.plain(theta, first.status, first.steps, None)._replace(objective=first.objective)
     return unlabelled_fit(problem, second_pass(problem, outcome))
 
 

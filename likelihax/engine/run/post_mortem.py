@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from likelihax.engine.data.devices import is_spread
+from likelihax.engine.data.devices import mesh_of
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.pipeline.methods import METHODS
 from likelihax.engine.pipeline.passes import solve
 from likelihax.engine.results.fit import Fit
-from likelihax.engine.run.dispatch import as_first_calls, controlled
+from likelihax.engine.run.dispatch import controlled
 from likelihax.engine.setup.user_code import examined
 from likelihax.engine.status import Status
 from likelihax.engine.verdict.diagnosis import diagnosis, probe_start
@@ -24,9 +24,9 @@ def post_mortem(problem: Problem, result: Fit) -> str:
     """A sentence on what is wrong with one fit; empty if nothing more is known."""
     if problem.rows.stream is not None or not problem.plan.method.iterative:
         return ""
-    if np.asarray(result.status) == Status.NONFINITE and not is_spread(problem.rows):
+    if np.asarray(result.status) == Status.NONFINITE and not mesh_of(problem.rows):
         return diagnosis(problem, *map(np.asarray, controlled(probe_start, problem)))
-    return NEGATED if may_be_negated(problem, result) and not is_spread(problem.rows) and _has_minimum(problem) else ""
+    return NEGATED if may_be_negated(problem, result) and not mesh_of(problem.rows) and _has_minimum(problem) else ""
 
 
 def may_be_negated(problem: Problem, result: Fit) -> np.ndarray:
@@ -54,5 +54,4 @@ def _has_minimum(problem: Problem) -> bool:
     tol = np.asarray(np.finfo(problem.rows.dtype).eps)
     negated = replaced(problem, model=_Negated(problem.model), penalty=(), optimizer=None, tol=tol)
     negated = negated.by(METHODS["newton"]).replanned(starts=None, stderr=False, batch_size=None)
-    with as_first_calls():
-        return bool(np.asarray(controlled(solve, examined(negated)).status) == Status.CONVERGED)
+    return bool(np.asarray(controlled(solve, examined(negated)).status) == Status.CONVERGED)

@@ -14,13 +14,16 @@ from likelihax.engine.data.devices import on_mesh
 from likelihax.engine.setup.fingerprint import Fingerprint
 from likelihax.engine.setup.user_code import trace_context
 from likelihax.support.execution.control import off_host
-from likelihax.support.execution.kernels import CHEAPLY, FOR_SHORT_SUMS
+from likelihax.support.execution.platforms import CHEAPLY, FOR_SHORT_SUMS
 from likelihax.support.execution.threads import Pool
 from likelihax.support.trees import Tree, is_array, split_arrays
 
-# A program holds up to 10 MB and 60 memory maps, of which Linux allows 65,530, and a copy of the code's constants.
+# A kernel holds up to 10 MB, and a copy of the code's constants.
 MOST_PROGRAMS = 200
 MOST_BYTES = 2**28
+# Linux allows a process 65,530 memory maps, and XLA crashes when it gets no more. A whole fit holds up to 1,600.
+MOST_MAPS = 40_000
+_MAPS_OF_A_KERNEL, _MAPS_OF_A_CHEAP_FIT, _MAPS_OF_A_FIT = 100, 400, 1600
 
 
 class Call:
@@ -46,7 +49,7 @@ class Call:
 
 
 def _signature(leaf: Any) -> Any:
-    if isinstance(leaf, np.ndarray | np.generic):
+    if isinstance(leaf, np.ndarray | np.generic | jax.ShapeDtypeStruct):
         return leaf.shape, leaf.dtype, False, False
     if isinstance(leaf, jax.core.Tracer):
         return jax.typeof(leaf)
@@ -59,6 +62,7 @@ def _signature(leaf: Any) -> Any:
 class _Entry:
     program: Any
     source: Fingerprint
+    n_maps: int
     used: int
 
 
@@ -69,7 +73,7 @@ class _Cache:
         self._entries: dict[Hashable, _Entry] = {}
         self._lock, self._clock = threading.Lock(), itertools.count()
 
-    def get(self, key: Hashable, fingerprint: Fingerprint, make: Callable[[], Any]) -> Any:
+    def get(self, key: Hashable, fingerprint: Fingerprint, n_maps: int, make: Callable[[], Any]) -> Any:
         with self._lock:
             entry = self._entries.get(key)
             if entry is not None and fingerprint.vouches_for(entry.source):
@@ -77,12 +81,14 @@ class _Cache:
                 return entry.program
         program = make()
         with self._lock:
-            self._entries[key] = _Entry(program, fingerprint, next(self._clock))
+            self._entries[key] = _Entry(program, fingerprint, n_maps, next(self._clock))
             n_bytes = sum(entry.source.n_bytes for entry in self._entries.values())
+            n_maps = sum(entry.n_maps for entry in self._entries.values())
             for old, entry in sorted(self._entries.items(), key=lambda item: item[1].used):
                 is_heavy = n_bytes > MOST_BYTES and entry.source.n_bytes and entry.source != fingerprint
-                if is_heavy or len(self._entries) > MOST_PROGRAMS:
-                    n_bytes -= self._entries.pop(old).source.n_bytes
+                if is_heavy or len(self._entries) > MOST_PROGRAMS or n_maps > MOST_MAPS:
+                    del self._entries[old]
+                    n_bytes, n_maps = n_bytes - entry.source.n_bytes, n_maps - entry.n_maps
         return program
 
 
@@ -90,11 +96,19 @@ _PROGRAMS = _Cache()
 _CALL: contextvars.ContextVar[Call] = contextvars.ContextVar("call")
 
 
+def remembered(call: Call, make: Callable[[], Any]) -> Any:
+    """What `make` returned for an equal call, or returns now."""
+    return _PROGRAMS.get(call.key, call.fingerprint, 0, make)
+
+
 def traced(call: Call) -> Tree:
     """For a call under a transformation. The cached function holds no code of the user's: it traces the current."""
     if call.fingerprint is None:
         return call.on(call.arrays)
-    program = _PROGRAMS.get(call.key, call.fingerprint, lambda: jax.jit(lambda arrays: _CALL.get().on(arrays)))
+    # Under an eager `vmap` or `grad`, this function comes to hold a compiled fit.
+    program = _PROGRAMS.get(
+        call.key, call.fingerprint, _MAPS_OF_A_FIT, lambda: jax.jit(lambda arrays: _CALL.get().on(arrays))
+    )
     token = _CALL.set(call)
     try:
         return program(call.arrays)
@@ -119,10 +133,11 @@ class Executable(NamedTuple):
         return jax.tree.unflatten(self.structure, [pool[source] for source in self.sources])
 
 
-def executable(call: Call, cheaply: bool, forwards: bool = False, has_short_sums: bool = False) -> Executable:
-    """The program for a concrete call. One that `forwards` returns an unchanged array uncopied."""
+def executable(call: Call, cheaply: bool, is_kernel: bool = False, has_short_sums: bool = False) -> Executable:
+    """The program for a concrete call. A kernel returns an unchanged array uncopied."""
     options = CHEAPLY if cheaply else FOR_SHORT_SUMS if has_short_sums else None
-    return _PROGRAMS.get((call.key, cheaply), call.fingerprint, lambda: _compile(call, options, forwards))
+    n_maps = _MAPS_OF_A_KERNEL if is_kernel else _MAPS_OF_A_CHEAP_FIT if cheaply else _MAPS_OF_A_FIT
+    return _PROGRAMS.get((call.key, cheaply), call.fingerprint, n_maps, lambda: _compile(call, options, is_kernel))
 
 
 def _compile(call: Call, options: dict[str, Any] | None, forwards: bool) -> Executable:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from likelihax.engine.data import members
-from likelihax.engine.data.devices import is_spread, mesh_of, platform_of
+from likelihax.engine.data.devices import is_remote, mesh_of, platform_of
 from likelihax.engine.data.padding import require_weights
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.hooks import Inputs
@@ -159,7 +159,7 @@ def _as_numbers(
 
 def _bind(arguments: dict[str, Tree], params: Tree, n_rows: int | None, extremes: Tree) -> Any:
     model, given = arguments["model"], (arguments["data"], arguments["weights"])
-    if extremes is None and is_spread(members.unmarked(given)):
+    if extremes is None and is_remote(members.unmarked(given)):
         extremes = extremes_of_shards(*given, n_rows)
     if extremes is not None:
         return model.bind(members.with_batch_axis(extremes), np.ones((1, 1), bool), params)

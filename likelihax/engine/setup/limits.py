@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import jax
 import numpy as np
 
 from likelihax.engine.data.problem import Method
@@ -11,6 +10,7 @@ from likelihax.engine.data.rows import Rows
 from likelihax.engine.parameters.layout import Layout
 from likelihax.engine.parameters.penalties import Firth, Penalty
 from likelihax.engine.parameters.transform import transform_of
+from likelihax.support.execution.platforms import current_device
 
 MOST_FOR_NEWTON = 300
 MOST_FOR_CLOSED_FORM_ERRORS = 1000
@@ -72,7 +72,7 @@ def memory_of() -> int:
     """In bytes. A CPU device reports none of its own."""
     import psutil
 
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
+    return (current_device().memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
 
 
 def require_memory(needed: float, what: str, remedy: str) -> None:

@@ -100,7 +100,9 @@ def drive(
 
     zero = xp.zeros_like(target)
     move = Move(start, stepper.begin(objective, start, xp.ones_like(start), None), np.int32(0), zero)
-    end = loop(lambda state: ~state.done, advance, _State(move, zero, target / 10, np.False_, np.False_))
+    end = loop(
+        lambda state: ~state.done, advance, _State(move, zero, target / 10, np.False_, np.False_), is_search=True
+    )
     # A stall with tol=0 counts as having run every step: the rest would change nothing.
     steps = xp.where(~stops_early & end.stalled & ~xp.isnan(end.move.predicted), max_steps, end.move.steps)
     return Solution(end.move.u, steps, end.decrement)

@@ -124,5 +124,5 @@ def ascend(objective: Objective, start: Array, tol: Array, max_steps: Array) -> 
     unborn = Step(start, -infinity, start, xp.zeros(start.shape, bool))
     first = _State(unborn, infinity, np.int32(-1), np.False_)
     compilable = objective.compilable and not objective.likelihood.shares_cores
-    end = long_loop(_steps, first, objective, tol, max_steps, compilable=compilable)
+    end = long_loop(_steps, first, objective, tol, max_steps, compilable=compilable, is_search=True)
     return end.step, end.steps

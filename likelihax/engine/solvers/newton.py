@@ -13,22 +13,24 @@ from likelihax.engine.curvature.newton_test import (
     is_strict_maximum,
 )
 from likelihax.engine.objective.objective import Objective
+from likelihax.engine.solvers import bounds
 from likelihax.support.execution.control import loop, select, xp
-from likelihax.support.numerics.linalg import Inverse, epsilon, invert
+from likelihax.support.numerics.linalg import Inverse, epsilon
 
 _MOST_STEPS = 40
 LONGEST_LOG_STEP = 4.0
 
 
 class Solution(NamedTuple):
-    """Where a solver stopped. Only Newton's method knows the last three."""
+    """Where a solver stopped. Only Newton's method knows the last four."""
 
     u: Array
     steps: Array
     decrement: Array
     inverse: Any = None  # of the information
     accepted: Any = None  # by the quick test
-    concave: Any = None  # at every point on the way
+    is_sound: Any = None  # whether the way was concave, and kept away from the bounds or was accepted there
+    on_bound: Any = None  # the coordinates held on their bounds, if any is bounded
 
 
 class Guide(NamedTuple):
@@ -41,9 +43,7 @@ class Guide(NamedTuple):
 class _Point(NamedTuple):
     u: Array
     value: Array
-    step: Array
-    decrement: Array
-    inverse: Inverse
+    step: bounds.Step  # from here
 
 
 class _State(NamedTuple):
@@ -76,49 +76,65 @@ def newton(
         return (state.steps < max_steps) & (~stops_early | (hopeful & ~state.accepted))
 
     def advance(state: _State) -> _State:
-        old = state.point
-        u = old.u + state.length * old.step
+        old = state.point.step
+        u = state.point.u + state.length * old.move
         value, gradient, information = objective.derivatives(u)
-        inverse = invert(information)
-        step = xp.sum(inverse.matrix * gradient, axis=1)
-        new = _Point(u, value if needs_value else old.value, step, xp.sum(gradient * step) / 2, inverse)
+        new = bounds.newton_step(objective.transform, u, gradient, information, old.approach)
+        pivots, rounding = new.inverse.pivots, 256 * eps * (1 + xp.abs(value))
 
         better = xp.isfinite(new.decrement)
         if needs_value:
             # Where terms cancel, the last increases drown in the values' rounding, and only the gradient shows them.
             homing = (old.decrement < eps**0.5) & (new.decrement >= 0) & (new.decrement < old.decrement / 100)
-            better &= xp.isfinite(value) & (homing | (value >= old.value - 256 * eps * (1 + xp.abs(value))))
+            better &= xp.isfinite(value) & (homing | (value >= state.point.value - rounding))
         full_step = better & (state.length == 1)
         slack = STEADY if guide is None else xp.where(state.steps < 0, STEADY_BESIDE_A_SAMPLE, STEADY)
-        steady = xp.abs(inverse.pivots - old.inverse.pivots) < slack * old.inverse.pivots
+        steady = xp.abs(pivots - old.inverse.pivots) < slack * old.inverse.pivots
         accepted = full_step & is_strict_maximum(new.decrement, xp.maximum(tol, eps), old.decrement, steady)
-        accepted &= is_safely_definite(inverse, state.sharpest, bounded, exact)
-        doubtful = state.doubtful | (may_cancel & better & xp.any(is_faint(inverse.pivots, bounded)))
+        accepted &= is_safely_definite(new.inverse, state.sharpest, bounded, exact)
         drifts = full_step & (new.decrement < 1e-3) & (xp.abs(new.decrement / old.decrement - 0.37) < 0.06)
+        doubtful, limited = state.doubtful, new.move
+        if new.approach is not None:
+            inward, change = objective.transform.inward(u), xp.abs(value - state.point.value) - rounding
+            moved = inward * state.length * old.move
+            doubtful = doubtful | (better & bounds.raises_doubt(old, new, moved, change, may_cancel))
+            # A coordinate that began in a formula's noise, and never left it, has shown nothing.
+            accepted &= ~(may_cancel & xp.any(is_faint(state.sharpest, bounded) & ~new.approach.held))
+            accepted &= ~xp.any(new.approach.heading)
+            drifts &= ~xp.any(bounded & (inward * new.move < -0.2))
+            limited = xp.where(new.approach.near, 0, new.move)
         shorter = xp.where(state.steps < 0, 0, state.length / 4)
-        concave = xp.all(inverse.pivots > 0)
+        concave = xp.all(pivots > 0)
         # In a convex stretch the step's length is a guess, and a wrong one costs a Hessian, so it starts short.
         wary = xp.minimum((state.steps + 2).astype(u.dtype) / 2, LONGEST_LOG_STEP)
-        length = allowed_fraction(objective, step, xp.where(concave, LONGEST_LOG_STEP, wary))
+        length = allowed_fraction(objective, limited, xp.where(concave, LONGEST_LOG_STEP, wary))
         if not needs_value:
             length = xp.where(state.steps < 0, objective.likelihood.first_stride(new.decrement), length)
         return _State(
-            point=select(better, new, old),
+            point=select(better, _Point(u, value if needs_value else state.point.value, new), state.point),
             length=xp.where(better, length, shorter),
             steps=state.steps + 1,
             drifting=xp.where(drifts, state.drifting + 1, 0),
             accepted=accepted & ~doubtful,
             doubtful=doubtful,
             concave=state.concave & (~better | concave),
-            sharpest=xp.fmax(state.sharpest, xp.where(better, inverse.pivots, 0)),
+            sharpest=xp.fmax(state.sharpest, xp.where(better, pivots, 0)),
         )
 
-    zero, zeros = xp.zeros((), start.dtype), xp.zeros_like(start)
+    zero, zeros, no, count = xp.zeros((), start.dtype), xp.zeros_like(start), np.False_, np.int32(0)
     pivots, decrement = guide or (zeros, zero)
-    before_start = _Point(start, zero - np.inf, zeros, decrement, Inverse(xp.outer(zeros, zeros), pivots, zero))
-    no, count = np.False_, np.int32(0)
-    end = loop(unfinished, advance, _State(before_start, zero + 1, count - 1, count, no, no, ~no, zeros))
+    inverse, approach = (
+        Inverse(xp.outer(zeros, zeros), pivots, zero),
+        bounds.before_any_step(objective.transform, zeros),
+    )
+    before_start = _Point(start, zero - np.inf, bounds.Step(zeros, decrement, inverse, approach))
+    end = loop(
+        unfinished, advance, _State(before_start, zero + 1, count - 1, count, no, no, ~no, zeros), is_search=True
+    )
+    last, is_sound, held = end.point.step, end.concave, None
+    if last.approach is not None:
+        is_sound, held = is_sound & (end.accepted | ~xp.any(last.approach.near)), last.approach.held
     # The step already computed doubles the number of correct digits for nothing.
     polish = end.accepted & (end.steps < max_steps)
-    u = xp.where(polish, end.point.u + end.point.step, end.point.u)
-    return Solution(u, end.steps + polish, end.point.decrement, end.point.inverse, end.accepted, end.concave)
+    u = xp.where(polish, end.point.u + last.move, end.point.u)
+    return Solution(u, end.steps + polish, last.decrement, last.inverse, end.accepted, is_sound, held)

@@ -32,7 +32,7 @@ def is_worthwhile(objective: Objective) -> bool:
 def newton_from_subsample(
     objective: Objective, start: Array, tol: Array, max_steps: Array, from_init: bool
 ) -> Solution:
-    """Where the subsample has no strict maximum, as when it misses a rare category, this is plain Newton."""
+    """This is plain Newton where the subsample has no strict inner maximum, as when it misses a rare category."""
     whole = objective.likelihood
     cheap = (
         replaced(whole, model=whole.model.roughly())
@@ -41,6 +41,8 @@ def newton_from_subsample(
     )
     sampled = replaced(objective, likelihood=cheap)
     rough = newton(sampled, start, xp.maximum(tol, 1e-6), xp.where(tol > 0, max_steps, 0), from_init=from_init)
+    if rough.on_bound is not None:
+        rough = rough._replace(accepted=rough.accepted & ~xp.any(rough.on_bound))
     u, steps = xp.where(rough.accepted, rough.u, start), xp.where(rough.accepted, rough.steps, 0)
     guide = Guide(xp.zeros_like(u), xp.zeros_like(tol))
     if objective.compilable:  # Reading a stream costs more than its Hessian does.

@@ -20,7 +20,7 @@ from likelihax.models.linear.glm import GLM
 from likelihax.models.linear.logistic import Logistic
 from likelihax.models.linear.regression import Regression
 from likelihax.support.execution.control import off_host
-from likelihax.support.execution.kernels import CHEAPLY
+from likelihax.support.execution.platforms import cheap_options
 from likelihax.support.execution.tracing import has_user_code
 from likelihax.support.inputs.sparse import is_scipy_sparse
 from likelihax.support.numerics.links import LINKS, LOG, LOGIT, Link, Parameter
@@ -167,7 +167,9 @@ class ClassifierSurface:
     def _run(self, function: Callable[..., Any], inputs: Inputs, changes: Inputs, members: np.ndarray) -> Linearised:
         theta = self.estimates.theta[0 if len(self.estimates.theta) == 1 else members]
         if (key := function.__code__) not in self._programs:
-            self._programs[key] = jax.jit(functools.partial(self._linearised, function), compiler_options=CHEAPLY)
+            self._programs[key] = jax.jit(
+                functools.partial(self._linearised, function), compiler_options=cheap_options()
+            )
         with off_host():
             gradient, values = self._programs[key](theta, np.asarray(inputs[0]), np.asarray(changes[0]))
         return np.asarray(values, float), np.asarray(gradient, float)

@@ -1,6 +1,7 @@
 """NumPy arrays in the form that XLA takes without copying them again."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,16 @@ def in_native_dtype(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float64 if array.dtype.type is np.longdouble else array.dtype.newbyteorder("="), copy=False)
 
 
-def aligned_copy(array: Any, dtype: Any = None) -> np.ndarray:
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """On a 64-byte boundary, so that XLA on a CPU uses it in place. Its own copy takes three times as long."""
-    size = array.size * (dtype := np.dtype(dtype or array.dtype)).itemsize
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     buffer = np.empty(size + ALIGNMENT, np.uint8)
-    copy = buffer[-buffer.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(array.shape)
-    if size < _MANY_BYTES:
+    return buffer[-buffer.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
+def aligned_copy(array: Any, dtype: Any = None) -> np.ndarray:
+    copy = aligned_empty(array.shape, dtype or array.dtype)
+    if copy.nbytes < _MANY_BYTES:
         copy[...] = array
         return copy
     with workers(count := count_cores()) as pool:  # Most of the time goes on fresh pages, which each core gets apart.

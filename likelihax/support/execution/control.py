@@ -14,7 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
+from jax.extend.core import take_current_trace
 
+from likelihax.support.execution.pausing import current_pause
 from likelihax.support.trees import Tree, arrays_of, is_key, is_traced, map_arrays
 
 T = TypeVar("T")
@@ -198,11 +200,22 @@ def cast_like(tree: T, template: T) -> T:
     )
 
 
-def loop(unfinished: Callable[[T], Any], advance: Callable[[T], T], state: T) -> T:
-    """A `while` loop, with the state held to its first dtypes."""
+def current_trace() -> Any:
+    with take_current_trace() as trace:
+        return trace
+
+
+def loop(unfinished: Callable[[T], Any], advance: Callable[[T], T], state: T, is_search: bool = False) -> T:
+    """A `while` loop, with the state held to its first dtypes. A batch may pause the first one that `is_search`."""
     first = state = cast_like(state, state)
     if not is_on_host():
-        return jax.lax.while_loop(unfinished, lambda current: cast_like(advance(current), first), state)
+
+        def body(current: T) -> T:
+            return cast_like(advance(current), first)
+
+        if (pause := current_pause()) is not None and pause.trace is current_trace():
+            return pause.loop(unfinished, body, state, is_search)
+        return jax.lax.while_loop(unfinished, body, state)
     while unfinished(state):
         state = cast_like(advance(state), first)
     return state

@@ -63,6 +63,11 @@ def open_uniforms(key: Array, count: int, stream: int = 0) -> np.ndarray:
     return ((_bits(_split(key, stream + 1)[:, stream], count, np.dtype(float)) >> 12) + 0.5) * 2.0**-52
 
 
+def seeds_in_numpy(key: Array, count: int) -> np.ndarray:
+    """Four random words for each of the keys that `key` splits into, as `jax.random.bits` gives them."""
+    return _bits(_split(key, count), 4, np.dtype(np.uint32))
+
+
 def resampled_counts(keys: Array, n_rows: int, dtype: np.dtype) -> Array:
     """For each key, how often each row comes up in n draws."""
     zeros = jax.numpy.zeros(n_rows, dtype)

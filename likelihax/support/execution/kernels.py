@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 import jax
-import jaxlib
 import numpy as np
 
 from likelihax.support.execution.control import (
@@ -28,21 +27,17 @@ from likelihax.support.execution.control import (
     off_host,
 )
 from likelihax.support.execution.cores import count_cores, workers
+from likelihax.support.execution.platforms import CHEAPLY, is_on_cpu
 from likelihax.support.trees import Tree, map_arrays
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
-# These compile five times as fast, and run two to five times as slowly. Later versions of XLA lack the second.
-CHEAPLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
-if jaxlib.__version__.startswith("0.10."):
-    CHEAPLY["xla_cpu_use_fusion_emitters"] = False
-# XLA's library is slower over a short sum than its own loop.
-FOR_SHORT_SUMS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
-
 # A kernel that runs a loop is given more iterations until it takes this long. Ctrl-C is only seen between two calls.
+# The program is the same for any number, so the clock changes no result.
 _SECONDS_IN_A_KERNEL = 0.3
-_BLOCK = 1024
+# A GPU does a long block as soon as a short one, and each costs two transfers.
+_BLOCK, _BLOCK_ON_A_GPU = 1024, 2**18
 
 
 def _marked(function: F, needs_jax: bool, stays_on_device: bool) -> F:
@@ -89,15 +84,15 @@ def small_program(function: F) -> F:
     """For what needs JAX in the middle of NumPy, and holds no code of the user's. Keyword arguments are static."""
 
     @functools.cache
-    def program(*options: tuple[str, Any]) -> Callable[..., Tree]:
-        return jax.jit(functools.partial(function, **dict(options)), compiler_options=CHEAPLY)
+    def program(on_cpu: bool, *options: tuple[str, Any]) -> Callable[..., Tree]:
+        return jax.jit(functools.partial(function, **dict(options)), compiler_options=CHEAPLY if on_cpu else None)
 
     @functools.wraps(function)
     def call(*trees: Tree, **options: Any) -> Tree:
         if not is_on_host():
             return function(*trees, **options)
         with off_host(), jax.core.eval_context():  # The values are concrete, even inside the caller's `jit`.
-            return in_numpy(program(*options.items())(*trees))
+            return in_numpy(program(is_on_cpu(), *options.items())(*trees))
 
     return cast(F, call)
 
@@ -113,11 +108,11 @@ def elementwise(function: F) -> F:
             return function(*trees, **options)
         leaves, structure = jax.tree.flatten(trees)
         shape = np.broadcast_shapes(*map(np.shape, leaves))
-        size = int(np.prod(shape))
-        padded = np.zeros((len(leaves), -(-size // _BLOCK) * _BLOCK), host.dtype)
+        size, length = int(np.prod(shape)), _BLOCK if is_on_cpu() else _BLOCK_ON_A_GPU
+        padded = np.zeros((len(leaves), -(-size // length) * length), host.dtype)
         for row, leaf in zip(padded, leaves, strict=True):
             row[:size].reshape(shape)[...] = leaf
-        blocks = padded.reshape(len(leaves), -1, _BLOCK).swapaxes(0, 1)
+        blocks = padded.reshape(len(leaves), -1, length).swapaxes(0, 1)
         results = [of_block(*jax.tree.unflatten(structure, list(block)), **options) for block in blocks]
         return jax.tree.map(lambda *parts: np.concatenate(parts)[:size].reshape(shape), *results)
 
@@ -127,13 +122,13 @@ def elementwise(function: F) -> F:
 Rules = Callable[..., tuple[Callable[[Any], Any], Callable[[Any], Any]]]
 
 
-def long_loop(rules: Rules, state: T, *arguments: Tree, compilable: bool = True) -> T:
+def long_loop(rules: Rules, state: T, *arguments: Tree, compilable: bool = True, is_search: bool = False) -> T:
     """`loop(*rules(*arguments), state)`, for many cheap iterations: the host runs a stretch at a time as a kernel.
 
     If they cannot be compiled, the host runs even the `lax` loops inside them as Python.
     """
     if not is_on_host() or is_wholly_in_numpy():
-        return loop(*rules(*arguments), state)
+        return loop(*rules(*arguments), state, is_search)
     if not compilable:
         with jax.disable_jit():
             return loop(*rules(*arguments), state)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from likelihax.support.execution.control import is_on_host
+from likelihax.support.execution.platforms import is_on_cpu
 from likelihax.support.trees import Tree
 
 _NUMBERS_AT_ONCE = 2**17
@@ -16,7 +17,7 @@ _NUMBERS_AT_ONCE_ON_A_GPU = 2**26
 
 def _runs(function: Callable[..., Tree], rows: tuple[Any, ...], width: int) -> list[Tree]:
     """The results for the whole runs, stacked, and then for the rows left over, as a stack of one."""
-    numbers = _NUMBERS_AT_ONCE if jax.default_backend() == "cpu" else _NUMBERS_AT_ONCE_ON_A_GPU
+    numbers = _NUMBERS_AT_ONCE if is_on_cpu() else _NUMBERS_AT_ONCE_ON_A_GPU
     length = max(numbers // max(width, 1), 256)
     whole = (len(rows[0]) - 1) // length * length
     last = jax.tree.map(lambda part: part[None], function(*jax.tree.map(lambda leaf: leaf[whole:], rows)))

@@ -1,27 +1,31 @@
-"""The compiled program of a batch: the first pass on blocks of members, then the second on the pending ones alone."""
+"""A batch in traced code: blocks of members that advance together, and both passes as one program."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from likelihax.engine.data import members
 from likelihax.engine.data.devices import by_device
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.pipeline.implicit import with_derivatives, without_derivatives
-from likelihax.engine.pipeline.passes import first_pass, may_need_second_pass, second_pass, solve
+from likelihax.engine.pipeline.passes import first_pass, may_need_second_pass, second_pass
 from likelihax.engine.results.assembly import unlabelled_fit
 from likelihax.engine.results.fit import Fit
-from likelihax.engine.run.dispatch import suits_numpy
-from likelihax.engine.setup.limits import FEW_NUMBERS, memory_of, require_memory
+from likelihax.engine.setup.limits import memory_of, require_memory
 from likelihax.engine.status import PENDING
 from likelihax.engine.verdict.outcome import Outcome
-from likelihax.support.execution.control import each, xp
+from likelihax.support.execution.control import each
 from likelihax.support.inputs.settings import whole_number
-from likelihax.support.trees import Tree, arrays_of, is_array, split_arrays
+from likelihax.support.trees import Tree, is_array, split_arrays
+
+# Every thread of a large GPU has a member at this width, and a wider block would only wait longer for its slowest.
+_WIDEST_ON_A_GPU = 2**16
 
 
 class Widths(NamedTuple):
@@ -42,7 +46,7 @@ def choose_widths(member: Problem, asked: int | None, n_fits: int) -> Widths:
     if plan.platform == "cpu":
         widths = Widths(int(np.clip(2**23 // working_bytes, 1, 32)), 1)
     else:  # Two portions are on the device at once, and the estimate is rough.
-        widest = max(1, memory_of() // 4 // working_bytes)
+        widest = int(np.clip(memory_of() // 4 // working_bytes, 1, _WIDEST_ON_A_GPU))
         widths = Widths(widest, min(max(1, widest // 8), 1024))
     if not plan.differentiation.takes_batches:
         widths = Widths(1, 1)
@@ -54,17 +58,6 @@ def choose_widths(member: Problem, asked: int | None, n_fits: int) -> Widths:
     return Widths(asked, min(widths.second, asked))
 
 
-def _members(problem: Problem, axes: tuple[bool, ...]) -> tuple[list[Array], Callable[[list[Array]], Problem]]:
-    """The arrays with a batch axis, and a function from one member's slices of them to its problem."""
-    arrays, rebuild = split_arrays(problem)
-
-    def member(slices: list[Array]) -> Problem:
-        supply = iter(slices)
-        return rebuild([next(supply) if batched else array for array, batched in zip(arrays, axes, strict=True)])
-
-    return [array for array, batched in zip(arrays, axes, strict=True) if batched], member
-
-
 def _across(function: Callable[..., Tree], width: int) -> Callable[..., Tree]:
     """`vmap`, except that a lone member keeps its loops and branches real."""
     if width > 1:
@@ -72,25 +65,29 @@ def _across(function: Callable[..., Tree], width: int) -> Callable[..., Tree]:
     return lambda *trees: jax.tree.map(lambda leaf: leaf[None], function(*jax.tree.map(lambda leaf: leaf[0], trees)))
 
 
-def _first_passes(problem: Problem, axes: tuple[bool, ...], widths: Widths) -> Outcome:
-    stacked, member = _members(problem, axes)
-    count = len(stacked[0])
-    n_blocks = math.ceil(count / widths.first)
-    width = math.ceil(count / n_blocks)
+def in_blocks(function: Callable[..., Tree], stacked: tuple[Tree, ...], width: int, count: Any = None) -> Tree:
+    """`function(*member)` for each member along the first axis, or for the first `count`, up to `width` at a time."""
+    total = len(jax.tree.leaves(stacked)[0])
+    width = math.ceil(total / math.ceil(total / width))
 
-    def run_block(start: Array) -> Outcome:
-        slices = [jax.lax.dynamic_slice_in_dim(array, start, width) for array in stacked]
-        return _across(lambda slices: first_pass(member(slices)), width)(slices)
+    @jax.jit  # It is traced once, for its shapes and for the loop.
+    def run_block(start: Array) -> Tree:
+        block = jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, width), stacked)
+        return _across(function, width)(*block)
 
-    # The last block overlaps the one before it, so that all have one shape and nothing is padded or copied.
-    blocks = jax.lax.map(run_block, np.minimum(width * np.arange(n_blocks), count - width))
-    if not (overlap := n_blocks * width - count):
-        return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), blocks)
-    return jax.tree.map(lambda leaf: jnp.concatenate([jax.lax.collapse(leaf[:-1], 0, 2), leaf[-1, overlap:]]), blocks)
+    def add_block(number: Array, results: Tree) -> Tree:
+        # The last block overlaps the one before it, so that all have one shape and nothing is padded.
+        start = jnp.minimum(number * width, total - width).astype(np.int32)
+        put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(put, results, run_block(start))
+
+    shapes = run_block.eval_shape(np.int32(0))
+    empty = jax.tree.map(lambda leaf: jnp.zeros((total, *leaf.shape[1:]), leaf.dtype), shapes)
+    return jax.lax.fori_loop(0, -(-(total if count is None else count) // width), add_block, empty)
 
 
 def _second_passes(problem: Problem, outcome: Outcome, axes: tuple[bool, ...], widths: Widths) -> Outcome:
-    stacked, member = _members(problem, axes)
+    stacked, member = members.split(problem, axes)
     pending, count = outcome.status == PENDING, len(outcome.status)
     queue, n_pending, group = jnp.flatnonzero(pending, size=count), jnp.sum(pending), min(widths.second, count)
 
@@ -103,81 +100,35 @@ def _second_passes(problem: Problem, outcome: Outcome, axes: tuple[bool, ...], w
     return jax.lax.fori_loop(0, -(-n_pending // group), run_group, outcome)
 
 
-def _fits(problem: Problem, outcome: Outcome, axes: tuple[bool, ...]) -> Fit:
-    stacked, member = _members(problem, axes)
-    return jax.vmap(lambda slices, outcome: unlabelled_fit(member(slices), outcome))(stacked, outcome)
-
-
-def take_pass(
-    problem: Problem, first: Outcome | None, *, axes: tuple[bool, ...], widths: Widths
-) -> tuple[Outcome, Fit]:
-    """The first pass, or given its outcome the second, with the batched `Fit`.
-
-    `axes` says which of the problem's arrays have a batch axis.
-    """
-
-    def run(problem: Problem, first: Outcome | None) -> tuple[Outcome, Fit]:
-        outcome = (
-            _first_passes(problem, axes, widths) if first is None else _second_passes(problem, first, axes, widths)
-        )
-        return outcome, _fits(problem, outcome, axes)
-
-    return _shared_out(run, problem, first, axes)
-
-
-def is_quicker_in_turn(member: Problem, n_fits: int, repeats: int) -> bool:
-    """Whether NumPy is through with so few small fits before their program would have compiled."""
-    if member.plan.wide or member.rows.chunk_size:
-        return suits_numpy(member)
-    if member.plan.hooks.most_in_turn:
-        return suits_numpy(member) and n_fits * repeats <= member.plan.hooks.most_in_turn
-    n_numbers = n_fits * repeats * sum(array.size for array in arrays_of(member.rows.data))
-    n_fits *= (member.plan.starts or 1) * (8 if member.plan.hooks.hidden else 1)
-    return suits_numpy(member) and n_fits <= 32 and n_fits * repeats <= 200 and n_numbers <= 4 * FEW_NUMBERS
-
-
-def fit_in_turn(problem: Problem, *, axes: tuple[bool, ...]) -> Fit:
-    """For the host."""
-    stacked, member = _members(problem, axes)
-    return each(lambda slices: unlabelled_fit(member(slices), solve(member(slices))), stacked)
-
-
-def finish_in_turn(problem: Problem, first: Outcome, result: Fit, *, axes: tuple[bool, ...]) -> Fit:
-    """The second pass on the host."""
-    (stacked, member), pending = _members(problem, axes), np.flatnonzero(first.status == PENDING)
-    taken = jax.tree.map(lambda leaf: leaf[pending], (stacked, first))
-    judged = each(lambda own: unlabelled_fit(member(own[0]), second_pass(member(own[0]), own[1])), taken)
-    return jax.tree.map(lambda leaf, new: xp.put(leaf, pending, new), result, judged)
-
-
 def map_members(
     problem: Problem, own: Tree, shared: Tree, *, of: Callable[..., Tree], axes: tuple[bool, ...], width: int
 ) -> Tree:
-    """A function `of` each member's problem, its part of `own`, and `shared`."""
-    stacked, member = _members(problem, axes)
+    """A function `of` each member's problem, its part of `own`, and `shared`. This loop has derivatives."""
+    stacked, member = members.split(problem, axes)
     count = len(stacked[0])
     # A width that left a remainder would have the function compiled twice.
     width = next(size for size in range(min(width, count), 0, -1) if count % size == 0)
     return each(lambda pair: of(member(pair[0]), pair[1], shared), (stacked, own), width if width > 1 else None)
 
 
-def fit_differentiably(problem: Problem, *, axes: tuple[bool, ...], widths: Widths) -> Fit:
-    """Both passes in one program, for a batch that is traced."""
+def fit_whole(problem: Problem, *, axes: tuple[bool, ...], widths: Widths, is_careful: bool = True) -> Fit:
+    """A batch that is traced or sharded. `axes` says which of the problem's arrays have the batch axis.
+
+    Unless it `is_careful`, members that need the second pass are left pending.
+    """
 
     def both_passes(problem: Problem) -> Outcome:
-        outcome = _first_passes(problem, axes, widths)
-        return _second_passes(problem, outcome, axes, widths) if may_need_second_pass(problem) else outcome
+        stacked, member = members.split(problem, axes)
+        outcome = in_blocks(lambda slices: first_pass(member(slices)), (stacked,), widths.first)
+        needs_second = is_careful and may_need_second_pass(problem)
+        return _second_passes(problem, outcome, axes, widths) if needs_second else outcome
 
-    def run(problem: Problem, _: None) -> Fit:
-        stacked, member = _members(problem, axes)
+    def run(arrays: list[Array]) -> Fit:
+        problem = rebuild(arrays)
+        stacked, member = members.split(problem, axes)
         solved = stacked, without_derivatives(both_passes, problem, refuses=not problem.plan.differentiation.twice)
         outcome = jax.lax.map(lambda pair: with_derivatives(member(pair[0]), pair[1]), solved, batch_size=widths.first)
-        return _fits(problem, outcome, axes)
+        return jax.vmap(lambda slices, outcome: unlabelled_fit(member(slices), outcome))(stacked, outcome)
 
-    return _shared_out(run, problem, None, axes)
-
-
-def _shared_out(run: Callable[..., Tree], problem: Problem, first: Outcome | None, axes: tuple[bool, ...]) -> Tree:
-    """`run(problem, first)`. On a mesh, each device takes its own members, and waits for no other."""
-    arrays, rebuild = split_arrays((problem, first))
-    return by_device(lambda arrays: run(*rebuild(arrays)), arrays, axes + (True,) * (len(arrays) - len(axes)))
+    arrays, rebuild = split_arrays(problem)
+    return by_device(run, arrays, axes)

@@ -1,36 +1,30 @@
 """Fit many models in one call."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from likelihax.engine.data import members
-from likelihax.engine.data.devices import is_local, mesh_of
+from likelihax.engine.data.devices import device_of, is_local, is_remote
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.protocol import Loglik
 from likelihax.engine.results.assembly import labelled
 from likelihax.engine.results.fit import Fit
-from likelihax.engine.run.batch.blocks import (
-    choose_widths,
-    fit_differentiably,
-    fit_in_turn,
-    is_quicker_in_turn,
-    map_members,
-    take_pass,
-)
-from likelihax.engine.run.batch.threads import any_pending, run_in_portions
-from likelihax.engine.run.dispatch import Effort, compiled, hosted, is_eager, stays_in_numpy
-from likelihax.engine.run.fit import require_options_of_fit, warn_unless_converged
+from likelihax.engine.run import route
+from likelihax.engine.run.batch.blocks import choose_widths, fit_whole
+from likelihax.engine.run.batch.each_member import on_members
+from likelihax.engine.run.dispatch import compiled, is_eager
+from likelihax.engine.run.fit import first_fit, require_options_of_fit, second_fit, warn_unless_converged
 from likelihax.engine.run.post_mortem import NEGATED, may_be_negated, post_mortem
-from likelihax.engine.run.programs import Call
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.user_code import examined
-from likelihax.engine.status import FitWarning, Status
+from likelihax.engine.status import PENDING, FitWarning, Status
 from likelihax.support.display.group_labels import GroupLabels, called
+from likelihax.support.display.progress import progress_bar
 from likelihax.support.trees import Tree, is_traced
 from likelihax.support.warning import warn
 
@@ -85,14 +79,14 @@ def fit_members(
     problem = take_in(loglik, params, data, over=over or (), **options)
     if not members.is_batched(problem.start):
         validation.check_start(problem)
-    if not members.is_batched((problem.model, problem.start, problem.rows)):
+    if not members.is_batched((problem.model, problem.start, problem.rows)) and not is_remote(problem.rows):
         validation.check_data(problem)
     result = run_batch(problem, batch_size, progress)
     if is_traced(result) or not is_local(members.unmarked(problem)):
         return result, ""
     why = _why_nonfinite(problem, result, groups)
     suspects = np.flatnonzero(may_be_negated(problem, result))
-    if 2 * len(suspects) > len(result) and post_mortem(_member(problem, suspects[0]), result[suspects[0]]):
+    if 2 * len(suspects) > len(result) and post_mortem(members.take(problem, suspects[0]), result[suspects[0]]):
         if not np.asarray(result.converged).all():
             return result, f"{why}\n{NEGATED}"
         warn(f"The fits end on their bounds. {NEGATED}", FitWarning)
@@ -100,44 +94,23 @@ def fit_members(
 
 
 def run_batch(marked: Problem, batch_size: int | None = None, progress: bool | str = "auto", repeats: int = 1) -> Fit:
-    """`repeats` is how many batches of this shape the caller will run."""
+    """The `Fit` of a marked batch. `repeats` is how many batches of this shape the caller will run."""
     marked = examined(marked, members.member_shapes(marked))
-    member, problem, axes = members.member_shapes(marked), members.unmarked(marked), members.axes_of(marked)
-    widths = choose_widths(member, batch_size, members.batch_size_of(marked))
-    if not is_eager(problem):
-        return labelled(member, compiled(fit_differentiably, problem, axes=axes, widths=widths))
-    if batch_size is None and (result := _in_turn(fit_in_turn, marked, repeats, axes=axes)) is not None:
-        return labelled(member, result)
-    if mesh_of(problem) is None:
-        return labelled(member, run_in_portions(problem, axes, widths, progress))
-    outcome, result = compiled(take_pass, problem, None, axes=axes, widths=widths)
-    if any_pending(outcome):
-        _, result = compiled(take_pass, problem, outcome, axes=axes, widths=widths)
-    return labelled(member, result)
-
-
-def run_each(function: Callable[..., Tree], marked: Problem, own: Tree, shared: Tree) -> Tree:
-    """`function(problem, own, shared)` for each member of an examined batch. `own` has a batch axis."""
     member, problem, count = members.member_shapes(marked), members.unmarked(marked), members.batch_size_of(marked)
-    options: Any = {"of": function, "axes": members.axes_of(marked), "width": choose_widths(member, None, count).first}
-    result = _in_turn(map_members, marked, 1, own, shared, **options) if is_eager(problem) else None
-    return compiled(map_members, problem, own, shared, **options) if result is None else result
+    if not is_eager(problem) or route.choose(marked, count).control is route.Control.PROGRAM:
+        widths = choose_widths(member, batch_size, count)
+        whole = functools.partial(compiled, fit_whole, problem, axes=members.axes_of(marked), widths=widths)
+        result = whole(is_careful=not is_eager(problem))
+        return labelled(member, whole() if is_eager(problem) and _pending(result).size else result)
+    with progress_bar(count, progress) as advance:
+        result = on_members(first_fit, marked, batch_size=batch_size, repeats=repeats, advance=advance)
+    if (pending := _pending(result)).size:
+        members.put(result, pending, on_members(second_fit, marked, result, pending=pending, batch_size=batch_size))
+    return labelled(member, jax.device_put(result, device_of(problem)))
 
 
-def _in_turn(function: Callable[..., Tree], marked: Problem, repeats: int, *trees: Tree, **options: Any) -> Tree:
-    """`function` of a concrete batch in NumPy, or None where its program would be done sooner."""
-    member, problem = members.member_shapes(marked), members.unmarked(marked)
-    if mesh_of(problem) is None and is_quicker_in_turn(member, members.batch_size_of(marked), repeats):
-        with Effort(Call(function, problem.fingerprint, problem, *trees, **options)) as effort:
-            if effort.is_new or stays_in_numpy(member):
-                return hosted(functools.partial(function, **options), effort, True, problem, *trees)
-    return None
-
-
-def _member(marked: Problem, index: int) -> Problem:
-    return jax.tree.map(
-        lambda leaf: np.asarray(leaf.array)[index] if isinstance(leaf, members.Batched) else leaf, marked
-    )
+def _pending(result: Fit) -> np.ndarray:
+    return np.flatnonzero(np.asarray(result.status) == PENDING)
 
 
 def _why_nonfinite(marked: Problem, result: Fit, groups: GroupLabels | None) -> str:
@@ -145,7 +118,7 @@ def _why_nonfinite(marked: Problem, result: Fit, groups: GroupLabels | None) -> 
     broken = np.flatnonzero(np.asarray(result.status) == Status.NONFINITE)
     if not broken.size:
         return ""
-    member = _member(marked, broken[0])
+    member = members.take(marked, broken[0])
     try:
         validation.check_weight_values(member.rows.weights)
         validation.check_start(member)

@@ -1,0 +1,58 @@
+"""A function of each member of a batch, by the batch's route."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from likelihax.engine.data import members
+from likelihax.engine.data.devices import device_of, on_device_of
+from likelihax.engine.data.problem import Problem
+from likelihax.engine.run import route
+from likelihax.engine.run.batch.blocks import choose_widths, map_members
+from likelihax.engine.run.batch.portions import run_in_portions
+from likelihax.engine.run.dispatch import compiled, hosted, is_eager
+from likelihax.support.trees import Tree
+
+
+def run_each(
+    function: Callable[..., Tree], marked: Problem, own: Tree, shared: Tree, pending: np.ndarray | None = None
+) -> Tree:
+    """`function(problem, own, shared)` for each member of an examined batch, stacked. `own` has the batch axis.
+
+    Of a concrete batch, `pending` chooses the members, for a function that takes the second pass.
+    """
+    problem, count = members.unmarked(marked), members.batch_size_of(marked)
+    if is_eager(problem) and route.choose(marked, count).control is not route.Control.PROGRAM:
+        return jax.device_put(on_members(function, marked, own, shared, pending), device_of(problem))
+    width = choose_widths(members.member_shapes(marked), None, count).first
+    found = compiled(map_members, problem, own, shared, of=function, axes=members.axes_of(marked), width=width)
+    return found if pending is None else jax.tree.map(lambda leaf: np.asarray(leaf)[pending], found)
+
+
+def on_members(
+    function: Callable[..., Tree],
+    marked: Problem,
+    own: Tree = None,
+    shared: Tree = None,
+    pending: np.ndarray | None = None,
+    batch_size: int | None = None,
+    repeats: int = 1,
+    advance: Callable[[int], Any] = lambda _: None,
+) -> Tree:
+    """`run_each` of a concrete batch on one device, with results in NumPy. `advance` hears of the members done."""
+    count, is_careful = members.batch_size_of(marked), pending is not None
+    chosen, inputs = np.arange(count) if pending is None else pending, (marked, members.marked(own), shared)
+    way = route.choose(marked, len(chosen), repeats, is_careful, batch_size is not None)
+    with on_device_of(members.unmarked(marked)):
+        widths = choose_widths(members.member_shapes(marked), batch_size, count)
+        if way.control is route.Control.PORTIONS:
+            # Tracing under `vmap` would cost a cheap program more than it saves.
+            width = 1 if way.cheaply else widths[is_careful]
+            return run_in_portions(function, inputs, chosen, width, way.cheaply, advance)
+        results = []
+        for position in chosen:
+            results.append(hosted(function, way, *members.take(inputs, position)))
+            advance(1)
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *results)
