@@ -1,18 +1,14 @@
 """What a notebook's user waits for: each thing once, in a new process, with no persistent cache."""
 
 import importlib
-import json
-import subprocess
-import sys
 import time
 
 import jax
 import numpy as np
 
 import likelihax as lhx
-from benchmarks.timing import agree, check, once, warm
+from benchmarks.timing import agree, check, in_new_processes, once
 
-PROCESSES = 5
 START = {"intercept": 0.0, "slope": 0.0, "sd": 1.0}
 
 
@@ -30,12 +26,13 @@ def fit_regression(data):
     return lhx.fit(regression, START, data, constraints={"sd": lhx.positive()})
 
 
-def _yardstick(data):
+def _yardstick():
+    data = regression_data()
     return {"seconds": once(lambda: jax.jit(jax.hessian(lambda p, d: regression(p, d).sum()))(START, data)).seconds}
 
 
-def _ours(data):
-    started = time.perf_counter()
+def _ours():
+    data, started = regression_data(), time.perf_counter()
     result = fit_regression(data)
     str(result.summary())
     fitted = time.perf_counter()
@@ -44,7 +41,9 @@ def _ours(data):
     return {"fit": fitted - started, "profile": time.perf_counter() - fitted, "limits": limits}
 
 
-def _minuit(data):
+def _minuit():
+    data = regression_data()
+
     def loss(intercept, slope, sd):
         return np.sum(np.log(sd) + ((data[1] - intercept - slope * data[0]) / sd) ** 2 / 2)
 
@@ -60,14 +59,9 @@ def _minuit(data):
     return {"fit": fitted - started, "profile": time.perf_counter() - fitted, "limits": limits}
 
 
-def _in_a_new_process(work):
-    command = [sys.executable, "-m", __spec__.name, work.__name__, str(int(jax.enable_x64.value))]
-    return json.loads(subprocess.run(command, check=True, capture_output=True, text=True).stdout)
-
-
 def first_fit():
     """The first fit, summary and profile of a hand-written regression, 300 rows and 3 parameters"""
-    rounds = [[_in_a_new_process(work) for work in (_yardstick, _ours, _minuit)] for _ in range(PROCESSES)]
+    rounds = in_new_processes(_yardstick, _ours, _minuit)
     yardstick, ours, peer = (
         {key: np.median([run[key] for run in runs], axis=0) for key in runs[0]} for runs in zip(*rounds, strict=True)
     )
@@ -80,22 +74,16 @@ def first_fit():
 
 
 def repeated_fit():
-    """That regression, and a built-in one, fitted a thousand times"""
+    """130 identical calls of that regression, a logistic one and a mixture"""
     x, y = data = regression_data()
-    labelled = x, y > 1
+    labelled, peaks, met = (x, y > 1), y + 8 * (np.arange(len(y)) % 2), True
     for name, work in (
         ("by hand", lambda: fit_regression(data)),
         ("Logistic()", lambda: lhx.fit(lhx.Logistic(), None, labelled)),
+        ("Mixture", lambda: lhx.fit(lhx.Mixture(lhx.Gaussian(), 2), None, peaks)),
     ):
-        seconds = [once(work).seconds for _ in range(1000)]
-        early, late = np.median(seconds[1:20]), warm(work, 201).seconds
-        print(f"  {name}: first {seconds[0]:.2f} s, next {1e3 * early:.2f} ms, thousandth {1e3 * late:.2f} ms")
-        print(f"    all of them {sum(seconds):.1f} s, of which the longest took {max(seconds):.2f} s")
-    return True
-
-
-if __name__ == "__main__":
-    jax.config.update("jax_enable_x64", bool(int(sys.argv[2])))
-    jax.config.update("jax_enable_compilation_cache", False)
-    jax.devices()
-    print(json.dumps(globals()[sys.argv[1]](regression_data())))
+        fits, seconds, _ = zip(*(once(work) for _ in range(130)), strict=True)
+        print(f"  {name}: first {seconds[0]:.2f} s, later ones {1e3 * np.median(seconds[1:]):.1f} ms")
+        distinct = {b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(fit)) for fit in fits}
+        met &= check("  results that differ in any bit", len(distinct) - 1, at_most=0)
+    return met

@@ -22,16 +22,20 @@ def compare(peer, timed, seconds, at_least, gap):
     return agree("  largest difference in a mean", gap, 1e-8) and fast
 
 
+def gaussian_mixture():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200_000, 10)) + rng.normal(size=(8, 10))[rng.integers(8, size=200_000)]
+    model = lhx.Mixture(lhx.MultivariateGaussian(), 8)
+    return model, model.Params(np.full(8, 1 / 8), model.density.Params(X[:8], np.stack([np.eye(10)] * 8))), X
+
+
 def mixture():
     """Gaussian mixture, 200,000 by 10, 8 full components, 20 EM steps"""
     from sklearn.mixture import GaussianMixture
 
-    rng = np.random.default_rng(0)
-    X = rng.normal(size=(200_000, 10)) + rng.normal(size=(8, 10))[rng.integers(8, size=200_000)]
-    model, proportion, mean, cov = lhx.Mixture(lhx.MultivariateGaussian(), 8), np.full(8, 1 / 8), X[:8], np.eye(10)
-    start = model.Params(proportion, model.density.Params(mean, np.stack([cov] * 8)))
+    model, start, X = gaussian_mixture()
     result, seconds, _ = twenty_steps(model, start, X)
-    settings = {"weights_init": proportion, "means_init": mean, "precisions_init": start.density.cov}
+    settings = {"weights_init": start[0], "means_init": start.density.mean, "precisions_init": start.density.cov}
     peer = GaussianMixture(8, tol=0, reg_covar=0, max_iter=20, init_params="random_from_data", **settings)
     with warnings.catch_warnings(action="ignore"):
         timed = warm(lambda: peer.fit(X), 3)

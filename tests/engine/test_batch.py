@@ -5,6 +5,7 @@ import pytest
 
 import likelihax as lhx
 from likelihax.engine.data import members
+from likelihax.engine.run import programs
 from likelihax.engine.run.batch import blocks
 from likelihax.engine.setup import arguments
 from likelihax.engine.setup.user_code import examined
@@ -165,7 +166,35 @@ def test_a_likelihood_that_calls_lapack_is_not_batched_on_a_cpu():
 
 def test_a_gpu_takes_as_many_fits_as_its_memory_holds(monkeypatch):
     found = []
-    for memory in (2**30, 2**33):
+    for memory in (2**24, 2**27):
         monkeypatch.setattr(blocks, "memory_of", lambda memory=memory: memory)
         found.append(widths_of(lhx.Logistic(), None, MIXED, platform="gpu").first)
     assert found[1] / found[0] == pytest.approx(8, rel=1e-3)
+
+
+def from_far_away(mean, x):
+    """Newton's steps shorten the distance by a third, so a member needs more of them the farther it starts."""
+    return -((x - mean) ** 4) - (x - mean) ** 2
+
+
+@pytest.mark.parametrize("method", ["newton", "lbfgs"])
+def test_slow_members_are_gathered_and_resume_where_they_paused(method, monkeypatch):
+    counts, run = [], programs.Executable.__call__
+    monkeypatch.setattr(programs.Executable, "__call__", lambda *call: counts.append(call[1].trees[2]) or run(*call))
+    x = np.where(np.arange(1024) % 8 == 3, 1e4 + np.arange(1024), 0.1)[:, None]
+    fits = lhx.fit_batch(from_far_away, 0.0, x, batch_size=8, method=method).check()
+    close(fits.params, x, 1e-6)
+    assert sum(counts) == 1024 + 128 or method == "lbfgs"  # whose own rounds are long
+    whole = jax.jit(lambda x: lhx.fit_batch(from_far_away, 0.0, x, batch_size=8, method=method))(x)
+    assert fits.steps.tolist() == whole.steps.tolist() and fits.steps[3] > 3 * fits.steps[0]
+
+
+def test_a_batchs_profiles_pause_too():
+    def loglik(rate, count):
+        return count * jnp.log(rate) - rate
+
+    counts = np.resize([1.0, 1e4, 1e4, 1e4, 1e4, 1e4, 1e4, 1e4], (5000, 1))
+    fits = lhx.fit_batch(loglik, np.mean(counts), counts / np.ones(30), constraints=lhx.positive())
+    limits = lhx.profile(loglik, fits, counts / np.ones(30), "")
+    for limit in (limits.low, limits.high):
+        close(60 * (loglik(counts[:, 0], counts[:, 0]) - loglik(limit, counts[:, 0])), np.full(5000, 3.841459), 1e-4)

@@ -159,6 +159,18 @@ def test_the_cache_holds_only_so_many_programs(monkeypatch):
     assert all(map(compiles, range(2, 8))) and not compiles(7) and compiles(2)
 
 
+def test_the_cache_holds_only_so_many_memory_maps(monkeypatch):
+    """XLA ends the process when it gets no more."""
+    monkeypatch.setattr(programs, "MOST_MAPS", 3 * programs._MAPS_OF_A_FIT)
+
+    def compiles(n_rows):
+        with compilations() as seen:
+            lhx.fit_batch(lambda mean, x: -((x - mean) ** 2), 0, np.ones((2, n_rows)), batch_size=1)
+        return bool(seen)
+
+    assert all(map(compiles, range(2, 6))) and not compiles(3) and compiles(2)
+
+
 def test_an_array_may_be_overwritten_as_soon_as_a_call_returns():
     X, y = logistic_data(0, 200_000)
     result = lhx.fit(lhx.Logistic(), None, (X, y))

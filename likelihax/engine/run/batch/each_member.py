@@ -43,10 +43,10 @@ def on_members(
 ) -> Tree:
     """`run_each` of a concrete batch on one device, with results in NumPy. `advance` hears of the members done."""
     count, is_careful = members.batch_size_of(marked), pending is not None
-    chosen, inputs = np.arange(count) if pending is None else pending, (marked, members.marked(own), shared)
-    way = route.choose(marked, len(chosen), repeats, is_careful, batch_size is not None)
     with on_device_of(members.unmarked(marked)):
         widths = choose_widths(members.member_shapes(marked), batch_size, count)
+        chosen, inputs = np.arange(count) if pending is None else pending, (marked, members.marked(own), shared)
+        way = route.choose(marked, len(chosen), repeats, is_careful, batch_size is not None)
         if way.control is route.Control.PORTIONS:
             # Tracing under `vmap` would cost a cheap program more than it saves.
             width = 1 if way.cheaply else widths[is_careful]
