@@ -12,7 +12,7 @@ from likelihax.engine.hooks import is_in_numpy
 from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.setup.limits import FEW_NUMBERS
 from likelihax.engine.status import FitWarning
-from likelihax.support.execution.control import in_jax, in_numpy, is_on_host, narrowed, on_host, xp
+from likelihax.support.execution.control import current_host, in_jax, in_numpy, is_on_host, narrowed, on_host, xp
 from likelihax.support.execution.tracing import call
 from likelihax.support.inputs.alignment import aligned
 from likelihax.support.inputs.arrays import (
@@ -90,6 +90,13 @@ class Reader:
         return as_matrix(x, "X", params)
 
 
+def _is_ready(data: Any) -> bool:
+    """Whether this is a NumPy matrix in the host's precision, and a vector as long."""
+    if (host := current_host()) is None or type(data) is not tuple or list(map(type, data)) != [np.ndarray] * 2:
+        return False
+    return data[0].ndim == 2 and data[0].dtype == host.dtype and data[1].shape == data[0].shape[:1]
+
+
 class Supervised(Reader):
     def convert(self, data: Any) -> tuple[Tree, ColumnNames]:
         if not isinstance(data, tuple | list) or len(data) != 2:
@@ -104,6 +111,8 @@ class Supervised(Reader):
 
     def _split(self, data: Any, alongside: Tree = None) -> tuple[Matrix, Array]:
         """X as a matrix, and y, both in floats."""
+        if _is_ready(data):  # Each step of a small fit would spend a fifth on this.
+            return data[0], data[1].astype(data[0].dtype)
         (X, y), _ = self.convert(data)
         self.n_rows((X, y))
         x = as_matrix(X, "X", alongside)

@@ -173,15 +173,16 @@ class Likelihood:
             return self._sum(per_chunk.derived_derivatives, u, no_directions, with_value)[:2]
         return self._sum(per_chunk.gradient_of, u)
 
-    def derivatives(self, u: Array, directions: Array | None = None) -> Derivatives:
-        """Given rows of `directions`, the information is its product with each of them."""
+    def derivatives(self, u: Array, directions: Array | None = None, with_value: bool = True) -> Derivatives:
+        """Given rows of `directions`, the information is its product with each. `with_value` is as for `gradient`."""
         if self.hooks.expansion:
             return self._sum(per_chunk.expansion_of, u, directions)
         if is_wholly_in_numpy() and self.hooks.sufficient and not self.summarised:
             # A method that checks the statistics takes its gradient from the rows. Their curvature only steers it.
             return Derivatives(*self.gradient(u), replaced(self, summarised=True).derivatives(u, directions)[2])
-        is_derived = is_wholly_in_numpy() and derived.has_products(self, directions)
-        return self._sum(per_chunk.derived_derivatives if is_derived else per_chunk.derivatives_of, u, directions)
+        if is_wholly_in_numpy() and derived.has_products(self, directions):
+            return self._sum(per_chunk.derived_derivatives, u, directions, with_value)
+        return self._sum(per_chunk.derivatives_of, u, directions)
 
     def scores(self, u: Array) -> Array:
         """(n, p): the gradient of each row's log-likelihood; 0 for a removed row. The rows must be whole."""

@@ -227,10 +227,11 @@ class Objective:
             return lambda direction: self.products(u, direction[None])[0]
         return jax.linearize(lambda v: -self.gradient(v)[1], u)[1]
 
-    def derivatives(self, u: Array) -> Derivatives:
+    def derivatives(self, u: Array, with_value: bool = True) -> Derivatives:
         """F, its gradient and its information. A held coordinate has a row of the identity."""
         if self.likelihood.differentiation.twice:
-            value, gradient, information = self._combined(u, self.likelihood.derivatives, _penalty_derivatives, None)
+            of_likelihood = functools.partial(self.likelihood.derivatives, with_value=with_value)
+            value, gradient, information = self._combined(u, of_likelihood, _penalty_derivatives, None)
         else:
             (value, gradient), columns = self.gradient(u), self.products(u, xp.eye(len(u), dtype=u.dtype))
             information = (columns + columns.T) / 2

@@ -15,7 +15,9 @@ from likelihax.engine.run.programs import Call, executable, traced
 from likelihax.support.execution.buffers import aligned_copy
 from likelihax.support.execution.control import current_trace, in_numpy, on_host
 from likelihax.support.execution.cores import one_blas_thread
-from likelihax.support.trees import Tree, arrays_of, is_key, map_arrays, replaced
+from likelihax.support.trees import Tree, arrays_of, map_arrays, replaced
+
+_FEW_ENTRIES = 1000  # XLA copies these sooner than we align them.
 
 with jax.core.eval_context():
     _EVALUATION = current_trace()
@@ -41,7 +43,7 @@ def controlled(function: Callable[..., Tree], problem: Problem, *trees: Tree) ->
         return compiled(function, problem, *trees)
     result = hosted(function, chosen, problem, *trees)
     # A covariance may stand twice in a result, and be large.
-    arrays = {id(leaf): leaf if is_key(leaf) else aligned_copy(leaf) for leaf in arrays_of(result)}
+    arrays = {id(leaf): aligned_copy(leaf) if leaf.size > _FEW_ENTRIES else leaf for leaf in arrays_of(result)}
     placed = jax.device_put(arrays, device_of((problem, trees)))
     return map_arrays(lambda leaf: placed[id(leaf)], result)
 

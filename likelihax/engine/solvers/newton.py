@@ -78,7 +78,7 @@ def newton(
     def advance(state: _State) -> _State:
         old = state.point.step
         u = state.point.u + state.length * old.move
-        value, gradient, information = objective.derivatives(u)
+        value, gradient, information = objective.derivatives(u, needs_value)
         new = bounds.newton_step(objective.transform, u, gradient, information, old.approach)
         pivots, rounding = new.inverse.pivots, 256 * eps * (1 + xp.abs(value))
 

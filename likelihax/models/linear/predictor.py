@@ -101,6 +101,9 @@ def totals(params: Tree, x: Matrix, values: Array) -> Array:
 
 def chain_rule(params: Tree, x: Any, curvature: Array, *slopes: Array) -> tuple[Array, ...]:
     """Z'·diag(curvature)·Z, and then Z'·slope for each slope, for the Z of `design`."""
+    if is_on_host() and len(x) <= _FEW_ROWS:  # NumPy's calls cost more than a copy of so few rows.
+        z = design(params, x)
+        return (z.T * curvature) @ z, *(slope @ z for slope in slopes)
     if len(x) <= _FEW_ROWS:
         products = matmul(xp.vstack([x.T * curvature, curvature, *slopes]), x)
         square, cross, sums = xp.split(products, [x.shape[1], x.shape[1] + 1])

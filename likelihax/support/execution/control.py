@@ -195,9 +195,11 @@ def select(condition: Any, if_true: T, if_false: T) -> T:
 
 
 def cast_like(tree: T, template: T) -> T:
-    return jax.tree.map(
-        lambda leaf, like: leaf if is_key(leaf) else xp.asarray(leaf, xp.result_type(like)), tree, template
-    )
+    def cast(leaf: Any, like: Any) -> Any:
+        is_cast = type(leaf) is np.ndarray and type(like) is np.ndarray and leaf.dtype == like.dtype and is_on_host()
+        return leaf if is_cast or is_key(leaf) else xp.asarray(leaf, xp.result_type(like))
+
+    return jax.tree.map(cast, tree, template)
 
 
 def current_trace() -> Any:
