@@ -24,7 +24,8 @@ gc.set_threshold(100_000)  # Tracing makes objects by the million.
 # Those of users are left to the processes that tests start, such as the notebooks', and to tests that are `optimised`.
 with pytest.MonkeyPatch.context() as patch:
     if "XLA_FLAGS" not in os.environ:
-        patch.setenv("XLA_FLAGS", " ".join(f"--{name}={str(value).lower()}" for name, value in CHEAPLY.items()))
+        flags = CHEAPLY | {"xla_cpu_parallel_codegen_split_count": 1}
+        patch.setenv("XLA_FLAGS", " ".join(f"--{name}={str(value).lower()}" for name, value in flags.items()))
     jax.jit(jnp.negative)(0)
 
 WAYS = {
@@ -47,11 +48,11 @@ def _release_compiled_programs():
 
 @pytest.fixture
 def pin(monkeypatch):
-    """`pin(way)` makes every concrete fit take that way, which `WAYS` names."""
+    """`pin(way)` makes every concrete fit take that way, which `WAYS` names. None leaves each its own."""
     choose = route.choose
 
     def pin(way):
-        monkeypatch.setattr(route, "choose", lambda *call: choose(*call)._replace(**WAYS[way]))
+        monkeypatch.setattr(route, "choose", lambda *call: choose(*call)._replace(**WAYS[way] if way else {}))
 
     return pin
 
@@ -59,13 +60,6 @@ def pin(monkeypatch):
 @pytest.fixture(params=WAYS)
 def either_way(request, pin):
     pin(request.param)
-
-
-@pytest.fixture(params=[None, *WAYS], ids=["as it is", *WAYS])
-def every_way(request, pin):
-    """For a small fit of a built-in model, which as it is runs in NumPy."""
-    if request.param:
-        pin(request.param)
 
 
 @pytest.fixture

@@ -130,8 +130,9 @@ def test_where_curves_cross():
     assert "cross at about 20 rows, from early to late." in curves.summary()
 
 
-def test_intervals_cover_the_difference_on_new_data_where_naive_ones_do_not():
+def test_intervals_cover_the_difference_on_new_data_where_naive_ones_do_not(monkeypatch):
     """Two models that each see one of two equally good columns differ by exactly 0."""
+    monkeypatch.setattr("likelihax.engine.run.route._MOST_FITS_IN_TURN", 0)  # It is worth compiling for 9,600 fits.
     blind = {"a": lhx.ridge(1e6, on="coef[0]"), "b": lhx.ridge(1e6, on="coef[1]")}
     models = {name: lhx.Logistic(penalty=lhx.ridge(1.0) + penalty) for name, penalty in blind.items()}
     ours, naive = [], []

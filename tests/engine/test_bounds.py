@@ -26,7 +26,7 @@ def on_and_off(p, counts):
 
 
 @pytest.mark.parametrize("batch_size", [None, 16], ids=["one at a time", "in blocks"])
-def test_counting_experiments_end_at_their_closed_form(batch_size, first_pass_only):
+def test_counting_experiments_end_at_their_closed_form(batch_size, first_pass_only, optimised):
     on, off = (counts := 1.0 + np.random.default_rng(0).poisson([3, 7], (600, 2))).T
     fits = lhx.fit_batch(on_and_off, {"signal": 3.0, "background": 2.0}, counts, batch_size=batch_size, **POSITIVE)
     absent = on <= off / 2

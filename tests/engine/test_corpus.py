@@ -1,6 +1,7 @@
 """The verdicts and estimates of hard fits stay as they were recorded."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -30,17 +31,25 @@ def is_built_in(name):
     return name in corpus.CASES and getattr(corpus.CASES[name][0], "in_numpy", False)
 
 
-# NumPy is a way of its own only for a built-in model.
-RUNS = [(way, name) for way in ("as it is", "as one program") for name in RECORDED]
+# NIST's problems are of one structure, so only the hardest are compiled whole. Only a built-in model starts in NumPy.
+RUNS = [(None, name) for name in RECORDED]
+RUNS += [
+    ("as one program", name) for name in RECORDED if name in corpus.CASES or re.search("MGH09|Bennett5|Eckerle4", name)
+]
 RUNS += [("over compiled kernels", name) for name in RECORDED if is_built_in(name)]
 
 
 @pytest.mark.parametrize(("way", "name"), RUNS)
 def test_a_hard_fit_is_as_recorded(way, name, pin, request):
     cases = corpus.CASES if name in corpus.CASES else corpus.nist_cases(request.getfixturevalue("data_folder"))
-    if way != "as it is":
-        pin(way)
+    pin(way)
     check(name, corpus.describe(cases[name]))
+
+
+def test_the_small_sets_are_as_recorded_under_xlas_optimisations(pin, optimised):
+    pin("as one program")
+    for name in (f"small set {number} by hand" for number in range(30)):
+        check(name, corpus.describe(corpus.CASES[name]))
 
 
 def check(name, found):

@@ -18,7 +18,7 @@ from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.user_code import examined
 from likelihax.support.execution.control import in_numpy, on_host
 from tests.cases import D8, close, compilations, flat, logistic_data, quietly, same, status
-from tests.models.test_contract import APART, BINARY, COUNTS, LABELS, MODELS, POSITIVE, REAL, WEIGHTS
+from tests.models.test_contract import APART, BINARY, COUNTS, LABELS, MODELS, POSITIVE, REAL, VARIANTS, WEIGHTS
 
 GAPS = np.where(np.random.default_rng(0).random(REAL.shape) < 0.1, np.nan, REAL)
 CASES = {name: (model, data, {}) for name, (model, data) in MODELS.items() if getattr(model, "in_numpy", False)}
@@ -96,8 +96,9 @@ def test_a_fit_in_numpy_is_the_compiled_one_and_leaves_its_data_alone(name, pin)
     assert route.choose(examined(take_in(model, None, data, weights=WEIGHTS, **options))).in_numpy
     found = lhx.fit(model, None, data, weights=WEIGHTS, **options)
     chex.assert_trees_all_equal(jax.tree.map(np.nan_to_num, data), jax.tree.map(np.nan_to_num, before))
-    pin("over compiled kernels")
-    same(found, lhx.fit(model, None, data, weights=WEIGHTS, **options), rtol=1e-6)
+    if name not in VARIANTS:
+        pin("over compiled kernels")
+        same(found, lhx.fit(model, None, data, weights=WEIGHTS, **options), rtol=1e-6)
 
 
 def test_a_mixture_far_from_zero_has_the_errors_that_it_has_near_it():

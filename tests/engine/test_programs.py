@@ -83,7 +83,7 @@ class Line:
         return logistic(p, data)
 
 
-def test_models_that_differ_in_a_plain_attribute(either_way):
+def test_models_that_differ_in_a_plain_attribute():
     shrunk, spared = (lhx.fit(Line(paths), LINE, D8, penalty=lhx.ridge(1.0)) for paths in ((), ("intercept",)))
     close(flat(spared.params), [-0.334360, 0.668720])
     same(shrunk, lhx.fit(logistic, LINE, D8, penalty=lhx.ridge(1.0)))

@@ -43,7 +43,7 @@ def run(work, function, start, **options):
 
 def test_newton_solves_a_parabola_and_inverts_its_information():
     end = run(lambda objective, u: newton(objective, u, TOL, STEPS), parabola, np.zeros(4))
-    assert end.accepted and end.concave and end.steps == 2
+    assert end.accepted and end.is_sound and end.steps == 2
     close(end.u, PEAK, 1e-13)
     close(end.inverse.matrix, np.linalg.inv(INFORMATION), 1e-12)
 

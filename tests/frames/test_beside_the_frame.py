@@ -85,8 +85,14 @@ def test_an_empty_cell_leaves_the_rank(make):
         lhx.lr_test(additive, full)
 
 
-@pytest.mark.parametrize("model", [NORMAL, POISSON, lhx.Logistic(), lhx.Softmax()], ids=repr)
-def test_the_rank_is_that_of_the_columns_that_differ(model, every_way):
+@pytest.mark.parametrize(
+    ("model", "way"),
+    [(model, None) for model in (NORMAL, POISSON, lhx.Logistic(), lhx.Softmax())]
+    + [(lhx.Softmax(), "over compiled kernels"), (NORMAL, "as one program")],
+    ids=repr,
+)
+def test_the_rank_is_that_of_the_columns_that_differ(model, way, pin):
+    pin(way)
     x, y = logistic_data(0)
     repeated = np.column_stack([x, 1e6 * x[:, 0] - 0.1 * x[:, 1], np.ones(len(x)), 0 * y])
     with quietly():

@@ -12,7 +12,10 @@ import pytest
 
 import likelihax as lhx
 from likelihax.densities.families import FAMILIES
+from likelihax.engine.hooks import is_in_numpy
+from likelihax.engine.pipeline.passes import first_pass
 from likelihax.engine.setup.arguments import take_in
+from likelihax.support.trees import trace
 from tests.cases import close, flat
 
 RNG = np.random.default_rng(0)
@@ -91,6 +94,9 @@ MODELS = {
     "categorical": (lhx.Categorical([3, 2]), CODES),
     "multinomial": (lhx.Multinomial(), COUNTS),
 }
+# A whole fit is compiled once for each structure. These differ from another only in their rows' formulas.
+VARIANTS = {f"{name} regression" for name in [*RESPONSES, "hurdle"] if name not in ("gaussian", "negative_binomial")}
+VARIANTS |= {"gda tied", "gda diag", "poisson", "exponential", "gaussian", "bernoulli", "categorical", "multinomial"}
 SPARE = [7, 14]  # Like row 0, these are sequences of one step.
 WEIGHTS = 1.0 + (np.arange(N) == 0) - np.isin(np.arange(N), SPARE)
 
@@ -188,13 +194,27 @@ def test_weight_two_is_the_row_twice_and_weight_zero_removes_nan(case):
     chex.assert_trees_all_close(*fields, rtol=1e-7, atol=1e-12)
 
 
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("batch_size", [None, 2], ids=["in turn if it can", "compiled"])
+def in_float32(data, arrange=lambda leaf: leaf):
+    rounded = jax.tree.map(lambda leaf: arrange(leaf).astype(np.float32), data)
+    return dataclasses.replace(rounded, owners=rounded.owners.astype(int)) if hasattr(data, "owners") else rounded
+
+
+@pytest.mark.parametrize("name", sorted(VARIANTS))
+def test_a_variant_is_traced_in_float32(name):
+    model, data = MODELS[name]
+    outcome = trace(first_pass, take_in(model, None, in_float32(data), weights=WEIGHTS))[1]
+    chex.assert_type([outcome.theta, outcome.cov, outcome.loglik], jnp.float32)
+
+
+@pytest.mark.parametrize(
+    ("name", "batch_size"),
+    [(name, None) for name in MODELS if is_in_numpy(MODELS[name][0])]
+    + [(name, 2) for name in MODELS if name not in VARIANTS],
+)
 def test_float32_in_a_batch(name, batch_size):
+    """Without a `batch_size`, NumPy fits the members in turn."""
     (model, data), result = MODELS[name], fitted(name)
-    stacked = jax.tree.map(lambda leaf: np.stack([leaf, leaf]).astype(np.float32), data)
-    if hasattr(data, "owners"):
-        stacked = dataclasses.replace(stacked, owners=stacked.owners.astype(int))
+    stacked = in_float32(data, lambda leaf: np.stack([leaf, leaf]))
     rounded = lhx.fit_batch(model, None, stacked, weights=np.stack([WEIGHTS, WEIGHTS]), batch_size=batch_size)[1]
     assert rounded.status == lhx.Status.CONVERGED
     chex.assert_type(jax.tree.leaves((rounded.params, rounded.stderr, rounded.loglik)), jnp.float32)

@@ -49,12 +49,13 @@ def test_em_and_newton_meet_under_shrinkage_pseudocounts_and_a_fixed_proportion(
     close(flat((plain.params, plain.stderr)), flat((newton.params, newton.stderr)), 1e-7)
 
 
-def test_newton_finishes_where_em_crawls():
+def test_newton_finishes_where_em_crawls(pin):
     x = np.random.default_rng(6).normal(size=120) + 1.5 * (COMPONENTS == 0)
     finished = lhx.fit(TWO, two([0, 2]), x)
     assert status(finished) == "CONVERGED"
     with pytest.warns(lhx.FitWarning, match="MAX_STEPS"):
         lhx.fit(TWO, two([0, 2]), x, tol=0, max_steps=2 * int(finished.steps))
+    pin("over compiled kernels")
     close(flat(lhx.fit(TWO, two([0, 2]), x, tol=0, max_steps=20_000).params), flat(finished.params))
 
 

@@ -161,7 +161,7 @@ EVEN = np.resize([1, 2, 2, 3], N)
         ("student_t", EVEN + X / 9, "gaussian", "df", "degrees of freedom are infinite"),
     ],
 )
-def test_a_simpler_family_is_a_bound_in_its_own_words(family, y, simpler, flagged, meaning, every_way):
+def test_a_simpler_family_is_a_bound_in_its_own_words(family, y, simpler, flagged, meaning):
     result, plain = (lhx.fit(lhx.Regression(own), None, (X, y)) for own in (family, simpler))
     assert status(result) == "AT_BOUND" and meaning in words(result)
     assert [name for name, own in result.flagged.items() if own.intercept] == flagged.split()
