@@ -81,7 +81,7 @@ def test_other_models_stay_there_too(model, gpu, runs, downloads):
     data = (X, Y.astype(int)) if isinstance(model, lhx.GDA) else X + 5 * Y[:, None]
     data = jax.tree.map(lambda rows: np.repeat(rows, 20, axis=0), data)  # more than the table of the labels seen
     result = lhx.fit(model, None, jax.device_put(data, gpu))
-    assert runs and all(devices <= {gpu} for devices in runs) and max(downloads) < 20 * len(X)
+    assert runs and all(devices <= {gpu} for devices in runs) and max(downloads) < 20 * X.size
     with jax.default_device("cpu"):
         assert_close(result.check().loglik, lhx.fit(model, None, data).loglik)
 

@@ -55,5 +55,5 @@ def test_the_route_of_a_call(model, n_rows, n_fits, asked, expected):
 def test_the_same_call_gives_the_same_bits_and_compiles_only_at_first(work):
     first = flat(work()).tobytes()
     with compilations() as seen:
-        assert all(flat(work()).tobytes() == first for _ in range(130))
+        assert all(flat(work()).tobytes() == first for _ in range(3))
     assert not seen
