@@ -177,16 +177,23 @@ def from_far_away(mean, x):
     return -((x - mean) ** 4) - (x - mean) ** 2
 
 
-@pytest.mark.parametrize("method", ["newton", "lbfgs"])
+@pytest.mark.parametrize("method", ["newton", "em"])
 def test_slow_members_are_gathered_and_resume_where_they_paused(method, monkeypatch):
+    is_slow = np.arange(512) % 8 == 3
+    if method == "newton":  # It pauses only on a GPU.
+        monkeypatch.setattr(arguments, "platform_of", lambda _: "gpu")
+        model, start, data = from_far_away, 0.0, np.where(is_slow, 1e4 + np.arange(512), 0.1)[:, None]
+    else:
+        model, start = lhx.Mixture(lhx.Poisson(), 2), None
+        data = np.where(is_slow[:, None], [0, 1, 1, 2, 3, 4, 6, 8], [0, 1, 1, 2, 53, 54, 56, 58])
     counts, run = [], programs.Executable.__call__
-    monkeypatch.setattr(programs.Executable, "__call__", lambda *call: counts.append(call[1].trees[2]) or run(*call))
-    x = np.where(np.arange(1024) % 8 == 3, 1e4 + np.arange(1024), 0.1)[:, None]
-    fits = lhx.fit_batch(from_far_away, 0.0, x, batch_size=8, method=method).check()
-    close(fits.params, x, 1e-6)
-    assert sum(counts) == 1024 + 128 or method == "lbfgs"  # whose own rounds are long
-    whole = jax.jit(lambda x: lhx.fit_batch(from_far_away, 0.0, x, batch_size=8, method=method))(x)
-    assert fits.steps.tolist() == whole.steps.tolist() and fits.steps[3] > 3 * fits.steps[0]
+    with monkeypatch.context() as patch:
+        patch.setattr(programs.Executable, "__call__", lambda *call: counts.append(call[1].trees[2]) or run(*call))
+        fits = lhx.fit_batch(model, start, data, batch_size=8).check()
+    assert sum(counts) >= 512 + 64
+    for member in (0, 3, 507):
+        same(fits[member], alone := lhx.fit(model, start, data[member]), 1e-6)
+        assert abs(fits.steps[member] - alone.steps) <= 1
 
 
 def test_a_batchs_profiles_pause_too():

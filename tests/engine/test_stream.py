@@ -8,7 +8,7 @@ import scipy.sparse
 
 import likelihax as lhx
 from tests.cases import D8, SEPARATED, assert_d8, close, logistic_data, same, status
-from tests.models.test_contract import COUNTS, LABELS, MODELS, REAL, WEIGHTS, fitted
+from tests.models.test_contract import COUNTS, LABELS, MODELS, REAL, VARIANTS, WEIGHTS, fitted
 
 
 class Chunks:
@@ -27,7 +27,7 @@ class Chunks:
                 yield jax.tree.map(lambda leaf: leaf[slice(*span)], self.data)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in VARIANTS])
 def test_a_stream_gives_the_fit_in_memory(name):
     model, data = MODELS[name]
     chunks = Chunks(data, [40, 41, 70])

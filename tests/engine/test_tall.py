@@ -110,7 +110,7 @@ def test_minibatch_refuses_what_it_cannot_draw_from():
 
 @pytest.mark.parametrize("model", [lhx.Logistic(), lhx.GLM("negative_binomial"), lhx.Softmax()], ids=repr)
 @pytest.mark.parametrize("shift", [0, 1e6])
-def test_blas_on_the_host_equals_the_compiled_fit(model, shift):
+def test_blas_on_the_host_equals_the_compiled_fit(model, shift, pin):
     rng = np.random.default_rng(0)
     X, weights = rng.normal(size=(N, 3)), rng.integers(3, size=N)
     y = rng.poisson(np.exp(X[:, 0] / 2) * rng.gamma(2, size=N))
@@ -119,7 +119,8 @@ def test_blas_on_the_host_equals_the_compiled_fit(model, shift):
     with compilations() as compiled:
         result = lhx.fit(model, None, (X, y), weights=weights).check()
     assert not compiled
-    plain = jax.jit(lambda X: lhx.fit(model, None, (X, y), weights=weights))(X)
+    pin("over compiled kernels")
+    plain = lhx.fit(model, None, (X, y), weights=weights)
     close((flat(result.params) - flat(plain.params)) / flat(plain.stderr), 0 * flat(plain.stderr), 1e-6)
     close([*flat(result.stderr), result.loglik], [*flat(plain.stderr), plain.loglik], 0, 1e-6)
 

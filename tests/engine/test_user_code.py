@@ -134,10 +134,11 @@ def test_a_reference_group_without_events_is_found_without_a_hessian(by_hand):
         lhx.fit(model, start, (X, y * (groups > 0)))
 
 
-def test_every_member_of_a_batch_has_the_status_that_it_has_alone():
+def test_every_member_of_a_batch_has_the_status_that_it_has_alone(pin):
     x, counts = np.repeat([0.0, 1], 6), np.random.default_rng(0).poisson(30, (4000, 12))
     model = lhx.GLM("negative_binomial")
     batch = lhx.fit_batch(model, None, (x, counts), over="data[1]")
+    pin("as one program")
     assert batch.status.tolist() == [int(lhx.fit(model, None, (x, y)).status) for y in counts]
 
 

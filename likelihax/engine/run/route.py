@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from likelihax.engine.data import members
 from likelihax.engine.data.devices import mesh_of
-from likelihax.engine.data.problem import Problem
+from likelihax.engine.data.problem import Plan, Problem
 from likelihax.engine.objective.derived import MOST_PARAMETERS_IN_NUMPY
 from likelihax.engine.setup.limits import FEW_NUMBERS, MOST_NUMBERS_UNCHUNKED
 from likelihax.support.inputs.sparse import sparse_parts
@@ -51,6 +51,14 @@ def choose(
     if in_turn or not members.is_batched(problem) or (is_careful and n_fits <= _MOST_CAREFUL_IN_TURN):
         return Route(Control.HOST, in_numpy, _is_small(member, 1) if is_careful else cheaply)
     return Route(Control.PORTIONS, False, cheaply)
+
+
+def pauses(plan: Plan) -> bool:
+    """Whether a block of a batch's first pass stops for its slow members to be gathered.
+
+    That takes a quarter off EM. Newton's steps differ so little in number that a CPU's narrow blocks lose a tenth.
+    """
+    return plan.method.iterative and (plan.platform != "cpu" or not plan.method.takes_hessian)
 
 
 def _is_small(member: Problem, n_fits: int) -> bool:

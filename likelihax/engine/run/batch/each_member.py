@@ -39,6 +39,7 @@ def on_members(
     pending: np.ndarray | None = None,
     batch_size: int | None = None,
     repeats: int = 1,
+    pauses: bool = True,
     advance: Callable[[int], Any] = lambda _: None,
 ) -> Tree:
     """`run_each` of a concrete batch on one device, with results in NumPy. `advance` hears of the members done."""
@@ -50,7 +51,7 @@ def on_members(
         if way.control is route.Control.PORTIONS:
             # Tracing under `vmap` would cost a cheap program more than it saves.
             width = 1 if way.cheaply else widths[is_careful]
-            return run_in_portions(function, inputs, chosen, width, way.cheaply, advance)
+            return run_in_portions(function, inputs, chosen, width, way.cheaply, pauses, advance)
         results = []
         for position in chosen:
             results.append(hosted(function, way, *members.take(inputs, position)))

@@ -103,7 +103,8 @@ def run_batch(marked: Problem, batch_size: int | None = None, progress: bool | s
         result = whole(is_careful=not is_eager(problem))
         return labelled(member, whole() if is_eager(problem) and _pending(result).size else result)
     with progress_bar(count, progress) as advance:
-        result = on_members(first_fit, marked, batch_size=batch_size, repeats=repeats, advance=advance)
+        options: Any = {"repeats": repeats, "pauses": route.pauses(member.plan), "advance": advance}
+        result = on_members(first_fit, marked, batch_size=batch_size, **options)
     if (pending := _pending(result)).size:
         members.put(result, pending, on_members(second_fit, marked, result, pending=pending, batch_size=batch_size))
     return labelled(member, jax.device_put(result, device_of(problem)))

@@ -1,6 +1,6 @@
 """Run the members of a concrete batch from the host, in portions of one shape, so that only the results grow.
 
-A block of members stops once most of them are done. The slow ones of all blocks are gathered, and resume together.
+A block that `pauses` stops once most of its members are done. The slow ones are gathered, and resume together.
 """
 
 import collections
@@ -36,6 +36,7 @@ def run_in_portions(
     chosen: np.ndarray,
     width: int,
     cheaply: bool,
+    pauses: bool,
     advance: Callable[[int], Any],
 ) -> Tree:
     """`function(*inputs)` of the `chosen` members, stacked in NumPy. They advance in blocks of `width`.
@@ -50,7 +51,7 @@ def run_in_portions(
     most_blocks = n_members if cheaply else _BLOCKS_PER_PORTION if on_cpu else 1
     width = min(width, n_members)
     size = width * min(most_blocks, math.ceil(n_members / (n_threads * width)))
-    if width > 1 and len(chosen) > size:
+    if pauses and width > 1 and len(chosen) > size:
         probe = Call(_blank_bookmark, fingerprint, members.member_shapes(inputs), of=function, size=size)
         unstarted = remembered(probe, lambda: probe.on(probe.arrays))
 
