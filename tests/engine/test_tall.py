@@ -136,7 +136,7 @@ def test_blas_on_the_host_equals_the_compiled_fit(model, shift, pin):
     ids=["tied", "shrunk", "gaussian", "poisson"],
 )
 @pytest.mark.parametrize("is_weighted", [False, True])
-def test_a_tall_closed_form_compiles_nothing_and_equals_the_compiled_one(model, is_weighted):
+def test_a_tall_closed_form_compiles_nothing_and_equals_the_compiled_one(model, is_weighted, pin):
     rng = np.random.default_rng(0)
     y, weights = np.sort(rng.integers(3, size=N)), rng.integers(4, size=N) / 2 if is_weighted else None
     X = rng.poisson(3 + y[:, None], (N, 3)) + np.array([0, 0, 2.0**20])
@@ -144,7 +144,8 @@ def test_a_tall_closed_form_compiles_nothing_and_equals_the_compiled_one(model, 
     with compilations() as compiled:
         result = lhx.fit(model, None, (X, y), weights=weights)
     assert not compiled
-    same(result, jax.jit(lambda X: lhx.fit(model, None, (X, y), weights=weights))(X))
+    pin("over compiled kernels")
+    same(result, lhx.fit(model, None, (X, y), weights=weights))
 
 
 @pytest.mark.parametrize("n_rows", [20_000, N])

@@ -34,7 +34,8 @@ class Step(NamedTuple):
 
 
 def before_any_step(transform: Transform, zeros: Array) -> Approach | None:
-    return Approach(*[zeros > 0] * 3, zeros, zeros + np.inf) if transform.bounded.any() else None
+    none = zeros > 0
+    return Approach(none, none, none, zeros, zeros + np.inf) if transform.bounded.any() else None
 
 
 def _plain_step(gradient: Array, information: Array) -> Step:

@@ -71,7 +71,7 @@ _jax_sweep = jax.custom_jvp(lambda matrix: _batched_sweep(matrix))  # A custom b
 _jax_sweep.defjvp(functools.partial(jax.jvp, _eliminate))
 
 
-def _numpy_sweep(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _numpy_sweep(matrix: Any) -> tuple[Any, Any]:
     """Where it is definite, LAPACK takes a fifth of the time of Python's loop."""
     try:
         factor = np.linalg.cholesky(matrix)
