@@ -73,7 +73,7 @@ def newton_step(transform: Transform, u: Array, gradient: Array, information: Ar
     lands = last.heading & heading & faint & presses & (change < -0.9) & (is_last_to_gain | (decrement <= 100 * eps))
     least = xp.where(lands, xp.minimum(4 * eps / gain, 0.1), xp.clip(decrement, 0.01, 0.1))
     waits = heading & faint & is_sloped  # for the others to converge, where its slope still shows above rounding
-    kept = xp.select([lands, waits], [least, 1], xp.maximum(1 + change, least))  # the share of s
+    kept = xp.where(lands, least, xp.where(waits, 1, xp.maximum(1 + change, least)))  # the share of s
 
     in_s = near | leaves
     # The other coordinates follow to their best, given these.

@@ -132,6 +132,8 @@ def _judge(objective: Objective, end: Climb, start: Array, out_of_steps: Array) 
 
 def entries_at_edge(objective: Objective, inside: Objective, on_bound: Array, u: Array) -> Array:
     """The entries on their bounds, and those that `inside` pins by holding them there."""
+    if objective.transform.is_entrywise:  # Then none is pinned, and two Jacobians need not be compiled.
+        return on_bound
     return objective.transform.touching(on_bound) | (_can_move(objective, u) & ~_can_move(inside, u))
 
 
