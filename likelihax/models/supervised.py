@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from likelihax.engine.data.devices import device_of, mesh_of
+from likelihax.engine.data.devices import device_of, is_remote, mesh_of, platform_of
 from likelihax.engine.hooks import is_in_numpy
 from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.setup.limits import FEW_NUMBERS
@@ -58,7 +58,7 @@ class Reader:
                 f"X has shape {array.shape}, but the model was fitted on {n_columns} columns. "
                 f"Pass shape (n, {n_columns}); for a single row, X[None]."
             )
-        if not is_on_host() and not is_traced((array, params)):
+        if not is_on_host() and not is_traced((array, params)) and not _is_sound_on_a_gpu(array):
             if working_dtype(array, params) == np.float32:
                 require_spread(array, "X", columns)
             in_numpy, params = map_arrays(np.asarray, (array, params))
@@ -88,6 +88,11 @@ class Reader:
 
     def _converted(self, params: Tree, x: Any) -> Any:
         return as_matrix(x, "X", params)
+
+
+def _is_sound_on_a_gpu(array: Any) -> bool:
+    """Such rows are not downloaded to be checked. A finite value that the model cannot take then gives NaN."""
+    return isinstance(array, jax.Array) and platform_of(array) != "cpu" and bool(jax.numpy.isfinite(array).all())
 
 
 def _is_ready(data: Any) -> bool:
@@ -124,6 +129,7 @@ def numpy_if_few(function: Callable[..., Tree], *trees: Tree, most: float = FEW_
     if (
         is_on_host()
         or is_traced(trees)
+        or is_remote(trees)
         or mesh_of(trees) is not None
         or sum(array.size for array in arrays_of(trees)) > most
     ):

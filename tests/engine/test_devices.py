@@ -119,6 +119,16 @@ def test_a_batch_with_a_separated_member_stays_there(gpu, runs, downloads):
     assert_close(np.hstack(found[9].params), peer.params)
 
 
+def test_predictions_do_not_download_their_rows(gpu, downloads):
+    params, rows = jax.device_put((lhx.fit(lhx.Logistic(), None, (X, Y)).params, X), gpu)
+    downloads[:] = [0]
+    found = lhx.Logistic().predict_proba(params, rows)
+    assert found.devices() == {gpu} and max(downloads) < X.size
+    assert_close(found[:, 1], 1 / (1 + np.exp(-X @ np.asarray(params.coef) - float(params.intercept))))
+    with pytest.raises(ValueError, match="X holds NaN at row 7"):
+        lhx.Logistic().predict_proba(params, rows.at[7, 1].set(np.nan))
+
+
 def test_bad_data_are_named_once_the_fit_has_failed(gpu):
     with pytest.raises(ValueError, match="X holds NaN at row 7"):
         lhx.fit(lhx.Logistic(), None, jax.device_put((np.where(X[7, 1] == X, np.nan, X), Y), gpu))
