@@ -95,9 +95,8 @@ def fit(
         validation.check_data(problem)
     result = run_fit(problem)
     if remote and not is_traced(result) and np.asarray(result.status) == Status.NONFINITE:
-        validation.check_data(
-            problem
-        )  # It moves the data to the host, so it waits until something is known to be wrong.
+        # This moves the data to the host, so it waits until something is known to be wrong.
+        validation.check_data(problem)
     warn_unless_converged(result)
     return result
 

@@ -27,7 +27,7 @@ from likelihax.support.execution.control import (
     off_host,
 )
 from likelihax.support.execution.cores import count_cores, workers
-from likelihax.support.execution.platforms import CHEAPLY, is_on_cpu
+from likelihax.support.execution.platforms import cheap_options, is_on_cpu
 from likelihax.support.trees import Tree, map_arrays
 
 T = TypeVar("T")
@@ -85,7 +85,8 @@ def small_program(function: F) -> F:
 
     @functools.cache
     def program(on_cpu: bool, *options: tuple[str, Any]) -> Callable[..., Tree]:
-        return jax.jit(functools.partial(function, **dict(options)), compiler_options=CHEAPLY if on_cpu else None)
+        """`on_cpu` is part of the key, since the compiler's options depend on it."""
+        return jax.jit(functools.partial(function, **dict(options)), compiler_options=cheap_options())
 
     @functools.wraps(function)
     def call(*trees: Tree, **options: Any) -> Tree:

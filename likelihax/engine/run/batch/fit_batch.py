@@ -106,7 +106,8 @@ def run_batch(marked: Problem, batch_size: int | None = None, progress: bool | s
         options: Any = {"repeats": repeats, "pauses": route.pauses(member.plan), "advance": advance}
         result = on_members(first_fit, marked, batch_size=batch_size, **options)
     if (pending := _pending(result)).size:
-        members.put(result, pending, on_members(second_fit, marked, result, pending=pending, batch_size=batch_size))
+        judged = on_members(second_fit, marked, result, pending=pending, batch_size=batch_size, pauses=False)
+        members.put(result, pending, judged)
     return labelled(member, jax.device_put(result, device_of(problem)))
 
 

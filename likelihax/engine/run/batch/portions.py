@@ -63,7 +63,8 @@ def run_in_portions(
         return Call(_run_portion, fingerprint, *placed, of=function, axes=axes, width=width)
 
     has_short_sums = on_cpu and (problem.rows.count or 1) <= LONGEST_SHORT_SUM
-    program = executable(call_for(np.arange(1), unstarted, 0), cheaply, has_short_sums=has_short_sums)
+    leading = np.arange(min(size, len(chosen)))  # A whole portion is a view, where a padded one is a copy.
+    program = executable(call_for(leading, unstarted, 0), cheaply, has_short_sums=has_short_sums)
 
     def run(places: np.ndarray, part: np.ndarray, paused: Bookmark | None, fewest: int) -> Tree:
         bookmarks = unstarted if paused is None else jax.tree.map(lambda leaf: leaf[np.resize(part, size)], paused)
