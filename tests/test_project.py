@@ -78,6 +78,7 @@ def test_the_quickstart_runs_from_any_folder(tmp_path):
     assert "check_mle: ok" in run.stdout and "10,000 fits: " in run.stdout
 
 
+@pytest.mark.usefixtures("cheap_processes")
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_the_notebooks_run_without_a_warning_and_are_stored_with_their_outputs(path, tmp_path, monkeypatch, request):
     def pictures(notebook):

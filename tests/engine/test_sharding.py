@@ -68,7 +68,7 @@ def test_a_batch_sharded_by_fit_from_one_shared_start(kind):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
-def test_gradients_through_sharded_fits(kind):
+def test_gradients_through_sharded_fits(kind, without_second_pass):
     def squares(mean, x):
         return -((x - mean) ** 2) / 2
 
@@ -82,7 +82,7 @@ def test_gradients_through_sharded_fits(kind):
     close(by_data, np.tile([1 / 5 + 1 / 402, 1 / 5, 1 / 5], (400, 1)), 1e-12)
 
 
-def test_two_processes_that_each_hold_half_the_rows(tmp_path):
+def test_two_processes_that_each_hold_half_the_rows(tmp_path, cheap_processes):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"

@@ -24,7 +24,7 @@ def test_the_limits_of_a_weak_signal_reach_its_bound(either_way):
     close([row.low, row.high, row.pvalue], [0, 10 + Z * 110**0.5, 2 * norm.sf(10 / 110**0.5)], 1e-5)
 
 
-def test_limits_that_reach_a_bound_are_found_under_jit():
+def test_limits_that_reach_a_bound_are_found_under_jit(without_second_pass):
     limits = jax.jit(lambda n: lhx.fit(signal, 5.0, n, constraints=lhx.positive()).conf_int())(np.array([110.0]))
     close(limits, [0, 10 + Z * 110**0.5], 1e-5)
 
