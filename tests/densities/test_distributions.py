@@ -1,5 +1,7 @@
 """Every family's density, tails, quantiles, moments and sampler, beside SciPy's."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from scipy import integrate, special, stats
 
 import likelihax as lhx
 from likelihax.densities.families import FAMILIES
-from tests.cases import close, flat, status
+from tests.cases import close, flat, status, two_derivatives
 
 CASES = [
     ("gaussian", dict(mean=3e4, sd=20), stats.norm(3e4, 20)),
@@ -59,22 +61,23 @@ def test_tails_go_on_where_the_probability_underflows():
     close(lhx.family("binomial").logcdf(0, mean=0.5, trials=5000), 5000 * np.log(0.5), 1e-9)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def logsf_and_derivatives(name, y, point):
+    def logsf(point):
+        return lhx.family(name).logsf(y, **dict(zip(FAMILIES[name].links, point, strict=True)))
+
+    return two_derivatives(logsf, point)
+
+
 @pytest.mark.parametrize(
     ("name", "y", "point"),
     [("gamma", 2.5, [1.0, 1.0]), ("gamma", 0.3, [2.0, 0.5]), ("student_t", 0.0, [0.0, 1, 3]), ("beta", 0.7, [0.5, 2])],
 )
 def test_tails_have_two_derivatives_even_at_whole_shapes(name, y, point):
-    family, point = lhx.family(name), jnp.array(point)
-
-    @jax.jit
-    def logsf(point):
-        return family.logsf(y, **dict(zip(FAMILIES[name].links, point, strict=True)))
-
-    gradient, steps = jax.jit(jax.grad(logsf)), 1e-5 * np.eye(len(point))
-    close(gradient(point), [(logsf(point + step) - logsf(point - step)) / 2e-5 for step in steps], 1e-7)
-    close(
-        jax.jit(jax.jacfwd(gradient))(point), [(gradient(point + h) - gradient(point - h)) / 2e-5 for h in steps], 1e-6
-    )
+    at, steps = functools.partial(logsf_and_derivatives, name, y), 1e-5 * np.eye(len(point))
+    _, gradient, information = at(np.array(point))
+    close(gradient, [(at(point + step)[0] - at(point - step)[0]) / 2e-5 for step in steps], 1e-7)
+    close(information, [(at(point - step)[1] - at(point + step)[1]) / 2e-5 for step in steps], 1e-6)
 
 
 def draws(family, given, n=4000):

@@ -33,7 +33,7 @@ FITS = {
 
 
 @pytest.mark.parametrize("name", FITS)
-def test_first_and_second_derivatives_match_finite_differences(name):
+def test_first_and_second_derivatives_match_finite_differences(name, without_second_pass):
     fit, verdict = FITS[name]
     result = fit(1.0)
     assert result.status == lhx.Status[verdict]
@@ -52,7 +52,7 @@ def test_first_and_second_derivatives_match_finite_differences(name):
     close(curvature, (above - 2 * at + below) / step**2, atol=1e-4, rtol=1e-3)
 
 
-def test_the_derivative_at_weight_zero_sees_the_real_row():
+def test_the_derivative_at_weight_zero_sees_the_real_row(without_second_pass):
     data, weights = (np.append(D8[0], [3.0, np.nan]), np.append(D8[1], [0, 0])), np.append(np.ones(8), [0, 0])
 
     def slope(weights):
@@ -61,7 +61,7 @@ def test_the_derivative_at_weight_zero_sees_the_real_row():
     close(jax.grad(slope)(weights)[8], (slope(weights + 1e-7 * np.eye(10)[8]) - slope(weights)) / 1e-7, rtol=1e-4)
 
 
-def test_values_that_the_likelihood_closes_over_and_fixed_values():
+def test_values_that_the_likelihood_closes_over_and_fixed_values(without_second_pass):
     def variance(shift, mean):
         constraints = {"mean": lhx.fixed(), "var": lhx.positive()}
         return lhx.fit(

@@ -180,7 +180,7 @@ def test_float32_data_give_a_float32_fit_in_either_pass(method):
         chex.assert_type(jax.tree.leaves((result.params, result.stderr, result.cov, result.aic)), np.float32)
 
 
-def test_a_jitted_caller_is_traced_once():
+def test_a_jitted_caller_is_traced_once(without_second_pass):
     @jax.jit
     @chex.assert_max_traces(n=1)
     def slope(strength):

@@ -64,7 +64,7 @@ def test_an_edited_derivative_rule_gives_the_new_errors(monkeypatch, either_way)
     close(lhx.fit(lambda mean, x: -half_square(x - mean), 3, G4[0]).stderr, 1 / 2.2)
 
 
-def test_an_array_that_an_earlier_closure_held_may_be_overwritten():
+def test_an_array_that_an_earlier_closure_held_may_be_overwritten(without_second_pass):
     def answer(offsets):
         return jax.jit(lambda x: lhx.fit(lambda mean, x: -((x + offsets - mean) ** 2), 0, x).params)(G4[0])
 
@@ -132,7 +132,7 @@ def test_a_likelihood_with_a_callback_compiles_once():
 
 
 @pytest.mark.parametrize("run", [lambda fit: fit(), lambda fit: jax.jit(fit)()], ids=["concrete", "jitted"])
-def test_the_cache_lets_go_of_closed_over_arrays(run, monkeypatch):
+def test_the_cache_lets_go_of_closed_over_arrays(run, monkeypatch, without_second_pass):
     monkeypatch.setattr(programs, "MOST_BYTES", 500_000)
 
     def fit_and_drop(number):

@@ -75,7 +75,7 @@ def test_working_memory_does_not_grow_with_the_rows():
     assert temporaries(10**7) < 1.1 * temporaries(10**6) < 0.25 * 8 * 50 * 10**6
 
 
-def test_a_chunked_fit_has_the_derivatives_of_a_whole_one():
+def test_a_chunked_fit_has_the_derivatives_of_a_whole_one(without_second_pass):
     x, y = logistic_data(0, 50)
 
     def slope(x, chunk_size):
@@ -179,6 +179,7 @@ def test_a_closed_form_of_hundreds_of_parameters_has_the_textbook_errors():
 @pytest.mark.parametrize("model", [logistic, lhx.Mixture(lhx.MultivariateGaussian(0.1), 2)], ids=["own", "mixture"])
 def test_chunks_shared_between_the_cores_equal_whole_rows(model):
     x, y = logistic_data(0, 70_001, 2)
-    start, data = (LINE, (x[:, 0], y)) if model is logistic else (model.init(x + 6 * y[:, None]), x + 6 * y[:, None])
+    apart = x + 6 * y[:, None]
+    start, data = (LINE, (x[:, 0], y)) if model is logistic else (jax.jit(model.init)(apart), apart)
     weights = np.arange(len(y)) % 3
     same(*(lhx.fit(model, start, data, weights=weights, chunk_size=size).check() for size in (1000, None)))
