@@ -79,16 +79,25 @@ def either_way(request, pin):
 
 
 @pytest.fixture
-def optimised(monkeypatch):
+def with_loop_passes(monkeypatch):
+    """For a test that rounding can decide: our programs get the two passes back, and round as a user's small fit."""
+    compile_with, passes_on = programs._compile, {"xla_disable_hlo_passes": ""}
+    monkeypatch.setattr(
+        programs, "_compile", lambda call, options, forwards: compile_with(call, passes_on | (options or {}), forwards)
+    )
+    monkeypatch.setattr(programs, "_PROGRAMS", programs._Cache())
+
+
+@pytest.fixture
+def optimised(monkeypatch, with_loop_passes):
     """Every program of ours is compiled as a user's large fit is."""
     compile_with = programs._compile
-    full = {name: 3 if name.endswith("level") else True for name in CHEAPLY} | {"xla_disable_hlo_passes": ""}
+    full = {name: 3 if name.endswith("level") else True for name in CHEAPLY}
 
     def compile_fully(call, options, forwards):
         return compile_with(call, full if options is CHEAPLY else full | (options or {}), forwards)
 
     monkeypatch.setattr(programs, "_compile", compile_fully)
-    monkeypatch.setattr(programs, "_PROGRAMS", programs._Cache())
 
 
 @pytest.fixture

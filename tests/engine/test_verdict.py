@@ -81,7 +81,7 @@ def negative_binomial(mean, size, y):
     )
 
 
-def test_underdispersion_is_a_bound_in_the_dispersion_and_a_ray_in_the_size():
+def test_underdispersion_is_a_bound_in_the_dispersion_and_a_ray_in_the_size(with_loop_passes):
     y, start = [2, 3, 2, 3, 2, 3], {"mean": 1, "k": 1}
     # This formula is mostly rounding near the bound, so where a climb ends depends on its start.
     starts = {"mean": np.geomspace(1, 4, 200), "k": np.geomspace(1, 1 / 20, 200) * np.resize([1, 7], 200)}
