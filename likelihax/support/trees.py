@@ -1,6 +1,7 @@
 """Pytree helpers: frozen dataclasses as nodes, and trees that mix arrays with other leaves."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
@@ -18,6 +19,11 @@ def static(*, default: Any = dataclasses.MISSING, init: bool = True) -> Any:
     return dataclasses.field(default=default, init=init, metadata={"static": True})
 
 
+def _getter(names: list[str]) -> Callable[[Any], tuple[Any, ...]]:
+    """A function from an object to the tuple of these attributes. `attrgetter` is quickest, but needs two or more."""
+    return operator.attrgetter(*names) if len(names) > 1 else lambda owner: tuple([getattr(owner, x) for x in names])
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
 def node(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass and a pytree node.
@@ -29,8 +35,10 @@ def node(cls: type[T]) -> type[T]:
     fixed = [field.name for field in fields if field.metadata.get("static")]
     dynamic = [field.name for field in fields if field.name not in fixed]
 
-    def flatten(self: T) -> tuple[list[Any], tuple[Any, ...]]:
-        return [getattr(self, name) for name in dynamic], tuple([getattr(self, name) for name in fixed])
+    names, children_of, structure_of = fixed + dynamic, _getter(dynamic), _getter(fixed)
+
+    def flatten(self: T) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        return children_of(self), structure_of(self)
 
     def flatten_with_keys(self: T) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         children, structure = flatten(self)
@@ -38,7 +46,7 @@ def node(cls: type[T]) -> type[T]:
 
     def unflatten(structure: Any, children: Iterable[Any]) -> T:
         self = object.__new__(cls)
-        vars(self).update(zip(fixed + dynamic, (*structure, *children), strict=True))
+        vars(self).update(zip(names, (*structure, *children), strict=True))
         return self
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
@@ -71,11 +79,12 @@ def is_traced(tree: Tree) -> bool:
 
 def map_arrays(function: Callable[[Any], Any], tree: T) -> T:
     """`jax.tree.map` that leaves static leaves as they are."""
-    return jax.tree.map(lambda leaf: function(leaf) if is_array(leaf) else leaf, tree)
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, [function(leaf) if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves])
 
 
 def arrays_of(tree: Tree) -> list[Any]:
-    return list(filter(is_array, jax.tree.leaves(tree)))
+    return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, _ARRAYS)]
 
 
 def split_arrays(tree: T) -> tuple[list[Any], Callable[[list[Any]], T]]:

@@ -11,15 +11,15 @@ STEADY = 0.05
 STEADY_BESIDE_A_SAMPLE = 0.25
 
 
-def is_strict_maximum(decrement: Array, tol: Array, a_step_ago: Array, steady: Array) -> Array:
-    """The Newton decrement, g'H⁻¹g/2, has vanished, and a full step left the pivots of the information `steady`.
+def is_strict_maximum(decrement: Array, a_step_ago: Array, steady: Array) -> Array:
+    """Where the Newton decrement, g'H⁻¹g/2, has vanished: whether a full step left the information's pivots `steady`.
 
-    The last part tells a maximum from a slope that flattens out for ever. On the way to infinity the decrement vanishes
+    That tells a maximum from a slope that flattens out for ever. On the way to infinity the decrement vanishes
     too, but each step divides the curvature along it by about e, however small it already is. The decrement must also
     have fallen as fast as it does only if the Hessian is right, which it is not where a derivative has underflowed.
     """
     quadratic = decrement <= xp.maximum(a_step_ago / 100, epsilon(decrement) ** 1.5)
-    return (decrement <= tol) & quadratic & xp.all(steady)
+    return quadratic & xp.all(steady)
 
 
 def is_safely_definite(inverse: Inverse, sharpest: Array, bounded: np.ndarray, exact: bool) -> Array:

@@ -15,7 +15,7 @@ from jax import Array
 
 from likelihax.engine.data.rows import Chunk, Rows
 from likelihax.support.execution.borrowed import borrow, is_borrowed
-from likelihax.support.execution.control import is_on_host, on_the_host, xp
+from likelihax.support.execution.control import is_on_host, may_hold, on_the_host, xp
 from likelihax.support.execution.cores import reduce_on_cores
 from likelihax.support.inputs.sparse import rows_kept
 from likelihax.support.numerics.special import scrambled
@@ -55,13 +55,11 @@ def _slice(array: Any, start: Any, count: int) -> Array:
 
 def _replace_removed(rows: Rows, data: Tree, weights: Array, filler: Tree) -> Tree:
     """With the filler's first row wherever the weight is 0. Masking the terms is not enough: 0·NaN is NaN."""
-    if rows.weights is None:
+    if rows.weights is None or not may_hold(weights == 0):
         return data
 
     def replace(whole: Any, part: Any, spare: Any) -> Any:
         if not rows.has_rows(whole):
-            return part
-        if is_on_host() and np.all(weights):
             return part
         return xp.where(xp.expand_dims(weights != 0, range(1, part.ndim)), part, spare[0])
 

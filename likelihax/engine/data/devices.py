@@ -17,9 +17,9 @@ def device_of(tree: Tree) -> Any:
     return next((device for leaf in placed for device in leaf.sharding.addressable_devices), None)
 
 
-def on_device_of(tree: Tree) -> AbstractContextManager[Any]:
-    """Inside it, whatever is not placed yet goes where these arrays are."""
-    return jax.default_device(device_of(tree) or jax.default_device.value)
+def on_device(device: Any) -> AbstractContextManager[Any]:
+    """Inside it, whatever is not placed yet goes to this device, unless that is None."""
+    return jax.default_device(device or jax.default_device.value)
 
 
 def platform_of(tree: Tree) -> str:

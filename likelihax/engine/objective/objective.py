@@ -32,15 +32,23 @@ from likelihax.support.trees import Tree, node, replaced
 @node
 class Objective:
     likelihood: Likelihood
-    penalty: tuple[Penalty, ...]  # the caller's
+    penalties: tuple[Penalty, ...]  # the model's and the caller's
     held: Array | None = None  # coordinates that stay at `held_at`
     held_at: Any = None
     linear: Array | None = None  # F gains linear·u, such as the slope of a lasso penalty within one orthant
 
     @classmethod
+    def of(cls, problem: Problem, kept: Array | None = None) -> "Objective":
+        """The objective without an anchor. In NumPy, penalties of strength 0 are left out."""
+        penalties = all_penalties(problem.model, problem.penalty)
+        if is_wholly_in_numpy():
+            penalties = tuple(penalty for penalty in penalties if not penalty.is_zero)
+        return cls(Likelihood.of(problem, kept), penalties)
+
+    @classmethod
     def at(cls, problem: Problem, theta: Array, kept: Array | None = None) -> tuple["Objective", Array]:
         """The objective with its transform anchored at the natural point `theta`, and that point's coordinates."""
-        return cls(Likelihood.of(problem, kept), problem.penalty).moved_to(theta)
+        return cls.of(problem, kept).moved_to(theta)
 
     def moved_to(self, theta: Array) -> tuple["Objective", Array]:
         inner = self.likelihood.shift(theta, 1)
@@ -114,11 +122,6 @@ class Objective:
 
     # Penalties
 
-    @property
-    def penalties(self) -> tuple[Penalty, ...]:
-        penalties = all_penalties(self.likelihood.model, self.penalty)
-        return tuple(penalty for penalty in penalties if not penalty.is_zero) if is_wholly_in_numpy() else penalties
-
     def penalties_of(self, kind: type) -> list[Any]:
         return [penalty for penalty in self.penalties if isinstance(penalty, kind)]
 
@@ -137,7 +140,7 @@ class Objective:
         is_plain = is_on_host() and is_apart and all(penalty.has_products for penalty in self.penalties)
         is_plain = is_plain and self.transform.size <= MOST_PARAMETERS_IN_NUMPY and not has_user_code(self.penalties)
         with on_host(self.likelihood.rows.dtype) if is_plain else contextlib.nullcontext():
-            return function(self.likelihood, self.penalty, *arguments, **options)
+            return function(self.likelihood, self.penalties, *arguments, **options)
 
     def is_penalised(self, u: Array, theta: Array, kind: type = Penalty) -> Array:
         """Whether a penalty of this kind has an effect there."""
@@ -192,13 +195,14 @@ class Objective:
         parts = of_likelihood(self._pinned(u), *arguments)
         if self.penalties:
             parts = map(xp.subtract, parts, self._of_penalty(of_penalty, self._pinned(u), *arguments))
-        value, gradient, *rest = (part / self.total_weight for part in parts)
+        weight = self.total_weight
+        value, *slopes = [part / weight for part in parts]
         if self.linear is not None:
-            value, gradient = value + self.linear @ u, gradient + self.linear
-        return [value, *map(self._along_moving, (gradient, *rest))]
+            value, slopes[0] = value + self.linear @ u, slopes[0] + self.linear
+        return [value, *map(self._along_moving, slopes)]
 
     def gradient(self, u: Array) -> tuple[Array, Array]:
-        """With the value."""
+        """F(u) and its gradient."""
         value, gradient = self._combined(u, self.likelihood.gradient, _penalty_gradient)
         return value, gradient
 
@@ -285,30 +289,32 @@ def _point(likelihood: Likelihood, u: Array, theta: Array | None) -> Point:
 
 
 @kernel
-def _penalty(likelihood: Likelihood, given: tuple[Penalty, ...], u: Array, theta: Array | None = None) -> Array:
+def _penalty(likelihood: Likelihood, penalties: tuple[Penalty, ...], u: Array, theta: Array | None = None) -> Array:
     point = _point(likelihood, u, theta)
-    return sum((penalty.value(point) for penalty in all_penalties(likelihood.model, given)), xp.zeros((), u.dtype))
+    return sum((penalty.value(point) for penalty in penalties), xp.zeros((), u.dtype))
 
 
 @kernel
-def _penalty_gradient(likelihood: Likelihood, given: tuple[Penalty, ...], u: Array) -> tuple[Array, Array]:
+def _penalty_gradient(likelihood: Likelihood, penalties: tuple[Penalty, ...], u: Array) -> tuple[Array, Array]:
     if is_on_host():
-        return _penalty_derivatives(likelihood, given, u, xp.zeros((0, len(u)), u.dtype))[:2]
-    return value_and_gradient(functools.partial(_penalty, likelihood, given), likelihood.differentiation)(u)
+        return _penalty_derivatives(likelihood, penalties, u, xp.zeros((0, len(u)), u.dtype))[:2]
+    return value_and_gradient(functools.partial(_penalty, likelihood, penalties), likelihood.differentiation)(u)
 
 
 @kernel
-def _penalty_derivatives(likelihood: Likelihood, given: tuple[Penalty, ...], u: Array, directions: Any) -> Derivatives:
+def _penalty_derivatives(
+    likelihood: Likelihood, penalties: tuple[Penalty, ...], u: Array, directions: Any
+) -> Derivatives:
     if is_on_host():
-        over_theta = derived.of_penalties(
-            likelihood, all_penalties(likelihood.model, given), _point(likelihood, u, None)
+        over_theta = derived.of_penalties(likelihood, penalties, _point(likelihood, u, None))
+        return Derivatives(
+            _penalty(likelihood, penalties, u), *derived.pulled_back(likelihood, u, directions, over_theta)
         )
-        return Derivatives(_penalty(likelihood, given, u), *derived.pulled_back(likelihood, u, directions, over_theta))
-    both = functools.partial(_penalty_gradient, likelihood, given)
+    both = functools.partial(_penalty_gradient, likelihood, penalties)
     return second_derivatives(both, u, directions, likelihood.columns_at_once)
 
 
 @kernel
-def _has_effect(likelihood: Likelihood, given: tuple[Penalty, ...], u: Array, theta: Array, *, kind: type) -> Array:
-    point, penalties = _point(likelihood, u, theta), all_penalties(likelihood.model, given)
+def _has_effect(likelihood: Likelihood, penalties: tuple[Penalty, ...], u: Array, theta: Array, *, kind: type) -> Array:
+    point = _point(likelihood, u, theta)
     return xp.any(xp.array([penalty.has_effect(point) for penalty in penalties if isinstance(penalty, kind)]))

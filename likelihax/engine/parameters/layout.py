@@ -70,12 +70,12 @@ class Layout:
                 offset += leaves[-1].size
         return cls(structure, tuple(statics), tuple(leaves))
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return sum(leaf.size for leaf in self.leaves)
 
     def ravel(self, params: Tree) -> Array:
-        return xp.concatenate([xp.ravel(leaf) for leaf in jax.tree.leaves(params) if is_array(leaf)])
+        return xp.concatenate([xp.ravel(leaf) for leaf in arrays_of(params)])
 
     def ravel_each(self, stacked: Tree) -> Array:
         """The inverse of `unravel` for a matrix."""
@@ -95,13 +95,15 @@ class Layout:
     def split(self, flat: Any) -> tuple[Any, ...]:
         """The arrays of the leaves. Leading axes of `flat` are kept."""
         batch = flat.shape[:-1]
-        return tuple(
-            flat[..., leaf.offset : leaf.offset + leaf.size].reshape(batch + leaf.shape) for leaf in self.leaves
-        )
+        return tuple([flat[..., span].reshape(batch + shape) for span, shape in self._spans])
+
+    @functools.cached_property
+    def _spans(self) -> list[tuple[slice, tuple[int, ...]]]:
+        return [(slice(leaf.offset, leaf.offset + leaf.size), leaf.shape) for leaf in self.leaves]
 
     def assemble(self, arrays: Sequence[Any]) -> Tree:
         supply = iter(arrays)
-        return jax.tree.unflatten(self.structure, [next(supply) if leaf is None else leaf for leaf in self.statics])
+        return self.structure.unflatten([next(supply) if leaf is None else leaf for leaf in self.statics])
 
     def unravel(self, flat: Any) -> Tree:
         return self.assemble(self.split(flat))

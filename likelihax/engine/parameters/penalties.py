@@ -179,7 +179,7 @@ def as_penalties(penalty: Any) -> tuple[Penalty, ...]:
     if isinstance(penalty, Penalty):
         return (penalty,)
     if isinstance(penalty, list | tuple):
-        return tuple(term for part in penalty for term in as_penalties(part))
+        return sum(map(as_penalties, penalty), ())
     if callable(penalty) and penalty not in (ridge, lasso, firth, pseudocounts):
         return (Function(penalty),)
     raise ValueError(

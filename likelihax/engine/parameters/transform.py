@@ -130,6 +130,8 @@ class Transform:
 
     def jacobian(self, u: Array, anchor: Array, is_sparse: bool = False) -> Array:
         """Of `to_natural`. This and `bending` are for the host, where automatic derivatives would have to compile."""
+        if self.is_identity and not is_sparse:
+            return xp.eye(self.size, dtype=u.dtype)
         pieces = [
             (block.entries, own, block.constraint.jacobian(part, *block.context(anchor)))
             for (block, part), (_, own) in zip(self._parts(u), self._parts(np.arange(self.size)), strict=True)

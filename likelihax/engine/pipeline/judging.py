@@ -12,7 +12,7 @@ from likelihax.engine.status import PENDING, Status, is_converged
 from likelihax.engine.verdict import without_hessian
 from likelihax.engine.verdict.careful import careful, entries_at_edge
 from likelihax.engine.verdict.outcome import UNKNOWN, Outcome, conclude
-from likelihax.support.execution.control import is_on_host, select, update_if, xp
+from likelihax.support.execution.control import may_hold, select, update_if, xp
 from likelihax.support.numerics.linalg import epsilon
 
 STEPS_TO_JUDGE = np.int32(100)
@@ -29,8 +29,8 @@ def falls_short(objective: Objective, u: Array, optimum: Array, tol: Array) -> A
 
 def quick_verdict(objective: Objective, end: Solution) -> Outcome:
     """What the quick test made of the end of Newton's steps: converged, on a bound, or pending."""
-    theta, status = objective.natural(end.u), xp.where(end.accepted, Status.CONVERGED, PENDING)
-    if end.on_bound is None or (is_on_host() and not end.on_bound.any()):
+    theta, status = objective.natural(end.u), xp.where(end.accepted, Status.CONVERGED.value, PENDING)
+    if end.on_bound is None or not may_hold(end.on_bound):
         return Outcome.plain(theta, status, end.steps, objective.covariance(end.u, end.inverse.matrix))
     inside, on_bound = objective.holding(end.on_bound, end.u), objective.entries_of(end.on_bound)
     # The share of a component that repeats another is flat, and rounding can make that look like a bound.

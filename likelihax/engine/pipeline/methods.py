@@ -7,7 +7,6 @@ import numpy as np
 
 from likelihax.engine.curvature.matrix_free import equilibrate
 from likelihax.engine.data.problem import Method, Problem
-from likelihax.engine.objective.likelihood import Likelihood
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.objective.start import first_theta
 from likelihax.engine.pipeline.hidden import solve_by_em
@@ -25,7 +24,7 @@ from likelihax.engine.verdict.careful import careful
 from likelihax.engine.verdict.closed_form import judge_closed_form
 from likelihax.engine.verdict.outcome import Outcome, conclude
 from likelihax.engine.verdict.valleys import careful_of_valleys, triangles
-from likelihax.support.execution.control import xp
+from likelihax.support.execution.control import may_hold, select, xp
 from likelihax.support.numerics.linalg import epsilon
 
 
@@ -37,9 +36,10 @@ def _plain_newton(problem: Problem) -> Outcome:
     # Plain steps across a convex stretch tend to land in a poor basin, and those to a bound in a formula's noise, so
     # the second pass then starts over.
     keeps = end.accepted | end.is_sound | (end.steps >= problem.max_steps)
-    u, steps = xp.where(keeps, end.u, start), xp.where(keeps, end.steps, 0)
-    verdict = verdict._replace(theta=xp.where(keeps, verdict.theta, objective.natural(start)), steps=steps)
-    return conclude(problem, objective, u, verdict)
+    if may_hold(~keeps):
+        theta, steps = select(keeps, (verdict.theta, end.steps), (objective.natural(start), 0 * end.steps))
+        verdict = verdict._replace(theta=theta, steps=steps)
+    return conclude(problem, objective, select(keeps, end.u, start), verdict)
 
 
 def _damped_newton(problem: Problem, first: Outcome) -> Outcome:
@@ -58,9 +58,7 @@ def _damped_newton(problem: Problem, first: Outcome) -> Outcome:
 
 
 def _in_closed_form(problem: Problem) -> Outcome:
-    objective = Objective(Likelihood.of(problem), problem.penalty).anchored(
-        xp.zeros(problem.layout.size, problem.rows.dtype)
-    )
+    objective = Objective.of(problem).anchored(xp.zeros(problem.layout.size, problem.rows.dtype))
     theta = closed_form(objective)
     objective = objective.anchored(objective.likelihood.shift(theta, 1))
     u = objective.transform.inside(exact := objective.free(theta))

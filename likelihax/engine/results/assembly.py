@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from likelihax.engine.data.problem import Problem
-from likelihax.engine.parameters.penalties import Firth, Function, Lasso
+from likelihax.engine.parameters.penalties import Firth, Function, Lasso, Penalty
 from likelihax.engine.results.fit import Fit, Labels
 from likelihax.engine.results.intervals import standard_errors
 from likelihax.engine.status import Pseudo
@@ -65,8 +65,8 @@ def unlabelled_fit(problem: Problem, outcome: Outcome) -> Fit:
 
 def labelled(problem: Problem, result: Fit) -> Fit:
     plan, rows = problem.plan, problem.rows
-    errors = "lasso" if problem.penalties_of(Lasso) else "firth" if problem.penalties_of(Firth) else "observed"
-    errors = "gls" if plan.hooks.apart and errors == "observed" else errors
+    kinds = set(map(type, problem.penalties_of(Penalty)))
+    errors = "lasso" if Lasso in kinds else "firth" if Firth in kinds else "gls" if plan.hooks.apart else "observed"
     declared = rows.independent and not plan.hooks.inputs.independent_rows
     labels = Labels(
         layout=problem.naming.layout,

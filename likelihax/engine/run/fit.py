@@ -115,16 +115,18 @@ def run_fit(problem: Problem) -> Fit:
     ready = replaced(problem, rows=borrowing(problem.rows)) if borrows else problem
     # The second pass takes several times as long to compile as the first, and most fits never need it.
     result = controlled(first_fit, ready)
-    if np.asarray(result.status) == PENDING:
+    if (status := np.asarray(result.status).item()) == PENDING:
         result = controlled(second_fit, ready, result)
+        status = np.asarray(result.status).item()
     result = labelled(problem, result)
-    if np.asarray(result.status) == Status.CONVERGED:
+    if status == Status.CONVERGED:
         return result
     return replaced(result, _labels=replaced(result._labels, diagnosis=post_mortem(problem, result)))
 
 
 def warn_unless_converged(result: Fit, detail: str = "", groups: GroupLabels | None = None) -> None:
-    if not is_traced(result) and (result._labels.diagnosis or not is_converged(np.asarray(result.status)).all()):
+    fails = not is_traced(result.status) and not is_converged(np.asarray(result.status)).all()
+    if (fails or result._labels.diagnosis) and not is_traced(result):
         warn(report.failure(result, groups) + detail, FitWarning)
 
 

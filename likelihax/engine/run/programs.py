@@ -14,7 +14,7 @@ from likelihax.engine.data.devices import on_mesh
 from likelihax.engine.setup.fingerprint import Fingerprint
 from likelihax.engine.setup.user_code import trace_context
 from likelihax.support.execution.control import off_host
-from likelihax.support.execution.platforms import CHEAPLY, FOR_SHORT_SUMS
+from likelihax.support.execution.platforms import CHEAPLY, FOR_SHORT_SUMS, current_settings
 from likelihax.support.execution.threads import Pool
 from likelihax.support.trees import Tree, is_array, split_arrays
 
@@ -36,9 +36,8 @@ class Call:
         self.function, self.fingerprint, self.trees, self.options = function, fingerprint, trees, options
         self.leaves, structure = jax.tree.flatten(trees)
         self.arrays = list(filter(is_array, self.leaves))
-        settings = jax.enable_x64.value, jax.default_device.value, jax.sharding.get_abstract_mesh()
         signatures = tuple(map(_signature, self.leaves))
-        self.key = function, tuple(options.items()), structure, signatures, fingerprint, settings
+        self.key = function, tuple(options.items()), structure, signatures, fingerprint, current_settings()
 
     def on(self, arrays: list[Any], function: Callable[..., Tree] | None = None) -> Tree:
         """Traced, with these in place of the trees' arrays."""

@@ -40,15 +40,16 @@ def choose(
     `repeats` is how many such calls the caller will make. `is_careful` says that the members need the second pass,
     and `has_width` that the user chose how many advance together, which asks for an optimised program.
     """
-    member = members.member_shapes(problem)
-    cheaply = _is_small(member, max(n_fits, members.batch_size_of(problem)))
-    if mesh_of(members.unmarked(problem)) is not None:
+    is_batch = members.is_batched(problem)
+    member, whole = (members.member_shapes(problem), members.unmarked(problem)) if is_batch else (problem, problem)
+    cheaply = _is_small(member, max(n_fits, members.batch_size_of(problem)) if is_batch else n_fits)
+    if mesh_of(whole) is not None:
         return Route(Control.PROGRAM, False, cheaply)
     if has_width and not is_careful:
         return Route(Control.PORTIONS, False, False)
     in_numpy = suits_numpy(member)
-    in_turn = in_numpy and _is_quicker_in_turn(member, n_fits, repeats, is_careful)
-    if in_turn or not members.is_batched(problem) or (is_careful and n_fits <= _MOST_CAREFUL_IN_TURN):
+    in_turn = not is_batch or (in_numpy and _is_quicker_in_turn(member, n_fits, repeats, is_careful))
+    if in_turn or (is_careful and n_fits <= _MOST_CAREFUL_IN_TURN):
         return Route(Control.HOST, in_numpy, _is_small(member, 1) if is_careful else cheaply)
     return Route(Control.PORTIONS, False, cheaply)
 

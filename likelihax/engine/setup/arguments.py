@@ -27,8 +27,8 @@ from likelihax.support.trees import Tree, is_array, is_traced, replaced
 from likelihax.support.warning import warn
 
 
-def convert_data(model: Any, data: Any) -> tuple[Tree, ColumnNames]:
-    if Inputs.of(model).declared:
+def convert_data(model: Any, inputs: Inputs, data: Any) -> tuple[Tree, ColumnNames]:
+    if inputs.declared:
         return model.convert(data)
     require_one_order(data)
     return as_data(data), None
@@ -68,14 +68,16 @@ def take_in(
     if columns is None:
         require_weights(data, weights)
         weights = aligned(data, weights, "weights")
-        data, columns = convert_data(model, data)
-    validation.warn_of_plain_numbers(params, constraints)
+        data, columns = convert_data(model, inputs, data)
+    if params is not None:
+        validation.warn_of_plain_numbers(params, constraints)
     arguments, dtype = _as_numbers(model, inputs.declared, params, data, weights, as_penalties(penalty))
+    one, n_fits, platform = arguments, 1, platform_of(arguments)
     if over is not None:
         arguments = members.mark(arguments, over)
+        one, n_fits = members.member_shapes(arguments), members.batch_size_of(arguments)
     if dtype == np.float32:
         validation.check_rounding(given, data, arguments["data"], columns, inputs.declared)
-    one = members.member_shapes(arguments)
 
     with validation.explaining_batch_axes(arguments):
         n_rows = model.n_rows(one["data"]) if inputs.n_rows else None
@@ -96,9 +98,9 @@ def take_in(
         columns=columns,
         dtype=dtype,
         n_rows=n_rows,
-        n_fits=members.batch_size_of(arguments),
+        n_fits=n_fits,
         n_devices=mesh.size if mesh else 1,
-        platform=platform_of(members.unmarked(arguments)),
+        platform=platform,
     )
     with validation.explaining_batch_axes(arguments):
         plan, naming, rows = plan_for(one, request)

@@ -21,10 +21,10 @@ from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.setup import limits, validation
 from likelihax.engine.setup.method import added_constraints, can_eliminate, choose_method
 from likelihax.support.execution.control import on_host
-from likelihax.support.execution.tracing import Signature, has_user_code, shapes_of_call
+from likelihax.support.execution.tracing import Signature, call, has_user_code
 from likelihax.support.inputs.sequences import is_packed
 from likelihax.support.inputs.sparse import sparse_parts
-from likelihax.support.trees import Tree, arrays_of, is_array, map_arrays, replaced
+from likelihax.support.trees import Tree, arrays_of, is_array, map_arrays, replaced, trace
 
 _MAX_EPOCHS = 200
 _WIDER_IF_HIDDEN = 3  # An E step holds a row once for each hidden class.
@@ -63,7 +63,7 @@ def plan_for(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows
 
 @functools.lru_cache(maxsize=256)
 def _remembered_plan(signature: Signature, request: Request) -> tuple[Plan, Naming, Rows]:
-    return _plan(signature.filled(signature.shapes), request)
+    return _plan(signature.filled(), request)
 
 
 def _plan(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
@@ -139,7 +139,7 @@ def _may_centre(hooks: Hooks, layout: Layout, penalties: tuple[Penalty, ...]) ->
 def _shapes_of_init(model: Any, data: Tree, hooks: Hooks, dtype: np.dtype) -> Tree:
     """On a few zeros, NumPy runs it in less time than JAX takes to trace it."""
     if not hooks.in_numpy or sparse_parts(data) or sum(array.size for array in arrays_of(data)) > limits.FEW_NUMBERS:
-        return shapes_of_call(model, "init", data)
+        return trace(lambda given: call(given[0], "init", given[1]), (model, data))[1]
     model, data = map_arrays(lambda leaf: np.zeros(leaf.shape, leaf.dtype), (model, data))
     with on_host(dtype):
         return map_arrays(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype), model.init(data))

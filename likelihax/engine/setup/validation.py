@@ -193,12 +193,8 @@ def check_data(problem: Problem) -> None:
     """Raise for a bad value in a row that counts."""
     if is_traced(problem.rows) or not is_local(problem.rows):
         return
-    data = map_arrays(np.asarray, problem.rows.data)
-    used = (
-        np.broadcast_to(True, problem.rows.count or 1)
-        if problem.rows.weights is None
-        else np.asarray(problem.rows.weights) != 0
-    )
+    data, weights = map_arrays(np.asarray, (problem.rows.data, problem.rows.weights))
+    used = np.ones(problem.rows.count or 1, bool) if weights is None else weights != 0
     if problem.plan.hooks.inputs.check_data:
         problem.model.check_data(data, used, problem.naming.columns)
         return

@@ -14,7 +14,7 @@ from likelihax.engine.curvature.newton_test import (
 )
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.solvers import bounds
-from likelihax.support.execution.control import loop, select, xp
+from likelihax.support.execution.control import loop, may_hold, select, xp
 from likelihax.support.numerics.linalg import Inverse, epsilon
 
 _MOST_STEPS = 40
@@ -69,7 +69,8 @@ def newton(
 ) -> Solution:
     eps, bounded, exact = epsilon(start), objective.transform.bounded, objective.likelihood.differentiation.twice
     needs_value = not (from_init and objective.hooks.first_stride and objective.transform.is_identity)
-    stops_early, may_cancel = tol > 0, objective.hooks.may_cancel
+    goal, stops_early, may_cancel = xp.maximum(tol, eps), tol > 0, objective.hooks.may_cancel
+    zero, one, zeros, count = start.dtype.type(0), start.dtype.type(1), xp.zeros(len(start), start.dtype), np.int32(0)
 
     def unfinished(state: _State) -> Array:
         hopeful = (state.steps < _MOST_STEPS) & (state.drifting < 3) & (state.length > 1e-6) & ~state.doubtful
@@ -80,7 +81,7 @@ def newton(
         u = state.point.u + state.length * old.move
         value, gradient, information = objective.derivatives(u, needs_value)
         new = bounds.newton_step(objective.transform, u, gradient, information, old.approach)
-        pivots, rounding = new.inverse.pivots, 256 * eps * (1 + xp.abs(value))
+        pivots, rounding = new.inverse.pivots, 256 * eps * (1 + abs(value))
 
         better = xp.isfinite(new.decrement)
         if needs_value:
@@ -88,12 +89,14 @@ def newton(
             homing = (old.decrement < eps**0.5) & (new.decrement >= 0) & (new.decrement < old.decrement / 100)
             better &= xp.isfinite(value) & (homing | (value >= state.point.value - rounding))
         full_step = better & (state.length == 1)
-        slack = STEADY if guide is None else xp.where(state.steps < 0, STEADY_BESIDE_A_SAMPLE, STEADY)
-        steady = xp.abs(pivots - old.inverse.pivots) < slack * old.inverse.pivots
-        accepted = full_step & is_strict_maximum(new.decrement, xp.maximum(tol, eps), old.decrement, steady)
-        accepted &= is_safely_definite(new.inverse, state.sharpest, bounded, exact)
-        drifts = full_step & (new.decrement < 1e-3) & (xp.abs(new.decrement / old.decrement - 0.37) < 0.06)
-        doubtful, limited = state.doubtful, new.move
+        accepted, is_first = full_step & (new.decrement <= goal), state.steps < 0
+        if may_hold(accepted):
+            slack = STEADY if guide is None else xp.where(is_first, STEADY_BESIDE_A_SAMPLE, STEADY)
+            steady = xp.abs(pivots - old.inverse.pivots) < slack * old.inverse.pivots
+            accepted &= is_strict_maximum(new.decrement, old.decrement, steady)
+            accepted &= is_safely_definite(new.inverse, state.sharpest, bounded, exact)
+        drifts = full_step & (new.decrement < 1e-3) & (abs(new.decrement / old.decrement - 0.37) < 0.06)
+        doubtful, concave, length = state.doubtful, xp.all(pivots > 0), one
         if new.approach is not None:
             inward, change = objective.transform.inward(u), xp.abs(value - state.point.value) - rounding
             moved = inward * state.length * old.move
@@ -102,39 +105,32 @@ def newton(
             accepted &= ~(may_cancel & xp.any(is_faint(state.sharpest, bounded) & ~new.approach.held))
             accepted &= ~xp.any(new.approach.heading)
             drifts &= ~xp.any(bounded & (inward * new.move < -0.2))
+            # In a convex stretch the step's length is a guess, and a wrong one costs a Hessian, so it starts short.
+            wary = xp.minimum((state.steps + 2).astype(u.dtype) / 2, LONGEST_LOG_STEP)
             limited = xp.where(new.approach.near, 0, new.move)
-        shorter = xp.where(state.steps < 0, 0, state.length / 4)
-        concave = xp.all(pivots > 0)
-        # In a convex stretch the step's length is a guess, and a wrong one costs a Hessian, so it starts short.
-        wary = xp.minimum((state.steps + 2).astype(u.dtype) / 2, LONGEST_LOG_STEP)
-        length = allowed_fraction(objective, limited, xp.where(concave, LONGEST_LOG_STEP, wary))
-        if not needs_value:
-            length = xp.where(state.steps < 0, objective.likelihood.first_stride(new.decrement), length)
+            length = allowed_fraction(objective, limited, xp.where(concave, LONGEST_LOG_STEP, wary))
+        if not needs_value and may_hold(is_first):
+            length = select(is_first, objective.likelihood.first_stride(new.decrement), length)
         return _State(
             point=select(better, _Point(u, value if needs_value else state.point.value, new), state.point),
-            length=xp.where(better, length, shorter),
+            length=select(better, length, select(is_first, zero, state.length / 4)),
             steps=state.steps + 1,
-            drifting=xp.where(drifts, state.drifting + 1, 0),
+            drifting=select(drifts, state.drifting + 1, count),
             accepted=accepted & ~doubtful,
             doubtful=doubtful,
             concave=state.concave & (~better | concave),
-            sharpest=xp.fmax(state.sharpest, xp.where(better, pivots, 0)),
+            sharpest=xp.fmax(state.sharpest, select(better, pivots, zeros)),
         )
 
-    zero, zeros, no, count = xp.zeros((), start.dtype), xp.zeros_like(start), np.False_, np.int32(0)
     pivots, decrement = guide or (zeros, zero)
-    inverse, approach = (
-        Inverse(xp.outer(zeros, zeros), pivots, zero),
-        bounds.before_any_step(objective.transform, zeros),
-    )
-    before_start = _Point(start, zero - np.inf, bounds.Step(zeros, decrement, inverse, approach))
-    end = loop(
-        unfinished, advance, _State(before_start, zero + 1, count - 1, count, no, no, ~no, zeros), is_search=True
-    )
+    inverse = Inverse(xp.zeros((len(start), len(start)), start.dtype), pivots, zero)
+    no_step = bounds.Step(zeros, decrement, inverse, bounds.before_any_step(objective.transform, zeros))
+    first = _State(_Point(start, zero - np.inf, no_step), one, count - 1, count, np.False_, np.False_, np.True_, zeros)
+    end = loop(unfinished, advance, first, is_search=True)
     last, is_sound, held = end.point.step, end.concave, None
     if last.approach is not None:
         is_sound, held = is_sound & (end.accepted | ~xp.any(last.approach.near)), last.approach.held
     # The step already computed doubles the number of correct digits for nothing.
     polish = end.accepted & (end.steps < max_steps)
-    u = xp.where(polish, end.point.u + last.move, end.point.u)
+    u = select(polish, end.point.u + last.move, end.point.u)
     return Solution(u, end.steps + polish, last.decrement, last.inverse, end.accepted, is_sound, held)

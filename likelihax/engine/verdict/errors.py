@@ -52,7 +52,7 @@ def reachable_bounds(problem: Problem, objective: Objective, u: Array, theta: Ar
     the user set no bound.
     """
     plan, transform, likelihood = problem.plan, problem.transform, objective.likelihood
-    if not (tried := _bounds_to_try(plan)).any():
+    if transform.is_identity or not (tried := _bounds_to_try(plan)).any():
         return None
     # A callback has been promised values strictly inside the constraints, and may raise on any other.
     if not plan.stderr or plan.differentiation.calls_python:

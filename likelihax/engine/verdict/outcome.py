@@ -11,7 +11,7 @@ from likelihax.engine.parameters.penalties import Lasso
 from likelihax.engine.status import PENDING, Status
 from likelihax.engine.verdict.errors import reachable_bounds, robust_if_composite
 from likelihax.engine.verdict.folds import unfolded
-from likelihax.support.execution.control import each, is_on_host, update_if, xp
+from likelihax.support.execution.control import each, may_hold, update_if, xp
 from likelihax.support.numerics.linalg import epsilon
 
 UNKNOWN = np.int32(-1)
@@ -60,18 +60,20 @@ def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome)
         loglik, penalty = xp.where(collapsed, np.inf, loglik), xp.where(collapsed, 0, penalty)
     penalty = penalty + objective.kinks(u) * objective.total_weight
 
-    broken = ~xp.isfinite(loglik - penalty) & (status != Status.UNBOUNDED) | ~(objective.total_weight > 0)
-    status = xp.where(broken & (status != PENDING), Status.NONFINITE, status)
-    flagged = ((status == Status.NONFINITE) | verdict.flagged) & ~problem.transform.fixed
+    # NumPy takes five times as long to compare an array with a member of an enum as with its value.
+    broken = ~xp.isfinite(loglik - penalty) & (status != Status.UNBOUNDED.value) | ~(objective.total_weight > 0)
+    status = xp.where(broken & (status != PENDING), Status.NONFINITE.value, status)
+    lacks_maximum = (status == Status.SINGULAR.value) | (status == Status.UNBOUNDED.value)
+    flagged = ((status == Status.NONFINITE.value) | verdict.flagged) & ~problem.transform.fixed
 
     cov = None
     if problem.plan.stderr:
         cov = robust_if_composite(objective, u, verdict.cov)
         variances = xp.diagonal(cov)
-        misleads = flagged | (status >= Status.MAX_STEPS) | objective.is_penalised(u, theta, Lasso)
+        misleads = flagged | (status >= Status.MAX_STEPS.value) | objective.is_penalised(u, theta, Lasso)
         misleads |= ~problem.transform.immobile & ((variances == 0) | xp.isinf(variances))  # beyond the floats' range
         misleads |= problem.plan.is_mean
-        if not is_on_host() or xp.any(misleads):
+        if may_hold(misleads):
             cov = xp.where(misleads | misleads[:, None], np.nan, cov)
     return verdict._replace(
         status=xp.asarray(status, np.int32),
@@ -83,7 +85,7 @@ def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome)
         n_obs=count_observations(objective),
         penalised=objective.is_penalised(u, theta),
         reachable=reachable_bounds(problem, objective, u, theta),
-        n_aliased=xp.where((status == Status.SINGULAR) | (status == Status.UNBOUNDED), verdict.n_aliased, UNKNOWN),
+        n_aliased=xp.where(lacks_maximum, verdict.n_aliased, UNKNOWN),
     )
 
 

@@ -2,14 +2,20 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
+from jaxlib.xla_client import batched_device_put
 
 from likelihax.support.execution.cores import count_cores, workers
+from likelihax.support.execution.platforms import current_settings
+from likelihax.support.trees import Tree, map_arrays
 
 ALIGNMENT = 64
 _MANY_BYTES = 2**23
+_FEW_ENTRIES = 1000  # XLA copies these sooner than we align them.
 
 
 def in_native_dtype(array: np.ndarray) -> np.ndarray:
@@ -30,6 +36,27 @@ def aligned_copy(array: Any, dtype: Any = None) -> np.ndarray:
         copy[...] = array
         return copy
     with workers(count := count_cores()) as pool:  # Most of the time goes on fresh pages, which each core gets apart.
-        parts = (np.array_split(own, count) for own in (copy, array))
+        parts = (np.array_split(whole, count) for whole in (copy, array))
         pool.map(functools.partial(np.copyto, casting="unsafe"), *parts)
     return copy
+
+
+@functools.lru_cache(maxsize=256)
+def _placing(shape: tuple[int, ...], dtype: np.dtype, device: Any, settings: Any) -> Callable[[Any], jax.Array]:
+    """`jax.device_put` for arrays of one kind, without the 30 µs of Python in which that finds out where each goes."""
+    like = jax.device_put(np.zeros(shape, dtype), device)
+    kind, sharding, devices, committed = jax.typeof(like), like.sharding, list(like.devices()), like.committed
+    return lambda array: batched_device_put(kind, sharding, [np.asarray(array)] * len(devices), devices, committed)
+
+
+def to_device(tree: Tree, device: Any) -> Tree:
+    """`jax.device_put(tree, device)`, for concrete arrays. One that stands twice, as a covariance may, goes once."""
+    placed: dict[int, jax.Array] = {}
+    settings = current_settings()
+
+    def put(array: Any) -> jax.Array:
+        if id(array) not in placed and array.size > _FEW_ENTRIES:
+            placed[id(array)] = jax.device_put(aligned_copy(array), device)
+        return placed[id(array)] if id(array) in placed else _placing(array.shape, array.dtype, device, settings)(array)
+
+    return map_arrays(put, tree)

@@ -22,11 +22,14 @@ from likelihax.support.trees import Tree, arrays_of, is_key, is_traced, map_arra
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
+_NUMPY = (np.ndarray, np.generic)
+
 
 class Host(NamedTuple):
     dtype: np.dtype
     bind: Callable[..., Callable[[], Tree]] | None  # bind(function, *trees, **static_options) is a compiled call
     wholly_in_numpy: bool  # whether the model's own code runs there too
+    functions: dict[str, Any]  # those of `xp`
 
 
 _HOST: contextvars.ContextVar[Host | None] = contextvars.ContextVar("host", default=None)
@@ -43,7 +46,8 @@ def _controlled_by(host: Host | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def on_host(dtype: Any, bind: Callable[..., Any] | None = None, wholly_in_numpy: bool = True) -> Iterator[None]:
-    with _controlled_by(Host(np.dtype(dtype), bind, wholly_in_numpy)), np.errstate(all="ignore"):
+    functions = _IN_FLOAT64 if np.dtype(dtype) == np.float64 else _IN_FLOAT32
+    with _controlled_by(Host(np.dtype(dtype), bind, wholly_in_numpy, functions)), np.errstate(all="ignore"):
         yield
 
 
@@ -79,7 +83,7 @@ def _numpy_added(array: np.ndarray, index: Any, values: Any) -> np.ndarray:
 
 def _numpy_matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """`matmul` keeps other threads waiting whenever its result is small, and `dot` never does."""
-    return np.dot(a, b) if np.ndim(a) + np.ndim(b) < 4 and np.ndim(a) * np.ndim(b) else np.matmul(a, b)
+    return np.dot(a, b) if a.ndim + b.ndim < 4 and a.ndim * b.ndim else np.matmul(a, b)
 
 
 def _numpy_softmax(scores: np.ndarray, axis: int = -1) -> np.ndarray:
@@ -91,6 +95,11 @@ def _numpy_segment_sum(values: np.ndarray, segments: np.ndarray, count: int) -> 
     sums = np.zeros((count, *values.shape[1:]), values.dtype)
     np.add.at(sums, segments, values)
     return sums
+
+
+def _reduction(operation: np.ufunc) -> Callable[..., Any]:
+    """On a few numbers, `np.sum` and its like spend most of their time on the way to this call."""
+    return lambda array, axis=None, **options: operation.reduce(array, axis, **options)
 
 
 # What the two libraries lack or spell differently: JAX's, then NumPy's.
@@ -107,6 +116,12 @@ _EXTRAS: dict[str, tuple[Any, Any]] = {
     "matmul": (functools.partial(jnp.matmul, precision="highest"), _numpy_matmul),
     "stop_gradient": (jax.lax.stop_gradient, lambda x: x),
     "optimization_barrier": (jax.lax.optimization_barrier, lambda x: x),
+    "diagonal": (jnp.diagonal, lambda array, *axes, **named: np.asarray(array).diagonal(*axes, **named)),
+    "ravel": (jnp.ravel, lambda array: np.asarray(array).ravel()),
+    "all": (jnp.all, _reduction(np.logical_and)),
+    "any": (jnp.any, _reduction(np.logical_or)),
+    "max": (jnp.max, _reduction(np.maximum)),
+    "sum": (jnp.sum, _reduction(np.add)),
 }
 _SPECIAL = {"betainc", "gammaincc", "gammaln", "logit", "logsumexp", "ndtr", "ndtri", "xlog1py", "xlogy"}
 
@@ -116,23 +131,26 @@ def narrowed(result: Any) -> Any:
     return result.astype(np.float32) if getattr(result, "dtype", None) == np.float64 else result
 
 
-@functools.cache
-def _function(name: str, host_dtype: np.dtype | None) -> Any:
-    if name in _EXTRAS:
-        found = _EXTRAS[name][host_dtype is not None]
-    elif name in _SPECIAL:
-        found = getattr((jax.scipy if host_dtype is None else scipy).special, name)
-    else:
-        found = getattr(jnp if host_dtype is None else np, name)
-    if host_dtype is None or host_dtype == np.float64:
-        return found
-    return lambda *arguments, **options: narrowed(found(*arguments, **options))
+class _Functions(dict[str, Any]):
+    """The functions of `xp` by name, for JAX or for NumPy. Each is looked up at its first use."""
+
+    def __init__(self, library: Any, is_narrowed: bool = False) -> None:
+        self.library, self.is_narrowed = library, is_narrowed
+
+    def __missing__(self, name: str) -> Any:
+        module = (scipy if self.library is np else jax.scipy).special if name in _SPECIAL else self.library
+        found = _EXTRAS[name][self.library is np] if name in _EXTRAS else getattr(module, name)
+        self[name] = (lambda *given, **options: narrowed(found(*given, **options))) if self.is_narrowed else found
+        return self[name]
+
+
+_IN_JAX, _IN_FLOAT32, _IN_FLOAT64 = _Functions(jnp), _Functions(np, is_narrowed=True), _Functions(np)
 
 
 class _Namespace:
     def __getattribute__(self, name: str) -> Any:  # `__getattr__` would first pay for a failed lookup.
         host = _HOST.get()
-        return _function(name, host and host.dtype)
+        return (_IN_JAX if host is None else host.functions)[name]
 
 
 xp = _Namespace()
@@ -191,15 +209,24 @@ def traced_once(function: F, static_argnums: tuple[int, ...] = ()) -> F:
 
 
 def select(condition: Any, if_true: T, if_false: T) -> T:
+    """One of two trees of the same form, by a single flag."""
+    if is_on_host():
+        return if_true if condition else if_false
     return jax.tree.map(lambda a, b: xp.where(condition, a, b), if_true, if_false)
 
 
-def cast_like(tree: T, template: T) -> T:
-    def cast(leaf: Any, like: Any) -> Any:
-        is_cast = type(leaf) is np.ndarray and type(like) is np.ndarray and leaf.dtype == like.dtype and is_on_host()
-        return leaf if is_cast or is_key(leaf) else xp.asarray(leaf, xp.result_type(like))
+def may_hold(flags: Any) -> bool:
+    """Whether any of these flags can be true. Only the host can rule that out, and skip the work that they call for."""
+    return not is_on_host() or bool(flags.any() if flags.ndim else flags)
 
-    return jax.tree.map(cast, tree, template)
+
+def cast_like(tree: T, template: T) -> T:
+    """The tree as arrays, in the dtypes of the template's leaves."""
+    return jax.tree.map(lambda x, like: x if is_key(x) else xp.asarray(x, xp.result_type(like)), tree, template)
+
+
+def _numpy_dtypes(tree: Tree) -> list[Any]:
+    return [leaf.dtype.num if isinstance(leaf, _NUMPY) else None for leaf in jax.tree.leaves(tree)]
 
 
 def current_trace() -> Any:
@@ -209,7 +236,9 @@ def current_trace() -> Any:
 
 def loop(unfinished: Callable[[T], Any], advance: Callable[[T], T], state: T, is_search: bool = False) -> T:
     """A `while` loop, with the state held to its first dtypes. A batch may pause the first one that `is_search`."""
-    first = state = cast_like(state, state)
+    if not is_on_host() or None in _numpy_dtypes(state):
+        state = cast_like(state, state)
+    first = state
     if not is_on_host():
 
         def body(current: T) -> T:
@@ -218,8 +247,11 @@ def loop(unfinished: Callable[[T], Any], advance: Callable[[T], T], state: T, is
         if (pause := current_pause()) is not None and pause.trace is current_trace():
             return pause.loop(unfinished, body, state, is_search)
         return jax.lax.while_loop(unfinished, body, state)
+    dtypes = _numpy_dtypes(first)
     while unfinished(state):
-        state = cast_like(advance(state), first)
+        state = advance(state)
+        if _numpy_dtypes(state) != dtypes:
+            state = cast_like(state, first)
     return state
 
 

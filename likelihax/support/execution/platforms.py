@@ -19,6 +19,11 @@ def current_device() -> Any:
     return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
 
 
+def current_settings() -> tuple[Any, ...]:
+    """JAX's settings in this thread that decide an array's precision and place. They belong in a cache's key."""
+    return jax.enable_x64.value, jax.default_device.value, jax.sharding.get_abstract_mesh()
+
+
 def name_of(device: Any) -> str:
     return device.platform
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from likelihax.support.execution.buffers import in_native_dtype
-from likelihax.support.execution.control import xp
+from likelihax.support.execution.control import current_host, xp
 from likelihax.support.inputs.sparse import Matrix, entrywise, is_scipy_sparse, is_sparse, sparse
 from likelihax.support.trees import Tree, is_array, replaced
 from likelihax.support.warning import warn
@@ -139,6 +139,8 @@ def with_columns(array: Any, batched: bool = False) -> Any:
 
 def as_matrix(value: Any, name: str, alongside: Tree = None) -> Matrix:
     """An (n, d) matrix of floats, as wide as its own or as those `alongside` it. A sparse one stays sparse."""
+    if (host := current_host()) and type(value) is np.ndarray and value.ndim == 2 and value.dtype == host.dtype:
+        return xp.asarray(value)  # A fit has converted it already.
     array = as_array_or_sparse(value, name)
     dtype = working_dtype(array, alongside)
     if is_sparse(array):

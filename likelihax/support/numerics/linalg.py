@@ -30,7 +30,7 @@ def invert(matrix: Array) -> Inverse:
 
     A small indefinite matrix has its pivots made positive, so that a Newton step still climbs. A large one gives NaN.
     """
-    diagonal = xp.abs(xp.diagonal(matrix))
+    diagonal = abs(matrix.diagonal())
     scale = xp.rsqrt(diagonal)
     scaled = matrix * scale * scale[:, None]
     if len(matrix) <= _LARGEST_SWEPT:
@@ -38,7 +38,7 @@ def invert(matrix: Array) -> Inverse:
     else:
         factor, whiten = cholesky(scaled)
         inverse, pivots = matmul(whiten.T, whiten), xp.diagonal(factor) ** 2
-    return Inverse(inverse * scale * scale[:, None], pivots * diagonal, xp.max(xp.diagonal(inverse)))
+    return Inverse(inverse * scale * scale[:, None], pivots * diagonal, xp.max(inverse.diagonal()))
 
 
 def _eliminate(matrix: Array) -> tuple[Array, Array]:
@@ -71,14 +71,25 @@ _jax_sweep = jax.custom_jvp(lambda matrix: _batched_sweep(matrix))  # A custom b
 _jax_sweep.defjvp(functools.partial(jax.jvp, _eliminate))
 
 
+@functools.cache
+def _border(size: int, dtype: np.dtype) -> np.ndarray:
+    return np.kron([[0, 1], [1, np.finfo(dtype).max ** 0.5]], np.eye(size)).astype(dtype)
+
+
 def _numpy_sweep(matrix: Any) -> tuple[Any, Any]:
-    """Where it is definite, LAPACK takes a fifth of the time of Python's loop."""
+    """Where it is definite, LAPACK takes a fifth of the time of Python's loop.
+
+    One call does it: with A = LL' and a huge c, the Cholesky factor of [[A, I], [I, cI]] has L above the inverse of L'.
+    """
+    size = len(matrix)
+    bordered = _border(size, matrix.dtype).copy()
+    bordered[:size, :size] = matrix
     try:
-        factor = np.linalg.cholesky(matrix)
-        whiten = np.linalg.inv(factor)
+        factor = np.linalg.cholesky(bordered)
     except np.linalg.LinAlgError:
         return _eliminate(matrix)
-    return whiten.T @ whiten, factor.diagonal() ** 2
+    root = factor[size:, :size]
+    return np.dot(root, root.T), factor.diagonal()[:size] ** 2
 
 
 _sweep = on_the_host(_numpy_sweep)(_jax_sweep)
@@ -146,7 +157,12 @@ def inverse_root(matrix: Array) -> Array:
 
 
 def epsilon(array: Array) -> float:
-    return float(np.finfo(array.dtype).eps)
+    return _epsilon_of(array.dtype)
+
+
+@functools.cache
+def _epsilon_of(dtype: np.dtype) -> float:
+    return float(np.finfo(dtype).eps)
 
 
 def _across(combine: Any, reduce: Any, matrix: Array) -> Array:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from likelihax.engine.data import members
-from likelihax.engine.data.devices import device_of, on_device_of
+from likelihax.engine.data.devices import device_of, on_device
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.run import route
 from likelihax.engine.run.batch.blocks import choose_widths, map_members
@@ -44,7 +44,7 @@ def on_members(
 ) -> Tree:
     """`run_each` of a concrete batch on one device, with results in NumPy. `advance` hears of the members done."""
     count, is_careful = members.batch_size_of(marked), pending is not None
-    with on_device_of(members.unmarked(marked)):
+    with on_device(device := device_of(members.unmarked(marked))):
         widths = choose_widths(members.member_shapes(marked), batch_size, count)
         chosen, inputs = np.arange(count) if pending is None else pending, (marked, members.marked(own), shared)
         way = route.choose(marked, len(chosen), repeats, is_careful, batch_size is not None)
@@ -54,6 +54,6 @@ def on_members(
             return run_in_portions(function, inputs, chosen, width, way.cheaply, pauses, advance)
         results = []
         for position in chosen:
-            results.append(hosted(function, way, *members.take(inputs, position)))
+            results.append(hosted(function, way, device, *members.take(inputs, position)))
             advance(1)
     return jax.tree.map(lambda *leaves: np.stack(leaves), *results)

@@ -90,7 +90,7 @@ def _row_counter(model: Any, params: Tree) -> Callable[[Tree], int | None]:
 
     @functools.cache
     def of_signature(signature: Signature) -> int | None:
-        data = signature.filled([np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape) for leaf in signature.shapes])
+        data = signature.filled(lambda shape, dtype: np.broadcast_to(np.zeros((), dtype), shape))
         return take_in(model, params, data).rows.count
 
     return lambda data: of_signature(Signature.of(data))

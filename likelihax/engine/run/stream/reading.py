@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from likelihax.engine.hooks import Inputs
 from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import convert_data
@@ -151,7 +152,7 @@ class ChunkReader:
             raise ValueError(f"There are more weights than the stream's {n_rows:,} rows. Give one for each row.")
 
     def _checked(self, chunk: Any, weights: Any, first_row: int | None) -> HostRows | None:
-        data, columns = convert_data(self.model, chunk)
+        data, columns = convert_data(self.model, Inputs.of(self.model), chunk)
         data = map_arrays(np.asarray, data)
         leaves, structure = jax.tree.flatten(data, is_leaf=is_packed)
         if any(getattr(leaf, "shape", ())[:1] == (0,) for leaf in leaves):
