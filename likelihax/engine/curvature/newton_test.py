@@ -6,10 +6,6 @@ from jax import Array
 from likelihax.support.execution.control import xp
 from likelihax.support.numerics.linalg import Inverse, epsilon
 
-# How far a pivot may move in a step, and how far it may lie from that of a subsample whose steps converged.
-STEADY = 0.05
-STEADY_BESIDE_A_SAMPLE = 0.25
-
 
 def is_strict_maximum(decrement: Array, a_step_ago: Array, steady: Array) -> Array:
     """Where the Newton decrement, g'H⁻¹g/2, has vanished: whether a full step left the information's pivots `steady`.

@@ -53,12 +53,11 @@ def _line_search(objective: Objective, local: Quadratic, may_stretch: Array) -> 
         )
 
     zero = xp.zeros_like(noise)
-    return loop(
-        lambda search: ~search.done, attempt, _Search(0 * slopes, zero, zero, zero + 1, ~(local.decrement > noise))
-    )
+    untried = _Search(0 * slopes, zero, zero, zero + 1, ~(local.decrement > noise))
+    return loop(lambda search: ~search.done, attempt, untried)
 
 
-def is_astray(objective: Objective, local: Quadratic) -> Array:
+def is_far_from_optimum(objective: Objective, local: Quadratic) -> Array:
     """Whether F is so low, and so steep, that it shows how far off the start was and nothing of the maximum."""
     depth, sizes = -xp.sum(local.level.terms), xp.where(objective.transform.bounded, 1, xp.abs(local.u))
     within_reach = xp.minimum(xp.abs(local.gradient) * sizes, (local.gradient * local.scale) ** 2)
@@ -66,7 +65,7 @@ def is_astray(objective: Objective, local: Quadratic) -> Array:
 
 
 def _search(objective: Objective, local: Quadratic, may_stretch: Array) -> _Search:
-    """Along Newton's direction, and if the fit is astray along each coordinate too.
+    """Along Newton's direction, and if the fit is far from the optimum along each coordinate too.
 
     F can then be all but kinked in one coordinate, whose damping would hold back the others.
     """
@@ -79,7 +78,7 @@ def _search(objective: Objective, local: Quadratic, may_stretch: Array) -> _Sear
         found = _line_search(objective, select(coordinate < 0, local, alone), may_stretch)
         return coordinate + 1, select(found.change > best.change, found, best)
 
-    count = xp.where(is_astray(objective, local), len(identity), 0)
+    count = xp.where(is_far_from_optimum(objective, local), len(identity), 0)
     nothing = _Search(xp.zeros_like(local.u), zero, zero, zero, np.False_)
     return loop(lambda state: state[0] < count, advance, (np.int32(-1), nothing))[1]
 
@@ -128,20 +127,10 @@ def climb(objective: Objective, start: Array, max_steps: Array) -> Climb:
         step = xp.where(rising, search.step, full_step * allowed_fraction(objective, full_step))
         spent = (now.steps >= max_steps) | (overflows >= _MOST_OVERFLOWS) | collapsed | ~local.is_finite
         retry = ~moves & state.rising
-        return _State(
-            climb=now,
-            next_step=xp.where(retry, state.next_step / 4, step),
-            rising=rising | retry,
-            overflows=overflows,
-            done=spent | ~(rising | polish | retry),
-        )
+        next_step = xp.where(retry, state.next_step / 4, step)
+        return _State(now, next_step, rising | retry, overflows, done=spent | ~(rising | polish | retry))
 
-    zeros, no, yes = xp.zeros_like(start), np.bool_(False), np.bool_(True)
-    unborn = Climb(_blank_quadratic(objective, start), zeros, np.int32(-1), no)
+    zero, zeros, no, yes = xp.zeros((), start.dtype), xp.zeros_like(start), np.False_, np.True_
+    level = Level(xp.zeros(objective.n_terms, start.dtype), zero)
+    unborn = Climb(Quadratic(zeros, level, zeros, zeros, zeros, xp.outer(zeros, zeros), zeros), zeros, np.int32(-1), no)
     return loop(lambda state: ~state.done, advance, _State(unborn, zeros, yes, np.int32(0), no)).climb
-
-
-def _blank_quadratic(objective: Objective, u: Array) -> Quadratic:
-    zeros = xp.zeros_like(u)
-    level = Level(xp.zeros(objective.n_terms, u.dtype), xp.zeros((), u.dtype))
-    return Quadratic(zeros, level, zeros, zeros, zeros, xp.outer(zeros, zeros), zeros)

@@ -1,6 +1,6 @@
 """The loop that runs every method but Newton's, and stops it on the Newton decrement rather than on its own word."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -20,20 +20,18 @@ class Move(NamedTuple):
     predicted: Array  # the method's own guess at the increase that is left: NaN if it failed, 0 if it cannot go on
 
 
-class Stepper(Protocol):
-    """A pytree node. `scale` makes the coordinates comparable, and is measured anew for each round."""
+class Stepper:
+    """A method, as a pytree node. `scale` makes the coordinates comparable, and is measured anew for each round."""
 
-    @property
-    def steps_per_round(self) -> int: ...
-
-    @property
-    def climbs(self) -> bool:
-        """Every step raises F, so a round that gains nothing is a stall."""
+    steps_per_round: ClassVar[Any] = 200
+    climbs: ClassVar[bool] = True  # Every step raises F, so a round that gains nothing is a stall.
 
     def begin(self, objective: Objective, u: Array, scale: Array, memory: Any) -> Any:
         """The memory for a new round, given that of the last one (None at first)."""
+        return ()
 
-    def move(self, objective: Objective, u: Array, scale: Array, memory: Any, budget: Array) -> Move: ...
+    def move(self, objective: Objective, u: Array, scale: Array, memory: Any, budget: Array) -> Move:
+        raise NotImplementedError
 
 
 class _State(NamedTuple):
@@ -100,9 +98,8 @@ def drive(
 
     zero = xp.zeros_like(target)
     move = Move(start, stepper.begin(objective, start, xp.ones_like(start), None), np.int32(0), zero)
-    end = loop(
-        lambda state: ~state.done, advance, _State(move, zero, target / 10, np.False_, np.False_), is_search=True
-    )
+    first = _State(move, zero, target / 10, np.False_, np.False_)
+    end = loop(lambda state: ~state.done, advance, first, is_search=True)
     # A stall with tol=0 counts as having run every step: the rest would change nothing.
     steps = xp.where(~stops_early & end.stalled & ~xp.isnan(end.move.predicted), max_steps, end.move.steps)
     return Solution(end.move.u, steps, end.decrement)

@@ -80,9 +80,8 @@ def next_increase(objective: Objective, step: Step) -> Array:
 def _slack(objective: Objective, theta: Array) -> Array:
     """Each probability's distance from its bound, and 1 for the other entries."""
     transform = objective.transform
-    return xp.where(
-        transform.binary_probabilities, xp.minimum(theta, 1 - theta), xp.where(transform.probabilities, theta, 1)
-    )
+    from_zero = xp.where(transform.probabilities, theta, 1)
+    return xp.where(transform.binary_probabilities, xp.minimum(theta, 1 - theta), from_zero)
 
 
 def vanishing(objective: Objective, step: Step) -> Array:
@@ -105,12 +104,13 @@ def _steps(objective: Objective, tol: Array, max_steps: Array) -> tuple[Any, Any
         new = em_step(objective, state.step.following)
         moves = xp.isfinite(new.value) | (state.steps < 0)
         increase, goal = new.value - state.step.value, xp.maximum(tol, epsilon(new.value) * xp.abs(new.value))
-        crawls = (increase < _SETTLED) & (
-            xp.log(increase / goal) > steps_like_a_finish * xp.log(state.increase / increase)
-        )
+        # At the present rate, the goal is more steps away than a finish by Newton's method costs.
+        is_slow = xp.log(increase / goal) > steps_like_a_finish * xp.log(state.increase / increase)
         # A tiny probability that grows gains nothing yet, and no other method can see it without a Hessian.
         reviving = xp.any(_slack(objective, new.following) > 1.05 * _slack(objective, new.theta))
-        hands_over = (tol > 0) & ((increase <= goal) | (crawls & (increase < state.increase))) & ~reviving
+        hands_over = (
+            (tol > 0) & ((increase <= goal) | (is_slow & (increase < xp.minimum(_SETTLED, state.increase)))) & ~reviving
+        )
         broken = xp.any(new.collapsed) | ~xp.isfinite(new.value + xp.sum(new.following))
         steps = state.steps + moves
         return _State(select(moves, new, state.step), increase, steps, broken | hands_over | (steps >= max_steps))

@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.parameters.transform import Transform
-from likelihax.engine.solvers.driver import Move
+from likelihax.engine.solvers.driver import Move, Stepper
 from likelihax.support.execution.control import cast_like, each, loop, xp
 from likelihax.support.execution.kernels import jax_kernel, small_program
 from likelihax.support.numerics.linalg import epsilon
@@ -44,11 +44,8 @@ def _empty_history(offset: Array) -> Tree:
 
 
 @node
-class Lbfgs:
+class Lbfgs(Stepper):
     """Each round starts afresh, in coordinates scaled to the curvature, so the units of a column do not matter."""
-
-    steps_per_round = 200
-    climbs = True
 
     def begin(self, objective: Objective, u: Array, scale: Array, memory: Any) -> Any:
         offset = xp.zeros_like(u)
@@ -96,22 +93,14 @@ class BacktrackingLbfgs(Lbfgs):
 
         untried = xp.asarray(2, u.dtype), (value - np.inf, gradient)
         length, reached = loop(lambda state: ~climbs(*state) & (state[0] > epsilon(u)), halve, untried)
-        offset, predicted = (
-            offset - length * descent,
-            xp.where(climbs(length, reached) & (promised >= 0), promised, np.nan),
-        )
+        offset = offset - length * descent
+        predicted = xp.where(climbs(length, reached) & (promised >= 0), promised, np.nan)
         return Move(origin + scale * offset, (origin, offset, history, reached), np.int32(1), predicted)
 
 
 @node
-class Bfgs:
+class Bfgs(Stepper):
     """`jax.scipy.optimize.minimize` runs a whole round in one call. It often gives up; the driver restarts it."""
-
-    steps_per_round = 200
-    climbs = True
-
-    def begin(self, objective: Objective, u: Array, scale: Array, memory: Any) -> Any:
-        return ()
 
     def move(self, objective: Objective, u: Array, scale: Array, memory: Any, budget: Array) -> Move:
         loss, here = _scaled_loss(objective, u, scale), jnp.zeros_like(u)
@@ -125,7 +114,7 @@ class Bfgs:
 
 
 @node
-class Optax:
+class Optax(Stepper):
     """The user's optimiser minimises −F over the unscaled coordinates, so its learning rate means what it says."""
 
     optimizer: Any
@@ -153,19 +142,10 @@ def first_state(optimizer: Any, u: Array, *, on: Transform) -> Tree:
 
 
 def optax_step(
-    optimizer: Any,
-    transform: Transform,
-    function: Callable[[Array], Array],
-    u: Array,
-    state: Tree,
-    value: Array,
-    gradient: Array,
+    optimizer: Any, transform: Transform, function: Any, u: Array, state: Tree, value: Array, gradient: Array
 ) -> tuple[Array, Tree]:
-    """One ascent step on `function`, with the extra arguments that line searches ask for."""
+    """The next point and state, after an ascent step on `function`, which has this `value` and `gradient` at `u`."""
     descent, state, at = jax.tree.map(jnp.asarray, (transform.as_tree(-gradient), state, transform.as_tree(u)))
-    update, new_state = (
-        _optax()
-        .with_extra_args_support(optimizer)
-        .update(descent, state, at, value=-value, grad=descent, value_fn=lambda tree: -function(ravel_pytree(tree)[0]))
-    )
+    extras = {"value": -value, "grad": descent, "value_fn": lambda tree: -function(ravel_pytree(tree)[0])}
+    update, new_state = _optax().with_extra_args_support(optimizer).update(descent, state, at, **extras)
     return u + xp.asarray(ravel_pytree(update)[0], u.dtype), cast_like(new_state, state)

@@ -12,7 +12,7 @@ from jax import Array
 from likelihax.engine.data.chunks import take
 from likelihax.engine.data.rows import Chunk, Rows
 from likelihax.engine.objective.objective import Objective
-from likelihax.engine.solvers.driver import Move
+from likelihax.engine.solvers.driver import Move, Stepper
 from likelihax.engine.solvers.first_order import first_state, is_optimizer, optax_step, predicted_increase
 from likelihax.support.execution.control import xp
 from likelihax.support.execution.kernels import long_loop
@@ -55,7 +55,7 @@ class _Walk(NamedTuple):
 
 
 @node
-class Epochs:
+class Epochs(Stepper):
     """One move is an epoch, and a pass for the full gradient at its end."""
 
     optimizer: "optax.GradientTransformation"
@@ -100,8 +100,7 @@ def _steps(epochs: Epochs, objective: Objective, origin: Array, full_gradient: A
         rough = replaced(objective, likelihood=likelihood.on_chunk(draw(jax.random.fold_in(epochs.key, walk.steps))))
         estimate = replaced(rough, linear=full_gradient - rough.gradient(origin)[1])
         here = walk.u, walk.state, *estimate.gradient(walk.u)
-        return _Walk(
-            *optax_step(epochs.optimizer, objective.transform, estimate.differentiable(), *here), walk.steps + 1
-        )
+        u, state = optax_step(epochs.optimizer, objective.transform, estimate.differentiable(), *here)
+        return _Walk(u, state, walk.steps + 1)
 
     return lambda walk: walk.steps < last, advance

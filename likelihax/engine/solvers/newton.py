@@ -5,20 +5,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from likelihax.engine.curvature.newton_test import (
-    STEADY,
-    STEADY_BESIDE_A_SAMPLE,
-    is_faint,
-    is_safely_definite,
-    is_strict_maximum,
-)
+from likelihax.engine.curvature.newton_test import is_faint, is_safely_definite, is_strict_maximum
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.solvers import bounds
 from likelihax.support.execution.control import loop, may_hold, select, xp
 from likelihax.support.numerics.linalg import Inverse, epsilon
 
 _MOST_STEPS = 40
-LONGEST_LOG_STEP = 4.0
+_LONGEST_LOG_STEP = 4.0
+# How far a pivot may move in the last step, and how far it may lie from that of a subsample whose steps converged.
+_STEADY, _STEADY_BESIDE_A_SAMPLE = 0.05, 0.25
 
 
 class Solution(NamedTuple):
@@ -57,7 +53,7 @@ class _State(NamedTuple):
     sharpest: Array  # each pivot's largest value on the way
 
 
-def allowed_fraction(objective: Objective, step: Array, longest: Array | float = LONGEST_LOG_STEP) -> Array:
+def allowed_fraction(objective: Objective, step: Array, longest: Array | float = _LONGEST_LOG_STEP) -> Array:
     """How much of a step moves no log or logit coordinate by more than `longest`."""
     if not objective.transform.bounded.any():
         return xp.ones((), step.dtype)
@@ -91,7 +87,7 @@ def newton(
         full_step = better & (state.length == 1)
         accepted, is_first = full_step & (new.decrement <= goal), state.steps < 0
         if may_hold(accepted):
-            slack = STEADY if guide is None else xp.where(is_first, STEADY_BESIDE_A_SAMPLE, STEADY)
+            slack = _STEADY if guide is None else xp.where(is_first, _STEADY_BESIDE_A_SAMPLE, _STEADY)
             steady = xp.abs(pivots - old.inverse.pivots) < slack * old.inverse.pivots
             accepted &= is_strict_maximum(new.decrement, old.decrement, steady)
             accepted &= is_safely_definite(new.inverse, state.sharpest, bounded, exact)
@@ -106,9 +102,9 @@ def newton(
             accepted &= ~xp.any(new.approach.heading)
             drifts &= ~xp.any(bounded & (inward * new.move < -0.2))
             # In a convex stretch the step's length is a guess, and a wrong one costs a Hessian, so it starts short.
-            wary = xp.minimum((state.steps + 2).astype(u.dtype) / 2, LONGEST_LOG_STEP)
+            wary = xp.minimum((state.steps + 2).astype(u.dtype) / 2, _LONGEST_LOG_STEP)
             limited = xp.where(new.approach.near, 0, new.move)
-            length = allowed_fraction(objective, limited, xp.where(concave, LONGEST_LOG_STEP, wary))
+            length = allowed_fraction(objective, limited, xp.where(concave, _LONGEST_LOG_STEP, wary))
         if not needs_value and may_hold(is_first):
             length = select(is_first, objective.likelihood.first_stride(new.decrement), length)
         return _State(

@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 
 from likelihax.engine.objective.objective import Objective
-from likelihax.engine.solvers.driver import Move, penalised_value
+from likelihax.engine.solvers.driver import Move, Stepper, penalised_value
 from likelihax.engine.solvers.newton import allowed_fraction
 from likelihax.support.execution.control import count_up, loop, xp
 from likelihax.support.execution.kernels import kernel
@@ -52,14 +52,10 @@ def _maximise_model(u: Array, gradient: Array, information: Array, thresholds: A
 
 
 @node
-class ProximalNewton:
+class ProximalNewton(Stepper):
     """Maximises the local quadratic with the kinks kept, damped until the objective really rises."""
 
     steps_per_round = 100
-    climbs = True
-
-    def begin(self, objective: Objective, u: Array, scale: Array, memory: Any) -> Any:
-        return ()
 
     def move(self, objective: Objective, u: Array, scale: Array, memory: Any, budget: Array) -> Move:
         eps, thresholds = epsilon(u), objective.thresholds()
@@ -75,23 +71,18 @@ class ProximalNewton:
             new = scale * _maximise_model(u / scale, gradient * scale, damped, thresholds * scale)
             predicted = gradient @ (new - u) - xp.sum(thresholds * (xp.abs(new) - xp.abs(u)))
             wins = penalised_value(objective, new) - before >= predicted / 8 - rounding
-            return (
-                new,
-                xp.abs(predicted),
-                xp.maximum(8 * damping, 1e-4),
-                wins & (allowed_fraction(objective, new - u) == 1),
-            )
+            wins &= allowed_fraction(objective, new - u) == 1
+            return new, xp.abs(predicted), xp.maximum(8 * damping, 1e-4), wins
 
         new, predicted, _, wins = loop(lambda s: ~s[3] & (s[2] < 1 / eps), attempt, (u, value, least, np.bool_(False)))
         return Move(new, (), np.int32(1), xp.where(wins, predicted, np.nan))
 
 
 @node
-class Fista:
+class Fista(Stepper):
     """Accelerated proximal gradients, for when a Hessian is too large. The momentum restarts when it points uphill."""
 
     steps_per_round = 500
-    climbs = True
 
     def begin(self, objective: Objective, u: Array, scale: Array, memory: Any) -> Any:
         one = xp.ones((), u.dtype)
@@ -110,12 +101,8 @@ class Fista:
             reached, slope = objective.gradient(new)
             # Near the maximum the values drown in rounding, and only the slopes can tell that a step is too long.
             short_enough = (gradient - slope) @ (new - ahead) <= 2 * predicted
-            return (
-                new,
-                predicted,
-                rate,
-                short_enough & (reached >= value + gradient @ (new - ahead) - predicted - rounding),
-            )
+            rises = reached >= value + gradient @ (new - ahead) - predicted - rounding
+            return new, predicted, rate, short_enough & rises
 
         first = (u, value, 2.1 * rate, np.bool_(False))
         new, predicted, rate, wins = loop(lambda s: ~s[3] & (s[2] > epsilon(u)), attempt, first)

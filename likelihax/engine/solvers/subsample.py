@@ -33,12 +33,8 @@ def newton_from_subsample(
     objective: Objective, start: Array, tol: Array, max_steps: Array, from_init: bool
 ) -> Solution:
     """This is plain Newton where the subsample has no strict inner maximum, as when it misses a rare category."""
-    whole = objective.likelihood
-    cheap = (
-        replaced(whole, model=whole.model.roughly())
-        if objective.hooks.roughly
-        else whole.sampled(objective.total_weight)
-    )
+    whole, is_rough = objective.likelihood, objective.hooks.roughly
+    cheap = replaced(whole, model=whole.model.roughly()) if is_rough else whole.sampled(objective.total_weight)
     sampled = replaced(objective, likelihood=cheap)
     rough = newton(sampled, start, xp.maximum(tol, 1e-6), xp.where(tol > 0, max_steps, 0), from_init=from_init)
     if rough.on_bound is not None:
@@ -75,14 +71,12 @@ def _approach(objective: Objective, rough: Solution, goal: Array, max_steps: Arr
         inverse = keep @ state.inverse_information @ keep.T + xp.outer(share, state.step)
         step = inverse @ gradient
         decrement, last_decrement = gradient @ step / 2, state.gradient @ state.step / 2
-        falls = (
-            (decrement >= 0) & (first | (decrement < last_decrement / 10)) & (allowed_fraction(objective, step) == 1)
-        )
+        falls = (decrement >= 0) & (first | (decrement < last_decrement / 10))
+        falls &= allowed_fraction(objective, step) == 1
         u = state.u + xp.where(falls, step, -state.step)
         done = ~falls | (decrement * xp.where(first, 1, decrement / last_decrement) <= goal)
-        return _Approach(
-            u, step, gradient, inverse, state.steps + falls, xp.where(first, decrement, state.first_decrement), done
-        )
+        first_decrement = xp.where(first, decrement, state.first_decrement)
+        return _Approach(u, step, gradient, inverse, state.steps + falls, first_decrement, done)
 
     zeros = xp.zeros_like(rough.u)
     start = _Approach(rough.u, zeros, zeros, rough.inverse.matrix, np.int32(0), 0 * goal, np.bool_(False))

@@ -8,7 +8,7 @@ from jax import Array
 
 from likelihax.engine.curvature.quadratic import Quadratic
 from likelihax.engine.objective.objective import Objective
-from likelihax.engine.solvers.damped_newton import Climb, climb, is_astray, is_pinched
+from likelihax.engine.solvers.damped_newton import Climb, climb, is_far_from_optimum, is_pinched
 from likelihax.engine.status import Status
 from likelihax.engine.verdict import probes
 from likelihax.engine.verdict.outcome import UNKNOWN, Outcome
@@ -99,7 +99,8 @@ def _judge(objective: Objective, end: Climb, start: Array, out_of_steps: Array) 
         lambda _: probes.runs_away(objective, local, suspect),
         (xp.asarray(False), probes.Better(xp.zeros_like(local.delta), local.u)),
     )
-    blew_up = (end.collapsed | (~levelled & _left_the_range(objective, local, start))) & ~is_astray(objective, local)
+    blew_up = end.collapsed | (~levelled & _left_the_range(objective, local, start))
+    blew_up &= ~is_far_from_optimum(objective, local)
     # The walk found nothing to gain along a coordinate on its bound, whose slope there is mere rounding.
     remaining = local._replace(gradient=xp.where(edges.on_bound, 0, local.gradient)).decrement
     is_maximum = (xp.minimum(remaining, local.decrement) <= local.delta / 4) & errors.concave
