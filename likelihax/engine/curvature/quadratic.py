@@ -10,7 +10,7 @@ from likelihax.engine.curvature.newton_test import is_faint
 from likelihax.engine.objective.objective import Objective
 from likelihax.support.execution.control import each, is_wholly_in_numpy, update_if, xp
 from likelihax.support.numerics.arrow import in_blocks
-from likelihax.support.numerics.linalg import eigh, epsilon
+from likelihax.support.numerics.linalg import eigh, epsilon, scaled_eigh
 
 # A change in F counts as real when it is this many times the noise.
 SIGNIFICANT = 100
@@ -102,14 +102,12 @@ def examine(objective: Objective, u: Array) -> Quadratic:
     diagonal = xp.diagonal(information)
     level = level_at(objective, u, diagonal)
     # Where the curvature vanishes but the slope does not, the slope says how far it is sensible to go.
-    reach = xp.where(objective.transform.bounded, xp.abs(gradient) / 4, 0) + gradient * (
-        gradient / (1 + xp.sum(xp.abs(level.terms)))
-    )
+    reach = xp.where(objective.transform.bounded, xp.abs(gradient) / 4, 0)
+    reach += gradient * (gradient / (1 + xp.sum(xp.abs(level.terms))))
     unit = xp.maximum(xp.abs(diagonal), reach)
     scale = xp.where(unit > np.finfo(u.dtype).tiny, xp.rsqrt(unit), xp.maximum(xp.abs(u), 1))
-    scaled = information * scale * scale[:, None]
-    curvatures, axes = eigh(xp.nan_to_num(scaled, posinf=0, neginf=0))
-    curvatures = xp.where(xp.all(xp.isfinite(scaled) & xp.isfinite(unit)), curvatures, np.nan)
+    curvatures, axes = scaled_eigh(information, scale)
+    curvatures = xp.where(xp.all(xp.isfinite(unit)), curvatures, np.nan)
     local = Quadratic(u, level, gradient, diagonal, xp.where(objective.moving, scale, 0), axes, curvatures)
     return remeasured(objective, local)
 

@@ -1,5 +1,7 @@
 """The first pass of a model with hidden variables: EM, and then a method that can finish and be judged."""
 
+import functools
+
 import numpy as np
 from jax import Array
 
@@ -13,7 +15,6 @@ from likelihax.engine.solvers.first_order import Lbfgs
 from likelihax.engine.solvers.newton import newton
 from likelihax.engine.status import PENDING, Status
 from likelihax.engine.verdict.outcome import Outcome, conclude
-from likelihax.engine.verdict.without_hessian import find_redundant
 from likelihax.support.execution.control import is_wholly_in_numpy, select, update_if, xp
 from likelihax.support.numerics.linalg import epsilon
 
@@ -38,9 +39,8 @@ def solve_by_em(problem: Problem) -> Outcome:
         vanishing = em.vanishing(objective, last)
         if is_wholly_in_numpy() and status == PENDING:
             verdict = _finish_by_differences(problem, objective, u, vanishing, verdict)
-        verdict = update_if(
-            verdict.status == PENDING, lambda ended: _finish(problem, objective, u, vanishing, ended), verdict
-        )
+        finish = functools.partial(_finish, problem, objective, u, vanishing)
+        verdict = update_if(verdict.status == PENDING, finish, verdict)
         return conclude(problem, *objective.moved_to(verdict.theta), verdict)
 
     def finish_without_a_hessian(_: Outcome) -> Outcome:
@@ -72,14 +72,12 @@ def _finish(problem: Problem, objective: Objective, u: Array, vanishing: Array, 
     end = newton(inside, on_edge, xp.maximum(problem.tol, eps), STEPS_TO_JUDGE)
 
     pressure = objective.gradient(end.u)[1] * outward * xp.exp(xp.abs(on_edge)) * objective.total_weight
-    sound = end.accepted & end.is_sound & xp.all(~held | (pressure > eps**0.25))
-    sound &= ~falls_short(objective, end.u, u, problem.tol) & ~xp.any(find_redundant(objective, end.u))
-
     end = end._replace(steps=ended.steps + end.steps, on_bound=None if end.on_bound is None else held | end.on_bound)
     finished = quick_verdict(objective, end)
+    sound = (finished.status != PENDING) & end.is_sound & xp.all(~held | (pressure > eps**0.25))
+    sound &= ~falls_short(objective, end.u, u, problem.tol)
     # With no steps to spare, the fit keeps EM's point, and Newton's only says what that is.
     judged = finished._replace(theta=ended.theta, steps=ended.steps)
-    judged = select(
-        falls_short(objective, u, end.u, problem.tol), ended._replace(status=np.int32(Status.MAX_STEPS)), judged
-    )
+    out_of_steps = ended._replace(status=np.int32(Status.MAX_STEPS))
+    judged = select(falls_short(objective, u, end.u, problem.tol), out_of_steps, judged)
     return select(sound, select(finished.steps <= problem.max_steps, finished, judged), ended)

@@ -29,13 +29,14 @@ def falls_short(objective: Objective, u: Array, optimum: Array, tol: Array) -> A
 
 def quick_verdict(objective: Objective, end: Solution) -> Outcome:
     """What the quick test made of the end of Newton's steps: converged, on a bound, or pending."""
-    theta, status = objective.natural(end.u), xp.where(end.accepted, Status.CONVERGED.value, PENDING)
+    accepted = end.accepted
+    if objective.hooks.redundant:  # The share of a component that repeats another is flat, which rounding can hide.
+        accepted = accepted & ~xp.any(without_hessian.find_redundant(objective, end.u))
+    theta, status = objective.natural(end.u), xp.where(accepted, Status.CONVERGED.value, PENDING)
     if end.on_bound is None or not may_hold(end.on_bound):
         return Outcome.plain(theta, status, end.steps, objective.covariance(end.u, end.inverse.matrix))
     inside, on_bound = objective.holding(end.on_bound, end.u), objective.entries_of(end.on_bound)
-    # The share of a component that repeats another is flat, and rounding can make that look like a bound.
-    is_bound = end.accepted & ~xp.any(without_hessian.find_redundant(objective, end.u))
-    status = xp.where(xp.any(on_bound), xp.where(is_bound, Status.AT_BOUND, PENDING), status)
+    status = xp.where(accepted & xp.any(on_bound), Status.AT_BOUND, status)
     flagged, cov = entries_at_edge(objective, inside, on_bound, end.u), inside.covariance(end.u, end.inverse.matrix)
     return Outcome(theta, status, flagged, on_bound, cov, end.steps)
 

@@ -14,7 +14,7 @@ from likelihax.engine.verdict import probes
 from likelihax.engine.verdict.outcome import UNKNOWN, Outcome
 from likelihax.engine.verdict.without_hessian import find_redundant
 from likelihax.support.execution.control import loop, select, update_if, xp
-from likelihax.support.numerics.linalg import eigh, epsilon
+from likelihax.support.numerics.linalg import epsilon, scaled_eigh
 
 _MOST_ROUNDS = 20
 
@@ -40,9 +40,8 @@ def careful(objective: Objective, start: Array, max_steps: Array) -> Outcome:
 
         # A simplex's reference entry may have shrunk on the way, and only the other entries can be seen on a bound.
         anchor = transform.to_natural(next_u, state.anchor)
-        stale = xp.any(transform.owners(anchor) != transform.owners(state.anchor)) & (
-            verdict.status != Status.CONVERGED
-        )
+        has_new_reference = xp.any(transform.owners(anchor) != transform.owners(state.anchor))
+        stale = has_new_reference & (verdict.status != Status.CONVERGED)
         next_u = xp.where(stale, transform.inside(transform.to_free(anchor, anchor)), next_u)
         may_go_on = (state.rounds < _MOST_ROUNDS) & end.local.is_finite & ~end.collapsed
         resumes = improves & may_go_on & (steps < max_steps)
@@ -71,10 +70,8 @@ def _count_aliased(objective: Objective, like: Array, n_flat: Array) -> Array:
     """A regression's axis may be flat because it has run off to infinity. An aliased one is flat at the origin too."""
     information = objective.derivatives(xp.zeros_like(like))[2]
     sizes = xp.abs(xp.diagonal(information))
-    scale = xp.where(sizes > 0, xp.rsqrt(sizes), 0)
-    scaled = information * scale * scale[:, None]
-    soft = xp.abs(eigh(xp.nan_to_num(scaled, posinf=0, neginf=0))[0]) < epsilon(like) ** 0.5
-    return xp.where(xp.all(xp.isfinite(scaled)), xp.minimum(xp.sum(soft), n_flat), n_flat)
+    curvatures, _ = scaled_eigh(information, xp.where(sizes > 0, xp.rsqrt(sizes), 0))
+    return xp.minimum(xp.sum(~(xp.abs(curvatures) >= epsilon(like) ** 0.5)), n_flat)  # NaN leaves `n_flat` as it is.
 
 
 def _judge(objective: Objective, end: Climb, start: Array, out_of_steps: Array) -> tuple[Outcome, probes.Better]:
@@ -118,12 +115,10 @@ def _judge(objective: Objective, end: Climb, start: Array, out_of_steps: Array) 
         Status.STALLED,
     )
     flagged = xp.where(blew_up, _still_paying(objective, end), suspect | at_edge)
-    cov = xp.where(
-        blew_up, np.nan, inside.covariance(local.u, xp.eye(transform.size, dtype=local.u.dtype), errors.whitened_axes)
-    )
+    cov = inside.covariance(local.u, xp.eye(transform.size, dtype=local.u.dtype), errors.whitened_axes)
     candidates = jax.tree.map(lambda *parts: xp.stack(parts), edges.better, errors.better, off_plateau)
     better = jax.tree.map(lambda parts: parts[xp.argmax(candidates.increase)], candidates)
-    verdict = Outcome(objective.natural(local.u), status, flagged, on_bound, cov, end.steps)
+    verdict = Outcome(objective.natural(local.u), status, flagged, on_bound, xp.where(blew_up, np.nan, cov), end.steps)
     if objective.hooks.rays:
         # A dispersion that is suspect is on its way to 0, and the likelihood to infinity.
         is_top = levelled & ~blew_up & ~xp.any(suspect & objective.entries_of(xp.asarray(transform.bounded)))

@@ -148,6 +148,13 @@ def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[
 cholesky = on_the_host(_numpy_cholesky)(_jax_cholesky)
 
 
+def scaled_eigh(matrix: Array, scale: Array) -> tuple[Array, Array]:
+    """The eigenvalues and eigenvectors of diag(scale)·matrix·diag(scale). The values are NaN unless it is finite."""
+    scaled = matrix * scale * scale[:, None]
+    values, axes = eigh(xp.nan_to_num(scaled, posinf=0, neginf=0))
+    return xp.where(xp.all(xp.isfinite(scaled)), values, np.nan), axes
+
+
 def inverse_root(matrix: Array) -> Array:
     """R such that RR' is a generalised inverse of a positive semidefinite matrix."""
     diagonal = xp.diagonal(matrix)
