@@ -24,7 +24,7 @@ class Method(NamedTuple):
     first_pass: Callable[..., Any]  # (problem) -> outcome
     second_pass: Callable[..., Any]  # (problem, the first's outcome) -> outcome
     on_statistics: bool = False  # The others see the rows, so that they can check a shortcut.
-    dense: bool = False  # It holds a matrix as large as the Hessian.
+    dense: bool = False  # It holds some other matrix as large as the Hessian.
     takes_hessian: bool = False  # so the verdict has one at any size
     by_closed_form: bool = False  # Its steps are the model's M step.
     iterative: bool = True

@@ -20,7 +20,7 @@ from likelihax.engine.objective.differentiation import (
     with_gradient,
 )
 from likelihax.engine.objective.likelihood import Likelihood
-from likelihax.engine.parameters.penalties import Firth, Lasso, Penalty, Point, Ridge
+from likelihax.engine.parameters.penalties import Firth, Lasso, Penalty, Point, Pseudocounts, Ridge
 from likelihax.engine.parameters.transform import Transform
 from likelihax.support.execution.control import each, is_on_host, is_wholly_in_numpy, on_host, xp
 from likelihax.support.execution.kernels import kernel
@@ -152,6 +152,12 @@ class Objective:
         """For each entry of θ, the summed strength of the penalties of this kind."""
         terms = (term.strength * term.mask(self.transform, self.hooks.unpenalised) for term in self.penalties_of(kind))
         return sum(terms, xp.zeros_like(self.anchor))
+
+    def smoothed(self, statistics: Tree) -> Tree:
+        """The model's statistics with the pseudocounts added, as its closed form takes them."""
+        if not self.penalties_of(Pseudocounts):
+            return statistics
+        return self.likelihood.model.add_counts(statistics, self.transform.layout.unravel(self.strengths(Pseudocounts)))
 
     def thresholds(self) -> Array:
         """The lasso strength on each coordinate, per unit of weight."""

@@ -15,7 +15,7 @@ from likelihax.engine.curvature.matrix_free import equilibrate
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.objective.start import first_theta
-from likelihax.engine.solvers.closed_form import closed_form
+from likelihax.engine.pipeline.closed_form import closed_form
 from likelihax.engine.status import is_converged
 from likelihax.engine.verdict.errors import robust_if_composite
 from likelihax.engine.verdict.outcome import Outcome, count_observations

@@ -1,27 +1,23 @@
-"""The table of methods, and the passes of each. EM's first is in `hidden.py`, and a wide factor's in `wide.py`."""
+"""The table of methods, and the passes of each. The closed form, EM and a wide factor have files of their own."""
 
 import functools
 from collections.abc import Callable
 
-import numpy as np
-
-from likelihax.engine.curvature.matrix_free import equilibrate
 from likelihax.engine.data.problem import Method, Problem
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.objective.start import first_theta
+from likelihax.engine.pipeline.closed_form import solve_in_closed_form
 from likelihax.engine.pipeline.hidden import solve_by_em
 from likelihax.engine.pipeline.judging import judge_carefully, judge_quickly, quick_verdict
 from likelihax.engine.pipeline.wide import solve_by_elimination
 from likelihax.engine.solvers import subsample
-from likelihax.engine.solvers.closed_form import closed_form
-from likelihax.engine.solvers.driver import Stepper, drive, measure
+from likelihax.engine.solvers.driver import Stepper, drive
 from likelihax.engine.solvers.first_order import Bfgs, Lbfgs, Optax
 from likelihax.engine.solvers.minibatch import Epochs
-from likelihax.engine.solvers.newton import Solution, newton
+from likelihax.engine.solvers.newton import newton
 from likelihax.engine.solvers.proximal import Fista, ProximalNewton
 from likelihax.engine.status import Status
 from likelihax.engine.verdict.careful import careful
-from likelihax.engine.verdict.closed_form import judge_closed_form
 from likelihax.engine.verdict.outcome import Outcome, conclude
 from likelihax.engine.verdict.valleys import careful_of_valleys, triangles
 from likelihax.support.execution.control import may_hold, select, xp
@@ -57,19 +53,6 @@ def _damped_newton(problem: Problem, first: Outcome) -> Outcome:
     return conclude(problem, *objective.moved_to(theta), verdict._replace(theta=theta, steps=steps + verdict.steps))
 
 
-def _in_closed_form(problem: Problem) -> Outcome:
-    objective = Objective.of(problem).anchored(xp.zeros(problem.layout.size, problem.rows.dtype))
-    theta = closed_form(objective)
-    objective = objective.anchored(objective.likelihood.shift(theta, 1))
-    u = objective.transform.inside(exact := objective.free(theta))
-    if objective.hooks.degenerate:
-        return conclude(problem, objective, u, judge_closed_form(objective, theta, exact, problem.plan.hessian))
-    decrement = (
-        0 * problem.tol if problem.plan.hessian else measure(objective, u, equilibrate(objective, u), problem.tol)[2]
-    )
-    return judge_quickly(problem, objective, Solution(u, xp.zeros((), np.int32), decrement))._replace(theta=theta)
-
-
 def driven(stepper_for: Callable[[Problem], Stepper], ends_by_newton: bool = False) -> Callable[[Problem], Outcome]:
     """The first pass of a method that the driver runs. With a Hessian, Newton's steps only judge it."""
 
@@ -89,33 +72,16 @@ def _epochs(problem: Problem) -> Stepper:
     return Epochs(problem.optimizer, problem.rows, problem.key, problem.plan.batch_size or 1)
 
 
-METHODS = {
-    method.name: method
-    for method in (
-        Method("closed_form", 1, _in_closed_form, judge_carefully, on_statistics=True, iterative=False, in_numpy=True),
-        Method(
-            "em",
-            5000,
-            solve_by_em,
-            functools.partial(judge_carefully, finishes=True),
-            by_closed_form=True,
-            in_numpy=True,
-        ),
-        Method(
-            "newton",
-            1000,
-            _plain_newton,
-            _damped_newton,
-            on_statistics=True,
-            dense=True,
-            takes_hessian=True,
-            in_numpy=True,
-        ),
-        Method("proximal", 5000, driven(_proximal), judge_carefully, on_statistics=True),
-        Method("lbfgs", 5000, driven(lambda _: Lbfgs(), ends_by_newton=True), judge_carefully),
-        Method("bfgs", 5000, driven(lambda _: Bfgs()), judge_carefully, dense=True),
-        Method("optax", 20000, driven(lambda problem: Optax(problem.optimizer)), judge_carefully),
-        Method("minibatch", 20000, driven(_epochs), judge_carefully),
-    )
-}
+_finish_carefully = functools.partial(judge_carefully, finishes=True)
+_TABLE = (
+    Method("closed_form", 1, solve_in_closed_form, judge_carefully, on_statistics=True, iterative=False, in_numpy=True),
+    Method("em", 5000, solve_by_em, _finish_carefully, by_closed_form=True, in_numpy=True),
+    Method("newton", 1000, _plain_newton, _damped_newton, on_statistics=True, takes_hessian=True, in_numpy=True),
+    Method("proximal", 5000, driven(_proximal), judge_carefully, on_statistics=True),
+    Method("lbfgs", 5000, driven(lambda _: Lbfgs(), ends_by_newton=True), judge_carefully),
+    Method("bfgs", 5000, driven(lambda _: Bfgs()), judge_carefully, dense=True),
+    Method("optax", 20000, driven(lambda problem: Optax(problem.optimizer)), judge_carefully),
+    Method("minibatch", 20000, driven(_epochs), judge_carefully),
+)
+METHODS = {method.name: method for method in _TABLE}
 ELIMINATION = Method("newton", 1000, solve_by_elimination, judge_carefully, in_numpy=True, eliminates=True)

@@ -29,7 +29,7 @@ def choose_hessian(
         raise ValueError(f'stderr must be True, False or "auto"; got {stderr!r}.')
     demanded, n_free = stderr != "auto" and bool(stderr), transform_of(layout).size
     storable = n_fits * layout.size**2 <= MOST_COVARIANCE_ENTRIES
-    dense = method.dense or demanded or any(isinstance(penalty, Firth) for penalty in penalties)
+    dense = method.dense or method.takes_hessian or demanded or any(isinstance(term, Firth) for term in penalties)
     if dense and n_free > MOST_FOR_ANY_HESSIAN:
         raise ValueError(
             f"With {n_free:,} free parameters a dense Hessian is too large (the limit is {MOST_FOR_ANY_HESSIAN:,}). "

@@ -19,12 +19,11 @@ from likelihax.engine.data.problem import Differentiation, Problem
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.objective.start import first_theta
 from likelihax.engine.parameters.penalties import Firth, Penalty
+from likelihax.engine.pipeline.closed_form import closed_form, find_degenerate
 from likelihax.engine.setup.fingerprint import ClosesOverTracer, Fingerprint
 from likelihax.engine.setup.validation import explaining_trace_errors
-from likelihax.engine.solvers.closed_form import closed_form
 from likelihax.engine.solvers.em import em_step
 from likelihax.engine.solvers.first_order import first_state, optax_step
-from likelihax.engine.verdict.closed_form import find_degenerate
 from likelihax.support.trees import Tree, replaced, trace
 
 # JAX remembers the trace of a scan's body or of an inner jit, but only within one value of this context.

@@ -9,7 +9,6 @@ from jax import Array
 from likelihax.engine.data.rows import Chunk
 from likelihax.engine.objective.likelihood import Likelihood
 from likelihax.engine.objective.objective import Objective
-from likelihax.engine.solvers.closed_form import smoothed
 from likelihax.support.execution.control import select, xp
 from likelihax.support.execution.kernels import kernel, long_loop
 from likelihax.support.execution.tracing import has_user_code
@@ -49,7 +48,7 @@ def _merge(model: Any, one: tuple[Array, Tree], other: tuple[Array, Tree]) -> tu
 @kernel
 def _maximise(objective: Objective, theta: Array, expected: Tree) -> tuple[Array, Array]:
     model, transform, layout = objective.likelihood.model, objective.transform, objective.transform.layout
-    expected = smoothed(objective, expected)
+    expected = objective.smoothed(expected)
     params = model.closed_form(expected)
     following, collapsed = layout.ravel(params).astype(theta.dtype), xp.zeros(theta.shape, bool)
     if objective.hooks.degenerate:

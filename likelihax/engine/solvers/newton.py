@@ -22,7 +22,7 @@ class Solution(NamedTuple):
 
     u: Array
     steps: Array
-    decrement: Array
+    decrement: Any  # None if it was not measured
     inverse: Any = None  # of the information
     accepted: Any = None  # by the quick test
     is_sound: Any = None  # whether the way was concave, and kept away from the bounds or was accepted there

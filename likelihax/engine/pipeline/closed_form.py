@@ -1,15 +1,37 @@
-"""The verdict on a closed form whose model says where it is degenerate."""
+"""A model's closed form, and the verdict on it."""
 
 import numpy as np
 from jax import Array
 
+from likelihax.engine.curvature.matrix_free import equilibrate
+from likelihax.engine.data.problem import Problem
 from likelihax.engine.objective.objective import Objective
-from likelihax.engine.solvers.closed_form import smoothed
+from likelihax.engine.pipeline.judging import judge_quickly
+from likelihax.engine.solvers.driver import measure
+from likelihax.engine.solvers.newton import Solution
 from likelihax.engine.status import Status
-from likelihax.engine.verdict.outcome import Outcome
+from likelihax.engine.verdict.outcome import Outcome, conclude
 from likelihax.support.execution.control import xp
 from likelihax.support.execution.kernels import kernel
 from likelihax.support.numerics.linalg import epsilon, invert
+
+
+@kernel
+def closed_form(objective: Objective) -> Array:
+    """The flat estimates."""
+    params = objective.likelihood.model.closed_form(objective.smoothed(objective.likelihood.prepared.totals.statistics))
+    return objective.transform.layout.ravel(params).astype(objective.anchor.dtype)
+
+
+def solve_in_closed_form(problem: Problem) -> Outcome:
+    objective = Objective.of(problem).anchored(xp.zeros(problem.layout.size, problem.rows.dtype))
+    theta = closed_form(objective)
+    objective = objective.anchored(objective.likelihood.shift(theta, 1))
+    u = objective.transform.inside(exact := objective.free(theta))
+    if objective.hooks.degenerate:
+        return conclude(problem, objective, u, _judge(objective, theta, exact, problem.plan.hessian))
+    decrement = None if problem.plan.hessian else measure(objective, u, equilibrate(objective, u), problem.tol)[2]
+    return judge_quickly(problem, objective, Solution(u, xp.zeros((), np.int32), decrement))._replace(theta=theta)
 
 
 @kernel
@@ -17,14 +39,14 @@ def find_degenerate(objective: Objective, theta: Array) -> list[Array]:
     """The collapsed entries, and the unidentified ones."""
     likelihood, layout = objective.likelihood, objective.transform.layout
     faults = likelihood.model.degenerate(
-        layout.unravel(theta), smoothed(objective, likelihood.prepared.totals.statistics)
+        layout.unravel(theta), objective.smoothed(likelihood.prepared.totals.statistics)
     )
     # Many masks are constants, over which XLA would take seconds to fold each reduction.
     return xp.optimization_barrier([layout.ravel(mask) & ~objective.transform.fixed for mask in faults])
 
 
-def judge_closed_form(objective: Objective, theta: Array, u: Array, hessian: bool) -> Outcome:
-    """Where there is a Hessian, the likelihood checks what the model says. `u` is infinite on a bound."""
+def _judge(objective: Objective, theta: Array, u: Array, hessian: bool) -> Outcome:
+    """The verdict of a model that says where it is degenerate, checked by any Hessian. `u` is infinite on a bound."""
     transform, eps = objective.transform, epsilon(theta)
     collapsed, unidentified = find_degenerate(objective, theta)
     on_edge = xp.isinf(u) & transform.bounded
