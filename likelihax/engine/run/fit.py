@@ -25,7 +25,6 @@ from likelihax.engine.setup.user_code import examined
 from likelihax.engine.status import PENDING, FitWarning, Status, is_converged
 from likelihax.engine.verdict.outcome import Outcome
 from likelihax.support.display.group_labels import GroupLabels
-from likelihax.support.execution.control import xp
 from likelihax.support.trees import Tree, is_traced, replaced
 from likelihax.support.warning import warn
 
@@ -73,22 +72,7 @@ def fit(
     >>> print(f"{result.params['mean']:.3f} {result.params['var']:.3f} {result.stderr['mean']:.3f}")
     3.000 5.000 1.118
     """
-    problem = take_in(
-        loglik,
-        params,
-        data,
-        method=method,
-        weights=weights,
-        penalty=penalty,
-        constraints=constraints,
-        names=names,
-        stderr=stderr,
-        starts=starts,
-        key=key,
-        tol=tol,
-        max_steps=max_steps,
-        chunk_size=chunk_size,
-    )
+    problem = take_in(**locals())  # which are just the arguments, as long as this line comes first
     validation.check_start(problem)
     remote = is_remote(problem.rows)
     if not remote:
@@ -137,7 +121,7 @@ def first_fit(problem: Problem, *_: None) -> Fit:
 
 def second_fit(problem: Problem, first: Fit, *_: None) -> Fit:
     """The `Fit` after the second pass, which goes on from where the first ended."""
-    theta = xp.concatenate([xp.ravel(leaf) for leaf in first._params])
+    theta = problem.layout.ravel(first._params)
     outcome = Outcome.plain(theta, first.status, first.steps, None)._replace(objective=first.objective)
     return unlabelled_fit(problem, second_pass(problem, outcome))
 

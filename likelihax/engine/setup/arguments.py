@@ -1,7 +1,7 @@
 """From the arguments of `fit` and `fit_batch` to a checked `Problem`."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,6 @@ from likelihax.engine.data.devices import is_remote, mesh_of, platform_of
 from likelihax.engine.data.padding import require_weights
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.hooks import Inputs
-from likelihax.engine.parameters.layout import Layout
 from likelihax.engine.parameters.penalties import as_penalties
 from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.setup import validation
@@ -35,42 +34,36 @@ def convert_data(model: Any, inputs: Inputs, data: Any) -> tuple[Tree, ColumnNam
 
 
 def take_in(
-    model: Any,
+    loglik: Any,
     params: Tree,
     data: Any,
     *,
     over: str | Sequence[str] | None = None,
-    method: Any = "auto",
     weights: Any = None,
     penalty: Any = None,
-    constraints: Any = None,
-    names: Mapping[str, Any] | None = None,
-    stderr: bool | str = "auto",
-    starts: int | None = None,
     key: Any = None,
     tol: float | None = None,
     max_steps: int | None = None,
-    chunk_size: int | None = None,
-    layout: Layout | None = None,
     extremes: Tree = None,
-    columns: ColumnNames = None,
+    **options: Any,
 ) -> Problem:
-    """`layout` is that of an earlier fit, whose names and constraints are then used as they are.
+    """The checked problem. `options` are the other ones of `fit`, and the `layout` and `columns` of a `Request`.
 
-    Where `data` are converted rows of a stream, `extremes` stand for the others, and `columns` holds their names.
+    Where `data` are converted rows of a stream, `extremes` stand for the others.
     """
+    model, request = loglik, Request(**options)
     if isinstance(model, type) or not callable(model):
         raise ValueError(f"loglik must be a function loglik(params, data) or a model such as lhx.GDA(); got {model!r}.")
     inputs = Inputs.of(model)
     if params is None and not inputs.init:
         raise ValueError("params is None, but this log-likelihood has no init(). Pass starting values.")
-    given = data
+    given, columns, starts = data, request.columns, request.starts
     if columns is None:
         require_weights(data, weights)
         weights = aligned(data, weights, "weights")
         data, columns = convert_data(model, inputs, data)
     if params is not None:
-        validation.warn_of_plain_numbers(params, constraints)
+        validation.warn_of_plain_numbers(params, request.constraints)
     arguments, dtype = _as_numbers(model, inputs.declared, params, data, weights, as_penalties(penalty))
     one, n_fits, platform = arguments, 1, platform_of(arguments)
     if over is not None:
@@ -87,14 +80,9 @@ def take_in(
         one["model"] = members.member_shapes(arguments["model"])
     several_starts = starts is not None and whole_number("starts", starts, 1) > 1
     mesh = mesh_of(arguments["data"]) if over is None else None
-    request = Request(
-        method=method,
-        stderr=stderr,
+    request = request._replace(
         starts=starts if several_starts else None,
-        chunk_size=None if chunk_size is None else whole_number("chunk_size", chunk_size, 1),
-        names=names,
-        constraints=constraints,
-        layout=layout,
+        chunk_size=None if request.chunk_size is None else whole_number("chunk_size", request.chunk_size, 1),
         columns=columns,
         dtype=dtype,
         n_rows=n_rows,
@@ -104,7 +92,7 @@ def take_in(
     )
     with validation.explaining_batch_axes(arguments):
         plan, naming, rows = plan_for(one, request)
-    if plan.is_mean and plan.stderr and layout is None:
+    if plan.is_mean and plan.stderr and request.layout is None:
         warn(WHY_PSEUDO[Pseudo.MEAN], FitWarning)
     if not members.is_batched(arguments["weights"]):
         validation.check_weight_values(one["weights"])
@@ -115,7 +103,7 @@ def take_in(
         start=arguments["params"],
         rows=replaced(rows, data=arguments["data"], weights=arguments["weights"]),
         penalty=arguments["penalty"],
-        optimizer=None if isinstance(method, str) else getattr(method, "optimizer", method),
+        optimizer=None if isinstance(request.method, str) else getattr(request.method, "optimizer", request.method),
         key=as_key(0 if key is None else key) if plan.starts or plan.batch_size else None,
         tol=as_floats(np.finfo(dtype).eps if tol is None else setting("tol", tol), dtype),
         max_steps=max_steps if is_traced(max_steps) else np.int32(min(whole_number("max_steps", max_steps, 0), 2**30)),
@@ -149,9 +137,7 @@ def _as_numbers(
 
     arguments = {
         "model": jax.tree.map(cast_setting, model),
-        "params": jax.tree.map(
-            lambda leaf: as_floats(leaf, dtype) if is_number(leaf) else leaf, params, is_leaf=is_vector
-        ),
+        "params": jax.tree.map(lambda x: as_floats(x, dtype) if is_number(x) else x, params, is_leaf=is_vector),
         "data": cast_data(data, dtype),
         "weights": None if weights is None else as_floats(as_array(weights, "weights"), dtype),
         "penalty": jax.tree.map(cast_setting, penalty),

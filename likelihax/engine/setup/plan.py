@@ -33,19 +33,19 @@ _WIDER_IF_HIDDEN = 3  # An E step holds a row once for each hidden class.
 class Request(NamedTuple):
     """The caller's options, and what was found out about the arrays."""
 
-    method: Any
-    stderr: bool | str
-    starts: int | None
-    chunk_size: int | None
-    names: Any
-    constraints: Any
-    layout: Layout | None
-    columns: ColumnNames
-    dtype: np.dtype
-    n_rows: int | None  # if the model counts them
-    n_fits: int
-    n_devices: int
-    platform: str
+    method: Any = "auto"
+    stderr: bool | str = "auto"
+    starts: int | None = None
+    chunk_size: int | None = None
+    names: Any = None
+    constraints: Any = None
+    layout: Layout | None = None  # that of an earlier fit, whose names and constraints are then used as they are
+    columns: ColumnNames = None  # given with data that are converted already
+    dtype: Any = None
+    n_rows: int | None = None  # if the model counts them
+    n_fits: int = 1
+    n_devices: int = 1
+    platform: str = "cpu"
 
 
 def default_max_steps(plan: Plan, n_rows: int | None) -> int:
@@ -187,12 +187,7 @@ def _layout(model: Any, hooks: Hooks, template: Tree, request: Request, penaltie
     # The narrower path comes later, and so wins.
     breadth = {path: sum(positions.size for positions in layout.select(path, "constraints")) for path in given}
     ordered = sorted(given.items(), key=lambda item: -breadth[item[0]])
-    freed = [
-        (path, Constraint())
-        for lasso in penalties
-        if isinstance(lasso, Lasso)
-        for leaf in hooks.freed_by_lasso
-        for path in lasso.on or (leaf,)
-        if is_under(path, leaf)
-    ]
+    lassos = [term for term in penalties if isinstance(term, Lasso)]
+    reached = [(path, leaf) for lasso in lassos for leaf in hooks.freed_by_lasso for path in lasso.on or (leaf,)]
+    freed = [(path, Constraint()) for path, leaf in reached if is_under(path, leaf)]
     return dataclasses.replace(layout, constraints=(*hooks.constraints, *freed, *ordered))

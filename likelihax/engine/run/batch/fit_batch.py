@@ -55,26 +55,17 @@ def fit_batch(
     >>> result.params.coef.tolist(), result.converged.tolist()
     ([[2.1972], [1.0986]], [True, True])
     """
-    result, why = fit_members(
-        None, loglik, params, data, over=over, batch_size=batch_size, progress=progress, **options
-    )
+    options |= {"over": over, "batch_size": batch_size, "progress": progress}
+    result, why = fit_members(None, loglik, params, data, **options)
     warn_unless_converged(result, why)
     return result
 
 
 def fit_members(
-    groups: GroupLabels | None,
-    /,
-    loglik: Loglik,
-    params: Tree,
-    data: Any,
-    *,
-    over: str | Sequence[str] = "data",
-    batch_size: int | None = None,
-    progress: bool | str = "auto",
-    **options: Any,
+    groups: GroupLabels | None, loglik: Loglik, params: Tree, data: Any, /, *, over: Any = "data", **options: Any
 ) -> tuple[Fit, str]:
-    """`fit_batch` without its warning; and for that, what more is known of its failures."""
+    """The result of `fit_batch`, without its warning; and for that, what more is known of its failures."""
+    batch_size, progress = options.pop("batch_size", None), options.pop("progress", "auto")
     require_options_of_fit("fit_batch", options)
     problem = take_in(loglik, params, data, over=over or (), **options)
     if not members.is_batched(problem.start):
