@@ -14,7 +14,7 @@ from likelihax.engine.parameters.layout import path_of
 from likelihax.engine.parameters.penalties import STRENGTHS
 from likelihax.support.inputs import grouped
 from likelihax.support.inputs.sparse import is_sparse
-from likelihax.support.trees import Tree, is_array, map_arrays, split_arrays
+from likelihax.support.trees import Tree, is_array, split_arrays
 
 _ARGUMENTS = ("data", "params", "weights", "penalty")
 
@@ -63,11 +63,6 @@ def axes_of(tree: Tree) -> tuple[bool, ...]:
 
 def batch_size_of(tree: Tree) -> int:
     return next((len(leaf.array) for leaf in jax.tree.leaves(tree) if isinstance(leaf, Batched)), 1)
-
-
-def marked(tree: Tree) -> Tree:
-    """Every array as one with the batch axis."""
-    return map_arrays(Batched, tree)
 
 
 def take(tree: Tree, positions: Any) -> Tree:

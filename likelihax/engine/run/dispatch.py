@@ -50,12 +50,13 @@ def hosted(function: Callable[..., Tree], chosen: route.Route, device: Any, prob
         call = Call(kernel, problem.fingerprint, *arguments, **options)
         return functools.partial(executable(call, chosen.cheaply, is_kernel=True).__call__, call)
 
+    def uploaded(array: Any) -> Any:
+        return jax.device_put(array, device) if array.ndim else np.asarray(array)
+
     ready, trees = in_numpy((problem if chosen.in_numpy else replaced(problem, model=None, rows=None), trees))
     if not chosen.in_numpy:
-        uploaded = map_arrays(
-            lambda x: jax.device_put(x, device) if x.ndim else np.asarray(x), (problem.model, problem.rows)
-        )
-        ready = replaced(ready, model=uploaded[0], rows=uploaded[1])
+        model, rows = map_arrays(uploaded, (problem.model, problem.rows))
+        ready = replaced(ready, model=model, rows=rows)
     blas = one_blas_thread() if problem.rows.chunk_size else contextlib.nullcontext()
     with blas, on_device(device), on_host(problem.rows.dtype, bind, chosen.in_numpy):
         return function(ready, *trees)

@@ -1,8 +1,8 @@
 """Compile once for each computation, rather than once for each function object, and keep only so many programs."""
 
+import collections
 import contextvars
-import dataclasses
-import itertools
+import functools
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ import numpy as np
 from likelihax.engine.data.devices import on_mesh
 from likelihax.engine.setup.fingerprint import Fingerprint
 from likelihax.engine.setup.user_code import trace_context
-from likelihax.support.execution.control import off_host
+from likelihax.support.execution.control import holding, off_host
 from likelihax.support.execution.platforms import CHEAPLY, FOR_SHORT_SUMS, current_settings
 from likelihax.support.execution.threads import Pool
 from likelihax.support.trees import Tree, is_array, split_arrays
@@ -57,33 +57,32 @@ def _signature(leaf: Any) -> Any:
     return (type(leaf), leaf) if isinstance(leaf, str | int) else None  # The fingerprint stands for the others.
 
 
-@dataclasses.dataclass
-class _Entry:
+class _Entry(NamedTuple):
     program: Any
     source: Fingerprint
     n_maps: int
-    used: int
 
 
 class _Cache:
     """The least recently used go first. Those of the latest code stay whatever their bytes: it is still alive."""
 
     def __init__(self) -> None:
-        self._entries: dict[Hashable, _Entry] = {}
-        self._lock, self._clock = threading.Lock(), itertools.count()
+        self._entries: collections.OrderedDict[Hashable, _Entry] = collections.OrderedDict()
+        self._lock = threading.Lock()
 
     def get(self, key: Hashable, fingerprint: Fingerprint, n_maps: int, make: Callable[[], Any]) -> Any:
         with self._lock:
             entry = self._entries.get(key)
             if entry is not None and fingerprint.vouches_for(entry.source):
-                entry.used = next(self._clock)
+                self._entries.move_to_end(key)
                 return entry.program
         program = make()
         with self._lock:
-            self._entries[key] = _Entry(program, fingerprint, n_maps, next(self._clock))
+            self._entries[key] = _Entry(program, fingerprint, n_maps)
+            self._entries.move_to_end(key)
             n_bytes = sum(entry.source.n_bytes for entry in self._entries.values())
             n_maps = sum(entry.n_maps for entry in self._entries.values())
-            for old, entry in sorted(self._entries.items(), key=lambda item: item[1].used):
+            for old, entry in list(self._entries.items()):
                 is_heavy = n_bytes > MOST_BYTES and entry.source.n_bytes and entry.source != fingerprint
                 if is_heavy or len(self._entries) > MOST_PROGRAMS or n_maps > MOST_MAPS:
                     del self._entries[old]
@@ -105,14 +104,9 @@ def traced(call: Call) -> Tree:
     if call.fingerprint is None:
         return call.on(call.arrays)
     # Under an eager `vmap` or `grad`, this function comes to hold a compiled fit.
-    program = _PROGRAMS.get(
-        call.key, call.fingerprint, _MAPS_OF_A_FIT, lambda: jax.jit(lambda arrays: _CALL.get().on(arrays))
-    )
-    token = _CALL.set(call)
-    try:
-        return program(call.arrays)
-    finally:
-        _CALL.reset(token)
+    make = functools.partial(jax.jit, lambda arrays: _CALL.get().on(arrays))
+    with holding(_CALL, call):
+        return _PROGRAMS.get(call.key, call.fingerprint, _MAPS_OF_A_FIT, make)(call.arrays)
 
 
 class Executable(NamedTuple):
@@ -146,9 +140,8 @@ def _compile(call: Call, options: dict[str, Any] | None, forwards: bool) -> Exec
         given = jax.tree.leaves(trees)
         results, structure = jax.tree.flatten(call.function(*trees, **options))
         inputs = {id(leaf) for leaf in given if forwards or not is_array(leaf)}
-        statics, outputs = (
-            [x for x in results if id(x) not in inputs and is_array(x) == kind] for kind in (False, True)
-        )
+        fresh = [leaf for leaf in results if id(leaf) not in inputs]
+        statics, outputs = [leaf for leaf in fresh if not is_array(leaf)], list(filter(is_array, fresh))
         places = {id(leaf): place for place, leaf in enumerate(given + statics + outputs)}
         form[:] = structure, statics, [places[id(leaf)] for leaf in results]
         return outputs

@@ -16,7 +16,7 @@ import numpy as np
 import scipy
 from jax.extend.core import take_current_trace
 
-from likelihax.support.execution.pausing import current_pause
+from likelihax.support.execution.pausing import PAUSE
 from likelihax.support.trees import Tree, arrays_of, is_key, is_traced, map_arrays
 
 T = TypeVar("T")
@@ -36,25 +36,26 @@ _HOST: contextvars.ContextVar[Host | None] = contextvars.ContextVar("host", defa
 
 
 @contextlib.contextmanager
-def _controlled_by(host: Host | None) -> Iterator[None]:
-    token = _HOST.set(host)
+def holding(variable: contextvars.ContextVar[Any], value: T) -> Iterator[T]:
+    """A context in which the variable has this value."""
+    token = variable.set(value)
     try:
-        yield
+        yield value
     finally:
-        _HOST.reset(token)
+        variable.reset(token)
 
 
 @contextlib.contextmanager
 def on_host(dtype: Any, bind: Callable[..., Any] | None = None, wholly_in_numpy: bool = True) -> Iterator[None]:
     functions = _IN_FLOAT64 if np.dtype(dtype) == np.float64 else _IN_FLOAT32
-    with _controlled_by(Host(np.dtype(dtype), bind, wholly_in_numpy, functions)), np.errstate(all="ignore"):
+    with holding(_HOST, Host(np.dtype(dtype), bind, wholly_in_numpy, functions)), np.errstate(all="ignore"):
         yield
 
 
 @contextlib.contextmanager
 def off_host() -> Iterator[None]:
     """For a trace, or for the user's own code, in the middle of work on the host."""
-    with _controlled_by(None), jax.disable_jit(False):
+    with holding(_HOST, None), jax.disable_jit(False):
         yield
 
 
@@ -204,8 +205,7 @@ def synchronous(function: F) -> F:
 
 def traced_once(function: F, static_argnums: tuple[int, ...] = ()) -> F:
     """For a function that a program calls many times. The host calls it as it is."""
-    jitted = jax.jit(function, static_argnums=static_argnums)
-    return cast(F, functools.wraps(function)(lambda *arguments: (function if is_on_host() else jitted)(*arguments)))
+    return on_the_host(function)(cast(F, jax.jit(function, static_argnums=static_argnums)))
 
 
 def select(condition: Any, if_true: T, if_false: T) -> T:
@@ -244,7 +244,7 @@ def loop(unfinished: Callable[[T], Any], advance: Callable[[T], T], state: T, is
         def body(current: T) -> T:
             return cast_like(advance(current), first)
 
-        if (pause := current_pause()) is not None and pause.trace is current_trace():
+        if (pause := PAUSE.get()) is not None and pause.trace is current_trace():
             return pause.loop(unfinished, body, state, is_search)
         return jax.lax.while_loop(unfinished, body, state)
     dtypes = _numpy_dtypes(first)
@@ -271,10 +271,7 @@ def each(function: Callable[[Any], T], stacked: Tree, at_once: int | None = None
     """`function` of each entry along the first axis, stacked. Compiled, it takes `at_once` of them under `vmap`."""
     count = len(jax.tree.leaves(stacked)[0])
     if not is_on_host():
-        return (
-            jax.vmap(function)(stacked)
-            if (at_once or 0) >= count
-            else jax.lax.map(function, stacked, batch_size=at_once)
-        )
+        is_whole = (at_once or 0) >= count
+        return jax.vmap(function)(stacked) if is_whole else jax.lax.map(function, stacked, batch_size=at_once)
     results = [function(jax.tree.map(lambda leaf: leaf[index], stacked)) for index in range(count)]
     return jax.tree.map(lambda *parts: xp.stack(parts), *results)

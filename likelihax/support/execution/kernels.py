@@ -16,16 +16,7 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
-from likelihax.support.execution.control import (
-    cast_like,
-    current_host,
-    in_numpy,
-    is_on_host,
-    is_wholly_in_numpy,
-    loop,
-    narrowed,
-    off_host,
-)
+from likelihax.support.execution.control import cast_like, current_host, in_numpy, loop, narrowed, off_host
 from likelihax.support.execution.cores import count_cores, workers
 from likelihax.support.execution.platforms import cheap_options, is_on_cpu
 from likelihax.support.trees import Tree, map_arrays
@@ -40,7 +31,9 @@ _SECONDS_IN_A_KERNEL = 0.3
 _BLOCK, _BLOCK_ON_A_GPU = 1024, 2**18
 
 
-def _marked(function: F, needs_jax: bool, stays_on_device: bool) -> F:
+def kernel(function: F, needs_jax: bool = False, stays_on_device: bool = False) -> F:
+    """It calls a model's code, or a penalty's. Keyword arguments are static."""
+
     @functools.wraps(function)
     def call(*trees: Tree, **options: Any) -> Tree:
         host = current_host()
@@ -56,19 +49,14 @@ def _marked(function: F, needs_jax: bool, stays_on_device: bool) -> F:
     return cast(F, call)
 
 
-def kernel(function: F) -> F:
-    """It calls a model's code, or a penalty's. Keyword arguments are static."""
-    return _marked(function, needs_jax=False, stays_on_device=False)
-
-
 def device_kernel(function: F) -> F:
     """A `kernel` whose results stay on the device, because only other kernels read them."""
-    return _marked(function, needs_jax=False, stays_on_device=True)
+    return kernel(function, stays_on_device=True)
 
 
 def jax_kernel(function: F) -> F:
     """A `kernel` that NumPy cannot run, such as one that differentiates."""
-    return _marked(function, needs_jax=True, stays_on_device=False)
+    return kernel(function, needs_jax=True)
 
 
 def on_cores(function: Callable[..., T], parts: Iterable[Tree], /, *trees: Tree, **options: Any) -> list[T]:
@@ -90,7 +78,7 @@ def small_program(function: F) -> F:
 
     @functools.wraps(function)
     def call(*trees: Tree, **options: Any) -> Tree:
-        if not is_on_host():
+        if current_host() is None:
             return function(*trees, **options)
         with off_host(), jax.core.eval_context():  # The values are concrete, even inside the caller's `jit`.
             return in_numpy(program(is_on_cpu(), *options.items())(*trees))
@@ -128,7 +116,7 @@ def long_loop(rules: Rules, state: T, *arguments: Tree, compilable: bool = True,
 
     If they cannot be compiled, the host runs even the `lax` loops inside them as Python.
     """
-    if not is_on_host() or is_wholly_in_numpy():
+    if (host := current_host()) is None or host.wholly_in_numpy:
         return loop(*rules(*arguments), state, is_search)
     if not compilable:
         with jax.disable_jit():

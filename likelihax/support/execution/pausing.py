@@ -3,9 +3,8 @@
 Under `vmap` a loop runs until its slowest member is done. The function is otherwise traced as it always is.
 """
 
-import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -60,14 +59,4 @@ class Pause:
         return state
 
 
-_PAUSE: contextvars.ContextVar[Pause | None] = contextvars.ContextVar("pause", default=None)
-current_pause = _PAUSE.get
-
-
-@contextlib.contextmanager
-def pausing(pause: Pause) -> Iterator[Pause]:
-    token = _PAUSE.set(pause)
-    try:
-        yield pause
-    finally:
-        _PAUSE.reset(token)
+PAUSE: contextvars.ContextVar[Pause | None] = contextvars.ContextVar("pause", default=None)

@@ -58,13 +58,6 @@ def choose_widths(member: Problem, asked: int | None, n_fits: int) -> Widths:
     return Widths(asked, min(widths.second, asked))
 
 
-def _across(function: Callable[..., Tree], width: int) -> Callable[..., Tree]:
-    """`vmap`, except that a lone member keeps its loops and branches real."""
-    if width > 1:
-        return jax.vmap(function)
-    return lambda *trees: jax.tree.map(lambda leaf: leaf[None], function(*jax.tree.map(lambda leaf: leaf[0], trees)))
-
-
 def in_blocks(function: Callable[..., Tree], stacked: tuple[Tree, ...], width: int, count: Any = None) -> Tree:
     """`function(*member)` for each member along the first axis, or for the first `count`, up to `width` at a time."""
     total = len(jax.tree.leaves(stacked)[0])
@@ -73,7 +66,10 @@ def in_blocks(function: Callable[..., Tree], stacked: tuple[Tree, ...], width: i
     @jax.jit  # It is traced once, for its shapes and for the loop.
     def run_block(start: Array) -> Tree:
         block = jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, width), stacked)
-        return _across(function, width)(*block)
+        if width > 1:
+            return jax.vmap(function)(*block)
+        # Outside `vmap`, a lone member keeps its loops and branches real.
+        return jax.tree.map(lambda leaf: leaf[None], function(*jax.tree.map(lambda leaf: leaf[0], block)))
 
     def add_block(number: Array, results: Tree) -> Tree:
         # The last block overlaps the one before it, so that all have one shape and nothing is padded.
@@ -86,29 +82,30 @@ def in_blocks(function: Callable[..., Tree], stacked: tuple[Tree, ...], width: i
     return jax.lax.fori_loop(0, -(-(total if count is None else count) // width), add_block, empty)
 
 
-def _second_passes(problem: Problem, outcome: Outcome, axes: tuple[bool, ...], widths: Widths) -> Outcome:
+def _second_passes(problem: Problem, outcome: Outcome, axes: tuple[bool, ...], width: int) -> Outcome:
+    """The batch's outcome, after a second pass for each pending member."""
     stacked, member = members.split(problem, axes)
     pending, count = outcome.status == PENDING, len(outcome.status)
-    queue, n_pending, group = jnp.flatnonzero(pending, size=count), jnp.sum(pending), min(widths.second, count)
+    queue = jnp.flatnonzero(pending, size=count, fill_value=count)
 
-    def run_group(number: Array, outcome: Outcome) -> Outcome:
-        chosen = queue[jnp.minimum(number * group + jnp.arange(group), n_pending - 1)]
-        taken = jax.tree.map(lambda leaf: leaf[chosen], (stacked, outcome))
-        judged = _across(lambda slices, first: second_pass(member(slices), first), group)(*taken)
-        return jax.tree.map(lambda leaf, new: leaf.at[chosen].set(new), outcome, judged)
+    def judge(position: Array) -> Outcome:
+        chosen = jnp.where(position < count, position, queue[0])  # A block is filled up with the first of them.
+        slices, first = jax.tree.map(lambda leaf: leaf[chosen], (stacked, outcome))
+        return second_pass(member(slices), first)
 
-    return jax.lax.fori_loop(0, -(-n_pending // group), run_group, outcome)
+    judged = in_blocks(judge, (queue,), width, jnp.sum(pending))
+    return jax.tree.map(lambda leaf, new: leaf.at[queue].set(new, mode="drop"), outcome, judged)
 
 
 def map_members(
-    problem: Problem, own: Tree, shared: Tree, *, of: Callable[..., Tree], axes: tuple[bool, ...], width: int
+    problem: Problem, batched: Tree, shared: Tree, *, of: Callable[..., Tree], axes: tuple[bool, ...], width: int
 ) -> Tree:
-    """A function `of` each member's problem, its part of `own`, and `shared`. This loop has derivatives."""
+    """A function `of` each member's problem, its part of `batched`, and `shared`. This loop has derivatives."""
     stacked, member = members.split(problem, axes)
     count = len(stacked[0])
     # A width that left a remainder would have the function compiled twice.
     width = next(size for size in range(min(width, count), 0, -1) if count % size == 0)
-    return each(lambda pair: of(member(pair[0]), pair[1], shared), (stacked, own), width if width > 1 else None)
+    return each(lambda pair: of(member(pair[0]), pair[1], shared), (stacked, batched), width if width > 1 else None)
 
 
 def fit_whole(problem: Problem, *, axes: tuple[bool, ...], widths: Widths, is_careful: bool = True) -> Fit:
@@ -121,7 +118,7 @@ def fit_whole(problem: Problem, *, axes: tuple[bool, ...], widths: Widths, is_ca
         stacked, member = members.split(problem, axes)
         outcome = in_blocks(lambda slices: first_pass(member(slices)), (stacked,), widths.first)
         needs_second = is_careful and may_need_second_pass(problem)
-        return _second_passes(problem, outcome, axes, widths) if needs_second else outcome
+        return _second_passes(problem, outcome, axes, widths.second) if needs_second else outcome
 
     def run(arrays: list[Array]) -> Fit:
         problem = rebuild(arrays)

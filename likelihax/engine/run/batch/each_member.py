@@ -13,28 +13,28 @@ from likelihax.engine.run import route
 from likelihax.engine.run.batch.blocks import choose_widths, map_members
 from likelihax.engine.run.batch.portions import run_in_portions
 from likelihax.engine.run.dispatch import compiled, hosted, is_eager
-from likelihax.support.trees import Tree
+from likelihax.support.trees import Tree, map_arrays
 
 
 def run_each(
-    function: Callable[..., Tree], marked: Problem, own: Tree, shared: Tree, pending: np.ndarray | None = None
+    function: Callable[..., Tree], marked: Problem, batched: Tree, shared: Tree, pending: np.ndarray | None = None
 ) -> Tree:
-    """`function(problem, own, shared)` for each member of an examined batch, stacked. `own` has the batch axis.
+    """`function(problem, batched, shared)` for each member of an examined batch, stacked. `batched` has its axis.
 
     Of a concrete batch, `pending` chooses the members, for a function that takes the second pass.
     """
     problem, count = members.unmarked(marked), members.batch_size_of(marked)
     if is_eager(problem) and route.choose(marked, count).control is not route.Control.PROGRAM:
-        return jax.device_put(on_members(function, marked, own, shared, pending), device_of(problem))
+        return jax.device_put(on_members(function, marked, batched, shared, pending), device_of(problem))
     width = choose_widths(members.member_shapes(marked), None, count).first
-    found = compiled(map_members, problem, own, shared, of=function, axes=members.axes_of(marked), width=width)
+    found = compiled(map_members, problem, batched, shared, of=function, axes=members.axes_of(marked), width=width)
     return found if pending is None else jax.tree.map(lambda leaf: np.asarray(leaf)[pending], found)
 
 
 def on_members(
     function: Callable[..., Tree],
     marked: Problem,
-    own: Tree = None,
+    batched: Tree = None,
     shared: Tree = None,
     pending: np.ndarray | None = None,
     batch_size: int | None = None,
@@ -46,7 +46,8 @@ def on_members(
     count, is_careful = members.batch_size_of(marked), pending is not None
     with on_device(device := device_of(members.unmarked(marked))):
         widths = choose_widths(members.member_shapes(marked), batch_size, count)
-        chosen, inputs = np.arange(count) if pending is None else pending, (marked, members.marked(own), shared)
+        chosen = np.arange(count) if pending is None else pending
+        inputs = marked, map_arrays(members.Batched, batched), shared
         way = route.choose(marked, len(chosen), repeats, is_careful, batch_size is not None)
         if way.control is route.Control.PORTIONS:
             # Tracing under `vmap` would cost a cheap program more than it saves.

@@ -18,9 +18,9 @@ from likelihax.engine.data.problem import Problem
 from likelihax.engine.run.batch.blocks import in_blocks
 from likelihax.engine.run.programs import Call, executable, remembered
 from likelihax.support.execution.buffers import aligned_empty
-from likelihax.support.execution.control import current_trace
+from likelihax.support.execution.control import current_trace, holding
 from likelihax.support.execution.cores import count_cores, workers
-from likelihax.support.execution.pausing import Bookmark, FoundSearch, Pause, pausing
+from likelihax.support.execution.pausing import PAUSE, Bookmark, FoundSearch, Pause
 from likelihax.support.numerics.linalg import LONGEST_SHORT_SUM
 from likelihax.support.trees import Tree, split_arrays, trace
 
@@ -100,7 +100,7 @@ def _blank_bookmark(inputs: tuple[Tree, ...], *, of: Callable[..., Tree], size: 
     """The bookmarks of a portion that has not begun; None if the function has no search that can pause."""
 
     def until_the_search(inputs: tuple[Tree, ...]) -> Tree:
-        with pausing(Pause(current_trace(), None, 0)):
+        with holding(PAUSE, Pause(current_trace(), None, 0)):
             return of(*inputs)
 
     try:
@@ -126,7 +126,7 @@ def _run_portion(
     def of_member(slices: list[Any], bookmark: Bookmark | None) -> tuple[Tree, Bookmark | None]:
         if bookmark is None:
             return of(*member(slices)), None
-        with pausing(Pause(current_trace(), bookmark, fewest)) as pause:
+        with holding(PAUSE, Pause(current_trace(), bookmark, fewest)) as pause:
             return of(*member(slices)), pause.reached
 
     return in_blocks(of_member, (stacked, bookmarks), width, count)
