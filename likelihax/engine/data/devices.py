@@ -71,6 +71,6 @@ def by_device(function: Callable[[list[Any]], Tree], arrays: list[Any], split: S
             names, count = (*names, name), count // share
     if not names:
         return function(arrays)
-    specs = [PartitionSpec(names) if own else PartitionSpec() for own in split]
+    specs = [PartitionSpec(names) if is_split else PartitionSpec() for is_split in split]
     # With `check_vma`, the gradient at a start that all devices share would be summed over them.
     return jax.shard_map(function, in_specs=(specs,), out_specs=PartitionSpec(names), check_vma=False)(arrays)

@@ -35,11 +35,10 @@ def pulled_back(
     gradient, products = over_theta(directions @ jacobian.T)
     if not len(directions):
         return gradient @ jacobian, directions
-    bending = (
-        transform.bending(u, anchor, gradient, len(u) > MOST_PARAMETERS_IN_NUMPY)
-        if is_on_host()
-        else jax.hessian(lambda v: gradient @ likelihood.inner(v))(u)
-    )
+    if is_on_host():
+        bending = transform.bending(u, anchor, gradient, len(u) > MOST_PARAMETERS_IN_NUMPY)
+    else:
+        bending = jax.hessian(lambda v: gradient @ likelihood.inner(v))(u)
     return gradient @ jacobian, products @ jacobian - directions @ bending
 
 
@@ -67,7 +66,7 @@ def has_products(likelihood: "Likelihood", directions: Array | None) -> bool:
 def of_likelihood(
     likelihood: "Likelihood", chunk: Chunk | None, inner: Array, directions: Array | None
 ) -> tuple[Array | None, Products]:
-    """With the value, if that comes for nothing."""
+    """The chunk's log-likelihood, or None unless that comes for nothing; and its `Products`."""
     model, layout = likelihood.model, likelihood.transform.layout
     params, statistics, value = layout.unravel(inner), likelihood.prepared.totals.statistics, None
     if likelihood.hooks.products:

@@ -66,9 +66,8 @@ class Likelihood:
         """It has no anchor yet. `kept` names rows to leave in place although their weight is 0."""
         plan, rows = problem.plan, problem.rows
         if is_wholly_in_numpy() and rows.chunk_size:
-            rows = rows.in_chunks(
-                _CHUNKS_TOGETHER * rows.chunk_size, 1, rows.sample_size if plan.method.iterative else 1
-            )
+            sample_size = rows.sample_size if plan.method.iterative else 1
+            rows = rows.in_chunks(_CHUNKS_TOGETHER * rows.chunk_size, 1, sample_size)
         raw = cls(
             model=problem.model,
             rows=rows,
@@ -104,11 +103,9 @@ class Likelihood:
     def shift(self, theta: Array, sign: int) -> Array:
         """From natural parameters to inner ones (1), or back (−1)."""
         origin = self.prepared.origin
-        return (
-            theta
-            if origin is None
-            else _shift(self.model, theta, origin, xp.asarray(sign, theta.dtype), on=self.transform)
-        )
+        if origin is None:
+            return theta
+        return _shift(self.model, theta, origin, xp.asarray(sign, theta.dtype), on=self.transform)
 
     def inner(self, u: Array) -> Array:
         return self.transform.to_natural(u, self.anchor)
@@ -166,7 +163,7 @@ class Likelihood:
         return size * min(math.ceil(_PARTIAL_SUMS / size), self.rows.n_chunks)
 
     def gradient(self, u: Array, with_value: bool = True) -> tuple[Array, Array]:
-        """With the value; or if that is not wanted and would cost anything, with NaN."""
+        """The sum and its gradient. Unless `with_value`, the sum is NaN wherever it would cost anything."""
         if self.hooks.expansion:
             return self._sum(per_chunk.expansion_of, u, xp.zeros((0, len(u)), u.dtype))[:2]
         if is_wholly_in_numpy() and derived.has_products(self, no_directions := xp.zeros((0, len(u)), u.dtype)):
@@ -186,9 +183,8 @@ class Likelihood:
 
     def scores(self, u: Array) -> Array:
         """(n, p): the gradient of each row's log-likelihood; 0 for a removed row. The rows must be whole."""
-        return self.reduce(
-            per_chunk.derived_scores if is_wholly_in_numpy() and self.hooks.row_scores else per_chunk.scores_of, u
-        )
+        is_written_out = is_wholly_in_numpy() and self.hooks.row_scores
+        return self.reduce(per_chunk.derived_scores if is_written_out else per_chunk.scores_of, u)
 
     def ask(self, hook: str, u: Array) -> Array:
         """A hook that answers in the form of the parameters, flat and added over the chunks."""
@@ -209,8 +205,8 @@ class Likelihood:
     def reduce(self, function: Callable[..., Tree], *arguments: Tree, merge: Any = None, **options: Any) -> Tree:
         """`function(self, chunk, *arguments, **options)` for each chunk, added or merged by `merge(model, a, b)`."""
         results: Iterable[Tree]
-        if self.rows.stream is not None:
-            results = (_of_chunk(self, own, arguments, function=function, **options) for own in self.rows.stream.read())
+        if (stream := self.rows.stream) is not None:
+            results = (_of_chunk(self, rows, arguments, function=function, **options) for rows in stream.read())
         elif self.shares_cores:
             spans = itertools.pairwise(np.linspace(0, self.rows.n_chunks, _PARTS_ON_CORES + 1).astype(np.int32))
             results = on_cores(_over_rows, spans, self, arguments, function=function, merge=merge, **options)

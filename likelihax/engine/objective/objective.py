@@ -10,15 +10,8 @@ from jax import Array
 
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.hooks import Hooks, all_penalties
-from likelihax.engine.objective import derived
-from likelihax.engine.objective.derived import MOST_PARAMETERS_IN_NUMPY
-from likelihax.engine.objective.differentiation import (
-    Derivatives,
-    by_differences,
-    second_derivatives,
-    value_and_gradient,
-    with_gradient,
-)
+from likelihax.engine.objective import derived, differentiation
+from likelihax.engine.objective.differentiation import Derivatives, by_differences, second_derivatives
 from likelihax.engine.objective.likelihood import Likelihood
 from likelihax.engine.parameters.penalties import Firth, Lasso, Penalty, Point, Pseudocounts, Ridge
 from likelihax.engine.parameters.transform import Transform
@@ -138,7 +131,8 @@ class Objective:
         prepared = self.likelihood.prepared
         is_apart = prepared.origin is None and prepared.totals.statistics is None
         is_plain = is_on_host() and is_apart and all(penalty.has_products for penalty in self.penalties)
-        is_plain = is_plain and self.transform.size <= MOST_PARAMETERS_IN_NUMPY and not has_user_code(self.penalties)
+        is_plain = is_plain and self.transform.size <= derived.MOST_PARAMETERS_IN_NUMPY
+        is_plain = is_plain and not has_user_code(self.penalties)
         with on_host(self.likelihood.rows.dtype) if is_plain else contextlib.nullcontext():
             return function(self.likelihood, self.penalties, *arguments, **options)
 
@@ -174,15 +168,14 @@ class Objective:
         thresholds, slope = self.thresholds(), self.gradient(u)[1]
         # A zero on the very point of leaving is set free, so that a tie between columns shows as a flat direction.
         held = (u == 0) & (xp.abs(slope) < thresholds * (1 - epsilon(u) ** 0.5))
-        return replaced(
-            self.holding(held, u), linear=xp.where(held, 0, -thresholds * xp.sign(xp.where(u == 0, slope, u)))
-        )
+        signs = xp.sign(xp.where(u == 0, slope, u))
+        return replaced(self.holding(held, u), linear=xp.where(held, 0, -thresholds * signs))
 
     # F and its derivatives
 
     def _less_penalty(self, u: Array) -> Array:
-        rest = -self.smooth_penalty(u) / self.total_weight
-        return rest if self.linear is None else rest + self.linear @ u
+        smooth = -self.smooth_penalty(u) / self.total_weight
+        return smooth if self.linear is None else smooth + self.linear @ u
 
     def value(self, u: Array) -> Array:
         return self.likelihood.value(self.inner(u)) / self.total_weight + self._less_penalty(u)
@@ -217,7 +210,7 @@ class Objective:
         return self._combined(u, functools.partial(self.likelihood.gradient, with_value=False), _penalty_gradient)[1]
 
     def differentiable(self) -> Callable[[Array], Array]:
-        return with_gradient(self.value, self.gradient)
+        return differentiation.with_gradient(self.value, self.gradient)
 
     def products(self, u: Array, directions: Array) -> Array:
         """The information times each row of `directions`: accurate even where the matrix itself has cancelled."""
@@ -304,7 +297,8 @@ def _penalty(likelihood: Likelihood, penalties: tuple[Penalty, ...], u: Array, t
 def _penalty_gradient(likelihood: Likelihood, penalties: tuple[Penalty, ...], u: Array) -> tuple[Array, Array]:
     if is_on_host():
         return _penalty_derivatives(likelihood, penalties, u, xp.zeros((0, len(u)), u.dtype))[:2]
-    return value_and_gradient(functools.partial(_penalty, likelihood, penalties), likelihood.differentiation)(u)
+    of_point = functools.partial(_penalty, likelihood, penalties)
+    return differentiation.value_and_gradient(of_point, likelihood.differentiation)(u)
 
 
 @kernel

@@ -74,9 +74,8 @@ class Constraint:
         return np.all((x > low) & (x < high), axis=1)
 
 
-@dataclasses.dataclass(frozen=True)
 class Fixed(Constraint):
-    pass
+    """Entries that keep their starting values, and have no coordinates."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,7 +126,6 @@ class Interval(Constraint):
         return self.low, self.high
 
 
-@dataclasses.dataclass(frozen=True)
 class UpToInfinity(Interval):
     """A half-line whose bound is its infinite end, as for the degrees of freedom of Student's t."""
 
@@ -179,7 +177,6 @@ class _AlongAxis(Constraint):
         return np.moveaxis(index, self.axis, -1).reshape(-1, index.shape[self.axis])
 
 
-@dataclasses.dataclass(frozen=True)
 class Simplex(_AlongAxis):
     """Log-ratios to the anchor's largest entry, which is the one entry that cannot be on its bound."""
 
@@ -205,8 +202,8 @@ class Simplex(_AlongAxis):
 
     def jacobian(self, u: Array, anchor: Array, spent: Array) -> Array:
         x, owners = self.to_natural(u, anchor, spent), self.owners(anchor)
-        own = xp.arange(x.shape[1])[:, None] == owners[:, None]
-        return x[:, :, None] * (own - xp.take_along_axis(x / (1 - spent), owners, axis=1)[:, None])
+        is_owner = xp.arange(x.shape[1])[:, None] == owners[:, None]
+        return x[:, :, None] * (is_owner - xp.take_along_axis(x / (1 - spent), owners, axis=1)[:, None])
 
     def bending(self, u: Array, anchor: Array, spent: Array, gradient: Array) -> Array:
         shares = xp.take_along_axis(self.to_natural(u, anchor, 0 * spent), self.owners(anchor), axis=1)
@@ -221,7 +218,6 @@ class Simplex(_AlongAxis):
         return np.all(x > 0, axis=1) & (np.abs(x.sum(axis=1) + spent[:, 0] - 1) < 1e-4)
 
 
-@dataclasses.dataclass(frozen=True)
 class SumToZero(_AlongAxis):
     """An orthonormal basis, each of whose axes is mostly one entry's. A skewed one would slow gradient methods."""
 
@@ -245,7 +241,6 @@ class SumToZero(_AlongAxis):
         return np.abs(x.sum(axis=1) + spent[:, 0]) <= 1e-4 * np.abs(x).sum(axis=1)
 
 
-@dataclasses.dataclass(frozen=True)
 class Ordered(_AlongAxis):
     """The first entry, then the logs of the gaps."""
 
@@ -274,7 +269,6 @@ class Ordered(_AlongAxis):
         return np.all(np.diff(x, axis=1) > 0, axis=1)
 
 
-@dataclasses.dataclass(frozen=True)
 class PositiveDefinite(Constraint):
     """The lower triangle of the Cholesky factor, with the log of its squared diagonal."""
 

@@ -121,18 +121,13 @@ class Ridge(OnEntries):
 class Lasso(OnEntries):
     """`value` leaves out the entries that can cross zero, because proximal steps handle those."""
 
-    def kinked(self, transform: Transform, spared: tuple[str, ...]) -> np.ndarray:
-        return self.mask(transform, spared) & transform.unconstrained
-
     def value(self, point: Point) -> Array:
-        smooth = self.mask(point.transform, point.spared) & ~self.kinked(point.transform, point.spared)
+        smooth = self.mask(point.transform, point.spared) & ~point.transform.unconstrained
         return self.strength * xp.sum(xp.where(smooth, xp.abs(point.theta), 0))
 
     def check(self, transform: Transform, spared: tuple[str, ...]) -> None:
         low, high = transform.limits
-        impossible = (
-            self.mask(transform, spared) & ~self.kinked(transform, spared) & ~transform.fixed & (low < 0) & (high > 0)
-        )
+        impossible = self.mask(transform, spared) & ~transform.unconstrained & ~transform.fixed & (low < 0) & (high > 0)
         if impossible.any():
             raise ValueError(
                 f"lasso cannot give {transform.layout.names[np.argmax(impossible)]} an exact zero while it is "
@@ -155,9 +150,9 @@ class Pseudocounts(OnEntries):
 
     def products(self, point: Point, directions: Array) -> tuple[Array, Array]:
         mask = self.mask(point.transform, point.spared) & (self.strength != 0)
-        own = xp.where(mask, 1 / point.theta, 0)
-        other = xp.where(mask & point.transform.binary_probabilities, 1 / (1 - point.theta), 0)
-        return self.strength * (other - own), -self.strength * (directions * own * own + directions * other * other)
+        of_p = xp.where(mask, 1 / point.theta, 0)
+        of_q = xp.where(mask & point.transform.binary_probabilities, 1 / (1 - point.theta), 0)  # q = 1 − p
+        return self.strength * (of_q - of_p), -self.strength * (directions * of_p * of_p + directions * of_q * of_q)
 
     def check(self, transform: Transform, spared: tuple[str, ...]) -> None:
         if not self.mask(transform, spared).any():

@@ -42,17 +42,15 @@ class Transform:
         bounded = [block.bounded for block in self.blocks]
         self.bounded = np.concatenate([np.zeros(0, bool), *(part.ravel() for part in bounded)])
         self.size = len(self.bounded)
-        self._shapes = [part.shape for part in bounded]
-        self._ends = np.cumsum([part.size for part in bounded], dtype=int)
-        self._order = np.argsort(
-            np.concatenate([*(b.entries.ravel() for b in self.blocks), np.flatnonzero(self.fixed)])
-        )
+        ends = np.cumsum([part.size for part in bounded], dtype=int)
+        self._spans = [(slice(end - part.size, end), part.shape) for part, end in zip(bounded, ends, strict=True)]
+        entries = np.concatenate([*(block.entries.ravel() for block in self.blocks), np.flatnonzero(self.fixed)])
+        self._order = np.argsort(entries)
         self.unconstrained = self.where(lambda constraint: type(constraint) is Constraint)
         self.is_identity = bool(self.unconstrained.all())
+        alone = self.where(lambda constraint: type(constraint) in (Constraint, Folded, Interval, Linked))
         # Coordinate i then stands for entry i, and for no other.
-        self.is_entrywise = self.where(
-            lambda constraint: type(constraint) in (Constraint, Folded, Interval, Linked)
-        ).all() and (np.array_equal(self._order, np.arange(layout.size)))
+        self.is_entrywise = alone.all() and np.array_equal(entries, np.arange(layout.size))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Transform) and self.layout == other.layout
@@ -60,27 +58,28 @@ class Transform:
     def __hash__(self) -> int:
         return hash(self.layout)
 
+    def _by_entry(self, of_block: Callable[[Block], Any], of_fixed: Any) -> np.ndarray:
+        """For each entry of θ, the value of its block, or that of the fixed entries."""
+        values = np.full(self.layout.size, of_fixed)
+        for block in self.blocks:
+            values[block.entries] = of_block(block)
+        return values
+
     def where(self, test: Callable[[Constraint], bool]) -> np.ndarray:
         """The entries of θ that are not fixed and whose constraint passes the test."""
-        mask = np.zeros(self.layout.size, bool)
-        for block in self.blocks:
-            mask[block.entries] = test(block.constraint)
-        return mask
+        return self._by_entry(lambda block: test(block.constraint), False)
 
     @functools.cached_property
     def immobile(self) -> np.ndarray:
         """The fixed entries, and those that they leave no choice, such as the only free one of a simplex."""
-        mask = self.fixed.copy()
-        for block in self.blocks:
-            mask[block.entries] = not block.bounded.size
-        return mask
+        return self._by_entry(lambda block: not block.bounded.size, True)
 
     @functools.cached_property
     def folds(self) -> tuple[np.ndarray, np.ndarray]:
         """The `Folded` entries, and for each a mask of its column's free entries."""
-        own = [(b.entries[0, 0], b.constraint.column) for b in self.blocks if isinstance(b.constraint, Folded)]
-        columns = [np.isin(np.arange(self.layout.size) - entry, column) & ~self.fixed for entry, column in own]
-        return np.array([entry for entry, _ in own], int), np.array(columns, bool)
+        folded = [(b.entries[0, 0], b.constraint.column) for b in self.blocks if isinstance(b.constraint, Folded)]
+        columns = [np.isin(np.arange(self.layout.size) - entry, column) & ~self.fixed for entry, column in folded]
+        return np.array([entry for entry, _ in folded], int), np.array(columns, bool)
 
     @functools.cached_property
     def binary_probabilities(self) -> np.ndarray:
@@ -100,18 +99,15 @@ class Transform:
     @functools.cached_property
     def infinite_bounds(self) -> np.ndarray:
         """For each entry, −1 or 1 if that end of its line is a bound at which a maximum may lie, and otherwise 0."""
-        sides = np.zeros(self.layout.size, np.int32)
-        for block in self.blocks:
-            sides[block.entries] = getattr(block.constraint, "side", 0)
-        return sides
+        return self._by_entry(lambda block: getattr(block.constraint, "side", 0), np.int32(0))
 
     def _parts(self, u: Any) -> Iterator[tuple[Block, Any]]:
-        for block, shape, end in zip(self.blocks, self._shapes, self._ends, strict=True):
-            yield block, u[end - shape[0] * shape[1] : end].reshape(shape)
+        """Each block, with its coordinates as (groups, coordinates)."""
+        return ((block, u[span].reshape(shape)) for block, (span, shape) in zip(self.blocks, self._spans, strict=True))
 
-    def _gather(self, parts: list[Array], rest: Array) -> Array:
-        """One value for each entry of θ: the blocks' from `parts`, the fixed ones from `rest`."""
-        return _take(_join([*parts, _take(rest, np.flatnonzero(self.fixed))]), self._order)
+    def _gather(self, parts: list[Array], whole: Array) -> Array:
+        """One value for each entry of θ: the blocks' from `parts`, the fixed ones from `whole`."""
+        return _take(_join([*parts, _take(whole, np.flatnonzero(self.fixed))]), self._order)
 
     def to_natural(self, u: Array, anchor: Array) -> Array:
         return u if self.is_identity else self._to_natural(u, anchor)
@@ -133,16 +129,16 @@ class Transform:
         if self.is_identity and not is_sparse:
             return xp.eye(self.size, dtype=u.dtype)
         pieces = [
-            (block.entries, own, block.constraint.jacobian(part, *block.context(anchor)))
-            for (block, part), (_, own) in zip(self._parts(u), self._parts(np.arange(self.size)), strict=True)
+            (block.entries, places, block.constraint.jacobian(part, *block.context(anchor)))
+            for (block, part), (_, places) in zip(self._parts(u), self._parts(np.arange(self.size)), strict=True)
         ]
         return _assembled(pieces, (self.layout.size, self.size), u.dtype, is_sparse)
 
     def bending(self, u: Array, anchor: Array, gradient: Array, is_sparse: bool = False) -> Array:
         """The Hessian of gradient·to_natural(u)."""
         pieces = [
-            (own, own, block.constraint.bending(part, *block.context(anchor), gradient[block.entries]))
-            for (block, part), (_, own) in zip(self._parts(u), self._parts(np.arange(self.size)), strict=True)
+            (places, places, block.constraint.bending(part, *block.context(anchor), gradient[block.entries]))
+            for (block, part), (_, places) in zip(self._parts(u), self._parts(np.arange(self.size)), strict=True)
         ]
         return _assembled(pieces, (self.size, self.size), u.dtype, is_sparse)
 
@@ -166,12 +162,8 @@ class Transform:
 
     def owners(self, anchor: Array) -> Array:
         """For each coordinate, the entry of θ that it stands for."""
-        return _join(
-            [
-                xp.take_along_axis(xp.asarray(b.entries), b.constraint.owners(_take(anchor, b.entries)), axis=1)
-                for b in self.blocks
-            ]
-        )
+        in_groups = [(block.entries, block.constraint.owners(_take(anchor, block.entries))) for block in self.blocks]
+        return _join([xp.take_along_axis(xp.asarray(entries), owners, axis=1) for entries, owners in in_groups])
 
     def entries_of(self, coordinates: Array, anchor: Array) -> Array:
         """A mask over u, as a mask over θ."""
@@ -213,7 +205,7 @@ def _assembled(pieces: list[tuple[Any, Any, Any]], shape: tuple[int, int], dtype
     """Each piece has the rows, the columns and the values of a block's groups."""
     cells = [(rows[:, :, None], columns[:, None], values) for rows, columns, values in pieces]
     if is_sparse:
-        flat = ([part.ravel() for part in np.broadcast_arrays(*own)] for own in cells)
+        flat = ([part.ravel() for part in np.broadcast_arrays(*piece)] for piece in cells)
         rows, columns, values = map(np.concatenate, zip(*flat, strict=True))
         return scipy.sparse.csr_array((values.astype(dtype), (rows, columns)), shape)
     matrix = np.zeros(shape, dtype)

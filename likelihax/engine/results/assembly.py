@@ -24,8 +24,10 @@ def merged(parts: Sequence[tuple[np.ndarray, Tree]]) -> Tree:
 
     def join(*leaves: Any) -> Any:
         if isinstance(leaves[0], Fit):
-            like = next((own for own in leaves if own.cov is None), leaves[0])
-            alike = (replaced(own, cov=None if like.cov is None else own.cov, _labels=like._labels) for own in leaves)
+            like = next((part for part in leaves if part.cov is None), leaves[0])
+            alike = (
+                replaced(part, cov=None if like.cov is None else part.cov, _labels=like._labels) for part in leaves
+            )
             return jax.tree.map(join, *alike)
         whole = np.concatenate(leaves)[order]
         return jax.device_put(whole) if isinstance(leaves[0], jax.Array) else whole

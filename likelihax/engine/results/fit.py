@@ -141,7 +141,9 @@ class Fit(Printed):
 
         return without_compiling(of, self._penalised, self._pseudo, self.n_obs, self.n_free, self.loglik)
 
-    def _flat(self, leaves: tuple[Array, ...]) -> Array:
+    def _flat(self, leaves: tuple[Array, ...]) -> Any:
+        """These leaves as one vector in the order of `names`, for each member of a batch."""
+
         def join(*leaves: Array) -> Array:
             batch = self.status.shape
             return xp.concatenate([leaf.reshape(*batch, math.prod(leaf.shape[len(batch) :])) for leaf in leaves], -1)
@@ -197,7 +199,7 @@ class Fit(Printed):
 
     def best(self) -> "Fit":
         """The converged member with the highest `objective`. With none: `FitError`, or under `jit` a failed one."""
-        self._length()
+        len(self)  # which raises for a single fit
         if not is_traced(self) and not is_converged(np.asarray(self.status)).any():
             raise FitError(report.failure(self))
         return self[without_compiling(best_index, self.status, self.objective)]
@@ -207,23 +209,20 @@ class Fit(Printed):
             raise TypeError(f"{method} needs concrete values. Return the Fit from jit or vmap, and ask for it there.")
         return self
 
-    def _length(self) -> int:
+    def __len__(self) -> int:
         if not self.status.ndim:
             raise TypeError("This is a single fit, not a batch. Its estimates are in .params.")
         return len(self.status)
-
-    def __len__(self) -> int:
-        return self._length()
 
     def __bool__(self) -> bool:
         raise TypeError("A Fit is neither true nor false. Test .converged instead.")
 
     def __iter__(self) -> Iterator["Fit"]:
-        return (self[index] for index in range(self._length()))
+        return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: Any) -> "Fit":
         """Members by position, slice, positions or mask. A traced position out of range gives a NONFINITE fit."""
-        length = self._length()
+        length = len(self)
         if not is_traced(index):
             positions = np.arange(length)[index if isinstance(index, slice) else np.asarray(index)]
             return without_compiling(lambda batch: jax.tree.map(operator.itemgetter(positions), batch), self)

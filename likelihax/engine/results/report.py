@@ -1,6 +1,7 @@
 """A fit in words and tables."""
 
 import functools
+import math
 import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -49,21 +50,15 @@ _listed = functools.partial(shown, most=8, form=str)
 def as_members(result: "Fit") -> "Fit":
     """The result in NumPy, with exactly one batch axis."""
     batch = result.status.shape
-    return jax.tree.map(
-        lambda leaf: np.asarray(leaf).reshape(np.prod(batch, dtype=int), *leaf.shape[len(batch) :]), result
-    )
-
-
-def _flat(leaves: Sequence[Any]) -> np.ndarray:
-    return np.concatenate([leaf.reshape(len(leaf), np.prod(leaf.shape[1:], dtype=int)) for leaf in leaves], axis=1)
+    return jax.tree.map(lambda leaf: np.asarray(leaf).reshape(math.prod(batch), *leaf.shape[len(batch) :]), result)
 
 
 def _linked(result: "Fit") -> dict[str, Linked]:
-    return {path: own for path, own in result._labels.layout.constraints if isinstance(own, Linked)}
+    return {path: linked for path, linked in result._labels.layout.constraints if isinstance(linked, Linked)}
 
 
 def _in_natural_units(result: "Fit", table: dict[str, Any]) -> list[str]:
-    """The parameters that are constant."""
+    """A line for each constant parameter that is held on the scale of its link, with its value and limits off it."""
     lines = []
     for path, constraint in _linked(result).items():
         with on_host(np.float64):
@@ -83,7 +78,7 @@ def _explain(members: "Fit", index: int) -> str:
         names = [members.names[position] for position in positions]
         text += f" Flagged: {_listed(names)}."
         if status == Status.AT_BOUND:
-            text = " ".join([text, *(own.meaning for path, own in _linked(members).items() if path in names)]).strip()
+            text = " ".join([text, *(link.meaning for path, link in _linked(members).items() if path in names)]).strip()
     classes = sorted({int(first) for leaf in flagged if leaf.ndim for first in np.nonzero(leaf)[0]})
     remedy = dict(members._labels.remedies).get(status, REMEDIES.get(status, ""))
     if members._labels.diagnosis:
@@ -118,7 +113,7 @@ def failure(result: "Fit", groups: GroupLabels | None = None) -> str:
 
 def columns(result: "Fit", level: float) -> dict[str, Any]:
     members = as_members(result)
-    theta, stderr = _flat(members._params), _flat(members._stderr).ravel()
+    theta, stderr = members._flat(members._params), members._flat(members._stderr).ravel()
     estimate, distance, slope = (part.ravel() for part in (theta, *members._wald_scale.from_zero(theta)))
     with np.errstate(all="ignore"):
         z = distance / (slope * np.where(stderr > 0, stderr, np.nan))
@@ -132,7 +127,7 @@ def columns(result: "Fit", level: float) -> dict[str, Any]:
         "pvalue": two_sided(z, df),
         "low": low,
         "high": high,
-        "flagged": _flat(members._flagged).ravel(),
+        "flagged": members._flat(members._flagged).ravel(),
     }
     if not result.status.ndim:
         return table
@@ -179,12 +174,9 @@ def _single_parts(result: "Fit", level: float) -> _Parts:
         for entry in range(min(len(fixed), _MOST_ROWS))
     ]
     notes = [] if status == Status.CONVERGED else [_explain(as_members(result), 0)]
-    return (
-        heading,
-        ["t" if name == "z" and result._pearson else name for name in table],
-        rows,
-        [*notes, *_in_natural_units(result, table), f"low and high are {100 * level:g}% Wald limits."],
-    )
+    names = ["t" if name == "z" and result._pearson else name for name in table]
+    notes += [*_in_natural_units(result, table), f"low and high are {100 * level:g}% Wald limits."]
+    return heading, names, rows, notes
 
 
 def _test_as_text(stderr: float, z: float, pvalue: float) -> tuple[str, str]:
@@ -194,8 +186,8 @@ def _test_as_text(stderr: float, z: float, pvalue: float) -> tuple[str, str]:
 
 def _batch_parts(members: "Fit", level: float) -> _Parts:
     converged = is_converged(members.status)
-    estimates, errors = (_flat(leaves)[converged, :_MOST_ROWS] for leaves in (members._params, members._stderr))
-    flagged = _flat(members._flagged).sum(axis=0)
+    estimates, errors = (members._flat(leaves)[converged, :_MOST_ROWS] for leaves in (members._params, members._stderr))
+    flagged = members._flat(members._flagged).sum(axis=0)
     tail = (1 - level) / 2
     rows = [
         [name, *_described(estimates[:, entry], errors[:, entry], tail), int(flagged[entry])]

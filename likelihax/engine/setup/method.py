@@ -17,15 +17,16 @@ from likelihax.engine.solvers.minibatch import Minibatch
 
 
 def added_constraints(hooks: Hooks, layout: Layout) -> dict[str, Constraint]:
-    own = dict(hooks.constraints)
-    return {path: constraint for path, constraint in layout.constraints if own.get(path) != constraint}
+    """The caller's constraints, as against the model's."""
+    of_model = dict(hooks.constraints)
+    return {path: constraint for path, constraint in layout.constraints if of_model.get(path) != constraint}
 
 
 def _only_fixes_probabilities(hooks: Hooks, layout: Layout) -> bool:
     """The others of their table then share what is left, in the proportions that the M step gives them."""
     added = added_constraints(hooks, layout)
-    own = transform_of(dataclasses.replace(layout, constraints=hooks.constraints))
-    on_probabilities = (own.probabilities | own.fixed)[layout.mask(list(added), "constraints")].all()
+    of_model = transform_of(dataclasses.replace(layout, constraints=hooks.constraints))
+    on_probabilities = (of_model.probabilities | of_model.fixed)[layout.mask(list(added), "constraints")].all()
     return on_probabilities and all(isinstance(constraint, Fixed) for constraint in added.values())
 
 
@@ -47,7 +48,7 @@ def _obstacle(method: str, hooks: Hooks, penalties: tuple[Penalty, ...], layout:
 def can_eliminate(method: Any, constraints: Iterable[Constraint], penalties: tuple[Penalty, ...]) -> bool:
     """Whether what the caller asks for leaves a wide factor's block of the Hessian diagonal."""
     is_plain = isinstance(method, str) and method in ("auto", "newton")
-    return is_plain and all(isinstance(own, Fixed | Ridge) for own in (*constraints, *penalties))
+    return is_plain and all(isinstance(given, Fixed | Ridge) for given in (*constraints, *penalties))
 
 
 def choose_method(method: Any, hooks: Hooks, penalties: tuple[Penalty, ...], layout: Layout) -> Method:

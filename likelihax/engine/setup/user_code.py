@@ -83,9 +83,8 @@ def _trace(function: Callable[[Problem, Objective, Array], Tree], problem: Probl
         problem, theta, u = given
         return function(problem, Objective.of(problem).anchored(theta), u)
 
-    points = (
-        jax.ShapeDtypeStruct((size,), problem.rows.dtype) for size in (problem.layout.size, problem.transform.size)
-    )
+    sizes = problem.layout.size, problem.transform.size
+    points = (jax.ShapeDtypeStruct((size,), problem.rows.dtype) for size in sizes)
     return trace(at, (replaced(problem.on_rows_in_memory(), start=None if problem.start is None else ()), *points))[0]
 
 
@@ -94,9 +93,9 @@ def _all_but_firth(penalties: tuple[Penalty, ...]) -> tuple[Penalty, ...]:
     return tuple(term for term in penalties if not isinstance(term, Firth))
 
 
+@explaining_trace_errors()
 def _trace_everything(problem: Problem) -> Any:
-    with explaining_trace_errors():
-        return _trace(_call_everything, problem)
+    return _trace(_call_everything, problem)
 
 
 def _call_everything(problem: Problem, objective: Objective, u: Array) -> Tree:

@@ -40,8 +40,8 @@ def _bounds_to_try(plan: Plan) -> np.ndarray:
     transform = plan.transform
     chosen = transform.where(lambda constraint: isinstance(constraint, Interval | Simplex))
     if chosen.any() and plan.hooks.inputs.declared:
-        own = transform_of(dataclasses.replace(transform.layout, constraints=plan.hooks.constraints))
-        chosen &= ~np.isfinite(own.limits).any(axis=0)
+        of_model = transform_of(dataclasses.replace(transform.layout, constraints=plan.hooks.constraints))
+        chosen &= ~np.isfinite(of_model.limits).any(axis=0)
     return chosen & np.isfinite(transform.limits)
 
 

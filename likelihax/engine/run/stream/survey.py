@@ -97,8 +97,8 @@ class Tally:
 
 
 def _merged(piece: Problem, statistics: Tree) -> tuple[Any, Tree]:
-    _, n_obs, own = Likelihood.of(piece).prepared.totals
-    return n_obs, own if statistics is None else piece.model.merge(statistics, own)
+    _, n_obs, added = Likelihood.of(piece).prepared.totals
+    return n_obs, added if statistics is None else piece.model.merge(statistics, added)
 
 
 class Survey(NamedTuple):
@@ -163,11 +163,8 @@ def survey(
         raise ValueError("The stream has no rows with a weight above 0, so there is nothing to fit.")
     sample = first if reservoir is None else reservoir.sample()
     problem = pose(sample, extremes)
-    if (
-        tally is None
-        or outgrown
-        or Signature.of(problem.model).structure != Signature.of(tally.problem.model).structure
-    ):
+    sizes = Signature.of(problem.model).structure
+    if tally is None or outgrown or sizes != Signature.of(tally.problem.model).structure:
         return survey(reader, pose, chunk_size, extremes)
     if problem.rows.dtype != tally.problem.rows.dtype:
         raise ValueError("Some chunks are in float32 and others in float64. Give all the same dtype.")
