@@ -9,10 +9,12 @@ import sys
 import jax
 
 from benchmarks import (
+    absorbed,
     after_the_fit,
     batches,
     bounds,
     curves,
+    exact,
     first_calls,
     first_hour,
     hidden,
@@ -49,7 +51,11 @@ CASES = {
         mixed.insteval,
         mixed.mixed_growth,
         mixed.mixed_maxima,
+        exact.rare_pairs,
+        exact.within_and_between,
         wide.wide_factor,
+        absorbed.absorbed_least_squares,
+        absorbed.absorbed_poisson,
         wide.unequal_groups,
         tall.tall_logistic,
         tall.tall_generative,

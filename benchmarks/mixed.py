@@ -39,11 +39,17 @@ def clustered(family, groups, seed=0, sd=0.7):
 
 
 def beside_r(packages, family, formula, frame, at_least, first_at_least=None, **options):
-    timed = warm(lambda: lhx.fit_frame(lhx.GLM(family), formula, frame, **options).result.check(), 3)
+    timed = warm(lambda: lhx.fit_frame(lhx.GLM(family), formula, frame, nodes=1, **options).result.check(), 3)
     peers = {package: in_r(package, family, formula, frame) for package in packages}
     first, theirs = timed.seconds + timed.compile_seconds, min(own.seconds.sum() for own in peers.values())
     times = ", ".join(f"{package} {own.seconds.sum():.3g} s" for package, own in peers.items())
     print(f"  ours: {timed.seconds:.3g} s warm, and {first:.3g} s on the first call; {times}")
+    if family != "gaussian":  # The peers do no more than Laplace's approximation.
+        exact = warm(lambda: lhx.fit_frame(lhx.GLM(family), formula, frame, **options), 3)
+        gap = np.max(np.abs(exact.value.result.loglik - timed.value.loglik))
+        print(
+            f"  by default: {exact.seconds:.3g} s warm, with {exact.value.model.nodes} nodes, which move it by {gap:.2g}"
+        )
     shortfall = np.max([own.loglik - np.ravel(timed.value.loglik) for own in peers.values()])
     met = agree("the most by which a peer's log-likelihood is higher", shortfall, 1e-3)
     met &= check("times as fast, warm", theirs / timed.seconds, at_least=at_least)
@@ -74,9 +80,9 @@ def mixed_growth():
 
     def cost(groups, formula):
         frame = clustered("binomial", groups).assign(h=groups // 5)
-        seconds = warm(lambda: lhx.fit_frame(lhx.GLM("binomial"), formula, frame).result.check(), 1).seconds
+        seconds = warm(lambda: lhx.fit_frame(lhx.GLM("binomial"), formula, frame, nodes=1).result.check(), 1).seconds
         tracemalloc.start()  # The fit is all in NumPy, which it sees.
-        lhx.fit_frame(lhx.GLM("binomial"), formula, frame)
+        lhx.fit_frame(lhx.GLM("binomial"), formula, frame, nodes=1)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return np.array([seconds, peak / 1e6])
@@ -113,7 +119,7 @@ def mixed_maxima():
     for family, term in [*designs, ("gaussian", "(1 | g) + (1 | h)"), ("poisson", "(1 | g) + (1 | h)")]:
         frames, formula = _small_sets(family, term, 250, rng), f"y ~ x + {term}"
         with warnings.catch_warnings(action="ignore", category=lhx.FitWarning):
-            fits = once(lambda: [lhx.fit_frame(lhx.GLM(family), formula, own).result for own in frames])
+            fits = once(lambda: [lhx.fit_frame(lhx.GLM(family), formula, own, nodes=1).result for own in frames])
         theirs = in_r("lme4", family, formula, pd.concat(frames))
         gaps = np.array([float(own.loglik) for own in fits.value]) - theirs.loglik
         verdicts.update(lhx.Status(int(own.status)).name for own in fits.value)

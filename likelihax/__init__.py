@@ -53,13 +53,13 @@ from likelihax.models.generative.semi_supervised import semi_supervised
 from likelihax.models.latent.hmm import HMM
 from likelihax.models.latent.mixture import Mixture
 from likelihax.models.linear.crf import CRF
-from likelihax.models.linear.glm import GLM
-from likelihax.models.linear.logistic import Logistic
 from likelihax.models.linear.maxent import MaxEnt
-from likelihax.models.linear.ordinal import Ordinal
-from likelihax.models.linear.regression import Regression
 from likelihax.models.linear.softmax import Softmax
-from likelihax.models.mixed.marginal import marginal
+from likelihax.models.regression.glm import GLM
+from likelihax.models.regression.logistic import Logistic
+from likelihax.models.regression.mixed.marginal import marginal
+from likelihax.models.regression.ordinal import Ordinal
+from likelihax.models.regression.regression import Regression
 from likelihax.support.extras import optional as _optional
 from likelihax.support.inputs.grouped import grouped
 from likelihax.support.inputs.sequences import sequences

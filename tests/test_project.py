@@ -14,7 +14,7 @@ from likelihax.engine.protocol import Model
 from likelihax.interop import codec
 
 ROOT = pathlib.Path(__file__).parents[1]
-LAYERS = ["support", "engine", "inference", "densities", "models", "frames", "comparison", "interop"]
+LAYERS = ["support", "linalg", "engine", "inference", "densities", "models", "frames", "comparison", "interop"]
 ORDERS = {
     "likelihax": " ".join(LAYERS),
     "likelihax.support": "trees extras warning execution numerics inputs display",

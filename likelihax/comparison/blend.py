@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from likelihax.engine.status import Status
+from likelihax.engine.status import Pseudo, Status
 from likelihax.models.classifier import at_labels
 from likelihax.models.generative.base import Generative
 from likelihax.models.generative.wrapper import Wrapper, generative_part
@@ -28,7 +28,9 @@ class Blend(Wrapper):
         scores = self._scores(params, x)
         return at_labels(log_normalise(scores), y) + self.alpha * jax.nn.logsumexp(scores, axis=1)
 
-    def is_composite(self) -> Array:
+    _pseudo = Pseudo.COMPOSITE
+
+    def _is_pseudo(self, data: Any, weights: Array) -> Array:
         return (self.alpha > 0) & (self.alpha < 1)
 
     @property

@@ -14,11 +14,11 @@ from likelihax.models.generative.base import Generative
 from likelihax.models.generative.wrapper import generative_part
 from likelihax.models.latent.hmm import HMM, in_order_of
 from likelihax.models.linear.crf import CRF, CRFParams
-from likelihax.models.linear.logistic import Logistic
 from likelihax.models.linear.maxent import MaxEnt, MaxEntParams
 from likelihax.models.linear.predictor import LinearParams
 from likelihax.models.linear.softmax import Softmax
 from likelihax.models.per_class import PerClass
+from likelihax.models.regression.logistic import Logistic
 from likelihax.support.execution.control import synchronous
 from likelihax.support.inputs.by_name import columns_of, remembering
 from likelihax.support.inputs.sequences import Sequences

@@ -39,9 +39,7 @@ class BetaFamily(Family):
     def inner_tails(self, response: Response, mean: Parameter, precision: Parameter) -> Tails:
         return beta_tails(*_logs(response, mean, precision))
 
-    def jet(self, response: Response, *parameters: Parameter) -> Jet | None:
-        if not self.has_own_links(parameters):
-            return None
+    def written_jet(self, response: Response, *parameters: Parameter) -> Jet:
         mean, precision = parameters
         log_a, log_b, log_y, log_rest = _logs(response, *parameters)
         (a, b), (p, q) = (xp.exp(log_a), xp.exp(log_b)), (mean.value, xp.exp(mean.log_complement))

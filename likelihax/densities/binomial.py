@@ -10,41 +10,58 @@ from jax import Array
 from likelihax.densities.base import Natural
 from likelihax.densities.counts import Counts, Table, TableParams, count_logs, product_outside, total_logs_change
 from likelihax.densities.elementwise import Elementwise
-from likelihax.densities.family import MeanFamily, Response, RowDerivatives
+from likelihax.densities.family import Jet, MeanFamily, Response
 from likelihax.densities.groups import Groups
+from likelihax.densities.quasi import AMOUNTS, Quasi, log_peak_of_amount
 from likelihax.engine.parameters.constraints import Constraint, interval
 from likelihax.support.execution.control import xp
 from likelihax.support.inputs.sparse import Matrix, entrywise
 from likelihax.support.inputs.values import Allowed, whole_counts
 from likelihax.support.numerics.incomplete import Tails, beta_tails
-from likelihax.support.numerics.links import IDENTITY, UP_TO_THE_EDGE, Parameter
-from likelihax.support.numerics.special import log_poisson_peak, logistic_parts
+from likelihax.support.numerics.links import IDENTITY, LOGIT, UP_TO_THE_EDGE, Parameter
+from likelihax.support.numerics.special import log_poisson_peak, log_sigmoid, logistic_parts
 from likelihax.support.trees import Tree, node
 
 
 @node
 class BinomialFamily(MeanFamily):
     links = MappingProxyType({"mean": "logit"})
-    support = whole_counts("whole counts of at least 0", "For proportions, pass y as the pair (successes, trials).")
+    support = whole_counts("whole counts of at least 0", "Pass the number of successes, and not their share.")
     high = 1
     discrete = has_trials = True
 
     def constant(self, y: Array, trials: Any, log_y: Array) -> Any:
-        if isinstance(trials, int) and trials == 1:
+        if self._is_binary(trials):
             return 0
         trials = trials + 0 * y
         # log C(n, y), by way of each outcome's peak, so that no terms of the size of log n! cancel.
-        peak = log_poisson_peak(y) + log_poisson_peak(trials - y) - log_poisson_peak(trials)
-        return peak - self.kernel(Response(y, trials, y, y), Parameter(IDENTITY, y / xp.maximum(trials, 1)))
+        peak = self._log_peak(y) + self._log_peak(trials - y) - self._log_peak(trials)
+        return peak - self.kernel(Response(y, trials, y, y), Parameter(IDENTITY, y / xp.where(trials > 0, trials, 1)))
 
     def kernel(self, response: Response, mean: Parameter) -> Array:
+        if self._is_binary(response.trials) and mean.link is LOGIT:
+            return log_sigmoid((2 * response.y - 1) * mean.eta)
         y, failures = response.y, response.trials - response.y
         return y * mean.where_counted(y).log + failures * mean.where_counted(failures).log_complement
 
-    def derivatives(self, response: Response, eta: Array, log_dispersion: Array) -> RowDerivatives:
-        (failure, variance), success = logistic_parts(eta), logistic_parts(-eta)[0]
+    def written_jet(self, response: Response, mean: Parameter) -> Jet:
         y, trials = response[:2]
-        return RowDerivatives(y * failure - (trials - y) * success, trials * variance)
+        if self._is_binary(trials):
+            signs = 2 * y - 1
+            doubt, variance = logistic_parts(signs * mean.eta)
+            return Jet([signs * doubt], [[variance]])
+        (failure, variance), success = logistic_parts(mean.eta), logistic_parts(-mean.eta)[0]
+        return Jet([y * failure - (trials - y) * success], [[trials * variance]])
+
+    def _is_binary(self, trials: Any) -> bool:
+        """Then a row has one outcome, and needs the probability of that alone."""
+        return isinstance(trials, int) and trials == 1
+
+    _log_peak = staticmethod(log_poisson_peak)
+
+    @property
+    def quasi(self) -> MeanFamily:
+        return QuasiBinomial()
 
     def inner_tails(self, response: Response, mean: Parameter) -> Tails:
         y, trials = response[:2]
@@ -61,6 +78,15 @@ class BinomialFamily(MeanFamily):
 
     def rough_first(self, response: Response) -> Array:
         return (response.y + 0.5) / (response.trials + 1)
+
+
+@node
+class QuasiBinomial(Quasi, BinomialFamily):
+    support = AMOUNTS
+    _log_peak = staticmethod(log_peak_of_amount)
+
+    def _is_binary(self, trials: Any) -> bool:
+        return False
 
 
 BINOMIAL = BinomialFamily()

@@ -159,11 +159,15 @@ def censored(y: Any, observed: Any = None, *, below: Any = None, above: Any = No
 def between(lower: Any, upper: Any) -> Censored:
     """A response for `Regression` that lies in (lower, upper], and adds log P(lower < Y ≤ upper).
 
-    Infinity, or the edge of the support, is an open end. Equal ends are an exact value.
+    A missing end is open, as are infinity and the edge of the support. Equal ends are an exact value.
 
     >>> y = lhx.between([0, 1], [1, jnp.inf])
     >>> print(f"{jnp.exp(lhx.fit(lhx.Regression('exponential'), None, ({}, y)).params['mean'].intercept):.4f}")
     1.4427
     """
     index, given = _beside_each_other(lower=lower, upper=upper)
-    return replaced(Censored(given["lower"], upper=given["upper"]), index=index)
+    library = jax.numpy if is_traced(given) else np
+    lower, upper = given["lower"] * 1.0, given["upper"] * 1.0
+    lacks_lower, lacks_upper = library.isnan(lower), library.isnan(upper)  # With neither end, the value is missing.
+    lower = library.where(lacks_lower & ~lacks_upper, -np.inf, lower)
+    return replaced(Censored(lower, upper=library.where(lacks_upper & ~lacks_lower, np.inf, upper)), index=index)

@@ -12,7 +12,7 @@ from jax import Array
 from likelihax.support.execution.control import loop, xp
 from likelihax.support.inputs.values import FINITE, Allowed
 from likelihax.support.numerics.incomplete import Tails
-from likelihax.support.numerics.links import IDENTITY, LINKS, LOG, Link, Parameter
+from likelihax.support.numerics.links import IDENTITY, LINKS, LOG, Parameter
 
 
 class Response(NamedTuple):
@@ -22,16 +22,6 @@ class Response(NamedTuple):
     trials: Any  # 1 but in a binomial
     log_y: Array  # 0 where y is not positive
     constant: Any  # the part of the log-density that has no parameter
-
-
-class RowDerivatives(NamedTuple):
-    """Of each row's log-likelihood: its slopes in η and in log φ, and its curvatures, which are positive at a peak."""
-
-    slope: Array
-    curvature: Array
-    log_slope: Any = None
-    log_curvature: Any = None
-    cross_curvature: Any = None
 
 
 class Jet(NamedTuple):
@@ -96,10 +86,17 @@ class Family:
 
     def jet(self, response: Response, *parameters: Parameter) -> Jet | None:
         """If it is written out for these links. An automatic one takes a while to compile."""
+        are_default = [parameter.link for parameter in parameters] == [LINKS[name] for name in self.links.values()]
+        return self.written_jet(response, *parameters) if are_default else None
+
+    def written_jet(self, response: Response, *parameters: Any) -> Jet | None:
+        """Under the default links."""
         return None
 
-    def has_own_links(self, parameters: tuple[Parameter, ...]) -> bool:
-        return [own.link for own in parameters] == [LINKS[name] for name in self.links.values()]
+    @property
+    def quasi(self) -> "Family | None":
+        """The same kernel for responses that are not whole, if its estimates of the mean then still hold."""
+        return None
 
     def inner_value(self) -> Any:
         """A y to compute with in rows whose own is not used."""
@@ -198,10 +195,6 @@ class MeanFamily(Family):
         """Of one trial."""
         raise NotImplementedError
 
-    def derivatives(self, response: Response, eta: Array, log_dispersion: Array) -> RowDerivatives | None:
-        """Under the default link, if they are written out. Automatic ones take a while to compile."""
-        return None
-
     def variance(self, *parameters: Parameter, trials: Any = 1) -> Array:
         return trials * self.variance_at(parameters[0].value, parameters[-1].value ** self.dispersion_power)
 
@@ -227,24 +220,8 @@ class MeanFamily(Family):
             f'link="{self.links["mean"]}" keeps it there.',
         )
 
-    def parameters(self, link: Link, eta: Array, log_dispersion: Array) -> tuple[Parameter, ...]:
-        """The family's own, from a GLM's."""
-        return (Parameter(link, eta), Parameter(LOG, log_dispersion / self.dispersion_power))[: len(self.links)]
-
     def rough_others(self, y: Array, first: Array, shares: Array) -> list[Array]:
         return [self.rough_dispersion(y, first, shares) ** (1 / self.dispersion_power)] if self.has_dispersion else []
-
-    def jet(self, response: Response, *parameters: Parameter) -> Jet | None:
-        if not self.has_own_links(parameters):
-            return None
-        power = self.dispersion_power
-        rows = self.derivatives(response, parameters[0].eta, power * parameters[-1].eta)
-        if rows is None or not self.has_dispersion:
-            return rows and Jet([rows.slope], [[rows.curvature]])
-        cross = power * rows.cross_curvature
-        return Jet(
-            [rows.slope, power * rows.log_slope], [[rows.curvature, cross], [cross, power**2 * rows.log_curvature]]
-        )
 
     def rough_dispersion(self, y: Array, mean: Array, shares: Array) -> Array:
         """By moments, and above 0. `shares` are weights that sum to 1."""

@@ -10,7 +10,7 @@ from jax import Array
 
 from likelihax.densities.base import Natural
 from likelihax.densities.elementwise import Elementwise
-from likelihax.densities.family import MeanFamily, Response, RowDerivatives
+from likelihax.densities.family import Jet, MeanFamily, Response
 from likelihax.densities.groups import Groups, merge_means, ratio
 from likelihax.engine.parameters.constraints import Constraint, positive
 from likelihax.support.execution.control import xp
@@ -39,11 +39,11 @@ class GammaFamily(MeanFamily):
     def inner_tails(self, response: Response, mean: Parameter, dispersion: Parameter) -> Tails:
         return gamma_tails(-dispersion.log, response.log_y - mean.log - dispersion.log)
 
-    def derivatives(self, response: Response, eta: Array, log_dispersion: Array) -> RowDerivatives:
-        shape, log_ratio = xp.exp(-log_dispersion), response.log_y - eta
-        (first, second), misfit = gamma_normaliser_derivatives(-log_dispersion), shape * excess(log_ratio)
+    def written_jet(self, response: Response, mean: Parameter, dispersion: Parameter) -> Jet:
+        shape, log_ratio = dispersion.reciprocal, response.log_y - mean.eta
+        (first, second), misfit = gamma_normaliser_derivatives(-dispersion.eta), shape * excess(log_ratio)
         slope = shape * xp.expm1(log_ratio)
-        return RowDerivatives(slope, shape * xp.exp(log_ratio), misfit - first, misfit - second, slope)
+        return Jet([slope, misfit - first], [[shape * xp.exp(log_ratio), slope], [slope, misfit - second]])
 
     def variance_at(self, mean: Array, dispersion: Any) -> Array:
         return dispersion * mean**2

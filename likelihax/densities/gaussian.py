@@ -9,7 +9,7 @@ import jax
 from jax import Array
 
 from likelihax.densities.elementwise import Elementwise
-from likelihax.densities.family import MeanFamily, Response, RowDerivatives
+from likelihax.densities.family import Jet, MeanFamily, Response
 from likelihax.densities.groups import Groups
 from likelihax.densities.normal import Moments, Normal, to_unit
 from likelihax.engine.parameters.constraints import Constraint, positive
@@ -34,10 +34,11 @@ class GaussianFamily(MeanFamily):
     def kernel(self, response: Response, mean: Parameter, sd: Parameter) -> Array:
         return -sd.log - ((response.y - mean.value) * sd.reciprocal) ** 2 / 2
 
-    def derivatives(self, response: Response, eta: Array, log_dispersion: Array) -> RowDerivatives:
-        per_sd = xp.exp(-log_dispersion / 2) * xp.ones_like(eta)
-        z = (response.y - eta) * per_sd
-        return RowDerivatives(z * per_sd, per_sd**2, (z**2 - 1) / 2, z**2 / 2, z * per_sd)
+    def written_jet(self, response: Response, mean: Parameter, sd: Parameter) -> Jet:
+        per_sd = sd.reciprocal * xp.ones_like(mean.eta)
+        z = (response.y - mean.eta) * per_sd
+        cross = 2 * z * per_sd
+        return Jet([z * per_sd, z**2 - 1], [[per_sd**2, cross], [cross, 2 * z**2]])
 
     def inner_tails(self, response: Response, mean: Parameter, sd: Parameter) -> Tails:
         z = (response.y - mean.value) * sd.reciprocal

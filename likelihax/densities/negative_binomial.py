@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from likelihax.densities.family import Limit, MeanFamily, Response, RowDerivatives
+from likelihax.densities.family import Jet, Limit, MeanFamily, Response
 from likelihax.densities.gamma import GAMMA
 from likelihax.densities.poisson import POISSON
 from likelihax.support.execution.control import xp
@@ -32,8 +32,8 @@ class NegativeBinomialFamily(MeanFamily):
         spread = (y + dispersion.reciprocal) * xp.log1p(step * mean.value)
         return log_rising(y, step) + y * mean.where_counted(y).log - spread
 
-    def derivatives(self, response: Response, eta: Array, log_dispersion: Array) -> RowDerivatives:
-        y, mean, step = response.y, xp.exp(eta), xp.exp(log_dispersion)
+    def written_jet(self, response: Response, *parameters: Parameter) -> Jet:
+        y, mean, step = response.y, *(parameter.value for parameter in parameters)
         damping = 1 / (1 + step * mean)
         damped = mean * damping  # below both μ and 1/φ
         slope, share = (y - mean) * damping, step * damped
@@ -43,9 +43,8 @@ class NegativeBinomialFamily(MeanFamily):
         series = mean * excess * (1 / 2 - excess * (2 / 3 - excess * 3 / 4))
         gap = xp.where(excess < epsilon(excess) ** 0.25, series, xp.log1p(excess) / step - damped)
         log_curvature = gap - (mean - y) * damping * share - second
-        return RowDerivatives(
-            slope, damped * (1 + step * y) * damping, first + gap - y * share, log_curvature, slope * share
-        )
+        curvature, cross = damped * (1 + step * y) * damping, slope * share
+        return Jet([slope, first + gap - y * share], [[curvature, cross], [cross, log_curvature]])
 
     def inner_tails(self, response: Response, mean: Parameter, dispersion: Parameter) -> Tails:
         odds = mean.log + dispersion.log

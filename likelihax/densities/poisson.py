@@ -8,8 +8,9 @@ from jax import Array
 
 from likelihax.densities.base import Natural
 from likelihax.densities.counts import count_logs, product_outside
-from likelihax.densities.family import MeanFamily, Response, RowDerivatives
+from likelihax.densities.family import Jet, MeanFamily, Response
 from likelihax.densities.groups import Groups
+from likelihax.densities.quasi import AMOUNTS, Quasi, log_peak_of_amount
 from likelihax.densities.rates import Exposure, Rate
 from likelihax.support.execution.control import xp
 from likelihax.support.inputs.sparse import Matrix, row_sums, weighted_total
@@ -36,9 +37,13 @@ class PoissonFamily(MeanFamily):
         y = response.y
         return -xp.where(y == 0, mean.value, y * excess(mean.where_counted(y).log - response.log_y))
 
-    def derivatives(self, response: Response, eta: Array, log_dispersion: Array) -> RowDerivatives:
-        mean = xp.exp(eta)
-        return RowDerivatives(response.y - mean, mean)
+    def written_jet(self, response: Response, mean: Parameter) -> Jet:
+        expected = mean.value
+        return Jet([response.y - expected], [[expected]])
+
+    @property
+    def quasi(self) -> MeanFamily:
+        return QuasiPoisson()
 
     def inner_tails(self, response: Response, mean: Parameter) -> Tails:
         return gamma_tails(xp.log1p(response.y), mean.log)[::-1]
@@ -51,6 +56,14 @@ class PoissonFamily(MeanFamily):
 
     def rough_first(self, response: Response) -> Array:
         return response.y + 0.5
+
+
+@node
+class QuasiPoisson(Quasi, PoissonFamily):
+    support = AMOUNTS
+
+    def constant(self, y: Array, trials: Any, log_y: Array) -> Any:
+        return log_peak_of_amount(y)
 
 
 POISSON = PoissonFamily()

@@ -46,9 +46,7 @@ class StudentFamily(Family):
         below, above = (xp.where(side * t < 0, outer, log1mexp(outer)) for side in (1, -1))
         return xp.where(central, xp.log(0.5 + mass), below), xp.where(central, xp.log(0.5 - mass), above)
 
-    def jet(self, response: Response, *parameters: Parameter) -> Jet | None:
-        if not self.has_own_links(parameters):
-            return None
+    def written_jet(self, response: Response, *parameters: Parameter) -> Jet:
         location, scale, df = parameters
         per_scale, growth, share = scale.reciprocal, xp.log1p(df.reciprocal), xp.sigmoid(df.log)
         t = (response.y - location.value) * per_scale

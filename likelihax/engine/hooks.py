@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from likelihax.engine.parameters.constraints import Constraint
 from likelihax.engine.parameters.penalties import Penalty, as_penalties
-from likelihax.engine.status import Status
+from likelihax.engine.status import Pseudo, Status
 from likelihax.support.execution.tracing import has_user_code
 
 
@@ -55,7 +55,8 @@ class Hooks:
     in_numpy: bool
     most_in_turn: float
     is_restricted: bool
-    is_composite: bool
+    pseudo: Pseudo
+    n_absorbed: bool
     # Penalties
     unpenalised: tuple[str, ...]
     freed_by_lasso: tuple[str, ...]
@@ -73,7 +74,7 @@ class Hooks:
     # Curvature
     may_cancel: bool  # The built-in formulas are known to keep their digits towards a bound, and a user's are not.
     derivatives: bool
-    products: bool
+    has_inner_search: bool
     row_scores: bool
     information_rows: bool
     expansion: bool
@@ -87,6 +88,8 @@ class Hooks:
     concave: bool
     refine: bool
     first_stride: bool
+    rival: bool
+    choose: bool
     # Centring: the paths that it moves, and none if the model cannot centre its data
     intercepts: tuple[str, ...]
 
@@ -95,13 +98,15 @@ class Hooks:
         read: dict[str, Any] = {
             "inputs": Inputs.of(model),
             "may_cancel": has_user_code(model),
+            "choose": has(model, "choose", "chosen"),
             "in_numpy": is_in_numpy(model),
             "insufficient": getattr(model, "insufficient", None),
             "intercepts": tuple(model.intercepts) if has(model, "centre", "shift") else (),
             **{name: tuple(getattr(model, name, {}).items()) for name in ("constraints", "remedies")},
             **{name: tuple(getattr(model, name, ())) for name in ("unpenalised", "freed_by_lasso")},
             **{name: tuple(getattr(model, f"_{name}", ())) for name in ("nuisance", "dispersions", "apart")},
-            **{name: getattr(model, f"_{name}", 0) for name in ("most_in_turn", "is_restricted")},
+            **{name: getattr(model, f"_{name}", 0) for name in ("most_in_turn", "is_restricted", "has_inner_search")},
+            "pseudo": getattr(model, "_pseudo", Pseudo.NO),
             **{name: bool(getattr(model, name, False)) for name in ("hidden", "concave")},
         }
         read |= {name: has(model, name) for name in cls.__annotations__.keys() - read.keys()}

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 from jax import Array
 
 from likelihax.engine.parameters.constraints import Constraint
-from likelihax.engine.status import Status
+from likelihax.engine.status import Pseudo, Status
 from likelihax.support.trees import Tree
 
 Loglik: TypeAlias = Callable[[Tree, Tree], Array]
@@ -146,8 +146,9 @@ class InNumpy(Protocol):
     in_numpy: bool
     """All of its code is written against `xp`."""
 
-    def products(self, params: Tree, data: Tree, weights: Array, directions: Array) -> tuple[Array, Array]:
-        """The gradient of `derivatives`, and its matrix times each row of `directions`."""
+    def expansion(self, params: Tree, data: Tree, weights: Array, directions: Array) -> tuple[Any, Array, Array]:
+        """The summed log-likelihood, or None unless it comes for nothing; and then what `derivatives` gives, with
+        the matrix times each row of `directions`."""
 
     def row_scores(self, params: Tree, data: Tree) -> Array:
         """(n, p): each row's gradient over the flat natural parameters."""
@@ -178,15 +179,27 @@ class OfRegressions(Protocol):
         """
 
 
-class OfBlends(Protocol):
-    """Internal."""
+class OfApproximations(Protocol):
+    """For sums that are not the exact log-likelihood. These are internal too."""
 
-    def is_composite(self) -> Array:
-        """Whether the terms are weighted sums of log-likelihoods, whose errors are then the sandwich's."""
+    _pseudo: Pseudo
+    """Why the sum is no likelihood, wherever `_is_pseudo` says so. Its errors are then the sandwich's."""
+
+    def _is_pseudo(self, data: Tree, weights: Array) -> Array:
+        """Whether that holds for these rows."""
+
+    def choose(self, problem: Any, run: Callable[[Any], Any]) -> Any:
+        """The `Fit`, by whichever of the model's settings is accurate enough. Its labels record that `Choice`."""
+
+    def chosen(self, choice: Any) -> Model:
+        """The model as it was in a fit with this choice."""
 
 
-class OfMixedModels(Protocol):
-    """Also internal."""
+class OfEffects(Protocol):
+    """For models that integrate or maximise over many effects. Also internal."""
+
+    _has_inner_search: bool
+    """Automatic derivatives would be slow to compile, so `expansion` serves in every program."""
 
     _most_in_turn: float
     """A single fit stays in NumPy at any size, as does a batch of up to so many."""
@@ -197,8 +210,11 @@ class OfMixedModels(Protocol):
     _is_restricted: bool
     """The likelihood is REML's, which compares only between fits with the same fixed effects."""
 
-    def expansion(self, params: Tree, data: Tree, weights: Array, directions: Array) -> tuple[Array, Array, Array]:
-        """The summed log-likelihood, and what `products` gives. It is used in place of automatic derivatives."""
+    def n_absorbed(self, data: Tree) -> Array:
+        """How many parameters it maximises out, which count in `n_free`."""
 
-    def roughly(self) -> "OfMixedModels":
+    def rival(self, params: Tree, data: Tree, weights: Array) -> tuple[Tree, Array]:
+        """From one maximum, a start that may lead to a higher one; and whether it is worth a try."""
+
+    def roughly(self) -> "OfEffects":
         """The same likelihood and gradient, with a much cheaper Hessian that is only about right."""

@@ -36,6 +36,7 @@ class Pseudo(enum.IntEnum):
     MEAN = 1
     COMPOSITE = 2
     SAMPLING_WEIGHTS = 3
+    QUASI = 4
 
 
 def is_likelihood(pseudo: Any) -> Any:
@@ -50,6 +51,10 @@ WHY_PSEUDO = {
     Pseudo.COMPOSITE: (
         "A blend with alpha between 0 and 1 is no likelihood, so it has sandwich errors and no AIC. "
         "For tests and limits, use lhx.wald_test, conf_int() or lhx.bootstrap."
+    ),
+    Pseudo.QUASI: (
+        "The response is not whole, so this is a quasi-likelihood: it models the mean alone, and has robust errors and "
+        "no AIC. For tests and limits, use lhx.wald_test or conf_int()."
     ),
     Pseudo.SAMPLING_WEIGHTS: (
         "The weights are not counts, so each row is one draw, and their weighted sum is no likelihood and has no AIC. "

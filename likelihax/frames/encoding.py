@@ -10,14 +10,23 @@ from likelihax.densities.base import Density
 from likelihax.densities.binomial import Bernoulli
 from likelihax.densities.categorical import Categorical
 from likelihax.densities.columns import Columns
-from likelihax.engine.hooks import has
+from likelihax.engine.hooks import has, is_in_numpy
 from likelihax.models.generative.semi_supervised import UNKNOWN, SemiSupervised
 from likelihax.models.generative.wrapper import Wrapper
-from likelihax.models.linear.glm import GLM
-from likelihax.models.linear.logistic import Logistic
-from likelihax.models.linear.ordinal import Ordinal
+from likelihax.models.regression.core import RegressionCore
+from likelihax.models.regression.glm import GLM
+from likelihax.models.regression.logistic import Logistic
+from likelihax.models.regression.ordinal import Ordinal
 from likelihax.support.inputs.arrays import Named
-from likelihax.support.inputs.frames import Column, Levels, categorise, recoded, require_finite, warn_of_spellings
+from likelihax.support.inputs.frames import (
+    Column,
+    Levels,
+    categorise,
+    codes_among,
+    recoded,
+    require_finite,
+    warn_of_spellings,
+)
 from likelihax.support.inputs.labels import as_labels, with_categories
 from likelihax.support.trees import Tree, replaced
 from likelihax.support.warning import shown
@@ -130,6 +139,15 @@ def _by_position(density: Columns, names: list[str], levels: list[Levels]) -> Co
     return density
 
 
+def is_regression(model: Any) -> bool:
+    """Whether it gives a number's distribution, in the family `model._family` with the links `model._links`."""
+    return isinstance(model, RegressionCore) and not isinstance(model, Ordinal)
+
+
+def takes_wide_factor(model: Any) -> bool:
+    return is_regression(model) and is_in_numpy(model)
+
+
 def is_binomial(model: Any) -> bool:
     return isinstance(model, GLM) and model.family == "binomial"
 
@@ -142,21 +160,40 @@ def is_classifier(model: Any) -> bool:
     return not isinstance(model, type) and callable(model) and (has(model, "predict_log_proba") or is_binomial(model))
 
 
+def in_order(labels: Column, name: str, is_categorical: bool, is_ordered: bool) -> Column:
+    """The labels of an ordinal response. Text is never left in alphabetical order, unless its type means that."""
+    levels = labels.levels or ()
+    if is_ordered or not all(isinstance(level, str) for level in levels) or list(levels) != sorted(levels):
+        return labels
+    if is_categorical and len({level[:-1] for level in levels}) == 1:  # They are counted off, as in A, B, C.
+        return labels
+    try:
+        ordered = tuple(sorted(levels, key=lambda level: float(level.replace("−", "-"))))
+    except ValueError:
+        if len(levels) <= 2:  # Their order is only the sign of the coefficients, as for any two classes.
+            return labels
+        raise ValueError(
+            f"{name} holds the text {shown(levels)}, and the alphabet is no order for Ordinal. List its levels from "
+            f"the lowest up, as in pd.Categorical(frame[{name!r}], [...], ordered=True) or polars' Enum([...])."
+        ) from None
+    return Column(codes_among(labels, ordered, name), ordered) if levels else labels
+
+
 def read_labels(y: Any, models: Iterable[Any] = ()) -> Column:
-    """In sorted order; or if one of the models is ordinal, in that which a categorical type declares."""
-    y = with_categories(y)
-    kind = getattr(y, "dtype", None)
-    is_declared = any(isinstance(model, Ordinal) for model in models) and type(kind).__name__ in (
-        "CategoricalDtype",
-        "Enum",
-    )
-    declared = list(kind.categories) if is_declared else ()  # type: ignore[union-attr]
+    """In sorted order; or if one of the models is ordinal, in their own."""
+    y, is_ordinal = with_categories(y), any(isinstance(model, Ordinal) for model in models)
+    kind: Any = getattr(y, "dtype", None)
+    declared = list(kind.categories) if is_ordinal and type(kind).__name__ in ("CategoricalDtype", "Enum") else ()
     cells = as_labels(y)
     if len(cells.shape) != 1:
         raise ValueError(f"y must have shape (n,), with one label for each row, but has shape {cells.shape}.")
     labels = categorise(cells.tolist(), "y", declared)
     warn_of_spellings("y", labels.levels)
-    return labels
+    return (
+        in_order(labels, "y", bool(declared), bool(declared) and getattr(kind, "ordered", True))
+        if is_ordinal
+        else labels
+    )
 
 
 def as_classes(model: Any, labels: Column, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -189,7 +226,7 @@ def as_classes(model: Any, labels: Column, name: str) -> tuple[np.ndarray, np.nd
 
 
 def class_log_proba(model: Any, params: Tree, X: Any, *offset: Any) -> Array:
-    return model._log_proba(params, X, *offset) if is_binomial(model) else model.predict_log_proba(params, X)
+    return model._log_proba(params, X, *offset) if is_binomial(model) else model.predict_log_proba(params, X, *offset)
 
 
 def to_labels(codes: Any, classes: Sequence[Any] | np.ndarray) -> np.ndarray:

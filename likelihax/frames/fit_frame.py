@@ -1,5 +1,6 @@
 """Fit a formula to a data frame, whole or in groups."""
 
+import dataclasses
 import re
 import sys
 from collections import ChainMap
@@ -18,7 +19,9 @@ from likelihax.engine.run.fit import fit, warn_unless_converged
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.method import can_eliminate
-from likelihax.frames.design.assembly import assembled
+from likelihax.frames.after.levels import find_absorbed
+from likelihax.frames.design.absorbed import set_aside
+from likelihax.frames.design.assembly import assembled, members_of
 from likelihax.frames.design.design import Design, Roles, Rows
 from likelihax.frames.design.groups import Grouping
 from likelihax.frames.design.random_terms import (
@@ -28,12 +31,16 @@ from likelihax.frames.design.random_terms import (
     mixed_model,
     warn_of_pure_levels,
 )
-from likelihax.frames.design.wide import expanded
+from likelihax.frames.design.wide import Wide, expanded
 from likelihax.frames.formula import parse_all
 from likelihax.frames.frame_fit import FrameFit, weights_beside
 from likelihax.frames.naming import with_class_names, with_column_names
 from likelihax.frames.snapshot import Snapshot
-from likelihax.models.mixed.mixed import RANDOM, Mixed
+from likelihax.inference.influence import is_at_a_maximum
+from likelihax.inference.weights import marked_as_quasi
+from likelihax.models.regression.absorbed import Absorbed
+from likelihax.models.regression.mixed.accuracy import AUTO
+from likelihax.models.regression.mixed.mixed import RANDOM, Mixed
 from likelihax.support.inputs.frames import Frame
 from likelihax.support.inputs.settings import one_of
 from likelihax.support.inputs.values import RowError
@@ -52,7 +59,7 @@ def fit_frame(
     trials: str | None = None,
     params: Tree = None,
     reml: bool = False,
-    nodes: int = 1,
+    nodes: int | str = AUTO,
     **options: Any,
 ) -> "FrameFit":
     """`fit` on the table that `formula` makes of a pandas or polars frame.
@@ -63,15 +70,17 @@ def fit_frame(
         model: A built-in model, or a function of (X, y) whose X has a column of ones for the intercept.
         formula: Such as "y ~ x + C(g)"; for a density or a mixture, "~ x1 + x2". For a `Regression`, it may be
             a list, whose later formulas are of other parameters: ["y ~ x", "sd ~ x"]. A regression may have
-            random terms: (1 | g), (x | g), (0 + x | g), (x || g), (1 | a/b) and (1 | a:b).
+            random terms: (1 | g), (x | g), (0 + x | g), (x || g), (1 | a/b) and (1 | a:b). Or it may absorb the
+            factors after a bar, whose levels are then in no table: "y ~ x | firm + year:region".
         by: One column or several. Each group gets its own fit, in one batch, in sorted order.
         missing: "raise", or "drop" to leave out the rows that miss a value that the fit needs.
         weights: A column's name, or one weight for each row.
-        offset: The column that a GLM adds to its linear predictor, as does a term `offset(...)`.
+        offset: The column that a regression adds to its linear predictor, as does a term `offset(...)`.
         trials: The column out of which a binomial response counts its successes.
         params: The start, if it is not the model's own.
         reml: Whether a linear mixed model maximises the restricted likelihood.
         nodes: For the random effects of one grouping factor. 1 is Laplace's approximation, and more is quadrature.
+            "auto" takes what brings the log-likelihood within 0.1 of the exact integral.
         **options: As for `fit`, or with `by` for `fit_batch`.
 
     >>> import pandas as pd
@@ -91,23 +100,27 @@ def fit_frame(
     parsed, others = parse_all(
         formula, table.names, [*roles.numeric, *roles.by], ChainMap(caller.f_locals, caller.f_globals)
     )
-    design = Design.of(model, parsed, roles, one_of("missing", missing, ("raise", "drop")) == "drop", others)
+    design = Design.of(model, parsed, roles, one_of("missing", missing, ("raise", "drop")) == "drop", others, table)
     given = None if roles.weights is not None else weights_beside(frame, weights)
     rows = design.read(table, given)
     if not _keeps_codes(model, options):
         rows = rows._replace(data=expanded(rows.data, only_with_room=True))
-    design.model = _bound_and_checked(design, rows, None if design.randoms else params)
+    design.model = _bound_and_checked(design, rows, None if design.groupings else params)
 
     grouping = Grouping.of(rows.keys) if groupers else None
+    if design.absorbed:
+        _refuse_firth(design.model, options, "absorbed factors")
+        rows, aside = set_aside(design.model, rows.with_weight(), members_of(rows.with_weight(), grouping))
     kept = Snapshot.of(table, rows, grouping, {**options, "params": params})
     mixed = _mixed_and_checked(design, kept, grouping, nodes, reml)
     if mixed is not None:
         options["names"] = {RANDOM: entry_names(design.randoms, as_factor=True), **(options.get("names") or {})}
+    whole = mixed or (Absorbed(design.model) if design.absorbed else design.model)
     if grouping is None:
         data, weights = assembled(design, rows, None)
-        result = fit(mixed or design.model, params, data, weights=weights, **options)
+        result = fit(whole, params, data, weights=weights, **options)
     else:
-        result = _fit_groups(mixed or design.model, params, design, kept, grouping, options)
+        result = _fit_groups(whole, params, design, kept, grouping, options)
     if not Inputs.of(model).declared and isinstance(result.params, jax.Array):
         result = with_column_names(result, jax.tree.leaves(rows.data)[0].columns)
     if design.classes is not None:
@@ -115,7 +128,24 @@ def fit_frame(
     if grouping is not None:
         result = grouping.marked(result)
     formula = formula if isinstance(formula, str) else list(formula)
-    return FrameFit(result, formula, rows.n_dropped, design, grouping, given, kept, _mixed=mixed)
+    mixed = mixed and mixed.chosen(result._labels.choice)
+    fitted = FrameFit(result, formula, rows.n_dropped, design, grouping, given, kept, _mixed=mixed)
+    if design.absorbed:
+        fitted = dataclasses.replace(fitted, _saved_modes=find_absorbed(fitted, aside), _n_aside=aside.n_rows)
+    return _as_quasi(fitted) if getattr(design.model, "quasi", False) else fitted
+
+
+def _as_quasi(fitted: FrameFit) -> FrameFit:
+    """With HC1 errors that know of the formula's weights and aliased columns, in every group alike."""
+    fitted = dataclasses.replace(fitted, result=(result := marked_as_quasi(fitted.result)))
+    is_wide = any(isinstance(leaf, Wide) for leaf in jax.tree.leaves(fitted._kept("").rows.data))
+    has_errors = result.cov is not None and (result.status.ndim or is_at_a_maximum(result, is_wide))
+    return fitted.with_errors("HC1") if has_errors else fitted
+
+
+def _refuse_firth(model: Any, options: Mapping[str, Any], what: str) -> None:
+    if any(isinstance(penalty, Firth) for penalty in added_penalties(model, options.get("penalty"))):
+        raise ValueError(f"firth() is not for a model with {what}. Use lhx.ridge.")
 
 
 def _fit_groups(
@@ -148,8 +178,7 @@ def _mixed_and_checked(
     check_levels(design, kept.rows.random, kept.members, grouping)
     warn_of_pure_levels(design, kept.rows, kept.members)
     penalties, constraints = added_penalties(mixed, kept.options.get("penalty")), kept.options.get("constraints") or {}
-    if any(isinstance(own, Firth) for own in penalties):
-        raise ValueError("firth() is not for a model with random effects. Use lhx.ridge.")
+    _refuse_firth(mixed, kept.options, "random effects")
     is_held = not isinstance(constraints, Mapping) or any(
         re.match(r"$|mean|coef|intercept", str(own)) for own in constraints
     )

@@ -65,6 +65,7 @@ class Formula(NamedTuple):
     offsets: tuple[str, ...]
     scope: Scope
     bars: tuple[Bar, ...] = ()
+    absorbed: tuple[tuple[str, ...], ...] = ()  # the factors after a bar, each as its columns
 
 
 def parse_all(
@@ -79,6 +80,8 @@ def parse_all(
         if not (tilde and parameter.isidentifier()) or parameter in others:
             raise ValueError(f'Each later formula names another parameter, as "sd ~ x" does; got {text!r}.')
         others[parameter] = parse(f"~ {right}", names, reserved, variables)
+        if others[parameter].absorbed:
+            raise ValueError(f"Only the first formula can absorb factors. In {text!r}, write each as a term C(name).")
     used = {name: value for own in (main, *others.values()) for name, value in own.scope.variables.items()}
     return main._replace(scope=Scope(names, used)), others
 
@@ -91,16 +94,12 @@ def parse(text: Any, names: tuple[str, ...], reserved: Collection[str], variable
     used = {name: variables[name] for name in re.findall(r"\w+", code) if name in variables}
     scope = Scope(names, {name: _snapshot(value) for name, value in used.items() if _may_serve(name, value)})
     code, bars = _without_bars(code, scope, variables)
+    code, absorbed = _without_absorbed(code, scope, variables)
     outline, has_offsets = _outline(code), not callable(scope.variables.get("offset"))
-    if "|" in outline:
-        raise ValueError(
-            f"The formula {scope.restore(text)!r} has parts separated by |. A random term is added in brackets, as in "
-            '"y ~ x + (1 | g)". For a fit in each group, use by=.'
-        )
     offsets = [code[slice(*found.span())] for found in re.finditer(r"\boffset\(#*\)", outline) if has_offsets]
     taken = {
         *reserved,
-        *(key for bar in bars for key in bar.keys),
+        *itertools.chain(*(bar.keys for bar in bars), *absorbed),
         *scope.columns_in(code[: max(outline.find("~"), 0)], *offsets),
     }
     rest = " + ".join(f"_column{position}_" for position, name in enumerate(names) if name not in taken) or "1 - 1"
@@ -131,6 +130,7 @@ def parse(text: Any, names: tuple[str, ...], reserved: Collection[str], variable
         offsets=tuple(term.factors[0] for term in in_offset),
         scope=scope,
         bars=bars,
+        absorbed=absorbed,
     )
 
 
@@ -149,15 +149,36 @@ def _without_bars(code: str, scope: Scope, variables: Mapping[str, Any]) -> tupl
             continue
         sides = (code[start + bar.start(side) : start + bar.end(side)] for side in (1, 3))
         left, right = (parse(f"~ {own}", scope.columns, (), variables) for own in sides)
-        groups = [term.factors for term in right.terms if term.factors]
-        if left.offsets or right.offsets or not groups or not all(map(_KEY.fullmatch, itertools.chain(*groups))):
+        if left.offsets or not (groups := _groupings(right)):
             raise ValueError(
                 f"{scope.restore(code[start : end + 1])} needs terms left of its bar, and columns right of it, as in "
                 "(x | g), (1 | a/b) or (1 | a:b). Add any other grouping to the frame as a column."
             )
-        bars += [Bar(left.terms, tuple(scope.columns_in(*own)), bar[2] == "||") for own in groups]
+        bars += [Bar(left.terms, keys, bar[2] == "||") for keys in groups]
         code = code[:start] + "(1-1)".ljust(end + 1 - start) + code[end + 1 :]
     return code, tuple(bars)
+
+
+def _without_absorbed(code: str, scope: Scope, variables: Mapping[str, Any]) -> tuple[str, tuple[tuple[str, ...], ...]]:
+    """What stands before the bar, and the factors after it. As in fixest, a^b is a:b there."""
+    before, bar, after = _outline(code).partition("|")
+    if not bar:
+        return code, ()
+    is_plain = "~" in before and before.count("(") == before.count(")") and not set("|~") & set(after)
+    right = code[len(before) + 1 :].replace("^", ":")
+    if not is_plain or not (factors := _groupings(parse(f"~ {right}", scope.columns, (), variables))):
+        raise ValueError(
+            f"The formula {scope.restore(code)!r} cannot be read. One bar may be followed by columns to absorb, as in "
+            '"y ~ x | firm + year:region", and a random term is added in brackets, as in "y ~ x + (1 | g)".'
+        )
+    return code[: len(before)], factors
+
+
+def _groupings(side: Formula) -> tuple[tuple[str, ...], ...]:
+    """The columns of each term right of a bar; none if it has anything but columns and their products."""
+    products = [term.factors for term in side.terms if term.factors]
+    is_plain = not (side.offsets or side.bars) and all(map(_KEY.fullmatch, itertools.chain(*products)))
+    return tuple(tuple(side.scope.columns_in(*factors)) for factors in products) * is_plain
 
 
 def product(term: Term) -> str:

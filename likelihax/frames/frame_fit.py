@@ -28,16 +28,18 @@ from likelihax.frames.after import (
 )
 from likelihax.frames.after.deviations import as_shown
 from likelihax.frames.after.distribution import Distribution
+from likelihax.frames.after.levels import Modes, find_absorbed, of_member
 from likelihax.frames.after.parts import in_parts, parts_of
-from likelihax.frames.after.random_effects import Modes
-from likelihax.frames.design.assembly import assembled
+from likelihax.frames.design.absorbed import set_aside
+from likelihax.frames.design.assembly import assembled, members_of
 from likelihax.frames.design.design import Design, Rows
 from likelihax.frames.design.groups import Grouping, distinct
 from likelihax.frames.snapshot import Snapshot
 from likelihax.inference.profile import Profile, profile
 from likelihax.inference.refit import OtherRows, refit
 from likelihax.inference.spread import Spread
-from likelihax.models.mixed.mixed import Mixed
+from likelihax.models.regression.absorbed import Absorbed
+from likelihax.models.regression.mixed.mixed import Mixed
 from likelihax.support.display.tables import Table
 from likelihax.support.inputs.alignment import FrameRows, Origin, aligned
 from likelihax.support.inputs.arrays import Named, as_array, rows_of
@@ -77,11 +79,12 @@ class FrameFit:
     _member: Grouping | None = None  # the one group that this is of
     _mixed: Mixed | None = None  # if the formula has random terms. The design's model is then the rest of it.
     _saved_modes: list[Modes] | None = None
+    _n_aside: int = 0  # rows of absorbed levels that are fitted perfectly
 
     @property
     def model(self) -> Any:
         """The model as it was fitted: with the formula's intercept, and a categorical density where one is due."""
-        return self._mixed or self._design.model
+        return self._mixed or (Absorbed(self._design.model) if self._design.absorbed else self._design.model)
 
     @property
     def classes(self) -> np.ndarray | None:
@@ -104,7 +107,7 @@ class FrameFit:
 
     @property
     def rows(self) -> np.ndarray:
-        """The positions in the frame of the rows that were fitted, which leaves out those of weight 0."""
+        """The positions in the frame of the rows that were fitted, without those of weight 0 or that were set aside."""
         return self._kept("rows").rows.positions.copy()
 
     @property
@@ -122,7 +125,7 @@ class FrameFit:
         result, kept = self.result[member], self._snapshot and self._snapshot.of_member(member)
         spread = rows_of(self._aliases, member) if np.asarray(result.status) == Status.SINGULAR else None
         own = Grouping(self._grouping.names, [self._grouping.keys[member]])
-        modes = self._saved_modes and random_effects.of_member(self._saved_modes, member)
+        modes = self._saved_modes and of_member(self._saved_modes, member)
         return dataclasses.replace(
             self, result=result, _grouping=None, _snapshot=kept, _aliases=spread, _member=own, _saved_modes=modes
         )
@@ -135,7 +138,7 @@ class FrameFit:
         A saved file lacks weights that were no column of the frame, so a loaded fit needs those as `weights`.
         """
         rows = self._read(frame, weights)
-        if self._grouping is not None or self._mixed is not None:
+        if self._grouping is not None or self._design.groupings:
             return jax.tree.map(np.asarray, assembled(self._design, rows, self._grouping))
         origin = Origin(getattr(frame, "index", None), len(frame), rows.positions)
         data = jax.tree.map(lambda leaf: FrameRows.of(leaf, origin) if isinstance(leaf, Named) else leaf, rows.data)
@@ -334,8 +337,13 @@ class FrameFit:
         if given is None and self._weights is not None and len(self._weights) == len(table):
             given = self._weights
         rows = self._design.read(table, given)
-        if self._member is None:
+        rows = rows if self._member is None else self._of_member(rows)
+        if not self._design.absorbed:
             return rows
+        return set_aside(self._design.model, rows.with_weight(), members_of(rows.with_weight(), self._grouping))[0]
+
+    def _of_member(self, rows: Rows) -> Rows:
+        assert self._member is not None
         keys, owners = distinct(rows.keys)
         if self._member.keys[0] not in keys:
             raise ValueError(f"The frame has no row of the group {self._member.described(self._member.keys[0])}.")
@@ -369,7 +377,7 @@ class FrameFit:
 
     @functools.cached_property
     def _modes(self) -> list[Modes]:
-        return self._saved_modes or random_effects.find_modes(self)
+        return self._saved_modes or (find_absorbed if self._design.absorbed else random_effects.find_modes)(self)
 
     def _data(self, caller: str) -> tuple[Tree, np.ndarray | None]:
-        return assembled(self._design, self._kept(caller).rows, self._grouping)
+        return assembled(self._design, self._kept(caller).rows, self._grouping, self.result._n_absorbed)

@@ -8,8 +8,8 @@ import numpy as np
 from likelihax.engine.results.fit import Fit
 from likelihax.models.generative.base import Generative
 from likelihax.models.generative.wrapper import Wrapper
-from likelihax.models.linear.ordinal import Ordinal
 from likelihax.models.linear.softmax import Softmax
+from likelihax.models.regression.ordinal import Ordinal
 from likelihax.support.trees import replaced
 
 

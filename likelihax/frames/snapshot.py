@@ -7,6 +7,7 @@ import numpy as np
 
 from likelihax.engine.hooks import Inputs
 from likelihax.engine.parameters.penalties import Function, as_penalties
+from likelihax.frames.design.assembly import members_of
 from likelihax.frames.design.design import Design, Rows
 from likelihax.frames.design.groups import Grouping, size_classes
 from likelihax.inference.weights import are_whole
@@ -23,8 +24,9 @@ class Snapshot(NamedTuple):
     @classmethod
     def of(cls, frame: Frame, rows: Rows, grouping: Grouping | None, options: Mapping[str, Any]) -> "Snapshot":
         rows = rows.with_weight()
-        members = np.zeros(len(rows.positions), int) if grouping is None else grouping.members(rows.keys)
-        return cls(frame.copied(), rows, members, {**options, "params": owned(options.get("params"))})
+        return cls(
+            frame.copied(), rows, members_of(rows, grouping), {**options, "params": owned(options.get("params"))}
+        )
 
     @property
     def frame(self) -> Frame:
@@ -32,7 +34,7 @@ class Snapshot(NamedTuple):
 
     @property
     def weights(self) -> np.ndarray:
-        return np.ones(len(self.members)) if self.rows.weights is None else self.rows.weights
+        return self.rows.counts
 
     @property
     def weight_kind(self) -> str:
@@ -47,7 +49,7 @@ class Snapshot(NamedTuple):
     def size_classes(self, design: Design, grouping: Grouping) -> list[np.ndarray]:
         """The groups stay together if anything but their rows has their axis, or depends on them all."""
         inputs, counts = Inputs.of(design.model), np.bincount(self.members, minlength=len(grouping.keys))
-        is_whole = design.randoms or self.options.get("over", "data") != "data" or inputs.bind > inputs.check_data
+        is_whole = design.groupings or self.options.get("over", "data") != "data" or inputs.bind > inputs.check_data
         return [np.arange(len(counts))] if is_whole else size_classes(counts * (self.rows.width + 1))
 
     def of_members(self, chosen: np.ndarray) -> "Snapshot":

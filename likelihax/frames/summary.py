@@ -15,13 +15,13 @@ from likelihax.engine.status import Status
 from likelihax.frames import encoding
 from likelihax.frames.after.deviations import as_shown
 from likelihax.frames.after.errors import has_intercept, is_least_squares
-from likelihax.frames.after.surfaces import family_and_links, is_regression
 from likelihax.frames.design.groups import Grouping
+from likelihax.frames.encoding import is_regression
 from likelihax.inference.robust import count_coefficients
-from likelihax.models.linear.ordinal import Ordinal
-from likelihax.models.linear.regression import Regression
 from likelihax.models.linear.softmax import Softmax
-from likelihax.models.mixed.mixed import Mixed
+from likelihax.models.regression.mixed.mixed import Mixed
+from likelihax.models.regression.ordinal import Ordinal
+from likelihax.models.regression.regression import Regression
 from likelihax.support.display.group_labels import with_groups
 from likelihax.support.display.tables import Table
 from likelihax.support.inputs.frames import numbered
@@ -55,7 +55,7 @@ def _logs_of_ratios(fitted: "FrameFit") -> np.ndarray:
         raise ValueError(
             "This model's parameters are in their own units, and no logs of ratios. Leave out exponentiate."
         )
-    links = family_and_links(model)[1] if is_regression(model) else {"": getattr(model, "link", "logit")}
+    links = model._links if is_regression(model) else {"": getattr(model, "link", "logit")}
     first, link = next(iter(links.items()))
     is_logged = link == "identity" and re.fullmatch(r"(np\.)?log\([^()]*\)", fitted._design.response_name)
     if link not in _RATIO_LINKS and not is_logged:
@@ -74,7 +74,7 @@ def summary(fitted: "FrameFit", level: float) -> Table:
         modelled = f"The probability is of {classes[1]!r}, against {classes[0]!r}."
         listed = (
             f"Order: {' < '.join(map(repr, classes))}."
-            if isinstance(fitted.model, Ordinal)
+            if isinstance(fitted._design.model, Ordinal)
             else f"Classes: {shown(classes)}."
         )
         lines.append(modelled if encoding.is_binary(fitted._design.model) else listed)
@@ -82,6 +82,11 @@ def summary(fitted: "FrameFit", level: float) -> Table:
         lines.append(f"Rows dropped for missing values: {fitted.n_dropped:,}.")
     if fitted._mixed is not None:
         lines.append(_of_random_terms(fitted, fitted._mixed))
+    if fitted._design.absorbed:
+        rank = f", which count as {fitted.result._n_absorbed} parameters" * (fitted._grouping is None)
+        lines.append(f"Absorbed: {_levels(fitted)}{rank}.")
+    if fitted._n_aside and fitted._member is None:
+        lines.append(f"Rows set aside, as an absorbed level fits them perfectly: {fitted._n_aside:,}.")
     grouping, result = fitted._grouping, as_shown(fitted)
     table = report.summary(result, level, _hints(fitted))
     return (table if grouping is None else Table.joined(_group_table(result, grouping), table)).under(lines)
@@ -89,19 +94,23 @@ def summary(fitted: "FrameFit", level: float) -> Table:
 
 def _of_random_terms(fitted: "FrameFit", model: Mixed) -> str:
     how = "by Laplace's approximation" if model.nodes == 1 else f"by quadrature with {model.nodes} nodes"
+    return f"Random effects for {_levels(fitted)}{f', integrated out {how}' * model._is_approximate}."
+
+
+def _levels(fitted: "FrameFit") -> str:
+    """How many each grouping factor has."""
     if fitted._saved_modes:
-        cells = [own.cells for own in fitted._saved_modes]
+        cells = [modes.cells for modes in fitted._saved_modes]
     else:
         cells = [np.column_stack([kept.members, own.codes]) for kept in [fitted._kept("")] for own in kept.rows.random]
-    counts = {term.group: numbered(own).max() + 1 for term, own in zip(fitted._design.randoms, cells, strict=True)}
-    levels = ", ".join(f"{count:,} levels of {group}" for group, count in counts.items())
-    return f"Random effects for {levels}{f', integrated out {how}' * (not model.is_linear or model.nodes > 1)}."
+    counts = {name: numbered(own).max() + 1 for (name, _), own in zip(fitted._design.groupings, cells, strict=True)}
+    return ", ".join(f"{count:,} levels of {name}" for name, count in counts.items())
 
 
 def _hints(fitted: "FrameFit") -> list[str]:
     result = jax.device_get(fitted.result)
     if fitted._mixed is not None and not result.status.ndim:
-        has_noise = fitted._mixed.is_linear and fitted._mixed.as_glm
+        has_noise = fitted._mixed.is_linear and hasattr(result.params, "dispersion")
         hints = [f"The residual sd is {result.params.dispersion**0.5:.6g}."] if has_noise else []
         return [*hints, "To test a random effect, use lhx.lr_test."]
     if result._pearson is None:
@@ -109,7 +118,7 @@ def _hints(fitted: "FrameFit") -> list[str]:
         hint = (
             'These errors divide by n. For least squares\' usual table, with t, R² and F, use with_errors("pearson").'
         )
-        return [hint] * (is_plain and is_least_squares(fitted.model))
+        return [hint] * (is_plain and fitted._mixed is None and is_least_squares(fitted._design.model))
     if result.status.ndim:
         return []
     _, df, dispersion, deviance, total = map(float, result._pearson)

@@ -113,6 +113,12 @@ def _matched(null: Fit, full: Fit) -> tuple[Fit, Any]:
     return null, differs
 
 
+def _slack(null: Fit, full: Fit) -> float:
+    """How far below 0 the statistic may be because each fit chose its own rule, within 0.1 of the exact integral."""
+    rules = {1 if fit._labels.choice is None else fit._labels.choice.setting for fit in (null, full)}
+    return 0.4 * (len(rules) > 1)
+
+
 def _ratio_test(null: Fit, full: Fit, groups: GroupLabels | None, raises: bool) -> tuple[Array, Array, Array]:
     null, differs = _matched(null, full)
     statistic, df = xp.where(differs, np.nan, 2 * (full.loglik - null.loglik)), full.n_free - null.n_free
@@ -131,7 +137,7 @@ def _ratio_test(null: Fit, full: Fit, groups: GroupLabels | None, raises: bool) 
         "full has no more free parameters than null. Pass the smaller model first": df <= 0,
         "null fits better than full, so they are not nested, not of the same rows, or full is at a poor local "
         "maximum. Check the models, or start full from null's estimate": statistic
-        < -rounding * (1 + xp.abs(null.loglik)),
+        < -rounding * (1 + xp.abs(null.loglik)) - _slack(null, full),
     }
     for reason, applies in obstacles.items():
         if raises and not statistic.ndim and not is_traced(applies) and applies:

@@ -42,12 +42,14 @@ def refit_by_rows(
     """For what needs each row's term at a maximum. A batch's failed members get NaN."""
     again = refit(caller, loglik, result, data, weights, penalty, over, stderr=True)
     validation.require_rows(again.problem.rows.count, caller)
-    if again.is_batch or is_traced(result.status) or any_aliased(result):
-        return again
-    # Of thousands of levels some often have no events, which takes nothing from the other estimates.
-    if not (again.problem.plan.wide and np.asarray(result._at_supremum)):
+    if not (again.is_batch or is_traced(result.status) or is_at_a_maximum(result, bool(again.problem.plan.wide))):
         result.check()
     return again
+
+
+def is_at_a_maximum(result: Fit, is_wide: bool) -> bool:
+    """Of one concrete fit. Of thousands of levels some often have no events, which takes nothing from the others."""
+    return bool(np.asarray(result.converged) or any_aliased(result) or (is_wide and np.asarray(result._at_supremum)))
 
 
 def _influence(again: Refit, *_: None) -> tuple[Array, ...]:

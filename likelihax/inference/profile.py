@@ -107,6 +107,8 @@ def profile(
         example = f", such as {layout.names[entries[0]]!r}" if len(entries) else ""
         raise ValueError(f"profile takes one entry{example}, but {name!r} has {len(entries)}.")
     entry, scale = entries[0], 1.0 if result._pearson is None else np.asarray(result._pearson.scale)
+    if result._labels.caveat and np.asarray(result._flat(result._flagged))[..., entry].any():
+        raise ValueError(f"{name} has no profile. {result._labels.caveat}")
     if result._pearson is not None:
         held = [(path, Fixed()) for path in Hooks.of(loglik).dispersions if path != layout.names[entry]]
         layout = dataclasses.replace(layout, constraints=(*layout.constraints, *held))

@@ -10,6 +10,7 @@ from jax import Array
 from likelihax.engine.curvature.quadratic import SIGNIFICANT, level_at
 from likelihax.engine.data import members
 from likelihax.engine.data.problem import Problem
+from likelihax.engine.hooks import has
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.objective.start import first_theta
 from likelihax.engine.parameters.layout import Layout
@@ -107,7 +108,7 @@ def refit(
         given = list(over) if isinstance(over, list | tuple) else [over]
         options["over"] = [*given, "params", *["penalty"] * bool(arrays_of(result._penalty))]
     problem = take_in(
-        loglik,
+        loglik.chosen(labels.choice) if has(loglik, "choose", "chosen") else loglik,  # type: ignore[attr-defined]
         result.params,
         data,
         weights=weights,

@@ -73,7 +73,7 @@ class Curvature(NamedTuple):
         objective, u = Objective.at(problem.with_whole_rows(), theta)
         objective = objective.holding_entries(result._on_bound, u)
         information, flagged = objective.error_information(u), result._flat(result._flagged)
-        n_flat, flat = xp.where(has_aliases(result), len(u) - result.n_free, 0), xp.zeros_like(information)
+        n_flat, flat = xp.where(has_aliases(result), len(u) - result._rank, 0), xp.zeros_like(information)
         if objective.hooks.rays:
             flat, stiffener = update_if(n_flat > 0, lambda _: _flat_axes(information, n_flat), (flat, flat))
             information = information + stiffener

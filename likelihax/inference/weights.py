@@ -48,3 +48,10 @@ def marked_as_draws(result: Fit, are_draws: Any) -> Fit:
         return xp.where(is_likelihood(old) | (old == Pseudo.SAMPLING_WEIGHTS.value), new, old)
 
     return replaced(result, _pseudo=without_compiling(code, result._pseudo, are_draws))
+
+
+def marked_as_quasi(result: Fit) -> Fit:
+    """Every fit of a batch, whether or not its own response happens to be whole."""
+    return replaced(
+        result, _pseudo=without_compiling(lambda old: xp.full_like(old, Pseudo.QUASI.value), result._pseudo)
+    )

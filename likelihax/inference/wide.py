@@ -9,7 +9,6 @@ from likelihax.engine.objective.objective import Objective
 from likelihax.engine.objective.start import first_theta
 from likelihax.inference.refit import Refit
 from likelihax.support.execution.control import xp
-from likelihax.support.inputs.sparse import in_scipy
 
 _ROWS_AT_ONCE = 256
 
@@ -23,7 +22,7 @@ class WideCurvature:
         wide, self._objective, self._u = problem.plan.wide_coordinates, objective, u
         local = Eliminated.at(objective.holding_entries(result._on_bound, u), u, wide)
         self._own, self._roots = in_natural_units(objective, local)
-        flagged, has_axes = result._flat(result._flagged), result.n_free < len(u)
+        flagged, has_axes = result._flat(result._flagged), result._rank < len(u)
         aliased = flagged & objective.entries_of(local.vacant(wide) | local.arbitrary()) & ~result._on_bound & has_axes
         vacant = np.arange(len(u))[:, None] == np.flatnonzero(local.vacant(wide))
         flat = objective.likelihood.moves(u, xp.hstack([local.rest.axes[:, local.rest.flat], vacant]))
@@ -40,7 +39,7 @@ class WideCurvature:
         """
         likelihood, size = self._objective.likelihood, len(self._own)
         params = likelihood.transform.layout.unravel(likelihood.inner(self._u))
-        scores = in_scipy(likelihood.model.row_scores(params, likelihood.prepared.whole.data)).tocsr()  # type: ignore[union-attr]
+        scores = likelihood.model.row_scores(params, likelihood.prepared.whole.data).tocsr()  # type: ignore[union-attr]
         scores = (scores * sizes[:, None]).tocsr()
         # A row's effect is its first part plus roots·(its second). The first has one entry, and the second is short.
         effects = scipy.sparse.hstack([scores * self._own, scipy.sparse.csr_array(scores @ self._roots)], "csr")

@@ -39,8 +39,9 @@ from likelihax.densities.zeros import WithoutZero, ZeroInflated
 from likelihax.engine.parameters import constraints, penalties
 from likelihax.models.generative import gda, naive_bayes, semi_supervised
 from likelihax.models.latent import hmm, mixture
-from likelihax.models.linear import crf, glm, logistic, maxent, ordinal, predictor, regression, softmax
-from likelihax.models.mixed.mixed import MixedParams
+from likelihax.models.linear import crf, maxent, predictor, softmax
+from likelihax.models.regression import glm, logistic, ordinal, regression
+from likelihax.models.regression.mixed.mixed import MixedOrdinalParams, MixedParams
 from likelihax.support.extras import optional
 
 _BUILT_IN = (
@@ -64,7 +65,7 @@ _BUILT_IN = (
     *(mixture.Mixture, mixture.MixtureParams, hmm.HMM, hmm.HMMParams, crf.CRF, crf.CRFParams),
     *(constraints.UpToInfinity, constraints.Linked, regression.Regression, ordinal.Ordinal, ordinal.OrdinalParams),
     *(*map(type, FAMILIES.values()), FamilyDensity, CustomFamily, ZeroInflated, WithoutZero, Truncated),
-    *(constraints.Folded, MixedParams),
+    *(constraints.Folded, MixedParams, MixedOrdinalParams),
     *(blend.Blend, twin.StepFeatures, twin.SufficientFeatures, twin.SufficientMaxEnt, twin.SufficientCRF),
 )
 _CLASSES: dict[str, Any] = {kind.__name__: kind for kind in _BUILT_IN}

@@ -21,8 +21,8 @@ from likelihax.engine.setup.arguments import take_in
 from likelihax.frames import encoding
 from likelihax.frames.naming import with_class_names
 from likelihax.models.classifier import decide
-from likelihax.models.linear.glm import GLM
-from likelihax.models.linear.regression import Regression
+from likelihax.models.regression.glm import GLM
+from likelihax.models.regression.regression import Regression
 from likelihax.support.inputs.alignment import aligned
 from likelihax.support.inputs.arrays import Named, as_array, is_frame, rows_of
 from likelihax.support.inputs.frames import Frame, Levels

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from likelihax.engine.parameters.layout import Layout
-from likelihax.engine.results.fit import Fit, Labels, Pearson
+from likelihax.engine.results.fit import Choice, Fit, Labels, Pearson
 from likelihax.engine.status import Status
-from likelihax.frames.after.random_effects import Modes
+from likelihax.frames.after.levels import Modes
 from likelihax.frames.design.design import Design, Roles
 from likelihax.frames.design.groups import Grouping
 from likelihax.frames.design.predictor import Predictor
@@ -31,7 +31,18 @@ _ESTIMATORS = "likelihax.interop.estimators"
 # The names in a file, and the attributes that hold them.
 _FIT_ARRAYS = {name: name for name in ("cov", "loglik", "objective", "n_obs", "n_free", "steps", "status")} | {
     name: f"_{name}"
-    for name in ("stderr", "flagged", "penalised", "on_bound", "penalty", "at_supremum", "group", "reachable", "pseudo")
+    for name in (
+        "stderr",
+        "flagged",
+        "penalised",
+        "on_bound",
+        "penalty",
+        "at_supremum",
+        "group",
+        "reachable",
+        "pseudo",
+        "n_absorbed",
+    )
 }
 _LEARNED = {
     "classes": "classes_",
@@ -40,7 +51,7 @@ _LEARNED = {
     "columns": "feature_names_in_",
     "order": "_order",
 }
-_PLAIN_LABELS = ("method", "errors", "chunk_size", "had_function_penalty", "is_restricted")
+_PLAIN_LABELS = ("method", "errors", "chunk_size", "had_function_penalty", "is_restricted", "caveat")
 
 
 def save(path: str | os.PathLike[str], fitted: Any) -> None:
@@ -132,6 +143,7 @@ def _describe_fit(result: Fit, encode: Encoder) -> dict[str, Any]:
         **{name: getattr(labels, name) for name in _PLAIN_LABELS},
         "labels": encode({leaf.path: leaf.labels for leaf in labels.layout.leaves}),
         "columns": encode(labels.columns),
+        "choice": labels.choice,
         "constraints": encode(labels.layout.constraints),
         "remedies": {status.name: remedy for status, remedy in labels.remedies},
     }
@@ -141,7 +153,7 @@ def _rebuild_fit(saved: dict[str, Any], decode: Decoder, like: Tree) -> Fit:
     fields = {attribute: decode(saved[name]) for name, attribute in _FIT_ARRAYS.items() if name in saved}
     batch = fields["status"].shape
     before_format_2 = {"_at_supremum": np.zeros(batch, bool), "_group": None}
-    before_format_3 = {"_reachable": None, "_pseudo": np.zeros(batch, np.int32)}
+    before_format_3 = {"_reachable": None, "_n_absorbed": None, "_pseudo": np.zeros(batch, np.int32)}
     fields = before_format_2 | before_format_3 | fields
     fields["_pearson"] = saved.get("pearson") and Pearson(*decode(saved["pearson"]))
     params, n_batch_axes = decode(saved["params"], like), fields["status"].ndim
@@ -154,7 +166,8 @@ def _rebuild_fit(saved: dict[str, Any], decode: Decoder, like: Tree) -> Fit:
     )
     remedies = tuple((Status[name], remedy) for name, remedy in saved["remedies"].items())
     plain = {name: saved[name] for name in _PLAIN_LABELS if name in saved}
-    labels = Labels(layout=layout, remedies=remedies, columns=decode(saved.get("columns")), **plain)
+    choice = saved.get("choice") and Choice(*saved["choice"])
+    labels = Labels(layout=layout, remedies=remedies, columns=decode(saved.get("columns")), choice=choice, **plain)
     result = Fit(_params=tuple(arrays_of(params)), **fields, _labels=labels)
     # With x64 off, JAX would round float64 arrays, so they stay NumPy's.
     keeps_digits = jax.dtypes.canonicalize_dtype(result.loglik.dtype) == result.loglik.dtype
@@ -211,7 +224,9 @@ def _describe_frame_fit(fitted: FrameFit, encode: Encoder) -> dict[str, Any]:
         "predictors": list(map(_describe_predictor, design.predictors)),
         "randoms": [vars(own) | {"predictor": _describe_predictor(own.predictor)} for own in design.randoms],
         "mixed": fitted._mixed and {"nodes": fitted._mixed.nodes, "reml": fitted._mixed.reml},
-        "modes": fitted._mixed and list(map(tuple, fitted._modes)),
+        "modes": list(map(tuple, fitted._modes)) if design.groupings else None,
+        "absorbed": design.absorbed,
+        "n_aside": fitted._n_aside,
         "roles": design.roles._asdict(),
         "drops": design.drops,
         "schema": design.schema,
@@ -245,7 +260,8 @@ def _rebuild_frame_fit(content: dict[str, Any], decode: Decoder, like: Mapping[s
         _aliases=Spread(*saved["aliases"]) if saved.get("aliases") else None,
         _member=Grouping(design.roles.by, saved["member"]) if saved.get("member") else None,
         _mixed=replaced(mixed_model(design, **saved["mixed"]), **saved["mixed"]) if design.randoms else None,
-        _saved_modes=list(map(Modes._make, saved["modes"])) if design.randoms else None,
+        _saved_modes=[Modes(*table) for table in saved["modes"]] if design.groupings else None,
+        _n_aside=saved.get("n_aside", 0),
     )
 
 
@@ -265,7 +281,8 @@ def _rebuild_design(saved: dict[str, Any]) -> Design:
         saved["response"],
         list(map(predictor, saved["predictors"])),
         Roles(**saved["roles"]),
-        *(saved[name] for name in ("drops", "schema", "classes")),
+        **{name: saved[name] for name in ("drops", "schema", "classes")},
+        absorbed=saved.get("absorbed", ()),
     )
     design.randoms = [
         RandomTerm(**own | {"predictor": predictor(own["predictor"])}) for own in saved.get("randoms", ())

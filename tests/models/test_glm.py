@@ -154,14 +154,14 @@ def test_raw_units_and_a_column_of_ones():
 @pytest.mark.parametrize(
     ("family", "data", "message"),
     [
-        ("poisson", ([0, 1], [1, 0.5]), "0.5 at row 1.*offset"),
+        ("poisson", ([0, 1], [1, -0.5]), "-0.5 at row 1.*at least 0"),
         ("negative_binomial", ([0, 1], [-1, 2]), "-1 at row 0"),
         ("gamma", ([0, 1], [1, 0]), "0 at row 1.*above 0"),
         ("gaussian", ([0, 1], [1, 0], [0, -np.inf]), "offset holds -inf at row 1"),
         ("gaussian", ([0, 1], [1, 0], [0]), "offset has 1"),
         ("binomial", ([0, 1], [1, 2]), r"2 at row 1.*\(successes, trials\)"),
         ("binomial", ([0, 1, 2], [[1, 2], [1, 2], [0, 2]]), r"\(successes, trials\)"),
-        ("binomial", ([0, 1], ([1, 3], [2, 2])), "Row 1 has 3 successes out of 2"),
+        ("binomial", ([0, 1], ([1, 3], [2, 2])), "row 1 has 3 successes out of 2"),
         ("tweedie", D8, "family must be one of"),
     ],
 )

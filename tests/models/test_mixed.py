@@ -13,7 +13,8 @@ from jax.flatten_util import ravel_pytree
 from scipy import integrate, optimize, stats
 
 import likelihax as lhx
-from likelihax.models.mixed import mixed, ties
+from likelihax.linalg import ties
+from likelihax.models.regression.mixed import mixed
 from likelihax.support.execution.control import on_host
 from tests.cases import close, compilations, flat, quietly, same, status
 
@@ -75,6 +76,9 @@ WRITTEN_OUT = {
     "slopes": (POISSON, "count ~ x + (x | g)", {}),
     "a dispersion": (lhx.GLM("gamma"), "time ~ x + (1 | top/g)", {}),
     "crossed": (lhx.GLM("binomial", "probit"), "flag ~ x + (1 | g) + (1 | h)", {"weights": "w"}),
+    "ordered": (lhx.Ordinal("cloglog"), "w ~ x + offset(z) + (1 | g)", {}),
+    "quadrature": (lhx.GLM("negative_binomial"), "count ~ x + (x | g)", {"nodes": 2}),
+    "quadrature in two predictors": (lhx.Regression("gaussian"), ["y ~ (1 | g)", "sd ~ z + (1 | g)"], {"nodes": 3}),
     "REML": (lhx.Regression("gaussian"), ["y ~ x + (x || g) + (1 | top)", "sd ~ z"], {"reml": True}),
     "two predictors": (lhx.Regression("gaussian"), ["y ~ x + (1 | g)", "sd ~ z + (1 | g)"], {}),
 }
@@ -83,7 +87,7 @@ WRITTEN_OUT = {
 @pytest.mark.parametrize("name", WRITTEN_OUT)
 def test_the_written_derivatives_are_the_automatic_ones(name):
     (model, formula, options), frame = WRITTEN_OUT[name], rows(90)
-    fitted = lhx.fit_frame(model, formula, frame, **options)
+    fitted = lhx.fit_frame(model, formula, frame, **{"nodes": 1} | options)
     (theta, unravel), data = ravel_pytree(fitted.result.params), fitted.data(frame)[0]
     theta, weights = theta + 0.05, 1.0 + np.arange(len(data[-1].sizes)) % 3
     model, directions = fitted.model, np.random.default_rng(0).normal(size=(2, len(theta)))
@@ -144,7 +148,8 @@ def test_a_users_family_has_random_effects():
 
     family, frame = lhx.family(poisson, {"mean": "log"}, discrete=True, mean=lambda mean: mean), rows()
     own, built_in = (
-        lhx.fit_frame(lhx.Regression(one), "count ~ x + (1 | g) + (1 | h)", frame) for one in (family, "poisson")
+        lhx.fit_frame(lhx.Regression(one), "count ~ x + (1 | g) + (1 | h)", frame, nodes=1)
+        for one in (family, "poisson")
     )
     same(own.result, built_in.result, 1e-5)
     close(own.predict(frame), built_in.predict(frame))
@@ -182,6 +187,7 @@ def test_a_correlation_of_1_is_on_its_bound_and_the_deviations_keep_their_errors
     assert status(fitted.result) == "AT_BOUND" and list(table.index[table.flagged]) == ["random[cor(Intercept, x | g)]"]
     close(table.estimate["random[cor(Intercept, x | g)]"], 1, 1e-12)
     assert table.stderr.isna().equals(table.flagged)
+    assert "combination of the others" in " ".join(fitted.summary().split()) and "no sign" not in fitted.summary()
 
 
 def test_the_deviations_and_correlations_have_the_delta_methods_errors():
@@ -300,7 +306,7 @@ def test_each_group_of_by_gets_its_own_fit(formula, n_sets, tmp_path):
         pd.concat(frames, ignore_index=True).sample(frac=1, random_state=0),
         POISSON if n_sets > 3 else GAUSSIAN,
     )
-    fitted = lhx.fit_frame(model, formula, frame, by="set")
+    fitted = lhx.fit_frame(model, formula, frame, by="set", nodes=1)
     lhx.save(tmp_path / "fit.npz", fitted)
     loaded, effects = lhx.load(tmp_path / "fit.npz"), fitted.random_effects()
     for number, own in enumerate(frames):
@@ -367,7 +373,9 @@ def test_bad_formulas_and_options_are_refused():
         (GAUSSIAN, "y ~ x + (1 | one)", {}, "only one level"),
         (GAUSSIAN, "y ~ x + (1 | g)", {"by": "g"}, "in the group g = 'g00' has only one level"),
         (GAUSSIAN, "y ~ x + (1 | row)", {}, "a level for each row"),
-        (GAUSSIAN, "y ~ x + 1 | g", {}, "added in brackets"),
+        (GAUSSIAN, "y ~ x + (1 | g) | h", {}, "no factor can be absorbed"),
+        (POISSON, "time ~ x + (1 | g)", {}, "not whole"),
+        (POISSON, "count ~ x + (1 | g)", {"nodes": "many"}, '"auto" or a whole number'),
         (GAUSSIAN, "y ~ x * (1 | g)", {}, "added in brackets"),
         (GAUSSIAN, "y ~ x + (1 | log(z))", {}, "columns right of it"),
         (GAUSSIAN, "y ~ x + (1 | gg)", {}, "no column 'gg'"),
@@ -422,7 +430,7 @@ def test_levels_that_differ_by_a_million_times_the_noise():
 
 def test_a_binary_response_that_is_the_same_within_each_level_is_warned_of():
     with pytest.warns(lhx.FitWarning, match="both outcomes"):
-        lhx.fit_frame(lhx.Logistic(), "I(top > 1) ~ x + (1 | g)", rows())
+        lhx.fit_frame(lhx.Logistic(), "I(top > 1) ~ x + (1 | g)", rows(), nodes=1)
 
 
 @pytest.mark.parametrize("term", ["(x | g)", "(x + z | g)"])

@@ -56,7 +56,7 @@ def test_the_fits_are_rs(name, data_folder):
 
 def test_the_ordinal_fit_is_rs(data_folder):
     case, frame = reference(data_folder, "ordinal_logit")
-    fitted = lhx.fit_frame(lhx.Ordinal(), "rating ~ temp + contact", frame)
+    fitted = lhx.fit_frame(lhx.Ordinal(), "rating ~ temp + contact", frame.astype({"rating": "category"}))
     estimates, errors = (
         [*case[a].values(), *case[b].values()] for a, b in (("coef", "thresholds"), ("se", "thresholds_se"))
     )
@@ -196,7 +196,7 @@ def test_a_collapsing_spread_is_unbounded(formula):
         (WEIBULL, ["time ~ x", "sd ~ x"], "other parameters are 'shape'"),
         (WEIBULL, ["time ~ x", "shape ~ x", "shape ~ g"], "another parameter"),
         (WEIBULL, "x ~ censored(time)", "left of the tilde"),
-        (lhx.Regression("binomial"), "count ~ x", "successes out of 1 trials"),
+        (lhx.Regression("binomial"), "count ~ x", "only 0 and 1.*trials="),
         (lhx.GLM("gamma"), "censored(time, event) ~ x", "needs lhx.Regression"),
         (lhx.GLM("gamma"), ["time ~ x", "dispersion ~ x"], "Only lhx.Regression"),
         (lhx.Ordinal(), "count ~ 0 + g", "cannot remove"),

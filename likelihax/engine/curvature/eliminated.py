@@ -8,8 +8,8 @@ from jax import Array
 
 from likelihax.engine.curvature.quadratic import Quadratic, remeasured
 from likelihax.engine.objective.objective import Objective
+from likelihax.linalg.arrow import Arrow, in_blocks, probes
 from likelihax.support.execution.control import xp
-from likelihax.support.numerics.arrow import Arrow, in_blocks, probes
 from likelihax.support.numerics.linalg import eigh, epsilon, matmul
 
 

@@ -8,8 +8,8 @@ from jax import Array
 
 from likelihax.engine.curvature.newton_test import is_faint
 from likelihax.engine.objective.objective import Objective
+from likelihax.linalg.arrow import in_blocks
 from likelihax.support.execution.control import each, is_wholly_in_numpy, update_if, xp
-from likelihax.support.numerics.arrow import in_blocks
 from likelihax.support.numerics.linalg import eigh, epsilon, scaled_eigh
 
 # A change in F counts as real when it is this many times the noise.

@@ -13,6 +13,7 @@ from likelihax.engine.parameters.layout import Layout
 from likelihax.engine.parameters.penalties import Penalty
 from likelihax.engine.parameters.transform import Transform
 from likelihax.engine.protocol import ColumnNames
+from likelihax.support.execution.control import xp
 from likelihax.support.trees import Tree, node, replaced, static
 
 
@@ -64,6 +65,8 @@ class Plan:
     stderr: bool
     starts: int | None
     wide: tuple[int, int] | None = None  # the range of θ that the method eliminates
+    is_sparse: bool = False  # whether the data hold a sparse matrix
+    seeks_rival: bool = False  # whether Newton's method tries the model's second start
     is_mean: bool = False  # whether the log-likelihood is divided by its number of rows
 
     @property
@@ -103,6 +106,11 @@ class Problem:
     @property
     def layout(self) -> Layout:
         return self.plan.transform.layout
+
+    @property
+    def n_absorbed(self) -> Any:
+        """How many parameters the model maximises out; None if it is not of that kind."""
+        return xp.asarray(self.model.n_absorbed(self.rows.data), np.int32) if self.plan.hooks.n_absorbed else None
 
     def penalties_of(self, kind: type) -> list[Any]:
         return [penalty for penalty in all_penalties(self.model, self.penalty) if isinstance(penalty, kind)]

@@ -1,4 +1,4 @@
-"""Derivatives in NumPy: a model's formulas over θ, and the chain rule to the free coordinates.
+"""Derivatives that are written out: a model's formulas over θ, and the chain rule to the free coordinates.
 
 They spare a small fit the compilation of automatic ones. The tests hold each to those.
 """
@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import jax
 from jax import Array
 
-from likelihax.engine.data.rows import Chunk
+from likelihax.engine.objective.differentiation import Derivatives
 from likelihax.engine.parameters.penalties import Penalty, Point
-from likelihax.support.execution.control import is_on_host, xp
+from likelihax.support.execution.control import is_on_host, is_wholly_in_numpy, xp
+from likelihax.support.execution.tracing import call
 
 if TYPE_CHECKING:
     from likelihax.engine.objective.likelihood import Likelihood
@@ -19,27 +20,37 @@ if TYPE_CHECKING:
 # The chain rule here forms dense matrices, and a closed form's information takes a call for each direction.
 MOST_PARAMETERS_IN_NUMPY = 300
 
-# From rows of directions in θ: the gradient, and the information times each direction.
-Products = Callable[[Array], tuple[Array, Array]]
+# From rows of directions in θ: the value or None, the gradient, and the information times each direction.
+Expansion = Callable[[Array], tuple[Any, Array, Array]]
 
 
-def pulled_back(
-    likelihood: "Likelihood", u: Array, directions: Array | None, over_theta: Products
-) -> tuple[Array, Array]:
+def pulled_back(likelihood: "Likelihood", u: Array, directions: Array | None, over_theta: Expansion) -> Derivatives:
     """The same over u, from those over the inner parameters. None stands for every direction."""
     transform, anchor = likelihood.transform, likelihood.anchor
     directions = xp.eye(len(u), dtype=u.dtype) if directions is None else directions
     if transform.is_identity:
-        return over_theta(directions)
+        return Derivatives(*over_theta(directions))
     jacobian = inner_jacobian(likelihood, u)
-    gradient, products = over_theta(directions @ jacobian.T)
+    value, gradient, products = over_theta(directions @ jacobian.T)
     if not len(directions):
-        return gradient @ jacobian, directions
+        return Derivatives(value, gradient @ jacobian, directions)
     if is_on_host():
         bending = transform.bending(u, anchor, gradient, len(u) > MOST_PARAMETERS_IN_NUMPY)
     else:
         bending = jax.hessian(lambda v: gradient @ likelihood.inner(v))(u)
-    return gradient @ jacobian, products @ jacobian - directions @ bending
+    return Derivatives(value, gradient @ jacobian, products @ jacobian - directions @ bending)
+
+
+def _matrix_pulled_back(likelihood: "Likelihood", u: Array, gradient: Array, information: Array) -> Derivatives:
+    """As `pulled_back`, of a whole matrix. In a batch, scaling it is much cheaper than a product with the Jacobian."""
+    if likelihood.transform.is_identity:
+        return Derivatives(None, gradient, information)  # type: ignore[arg-type]
+    if is_on_host() or not likelihood.transform.is_entrywise:
+        return pulled_back(likelihood, u, None, lambda along: (None, gradient, along @ information))
+    ones = xp.ones_like(u)
+    slopes, bends = jax.jvp(lambda v: jax.jvp(likelihood.inner, (v,), (ones,))[1], (u,), (ones,))
+    information = information * slopes * slopes[:, None] - xp.diag(gradient * bends)
+    return Derivatives(None, gradient * slopes, information)  # type: ignore[arg-type]
 
 
 def inner_jacobian(likelihood: "Likelihood", u: Array) -> Array:
@@ -55,40 +66,47 @@ def shift_matrix(likelihood: "Likelihood", sign: int) -> Array:
     return units if origin is None else layout.ravel_each(likelihood.model.shift(layout.unravel(units), sign * origin))
 
 
-def has_products(likelihood: "Likelihood", directions: Array | None) -> bool:
-    """With hidden variables, the E step gives the gradient and no more."""
+def are_written_out(likelihood: "Likelihood", directions: Array | None) -> bool:
+    """Whether `of_likelihood` serves, in place of automatic differentiation."""
     hooks = likelihood.hooks
+    if hooks.has_inner_search or not is_wholly_in_numpy():
+        return hooks.has_inner_search or _is_matrix(likelihood, directions)
+    # With hidden variables, the E step gives the gradient and no more.
     wants_gradient = directions is not None and not len(directions)
     is_few = likelihood.summarised and likelihood.transform.size <= MOST_PARAMETERS_IN_NUMPY
-    return hooks.products or (hooks.total_change and (is_few or (hooks.hidden and wants_gradient)))
+    return hooks.expansion or (hooks.total_change and (is_few or (hooks.hidden and wants_gradient)))
 
 
-def of_likelihood(
-    likelihood: "Likelihood", chunk: Chunk | None, inner: Array, directions: Array | None
-) -> tuple[Array | None, Products]:
-    """The chunk's log-likelihood, or None unless that comes for nothing; and its `Products`."""
-    model, layout = likelihood.model, likelihood.transform.layout
+def _is_matrix(likelihood: "Likelihood", directions: Array | None) -> bool:
+    """Whether the model's public hook answers."""
+    is_asked = directions is None and likelihood.hooks.derivatives and not likelihood.summarised
+    return is_asked and not likelihood.is_sparse
+
+
+def of_likelihood(likelihood: "Likelihood", chunk: Any, u: Array, directions: Array | None) -> Derivatives:
+    """A chunk's, from whichever hook the model has. The value is None unless it comes for nothing."""
+    model, layout, inner = likelihood.model, likelihood.transform.layout, likelihood.inner(u)
     params, statistics, value = layout.unravel(inner), likelihood.prepared.totals.statistics, None
-    if likelihood.hooks.products:
-        assert chunk is not None
-        if directions is not None:
-            return None, lambda along: model.products(params, *chunk[:2], along)
-        gradient, information = model.derivatives(params, *chunk[:2])
-        return None, lambda along: (gradient, along @ information)
+    if _is_matrix(likelihood, directions):
+        return _matrix_pulled_back(likelihood, u, *call(model, "derivatives", params, *chunk[:2]))
+    if likelihood.hooks.expansion:
+        found = pulled_back(likelihood, u, directions, lambda along: model.expansion(params, *chunk[:2], along))
+        return found if directions is not None else found._replace(information=(found[2] + found[2].T) / 2)
     if chunk is not None:  # Fisher's identity: the score is that of the expected statistics.
         value, statistics = model.expect(params, *chunk[:2], statistics)
-    return value, layout.products_of(lambda direction: model.total_change(params, statistics, direction), inner)
+    products = layout.products_of(lambda direction: model.total_change(params, statistics, direction), inner)
+    return pulled_back(likelihood, u, directions, lambda along: (value, *products(along)))
 
 
-def of_penalties(likelihood: "Likelihood", penalties: tuple[Penalty, ...], point: Point) -> Products:
+def of_penalties(likelihood: "Likelihood", penalties: tuple[Penalty, ...], point: Point) -> Expansion:
     """They are functions of the natural parameters, and this is over the inner ones."""
 
-    def natural(directions: Array) -> tuple[Any, Any]:
+    def natural(directions: Array) -> tuple[None, Any, Any]:
         gradients, changes = zip(*(penalty.products(point, directions) for penalty in penalties), strict=True)
-        return sum(gradients), sum(changes)
+        return None, sum(gradients), sum(changes)
 
-    def shifted(directions: Array) -> tuple[Array, Array]:
-        gradient, changes = natural(directions @ (shift := shift_matrix(likelihood, -1)))
-        return shift @ gradient, changes @ shift.T
+    def shifted(directions: Array) -> tuple[None, Array, Array]:
+        _, gradient, changes = natural(directions @ (shift := shift_matrix(likelihood, -1)))
+        return None, shift @ gradient, changes @ shift.T
 
     return natural if likelihood.prepared.origin is None else shifted

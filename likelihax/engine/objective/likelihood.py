@@ -60,6 +60,7 @@ class Likelihood:
     summarised: bool = static()  # whether the statistics stand in for the rows
     columns_at_once: int = static()
     platform: str = static()
+    is_sparse: bool = static()
 
     @classmethod
     def of(cls, problem: Problem, kept: Array | None = None) -> "Likelihood":
@@ -79,6 +80,7 @@ class Likelihood:
             summarised=plan.hooks.sufficient and plan.method.on_statistics,
             columns_at_once=max(1, _ROW_TANGENTS // rows.working_length),
             platform=plan.platform,
+            is_sparse=plan.is_sparse,
         )
         prepared = _prepare(raw, kept, centred=plan.centred)
         weight, n_obs, statistics = prepared.totals if rows.stream is None else rows.stream.totals
@@ -164,27 +166,22 @@ class Likelihood:
 
     def gradient(self, u: Array, with_value: bool = True) -> tuple[Array, Array]:
         """The sum and its gradient. Unless `with_value`, the sum is NaN wherever it would cost anything."""
-        if self.hooks.expansion:
-            return self._sum(per_chunk.expansion_of, u, xp.zeros((0, len(u)), u.dtype))[:2]
-        if is_wholly_in_numpy() and derived.has_products(self, no_directions := xp.zeros((0, len(u)), u.dtype)):
+        if derived.are_written_out(self, no_directions := xp.zeros((0, len(u)), u.dtype)):
             return self._sum(per_chunk.derived_derivatives, u, no_directions, with_value)[:2]
         return self._sum(per_chunk.gradient_of, u)
 
     def derivatives(self, u: Array, directions: Array | None = None, with_value: bool = True) -> Derivatives:
         """Given rows of `directions`, the information is its product with each. `with_value` is as for `gradient`."""
-        if self.hooks.expansion:
-            return self._sum(per_chunk.expansion_of, u, directions)
         if is_wholly_in_numpy() and self.hooks.sufficient and not self.summarised:
             # A method that checks the statistics takes its gradient from the rows. Their curvature only steers it.
             return Derivatives(*self.gradient(u), replaced(self, summarised=True).derivatives(u, directions)[2])
-        if is_wholly_in_numpy() and derived.has_products(self, directions):
-            return self._sum(per_chunk.derived_derivatives, u, directions, with_value)
+        if derived.are_written_out(self, directions):  # Compiled, one kernel serves with the value and without.
+            return self._sum(per_chunk.derived_derivatives, u, directions, with_value or not is_wholly_in_numpy())
         return self._sum(per_chunk.derivatives_of, u, directions)
 
     def scores(self, u: Array) -> Array:
         """(n, p): the gradient of each row's log-likelihood; 0 for a removed row. The rows must be whole."""
-        is_written_out = is_wholly_in_numpy() and self.hooks.row_scores
-        return self.reduce(per_chunk.derived_scores if is_written_out else per_chunk.scores_of, u)
+        return self.reduce(per_chunk.scores_of, u)
 
     def ask(self, hook: str, u: Array) -> Array:
         """A hook that answers in the form of the parameters, flat and added over the chunks."""

@@ -308,7 +308,7 @@ def _penalty_derivatives(
     if is_on_host():
         over_theta = derived.of_penalties(likelihood, penalties, _point(likelihood, u, None))
         return Derivatives(
-            _penalty(likelihood, penalties, u), *derived.pulled_back(likelihood, u, directions, over_theta)
+            _penalty(likelihood, penalties, u), *derived.pulled_back(likelihood, u, directions, over_theta)[1:]
         )
     both = functools.partial(_penalty_gradient, likelihood, penalties)
     return second_derivatives(both, u, directions, likelihood.columns_at_once)

@@ -11,10 +11,9 @@ from jax import Array
 from likelihax.engine.data.rows import Chunk
 from likelihax.engine.objective import derived
 from likelihax.engine.objective.differentiation import Derivatives, second_derivatives, value_and_gradient
-from likelihax.support.execution.control import each, xp
+from likelihax.support.execution.control import each, is_wholly_in_numpy, xp
 from likelihax.support.execution.kernels import jax_kernel
 from likelihax.support.execution.tracing import call
-from likelihax.support.inputs.sparse import sparse_parts
 from likelihax.support.numerics.linalg import total_of
 
 if TYPE_CHECKING:
@@ -43,8 +42,8 @@ def terms_of(likelihood: "Likelihood", chunk: Chunk | None, inner: Array) -> Arr
     if chunk is None or size is None:
         return terms
     depth = likelihood.n_terms // size
-    own = xp.arange(depth)[:, None] == chunk.number % depth
-    return xp.where(own, xp.pad(terms, (0, size - len(terms))), 0).ravel()
+    is_its_turn = xp.arange(depth)[:, None] == chunk.number % depth
+    return xp.where(is_its_turn, xp.pad(terms, (0, size - len(terms))), 0).ravel()
 
 
 @jax_kernel
@@ -54,53 +53,30 @@ def gradient_of(likelihood: "Likelihood", chunk: Chunk | None, u: Array) -> tupl
 
 @jax_kernel
 def derivatives_of(likelihood: "Likelihood", chunk: Chunk | None, u: Array, directions: Array | None) -> Derivatives:
-    if not likelihood.hooks.derivatives or directions is not None or chunk is None or sparse_parts(chunk.data):
-        return second_derivatives(
-            functools.partial(gradient_of, likelihood, chunk), u, directions, likelihood.columns_at_once
-        )
-    inner, transform = likelihood.inner(u), likelihood.transform
-    gradient, information = call(likelihood.model, "derivatives", transform.layout.unravel(inner), *chunk[:2])
-    # The hook's are over the parameters, so the chain rule is left to apply.
-    if transform.is_entrywise and not transform.is_identity:
-        ones = jnp.ones_like(u)
-        slopes, bends = jax.jvp(lambda v: jax.jvp(likelihood.inner, (v,), (ones,))[1], (u,), (ones,))
-        gradient, information = gradient * slopes, information * slopes * slopes[:, None] - jnp.diag(gradient * bends)
-    elif not transform.is_identity:
-        jacobian, bending = jax.jacfwd(likelihood.inner)(u), jax.hessian(lambda v: gradient @ likelihood.inner(v))(u)
-        gradient, information = gradient @ jacobian, jacobian.T @ information @ jacobian - bending
-    return Derivatives(value_of(likelihood, chunk, inner), gradient, information)
+    both = functools.partial(gradient_of, likelihood, chunk)
+    return second_derivatives(both, u, directions, likelihood.columns_at_once)
 
 
 def derived_derivatives(
-    likelihood: "Likelihood", chunk: Chunk | None, u: Array, directions: Array | None, with_value: bool = True
+    likelihood: "Likelihood", chunk: Chunk | None, u: Array, directions: Array | None, with_value: bool
 ) -> Derivatives:
-    inner = likelihood.inner(u)
-    value, over_theta = derived.of_likelihood(likelihood, chunk, inner, directions)
-    if value is None:
-        value = value_of(likelihood, chunk, inner) if with_value else xp.full((), np.nan, u.dtype)
-    return Derivatives(value, *derived.pulled_back(likelihood, u, directions, over_theta))
+    found = derived.of_likelihood(likelihood, chunk, u, directions)
+    if found.value is not None:
+        return found
+    value = value_of(likelihood, chunk, likelihood.inner(u)) if with_value else xp.full((), np.nan, u.dtype)
+    return Derivatives(value, *found[1:])
 
 
-def expansion_of(likelihood: "Likelihood", chunk: Chunk, u: Array, directions: Array | None) -> Derivatives:
-    params, values = likelihood.transform.layout.unravel(likelihood.inner(u)), []
-
-    def over_theta(along: Array) -> tuple[Array, Array]:
-        value, gradient, products = likelihood.model.expansion(params, *chunk[:2], along)
-        values.append(value)
-        return gradient, products
-
-    gradient, products = derived.pulled_back(likelihood, u, directions, over_theta)
-    return Derivatives(values[0], gradient, products if directions is not None else (products + products.T) / 2)
-
-
-def derived_scores(likelihood: "Likelihood", chunk: Chunk, u: Array) -> Array:
+def scores_of(likelihood: "Likelihood", chunk: Chunk, u: Array) -> Array:
+    if not (is_wholly_in_numpy() and likelihood.hooks.row_scores):
+        return _automatic_scores(likelihood, chunk, u)
     transform = likelihood.transform
     scores = likelihood.model.row_scores(transform.layout.unravel(likelihood.inner(u)), chunk.data)
     return xp.where(chunk.weights[:, None] != 0, scores @ transform.jacobian(u, likelihood.anchor), 0)
 
 
 @jax_kernel
-def scores_of(likelihood: "Likelihood", chunk: Chunk, u: Array) -> Array:
+def _automatic_scores(likelihood: "Likelihood", chunk: Chunk, u: Array) -> Array:
     def terms(v: Array) -> Array:
         return _each_row(likelihood, chunk, likelihood.inner(v))
 

@@ -17,7 +17,7 @@ from likelihax.engine.objective.objective import Objective
 from likelihax.engine.objective.start import first_theta
 from likelihax.engine.pipeline.closed_form import closed_form
 from likelihax.engine.status import is_converged
-from likelihax.engine.verdict.errors import robust_if_composite
+from likelihax.engine.verdict.errors import robust_if_pseudo
 from likelihax.engine.verdict.outcome import Outcome, count_observations
 from likelihax.support.numerics.linalg import epsilon, invert
 from likelihax.support.trees import Tree, is_traced, split_arrays
@@ -77,7 +77,9 @@ def with_derivatives(problem: Problem, outcome: Outcome) -> Outcome:
     if outcome.cov is None or not transform.size:
         return outcome
     cov = objective.covariance(u, invert(objective.error_information(u)).matrix)
-    return outcome._replace(cov=follow(outcome.cov, robust_if_composite(objective, u, cov), poison))
+    return outcome._replace(
+        cov=follow(outcome.cov, robust_if_pseudo(problem, objective, u, cov, outcome.pseudo), poison)
+    )
 
 
 def _rows_with_derivatives(problem: Problem, theta: Array) -> Array | None:

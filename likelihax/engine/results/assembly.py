@@ -10,7 +10,6 @@ from likelihax.engine.data.problem import Problem
 from likelihax.engine.parameters.penalties import Firth, Function, Lasso, Penalty
 from likelihax.engine.results.fit import Fit, Labels
 from likelihax.engine.results.intervals import standard_errors
-from likelihax.engine.status import Pseudo
 from likelihax.engine.verdict.outcome import Outcome
 from likelihax.support.execution.control import xp
 from likelihax.support.trees import Tree, replaced
@@ -39,9 +38,7 @@ def unlabelled_fit(problem: Problem, outcome: Outcome) -> Fit:
     """The arrays alone, so that no program depends on a name."""
     split = problem.layout.split
     variances = xp.full_like(outcome.theta, np.nan) if outcome.cov is None else xp.diagonal(outcome.cov)
-    pseudo = Pseudo.MEAN.value if problem.plan.is_mean else Pseudo.NO.value
-    if problem.plan.hooks.is_composite:
-        pseudo = xp.where(problem.model.is_composite(), Pseudo.COMPOSITE.value, pseudo)
+    n_free, n_absorbed = problem.transform.size - xp.maximum(outcome.n_aliased, 0), problem.n_absorbed
     return Fit(
         _params=split(outcome.theta),
         _stderr=split(standard_errors(variances)),
@@ -50,7 +47,7 @@ def unlabelled_fit(problem: Problem, outcome: Outcome) -> Fit:
         loglik=outcome.loglik,
         objective=outcome.objective,
         n_obs=outcome.n_obs,
-        n_free=xp.asarray(problem.transform.size - xp.maximum(outcome.n_aliased, 0), np.int32),
+        n_free=xp.asarray(n_free if n_absorbed is None else n_free + n_absorbed, np.int32),
         steps=outcome.steps,
         status=outcome.status,
         _penalised=outcome.penalised,
@@ -58,7 +55,8 @@ def unlabelled_fit(problem: Problem, outcome: Outcome) -> Fit:
         _penalty=tuple(penalty for penalty in problem.penalty if not isinstance(penalty, Function)),
         _at_supremum=xp.asarray(outcome.n_aliased >= 0),
         _reachable=outcome.reachable,
-        _pseudo=xp.asarray(pseudo, np.int32),
+        _pseudo=outcome.pseudo,
+        _n_absorbed=n_absorbed,
         _group=None,
         _pearson=None,
         _labels=None,  # type: ignore[arg-type]

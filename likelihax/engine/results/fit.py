@@ -29,6 +29,13 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
+class Choice(NamedTuple):
+    """A setting that the model chose for one fit, or one batch."""
+
+    setting: int
+    note: str  # for the summary
+
+
 @dataclasses.dataclass(frozen=True)
 class Labels:
     """What a `Fit` knows that is not an array."""
@@ -41,6 +48,8 @@ class Labels:
     remedies: tuple[tuple[Status, str], ...]
     is_restricted: bool = False  # whether the likelihood is REML's
     columns: tuple[str, ...] | None = None  # of the frame that was fitted
+    choice: Choice | None = None
+    caveat: str = ""  # why entries of a converged fit are flagged, if they are on no bound
     # What is wrong, if more is known than the status. It is not compared, so that such a fit stacks with the others.
     diagnosis: str = dataclasses.field(default="", compare=False)
 
@@ -92,6 +101,7 @@ class Fit(Printed):
     _at_supremum: Array  # There is no strict maximum, but `loglik` can rise no more, and `n_free` is the rank.
     _reachable: Any  # (2, p): the lower and upper bounds at which the likelihood is finite; or None
     _pseudo: Array  # a `Pseudo`
+    _n_absorbed: Any  # how many of `n_free` are not among the parameters; or None
     _group: Any  # after `by=`, (2,) words that stand for the group's label
     _pearson: Pearson | None
     _labels: Labels = static()
@@ -149,6 +159,11 @@ class Fit(Printed):
             return xp.concatenate([leaf.reshape(*batch, math.prod(leaf.shape[len(batch) :])) for leaf in leaves], -1)
 
         return without_compiling(join, *leaves)
+
+    @property
+    def _rank(self) -> Any:
+        """`n_free`, of the parameters that it holds."""
+        return self.n_free if self._n_absorbed is None else self.n_free - self._n_absorbed
 
     @property
     def _df(self) -> Any:

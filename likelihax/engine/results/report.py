@@ -35,7 +35,11 @@ ERRORS = {
     "pearson": "scaled by the Pearson dispersion, with t tests",
     "none": "none",
 }
-_IN_PLACE_OF_OBSERVED = {Pseudo.MEAN: ERRORS["none"], Pseudo.COMPOSITE: ERRORS["sandwich"]}
+_IN_PLACE_OF_OBSERVED = {
+    Pseudo.MEAN: ERRORS["none"],
+    Pseudo.COMPOSITE: ERRORS["sandwich"],
+    Pseudo.QUASI: "HC1 (robust)",
+}
 _NOTES = {
     "observed": "Standard errors invert the penalised Hessian. They leave out the bias of the penalty.",
     "firth": "Standard errors invert the plain information, without Firth's penalty.",
@@ -146,6 +150,7 @@ def summary(result: "Fit", level: float, hints: Sequence[str] = ()) -> Table:
     if errors == "none" or (members._penalised.any() and errors in _NOTES):
         notes.append(_NOTES[errors])
     notes += [WHY_PSEUDO[reason] for reason in reasons]
+    notes += filter(None, [result._labels.choice and result._labels.choice.note, result._labels.caveat])
     notes = [textwrap.fill(note, 100, break_on_hyphens=False) for note in (*notes, *hints)]
     return Table.of(heading, names, rows, notes)
 

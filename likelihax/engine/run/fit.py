@@ -77,7 +77,7 @@ def fit(
     remote = is_remote(problem.rows)
     if not remote:
         validation.check_data(problem)
-    result = run_fit(problem)
+    result = problem.model.choose(problem, run_fit) if problem.plan.hooks.choose else run_fit(problem)
     if remote and not is_traced(result) and np.asarray(result.status) == Status.NONFINITE:
         # This moves the data to the host, so it waits until something is known to be wrong.
         validation.check_data(problem)

@@ -84,14 +84,14 @@ def suits_numpy(problem: Problem) -> bool:
     n_numbers = sum(array.size for array in arrays_of(rows.data))
     if rows.chunk_size:
         is_tall = rows.chunk_size >= _SHORTEST_CHUNK and (rows.count or 0) * max(size, 8) >= MOST_NUMBERS_UNCHUNKED
-        return is_tall and (is_closed or (plan.hooks.is_near_zero and plan.hooks.products))
+        return is_tall and (is_closed or (plan.hooks.is_near_zero and plan.hooks.expansion))
     if is_closed or sparse_parts(rows.data):
         return is_closed and n_numbers + size <= MOST_NUMBERS_UNCHUNKED
     if plan.hooks.most_in_turn:
         return True
     if plan.hooks.hidden:
         return n_numbers * size <= _MOST_WORK_WITH_HIDDEN_VARIABLES
-    return n_numbers <= FEW_NUMBERS or (plan.hooks.products and n_numbers * (size + 100) <= _MOST_WORK_OF_A_REGRESSION)
+    return n_numbers <= FEW_NUMBERS or (plan.hooks.expansion and n_numbers * (size + 100) <= _MOST_WORK_OF_A_REGRESSION)
 
 
 def _is_quicker_in_turn(member: Problem, n_fits: int, repeats: int, is_careful: bool) -> bool:

@@ -115,6 +115,8 @@ def _plan(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
         stderr=keeps_cov,
         starts=request.starts if method.iterative and transform.size else None,
         wide=wide if method.eliminates else None,
+        is_sparse=bool(sparse_parts(data)),
+        seeks_rival=hooks.rival and one["params"] is None,
         is_mean=is_mean,
     )
     return plan, Naming(layout, request.columns), rows
@@ -164,7 +166,7 @@ def _template(one: dict[str, Tree], hooks: Hooks, dtype: np.dtype) -> Tree:
 
 def _layout(model: Any, hooks: Hooks, template: Tree, request: Request, penalties: Tree) -> Layout:
     layout, columns, names, constraints = Layout.of(template), request.columns, request.names, request.constraints
-    if not layout.size:
+    if not (layout.size or hooks.inputs.declared):
         raise ValueError(
             "params holds no numbers, so there is nothing to fit. Pass starting values such as {'mean': 0.0}."
         )

@@ -8,26 +8,46 @@ from jax import Array
 
 from likelihax.engine.data.problem import Plan, Problem
 from likelihax.engine.data.rows import Chunk
-from likelihax.engine.objective import per_chunk
+from likelihax.engine.objective import derived, per_chunk
 from likelihax.engine.objective.likelihood import Likelihood
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.parameters.constraints import Interval, Simplex
 from likelihax.engine.parameters.transform import transform_of
+from likelihax.engine.status import Pseudo
 from likelihax.support.execution.control import each, xp
 from likelihax.support.trees import replaced
 
 
-def robust_if_composite(objective: Objective, u: Array, cov: Array) -> Array:
-    """The inverse of the information; or for a composite likelihood cov·(Σ w s s')·cov, with the rows' scores s."""
-    if not objective.hooks.is_composite:
-        return cov
-    likelihood = objective.likelihood
+def why_pseudo(problem: Problem, objective: Objective) -> Any:
+    """The `Pseudo` code of this fit."""
+    code = Pseudo.MEAN if problem.plan.is_mean else objective.hooks.pseudo
+    applies = objective.likelihood.reduce(_count_pseudo) > 0 if objective.hooks.pseudo else np.True_
+    return xp.asarray(applies * code.value, np.int32)
 
+
+def _count_pseudo(likelihood: Likelihood, chunk: Chunk) -> Array:
+    return xp.asarray(likelihood.model._is_pseudo(*chunk[:2]), np.int32)
+
+
+def robust_if_pseudo(problem: Problem, objective: Objective, u: Array, cov: Array, pseudo: Any) -> Array:
+    """`cov`; or cov·(Σ w s s')·cov with the rows' scores s, and for a quasi-likelihood times n/(n − k): HC1."""
+    if not objective.hooks.pseudo:
+        return cov
+    if problem.plan.wide:  # Its formula makes these errors without a matrix of scores.
+        return xp.where(pseudo > 0, np.nan, cov)
+    likelihood = objective.likelihood
     natural = transform_of(dataclasses.replace(objective.transform.layout, constraints=()))
     squares = replaced(likelihood, transform=natural).reduce(_score_squares, objective.inner(u))
     moves = xp.diagonal(cov) > 0  # An entry that is fixed, or on its bound, may have an infinite score.
     bread, middle = (xp.where(moves & moves[:, None], matrix, 0) for matrix in (cov, squares))
-    return xp.where(likelihood.model.is_composite() & ~xp.isnan(cov), bread @ middle @ bread, cov)
+    bread = bread @ derived.shift_matrix(likelihood, 1)  # The scores are those of the centred columns.
+    if objective.hooks.pseudo == Pseudo.QUASI:
+        n, k = (
+            objective.total_weight,
+            problem.transform.size + (problem.n_absorbed if objective.hooks.n_absorbed else 0),
+        )
+        middle = middle * xp.where(n > k, n / (n - xp.asarray(k, n.dtype)), np.nan)
+    return xp.where(xp.isnan(cov) | (pseudo == 0), cov, bread @ middle @ bread.T)
 
 
 def _score_squares(likelihood: Likelihood, chunk: Chunk, theta: Array) -> Array:

@@ -9,7 +9,7 @@ from likelihax.engine.data.problem import Problem
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.parameters.penalties import Lasso
 from likelihax.engine.status import PENDING, Status
-from likelihax.engine.verdict.errors import reachable_bounds, robust_if_composite
+from likelihax.engine.verdict.errors import reachable_bounds, robust_if_pseudo, why_pseudo
 from likelihax.engine.verdict.folds import unfolded
 from likelihax.support.execution.control import each, may_hold, update_if, xp
 from likelihax.support.numerics.linalg import epsilon
@@ -18,7 +18,7 @@ UNKNOWN = np.int32(-1)
 
 
 class Outcome(NamedTuple):
-    """A test gives the first six, and `conclude` the next five."""
+    """A test gives the first six, and `conclude` the next six."""
 
     theta: Array
     status: Any
@@ -30,6 +30,7 @@ class Outcome(NamedTuple):
     objective: Any = None  # the log-likelihood less the penalties
     n_obs: Any = None
     penalised: Any = None
+    pseudo: Any = None
     reachable: Any = None  # as `reachable_bounds` gives it
     # A regression without a strict maximum: how many columns repeat others, if its log-likelihood can rise no more.
     n_aliased: Any = UNKNOWN
@@ -66,9 +67,9 @@ def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome)
     lacks_maximum = (status == Status.SINGULAR.value) | (status == Status.UNBOUNDED.value)
     flagged = ((status == Status.NONFINITE.value) | verdict.flagged) & ~problem.transform.fixed
 
-    cov = None
-    if problem.plan.stderr:
-        cov = robust_if_composite(objective, u, verdict.cov)
+    cov, pseudo = verdict.cov if problem.plan.stderr else None, why_pseudo(problem, objective)
+    if cov is not None:
+        cov = robust_if_pseudo(problem, objective, u, cov, pseudo)
         variances = xp.diagonal(cov)
         misleads = flagged | (status >= Status.MAX_STEPS.value) | objective.is_penalised(u, theta, Lasso)
         misleads |= ~problem.transform.immobile & ((variances == 0) | xp.isinf(variances))  # beyond the floats' range
@@ -84,6 +85,7 @@ def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome)
         objective=loglik - penalty,
         n_obs=count_observations(objective),
         penalised=objective.is_penalised(u, theta),
+        pseudo=pseudo,
         reachable=reachable_bounds(problem, objective, u, theta),
         n_aliased=xp.where(lacks_maximum, verdict.n_aliased, UNKNOWN),
     )

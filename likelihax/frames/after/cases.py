@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from likelihax.engine.status import FitWarning
+from likelihax.frames.after.levels import absorbed_at, with_offsets
 from likelihax.frames.design.design import Design
 from likelihax.frames.snapshot import Snapshot
 from likelihax.support.display.group_labels import with_groups
@@ -25,12 +26,13 @@ class Cases(NamedTuple):
     inputs: tuple[Any, ...]  # X, and the offset if there is one
     members: np.ndarray  # each row's fit
     are_new: bool
+    absorbed: Any = None  # what the absorbed factors add to each row's offset
 
     @classmethod
     def of(cls, fitted: "FrameFit", frame: Any, caller: str) -> "Cases":
         if frame is not None:
             return cls.new(fitted, frame)
-        return cls.fitted(fitted._kept(caller), fitted._design)._warned(fitted)
+        return cls.fitted(fitted._kept(caller), fitted._design)._warned(fitted)._with_absorbed(fitted)
 
     @classmethod
     def fitted(cls, kept: Snapshot, design: Design) -> "Cases":
@@ -44,7 +46,25 @@ class Cases(NamedTuple):
         inputs, known = fitted._design.new_inputs(table)
         _warn_of_lags(known, needs_all)
         members = np.zeros(len(table), int) if grouping is None else grouping.find(table)
-        return cls(table, np.flatnonzero(known), inputs, members[known], True)._warned(fitted)
+        return cls(table, np.flatnonzero(known), inputs, members[known], True)._warned(fitted)._with_absorbed(fitted)
+
+    def _with_absorbed(self, fitted: "FrameFit") -> "Cases":
+        if not fitted._design.absorbed:
+            return self
+        added, is_arbitrary = absorbed_at(fitted, self)
+        if is_arbitrary.any():
+            warn(
+                f"The data do not determine {is_arbitrary.sum():,} of the predictions, first at row "
+                f"{self.positions[np.argmax(is_arbitrary)]}: no fitted rows link its absorbed levels. They are NaN.",
+                FitWarning,
+            )
+        cases = self._replace(absorbed=np.where(is_arbitrary, np.nan, added))
+        return cases._replace(inputs=cases.with_absorbed(fitted._design, self.inputs))
+
+    def with_absorbed(self, design: Design, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Inputs that were made from these rows' terms, with the absorbed effects in their offset."""
+        added = {design.predictors[0].parameter: self.absorbed}
+        return inputs if self.absorbed is None else with_offsets(design, inputs, added)
 
     def _warned(self, fitted: "FrameFit") -> "Cases":
         """Of groups that failed."""
@@ -90,6 +110,12 @@ def at_zero(fitted: "FrameFit", table: "pandas.DataFrame") -> "pandas.DataFrame"
         return table
     table.attrs["random_effects"] = note = "random effects set to 0"
     return table.rename_axis(columns=note)
+
+
+def without_errors(table: "pandas.DataFrame") -> "pandas.DataFrame":
+    """For figures that depend on absorbed levels, whose own errors are not known. The table's corner says so."""
+    table = table.assign(**dict.fromkeys(table.columns.intersection(["stderr", "pvalue", "low", "high"]), np.nan))
+    return table.rename_axis(columns="no errors, as levels are absorbed")
 
 
 def _warn_of_lags(known: np.ndarray, needs_all: bool) -> None:

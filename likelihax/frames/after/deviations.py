@@ -12,7 +12,7 @@ from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.results.fit import Fit
 from likelihax.frames.after.random_effects import factors_of
 from likelihax.frames.design.random_terms import entry_names
-from likelihax.models.mixed.mixed import RANDOM
+from likelihax.models.regression.mixed.mixed import RANDOM
 from likelihax.support.trees import replaced
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ def as_shown(fitted: "FrameFit") -> Fit:
     on_bound, faulty = result._on_bound[..., entries], (flagged & ~result._on_bound)[..., entries]
     theta[..., entries], flagged[..., entries] = values, _flags(values, on_bound, faulty, rows, columns)
     is_fixed = ~(~transform_of(layout).fixed[entries] @ (rows[:, None] == rows)) & (rows == columns)
-    labels = replaced(result._labels, layout=_layout(fitted, is_fixed, rows == columns))
+    labels = replaced(result._labels, layout=_layout(fitted, is_fixed, rows == columns), choice=None)
     shown = replaced(result, _params=layout.split(theta), _flagged=layout.split(flagged), _labels=labels)
     if result.cov is None:
         return shown

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import scipy
 
+from likelihax.densities.family import MeanFamily
 from likelihax.engine.results.intervals import two_sided
-from likelihax.frames.after.cases import Cases, at_zero
+from likelihax.frames.after.cases import Cases, at_zero, without_errors
 from likelihax.frames.after.estimates import warn_of_arbitrary
 from likelihax.frames.after.surfaces import Linearised, Surface, surface_of
 from likelihax.frames.after.variations import NoEffect, Variations
@@ -50,7 +51,14 @@ def effects(fitted: "FrameFit", frame: Any) -> "pandas.DataFrame":
     figures = dict(estimate=estimate, stderr=stderr, pvalue=pvalue, low=estimate - margin, high=estimate + margin)
     columns = {name: np.broadcast_to(own, estimate.shape).ravel() for name, own in (names | figures).items()}
     table = optional("pandas").DataFrame(columns)
+    if fitted._design.absorbed and not _is_additive(fitted._design.model):
+        table = without_errors(table)
     return at_zero(fitted, with_groups(table, fitted._grouping, np.repeat(groups, estimate.shape[1])))
+
+
+def _is_additive(model: Any) -> bool:
+    """Whether the mean is the first predictor, so that an effect is the same at any level."""
+    return isinstance(model._family, MeanFamily) and model._links["mean"] == "identity"
 
 
 def _shares(fitted: "FrameFit", cases: Cases) -> tuple[np.ndarray, Any]:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from likelihax.densities.gaussian import GAUSSIAN
 from likelihax.engine.hooks import Hooks
 from likelihax.engine.results import report
 from likelihax.engine.results.fit import Fit, Pearson
@@ -14,8 +13,8 @@ from likelihax.frames.after.cases import Cases
 from likelihax.frames.after.clustering import cluster_labels
 from likelihax.frames.after.parts import in_parts, parts_of
 from likelihax.frames.after.residuals import Observed
-from likelihax.frames.after.surfaces import family_and_links, is_regression
 from likelihax.frames.design.wide import expanded
+from likelihax.frames.encoding import is_regression
 from likelihax.inference.clusters import cluster_codes
 from likelihax.inference.influence import leverages, refit_by_rows
 from likelihax.inference.refit import Refit
@@ -92,17 +91,14 @@ def _scaled(cov: Any, scale: Any) -> Any:
 
 
 def is_least_squares(model: Any) -> bool:
-    if not is_regression(model):
-        return False
-    family, links = family_and_links(model)
-    return family == GAUSSIAN and links["mean"] == "identity" and bool(Hooks.of(model).dispersions)
+    return is_regression(model) and model.is_linear and bool(model._dispersions)
 
 
 def _with_pearson(fitted: "FrameFit") -> "FrameFit":
     result = fitted.result
     if result._pearson is not None:
         return fitted
-    if not is_regression(fitted.model):
+    if fitted._mixed is not None or not is_regression(fitted._design.model):
         raise TypeError('"pearson" needs a regression of independent rows. For this model, use "HC1".')
     if result._labels.is_robust or result.cov is None:
         result = marked_as_draws(with_spread(result, _observed(fitted, "with_errors"), "observed"), np.False_)
@@ -131,15 +127,15 @@ def pearson_of(fitted: "FrameFit", warns: bool = True) -> Pearson:
         if hooks.dispersions:
             plain = rows.without_dispersion()
             pearson = Pearson(scale, df, total(plain.pearson() ** 2) / df, total(plain.deviance() ** 2), nothing)
-        if is_least_squares(fitted.model):
-            y = rows.y - sum(jax.tree.leaves(rows.cases.inputs[1:]))
+        if is_least_squares(fitted._design.model):
+            y = rows.y - sum(jax.tree.leaves(kept.rows.data[2:]))
             centre = total(y) / total(1) * has_intercept(fitted)
             pearson = pearson._replace(total=total((y - centre[kept.members]) ** 2))
     return Pearson(*(own.reshape(fitted.result.status.shape).astype(result.loglik.dtype) for own in pearson))
 
 
 def has_intercept(fitted: "FrameFit") -> bool:
-    return any(leaf.path in ("intercept", "mean.intercept") for leaf in fitted.result._labels.layout.leaves)
+    return bool(fitted._design.absorbed) or fitted._design.model._has_intercept(0)
 
 
 def leverage(fitted: "FrameFit") -> "pandas.Series":

@@ -45,7 +45,7 @@ class Estimates(NamedTuple):
                 for part in fitted._spread(caller)
             )
         cov, unknown, blind = spread
-        is_short = result.n_free < transform_of(result._labels.layout).size
+        is_short = result._rank < transform_of(result._labels.layout).size
         # Where the flat axes are not known, whatever depends on a flagged entry may be arbitrary.
         lacks_axes = (result.status == Status.SINGULAR) | (result._at_supremum & is_short)
         lacks_axes &= True if blind is None else ~blind.any(axis=(1, 2))

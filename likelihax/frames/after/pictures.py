@@ -10,8 +10,8 @@ from likelihax.engine.results.intervals import normal_quantile
 from likelihax.frames.after.cases import Cases
 from likelihax.frames.after.predictions import predictions
 from likelihax.frames.after.residuals import Observed
-from likelihax.frames.after.surfaces import family_and_links, is_regression
 from likelihax.frames.after.variations import Variations
+from likelihax.frames.encoding import is_regression
 from likelihax.frames.factors.reach import OWN_ROW
 from likelihax.support.display import fit_plots
 from likelihax.support.execution.control import on_host
@@ -47,6 +47,8 @@ def plot_effect(fitted: "FrameFit", column: str, of: str, level: float, paramete
     one_of("column", column, variations.columns)
     if grouping is not None and len(grouping.keys) > _MOST_GROUPS:
         raise ValueError(f"{len(grouping.keys):,} groups are too many to draw. Take one, as fitted[label].")
+    if design.absorbed:
+        raise ValueError("A curve depends on the absorbed levels. Draw predict() along the column, for one of them.")
     if lags := [design.factors[code].name for code in design.inputs if design.factors[code].reach != OWN_ROW]:
         raise ValueError(f"The term {lags[0]} reads other rows, which a curve lacks. Add it to the frame as a column.")
     pandas, levels = optional("pandas"), variations.levels(column)
@@ -64,7 +66,7 @@ def plot_effect(fitted: "FrameFit", column: str, of: str, level: float, paramete
     if design.roles.trials and of != "mean":
         held[design.roles.trials] = np.quantile(kept.rows.data[1][1], 0.5, method="lower")
     if parameter is None and of == "mean" and is_regression(fitted._design.model):
-        family = family_and_links(fitted._design.model)[0]
+        family = fitted._design.model._family
         parameter = None if family.offers("mean") else next(iter(family.links))
     curves = {}
     for key in [()] if grouping is None else grouping.keys:

@@ -32,7 +32,7 @@ def predict(fitted: "FrameFit", frame: Any, loss: Any, random: bool) -> np.ndarr
     if not has(model, "predict") or loss is not None:
         raise TypeError(f"This model has no predict({'loss=' * (loss is not None)}). Its estimates are in .result.")
     cases = _cases(fitted, frame, random)
-    if fitted._mixed is None:
+    if not fitted._design.groupings:
         return _applied(fitted, model.predict, cases)
     return _of_distribution(fitted, lambda family, parameters: family.mean(*parameters), cases)
 
@@ -42,7 +42,7 @@ def log_proba(fitted: "FrameFit", frame: Any, random: bool, needs_all: bool = Fa
     if not isinstance(model, Mixture) and not encoding.is_classifier(model):
         raise TypeError("predict_proba needs a classifier or a mixture. For a GLM's mean, call predict.")
     cases = _cases(fitted, frame, random, needs_all)
-    if fitted._mixed is not None:
+    if fitted._design.groupings and encoding.is_regression(model):
         return _of_distribution(fitted, lambda _, own: np.column_stack([own[0].log_complement, own[0].log]), cases)
     if isinstance(model, Mixture):
         return _applied(fitted, lambda *inputs: jnp.log(model.posterior(*inputs)), cases)
@@ -65,8 +65,8 @@ def _applied(fitted: "FrameFit", function: Callable[..., Any], cases: Cases) -> 
     params = fitted.result.params
     if fitted._grouping is None:
         return cases.filled(np.array(function(params, *cases.inputs)))
-    if has(fitted.model, "_checked"):
-        fitted.model._checked(fitted.result[0].params, cases.inputs[0])
+    if has(fitted._design.model, "_checked"):
+        fitted._design.model._checked(fitted.result[0].params, cases.inputs[0])
 
     def of_row(row: tuple[Any, ...]) -> Any:
         own = jax.tree.map(lambda leaf: jnp.asarray(leaf)[row[0]], params)

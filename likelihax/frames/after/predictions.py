@@ -11,7 +11,7 @@ from likelihax.densities.binomial import BINOMIAL
 from likelihax.densities.family import Family
 from likelihax.engine.hooks import Hooks
 from likelihax.engine.results.intervals import Range
-from likelihax.frames.after.cases import Cases, at_zero
+from likelihax.frames.after.cases import Cases, at_zero, without_errors
 from likelihax.frames.after.estimates import warn_of_arbitrary
 from likelihax.frames.after.surfaces import ClassifierSurface, Predictors, RegressionSurface, Surface, surface_of
 from likelihax.inference.spread import any_aliased
@@ -60,7 +60,9 @@ def predictions(fitted: "FrameFit", frame: Any, of: str, level: float, parameter
         columns = [np.concatenate(parts) for parts in zip(*map(of_block, _blocks(surface, cases)), strict=True)]
         arbitrary = arbitrary_rows(surface, cases, parameter)[:, None]
     blanked = {name: np.where(arbitrary, np.nan, column) for name, column in zip(COLUMNS, columns, strict=True)}
-    return at_zero(fitted, cases.table(fitted, blanked, surface.classes))
+    table = at_zero(fitted, cases.table(fitted, blanked, surface.classes))
+    is_first = parameter is None or parameter == next(iter(fitted._design.model._links))
+    return without_errors(table) if fitted._design.absorbed and is_first else table
 
 
 def _blocks(surface: Surface, cases: Cases) -> Any:

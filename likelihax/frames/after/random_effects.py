@@ -1,26 +1,27 @@
 """A mixed fit's random effects: their covariances, their conditional modes, and what they add to each row."""
 
 import itertools
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 import scipy
 
 from likelihax.frames.after.cases import Cases
-from likelihax.frames.after.surfaces import RegressionSurface, surface_of
+from likelihax.frames.after.levels import Modes, cells_of, each_fit, modes_at, with_offsets
 from likelihax.frames.design.random_terms import RandomTerm, effects_of
-from likelihax.models.mixed.laplace import Conditional, Laplace
-from likelihax.models.mixed.mixed import Mixed, random_of
-from likelihax.models.mixed.ties import ties_of
+from likelihax.linalg.ties import ties_of
+from likelihax.models.regression.mixed.conditional import Conditional
+from likelihax.models.regression.mixed.laplace import Laplace
+from likelihax.models.regression.mixed.mixed import Mixed, random_of
 from likelihax.support.display.group_labels import with_groups
 from likelihax.support.execution.control import in_numpy, on_host, without_compiling
 from likelihax.support.execution.draws import open_uniforms
 from likelihax.support.execution.tracing import has_user_code
 from likelihax.support.extras import optional
-from likelihax.support.inputs.frames import numbered, recoded, require_finite
+from likelihax.support.inputs.frames import numbered
 from likelihax.support.inputs.settings import as_key
+from likelihax.support.numerics.links import LINKS, Parameter
 
 if TYPE_CHECKING:
     import pandas
@@ -28,12 +29,7 @@ if TYPE_CHECKING:
     from likelihax.frames.frame_fit import FrameFit
 
 
-class Modes(NamedTuple):
-    """Of one term. Its fields are part of the saved format."""
-
-    cells: np.ndarray  # (levels, 1 + keys), sorted: each level's fit, and its codes
-    estimate: np.ndarray  # (levels, columns)
-    stderr: np.ndarray
+_AT_ZERO = "pass random=False to set the random effects to 0"
 
 
 def require_mixed(fitted: "FrameFit", caller: str) -> Mixed:
@@ -65,19 +61,20 @@ def covariances(fitted: "FrameFit") -> dict[str, np.ndarray]:
 def find_modes(fitted: "FrameFit") -> list[Modes]:
     """With `by=` the groups share no effect, so they are one problem in which each row has its own parameters."""
     kept, model, terms = fitted._kept("random_effects"), require_mixed(fitted, "random_effects"), fitted._design.randoms
-    surface, cases = surface_of(fitted, "random_effects", False, warns=False), Cases.fitted(kept, fitted._design)
-    assert isinstance(surface, RegressionSurface)
     effects, factors = effects_of(terms, kept.rows.random, kept.weights, members=kept.members), factors_of(fitted)
-    loadings = sum(factors[kept.members, slot].T * own for slot, own in enumerate(effects.z))
-    etas = surface.predictors(cases.inputs, kept.members).etas
+    loadings = sum(factors[kept.members, slot].T * z for slot, z in enumerate(effects.z))
+    fixed, etas = model.fixed, np.empty((len(model.fixed._links), len(kept.members)))
 
     def at_mode(etas: Any, loadings: Any, effects: Any, rows: Any) -> tuple[Any, Any]:
-        fixed = surface.parameters(etas)
-        at = Laplace(Conditional(model.regression, rows, fixed, loadings, model._targets, effects, ties_of(effects)))
+        parameters = tuple(map(Parameter, map(LINKS.__getitem__, fixed._links.values()), etas))
+        at = Laplace(Conditional(fixed, rows, parameters, loadings, model.targets, effects, ties_of(effects)))
         return at.at_rows, at.precision.covariances
 
     with on_host(float):
-        given = etas, loadings, effects, model.regression._rows(kept.rows.data, loadings)
+        for positions, params, rows in each_fit(fitted, "random_effects"):
+            for eta, parameter in zip(etas, fixed._parameters(params, fixed._rows(rows.data, etas)), strict=True):
+                eta[positions] = parameter.eta
+        given = etas, loadings, effects, fixed._rows(kept.rows.data, etas)
         found = None if has_user_code(model) else at_mode(*given)
     modes, cov = found or in_numpy(jax.jit(at_mode)(*given))
     tables = []
@@ -90,18 +87,13 @@ def find_modes(fitted: "FrameFit") -> list[Modes]:
     return tables
 
 
-def of_member(modes: list[Modes], member: int) -> list[Modes]:
-    tables = [Modes(*(part[own.cells[:, 0] == member] for part in own)) for own in modes]
-    return [own._replace(cells=own.cells * (np.arange(own.cells.shape[1]) > 0)) for own in tables]
-
-
 def table(fitted: "FrameFit") -> "pandas.DataFrame":
     require_mixed(fitted, "random_effects")
     pandas, design, parts = optional("pandas"), fitted._design, []
     for term, modes in zip(design.randoms, fitted._modes, strict=True):
         keys = [
             [levels[code] for code in codes]
-            for levels, codes in zip(design.levels_of(term), modes.cells.T[1:], strict=True)
+            for levels, codes in zip(design.levels_of(term.keys), modes.cells.T[1:], strict=True)
         ]
         levels = keys[0] if len(keys) == 1 else [":".join(map(str, own)) for own in zip(*keys, strict=True)]
         for column, name in enumerate(term.columns):
@@ -113,30 +105,16 @@ def table(fitted: "FrameFit") -> "pandas.DataFrame":
     return with_groups(whole.reset_index(drop=True), fitted._grouping, whole.index)
 
 
-def _cells(term: RandomTerm, cases: Cases, levels: list[tuple[Any, ...]] | None) -> np.ndarray:
-    """Coded by the fit's levels, with −1 for another; or else by the frame's own."""
-    columns = {name: cases.frame.categories(name) for name in term.keys}
-    if cases.are_new:
-        require_finite(columns, "Give each row its level, or pass random=False to set the random effects to 0.")
-    codes = [own.values for own in columns.values()]
-    for number, (own, known) in enumerate(zip(columns.values(), levels or (), strict=False)):
-        places = {level: code for code, level in enumerate(known)}
-        codes[number] = recoded(own, (places.get(level, -1) for level in own.levels or ()))
-    return np.column_stack([cases.members, *(own[cases.positions] for own in codes)]).astype(np.int64)
-
-
 def _shifted(fitted: "FrameFit", cases: Cases, effects: list[np.ndarray]) -> Cases:
     """With each term's effects, (n, columns), in the offsets."""
-    design, (x, *rest) = fitted._design, cases.inputs
-    offsets = dict(rest[0]) if rest and isinstance(rest[0], Mapping) else dict(zip(["mean"], rest, strict=False))
+    design, added = fitted._design, dict[str | None, Any]()
     if cases.are_new:
         columns = design.new_random_columns(cases.frame, cases.positions)
     else:
         columns = [own.z for own in fitted._kept("This").rows.random]
     for term, z, own in zip(design.randoms, columns, effects, strict=True):
-        name = term.predictor.parameter or "mean"
-        offsets[name] = offsets.get(name, 0) + np.sum(z.values * own, axis=1)
-    return cases._replace(inputs=(x, offsets))
+        added[term.predictor.parameter] = added.get(term.predictor.parameter, 0) + np.sum(z.values * own, axis=1)
+    return cases._replace(inputs=with_offsets(design, cases.inputs, added))
 
 
 def at_modes(fitted: "FrameFit", cases: Cases, random: Any = True) -> Cases:
@@ -144,25 +122,13 @@ def at_modes(fitted: "FrameFit", cases: Cases, random: Any = True) -> Cases:
         raise ValueError(f"random must be True or False; got {random!r}.")
     if fitted._mixed is None or not random:
         return cases
-    effects = []
-    for term, modes in zip(fitted._design.randoms, fitted._modes, strict=True):
-        cells = _cells(term, cases, fitted._design.levels_of(term))
-        known, wanted = np.split(numbered(np.vstack([modes.cells, cells]) + 1), [len(modes.cells)])
-        places = np.minimum(np.searchsorted(known, wanted), len(known) - 1)
-        if (unseen := cases.positions[known[places] != wanted]).size:
-            level = ":".join(str(cases.frame.series(name)[int(unseen[0])]) for name in term.keys)
-            raise ValueError(
-                f"The fit never saw the level {level!r} of {term.group}, at row {unseen[0]}, so it has no random "
-                "effect for it. Pass random=False to set the effects to 0, or drop those rows."
-            )
-        effects.append(modes.estimate[places])
-    return _shifted(fitted, cases, effects)
+    return _shifted(fitted, cases, [modes.estimate for modes in modes_at(fitted, cases, _AT_ZERO)])
 
 
 def drawn_anew(fitted: "FrameFit", cases: Cases, key: Any) -> Cases:
     """With new effects for every level, whether or not the fit saw it."""
     factors, terms = factors_of(fitted), fitted._design.randoms
-    levels = [numbered(_cells(term, cases, None)) for term in terms]
+    levels = [numbered(cells_of(term.keys, cases, None, "drop it")) for term in terms]
     sizes = [(int(own.max(initial=-1)) + 1) * len(term.columns) for own, term in zip(levels, terms, strict=True)]
     normals = np.split(scipy.special.ndtri(open_uniforms(as_key(key), sum(sizes), stream=1)), np.cumsum(sizes))
     effects = [

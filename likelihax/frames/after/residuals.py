@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from likelihax.densities import jets
 from likelihax.densities.censoring import Censored
 from likelihax.densities.family import Family, MeanFamily
 from likelihax.densities.labels import LabelFamily
@@ -12,8 +13,7 @@ from likelihax.engine.hooks import Hooks
 from likelihax.frames.after.cases import Cases
 from likelihax.frames.after.random_effects import at_modes
 from likelihax.frames.after.surfaces import surface_of
-from likelihax.models.linear import jets
-from likelihax.models.linear.ordinal import Ordinal
+from likelihax.models.regression.ordinal import Ordinal
 from likelihax.support.execution.control import on_host
 from likelihax.support.execution.draws import open_uniforms
 from likelihax.support.inputs.settings import as_key, one_of
@@ -122,7 +122,7 @@ def _best_eta(loglik: Callable[[np.ndarray], np.ndarray], eta: np.ndarray, unit:
 def residuals(fitted: "FrameFit", kind: str, key: Any) -> "pandas.Series":
     one_of("kind", kind, ("quantile", "response", "pearson", "deviance"))
     rows = Observed.of(fitted, "residuals")
-    if isinstance(rows.family, LabelFamily) and not isinstance(fitted.model, Ordinal):
+    if isinstance(rows.family, LabelFamily) and not isinstance(fitted._design.model, Ordinal):
         raise ValueError(
             "These classes have no order, so a residual has no sign. "
             "For how unlikely each label was, use distribution().logpdf(labels)."

@@ -16,12 +16,12 @@ from likelihax.engine.parameters.layout import Layout
 from likelihax.frames import encoding
 from likelihax.frames.after.estimates import Estimates
 from likelihax.frames.design.wide import Wide
-from likelihax.models.linear.glm import GLM
-from likelihax.models.linear.logistic import Logistic
-from likelihax.models.linear.regression import Regression
+from likelihax.frames.encoding import is_regression
+from likelihax.models.regression.regression import Regression
 from likelihax.support.execution.control import off_host
 from likelihax.support.execution.platforms import cheap_options
 from likelihax.support.execution.tracing import has_user_code
+from likelihax.support.inputs.arrays import rows_of
 from likelihax.support.inputs.sparse import is_scipy_sparse
 from likelihax.support.numerics.links import LINKS, LOG, LOGIT, Link, Parameter
 
@@ -159,7 +159,7 @@ class ClassifierSurface:
 
     def distribution(self, inputs: Inputs, members: np.ndarray) -> tuple[Family, tuple[Parameter, ...]]:
         blocks = self.estimates.blocks(len(members), len(self.classes))
-        logs = np.concatenate([self.log_proba((np.asarray(inputs[0])[own],), members[own])[0] for own in blocks]).T
+        logs = np.concatenate([self.log_proba(rows_of(inputs, own), members[own])[0] for own in blocks]).T
         if len(logs) == 2:
             return BINOMIAL, (Parameter(LOGIT, logs[1] - logs[0]),)
         return LabelFamily(len(logs)), tuple(Parameter(LOG, own) for own in logs)
@@ -171,7 +171,7 @@ class ClassifierSurface:
                 functools.partial(self._linearised, function), compiler_options=cheap_options()
             )
         with off_host():
-            gradient, values = self._programs[key](theta, np.asarray(inputs[0]), np.asarray(changes[0]))
+            gradient, values = self._programs[key](theta, *jax.tree.map(np.asarray, (inputs, changes)))
         return np.asarray(values, float), np.asarray(gradient, float)
 
     @functools.cached_property
@@ -180,11 +180,13 @@ class ClassifierSurface:
 
     def _linearised(self, function: Callable[..., Any], theta: Any, x: Any, change: Any) -> Any:
         if theta.ndim == 2:
-            found = jax.vmap(functools.partial(self._linearised, function))(theta, x[:, None], change[:, None])
+            found = jax.vmap(functools.partial(self._linearised, function))(
+                theta, *rows_of((x, change), np.s_[:, None])
+            )
             return found[0][:, 0], found[1][:, 0]
 
         def logs(theta: Any, x: Any) -> Any:
-            return encoding.class_log_proba(self.model, self.layout.unravel(theta), x)
+            return encoding.class_log_proba(self.model, self.layout.unravel(theta), *x)
 
         return jax.jacfwd(lambda theta: (function(logs, theta, x, change),) * 2, has_aux=True)(theta)
 
@@ -201,18 +203,6 @@ def _probability_slopes(logs: Callable[..., Any], theta: Any, x: Any, change: An
 Surface = RegressionSurface | ClassifierSurface
 
 
-def is_regression(model: Any) -> bool:
-    return isinstance(model, GLM | Logistic | Regression)
-
-
-def family_and_links(model: Any) -> tuple[Family, Mapping[str, str]]:
-    if isinstance(model, Regression):
-        return model.family, model._links
-    if isinstance(model, Logistic):
-        return BINOMIAL, BINOMIAL.links
-    return model._family, {**model._family.links, "mean": model.link}
-
-
 def surface_of(fitted: "FrameFit", caller: str, with_errors: bool = True, warns: bool = True) -> Surface:
     """Of a mixed model, without its random effects."""
     model, layout = fitted._design.model, fitted.result._labels.layout
@@ -225,11 +215,11 @@ def surface_of(fitted: "FrameFit", caller: str, with_errors: bool = True, warns:
     if not is_regression(model):
         assert fitted.classes is not None
         return ClassifierSurface(model, layout, fitted.classes, estimates)
-    family, links = family_and_links(model)
+    family, links = model._family, model._links
     positions, none = {leaf.path: leaf.positions.ravel() for leaf in layout.leaves}, np.zeros(0, int)
     if not isinstance(model, Regression):
         positions = {f"mean.{path}": own for path, own in positions.items()}
-        if isinstance(model, GLM) and model._family.has_dispersion:
+        if "mean.dispersion" in positions:
             entry = positions[f"{list(links)[1]}.intercept"] = positions["mean.dispersion"]
             estimates = _with_log(estimates, entry[0], model._family.dispersion_power)
     slots = {

@@ -170,7 +170,9 @@ def _ratio(fitted: "FrameFit", term: Droppable) -> tuple[ChiSquaredTest, np.ndar
     aic = np.where(np.asarray(null.converged) | null._at_supremum, null.aic, np.nan)
     if full._pearson is not None:
         rows = kept.rows._replace(data=_without(kept.rows.data, term))
-        smaller = dataclasses.replace(fitted, result=null, _snapshot=kept._replace(rows=rows), _aliases=None)
+        smaller = dataclasses.replace(
+            fitted, result=null, _snapshot=kept._replace(rows=rows), _aliases=None, _saved_modes=None
+        )
         null = replaced(null, _pearson=pearson_of(smaller, warns=False))
         aic = np.where(np.isnan(full._pearson.deviance), np.nan, aic)  # A quasi-likelihood has none.
     return ratio_test(null, full, fitted._grouping, raises=False), aic

@@ -93,13 +93,15 @@ class Variations:
         return {code: self.design.factors[code].values(self.cases.frame) for code in self.design.inputs}
 
     def _values(self, column: str, cells: Any) -> dict[str, Values]:
+        if any(column in keys for keys in self.design.absorbed):
+            raise NoEffect("It is absorbed too. Compare predictions() at its levels.")
         if whole := [own.name for own in self.readers(column) if own.reach == ALL_ROWS]:
             raise NoEffect(f"The term {whole[0]} reads other rows than its own. Use center() or scale() in it.")
         frame = self.cases.frame.with_column(column, cells)
         return {own.code: own.values(frame) for own in self.readers(column)}
 
     def _inputs(self, changed: dict[str, Values]) -> tuple[Any, ...]:
-        return self.design.inputs_of(self._base | changed, self.cases.positions)
+        return self.cases.with_absorbed(self.design, self.design.inputs_of(self._base | changed, self.cases.positions))
 
 
 def _tables(inputs: tuple[Any, ...]) -> list[Any]:

@@ -1,21 +1,33 @@
 """From a design's rows to the data and weights that the engine takes."""
 
+from typing import Any
+
 import numpy as np
 
+from likelihax.frames.design.absorbed import factors_of
 from likelihax.frames.design.design import Design, Rows
 from likelihax.frames.design.groups import Grouping
 from likelihax.frames.design.random_terms import effects_of
 from likelihax.support.trees import Tree
 
 
-def assembled(design: Design, rows: Rows, grouping: Grouping | None) -> tuple[Tree, np.ndarray | None]:
-    """A mixed model has a term for each block of rows, so those are what its weights are of."""
-    if not design.randoms:
-        return (rows.data, rows.weights) if grouping is None else grouping.pad(rows)
-    rows = rows.with_weight()
-    weights = np.ones(len(rows.positions)) if rows.weights is None else rows.weights
-    if grouping is None:
-        return (*rows.data, effects_of(design.randoms, rows.random, weights)), None
-    data = grouping.pad(rows)[0]
-    effects = effects_of(design.randoms, rows.random, weights, grouping.slots(grouping.members(rows.keys)))
-    return (*data, effects), np.asarray(effects.sizes > 0, float)
+def assembled(design: Design, rows: Rows, grouping: Grouping | None, ranks: Any = None) -> tuple[Tree, Any]:
+    """A mixed model has a term for each block of rows, so those are what its weights are of.
+
+    `ranks` are those of the absorbed factors, if an earlier fit has found them.
+    """
+    rows = rows.with_weight() if design.groupings else rows
+    data, weights = (rows.data, rows.weights) if grouping is None else grouping.pad(rows)
+    if not design.groupings:
+        return data, weights
+    members = members_of(rows, grouping)
+    slots = None if grouping is None else grouping.slots(members)
+    if design.absorbed:
+        return (*data, factors_of(rows, members, slots, ranks)), weights
+    effects = effects_of(design.randoms, rows.random, rows.counts, slots)
+    return (*data, effects), None if grouping is None else np.asarray(effects.sizes > 0, float)
+
+
+def members_of(rows: Rows, grouping: Grouping | None) -> np.ndarray:
+    """Each row's group; 0 without `by`."""
+    return np.zeros(len(rows.positions), int) if grouping is None else grouping.members(rows.keys)

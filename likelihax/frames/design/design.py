@@ -19,10 +19,9 @@ from likelihax.frames.factors.values import Values
 from likelihax.frames.formula import STAND_IN, Formula, Scope
 from likelihax.models.generative.semi_supervised import SemiSupervised
 from likelihax.models.latent.mixture import Mixture
-from likelihax.models.linear.glm import GLM
-from likelihax.models.linear.logistic import Logistic
-from likelihax.models.linear.ordinal import Ordinal
-from likelihax.models.linear.regression import Regression
+from likelihax.models.regression.core import RegressionCore
+from likelihax.models.regression.ordinal import Ordinal
+from likelihax.models.regression.regression import Regression
 from likelihax.models.sequential import Sequential
 from likelihax.support.inputs.arrays import Named, rows_of
 from likelihax.support.inputs.frames import Column, Frame, Levels, warn_of_spellings
@@ -54,6 +53,12 @@ class Rows(NamedTuple):
     positions: np.ndarray  # in the frame
     n_dropped: int
     random: tuple[RandomRows, ...]
+    absorbed: tuple[np.ndarray, ...]  # for each factor, (n, keys): the codes
+
+    @property
+    def counts(self) -> np.ndarray:
+        """The weights, or ones."""
+        return np.ones(len(self.positions)) if self.weights is None else self.weights
 
     @property
     def width(self) -> int:
@@ -66,7 +71,7 @@ class Rows(NamedTuple):
     def take(self, rows: np.ndarray) -> "Rows":
         keys = {name: column._replace(values=column.values[rows]) for name, column in self.keys.items()}
         data, weights, positions = rows_of((self.data, self.weights, self.positions), rows)
-        return Rows(data, weights, keys, positions, self.n_dropped, rows_of(self.random, rows))
+        return Rows(data, weights, keys, positions, self.n_dropped, *rows_of((self.random, self.absorbed), rows))
 
 
 @dataclasses.dataclass
@@ -83,31 +88,44 @@ class Design:
     schema: dict[str, Levels] | None = None  # the fitted rows' levels in each column of text or categories
     classes: np.ndarray | None = None
     randoms: list[RandomTerm] = dataclasses.field(default_factory=list)
+    absorbed: tuple[tuple[str, ...], ...] = ()  # the factors after the bar, each as its columns
 
     @classmethod
     def of(
-        cls, model: Any, formula: Formula, roles: Roles, drops: bool, others: Mapping[str, Formula] | None = None
+        cls,
+        model: Any,
+        formula: Formula,
+        roles: Roles,
+        drops: bool,
+        others: Mapping[str, Formula] | None = None,
+        frame: Frame | None = None,
     ) -> "Design":
-        """`others` are the formulas of a regression's other parameters."""
-        response, terms, offsets, scope, _ = formula
+        """`others` are the formulas of a regression's other parameters. `frame` shows whether y holds shares."""
+        response, terms, offsets, scope, _, absorbed = formula
+        if absorbed:  # The levels span an intercept, so the terms are coded as beside one.
+            _check_absorbing(model, [formula, *(others or {}).values()])
+            terms = tuple(dict.fromkeys([INTERCEPT, *terms]))
         offsets += () if roles.offset is None else (scope.stand_in(roles.offset),)
         _check_form(model, response, offsets, roles, others or {})
         predictors = [Predictor(scope, terms, offsets)]
         predictors += [Predictor(scope, own.terms, own.offsets, parameter=name) for name, own in (others or {}).items()]
         if encoding.takes_codes(model) or not getattr(model, "intercept", True):
-            for predictor in predictors:
+            for predictor in predictors[bool(absorbed) :]:
                 predictor.terms = tuple(term for term in predictor.terms if term != INTERCEPT)
         if isinstance(model, Ordinal) and INTERCEPT not in terms:
             raise ValueError("The thresholds of Ordinal stand for the intercept, so the formula cannot remove it.")
+        bare = [part for part in predictors if INTERCEPT not in part.terms or (absorbed and part is predictors[0])]
         if isinstance(model, Regression):
             predictors[0].parameter = next(iter(model.family.links))
-            model = replaced(model, bare=tuple(own.parameter for own in predictors if INTERCEPT not in own.terms))
+            model = replaced(model, bare=tuple(predictor.parameter for predictor in bare))
         elif has(model, "intercepts"):
-            model = replaced(model, intercept=INTERCEPT in predictors[0].terms)
+            model = replaced(model, intercept=not bare)
         if response is not None and Inputs.of(model).declared and _PLAIN.fullmatch(response):
             (name,) = scope.columns_in(response)
-            response = labels_of(scope, name) if _takes_labels(model, roles) else scope.stand_in(name)
-        design = cls(model, scope, {}, response, predictors, roles, drops)
+            is_numeric = frame is not None and frame.series(name).dtype.is_numeric()
+            are_labels = _takes_labels(model, roles, frame.column(name) if frame and is_numeric else None)
+            response = labels_of(scope, name) if are_labels else scope.stand_in(name)
+        design = cls(model, scope, {}, response, predictors, roles, drops, absorbed=absorbed)
         for predictor, own in zip(predictors, (formula, *(others or {}).values()), strict=True):
             for bar in own.bars:
                 check_model(model)
@@ -116,7 +134,8 @@ class Design:
                 design.randoms.append(RandomTerm(columns, bar.keys, bar.independent, group))
         beside = [scope.stand_in(name) for name in (roles.weights, roles.trials) if name is not None]
         codes = [*filter(None, [response]), *design.inputs, *beside, *design.keys.values()]
-        codes += [code for term in design.randoms for code in (*term.predictor.factors, *design._keys_of(term))]
+        codes += [code for term in design.randoms for code in term.predictor.factors]
+        codes += [labels_of(scope, name) for _, keys in design.groupings for name in keys]
         design.factors = {code: Factor(scope, code) for code in codes}
         return design
 
@@ -135,11 +154,13 @@ class Design:
         """The factor for each column of `by`."""
         return {name: labels_of(self.scope, name) for name in self.roles.by}
 
-    def levels_of(self, term: RandomTerm) -> list[tuple[Any, ...]]:
-        return [self.factors[code].levels or () for code in self._keys_of(term)]
+    @property
+    def groupings(self) -> list[tuple[str, tuple[str, ...]]]:
+        """The name and the columns of each random term's factor, or of each absorbed one. No design has both."""
+        return [(term.group, term.keys) for term in self.randoms] + [(":".join(keys), keys) for keys in self.absorbed]
 
-    def _keys_of(self, term: RandomTerm) -> list[str]:
-        return [labels_of(self.scope, name) for name in term.keys]
+    def levels_of(self, keys: tuple[str, ...]) -> list[tuple[Any, ...]]:
+        return [self.factors[labels_of(self.scope, name)].levels or () for name in keys]
 
     def read(self, frame: Frame, weights: np.ndarray | None = None) -> Rows:
         """`weights` are for every row of the frame, if no column holds them."""
@@ -163,20 +184,22 @@ class Design:
         values = whole.taken(kept)
         data, *offset = self._inputs(values, int(kept.sum()), first)
         if self.response is not None:
-            y: Tree = self._outcomes(values[self.response])
+            y: Tree = self._outcomes(values[self.response], frame if first else None)
             if self.roles.trials is not None:
                 y = y, _numbers(self.roles.trials, values[self.scope.stand_in(self.roles.trials)].column)
             data = data, y, *offset
         keys = {name: values[code].column for name, code in self.keys.items()}
         n_dropped = int(np.sum(~fitted & (counts != 0)))
+
+        def codes(keys: tuple[str, ...]) -> np.ndarray:
+            return np.hstack([values[labels_of(self.scope, name)].table for name in keys]).astype(np.int64)
+
         random = tuple(
-            RandomRows(
-                term.predictor.matrix(values, int(kept.sum()), keep_intercept=True),
-                np.hstack([values[code].table for code in self._keys_of(term)]).astype(np.int64),
-            )
+            RandomRows(term.predictor.matrix(values, int(kept.sum()), keep_intercept=True), codes(term.keys))
             for term in self.randoms
         )
-        return Rows(data, None if weights is None else weights[kept], keys, np.flatnonzero(kept), n_dropped, random)
+        weights, absorbed = None if weights is None else weights[kept], tuple(map(codes, self.absorbed))
+        return Rows(data, weights, keys, np.flatnonzero(kept), n_dropped, random, absorbed)
 
     def new_inputs(self, frame: Frame) -> tuple[tuple[Any, ...], np.ndarray]:
         """X, and the offset if there is one; and a mask of the rows that they are of."""
@@ -245,8 +268,12 @@ class Design:
             for own in self.predictors
             if own.offsets
         }
+        as_codes = encoding.takes_wide_factor(self.model) and not (self.roles.by or self.groupings)
         if isinstance(self.model, Regression):
-            matrices = {own.parameter: own.matrix(values, n_rows, keep_intercept=False) for own in self.predictors}
+            matrices = {
+                predictor.parameter: predictor.matrix(values, n_rows, False, as_codes and not position)
+                for position, predictor in enumerate(self.predictors)
+            }
             return (matrices, offsets) if offsets else (matrices,)
         (predictor,) = self.predictors
         X: Named
@@ -256,18 +283,25 @@ class Design:
             if first:
                 self.model = encoding.suited(self.model, {name: column.levels for name, column in coded.items()})
         else:
-            as_codes = type(self.model) in (GLM, Logistic) and not (self.roles.by or self.randoms)
             X = predictor.matrix(values, n_rows, not Inputs.of(self.model).declared, as_codes)
         return X, *offsets.values()
 
-    def _outcomes(self, values: Values) -> Tree:
+    def _outcomes(self, values: Values, first_frame: Frame | None) -> Tree:
+        """y. The first frame that is read fixes the classes."""
         if values.censoring is not None:
             if Inputs.of(self.model).declared and not isinstance(self.model, Regression):
                 raise ValueError('A censored response needs lhx.Regression, as in lhx.Regression("weibull").')
             return jax.tree.unflatten(values.censoring, values.table.T)
         column = _single(values, "The response")
-        if not _takes_labels(self.model, self.roles) and (Inputs.of(self.model).declared or column.levels is None):
+        are_labels = _takes_labels(self.model, self.roles, column) if first_frame else self.classes is not None
+        if not are_labels and (Inputs.of(self.model).declared or column.levels is None):
             return _numbers(self.response_name, column)
+        if isinstance(self.model, Ordinal) and self.classes is not None and column.levels is not None:
+            column = values.among(tuple(self.classes.tolist()), f"Column {self.response_name!r}").column
+        elif isinstance(self.model, Ordinal) and first_frame and not values.n_declared:
+            name = self.response_name
+            is_listed = name in first_frame.names and bool(first_frame.declared(name))
+            column = encoding.in_order(column, name, is_listed, is_listed and first_frame.is_ordered(name))
         classes, codes = encoding.as_classes(self.model, column, self.response_name)
         if self.classes is not None and not np.array_equal(classes, self.classes):
             raise ValueError(f"{self.response_name} has the classes {classes}, but the fit had {self.classes}.")
@@ -275,8 +309,20 @@ class Design:
         return codes
 
 
-def _takes_labels(model: Any, roles: Roles) -> bool:
-    return encoding.is_classifier(model) and roles.trials is None
+def _takes_labels(model: Any, roles: Roles, y: Column | None) -> bool:
+    """A binomial's response may be successes out of trials, or shares."""
+    are_shares = y is not None and y.levels is None and encoding.is_binomial(model) and np.any(y.values % 1 > 0)
+    return encoding.is_classifier(model) and roles.trials is None and not are_shares
+
+
+def _check_absorbing(model: Any, formulas: list[Formula]) -> None:
+    if not encoding.is_regression(model):
+        raise ValueError(
+            'Only GLM, Logistic and Regression absorb the factors after a bar. Write each as a term, as in "y ~ x + '
+            'C(firm)"; and for a fit in each group, use by=.'
+        )
+    if any(formula.bars for formula in formulas):
+        raise ValueError('Beside a random term no factor can be absorbed. Write it as a term, as in "+ C(year)".')
 
 
 def _check_form(
@@ -301,8 +347,8 @@ def _check_form(
         encoding.is_binomial(model) or getattr(getattr(model, "family", None), "has_trials", False)
     ):
         raise ValueError('trials= needs lhx.GLM("binomial"), or a Regression on that family.')
-    if offsets and (response is None or (declared and not isinstance(model, GLM | Regression))):
-        raise ValueError('offset= needs a GLM, as does offset(). For a logistic regression, use lhx.GLM("binomial").')
+    if offsets and (response is None or (declared and not isinstance(model, RegressionCore))):
+        raise ValueError("offset= needs GLM, Logistic, Ordinal or Regression, as does offset().")
 
 
 def _single(values: Values, what: str) -> Column:

@@ -10,12 +10,10 @@ from likelihax.densities.binomial import BINOMIAL
 from likelihax.densities.gaussian import GAUSSIAN
 from likelihax.engine.status import FitWarning
 from likelihax.frames.design.predictor import Predictor
-from likelihax.models.linear.glm import GLM
-from likelihax.models.linear.logistic import Logistic
-from likelihax.models.linear.regression import Regression
-from likelihax.models.mixed.effects import Effects, arrange
-from likelihax.models.mixed.marginal import check_nodes
-from likelihax.models.mixed.mixed import RANDOM, Mixed
+from likelihax.linalg.effects import Effects, arrange
+from likelihax.models.regression.core import RegressionCore
+from likelihax.models.regression.mixed.accuracy import AUTO, check_nodes
+from likelihax.models.regression.mixed.mixed import RANDOM, Mixed
 from likelihax.support.display.group_labels import GroupLabels
 from likelihax.support.inputs.arrays import Named
 from likelihax.support.inputs.frames import numbered
@@ -45,22 +43,13 @@ class RandomRows(NamedTuple):
     codes: np.ndarray  # (n, keys)
 
 
-def as_regression(model: Any) -> Regression:
-    if isinstance(model, Regression):
-        return replaced(model, penalty=None)
-    regression = (
-        Regression("binomial") if isinstance(model, Logistic) else Regression(model.family, {"mean": model.link})
-    )
-    return replaced(regression, bare=() if model.intercept else ("mean",))
-
-
 def check_model(model: Any) -> None:
-    if not isinstance(model, GLM | Logistic | Regression):
+    if not isinstance(model, RegressionCore):
         raise ValueError(
-            "Random terms such as (1 | g) need GLM, Logistic or Regression. For a likelihood of your own, use "
+            "Random terms such as (1 | g) need GLM, Logistic, Ordinal or Regression. For a likelihood of your own, use "
             "lhx.marginal; and for a fit in each group, by=."
         )
-    if isinstance(model, Regression) and RANDOM in model.family.links:
+    if RANDOM in model._links:
         raise ValueError(f"The random terms' parameters are called {RANDOM!r}. Rename that of the family.")
 
 
@@ -68,21 +57,31 @@ def mixed_model(design: "Design", nodes: Any, reml: Any, is_censored: bool = Fal
     if not isinstance(reml, bool | np.bool_):
         raise ValueError(f"reml must be True or False; got {reml!r}.")
     if not design.randoms:
-        if reml or nodes != 1:
+        if reml or nodes not in (1, AUTO):
             raise ValueError('reml= and nodes= need a random term in the formula, as in "y ~ x + (1 | g)".')
         return None
-    terms = tuple((term.predictor.parameter or "mean", len(columns)) for term, columns in correlated(design.randoms))
-    model = Mixed(as_regression(design.model), not isinstance(design.model, Regression), terms, 1, bool(reml))
-    if reml and not (model.is_linear and model.regression._links["sd"] == "log" and not is_censored):
+    fixed, names = design.model, list(design.model._links)
+    if fixed.quasi:
+        raise ValueError(
+            f"The response {design.response_name!r} is not whole, and a quasi-likelihood has no integral over random "
+            'effects. Use a family such as "gamma" or "beta"; or absorb the factor, as in "y ~ x | g".'
+        )
+    terms = tuple(
+        (names.index(term.predictor.parameter or names[0]), len(columns))
+        for term, columns in correlated(design.randoms)
+    )
+    has_one_factor = len({frozenset(term.keys) for term in design.randoms}) == 1
+    nodes = check_nodes(nodes, sum(size for _, size in terms))
+    model = Mixed(replaced(fixed, penalty=None), terms, has_one_factor, nodes, bool(reml), fixed.penalty)
+    is_exact = model.is_linear and not is_censored
+    if reml and not (is_exact and fixed._links["sd"] == "log"):
         raise ValueError(
             "REML is for a Gaussian response that is not censored, with its default links and random effects in its "
             "mean. Leave out reml= for maximum likelihood."
         )
-    nodes = check_nodes(nodes, sum(size for _, size in terms))
-    if nodes > 1 and len({frozenset(term.keys) for term in design.randoms}) > 1:
+    if nodes not in (1, AUTO) and not has_one_factor:
         raise ValueError("Quadrature needs one grouping factor, so that each group has its own integral. Use nodes=1.")
-    is_exact = model.is_linear and not is_censored
-    return replaced(model, nodes=1 if is_exact else nodes, penalty=design.model.penalty)
+    return replaced(model, nodes=1) if is_exact else model
 
 
 def correlated(terms: Sequence[RandomTerm]) -> Iterator[tuple[RandomTerm, tuple[str, ...]]]:
@@ -116,15 +115,16 @@ def check_columns(terms: Sequence[RandomTerm]) -> None:
 
 
 def check_levels(design: "Design", rows: Sequence[RandomRows], members: np.ndarray, groups: GroupLabels | None) -> None:
-    n_rows, model = np.bincount(members), as_regression(design.model)
+    n_rows, model = np.bincount(members), design.model
+    is_noise_constant = not any(other.factors or other.offsets for other in design.predictors[1:])
     for term, own in zip(design.randoms, rows, strict=True):
         firsts = np.unique(numbered(np.column_stack([members, own.codes])), return_index=True)[1]
         n_levels = np.bincount(members[firsts])
-        is_in_mean = model.family == GAUSSIAN and term.predictor.parameter in (None, "mean")
+        is_in_mean = model._family == GAUSSIAN and term.predictor.parameter in (None, "mean")
         faults = {
             "only one level, which cannot show how levels vary. Drop that term": n_levels < 2,
             "a level for each row, so its effects cannot be told from the Gaussian noise. Drop that term": (
-                (n_levels == n_rows) & is_in_mean & ("Intercept" in term.columns)
+                (n_levels == n_rows) & is_in_mean & is_noise_constant & ("Intercept" in term.columns)
             ),
         }
         for fault, found in faults.items():
@@ -136,7 +136,7 @@ def check_levels(design: "Design", rows: Sequence[RandomRows], members: np.ndarr
 def warn_of_pure_levels(design: "Design", rows: "Rows", members: np.ndarray) -> None:
     """The likelihood then rises without end, but its approximation has a maximum that looks sound."""
     y, trials = rows.data[1] if isinstance(rows.data[1], tuple) else (rows.data[1], 1)
-    if as_regression(design.model).family != BINOMIAL or not isinstance(y, np.ndarray):
+    if design.model._family != BINOMIAL or not isinstance(y, np.ndarray):
         return
     for term, own in zip(design.randoms, rows.random, strict=True):
         levels = numbered(np.column_stack([members, own.codes]))

@@ -140,6 +140,7 @@ class Expression(NamedTuple):
 
         calls = [node for node in ast.walk(ast.parse(self.code)) if isinstance(node, ast.Call)]
         minding = [call for call in calls if any(names_in(part) & _OF_GAPS for part in (call.func, *call.args))]
+        minding += [call for call in calls if ast.unparse(call.func) in ("between", "lhx.between")]  # Its open ends.
         return self.scope.columns_in(*map(ast.unparse, minding))
 
     def matched_columns(self) -> list[str]:

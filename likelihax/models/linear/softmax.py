@@ -96,7 +96,7 @@ class Softmax(Linear, ClassifierModel):
     def derivatives(self, params: LinearParams, data: Tree, weights: Array) -> tuple[Array, Array]:
         x, y = self._split(data, params)
         proba, complement = self._proba_and_complement(params, x)
-        n_classes, z = len(params.coef), predictor.design(params, x)
+        n_classes, z = len(params.coef), predictor.block_of(params, x).whole()
         residuals = _residuals(proba, complement, y)
         spread = (proba[:, :, None] * z[:, None]).reshape(len(z), -1)
         between = matmul(spread.T * weights, spread).reshape(n_classes, z.shape[1], n_classes, z.shape[1])
@@ -107,11 +107,11 @@ class Softmax(Linear, ClassifierModel):
         order = _order(params)
         return matmul(residuals.T * weights, z).ravel()[order], information[order][:, order]
 
-    def products(self, params: LinearParams, data: Tree, weights: Array, directions: Array) -> tuple[Array, Array]:
+    def expansion(self, params: Tree, data: Tree, weights: Array, directions: Array) -> tuple[None, Array, Array]:
         x, y = self._split(data, params)
         (proba, complement), z, order = (
             self._proba_and_complement(params, x),
-            predictor.design(params, x),
+            predictor.block_of(params, x).whole(),
             _order(params),
         )
         moves = z @ directions[:, np.argsort(order)].reshape(-1, len(params.coef), z.shape[1]).mT
@@ -119,12 +119,13 @@ class Softmax(Linear, ClassifierModel):
         moves = moves - xp.take_along_axis(moves, xp.argmax(proba, axis=1)[None, :, None], axis=2)
         changes = weights[:, None] * proba * (moves - xp.sum(proba * moves, axis=2, keepdims=True))
         gradient = (_residuals(proba, complement, y).T * weights) @ z
-        return gradient.ravel()[order], (changes.mT @ z).reshape(directions.shape)[:, order]
+        return None, gradient.ravel()[order], (changes.mT @ z).reshape(directions.shape)[:, order]
 
     def row_scores(self, params: LinearParams, data: Tree) -> Array:
         x, y = self._split(data, params)
         scores = (
-            _residuals(*self._proba_and_complement(params, x), y)[:, :, None] * predictor.design(params, x)[:, None]
+            _residuals(*self._proba_and_complement(params, x), y)[:, :, None]
+            * predictor.block_of(params, x).whole()[:, None]
         )
         return scores.reshape(len(x), -1)[:, _order(params)]
 

@@ -135,7 +135,9 @@ def sparse(X: Any) -> Sparse:
     return Sparse(*parts, (int(X.shape[0]), int(X.shape[1])))
 
 
-def in_scipy(x: Sparse) -> Any:
+def in_scipy(x: Matrix) -> Any:
+    if not isinstance(x, Sparse):
+        return scipy.sparse.coo_array(x)
     return scipy.sparse.coo_array((np.asarray(x.values), (np.asarray(x.rows), np.asarray(x.columns))), x.shape)
 
 

@@ -72,7 +72,8 @@ def fit_members(
         validation.check_start(problem)
     if not members.is_batched((problem.model, problem.start, problem.rows)) and not is_remote(problem.rows):
         validation.check_data(problem)
-    result = run_batch(problem, batch_size, progress)
+    run = functools.partial(run_batch, batch_size=batch_size, progress=progress)
+    result = problem.model.choose(problem, run) if problem.plan.hooks.choose else run(problem)
     if is_traced(result) or not is_local(members.unmarked(problem)):
         return result, ""
     why = _why_nonfinite(problem, result, groups)

@@ -5,8 +5,9 @@ from typing import Any
 
 from jax import Array
 
-from likelihax.models.mixed.by_row import times
-from likelihax.models.mixed.laplace import Laplace, Rates
+from likelihax.linalg.by_row import times
+from likelihax.models.regression.mixed.conditional import Rates
+from likelihax.models.regression.mixed.laplace import Laplace
 from likelihax.support.execution.control import count_up, each, xp
 from likelihax.support.numerics.linalg import cholesky, epsilon, matmul
 from likelihax.support.numerics.special import LOG_TAU

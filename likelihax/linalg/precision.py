@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from likelihax.models.mixed.by_row import flipped, identity, inverse_roots, product, summed, times
-from likelihax.models.mixed.effects import Effects
-from likelihax.models.mixed.ties import Ties
+from likelihax.linalg.by_row import flipped, identity, inverse_roots, product, summed, times
+from likelihax.linalg.effects import Effects
+from likelihax.linalg.ties import Ties
 from likelihax.support.execution.control import on_the_host, xp
 from likelihax.support.numerics.linalg import cholesky, matmul
 
@@ -46,6 +46,7 @@ class Precision:
         self.effects, self.level = effects, effects.index[effects.first[0]]
         own, across, rest = self._parts(rows)
         roots, pivots = inverse_roots(identity(len(own), rows) + self._by_level(own))
+        self.roots = roots  # of the largest factor's block: upper triangular R, with RR' its inverse
         self.inverse, self.pivots, self.ties = product(roots, flipped(roots)), pivots.ravel(), None
         if not effects.bin_size:
             return

@@ -11,8 +11,8 @@ import numpy as np
 import scipy
 from jax import Array
 
-from likelihax.models.mixed.by_row import summed
-from likelihax.models.mixed.effects import Effects
+from likelihax.linalg.by_row import summed
+from likelihax.linalg.effects import Effects
 from likelihax.support.execution.control import is_on_host, xp
 
 _NUMBERS_AT_ONCE, _MOST_PAIRS = 2**20, 2**24

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from likelihax.support.execution.control import loop, xp
+from likelihax.engine.pipeline.implicit import without_derivatives
+from likelihax.support.execution.control import is_on_host, loop, xp
 from likelihax.support.numerics.linalg import epsilon
 
 _MOST_STEPS = 100
@@ -31,7 +32,7 @@ class _Search(NamedTuple):
 
 
 def search(evaluate: Callable[[Array, Array], Trial], start: Array, owners: Any, count: int) -> Array:
-    """Newton's method with a step length for each block. `owners` has each effect's. A block that fails is NaN."""
+    """Newton's method with a step length for each block, which is NaN if it fails. `owners` are the effects'."""
     eps = epsilon(start)
 
     def advance(state: _Search) -> _Search:
@@ -62,10 +63,18 @@ def search(evaluate: Callable[[Array, Array], Trial], start: Array, owners: Any,
     return xp.where(end.found[owners], end.effects + end.best.step, np.nan)
 
 
-def with_derivatives(mode: Array, gradient: Callable[[Array], Array], solve: Callable[[Array], Array]) -> Array:
-    """Of every order, by the implicit function theorem. `solve` divides by the negated Hessian at the mode."""
+def with_derivatives(
+    find: Callable[[], Array], gradient: Callable[[Array], Array], solve: Callable[[Array, Array], Array]
+) -> Array:
+    """The mode that `find` returns; if traced, with derivatives of every order by the implicit function theorem.
+
+    `solve(effects, target)` divides by the negated Hessian at those effects.
+    """
+    if is_on_host():
+        return find()
+    mode = without_derivatives(lambda _: find(), ())
 
     def along(bend: Callable[[Array], Array], target: Array) -> Array:
-        return jax.lax.custom_linear_solve(bend, target, lambda _, right: -solve(right), symmetric=True)
+        return jax.lax.custom_linear_solve(bend, target, lambda _, right: -solve(mode, right), symmetric=True)
 
     return jax.lax.custom_root(gradient, mode, lambda _, effects: effects, along)

@@ -1,6 +1,5 @@
 """Random effects for any likelihood, integrated out group by group."""
 
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -9,18 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from likelihax.engine.pipeline.implicit import without_derivatives
+from likelihax.engine.parameters.layout import Layout
 from likelihax.engine.status import Status
-from likelihax.models.mixed import modes
-from likelihax.models.mixed.by_row import flipped, inverse_roots, summed, times
+from likelihax.linalg.by_row import flipped, inverse_roots, summed, times
+from likelihax.models.regression import modes
+from likelihax.models.regression.mixed.accuracy import AUTO, ChoosesNodes, check_nodes
+from likelihax.models.regression.mixed.quadrature import over_nodes, rule
 from likelihax.support.execution.control import each, synchronous
 from likelihax.support.inputs.arrays import cast_data, working_dtype
 from likelihax.support.inputs.grouped import Grouped
 from likelihax.support.inputs.settings import whole_number
 from likelihax.support.trees import Tree, callable_tree, is_traced, node, split_arrays, static
 
-MOST_NODES, _MOST_IN_A_ROW = 10_000, 100
-_NUMBERS_AT_ONCE = 2**18
 NO_MODE = (
     "A group's term is NaN wherever the search for its effects finds no strict maximum. Start nearer the data, and "
     "make the likelihood smooth in the effects."
@@ -55,52 +54,49 @@ class Integrand:
             step = self.solve(effects, gradient := self.gradient(effects))
             return modes.Trial(self.joint(effects), step, jnp.sum(step * gradient, axis=0))
 
-        def search(start: Array) -> Array:
-            return modes.search(evaluate, start, np.arange(self.shape[1]), self.shape[1])
+        def search() -> Array:
+            return modes.search(evaluate, jnp.zeros(self.shape, self.dtype), np.arange(self.shape[1]), self.shape[1])
 
-        found = without_derivatives(search, jnp.zeros(self.shape, self.dtype))
-        return modes.with_derivatives(found, self.gradient, lambda target: self.solve(found, target))
+        return modes.with_derivatives(search, self.gradient, self.solve)
 
     def log_integral(self, nodes: int) -> Array:
         """Gauss–Hermite quadrature around the mode, in the scale of the curvature there. One node is Laplace's."""
         mode = self.mode()
         roots, pivots = self.roots(mode)
-        volume = -jnp.sum(jnp.log(pivots), axis=0) / 2
-        if nodes == 1:
-            return self.joint(mode) + volume
-        line, shares = np.polynomial.hermite_e.hermegauss(nodes)
-        grid = np.array(list(itertools.product(range(nodes), repeat=self.shape[0])))
-        logs = np.sum(np.log(shares / shares.sum())[grid] + line[grid] ** 2 / 2, axis=1).astype(self.dtype)
-        at_once = max(own for own in range(1, len(grid) + 1) if len(grid) % own == 0 and self._fits(own))
-        heights = each(lambda x: self.joint(mode + times(roots, x[:, None])), line[grid].astype(self.dtype), at_once)
-        return jax.nn.logsumexp(heights + logs[:, None], axis=0) + volume
+        height = self.joint(mode) if nodes == 1 else self._log_mean(mode, roots, nodes)
+        return height - jnp.sum(jnp.log(pivots), axis=0) / 2
 
-    def _fits(self, n_nodes: int) -> bool:
-        return n_nodes == 1 or n_nodes * len(self.codes) <= _NUMBERS_AT_ONCE
+    def gaps(self, nodes: tuple[int, ...], jointly: bool) -> Array:
+        """(rules, groups): each rule less Laplace's; over all the effects `jointly`, or along each axis and added."""
+        mode = self.mode()
+        roots, peak = self.roots(mode)[0], self.joint(mode)
 
+        def along(axes: Array) -> Array:
+            return jnp.stack([self._log_mean(mode, axes, count) - peak for count in nodes])
 
-def check_nodes(nodes: Any, n_effects: int) -> int:
-    if whole_number("nodes", nodes, 1) > _MOST_IN_A_ROW or int(nodes) ** n_effects > MOST_NODES:
-        raise ValueError(
-            f"nodes={nodes} for {n_effects} effects is too many: the limits are {_MOST_IN_A_ROW} for each, and "
-            f"{MOST_NODES:,} in the whole grid. Lower it."
-        )
-    return int(nodes)
+        return along(roots) if jointly else jnp.sum(each(lambda axis: along(axis[:, None]), flipped(roots)), axis=0)
+
+    def _log_mean(self, mode: Array, axes: Array, nodes: int) -> Array:
+        """The log of the integral along these `axes`, (effects, k, groups), in units of their volume."""
+        points, logs = (part.astype(self.dtype) for part in rule(nodes, axes.shape[1]))
+        at_points = jax.vmap(lambda point: self.joint(mode + times(axes, point[:, None])))
+        (heights,) = over_nodes(lambda some: (at_points(some),), points, len(self.codes))
+        return jax.nn.logsumexp(heights + logs[:, None], axis=0)
 
 
 @node
-class Marginal:
+class Marginal(ChoosesNodes):
     """What `marginal` returns."""
 
     _function: Callable[..., Array]
     n_effects: int = static()
-    nodes: int = static()
+    nodes: int | str = static()
 
     remedies: ClassVar[Mapping[Status, str]] = {Status.NONFINITE: NO_MODE, Status.STALLED: NO_MODE}
 
     @synchronous
     def __call__(self, params: Tree, data: Grouped) -> Array:
-        return self._as_one_program(lambda integrand: integrand.log_integral(self.nodes), params, data)
+        return self._as_one_program(lambda integrand: integrand.log_integral(self._fixed_nodes), params, data)
 
     @synchronous
     def modes(self, params: Tree, data: Grouped) -> Array:
@@ -114,6 +110,25 @@ class Marginal:
 
     def n_obs(self, data: Grouped, weights: Array) -> Array:
         return weights[data._codes] @ data._counts.astype(weights.dtype)
+
+    @property
+    def _n_effects(self) -> int:
+        return self.n_effects
+
+    _deviations = ("",)  # Nothing says which of the parameters scale the effects.
+
+    def _count_rows(self, data: Grouped) -> int:
+        return data._codes.shape[0]
+
+    def _gaps(self, params: Tree, data: Grouped, weights: Any, nodes: tuple[int, ...], slope: bool) -> tuple[Any, Any]:
+        layout = Layout.of(params)
+
+        def gaps(theta: Array) -> tuple[Array, Array]:
+            terms = self._integrand(layout.unravel(theta), data, theta.dtype).gaps(nodes, self._takes_quadrature)
+            return weights @ terms[-1], terms
+
+        theta = layout.ravel(params)
+        return jax.jacfwd(gaps, has_aux=True)(theta)[::-1] if slope else (gaps(theta)[1], None)
 
     def _as_one_program(self, function: Callable[[Integrand], Array], params: Tree, data: Grouped) -> Array:
         """Outside a trace, each of its hundreds of operations would otherwise be compiled apart."""
@@ -140,7 +155,7 @@ class Marginal:
         return Integrand(rows, data._codes, (self.n_effects, data.n_groups), dtype)
 
 
-def marginal(loglik: Callable[[Tree, Array, Tree], Array], n_effects: int = 1, nodes: int = 1) -> Marginal:
+def marginal(loglik: Callable[[Tree, Array, Tree], Array], n_effects: int = 1, nodes: int | str = AUTO) -> Marginal:
     """A likelihood with a term for each group: log ∫ exp(Σ loglik(params, u, data)) · N(u; 0, I) du, over its rows.
 
     Its data come from `grouped`. The effects are standard normal, and your own parameters scale them. Weights are
@@ -150,6 +165,8 @@ def marginal(loglik: Callable[[Tree, Array, Tree], Array], n_effects: int = 1, n
         loglik: `loglik(params, u, data)` has a term for each row. u is (n, n_effects): the effects of each row's group.
         n_effects: How many each group has.
         nodes: 1 is Laplace's approximation. More is adaptive Gauss–Hermite quadrature, with so many for each effect.
+            "auto" lets a concrete fit choose. Traced or called directly, it is 25 for one effect, 15 for two,
+            and else 1.
 
     >>> def normal(p, u, y):
     ...     return jax.scipy.stats.norm.logpdf(y, p["mean"] + p["spread"] * u[:, 0])

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from likelihax.models.linear.regression import Params, Regression, RegressionRows
-from likelihax.models.mixed.by_row import summed
-from likelihax.models.mixed.effects import Effects
+from likelihax.linalg.by_row import summed
+from likelihax.linalg.effects import Effects
+from likelihax.models.regression.core import RegressionRows
 from likelihax.support.execution.control import count_up, xp
 from likelihax.support.numerics.linalg import cholesky, epsilon, matmul
+from likelihax.support.trees import Tree
 
 _SWEEPS = 4
 
@@ -57,26 +58,25 @@ def _moments(z: Array, slots: list[int], effects: Effects, residuals: Array, wei
 
 
 def start(
-    regression: Regression, rows: RegressionRows, effects: Effects, targets: Sequence[int], terms: Sequence[slice]
-) -> tuple[Params, Array]:
-    """The fixed effects, and the Cholesky factor of the slots' covariance."""
-    weights, name = effects.weights, next(iter(regression._links))
+    model: Any, rows: RegressionRows, effects: Effects, targets: Sequence[int], terms: Sequence[slice]
+) -> tuple[Tree, Array]:
+    """The fixed part's parameters, and the Cholesky factor of the slots' covariance."""
+    weights = effects.weights
 
-    def refined(params: Params, rows: RegressionRows) -> Params:
-        return params if regression.refine is None else regression.refine(params, rows, weights)
+    def refined(params: Tree, rows: RegressionRows) -> Tree:
+        return params if model.refine is None else model.refine(params, rows, weights)
 
-    params = refined(regression.init(rows, weights), rows)
-    link, eta = regression._parameters(params, rows.x, rows.offsets)[0]
-    residuals = link.of(regression.family.rough_first(rows.response)) - eta
+    params = refined(model.init(rows, weights), rows)
+    residuals = model._rough_residuals(rows, model._parameters(params, rows))
     known, (z, whiten) = xp.isfinite(residuals), _orthogonal(effects, terms)
     # The coarser factors go first, or a nested one would take their variance as well.
     slots = [slot for slot in (*effects.rest, *effects.first) if targets[slot] == 0]
     found = _moments(z, slots, effects, xp.where(known, residuals, 0), weights * known)
     is_found = np.equal(targets, 0) & (found.variances > 0) & (found.variances < np.inf)
-    offsets = {**rows.offsets, name: rows.offsets.get(name, 0) + xp.nan_to_num(xp.sum(found.parts, axis=0))}
-    params = refined(params, rows._replace(offsets=offsets))
-    if regression.is_linear and regression._dispersions and regression._links["sd"] == "log":
-        sd = xp.where(found.noise > 0, xp.log(found.noise) / 2, params["sd"].intercept)
-        params["sd"] = params["sd"]._replace(intercept=sd)
+    params = refined(params, rows.with_first_offset(xp.nan_to_num(xp.sum(found.parts, axis=0))))
+    if model.is_linear and model._dispersions and model._links["sd"] == "log":
+        mean, sd = model._coefficients(params)
+        level = xp.where(found.noise > 0, xp.log(found.noise) / 2, sd.intercept)
+        params = model._params([mean, sd._replace(intercept=level)])
     cov = matmul(whiten.T * xp.where(is_found, found.variances, 0.25), whiten)
     return params, cholesky(cov * (1 + epsilon(cov) ** 0.9 * xp.eye(len(cov), dtype=cov.dtype)))[0]

@@ -1,4 +1,4 @@
-"""The derivatives of a regression with several predictors: each row's, and then by the chain rule the coefficients'."""
+"""Each row's log-likelihood under a family, and its derivatives in the parameters: written out, or automatic."""
 
 import itertools
 from typing import Any
@@ -8,11 +8,8 @@ from jax import Array
 
 from likelihax.densities.censoring import Censored
 from likelihax.densities.family import Family, Jet, Response
-from likelihax.models.linear import predictor
-from likelihax.models.linear.predictor import LinearParams
 from likelihax.support.execution.control import xp
 from likelihax.support.execution.kernels import elementwise
-from likelihax.support.numerics.linalg import matmul
 from likelihax.support.numerics.links import Link, Parameter
 
 
@@ -48,29 +45,3 @@ def _automatic(
     slopes, bends = jax.vmap(slope_and_bend)(xp.eye(count, dtype=dtype)[xp.array(pairs)])
     places = [[pairs.index((min(i, j), max(i, j))) for j in range(count)] for i in range(count)]
     return Jet([slopes[places[i][i]] for i in range(count)], [[-bends[place] for place in row] for row in places])
-
-
-def _designs(params: list[LinearParams], x: list[Any]) -> list[Array]:
-    return [predictor.design(*pair) for pair in zip(params, x, strict=True)]
-
-
-def derivatives(params: list[LinearParams], x: list[Any], jet: Jet) -> tuple[Array, Array]:
-    z = _designs(params, x)
-    blocks = {(i, j): matmul(z[i].T * jet.curvatures[i][j], z[j]) for i in range(len(z)) for j in range(i + 1)}
-    information = xp.block([[blocks[i, j] if j <= i else blocks[j, i].T for j in range(len(z))] for i in range(len(z))])
-    return xp.concatenate(list(map(matmul, jet.slopes, z))), information
-
-
-def products(params: list[LinearParams], x: list[Any], jet: Jet, directions: Array) -> tuple[Array, Array]:
-    """Each direction goes through the rows, so that one along which a predictor cancels keeps its small curvature."""
-    z = _designs(params, x)
-    parts = xp.split(directions, list(itertools.accumulate(own.shape[1] for own in z))[:-1], axis=1)
-    moves = [part @ own.T for part, own in zip(parts, z, strict=True)]
-    pulls = [sum(move * bend for move, bend in zip(moves, row, strict=True)) for row in jet.curvatures]
-    return xp.concatenate(list(map(matmul, jet.slopes, z))), xp.hstack(
-        [pull @ own for pull, own in zip(pulls, z, strict=True)]
-    )
-
-
-def row_scores(params: list[LinearParams], x: list[Any], jet: Jet) -> Array:
-    return xp.hstack([slope[:, None] * own for slope, own in zip(jet.slopes, _designs(params, x), strict=True)])

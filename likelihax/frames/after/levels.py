@@ -1,0 +1,108 @@
+"""The fitted effects of the levels of random terms and absorbed factors, and how a frame's rows find theirs."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from likelihax.frames.design.absorbed import INFINITE, SetAside, factors_of
+from likelihax.frames.design.design import Design
+from likelihax.linalg import crossed
+from likelihax.linalg.blocks import Codes
+from likelihax.support.execution.control import on_host
+from likelihax.support.inputs.arrays import rows_of
+from likelihax.support.inputs.frames import numbered, recoded, require_finite
+
+if TYPE_CHECKING:
+    from likelihax.frames.after.cases import Cases
+    from likelihax.frames.frame_fit import FrameFit
+
+
+class Modes(NamedTuple):
+    """Of one term or factor. Its fields are part of the saved format."""
+
+    cells: np.ndarray  # (levels, 1 + keys), sorted: each level's fit, and its codes
+    estimate: np.ndarray  # (levels, columns)
+    stderr: Any  # None if it is absorbed
+    null: Any = None  # (levels,): with the other absorbed factors', effects that change no fitted row
+
+
+def of_member(modes: list[Modes], member: int) -> list[Modes]:
+    tables = [rows_of(table, table.cells[:, 0] == member) for table in modes]
+    return [table._replace(cells=table.cells * (np.arange(table.cells.shape[1]) > 0)) for table in tables]
+
+
+def each_fit(fitted: "FrameFit", caller: str) -> Iterator[tuple[np.ndarray, Any, Any]]:
+    """For each group of `by`, or for the one fit: the positions of its rows, its estimates and those rows."""
+    kept, layout = fitted._kept(caller), fitted.result._labels.layout
+    thetas = np.asarray(fitted.result._flat(fitted.result._params), float).reshape(fitted.result.status.size, -1)
+    order = np.split(np.argsort(kept.members, kind="stable"), np.cumsum(np.bincount(kept.members)))
+    for theta, positions in zip(thetas, order, strict=False):
+        yield positions, layout.unravel(theta), kept.rows if len(thetas) == 1 else kept.rows.take(positions)
+
+
+def find_absorbed(fitted: "FrameFit", aside: SetAside | None = None) -> list[Modes]:
+    """One of the many sets of effects that give the fitted predictors."""
+    kept, model = fitted._kept("This"), fitted.model
+    added, cells = np.empty(len(kept.members)), [np.column_stack([kept.members, own]) for own in kept.rows.absorbed]
+    for positions, params, rows in each_fit(fitted, "This"):
+        data, _ = model.convert((*rows.data, factors_of(rows, np.zeros_like(positions), ranks=0)))
+        added[positions] = model.added(params, data)
+    cells = cells if aside is None else list(map(np.vstack, zip(cells, aside.cells, strict=True)))
+    levels = list(map(numbered, cells))
+    order = np.argsort([-level.max() for level in levels], kind="stable")
+    factors = [Codes(levels[number][: len(added)], int(levels[number].max()) + 1) for number in order]
+    with on_host(float):  # A group that failed must not spoil the others.
+        effects = crossed.Crossed(factors, np.ones_like(added)).effects_of(np.where(np.isfinite(added), added, 0))
+    ends, tables = np.cumsum([factor.width for factor in factors]), {}
+    parts = np.split(np.vstack([effects, crossed.null_vectors(factors, 1)]), ends, axis=1)
+    for number, (estimate, null) in zip(order, parts, strict=False):
+        of_fitted, of_aside = np.split(levels[number], [len(added)])
+        estimate[of_fitted[~np.isfinite(added)]] = np.nan
+        estimate[of_aside] += 0 if aside is None else aside.limits[number]
+        firsts = np.unique(levels[number], return_index=True)[1]
+        tables[number] = Modes(cells[number][firsts], estimate[:, None], None, null)
+    return [tables[number] for number in range(len(cells))]
+
+
+def cells_of(keys: tuple[str, ...], cases: "Cases", levels: list[tuple[Any, ...]] | None, remedy: str) -> np.ndarray:
+    """Each row's fit and codes: by the fit's levels, with −1 for another; or else by the frame's own."""
+    columns = {name: cases.frame.categories(name) for name in keys}
+    if cases.are_new:
+        require_finite(columns, f"Give each row its level, or {remedy}.")
+    codes = [column.values for column in columns.values()]
+    for number, (column, known) in enumerate(zip(columns.values(), levels or (), strict=False)):
+        places = {level: code for code, level in enumerate(known)}
+        codes[number] = recoded(column, (places.get(level, -1) for level in column.levels or ()))
+    return np.column_stack([cases.members, *(part[cases.positions] for part in codes)]).astype(np.int64)
+
+
+def modes_at(fitted: "FrameFit", cases: "Cases", remedy: str) -> Iterator[Modes]:
+    """For each term or factor, the table's entry for each row. A level that the fit lacks is an error."""
+    for (name, keys), modes in zip(fitted._design.groupings, fitted._modes, strict=True):
+        cells = cells_of(keys, cases, fitted._design.levels_of(keys), remedy)
+        known, wanted = np.split(numbered(np.vstack([modes.cells, cells]) + 1), [len(modes.cells)])
+        places = np.minimum(np.searchsorted(known, wanted), len(known) - 1)
+        if (unseen := cases.positions[known[places] != wanted]).size:
+            level = ":".join(str(cases.frame.series(key)[int(unseen[0])]) for key in keys)
+            raise ValueError(
+                f"The fit never saw the level {level!r} of {name}, at row {unseen[0]}, so it has no effect for it. "
+                f"Drop those rows, or {remedy}."
+            )
+        yield rows_of(modes, places)
+
+
+def absorbed_at(fitted: "FrameFit", cases: "Cases") -> tuple[np.ndarray, np.ndarray]:
+    """The sum of each row's absorbed effects, and a mask of those that the fitted rows do not determine."""
+    tables = list(modes_at(fitted, cases, "fit again with them"))
+    total, drift = sum(table.estimate[:, 0] for table in tables), sum(table.null for table in tables)
+    return total, (np.abs(drift) > 1e-6) & (np.abs(total) < INFINITE)  # type: ignore[return-value]
+
+
+def with_offsets(design: Design, inputs: tuple[Any, ...], added: Mapping[str | None, Any]) -> tuple[Any, ...]:
+    """The inputs with more in their offsets, which go by the `parameter` of each predictor."""
+    x, *given = inputs
+    if design.predictors[0].parameter is None:
+        return x, sum(given, added[None])
+    offsets = given[0] if given else {}
+    return x, offsets | {name: offsets.get(name, 0) + values for name, values in added.items()}

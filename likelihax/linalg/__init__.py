@@ -1,0 +1,1 @@
+"""Design blocks, and information matrices whose structure spares them from being dense."""

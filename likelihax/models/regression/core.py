@@ -1,0 +1,273 @@
+"""The one regression: a family, each of whose parameters has a linear predictor.
+
+A model is a view of it. It says what its family is, and how its own parameters give each predictor's coefficients.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import numpy as np
+from jax import Array
+
+from likelihax.densities import jets
+from likelihax.densities.binomial import BINOMIAL
+from likelihax.densities.censoring import Censored
+from likelihax.densities.family import Family, Jet, MeanFamily, Response
+from likelihax.densities.gaussian import GAUSSIAN
+from likelihax.engine.protocol import ColumnNames
+from likelihax.engine.status import Pseudo, Status
+from likelihax.models.linear import predictor
+from likelihax.models.linear.predictor import LinearParams
+from likelihax.models.regression import data as inputs
+from likelihax.models.regression import start
+from likelihax.models.regression.chain_rule import ChainRule
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.arrays import as_matrix, working_dtype
+from likelihax.support.inputs.by_name import reads_rows
+from likelihax.support.inputs.values import FINITE, Allowed
+from likelihax.support.numerics.links import LINKS, Parameter
+from likelihax.support.trees import Tree, map_arrays, replaced
+
+Coefficients = list[LinearParams]  # for each predictor
+
+
+def found_by_bind(default: Any) -> Any:
+    """A static field of a model that its data decide. It is no part of how the model prints or compares."""
+    return dataclasses.field(default=default, init=False, repr=False, compare=False, metadata={"static": True})
+
+
+class RegressionRows(NamedTuple):
+    """The data in floats. The first two have an entry for each predictor."""
+
+    x: tuple[Any, ...]  # A constant one's has no columns.
+    offsets: tuple[Any, ...]  # or None
+    response: Response  # of a censored row, that of a typical value
+    censored: Censored | None
+
+    def with_first_offset(self, added: Array) -> "RegressionRows":
+        first, *others = self.offsets
+        return self._replace(offsets=(added if first is None else first + added, *others))
+
+
+class RegressionCore:
+    """Its data are (X, y) or (X, y, offset), where X and the offset are the first predictor's, or dicts by name."""
+
+    independent_rows: ClassVar[bool] = True
+    in_numpy: ClassVar[bool] = True
+
+    penalty: Any
+    quasi = False  # whether `bind` found that y may be other than whole
+
+    # What a view says.
+
+    @property
+    def _base_family(self) -> Family:
+        raise NotImplementedError
+
+    @property
+    def _links(self) -> Mapping[str, str]:
+        """For each predictor, by the name of its parameter."""
+        return self._base_family.links
+
+    def _coefficients(self, params: Tree) -> Coefficients:
+        raise NotImplementedError
+
+    def _params(self, coefficients: Coefficients) -> Tree:
+        """The inverse of `_coefficients`."""
+        raise NotImplementedError
+
+    def _with_first(self, params: Tree, first: LinearParams) -> Tree:
+        """`params` with other coefficients for the first predictor."""
+        return params._replace(coef=first.coef, intercept=first.intercept)
+
+    def _has_intercept(self, position: int) -> bool:
+        raise NotImplementedError
+
+    def _chain_rule(self, params: Tree, rows: RegressionRows) -> ChainRule:
+        blocks = list(map(predictor.block_of, self._coefficients(params), rows.x))
+        return ChainRule(blocks, [(position,) for position in range(len(blocks))])
+
+    # The likelihood
+
+    @reads_rows
+    def __call__(self, params: Tree, data: Any) -> Array:
+        model = self._for_any(data)
+        rows = model._rows(data, params)
+        return model._logs(rows, model._parameters(params, rows))
+
+    @property
+    def _family(self) -> Family:
+        return (self.quasi and self._base_family.quasi) or self._base_family
+
+    @property
+    def is_linear(self) -> bool:
+        return self._base_family == GAUSSIAN and self._links["mean"] == "identity"
+
+    def _for_any(self, data: Any) -> Self:
+        """The model for data that the engine has not prepared, and that `bind` may never have seen."""
+        if isinstance(data, RegressionRows) or not hasattr(self, "bind"):
+            return self
+        return replaced(self, quasi=inputs.may_be_fractional(self._base_family, self.convert(data)[0][1], True))
+
+    def _parameters(self, params: Tree, rows: Any) -> tuple[Parameter, ...]:
+        """The family's, in each row. A constant one after the first stays a single number, and is worked on once."""
+        parameters: list[Parameter] = []
+        for link, part, x, offset in zip(self._links.values(), self._coefficients(params), *rows[:2], strict=False):
+            is_constant = bool(parameters) and not x.shape[1] and part.intercept is not None
+            eta = xp.asarray(part.intercept) if is_constant else predictor.eta(part, x)
+            parameters.append(Parameter(LINKS[link], eta if offset is None else eta + offset))
+        return tuple(parameters)
+
+    def _logs(self, rows: RegressionRows, parameters: Sequence[Parameter]) -> Array:
+        logs = jets.log_likelihood(self._family, rows.response, rows.censored, *parameters)
+        return self._nan_outside(parameters, logs)
+
+    def _jet(self, rows: RegressionRows, parameters: Sequence[Parameter], weights: Array) -> Jet:
+        """Each row's derivatives in its predictors, times its weight."""
+        slopes, curvatures = jets.of_rows(self._family, rows.response, rows.censored, *parameters)
+        return Jet([weights * slope for slope in slopes], [[weights * entry for entry in row] for row in curvatures])
+
+    def _may_leave_range(self, position: int) -> bool:
+        """Whether this predictor's link can give a value that its parameter cannot take."""
+        link, natural = (LINKS[list(links.values())[position]] for links in (self._links, self._base_family.links))
+        return link.low < natural.low or link.high > natural.high
+
+    def _nan_outside(self, parameters: Sequence[Parameter], values: Array) -> Array:
+        """A count of 0 takes no log of the mean, and would not notice that another link has made it negative."""
+        for position, natural in enumerate(map(LINKS.__getitem__, self._base_family.links.values())):
+            if self._may_leave_range(position):
+                value = parameters[position].value
+                values = xp.where((value >= natural.low) & (value <= natural.high), values, np.nan)
+        return values
+
+    # What the engine asks about the data.
+
+    def convert(self, data: Any) -> tuple[Tree, ColumnNames]:
+        raise NotImplementedError
+
+    def n_rows(self, data: Tree) -> int:
+        return inputs.count_rows(self._base_family, data)
+
+    def check_data(self, data: Tree, used: Any, columns: ColumnNames) -> None:
+        inputs.check(self._family, self._allowed, data, used, columns)
+
+    def prepare(self, data: Tree, weights: Array) -> RegressionRows:
+        return self._rows(data, weights)
+
+    @property
+    def _allowed(self) -> Allowed:
+        """The values of y."""
+        return self._family.support
+
+    def _rows(self, data: Any, alongside: Tree = None) -> RegressionRows:
+        """In the widest floats of the data and of the arrays `alongside`. A bad response is NaN."""
+        if isinstance(data, RegressionRows):
+            return data
+        data, _ = self.convert(data)
+        self.n_rows(data)
+        (matrices, y, offsets), dtype = inputs.parts(self._base_family, data), working_dtype(alongside, data)
+        y = map_arrays(lambda leaf: xp.asarray(leaf).astype(dtype), y)
+        y, trials = y if isinstance(y, tuple) else (y, 1)
+        censored, y = (y, y.typical(self._family)) if isinstance(y, Censored) else (None, y)
+        return RegressionRows(*self._inputs_as(dtype, len(y), matrices, offsets), self._response(y, trials), censored)
+
+    def _inputs_as(self, dtype: np.dtype, n_rows: int, matrices: Tree, offsets: Tree) -> tuple[Any, Any]:
+        """Each predictor's X and offset, from those that are given by name."""
+        empty = xp.zeros((n_rows, 0), dtype)
+        offsets = {name: FINITE.or_nan(xp.asarray(offset).astype(dtype)) for name, offset in offsets.items()}
+        x = tuple(as_matrix(matrices[name], "X", empty) if name in matrices else empty for name in self._links)
+        return x, tuple(map(offsets.get, self._links))
+
+    def _response(self, y: Array, trials: Any) -> Response:
+        family, y = self._family, self._allowed.or_nan(y)
+        if family.has_trials:
+            trials = (
+                trials if isinstance(trials, int) else (family if family.quasi else BINOMIAL).support.or_nan(trials)
+            )
+            y = xp.where(y <= trials, y, np.nan)
+        response = family.response(y, trials)
+        return response._replace(constant=response.constant + 0 * y)
+
+    # What the engine asks about the likelihood.
+
+    def refine(self, params: Tree, data: Tree, weights: Array) -> Tree:
+        return start.refined(self, params, self._rows(data, weights), weights)
+
+    def _rough_residuals(self, rows: RegressionRows, parameters: Sequence[Parameter]) -> Array:
+        """How far each row alone would move the first predictor."""
+        return parameters[0].link.of(self._family.rough_first(rows.response)) - parameters[0].eta
+
+    def derivatives(self, params: Tree, data: Tree, weights: Array) -> tuple[Array, Array]:
+        rows = self._rows(data, params)
+        return self._chain_rule(params, rows).information(self._jet(rows, self._parameters(params, rows), weights))
+
+    def expansion(self, params: Tree, data: Tree, weights: Array, directions: Array) -> tuple[Any, Array, Array]:
+        rows = self._rows(data, params)
+        chain, jet = self._chain_rule(params, rows), self._jet(rows, self._parameters(params, rows), weights)
+        return None, *chain.products(jet, directions, chain.moves(directions))
+
+    def curvatures(self, params: Tree, data: Tree, weights: Array) -> Array:
+        rows = self._rows(data, params)
+        return self._chain_rule(params, rows).diagonal(self._jet(rows, self._parameters(params, rows), weights))
+
+    def row_scores(self, params: Tree, data: Tree) -> Any:
+        rows = self._rows(data, params)
+        jet = self._jet(rows, self._parameters(params, rows), xp.ones_like(rows.response.y))
+        return self._chain_rule(params, rows).row_scores(jet.slopes)
+
+    def information_rows(self, params: Tree, data: Tree) -> tuple[Array, bool]:
+        """Without an expectation, a row's own curvature stands for it; or 0, where that is negative."""
+        rows, family = self._rows(data, params), self._family
+        parameters, zeros = self._parameters(params, rows), xp.zeros_like(rows.response.y)
+        if is_expected := isinstance(family, MeanFamily) and rows.censored is None:
+            information = family.information(*parameters, trials=rows.response.trials)
+        else:
+            information = xp.maximum(self._jet(rows, parameters, zeros + 1).curvatures[0][0], 0)
+        roots = [xp.sqrt(information), *[zeros] * (len(parameters) - 1)]
+        return self._chain_rule(params, rows).row_scores(roots), is_expected
+
+    def rays(self, params: Tree, data: Tree, weights: Array) -> tuple[Tree, ...]:
+        """Only the first predictor's are known."""
+        rows, never = self._rows(data, weights), jax.tree.map(lambda leaf: xp.zeros(leaf.shape, bool), params)
+        ways = predictor.one_sided(self._coefficients(params)[0], rows.x[0], weights, *self._fears(rows))
+        return tuple(self._with_first(never, way) for way in ways)
+
+    def _fears(self, rows: RegressionRows) -> tuple[Array, Array]:
+        """Masks of the rows that lose in the end as the first predictor goes up, and as it goes down."""
+        family, (name, link), (y, trials, *_) = self._family, next(iter(self._links.items())), rows.response
+        (low, high), is_default = family.ends, link == family.links[name]
+        up, down = y < trials * LINKS[link].high, y > trials * LINKS[link].low
+        if family.discrete and is_default:
+            down &= y > low
+        if rows.censored is None:
+            return up | (not family.rises), down | (not family.rises)
+        exact, lower, upper = rows.censored.range(family.discrete)
+        is_open_below = lower < low if family.discrete else lower <= low
+        is_known = family.rises and is_default
+        up, down = xp.where(exact, up, upper < high), xp.where(exact, down, ~is_open_below)
+        return up | (not is_known), down | (not is_known) | (rows.censored.entry is not None)
+
+    @property
+    def _pseudo(self) -> Pseudo:
+        return Pseudo.QUASI if self.quasi else Pseudo.NO
+
+    def _is_pseudo(self, data: RegressionRows, weights: Array) -> Array:
+        y, trials = data.response[:2]
+        return xp.any((weights != 0) & ((xp.floor(y) < y) | (xp.floor(trials) < trials)))
+
+    def wide_entries(self, data: Tree) -> tuple[int, int] | None:
+        return getattr(data[0], "_disjoint", None)
+
+    @property
+    def _nuisance(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def _dispersions(self) -> tuple[str, ...]:
+        return self._nuisance * (isinstance(family := self._base_family, MeanFamily) and family.is_scaled)
+
+    @property
+    def remedies(self) -> Mapping[Status, str]:
+        return {Status.UNBOUNDED: predictor.SEPARATED_OR_FIRTH, Status.SINGULAR: predictor.COLLINEAR}

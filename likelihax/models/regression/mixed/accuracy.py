@@ -1,0 +1,223 @@
+"""`nodes="auto"`: Laplace's approximation where it is near the integral, else quadrature; or else a flag."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from likelihax.engine.data import members
+from likelihax.engine.data.problem import Problem
+from likelihax.engine.data.rows import Rows
+from likelihax.engine.parameters.layout import Layout
+from likelihax.engine.results import report
+from likelihax.engine.results.fit import Choice, Fit
+from likelihax.engine.run.batch.each_member import run_each
+from likelihax.engine.run.dispatch import controlled, is_eager
+from likelihax.engine.setup.user_code import examined
+from likelihax.engine.status import FitWarning, Status
+from likelihax.inference.spread import Spread, with_spread
+from likelihax.support.execution.kernels import kernel
+from likelihax.support.inputs.settings import whole_number
+from likelihax.support.trees import Tree, replaced
+from likelihax.support.warning import shown, warn
+
+AUTO = "auto"
+MOST_NODES, _MOST_IN_A_ROW = 10_000, 100
+# Where nothing can be measured, for one effect and for two.
+_FIXED_NODES = {1: 25, 2: 15}
+# Each rule's error is taken from the next.
+_RULES = (5, 9, 15, 25, 41, 67, 99)
+# Of the log-likelihood: what is promised, and what is so far inside it that the maximum's move need not be measured.
+TOLERANCE, _NEGLIGIBLE = 0.1, 0.02
+_MOST_NUMBERS = 2**27  # nodes times rows, of which a fit holds several arrays
+# A poor approximation can have spikes where a mode's curvature vanishes, and a climb up one takes many seconds.
+_STEPS_BEFORE_A_LOOK = 25
+
+
+def check_nodes(nodes: Any, n_effects: int) -> int | str:
+    if isinstance(nodes, str) and nodes == AUTO:
+        return AUTO
+    if isinstance(nodes, str):
+        raise ValueError(f'nodes must be "auto" or a whole number; got {nodes!r}.')
+    if whole_number("nodes", nodes, 1) > _MOST_IN_A_ROW or int(nodes) ** n_effects > MOST_NODES:
+        raise ValueError(
+            f"nodes={nodes} for {n_effects} effects is too many: the limits are {_MOST_IN_A_ROW} for each, and "
+            f"{MOST_NODES:,} in the whole grid. Lower it."
+        )
+    return int(nodes)
+
+
+class ChoosesNodes:
+    """For a model that integrates over random effects."""
+
+    nodes: int | str
+    _n_effects: Any  # in each of its integrals
+    _is_approximate: Any = True
+    _deviations: tuple[str, ...]  # the paths that are flagged if the approximation is poor
+
+    def _gaps(self, params: Tree, data: Tree, weights: Any, nodes: tuple[int, ...], slope: bool) -> tuple[Any, Any]:
+        """(rules, terms): by each rule, less Laplace's; and if `slope`, the flat gradient of the last's weighted sum.
+
+        Without `_takes_quadrature` the rules follow one effect at a time.
+        """
+        raise NotImplementedError
+
+    def _count_rows(self, data: Tree) -> int:
+        """Of the data, and not its terms."""
+        raise NotImplementedError
+
+    @property
+    def _takes_quadrature(self) -> bool:
+        return self._n_effects in _FIXED_NODES
+
+    @property
+    def _fixed_nodes(self) -> int:
+        return _FIXED_NODES.get(self._n_effects, 1) if isinstance(self.nodes, str) else self.nodes
+
+    def chosen(self, choice: Choice | None) -> Self:
+        """As it was in a fit that records this choice. One that records none is of Laplace's approximation."""
+        return replaced(self, nodes=1 if choice is None else choice.setting) if self.nodes == AUTO else self
+
+    def choose(self, problem: Problem, run: Callable[[Problem], Fit]) -> Fit:
+        first = _with_nodes(problem, 1)
+        if self.nodes == AUTO and is_eager(first := examined(first, members.member_shapes(first))):
+            nodes, result = _fit_accurately(first, run)
+        else:
+            nodes, result = self._fixed_nodes, run(problem)
+        how = "Laplace's approximation" if nodes == 1 else f"quadrature with {nodes} nodes"
+        choice = Choice(nodes, f"The random effects are integrated out by {how}.") if self._is_approximate else None
+        return replaced(result, _labels=replaced(result._labels, choice=choice))
+
+
+class _Gaps(NamedTuple):
+    """Of one point for each fit. Where nothing can be measured, as after a failure, they are 0."""
+
+    problem: Problem
+    result: Fit
+
+    def measured(self, *nodes: int, slope: bool = False) -> tuple[np.ndarray, Any]:
+        """(fits, rules, terms), weighted; and the gradients (fits, p)."""
+        theta, function = self.result._flat(self.result._params), _Measure(nodes, slope)
+        if self.result.status.ndim:
+            found = run_each(function, self.problem, theta, None)
+        else:
+            found = jax.tree.map(lambda part: np.asarray(part)[None], controlled(function, self.problem, theta, None))
+        return jax.tree.map(lambda part: np.nan_to_num(np.asarray(part, float), posinf=0, neginf=0), found)
+
+    def least_rule(self, at_least: int, rules: list[int]) -> tuple[int | None, np.ndarray]:
+        """The first from `at_least` on that is as good as exact in every fit, if any is; and each fit's exact gap."""
+        counts = np.atleast_1d(np.asarray(self.result.status) != Status.UNBOUNDED)
+        for rule, finer in itertools.pairwise(_RULES):
+            if rule >= at_least:
+                terms = self.measured(rule, finer)[0]
+                errors = np.abs(terms[:, 1] - terms[:, 0]).sum(axis=1)
+                if (is_exact := np.all(errors[counts] <= _NEGLIGIBLE)) or finer not in rules:
+                    return rule if is_exact else None, terms[:, 1].sum(axis=1)
+        return None, terms[:, 1].sum(axis=1)
+
+    def moves(self, nodes: int) -> tuple[np.ndarray, np.ndarray]:
+        """A Newton step towards the integral's maximum, in standard errors; and what it would gain."""
+        fits: Any = report.as_members(self.result)
+        slopes, cov = self.measured(nodes, slope=True)[1], np.nan_to_num(fits.cov)
+        steps, errors = np.sum(cov * slopes[:, None], axis=-1), np.sqrt(np.abs(np.diagonal(cov, 0, 1, 2)))
+        return np.abs(steps) / np.where(errors > 0, errors, np.inf), np.sum(steps * slopes, axis=1) / 2
+
+
+@dataclasses.dataclass(frozen=True)
+class _Measure:
+    """It is equal for equal rules, so their programs are found again."""
+
+    nodes: tuple[int, ...]
+    slope: bool
+
+    def __call__(self, problem: Problem, theta: Any, _: None) -> tuple[Any, Any]:
+        return _measure(problem.model, problem.rows, theta, layout=problem.layout, nodes=self.nodes, slope=self.slope)
+
+
+@kernel
+def _measure(model: Any, rows: Rows, theta: Any, *, layout: Layout, nodes: Any, slope: bool) -> tuple[Any, Any]:
+    data, weights, *_ = rows.as_chunk()
+    terms, gradient = model._gaps(layout.unravel(theta), data, weights, nodes, slope)
+    return terms * weights, gradient
+
+
+def _with_nodes(problem: Problem, nodes: int) -> Problem:
+    return replaced(problem, model=replaced(problem.model, nodes=nodes))
+
+
+def _fit_accurately(first: Problem, run: Callable[[Problem], Fit]) -> tuple[int, Fit]:
+    """The number of nodes, which a batch shares, and the fit with those. `first` is examined, and has one node."""
+    model = first.model
+    n_rows = model._count_rows(members.member_shapes(first.rows.data))
+    rules = [rule for rule in _RULES if model._takes_quadrature and n_rows * rule**model._n_effects <= _MOST_NUMBERS]
+    looks_early = bool(rules) and first.plan.method.takes_hessian and first.max_steps > _STEPS_BEFORE_A_LOOK
+    laplace = run(replaced(first, max_steps=np.int32(_STEPS_BEFORE_A_LOOK)) if looks_early else first)
+    gaps = _Gaps(first, laplace)
+    if not rules:
+        return 1, _flagged_if_poor(gaps)
+    nodes, exact = gaps.least_rule(0, rules)
+    if looks_early and np.any(np.asarray(laplace.steps) >= _STEPS_BEFORE_A_LOOK) and np.abs(exact).max() <= TOLERANCE:
+        gaps = gaps._replace(result=run(first))
+        nodes, exact = gaps.least_rule(0, rules)
+    if not np.any(np.asarray(gaps.result.status) == Status.STALLED) and _is_near(gaps, exact, nodes or rules[-1]):
+        return 1, gaps.result
+    # Far from the maximum, a rule may need more nodes than any that can be had, and few enough at it.
+    nodes = min(nodes or _FIXED_NODES[model._n_effects], rules[-1])
+    while True:
+        result = run(_with_nodes(first, nodes))
+        needed = gaps._replace(result=result).least_rule(nodes, rules)[0] if nodes < _RULES[-1] else None
+        if needed == nodes or nodes == rules[-1]:
+            return nodes, result if needed else _flagged_if_inexact(gaps._replace(result=result), nodes)
+        nodes = needed or rules[-1]
+
+
+def _is_near(gaps: _Gaps, exact: np.ndarray, nodes: int) -> bool:
+    """Whether the integral is within the tolerance of Laplace's maximum, both there and at its own."""
+    largest = np.abs(exact).max()
+    if not _NEGLIGIBLE < largest <= TOLERANCE or gaps.result.cov is None:
+        return largest <= _NEGLIGIBLE
+    gains = gaps.moves(nodes)[1]
+    return bool(np.all((gains <= TOLERANCE / 2) & (exact + gains <= TOLERANCE)))
+
+
+def _flagged_if_poor(gaps: _Gaps) -> Fit:
+    """Laplace's fit, without errors for its deviations if the integral's maximum is further off than an error."""
+    result = gaps.result
+    moves = np.zeros((1, 1)) if result.cov is None else gaps.moves(_RULES[1])[0]
+    if not (moves > 1).any():
+        return result
+    are_deviations = gaps.problem.layout.mask(gaps.problem.model._deviations, "")
+    of_deviations = np.where(are_deviations, moves, -1)
+    is_worst = of_deviations == of_deviations.max(axis=1, keepdims=True)
+    entries = (of_deviations > 1) | (is_worst & (moves > 1).any(axis=1, keepdims=True))
+    moved = shown([result.names[entry] for entry in np.flatnonzero((moves > 1).any(axis=0))], form=str)
+    return _flagged(
+        result,
+        entries,
+        f"Laplace's approximation is poor for these data: the exact likelihood would move {moved} by more than a "
+        "standard error. Its levels say too little each, as binary rows in small groups do. With one grouping "
+        "factor, use quadrature, as with nodes=9; or keep fewer random effects.",
+    )
+
+
+def _flagged_if_inexact(gaps: _Gaps, nodes: int) -> Fit:
+    """The fit with the largest rule that can be had, which may not be enough."""
+    terms = gaps.measured(nodes, nodes + 1)[0].sum(axis=2)
+    is_inexact = (np.abs(terms[:, 1] - terms[:, 0]) > TOLERANCE) & np.atleast_1d(gaps.result.converged)
+    if not is_inexact.any():
+        return gaps.result
+    entries = is_inexact[:, None] & gaps.problem.layout.mask(gaps.problem.model._deviations, "")
+    reason = f"Even {nodes} nodes do not give the integral over the random effects. The data hardly bound their spread."
+    return _flagged(gaps.result, entries, reason)
+
+
+def _flagged(result: Fit, entries: np.ndarray, reason: str) -> Fit:
+    reason += " The flagged estimates have no errors or limits."
+    warn(f"In {entries.any(axis=1).sum():,} of the fits: {reason}" if result.status.ndim else reason, FitWarning)
+    flagged = np.asarray(result._flat(result._flagged)) | entries.reshape(*result.status.shape, -1)
+    labels = replaced(result._labels, caveat=reason)
+    result = replaced(result, _flagged=jax.device_put(labels.layout.split(flagged)), _labels=labels)
+    return result if result.cov is None else with_spread(result, Spread.of_covariance(result, ""), labels.errors)

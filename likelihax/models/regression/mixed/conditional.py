@@ -1,0 +1,113 @@
+"""A regression's rows, given its random effects.
+
+Row i has the predictors η = fixed + Σ aₖuₖ, with a *loading* aₖ for each slot and standard normal effects u.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from likelihax.linalg.by_row import flipped, summed
+from likelihax.linalg.effects import Effects
+from likelihax.linalg.precision import Precision
+from likelihax.models.regression.core import RegressionCore, RegressionRows
+from likelihax.support.execution.control import xp
+from likelihax.support.numerics.links import Parameter
+
+
+class Rates(NamedTuple):
+    """Derivatives in each row's predictors and loadings, or the rates at which those move."""
+
+    fixed: Array  # (predictors, n)
+    loadings: Array  # (slots, n)
+
+
+class Conditional(NamedTuple):
+    """The likelihood of the rows, as a function of the effects."""
+
+    model: RegressionCore
+    rows: RegressionRows
+    fixed: tuple[Parameter, ...]
+    loadings: Array
+    targets: tuple[int, ...]  # each slot's predictor
+    effects: Effects
+    ties: Any
+
+    @property
+    def varying(self) -> list[int]:
+        """The predictors that have effects."""
+        return sorted(set(self.targets))
+
+    @property
+    def is_quadratic(self) -> bool:
+        """Then one Newton step finds the mode, and Laplace's approximation is exact."""
+        return self.model.is_linear and not any(self.targets) and self.rows.censored is None
+
+    def collected(self, slots: Array) -> Array:
+        """The first axis, added up from the slots to the `varying` predictors."""
+        if len(self.varying) == 1:
+            return slots if len(slots) == 1 else xp.sum(slots, axis=0, keepdims=True)
+        return xp.stack([xp.sum(slots[np.equal(self.targets, target)], axis=0) for target in self.varying])
+
+    def into_all(self, varying: Array) -> Array:
+        """The first axis, from those predictors to all of them, with zeros for the others."""
+        if len(varying) == len(self.fixed):
+            return varying
+        parts = dict(zip(self.varying, varying, strict=True))
+        return xp.stack([parts.get(j, xp.zeros_like(varying[0])) for j in range(len(self.fixed))])
+
+    def of_varying(self, predictors: Array) -> Array:
+        """The first axis, from all predictors to the `varying` ones."""
+        return predictors[self.targets[0]][None] if len(self.varying) == 1 else predictors[np.array(self.varying)]
+
+    def at_slots(self, varying: Array) -> Array:
+        """The first axis, from those predictors to the slots. A lone one is left to broadcast."""
+        return varying if len(varying) == 1 else varying[np.searchsorted(self.varying, self.targets)]
+
+    def pulled(self, slots: Array, predictors: Array) -> Array:
+        """Each slot's numbers times those of its predictor."""
+        return slots * self.at_slots(self.of_varying(predictors))
+
+    def between_slots(self, varying: Array) -> Array:
+        """From (varying, predictors, n) to (slots, slots, n)."""
+        return self.at_slots(flipped(self.at_slots(self.of_varying(flipped(varying)))))
+
+    def scattered(self, slots: Array) -> Array:
+        """From each row's slots, added up by effect."""
+        return summed(slots, self.effects.index, len(self.effects.owners))
+
+    def by_block(self, of_rows: Array, of_effects: Array) -> Array:
+        count = len(self.effects.sizes)
+        return summed(of_rows, self.effects.blocks, count) + summed(of_effects, self.effects.owners, count)
+
+    def moved(self, parameters: tuple[Parameter, ...], moves: Array) -> tuple[Parameter, ...]:
+        """With `moves` added to the `varying` predictors."""
+        changes = dict(zip(self.varying, moves, strict=True))
+        return tuple(
+            parameter._replace(eta=parameter.eta + changes[j]) if j in changes else parameter
+            for j, parameter in enumerate(parameters)
+        )
+
+    def parameters(self, at_rows: Array) -> tuple[Parameter, ...]:
+        """From the effects in each row's slots."""
+        return self.moved(self.fixed, self.collected(self.loadings * at_rows))
+
+    def logs(self, parameters: tuple[Parameter, ...]) -> Array:
+        """Each row's log-likelihood, weighted."""
+        return self.effects.weights * self.model._logs(self.rows, parameters)
+
+    def jet(self, parameters: tuple[Parameter, ...]) -> tuple[Array, Array]:
+        """The slopes s and the curvatures W of that in the predictors, which are the first axes."""
+        shape = np.broadcast_shapes(*(np.shape(parameter.eta) for parameter in parameters))
+        slopes, curvatures = self.model._jet(self.rows, parameters, xp.broadcast_to(self.effects.weights, shape))
+        return xp.stack(slopes), xp.stack([xp.stack(row) for row in curvatures])
+
+    def gradient(self, effects: Array, slopes: Array) -> Array:
+        """Of the joint log-density, in the effects."""
+        return self.scattered(self.pulled(self.loadings, slopes)) - effects
+
+    def precision(self, curvatures: Array) -> Precision:
+        """Its negated Hessian, H = I + Σ a'Wa."""
+        between = self.between_slots(self.of_varying(curvatures))
+        return Precision(self.effects, between * self.loadings * self.loadings[:, None], self.ties)

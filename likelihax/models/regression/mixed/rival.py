@@ -1,0 +1,59 @@
+"""A second start for a mixed model whose slopes within and between the levels of a factor differ.
+
+Its likelihood can then have two maxima: one near the pooled slopes with a small variance, where the default start
+leads, and one near the slopes within levels, with a variance large enough to take up what those leave unexplained.
+"""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from likelihax.linalg.blocks import solve_with_a_trace_of_ridge
+from likelihax.linalg.by_row import summed
+from likelihax.models.regression.mixed.laplace import Laplace
+from likelihax.support.execution.control import xp
+from likelihax.support.numerics.linalg import matmul
+
+# The levels' means count this little, so that they decide only the columns that do not vary within levels.
+_SHARE_BETWEEN = 1e-4
+# −log of a quadratic has no second maximum until that has doubled. Both leave room for a quadratic model's error.
+_LEAST_GROWTH, _LEAST_GAIN_OVER_LOSS = 1.5, 0.3
+
+
+class Rival(NamedTuple):
+    promise: Array  # positive if it is worth a try
+    step: Array  # in the first predictor's coefficients, with the intercept last
+    slot: Array
+    variance: Array  # of that slot's effects
+
+
+def find_rival(at: Laplace, x: Array, factor: Array, shares: Array) -> Rival:
+    """The most promising, among the first predictor's slots. `x` is (columns, n), and `shares` weigh the blocks."""
+    slots = [slot for slot, target in enumerate(at.given.targets) if target == 0]
+    rivals = jax.tree.map(lambda *parts: xp.stack(parts), *(_within(at, x, factor, shares, slot) for slot in slots))
+    return jax.tree.map(lambda part: part[xp.argmax(rivals.promise)], rivals)
+
+
+def _within(at: Laplace, x: Array, factor: Array, shares: Array, slot: int) -> Rival:
+    """A step of weighted least squares from the fit, with this slot's effects set free."""
+    effects = at.given.effects
+    z, level, of_rows, of_levels = effects.z[slot], effects.index[slot], shares[effects.blocks], shares[effects.owners]
+    weights = xp.maximum(at.curvatures[0, 0], 0)
+    pulls = at.slopes[0] + weights * z * matmul(factor[slot], at.at_rows)
+    sizes, totals = summed(xp.stack([weights * z, pulls]) * z, level, len(of_levels))
+    per_size = xp.where(sizes > 0, 1 / xp.where(sizes > 0, sizes, 1), 0)
+    means, residuals = summed(x * (weights * z), level, len(sizes)) * per_size, totals * per_size
+    within = x - z * means[:, level]
+    gram, moments = matmul(within * (weights * of_rows), within.T), matmul(within, pulls * of_rows)
+    precisions = of_levels * sizes / (1 + xp.sum(factor[slot] ** 2) * sizes)  # of the levels' mean residuals
+    between = means * (_SHARE_BETWEEN * precisions)
+    whole = gram + matmul(between, means.T)
+    step = solve_with_a_trace_of_ridge(whole, xp.diagonal(whole), moments + matmul(between, residuals))
+
+    count, spread = xp.sum(of_levels * (sizes > 0)), xp.sum(precisions * (residuals - matmul(step, means)) ** 2)
+    growth = spread / xp.maximum(xp.sum(precisions * residuals**2), count)
+    gain, loss = matmul(step, moments - matmul(gram, step) / 2), count * xp.log(growth) / 2
+    promise = xp.where(growth > _LEAST_GROWTH, gain - _LEAST_GAIN_OVER_LOSS * loss, -np.inf)
+    return Rival(promise, step, xp.asarray(slot), spread / xp.sum(precisions))

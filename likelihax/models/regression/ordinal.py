@@ -1,0 +1,125 @@
+"""Ordinal regression, by cumulative links."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from jax import Array
+
+from likelihax.densities.cumulative import LOG_DENSITIES, Cumulative
+from likelihax.densities.family import Response
+from likelihax.engine.parameters.constraints import Constraint, ordered
+from likelihax.engine.status import Status
+from likelihax.linalg.blocks import Codes
+from likelihax.models.classifier import count_classes, known_groups
+from likelihax.models.linear import predictor
+from likelihax.models.linear.predictor import LinearParams
+from likelihax.models.regression.chain_rule import ChainRule
+from likelihax.models.regression.core import Coefficients, RegressionRows
+from likelihax.models.regression.views import LinearClassifier
+from likelihax.support.execution.control import synchronous, xp
+from likelihax.support.inputs.arrays import row_weights
+from likelihax.support.inputs.by_name import remembers_columns
+from likelihax.support.inputs.settings import one_of
+from likelihax.support.numerics.links import IDENTITY, LINKS, Parameter
+from likelihax.support.trees import Tree, node, replaced, static
+
+
+@remembers_columns
+class OrdinalParams(NamedTuple):
+    coef: Array
+    thresholds: Array
+
+
+@node
+class Ordinal(LinearClassifier):
+    """link P(y ≤ j | x) = thresholds[j] − x·coef − offset, for data (X, y) or (X, y, offset) with the labels 0 … K − 1.
+
+    The link is "logit" (proportional odds), "probit" or "cloglog".
+
+    >>> params = lhx.fit(lhx.Ordinal(), None, ([0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 1, 2, 0, 1, 2, 2])).params
+    >>> params.coef.tolist(), params.thresholds.tolist()
+    ([1.0986], [0.0000, 1.0986])
+    """
+
+    link: str = static(default="logit")
+    _: KW_ONLY
+    n_classes: int | None = static(default=None)
+    penalty: Any = None
+
+    intercept = True  # The thresholds stand for it.
+    intercepts = ("thresholds",)
+    wide_entries = information_rows = None  # type: ignore[assignment]
+    constraints: ClassVar[Mapping[str, Constraint]] = {"thresholds": ordered()}
+    remedies: ClassVar[Mapping[Status, str]] = {
+        Status.UNBOUNDED: predictor.SEPARATED,
+        Status.SINGULAR: predictor.COLLINEAR,
+        Status.AT_BOUND: "No row has the level between the flagged thresholds.",
+    }
+
+    def __post_init__(self) -> None:
+        one_of("link", self.link, LOG_DENSITIES)
+        self._check_n_classes()
+
+    def __call__(self, params: OrdinalParams, data: Any) -> Array:
+        return super(Ordinal, replaced(self, n_classes=len(params.thresholds) + 1)).__call__(params, data)
+
+    @synchronous
+    def init(self, data: Any, weights: Any = None, key: Array | None = None) -> OrdinalParams:
+        """The model without slopes. The likelihood has one maximum, so `key` changes nothing."""
+        n_classes = self.n_classes or count_classes(self.convert(data)[0][1], np.not_equal(weights, 0))
+        (x, *_), (offset, *_), (y, *_), _ = replaced(self, n_classes=n_classes)._rows(data)
+        weights = row_weights(weights, x)
+        counts = known_groups(xp.where(weights == 0, 0, y), weights, n_classes).counts
+        counts = xp.where(counts > 0, counts, xp.sum(counts) / 100)
+        level = 0 if offset is None else weights @ xp.where(weights > 0, offset, 0) / xp.sum(weights)
+        thresholds = level + LINKS[self.link].of(xp.cumsum(counts)[:-1] / xp.sum(counts))
+        return OrdinalParams(xp.zeros(x.shape[1], x.dtype), thresholds)
+
+    def bind(self, data: Tree, used: Any, params: Tree) -> Self:
+        given = getattr(getattr(params, "thresholds", None), "shape", ())
+        n_classes = self.n_classes or (given[-1] + 1 if given else count_classes(data[1], used))
+        if n_classes < 2:
+            raise ValueError("y has 1 class, and Ordinal needs at least two. Add rows of another.")
+        return replaced(self, n_classes=n_classes)
+
+    def shift(self, params: OrdinalParams, origin: Array) -> OrdinalParams:
+        return params._replace(thresholds=params.thresholds - xp.sum(params.coef * origin, axis=-1, keepdims=True))
+
+    @property
+    def _base_family(self) -> Cumulative:
+        return Cumulative(self.link, self.n_classes or 0)
+
+    def _rows(self, data: Any, alongside: Tree = None) -> RegressionRows:
+        """A row's lower and upper ends are two more predictors, whose columns pick from the thresholds."""
+        if isinstance(data, RegressionRows):
+            return data
+        rows, count = super()._rows(data, alongside), self._base_family.n_classes - 1
+        labels = xp.nan_to_num(rows.response.y).astype(int)
+        ends = (Codes(xp.clip(cut, 0, count - 1), count) for cut in (labels - 1, labels))
+        return rows._replace(x=(rows.x[0], *ends), response=rows.response._replace(constant=0 * rows.response.y))
+
+    def _coefficients(self, params: OrdinalParams) -> Coefficients:
+        return [LinearParams(params.coef, None), *[LinearParams(params.thresholds, None)] * 2]
+
+    def _with_first(self, params: OrdinalParams, first: LinearParams) -> OrdinalParams:
+        """An intercept lowers the thresholds."""
+        thresholds = params.thresholds if first.intercept is None else params.thresholds - first.intercept
+        return params._replace(coef=first.coef, thresholds=thresholds)
+
+    def _chain_rule(self, params: Tree, rows: RegressionRows) -> ChainRule:
+        return super()._chain_rule(params, rows)._replace(order=[(0,), (1, 2)])
+
+    def _rough_residuals(self, rows: RegressionRows, parameters: Sequence[Parameter]) -> Array:
+        slopes, curvatures = self._jet(rows, parameters, xp.ones_like(rows.response.y))
+        return slopes[0] / xp.mean(curvatures[0][0])
+
+    def _fears(self, rows: RegressionRows) -> tuple[Array, Array]:
+        return rows.response.y < self._base_family.n_classes - 1, rows.response.y > 0
+
+    def _log_probabilities(self, params: OrdinalParams, eta: Array) -> Array:
+        thresholds, labels = xp.asarray(params.thresholds), xp.arange(len(params.thresholds) + 1)
+        ends = (thresholds[xp.clip(cut, 0, len(thresholds) - 1)] for cut in (labels - 1, labels))
+        parameters = (Parameter(IDENTITY, value) for value in (eta[:, None], *ends))
+        return Cumulative(self.link, len(labels)).kernel(Response(labels, 1, labels, 0), *parameters)

@@ -1,0 +1,106 @@
+"""Where a regression starts: without slopes, and then a step of least squares on the first link's scale."""
+
+from typing import TYPE_CHECKING, Any
+
+from jax import Array
+
+from likelihax.densities.family import MeanFamily
+from likelihax.engine.setup.limits import MOST_FOR_NEWTON
+from likelihax.models.linear import predictor
+from likelihax.models.linear.predictor import LinearParams
+from likelihax.support.execution.control import select, xp
+from likelihax.support.inputs.arrays import row_weights
+from likelihax.support.inputs.sparse import is_sparse
+from likelihax.support.numerics.links import LINKS, Link
+from likelihax.support.trees import Tree
+
+if TYPE_CHECKING:
+    from likelihax.models.regression.core import Coefficients, RegressionCore, RegressionRows
+
+
+def without_slopes(model: "RegressionCore", rows: "RegressionRows", weights: Any) -> Tree:
+    """Parameters whose intercepts give typical values, if the links can reach them."""
+    family, (y, shares) = model._family, _counted(model, rows, weights)
+    if family.has_trials:
+        first = shares @ xp.nan_to_num(family.rough_first(rows.response), nan=0.5)
+        values = [first, *family.rough_others(y, first + 0 * y, shares)]
+    else:
+        values = family.start(y, shares)
+    levels = _levels(model, values, rows, shares)
+    coefficients = [
+        LinearParams(xp.zeros(x.shape[1], y.dtype), level if model._has_intercept(position) else None)
+        for position, (x, level) in enumerate(zip(rows.x, levels, strict=True))
+    ]
+    x, is_zero_valid = rows.x[0], _first_link(model) is not LINKS["inverse"] and not model._may_leave_range(0)
+    if not (model._has_intercept(0) or is_zero_valid or is_sparse(x) or x.shape[1] > MOST_FOR_NEWTON):
+        coefficients[0] = _least_squares(coefficients[0], x, levels[0] + 0 * shares, shares)
+    is_level = model._has_intercept(0) and rows.offsets[0] is None
+    return model._params(coefficients) if is_level else _with_moments(model, coefficients, rows, y, shares)
+
+
+def refined(model: "RegressionCore", params: Tree, rows: "RegressionRows", weights: Array) -> Tree:
+    """Least squares for the first predictor and moments for the others; or `params`, if that is no better."""
+    (y, shares), (first, *others) = _counted(model, rows, weights), model._coefficients(params)
+    first = _least_squares(first, rows.x[0], *working_response(model, params, rows, shares))
+    candidate, family = _with_moments(model, [first, *others], rows, y, shares), model._family
+    if isinstance(family, MeanFamily) and rows.censored is None:  # Its step is Fisher's, and needs only to be valid.
+        means = model._parameters(candidate, rows)[0].value
+        return select(xp.all(family.means.contains(means) & (family.variance_at(means, 1) > 0)), candidate, params)
+    before, after = (shares @ xp.where(shares > 0, model(point, rows), 0) for point in (params, candidate))
+    return select(xp.isfinite(after) & ~(before > after), candidate, params)
+
+
+def working_response(model: "RegressionCore", params: Tree, rows: "RegressionRows", shares: Array) -> tuple[Any, Any]:
+    """The first predictor as each row alone would have it, less its offset; and how precisely it says so."""
+    family, link, offset = model._family, _first_link(model), 0 if rows.offsets[0] is None else rows.offsets[0]
+    rough = family.rough_first(rows.response)
+    eta = link.of(rough)
+    if not isinstance(family, MeanFamily) or rows.censored is not None:
+        return xp.where(xp.isfinite(eta), eta - offset, 0), shares * xp.isfinite(eta)
+    (first, *others), (y, trials, *_) = model._parameters(params, rows), rows.response
+    first = first._replace(eta=xp.where(xp.isfinite(eta), eta, link.start_for(shares @ rough)))
+    target = first.eta - offset + (y / xp.maximum(trials, 1) - first.value) / link.slope(first.eta)
+    return target, shares * family.information(first, *others, trials=trials)
+
+
+def _first_link(model: "RegressionCore") -> Link:
+    return LINKS[next(iter(model._links.values()))]
+
+
+def _counted(model: "RegressionCore", rows: "RegressionRows", weights: Any) -> tuple[Array, Array]:
+    """y, and the rows' shares of the weight. A row that has none may hold anything."""
+    weights = row_weights(weights, rows.response.y)
+    return xp.where(weights > 0, rows.response.y, model._family.inner_value()), weights / xp.sum(weights)
+
+
+def _least_squares(like: LinearParams, x: Any, target: Array, weights: Array) -> LinearParams:
+    solution = predictor.block_of(like, x).least_squares(target, weights)
+    return LinearParams(solution[: x.shape[1]], None if like.intercept is None else solution[-1])
+
+
+def _levels(model: "RegressionCore", values: list[Array], rows: "RegressionRows", shares: Array) -> list[Array]:
+    """The intercepts that give these values at the typical offset, or at the one that would first leave the range."""
+    levels = []
+    for position, (link, value, offset) in enumerate(zip(model._links.values(), values, rows.offsets, strict=True)):
+        if offset is not None:
+            offset = xp.where(shares > 0, offset, typical := shares @ xp.where(shares > 0, offset, 0))
+            offset = (xp.max if link == "log" else xp.min)(offset) if model._may_leave_range(position) else typical
+        levels.append(LINKS[link].start_for(value) - (0 if offset is None else offset))
+    return levels
+
+
+def _with_moments(
+    model: "RegressionCore", coefficients: "Coefficients", rows: "RegressionRows", y: Array, shares: Array
+) -> Tree:
+    """The parameters, with the later predictors' intercepts from the residuals of the first."""
+    params, (first, *others) = model._params(coefficients), coefficients
+    if not others:
+        return params
+    fitted = model._parameters(params, rows)[0].value
+    fitted = xp.where(shares > 0, fitted, y)
+    levels = _levels(model, [shares @ fitted, *model._family.rough_others(y, fitted, shares)], rows, shares)[1:]
+    moved = (
+        part if part.intercept is None else part._replace(intercept=level)
+        for part, level in zip(others, levels, strict=True)
+    )
+    return model._params([first, *moved])

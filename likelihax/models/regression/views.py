@@ -1,0 +1,111 @@
+"""What the regressions on a single matrix X share: `GLM`, and the classifiers `Logistic` and `Ordinal`."""
+
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from likelihax.densities.censoring import Censored
+from likelihax.densities.family import Response
+from likelihax.engine.protocol import ColumnNames
+from likelihax.models.classifier import ClassifierModel, decide, draw_labels, labels_below
+from likelihax.models.linear import predictor
+from likelihax.models.linear.predictor import Linear
+from likelihax.models.regression.core import RegressionCore, RegressionRows
+from likelihax.models.regression.data import read_response
+from likelihax.models.supervised import beside, numpy_if_few, require_one_per_row
+from likelihax.support.execution.control import xp
+from likelihax.support.inputs.arrays import as_floats, working_dtype
+from likelihax.support.inputs.by_name import reads_rows
+from likelihax.support.inputs.sparse import entrywise
+from likelihax.support.inputs.values import FINITE, Allowed
+from likelihax.support.trees import Tree, is_traced
+
+
+class OneMatrix(RegressionCore, Linear):
+    """Only the first predictor has columns, and the parameters start with their `coef`."""
+
+    def convert(self, data: Any) -> tuple[Tree, ColumnNames]:
+        name = type(self).__name__
+        if not isinstance(data, tuple | list) or len(data) not in (2, 3):
+            raise ValueError(
+                f"{name} takes its data as the pair (X, y), as in lhx.fit(model, None, (X, y)), or as (X, y, offset)."
+            )
+        X, y, *rest = data
+        if isinstance(y, Censored):
+            raise ValueError(f'A censored response needs lhx.Regression, as in lhx.Regression("weibull"), not {name}.')
+        (matrix, columns), offsets = self._read(X), [beside(X, part, "offset") for part in rest if part is not None]
+        return (matrix, read_response(self._base_family, X, y), *offsets), columns
+
+    def centre(self, data: Tree, origin: Array) -> RegressionRows:
+        rows = self._rows(data, origin)
+        return rows._replace(x=(entrywise(lambda cells: cells - origin, rows.x[0]), *rows.x[1:]))
+
+    def _has_intercept(self, position: int) -> bool:
+        return self.intercept or position > 0
+
+    def _new_rows(self, params: Tree, X: Any, offset: Any) -> tuple[Any, Any]:
+        """X and the offset, checked."""
+        x = self._checked(params, X)
+        if offset is not None:
+            offset = beside(X, offset, "offset")
+            if offset.ndim:
+                require_one_per_row(x, offset, "offset")
+            if not is_traced(offset):
+                FINITE.require(np.atleast_1d(offset), "offset")
+            offset = as_floats(offset, working_dtype(x, params))
+        return x, offset
+
+    def _new_eta(self, params: Tree, x: Any, offset: Array | None) -> Array:
+        eta = predictor.eta(self._coefficients(params)[0], self._converted(params, x))
+        return eta if offset is None else eta + offset
+
+
+class LinearClassifier(OneMatrix, ClassifierModel):
+    """Its labels' probabilities depend on one η, to which new rows may add an offset too."""
+
+    def _log_probabilities(self, params: Tree, eta: Array) -> Array:
+        """(n, K)"""
+        raise NotImplementedError
+
+    @reads_rows
+    def predict_log_proba(self, params: Tree, X: Any, offset: Any = None) -> Array:
+        """(n, K): log p(y = k | x). A row that has no defined posterior is NaN, with a warning."""
+        return self._predicted("_posterior", params, *self._new_rows(params, X, offset))
+
+    @reads_rows
+    def predict_proba(self, params: Tree, X: Any, offset: Any = None) -> Array:
+        """(n, K): p(y = k | x)."""
+        return numpy_if_few(lambda logs: xp.exp(logs), self.predict_log_proba(params, X, offset))
+
+    @reads_rows
+    def predict(self, params: Tree, X: Any, loss: Any = None, offset: Any = None) -> Array:
+        """The class c with the least expected loss Σₖ p(k | x)·loss[k, c]; by default the most probable one.
+
+        A row that has no defined posterior gets −1.
+        """
+        return decide(self.predict_log_proba(params, X, offset), loss)
+
+    @reads_rows
+    def sample(self, params: Tree, key: Array, X: Any, offset: Any = None) -> Array:
+        """A label drawn for each row of X; −1 where the probabilities are NaN."""
+        return draw_labels(self.predict_log_proba(params, X, offset), key)
+
+    def _posterior(self, params: Tree, x: Any, offset: Array | None = None) -> tuple[Array, Array]:
+        logs = self._log_probabilities(params, self._new_eta(params, x, offset))
+        return logs, xp.isnan(logs).any(axis=1)
+
+    @property
+    def refine(self) -> None:  # type: ignore[override]
+        """A label says little about its own η."""
+        return None
+
+    @property
+    def _allowed(self) -> Allowed:
+        return labels_below(self.n_classes)
+
+    def _response(self, y: Array, trials: Any) -> Response:
+        if not isinstance(trials, int):
+            raise ValueError(f'{type(self).__name__} takes labels. For successes and trials, use lhx.GLM("binomial").')
+        y = self._allowed.or_nan(y)
+        return Response(y, 1, y, 0)
