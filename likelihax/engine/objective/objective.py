@@ -19,24 +19,22 @@ from likelihax.support.execution.control import each, is_on_host, is_wholly_in_n
 from likelihax.support.execution.kernels import kernel
 from likelihax.support.execution.tracing import has_user_code
 from likelihax.support.numerics.linalg import epsilon, inverse_root, invert
-from likelihax.support.trees import Tree, node, replaced
+from likelihax.support.trees import Tree, node, replaced, static
 
 
 @node
 class Objective:
     likelihood: Likelihood
-    penalties: tuple[Penalty, ...]  # the model's and the caller's
+    penalty: tuple[Penalty, ...]  # the caller's
+    has_penalties: bool = static()  # of the caller's or the model's
     held: Array | None = None  # coordinates that stay at `held_at`
     held_at: Any = None
     linear: Array | None = None  # F gains linear·u, such as the slope of a lasso penalty within one orthant
 
     @classmethod
     def of(cls, problem: Problem, kept: Array | None = None) -> "Objective":
-        """The objective without an anchor. In NumPy, penalties of strength 0 are left out."""
-        penalties = all_penalties(problem.model, problem.penalty)
-        if is_wholly_in_numpy():
-            penalties = tuple(penalty for penalty in penalties if not penalty.is_zero)
-        return cls(Likelihood.of(problem, kept), penalties)
+        """The objective without an anchor."""
+        return cls(Likelihood.of(problem, kept), problem.penalty, bool(_active(problem.model, problem.penalty)))
 
     @classmethod
     def at(cls, problem: Problem, theta: Array, kept: Array | None = None) -> tuple["Objective", Array]:
@@ -115,6 +113,11 @@ class Objective:
 
     # Penalties
 
+    @property
+    def penalties(self) -> tuple[Penalty, ...]:
+        """The model's may close over its numbers, so they are read from it anew, in whichever trace this is."""
+        return _active(self.likelihood.model, self.penalty) if self.has_penalties else ()
+
     def penalties_of(self, kind: type) -> list[Any]:
         return [penalty for penalty in self.penalties if isinstance(penalty, kind)]
 
@@ -134,7 +137,7 @@ class Objective:
         is_plain = is_plain and self.transform.size <= derived.MOST_PARAMETERS_IN_NUMPY
         is_plain = is_plain and not has_user_code(self.penalties)
         with on_host(self.likelihood.rows.dtype) if is_plain else contextlib.nullcontext():
-            return function(self.likelihood, self.penalties, *arguments, **options)
+            return function(self.likelihood, self.penalty, *arguments, **options)
 
     def is_penalised(self, u: Array, theta: Array, kind: type = Penalty) -> Array:
         """Whether a penalty of this kind has an effect there."""
@@ -276,6 +279,11 @@ class Objective:
         return (covariance + covariance.T) / 2
 
 
+def _active(model: Any, given: tuple[Penalty, ...]) -> tuple[Penalty, ...]:
+    """The model's penalties and the caller's. NumPy can see those of strength 0, and leaves them out."""
+    return tuple(term for term in all_penalties(model, given) if not (is_wholly_in_numpy() and term.is_zero))
+
+
 def _point(likelihood: Likelihood, u: Array, theta: Array | None) -> Point:
     return Point(
         likelihood.natural(u) if theta is None else theta,
@@ -288,33 +296,30 @@ def _point(likelihood: Likelihood, u: Array, theta: Array | None) -> Point:
 
 
 @kernel
-def _penalty(likelihood: Likelihood, penalties: tuple[Penalty, ...], u: Array, theta: Array | None = None) -> Array:
+def _penalty(likelihood: Likelihood, given: tuple[Penalty, ...], u: Array, theta: Array | None = None) -> Array:
     point = _point(likelihood, u, theta)
-    return sum((penalty.value(point) for penalty in penalties), xp.zeros((), u.dtype))
+    return sum((penalty.value(point) for penalty in all_penalties(likelihood.model, given)), xp.zeros((), u.dtype))
 
 
 @kernel
-def _penalty_gradient(likelihood: Likelihood, penalties: tuple[Penalty, ...], u: Array) -> tuple[Array, Array]:
+def _penalty_gradient(likelihood: Likelihood, given: tuple[Penalty, ...], u: Array) -> tuple[Array, Array]:
     if is_on_host():
-        return _penalty_derivatives(likelihood, penalties, u, xp.zeros((0, len(u)), u.dtype))[:2]
-    of_point = functools.partial(_penalty, likelihood, penalties)
+        return _penalty_derivatives(likelihood, given, u, xp.zeros((0, len(u)), u.dtype))[:2]
+    of_point = functools.partial(_penalty, likelihood, given)
     return differentiation.value_and_gradient(of_point, likelihood.differentiation)(u)
 
 
 @kernel
-def _penalty_derivatives(
-    likelihood: Likelihood, penalties: tuple[Penalty, ...], u: Array, directions: Any
-) -> Derivatives:
+def _penalty_derivatives(likelihood: Likelihood, given: tuple[Penalty, ...], u: Array, directions: Any) -> Derivatives:
     if is_on_host():
-        over_theta = derived.of_penalties(likelihood, penalties, _point(likelihood, u, None))
-        return Derivatives(
-            _penalty(likelihood, penalties, u), *derived.pulled_back(likelihood, u, directions, over_theta)
-        )
-    both = functools.partial(_penalty_gradient, likelihood, penalties)
+        penalties, point = all_penalties(likelihood.model, given), _point(likelihood, u, None)
+        over_theta = derived.of_penalties(likelihood, penalties, point)
+        return Derivatives(_penalty(likelihood, given, u), *derived.pulled_back(likelihood, u, directions, over_theta))
+    both = functools.partial(_penalty_gradient, likelihood, given)
     return second_derivatives(both, u, directions, likelihood.columns_at_once)
 
 
 @kernel
-def _has_effect(likelihood: Likelihood, penalties: tuple[Penalty, ...], u: Array, theta: Array, *, kind: type) -> Array:
-    point = _point(likelihood, u, theta)
+def _has_effect(likelihood: Likelihood, given: tuple[Penalty, ...], u: Array, theta: Array, *, kind: type) -> Array:
+    point, penalties = _point(likelihood, u, theta), all_penalties(likelihood.model, given)
     return xp.any(xp.array([penalty.has_effect(point) for penalty in penalties if isinstance(penalty, kind)]))

@@ -88,9 +88,9 @@ def _trace(function: Callable[[Problem, Objective, Array], Tree], problem: Probl
     return trace(at, (replaced(problem.on_rows_in_memory(), start=None if problem.start is None else ()), *points))[0]
 
 
-def _all_but_firth(penalties: tuple[Penalty, ...]) -> tuple[Penalty, ...]:
+def _all_but_firth(problem: Problem) -> tuple[Penalty, ...]:
     """It holds no code of the user's, and needs derivatives that may not exist."""
-    return tuple(term for term in penalties if not isinstance(term, Firth))
+    return tuple(term for term in problem.penalty if not isinstance(term, Firth))
 
 
 @explaining_trace_errors()
@@ -107,7 +107,7 @@ def _call_everything(problem: Problem, objective: Objective, u: Array) -> Tree:
     if hooks.statistics and hooks.inputs.mergeable and not hooks.hidden:
         results.append(problem.model.merge(totals.statistics, totals.statistics))
     if objective.penalties:
-        plain = replaced(objective, penalties=_all_but_firth(objective.penalties))
+        plain = replaced(objective, penalty=_all_but_firth(problem))
         results += [plain.smooth_penalty(u), objective.kinks(u)]
     if problem.start is None:
         results += [first_theta(problem), plan.starts and first_theta(problem, problem.key)]
@@ -129,7 +129,7 @@ def _call_everything(problem: Problem, objective: Objective, u: Array) -> Tree:
 def _try_derivatives(problem: Problem) -> tuple[Differentiation, list[Any]]:
     """Which derivatives exist, and their traces. With none, the fit goes ahead, and JAX says what is missing."""
     traces: list[Any] = []
-    plain = replaced(problem, penalty=_all_but_firth(problem.penalty))
+    plain = replaced(problem, penalty=_all_but_firth(problem))
 
     def exists(function: Callable[[Objective, Array], Tree], problem: Problem) -> bool:
         with contextlib.suppress(*_NO_RULE):
