@@ -109,7 +109,7 @@ def run_fit(problem: Problem) -> Fit:
 
 
 def warn_unless_converged(result: Fit, detail: str = "", groups: GroupLabels | None = None) -> None:
-    fails = not is_traced(result.status) and not is_converged(np.asarray(result.status)).all()
+    fails = not is_traced(result.status) and not is_converged(np.asarray(result.status)[()]).all()
     if (fails or result._labels.diagnosis) and not is_traced(result):
         warn(report.failure(result, groups) + detail, FitWarning)
 

@@ -3,6 +3,8 @@
 import enum
 from typing import NamedTuple
 
+import jax
+
 from likelihax.engine.data import members
 from likelihax.engine.data.devices import mesh_of
 from likelihax.engine.data.problem import Plan, Problem
@@ -40,10 +42,11 @@ def choose(
     `repeats` is how many such calls the caller will make. `is_careful` says that the members need the second pass,
     and `has_width` that the user chose how many advance together, which asks for an optimised program.
     """
-    is_batch = members.is_batched(problem)
-    member, whole = (members.member_shapes(problem), members.unmarked(problem)) if is_batch else (problem, problem)
-    cheaply = _is_small(member, max(n_fits, members.batch_size_of(problem)) if is_batch else n_fits)
-    if mesh_of(whole) is not None:
+    leaves, member, n_members = jax.tree.leaves(problem), problem, n_fits
+    if is_batch := members.is_batched(leaves):
+        member, n_members = members.member_shapes(problem), max(n_fits, members.batch_size_of(leaves))
+    cheaply = _is_small(member, n_members)
+    if mesh_of(members.unmarked(leaves) if is_batch else leaves) is not None:
         return Route(Control.PROGRAM, False, cheaply)
     if has_width and not is_careful:
         return Route(Control.PORTIONS, False, False)

@@ -12,7 +12,7 @@ from jax import Array
 
 from likelihax.engine.curvature.newton_test import is_faint
 from likelihax.engine.parameters.transform import Transform
-from likelihax.support.execution.control import xp
+from likelihax.support.execution.control import on_the_host, xp
 from likelihax.support.numerics.linalg import Inverse, epsilon, invert
 
 
@@ -38,10 +38,16 @@ def before_any_step(transform: Transform, zeros: Array) -> Approach | None:
     return Approach(none, none, none, zeros, zeros + np.inf) if transform.bounded.any() else None
 
 
+@on_the_host(np.dot)
+def _times(rows: Array, vector: Array) -> Array:
+    """`rows @ vector`, written so that XLA fuses it with its neighbours."""
+    return xp.sum(rows * vector, axis=-1)
+
+
 def _plain_step(gradient: Array, information: Array) -> Step:
     inverse = invert(information)
-    move = xp.sum(inverse.matrix * gradient, axis=1)
-    return Step(move, xp.sum(gradient * move) / 2, inverse, None)
+    move = _times(inverse.matrix, gradient)
+    return Step(move, _times(move, gradient) / 2, inverse, None)
 
 
 def newton_step(transform: Transform, u: Array, gradient: Array, information: Array, last: Approach | None) -> Step:
@@ -77,7 +83,7 @@ def newton_step(transform: Transform, u: Array, gradient: Array, information: Ar
 
     in_s = near | leaves
     # The other coordinates follow to their best, given these.
-    move = move + xp.sum(inverse.matrix * xp.where(in_s, (inward * (kept - 1) - move) / variances, 0), axis=1)
+    move = move + _times(inverse.matrix, xp.where(in_s, (inward * (kept - 1) - move) / variances, 0))
     move = xp.where(in_s, inward * xp.log(kept), move)
     return Step(move, decrement, inverse, Approach(heading, near, last.held | lands, raw_slope, diagonal + slope))
 

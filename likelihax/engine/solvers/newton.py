@@ -65,12 +65,12 @@ def newton(
 ) -> Solution:
     eps, bounded, exact = epsilon(start), objective.transform.bounded, objective.likelihood.differentiation.twice
     needs_value = not (from_init and objective.hooks.first_stride and objective.transform.is_identity)
-    goal, stops_early, may_cancel = xp.maximum(tol, eps), tol > 0, objective.hooks.may_cancel
+    goal, runs_on, may_cancel = xp.maximum(tol, eps), xp.logical_not(tol > 0), objective.hooks.may_cancel
     zero, one, zeros, count = start.dtype.type(0), start.dtype.type(1), xp.zeros(len(start), start.dtype), np.int32(0)
 
     def unfinished(state: _State) -> Array:
-        hopeful = (state.steps < _MOST_STEPS) & (state.drifting < 3) & (state.length > 1e-6) & ~state.doubtful
-        return (state.steps < max_steps) & (~stops_early | (hopeful & ~state.accepted))
+        hopeful = (state.steps < _MOST_STEPS) & (state.drifting < 3) & (state.length > 1e-6)
+        return (state.steps < max_steps) & (runs_on | (hopeful & ~(state.doubtful | state.accepted)))
 
     def advance(state: _State) -> _State:
         old = state.point.step
