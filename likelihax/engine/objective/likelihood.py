@@ -22,7 +22,7 @@ from likelihax.engine.objective import derived, per_chunk
 from likelihax.engine.objective.differentiation import Derivatives
 from likelihax.engine.parameters.transform import Transform
 from likelihax.support.execution.control import is_on_host, is_wholly_in_numpy, xp
-from likelihax.support.execution.kernels import device_kernel, jax_kernel, kernel, on_cores
+from likelihax.support.execution.kernels import jax_kernel, kernel, on_cores
 from likelihax.support.execution.tracing import call
 from likelihax.support.numerics.linalg import total_of
 from likelihax.support.trees import Tree, node, replaced, static
@@ -228,7 +228,7 @@ class Likelihood:
         return chunk._replace(data=data if origin is None else self.model.centre(data, origin))
 
 
-@device_kernel
+@functools.partial(kernel, stays_on_device=True)
 def _prepare(raw: Likelihood, kept: Array | None, *, centred: bool) -> Prepared:
     sample = chunks.subsample(raw.rows)
     chunk = sample.as_chunk(kept)

@@ -53,9 +53,10 @@ def to_device(tree: Tree, device: Any) -> Tree:
     """`jax.device_put(tree, device)`, for concrete arrays. One that stands twice, as a covariance may, goes once."""
     placed: dict[int, jax.Array] = {}
     settings = current_settings()
+    is_guarded = jax.transfer_guard_host_to_device.value not in (None, "allow")  # A guard exempts `device_put` alone.
 
     def put(array: Any) -> jax.Array:
-        if id(array) not in placed and array.size > _FEW_ENTRIES:
+        if id(array) not in placed and (is_guarded or array.size > _FEW_ENTRIES):
             placed[id(array)] = jax.device_put(aligned_copy(array), device)
         return placed[id(array)] if id(array) in placed else _placing(array.shape, array.dtype, device, settings)(array)
 

@@ -1,7 +1,7 @@
 """The functions that the host hands to XLA. In traced code each is a plain call.
 
 | Marked | On the host | On the host, `wholly_in_numpy` |
-| `kernel`, `device_kernel` | compiled | NumPy |
+| `kernel` | compiled | NumPy |
 | `jax_kernel` | compiled | compiled |
 | `small_program`, `elementwise` | compiled cheaply, for every model at once | the same |
 """
@@ -32,7 +32,10 @@ _BLOCK, _BLOCK_ON_A_GPU = 1024, 2**18
 
 
 def kernel(function: F, needs_jax: bool = False, stays_on_device: bool = False) -> F:
-    """It calls a model's code, or a penalty's. Keyword arguments are static."""
+    """It calls a model's code, or a penalty's. Keyword arguments are static.
+
+    Its result `stays_on_device` if only other kernels read it.
+    """
 
     @functools.wraps(function)
     def call(*trees: Tree, **options: Any) -> Tree:
@@ -47,11 +50,6 @@ def kernel(function: F, needs_jax: bool = False, stays_on_device: bool = False) 
         return result if stays_on_device else in_numpy(result)
 
     return cast(F, call)
-
-
-def device_kernel(function: F) -> F:
-    """A `kernel` whose results stay on the device, because only other kernels read them."""
-    return kernel(function, stays_on_device=True)
 
 
 def jax_kernel(function: F) -> F:
