@@ -47,9 +47,7 @@ def beside_r(packages, family, formula, frame, at_least, first_at_least=None, **
     if family != "gaussian":  # The peers do no more than Laplace's approximation.
         exact = warm(lambda: lhx.fit_frame(lhx.GLM(family), formula, frame, **options), 3)
         gap = np.max(np.abs(exact.value.result.loglik - timed.value.loglik))
-        print(
-            f"  by default: {exact.seconds:.3g} s warm, with {exact.value.model.nodes} nodes, which move it by {gap:.2g}"
-        )
+        print(f"  by default: {exact.seconds:.3g} s warm, with {exact.value.model.nodes} nodes, moving it by {gap:.2g}")
     shortfall = np.max([own.loglik - np.ravel(timed.value.loglik) for own in peers.values()])
     met = agree("the most by which a peer's log-likelihood is higher", shortfall, 1e-3)
     met &= check("times as fast, warm", theirs / timed.seconds, at_least=at_least)

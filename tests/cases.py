@@ -15,7 +15,8 @@ import pandas as pd
 
 import likelihax as lhx
 from likelihax.engine.pipeline.passes import first_pass
-from likelihax.engine.run.programs import Call, executable
+from likelihax.engine.run import programs
+from likelihax.engine.run.programs import Call
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.user_code import examined
 
@@ -41,6 +42,17 @@ def same(first, second, rtol=1e-7):
         (fit.params, fit.stderr, fit.cov, fit.loglik, fit.status, fit.flagged, fit.n_obs) for fit in (first, second)
     ]
     chex.assert_trees_all_close(*fields, rtol=rtol, atol=1e-9)
+
+
+def two_derivatives(function, point):
+    """The value, the gradient and the negated Hessian, from one trace of the function."""
+
+    def slopes(point):
+        value, gradient = jax.value_and_grad(function)(point)
+        return -gradient, (value, gradient)
+
+    information, (value, gradient) = jax.jacfwd(slopes, has_aux=True)(point)
+    return value, gradient, information
 
 
 def status(result):
@@ -117,8 +129,10 @@ def reference(data_folder, name):
 
 
 def compiled_first_pass(model, data):
+    """After all of the passes that XLA makes over a user's program."""
     problem = examined(take_in(model, None, data))
-    return executable(Call(first_pass, problem.fingerprint, problem), cheaply=False).compiled
+    call = Call(first_pass, problem.fingerprint, problem)
+    return programs._compile(call, {"xla_disable_hlo_passes": ""}, forwards=False).compiled
 
 
 @contextlib.contextmanager

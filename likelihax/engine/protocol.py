@@ -213,8 +213,8 @@ class OfEffects(Protocol):
     def n_absorbed(self, data: Tree) -> Array:
         """How many parameters it maximises out, which count in `n_free`."""
 
-    def rival(self, params: Tree, data: Tree, weights: Array) -> tuple[Tree, Array]:
-        """From one maximum, a start that may lead to a higher one; and whether it is worth a try."""
+    def rival(self, params: Tree, data: Tree, weights: Array) -> tuple[Array, Tree, Array]:
+        """The summed log-likelihood at a maximum, a start that may lead to a higher one, and whether to try it."""
 
     def roughly(self) -> "OfEffects":
         """The same likelihood and gradient, with a much cheaper Hessian that is only about right."""

@@ -19,7 +19,6 @@ from likelihax.engine.run.fit import fit, warn_unless_converged
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.method import can_eliminate
-from likelihax.frames.after.levels import find_absorbed
 from likelihax.frames.design.absorbed import set_aside
 from likelihax.frames.design.assembly import assembled, members_of
 from likelihax.frames.design.design import Design, Roles, Rows
@@ -108,6 +107,7 @@ def fit_frame(
     design.model = _bound_and_checked(design, rows, None if design.groupings else params)
 
     grouping = Grouping.of(rows.keys) if groupers else None
+    aside = None
     if design.absorbed:
         _refuse_firth(design.model, options, "absorbed factors")
         rows, aside = set_aside(design.model, rows.with_weight(), members_of(rows.with_weight(), grouping))
@@ -129,9 +129,7 @@ def fit_frame(
         result = grouping.marked(result)
     formula = formula if isinstance(formula, str) else list(formula)
     mixed = mixed and mixed.chosen(result._labels.choice)
-    fitted = FrameFit(result, formula, rows.n_dropped, design, grouping, given, kept, _mixed=mixed)
-    if design.absorbed:
-        fitted = dataclasses.replace(fitted, _saved_modes=find_absorbed(fitted, aside), _n_aside=aside.n_rows)
+    fitted = FrameFit(result, formula, rows.n_dropped, design, grouping, given, kept, _mixed=mixed, _aside=aside)
     return _as_quasi(fitted) if getattr(design.model, "quasi", False) else fitted
 
 

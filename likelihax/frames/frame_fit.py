@@ -30,7 +30,7 @@ from likelihax.frames.after.deviations import as_shown
 from likelihax.frames.after.distribution import Distribution
 from likelihax.frames.after.levels import Modes, find_absorbed, of_member
 from likelihax.frames.after.parts import in_parts, parts_of
-from likelihax.frames.design.absorbed import set_aside
+from likelihax.frames.design.absorbed import SetAside, set_aside
 from likelihax.frames.design.assembly import assembled, members_of
 from likelihax.frames.design.design import Design, Rows
 from likelihax.frames.design.groups import Grouping, distinct
@@ -79,7 +79,7 @@ class FrameFit:
     _member: Grouping | None = None  # the one group that this is of
     _mixed: Mixed | None = None  # if the formula has random terms. The design's model is then the rest of it.
     _saved_modes: list[Modes] | None = None
-    _n_aside: int = 0  # rows of absorbed levels that are fitted perfectly
+    _aside: SetAside | None = None  # the rows of absorbed levels that are fitted perfectly; in a file, their number
 
     @property
     def model(self) -> Any:
@@ -125,7 +125,7 @@ class FrameFit:
         result, kept = self.result[member], self._snapshot and self._snapshot.of_member(member)
         spread = rows_of(self._aliases, member) if np.asarray(result.status) == Status.SINGULAR else None
         own = Grouping(self._grouping.names, [self._grouping.keys[member]])
-        modes = self._saved_modes and of_member(self._saved_modes, member)
+        modes = of_member(self._modes, member) if self._saved_modes or self._design.absorbed else None
         return dataclasses.replace(
             self, result=result, _grouping=None, _snapshot=kept, _aliases=spread, _member=own, _saved_modes=modes
         )

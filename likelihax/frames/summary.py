@@ -85,8 +85,8 @@ def summary(fitted: "FrameFit", level: float) -> Table:
     if fitted._design.absorbed:
         rank = f", which count as {fitted.result._n_absorbed} parameters" * (fitted._grouping is None)
         lines.append(f"Absorbed: {_levels(fitted)}{rank}.")
-    if fitted._n_aside and fitted._member is None:
-        lines.append(f"Rows set aside, as an absorbed level fits them perfectly: {fitted._n_aside:,}.")
+    if fitted._aside and fitted._aside.n_rows and fitted._member is None:
+        lines.append(f"Rows set aside, as an absorbed level fits them perfectly: {fitted._aside.n_rows:,}.")
     grouping, result = fitted._grouping, as_shown(fitted)
     table = report.summary(result, level, _hints(fitted))
     return (table if grouping is None else Table.joined(_group_table(result, grouping), table)).under(lines)
@@ -102,7 +102,10 @@ def _levels(fitted: "FrameFit") -> str:
     if fitted._saved_modes:
         cells = [modes.cells for modes in fitted._saved_modes]
     else:
-        cells = [np.column_stack([kept.members, own.codes]) for kept in [fitted._kept("")] for own in kept.rows.random]
+        kept = fitted._kept("")
+        codes = kept.rows.absorbed or [term.codes for term in kept.rows.random]
+        cells = [np.column_stack([kept.members, part]) for part in codes]
+        cells = cells if fitted._aside is None else list(map(np.vstack, zip(cells, fitted._aside.cells, strict=True)))
     counts = {name: numbered(own).max() + 1 for (name, _), own in zip(fitted._design.groupings, cells, strict=True)}
     return ", ".join(f"{count:,} levels of {name}" for name, count in counts.items())
 

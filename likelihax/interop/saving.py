@@ -12,6 +12,7 @@ from likelihax.engine.parameters.layout import Layout
 from likelihax.engine.results.fit import Choice, Fit, Labels, Pearson
 from likelihax.engine.status import Status
 from likelihax.frames.after.levels import Modes
+from likelihax.frames.design.absorbed import SetAside
 from likelihax.frames.design.design import Design, Roles
 from likelihax.frames.design.groups import Grouping
 from likelihax.frames.design.predictor import Predictor
@@ -226,7 +227,7 @@ def _describe_frame_fit(fitted: FrameFit, encode: Encoder) -> dict[str, Any]:
         "mixed": fitted._mixed and {"nodes": fitted._mixed.nodes, "reml": fitted._mixed.reml},
         "modes": list(map(tuple, fitted._modes)) if design.groupings else None,
         "absorbed": design.absorbed,
-        "n_aside": fitted._n_aside,
+        "n_aside": fitted._aside and fitted._aside.n_rows,
         "roles": design.roles._asdict(),
         "drops": design.drops,
         "schema": design.schema,
@@ -261,7 +262,7 @@ def _rebuild_frame_fit(content: dict[str, Any], decode: Decoder, like: Mapping[s
         _member=Grouping(design.roles.by, saved["member"]) if saved.get("member") else None,
         _mixed=replaced(mixed_model(design, **saved["mixed"]), **saved["mixed"]) if design.randoms else None,
         _saved_modes=[Modes(*table) for table in saved["modes"]] if design.groupings else None,
-        _n_aside=saved.get("n_aside", 0),
+        _aside=SetAside(saved["n_aside"], [], []) if design.absorbed else None,
     )
 
 

@@ -40,7 +40,7 @@ RUNS += [("over compiled kernels", name) for name in RECORDED if is_built_in(nam
 
 
 @pytest.mark.parametrize(("way", "name"), RUNS)
-def test_a_hard_fit_is_as_recorded(way, name, pin, request):
+def test_a_hard_fit_is_as_recorded(way, name, pin, request, without_post_mortem):
     cases = corpus.CASES if name in corpus.CASES else corpus.nist_cases(request.getfixturevalue("data_folder"))
     pin(way)
     check(name, corpus.describe(cases[name]))

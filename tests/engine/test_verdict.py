@@ -118,7 +118,7 @@ def test_a_start_near_a_bound_is_no_maximum_at_it():
     close(flat(added.params), [3, 4])
 
 
-def test_a_collapse_is_named_from_any_start():
+def test_a_collapse_is_named_from_any_start(without_post_mortem):
     means, variances = 1 + 0.3 * np.random.default_rng(0).uniform(-2, 2, (2, 60))
     start, x = {"mean": means, "var": variances}, np.tile([[0.3], [2], [1000]], (20, 3))
     with quietly():

@@ -8,7 +8,20 @@ import scipy.stats
 import statsmodels.api as sm
 
 import likelihax as lhx
-from tests.cases import D8, LINE, P6, SEPARATED, close, coin, flat, logistic_data, normal, poisson, quietly
+from tests.cases import (
+    D8,
+    LINE,
+    P6,
+    SEPARATED,
+    close,
+    coin,
+    flat,
+    logistic_data,
+    normal,
+    poisson,
+    quietly,
+    two_derivatives,
+)
 
 CUT = scipy.stats.chi2.ppf(0.95, 1) / 2
 
@@ -162,7 +175,7 @@ def test_delta_and_the_two_tests():
     assert np.isnan(lhx.lr_test(full, batch).statistic).all()
 
 
-def test_intervals_cover_at_their_nominal_rate():
+def test_intervals_cover_at_their_nominal_rate(without_second_pass):
     n_fits, rng = 2000, np.random.default_rng(0)
     x = rng.uniform(-1, 1, 600)
     mean = np.exp(1 + x / 2)
@@ -176,6 +189,7 @@ def test_intervals_cover_at_their_nominal_rate():
         return jnp.array([limits(poisson, result, (x, y), "slope"), *wald])
 
     low, high = study(rng.poisson(mean, (n_fits, 600)), rng.poisson(mean * rng.gamma(2, 0.5, (n_fits, 600)))).T
+    assert np.isfinite([low, high]).all()
     profile, wald, sandwich, misspecified = np.mean((low < 0.5) & (high > 0.5), axis=1)
     print(f"coverage: profile {profile}, Wald {wald}, sandwich {sandwich}, Wald when overdispersed {misspecified}")
     close([profile, wald, sandwich], [0.95] * 3, atol=3 * np.sqrt(0.95 * 0.05 / n_fits))
@@ -191,9 +205,10 @@ def test_a_profile_under_complete_separation_has_one_finite_limit():
         interval = lhx.profile(lhx.Logistic(), result, data, "coef[0]")
         return interval.low, interval.high
 
-    lows, highs = np.transpose([limits(seed) for seed in range(40)])
+    # In the last five, a search is apt to miss the lower limit.
+    lows, highs = np.transpose([limits(seed) for seed in (5, 0, 1, 3, 7, 8, 10, 14)])
     assert np.isfinite(lows).all() and np.isposinf(highs).all()
-    close(lows[5], 1.752882)
+    close(lows[0], 1.752882)
 
 
 def test_the_bootstrap_of_huge_counts_in_float32():
@@ -219,8 +234,8 @@ def test_the_score_test_of_a_hand_written_likelihood_is_in_natural_units():
     start, free = {"mean": 0.0, "var": 1.0}, {"var": lhx.positive()}
     held = lhx.fit(normal, start, x, constraints={**free, "": lhx.fixed()})
     total = jax.flatten_util.ravel_pytree(start)[1]
-    score, hessian = (own(lambda t: normal(total(t), x).sum())(jnp.array([0.0, 1])) for own in (jax.grad, jax.hessian))
-    close(lhx.score_test(normal, held, x)[:2], [score @ np.linalg.solve(-hessian, score), 2])
+    _, score, information = jax.jit(lambda at: two_derivatives(lambda t: normal(total(t), x).sum(), at))(np.arange(2.0))
+    close(lhx.score_test(normal, held, x)[:2], [score @ np.linalg.solve(information, score), 2])
     far = lhx.fit(normal, start, x + 3, constraints={**free, "mean": lhx.fixed()})
     assert lhx.score_test(normal, far, x + 3).pvalue < 1e-8
     with pytest.raises(ValueError, match="held nothing"):

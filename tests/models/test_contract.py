@@ -16,7 +16,7 @@ from likelihax.engine.hooks import is_in_numpy
 from likelihax.engine.pipeline.passes import first_pass
 from likelihax.engine.setup.arguments import take_in
 from likelihax.support.trees import trace
-from tests.cases import close, flat
+from tests.cases import close, flat, two_derivatives
 
 RNG = np.random.default_rng(0)
 N = 90
@@ -97,6 +97,8 @@ MODELS = {
 # A whole fit is compiled once for each structure. These differ from another only in their rows' formulas.
 VARIANTS = {f"{name} regression" for name in [*RESPONSES, "hurdle"] if name not in ("gaussian", "negative_binomial")}
 VARIANTS |= {"gda tied", "gda diag", "poisson", "exponential", "gaussian", "bernoulli", "categorical", "multinomial"}
+# "mixed nb", "gda full" and "truncated regression" hold the densities of these.
+VARIANTS |= {"gaussian nb", "bernoulli nb", "gamma", "multivariate gaussian", "gaussian regression"}
 SPARE = [7, 14]  # Like row 0, these are sequences of one step.
 WEIGHTS = 1.0 + (np.arange(N) == 0) - np.isin(np.arange(N), SPARE)
 
@@ -118,6 +120,12 @@ def test_every_public_model_is_covered():
     assert public <= {type(model) for model, _ in MODELS.values()}
 
 
+@jax.jit
+def rows_and_gradients(model, params, data):
+    rows, pull_back = jax.vjp(lambda params: jax.vmap(model)(params, data), params)
+    return rows, pull_back(jnp.ones_like(rows))
+
+
 def test_shapes_jit_vmap_and_gradients(case):
     model, data, result = case
     assert result.status == lhx.Status.CONVERGED
@@ -126,8 +134,9 @@ def test_shapes_jit_vmap_and_gradients(case):
     chex.assert_shape(rows, (N,))
     close(rows @ WEIGHTS, result.loglik, 1e-9)
     stacked = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), (result.params, data))
-    close(jax.jit(lambda model, *both: jax.vmap(model)(*both))(model, *stacked), [rows, rows], 1e-12)
-    chex.assert_tree_all_finite(jax.jit(jax.grad(lambda params: model(params, data).sum()))(result.params))
+    mapped, gradients = rows_and_gradients(model, *stacked)
+    close(mapped, [rows, rows], 1e-12)
+    chex.assert_tree_all_finite(gradients)
     if hasattr(model, "predict_proba"):
         proba = model.predict_proba(result.params, data[0])
         close(proba.sum(axis=1), np.ones(N), 1e-12)
@@ -232,19 +241,22 @@ def test_shortcuts_match_automatic_differentiation(name):
     @jax.jit
     def both_ways(theta):
         def derivatives(total):
-            return jax.grad(total)(theta), -jax.hessian(total)(theta)
+            return two_derivatives(total, theta)[1:]
 
-        plain = derivatives(lambda theta: model(layout.unravel(theta), data) @ WEIGHTS)
+        def by_rows(theta):
+            return model(layout.unravel(theta), data) @ WEIGHTS
+
         if hasattr(model, "derivatives"):
-            point = layout.unravel(theta), data, WEIGHTS
+            plain, point = derivatives(by_rows), (layout.unravel(theta), data, WEIGHTS)
             return (*plain, jnp.diag(plain[1])), (*model.derivatives(*point), layout.ravel(model.curvatures(*point)))
         if getattr(model, "hidden", False):  # Fisher's identity: the score is that of the expected statistics.
             params = layout.unravel(theta)
             loglik, expected = model.expect(params, data, WEIGHTS, model.statistics(data, WEIGHTS))
             total = getattr(model, "model", model).total
             score = jax.grad(lambda theta: total(layout.unravel(theta), expected))(theta)
-            return (model(params, data) @ WEIGHTS, plain[0]), (loglik, score)
-        return plain, derivatives(lambda theta: model.total(layout.unravel(theta), model.statistics(data, WEIGHTS)))
+            return jax.value_and_grad(by_rows)(theta), (loglik, score)
+        statistics = model.statistics(data, WEIGHTS)
+        return derivatives(by_rows), derivatives(lambda theta: model.total(layout.unravel(theta), statistics))
 
     chex.assert_trees_all_close(*both_ways(theta), rtol=1e-9, atol=1e-9)
 

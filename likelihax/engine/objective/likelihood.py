@@ -153,6 +153,10 @@ class Likelihood:
         """It takes inner parameters, which may lie on a bound."""
         return self._sum(per_chunk.value_of, inner) if self.prepared.whole is None else total_of(self.terms(inner))
 
+    def with_rival(self, inner: Array) -> tuple[Array, Array, Array]:
+        """`value`, and what the hook `rival` says of this point. The rows must be whole."""
+        return self.reduce(per_chunk.rival_of, inner)
+
     def terms(self, inner: Array) -> Array:
         """`n_terms` numbers that add up to `value`: of chunks, partial sums, so that their number does not grow."""
         return self._sum(per_chunk.terms_of, inner)

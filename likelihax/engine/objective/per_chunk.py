@@ -37,6 +37,12 @@ def value_of(likelihood: "Likelihood", chunk: Chunk | None, inner: Array) -> Arr
     return total_of(_weighted(likelihood, chunk, inner))
 
 
+def rival_of(likelihood: "Likelihood", chunk: Chunk, inner: Array) -> tuple[Array, Array, Array]:
+    layout = likelihood.transform.layout
+    value, params, is_promising = likelihood.model.rival(layout.unravel(inner), *chunk[:2])
+    return value, layout.ravel(params), is_promising
+
+
 def terms_of(likelihood: "Likelihood", chunk: Chunk | None, inner: Array) -> Array:
     terms, size = _weighted(likelihood, chunk, inner), likelihood.rows.chunk_size
     if chunk is None or size is None:

@@ -9,7 +9,7 @@ from likelihax.engine.objective.start import first_theta
 from likelihax.engine.pipeline.closed_form import solve_in_closed_form
 from likelihax.engine.pipeline.hidden import solve_by_em
 from likelihax.engine.pipeline.judging import judge_carefully, judge_quickly, quick_verdict
-from likelihax.engine.pipeline.rivals import beside_rival, rival_of
+from likelihax.engine.pipeline.rivals import beside_rival
 from likelihax.engine.pipeline.wide import solve_by_elimination
 from likelihax.engine.solvers import subsample
 from likelihax.engine.solvers.driver import Stepper, drive
@@ -17,7 +17,7 @@ from likelihax.engine.solvers.first_order import Bfgs, Lbfgs, Optax
 from likelihax.engine.solvers.minibatch import Epochs
 from likelihax.engine.solvers.newton import newton
 from likelihax.engine.solvers.proximal import Fista, ProximalNewton
-from likelihax.engine.status import PENDING, Status
+from likelihax.engine.status import Status
 from likelihax.engine.verdict.careful import careful
 from likelihax.engine.verdict.outcome import Outcome, conclude
 from likelihax.engine.verdict.valleys import careful_of_valleys, triangles
@@ -30,15 +30,13 @@ def _plain_newton(problem: Problem) -> Outcome:
     search = subsample.newton_from_subsample if subsample.is_worthwhile(objective) else newton
     end = search(objective, start, problem.tol, problem.max_steps, from_init=problem.start is None)
     verdict = quick_verdict(objective, end)
-    if problem.plan.seeks_rival and may_hold(end.accepted):
-        verdict = verdict._replace(status=xp.where(rival_of(problem, objective, end.u)[1], PENDING, verdict.status))
     # Plain steps across a convex stretch tend to land in a poor basin, and those to a bound in a formula's noise, so
     # the second pass then starts over.
     keeps = end.accepted | end.is_sound | (end.steps >= problem.max_steps)
     if may_hold(~keeps):
         theta, steps = select(keeps, (verdict.theta, end.steps), (objective.natural(start), 0 * end.steps))
         verdict = verdict._replace(theta=theta, steps=steps)
-    return conclude(problem, objective, select(keeps, end.u, start), verdict)
+    return conclude(problem, objective, select(keeps, end.u, start), verdict, problem.plan.seeks_rival)
 
 
 def _damped_newton(problem: Problem, first: Outcome) -> Outcome:

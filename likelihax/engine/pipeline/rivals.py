@@ -7,26 +7,11 @@ import numpy as np
 from jax import Array
 
 from likelihax.engine.data.problem import Problem
-from likelihax.engine.data.rows import Chunk
-from likelihax.engine.objective.likelihood import Likelihood
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.status import Status
 from likelihax.engine.verdict.outcome import Outcome
 from likelihax.support.execution.control import loop, select, xp
 from likelihax.support.numerics.linalg import epsilon
-
-
-def rival_of(problem: Problem, objective: Objective, u: Array) -> tuple[Array, Array]:
-    """The coordinates of the model's other start, and whether it is worth a try. With `tol=0` none is."""
-    inner, is_promising = objective.likelihood.reduce(_rival, u)
-    rival = objective.transform.inside(objective.transform.to_free(inner, objective.anchor))
-    return rival, is_promising & (problem.tol > 0) & xp.all(xp.isfinite(rival))
-
-
-def _rival(likelihood: Likelihood, chunk: Chunk, u: Array) -> tuple[Array, Array]:
-    layout = likelihood.transform.layout
-    params, is_promising = likelihood.model.rival(layout.unravel(likelihood.inner(u)), *chunk[:2])
-    return layout.ravel(params), is_promising
 
 
 def beside_rival(
@@ -37,11 +22,13 @@ def beside_rival(
     def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
         best, height, u, is_first, _ = state
         found = judge(objective, u, max_steps - best.steps)
-        value = objective.value(end := objective.transform.inside(objective.free(found.theta)))
+        end = objective.transform.inside(objective.free(found.theta))
+        loglik, rival, is_promising = objective.likelihood.with_rival(objective.inner(end))
+        value = (loglik - objective.smooth_penalty(end)) / objective.total_weight
+        rival = objective.transform.inside(objective.transform.to_free(rival, objective.anchor))
         is_better = is_first | ((value > height + epsilon(u) ** 0.5) & (found.status < Status.NONFINITE))
         best = select(is_better, found, best)._replace(steps=best.steps + found.steps)
-        rival, is_promising = rival_of(problem, objective, end)
-        return best, value, rival, np.False_, is_first & is_promising & (best.steps < max_steps)
+        return best, value, rival, np.False_, is_first & is_promising & (best.steps < max_steps) & (problem.tol > 0)
 
     theta, zero = objective.anchor, np.int32(0)
     unjudged = Outcome.plain(theta, zero, zero, xp.outer(theta, theta))

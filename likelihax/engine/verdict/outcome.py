@@ -41,8 +41,8 @@ class Outcome(NamedTuple):
         return cls(theta, xp.asarray(status), nowhere, nowhere, cov, xp.asarray(steps))
 
 
-def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome) -> Outcome:
-    """Measure the point, and blank every standard error that would mislead."""
+def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome, seeks_rival: bool = False) -> Outcome:
+    """Measure the point, and blank every standard error that would mislead. A promising rival leaves it pending."""
     if len(problem.transform.folds[0]):
         theta, cov, vanished = unfolded(problem.transform, verdict.theta, verdict.cov, verdict.status)
         # Along a flat axis the errors are so large that any estimate is within them of 0, so the likelihood must say.
@@ -53,7 +53,10 @@ def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome)
         u = xp.where(vanished[objective.owners], 0, u)
         verdict = Outcome(theta, status, verdict.flagged | vanished, verdict.on_bound | vanished, cov, *verdict[5:])
     likelihood, theta, status = objective.likelihood, verdict.theta, verdict.status
-    if problem.plan.method.iterative:
+    if seeks_rival:
+        (loglik, _, is_promising), penalty = likelihood.with_rival(objective.inner(u)), objective.smooth_penalty(u)
+        status = xp.where(is_promising & (problem.tol > 0), PENDING, status)
+    elif problem.plan.method.iterative:
         loglik, penalty = likelihood.value(objective.inner(u)), objective.smooth_penalty(u)
     else:  # A closed form may lie on a bound, which has no coordinates.
         loglik, penalty = likelihood.value(likelihood.shift(theta, 1)), objective.smooth_penalty(u, theta)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from likelihax.frames.design.absorbed import INFINITE, SetAside, factors_of
+from likelihax.frames.design.absorbed import INFINITE, factors_of
 from likelihax.frames.design.design import Design
 from likelihax.linalg import crossed
 from likelihax.linalg.blocks import Codes
@@ -41,9 +41,9 @@ def each_fit(fitted: "FrameFit", caller: str) -> Iterator[tuple[np.ndarray, Any,
         yield positions, layout.unravel(theta), kept.rows if len(thetas) == 1 else kept.rows.take(positions)
 
 
-def find_absorbed(fitted: "FrameFit", aside: SetAside | None = None) -> list[Modes]:
+def find_absorbed(fitted: "FrameFit") -> list[Modes]:
     """One of the many sets of effects that give the fitted predictors."""
-    kept, model = fitted._kept("This"), fitted.model
+    kept, model, aside = fitted._kept("This"), fitted.model, fitted._aside
     added, cells = np.empty(len(kept.members)), [np.column_stack([kept.members, own]) for own in kept.rows.absorbed]
     for positions, params, rows in each_fit(fitted, "This"):
         data, _ = model.convert((*rows.data, factors_of(rows, np.zeros_like(positions), ranks=0)))

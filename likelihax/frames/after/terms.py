@@ -171,7 +171,7 @@ def _ratio(fitted: "FrameFit", term: Droppable) -> tuple[ChiSquaredTest, np.ndar
     if full._pearson is not None:
         rows = kept.rows._replace(data=_without(kept.rows.data, term))
         smaller = dataclasses.replace(
-            fitted, result=null, _snapshot=kept._replace(rows=rows), _aliases=None, _saved_modes=None
+            fitted, result=null, _snapshot=kept._replace(rows=rows), _aliases=None, _saved_modes=None, _aside=None
         )
         null = replaced(null, _pearson=pearson_of(smaller, warns=False))
         aic = np.where(np.isnan(full._pearson.deviance), np.nan, aic)  # A quasi-likelihood has none.

@@ -24,6 +24,7 @@ from likelihax.models.regression import data as inputs
 from likelihax.models.regression import start
 from likelihax.models.regression.chain_rule import ChainRule
 from likelihax.support.execution.control import xp
+from likelihax.support.execution.tracing import has_user_code
 from likelihax.support.inputs.arrays import as_matrix, working_dtype
 from likelihax.support.inputs.by_name import reads_rows
 from likelihax.support.inputs.values import FINITE, Allowed
@@ -194,6 +195,10 @@ class RegressionCore:
 
     def refine(self, params: Tree, data: Tree, weights: Array) -> Tree:
         return start.refined(self, params, self._rows(data, weights), weights)
+
+    def _roughly_refined(self, params: Tree, rows: RegressionRows, weights: Array) -> Tree:
+        """For rows that lack their random effects. Scoring would give a Poisson mixed model a step or two more."""
+        return params if has_user_code(self._family) else start.refined(self, params, rows, weights, scores=False)
 
     def _rough_residuals(self, rows: RegressionRows, parameters: Sequence[Parameter]) -> Array:
         """How far each row alone would move the first predictor."""

@@ -111,6 +111,9 @@ class Ordinal(LinearClassifier):
     def _chain_rule(self, params: Tree, rows: RegressionRows) -> ChainRule:
         return super()._chain_rule(params, rows)._replace(order=[(0,), (1, 2)])
 
+    def _roughly_refined(self, params: Tree, rows: RegressionRows, weights: Array) -> Tree:
+        return params
+
     def _rough_residuals(self, rows: RegressionRows, parameters: Sequence[Parameter]) -> Array:
         slopes, curvatures = self._jet(rows, parameters, xp.ones_like(rows.response.y))
         return slopes[0] / xp.mean(curvatures[0][0])

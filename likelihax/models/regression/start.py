@@ -38,24 +38,29 @@ def without_slopes(model: "RegressionCore", rows: "RegressionRows", weights: Any
     return model._params(coefficients) if is_level else _with_moments(model, coefficients, rows, y, shares)
 
 
-def refined(model: "RegressionCore", params: Tree, rows: "RegressionRows", weights: Array) -> Tree:
-    """Least squares for the first predictor and moments for the others; or `params`, if that is no better."""
+def refined(model: "RegressionCore", params: Tree, rows: "RegressionRows", weights: Array, scores: bool = True) -> Tree:
+    """Least squares for the first predictor and moments for the others; or `params`, if that is no better.
+
+    `scores` allows a step of Fisher's scoring, which suits rows that the predictors nearly fit.
+    """
     (y, shares), (first, *others) = _counted(model, rows, weights), model._coefficients(params)
-    first = _least_squares(first, rows.x[0], *working_response(model, params, rows, shares))
+    first = _least_squares(first, rows.x[0], *working_response(model, params, rows, shares, scores))
     candidate, family = _with_moments(model, [first, *others], rows, y, shares), model._family
-    if isinstance(family, MeanFamily) and rows.censored is None:  # Its step is Fisher's, and needs only to be valid.
+    if scores and isinstance(family, MeanFamily) and rows.censored is None:  # That step needs only to be valid.
         means = model._parameters(candidate, rows)[0].value
         return select(xp.all(family.means.contains(means) & (family.variance_at(means, 1) > 0)), candidate, params)
     before, after = (shares @ xp.where(shares > 0, model(point, rows), 0) for point in (params, candidate))
     return select(xp.isfinite(after) & ~(before > after), candidate, params)
 
 
-def working_response(model: "RegressionCore", params: Tree, rows: "RegressionRows", shares: Array) -> tuple[Any, Any]:
+def working_response(
+    model: "RegressionCore", params: Tree, rows: "RegressionRows", shares: Array, scores: bool = True
+) -> tuple[Any, Any]:
     """The first predictor as each row alone would have it, less its offset; and how precisely it says so."""
     family, link, offset = model._family, _first_link(model), 0 if rows.offsets[0] is None else rows.offsets[0]
     rough = family.rough_first(rows.response)
     eta = link.of(rough)
-    if not isinstance(family, MeanFamily) or rows.censored is not None:
+    if not (scores and isinstance(family, MeanFamily)) or rows.censored is not None:
         return xp.where(xp.isfinite(eta), eta - offset, 0), shares * xp.isfinite(eta)
     (first, *others), (y, trials, *_) = model._parameters(params, rows), rows.response
     first = first._replace(eta=xp.where(xp.isfinite(eta), eta, link.start_for(shares @ rough)))

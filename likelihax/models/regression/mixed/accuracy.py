@@ -108,15 +108,15 @@ class _Gaps(NamedTuple):
         return jax.tree.map(lambda part: np.nan_to_num(np.asarray(part, float), posinf=0, neginf=0), found)
 
     def least_rule(self, at_least: int, rules: list[int]) -> tuple[int | None, np.ndarray]:
-        """The first from `at_least` on that is as good as exact in every fit, if any is; and each fit's exact gap."""
+        """The first from `at_least` on that is as good as exact in every fit, if any is; and its terms' exact gaps."""
         counts = np.atleast_1d(np.asarray(self.result.status) != Status.UNBOUNDED)
         for rule, finer in itertools.pairwise(_RULES):
             if rule >= at_least:
                 terms = self.measured(rule, finer)[0]
                 errors = np.abs(terms[:, 1] - terms[:, 0]).sum(axis=1)
                 if (is_exact := np.all(errors[counts] <= _NEGLIGIBLE)) or finer not in rules:
-                    return rule if is_exact else None, terms[:, 1].sum(axis=1)
-        return None, terms[:, 1].sum(axis=1)
+                    return rule if is_exact else None, terms[:, 1]
+        return None, terms[:, 1]
 
     def moves(self, nodes: int) -> tuple[np.ndarray, np.ndarray]:
         """A Newton step towards the integral's maximum, in standard errors; and what it would gain."""
@@ -159,11 +159,15 @@ def _fit_accurately(first: Problem, run: Callable[[Problem], Fit]) -> tuple[int,
     if not rules:
         return 1, _flagged_if_poor(gaps)
     nodes, exact = gaps.least_rule(0, rules)
-    if looks_early and np.any(np.asarray(laplace.steps) >= _STEPS_BEFORE_A_LOOK) and np.abs(exact).max() <= TOLERANCE:
+    if looks_early and np.any(np.asarray(laplace.steps) >= _STEPS_BEFORE_A_LOOK) and _largest(exact) <= TOLERANCE:
         gaps = gaps._replace(result=run(first))
         nodes, exact = gaps.least_rule(0, rules)
     if not np.any(np.asarray(gaps.result.status) == Status.STALLED) and _is_near(gaps, exact, nodes or rules[-1]):
         return 1, gaps.result
+    # Where each term is nearly right so is the maximum, and a start there halves the steps. None leaves a bound.
+    if np.abs(exact).max() <= _NEGLIGIBLE and not np.asarray(gaps.result.status).any():
+        params = first.layout.assemble(gaps.result._params)
+        first = replaced(first, start=members.marked(params) if gaps.result.status.ndim else params)
     # Far from the maximum, a rule may need more nodes than any that can be had, and few enough at it.
     nodes = min(nodes or _FIXED_NODES[model._n_effects], rules[-1])
     while True:
@@ -174,13 +178,18 @@ def _fit_accurately(first: Problem, run: Callable[[Problem], Fit]) -> tuple[int,
         nodes = needed or rules[-1]
 
 
+def _largest(gaps: np.ndarray) -> float:
+    """Of the fits' sums."""
+    return np.abs(gaps.sum(axis=1)).max()
+
+
 def _is_near(gaps: _Gaps, exact: np.ndarray, nodes: int) -> bool:
     """Whether the integral is within the tolerance of Laplace's maximum, both there and at its own."""
-    largest = np.abs(exact).max()
+    largest = _largest(exact)
     if not _NEGLIGIBLE < largest <= TOLERANCE or gaps.result.cov is None:
         return largest <= _NEGLIGIBLE
     gains = gaps.moves(nodes)[1]
-    return bool(np.all((gains <= TOLERANCE / 2) & (exact + gains <= TOLERANCE)))
+    return bool(np.all((gains <= TOLERANCE / 2) & (exact.sum(axis=1) + gains <= TOLERANCE)))
 
 
 def _flagged_if_poor(gaps: _Gaps) -> Fit:

@@ -212,28 +212,24 @@ class Mixed(WithEffects, ChoosesNodes):
         at_once = None if self.bin_size > _LARGEST_BIN_IN_A_BATCH else max(1, 2**18 // len(rows.effects.weights))
         gradient = chain.gradient(_added(scores))
         products = chain.bent(each(product, directions, at_once), directions, gradient) if len(directions) else None
-        value = weights @ xp.where(weights == 0, 0, self._value(parts, rows))
-        return value, gradient, directions if products is None else products
+        return self._total(parts, rows, weights), gradient, directions if products is None else products
 
     def row_scores(self, params: Tree, data: Tree) -> Array:
         rows = self._rows(data, params)
         scores = _added([part.expansion()[0] for part in self._approximations(params, rows)])
         return _MixedChainRule(self, params, rows, rows.shares).by_block(scores)
 
-    @property
-    def rival(self) -> Callable[..., tuple[Tree, Array]] | None:
-        return self._rival if 0 in self.targets else None
-
-    def _rival(self, params: Tree, data: Tree, weights: Array) -> tuple[Tree, Array]:
+    def rival(self, params: Tree, data: Tree, weights: Array) -> tuple[Array, Tree, Array]:
         rows, random = self._rows(data, weights), xp.asarray(random_of(params))
-        if not rows.fixed.x[0].shape[1]:
-            return params, xp.zeros((), bool)
-        at, first = Laplace(self._conditional(params, rows)), self.fixed._coefficients(params)[0]
+        parts, first = self._approximations(params, rows), self.fixed._coefficients(params)[0]
+        value, at = self._total(parts, rows, weights), getattr(parts[0], "centre", parts[0])
+        if not (len(first.coef) and 0 in self.targets):
+            return value, params, xp.zeros((), bool)
         promise, step, slot, variance = find_rival(at, self._design(rows), self.factor(random), weights)
         level = (0 if first.intercept is None else first.intercept) + step[0] if len(step) > len(first.coef) else None
         moved = self.fixed._with_first(params, LinearParams(first.coef + step[-len(first.coef) :], level))
         is_deviation = (self.places[0] == slot) & (self.places[1] == slot)
-        return with_random(moved, xp.where(is_deviation, xp.sqrt(variance), random)), promise > 0
+        return value, with_random(moved, xp.where(is_deviation, xp.sqrt(variance), random)), promise > 0
 
     # How near the approximation is to the integral.
 
@@ -272,6 +268,9 @@ class Mixed(WithEffects, ChoosesNodes):
     def _value(self, parts: list[Any], rows: MixedRows) -> Array:
         """REML's part is shared out evenly."""
         return parts[0].terms() + sum(part.value / xp.sum(rows.shares) for part in parts[1:])
+
+    def _total(self, parts: list[Any], rows: MixedRows, weights: Array) -> Array:
+        return weights @ xp.where(weights == 0, 0, self._value(parts, rows))
 
     def _rows(self, data: Any, alongside: Tree = None) -> MixedRows:
         if isinstance(data, MixedRows):

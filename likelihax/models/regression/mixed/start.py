@@ -62,18 +62,14 @@ def start(
 ) -> tuple[Tree, Array]:
     """The fixed part's parameters, and the Cholesky factor of the slots' covariance."""
     weights = effects.weights
-
-    def refined(params: Tree, rows: RegressionRows) -> Tree:
-        return params if model.refine is None else model.refine(params, rows, weights)
-
-    params = refined(model.init(rows, weights), rows)
+    params = model._roughly_refined(model.init(rows, weights), rows, weights)
     residuals = model._rough_residuals(rows, model._parameters(params, rows))
     known, (z, whiten) = xp.isfinite(residuals), _orthogonal(effects, terms)
     # The coarser factors go first, or a nested one would take their variance as well.
     slots = [slot for slot in (*effects.rest, *effects.first) if targets[slot] == 0]
     found = _moments(z, slots, effects, xp.where(known, residuals, 0), weights * known)
     is_found = np.equal(targets, 0) & (found.variances > 0) & (found.variances < np.inf)
-    params = refined(params, rows.with_first_offset(xp.nan_to_num(xp.sum(found.parts, axis=0))))
+    params = model._roughly_refined(params, rows.with_first_offset(xp.nan_to_num(xp.sum(found.parts, axis=0))), weights)
     if model.is_linear and model._dispersions and model._links["sd"] == "log":
         mean, sd = model._coefficients(params)
         level = xp.where(found.noise > 0, xp.log(found.noise) / 2, sd.intercept)
