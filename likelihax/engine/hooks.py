@@ -81,7 +81,9 @@ class Hooks:
     roughly: bool
     wide_entries: bool
     is_near_zero: bool
-    apart: tuple[str, ...]
+    errors: Any
+    restated: Any
+    careful_test: Any
     total_change: bool
     curvatures: bool
     rays: bool
@@ -104,7 +106,8 @@ class Hooks:
             "intercepts": tuple(model.intercepts) if has(model, "centre", "shift") else (),
             **{name: tuple(getattr(model, name, {}).items()) for name in ("constraints", "remedies")},
             **{name: tuple(getattr(model, name, ())) for name in ("unpenalised", "freed_by_lasso")},
-            **{name: tuple(getattr(model, f"_{name}", ())) for name in ("nuisance", "dispersions", "apart")},
+            **{name: tuple(getattr(model, f"_{name}", ())) for name in ("nuisance", "dispersions")},
+            **{name: getattr(model, f"_{name}", None) for name in ("errors", "restated", "careful_test")},
             **{name: getattr(model, f"_{name}", 0) for name in ("most_in_turn", "is_restricted", "has_inner_search")},
             "pseudo": getattr(model, "_pseudo", Pseudo.NO),
             **{name: bool(getattr(model, name, False)) for name in ("hidden", "concave")},

@@ -204,8 +204,14 @@ class OfEffects(Protocol):
     _most_in_turn: float
     """A single fit stays in NumPy at any size, as does a batch of up to so many."""
 
-    _apart: tuple[str, ...]
-    """Paths that the other entries' errors take as known."""
+    _errors: Any
+    """Errors other than the information's inverse: their `name`, their `covariance` and a sandwich's `bread`."""
+
+    _restated: Callable[..., Any]
+    """From the objective, a point and its verdict: those two in the form that is reported."""
+
+    _careful_test: Callable[..., Any]
+    """In place of the engine's."""
 
     _is_restricted: bool
     """The likelihood is REML's, which compares only between fits with the same fixed effects."""

@@ -254,7 +254,7 @@ ROWS = {
         "confint": profile_and_slopes,
         "residuals": lambda: (counts().residuals("deviance"), glm().resid_deviance),
         "fepois(y ~ x \\| firm)": lambda: (
-            counts("count ~ x + C(g)").predict(FRAME),
+            counts("count ~ x | g").predict(FRAME),
             smf.poisson("count ~ x + C(g)", FRAME).fit(disp=0).predict(),
         ),
     },

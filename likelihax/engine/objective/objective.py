@@ -18,7 +18,7 @@ from likelihax.engine.parameters.transform import Transform
 from likelihax.support.execution.control import each, is_on_host, is_wholly_in_numpy, on_host, xp
 from likelihax.support.execution.kernels import kernel
 from likelihax.support.execution.tracing import has_user_code
-from likelihax.support.numerics.linalg import epsilon, inverse_root, invert
+from likelihax.support.numerics.linalg import epsilon, invert
 from likelihax.support.trees import Tree, node, replaced, static
 
 
@@ -254,10 +254,7 @@ class Objective:
         """The information per unit of weight that standard errors invert: under Firth's penalty, the plain one."""
         if not self.penalties_of(Firth):
             information = self.derivatives(u).information
-            if not self.hooks.apart:
-                return information
-            apart = xp.asarray(self.transform.layout.mask(self.hooks.apart, ""))[self.owners]
-            return xp.where(apart == apart[:, None], information, 0)
+            return self.hooks.errors.bread(self, information) if self.hooks.errors else information
         return self._identity_where_held(self.likelihood.derivatives(self._pinned(u)).information / self.total_weight)
 
     def covariance(self, u: Array, inverse_information: Array, axes: Array | None = None) -> Array:
@@ -272,10 +269,8 @@ class Objective:
         if self.likelihood.is_curved or self.held is not None or axes is not None:
             jacobian = self.jacobian(u) if axes is None else self.jacobian(u) @ axes
             covariance = jacobian @ covariance @ jacobian.T
-        if self.hooks.apart:
-            apart = self.transform.layout.mask(self.hooks.apart, "")
-            shared = covariance[:, apart] @ inverse_root(covariance[apart][:, apart])
-            covariance = xp.where(apart == apart[:, None], covariance - xp.where(apart, 0, shared @ shared.T), 0)
+        if self.hooks.errors:
+            covariance = self.hooks.errors.covariance(self, covariance)
         return (covariance + covariance.T) / 2
 
 

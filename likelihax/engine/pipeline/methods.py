@@ -20,7 +20,6 @@ from likelihax.engine.solvers.proximal import Fista, ProximalNewton
 from likelihax.engine.status import Status
 from likelihax.engine.verdict.careful import careful
 from likelihax.engine.verdict.outcome import Outcome, conclude
-from likelihax.engine.verdict.valleys import careful_of_valleys, triangles
 from likelihax.support.execution.control import may_hold, select, xp
 from likelihax.support.numerics.linalg import epsilon
 
@@ -46,7 +45,7 @@ def _damped_newton(problem: Problem, first: Outcome) -> Outcome:
     advanced = first.objective / objective.total_weight >= objective.value(start)
     objective, start = objective.moved_to(xp.where(advanced, first.theta, theta))
     steps = xp.where(advanced | (problem.tol == 0), first.steps, 0)
-    judge = careful_of_valleys if list(triangles(problem.transform)) else careful
+    judge = problem.plan.hooks.careful_test or careful
     judge = functools.partial(beside_rival, problem, judge) if problem.plan.seeks_rival else judge
     verdict = judge(objective, start, problem.max_steps - steps)
     # A climb that stalls on the edge of a support must not be rounded over it on the way back to natural units.

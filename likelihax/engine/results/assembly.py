@@ -66,7 +66,9 @@ def unlabelled_fit(problem: Problem, outcome: Outcome) -> Fit:
 def labelled(problem: Problem, result: Fit) -> Fit:
     plan, rows = problem.plan, problem.rows
     kinds = set(map(type, problem.penalties_of(Penalty)))
-    errors = "lasso" if Lasso in kinds else "firth" if Firth in kinds else "gls" if plan.hooks.apart else "observed"
+    errors = (
+        "lasso" if Lasso in kinds else "firth" if Firth in kinds else getattr(plan.hooks.errors, "name", "observed")
+    )
     declared = rows.independent and not plan.hooks.inputs.independent_rows
     labels = Labels(
         layout=problem.naming.layout,

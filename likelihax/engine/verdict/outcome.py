@@ -10,9 +10,7 @@ from likelihax.engine.objective.objective import Objective
 from likelihax.engine.parameters.penalties import Lasso
 from likelihax.engine.status import PENDING, Status
 from likelihax.engine.verdict.errors import reachable_bounds, robust_if_pseudo, why_pseudo
-from likelihax.engine.verdict.folds import unfolded
-from likelihax.support.execution.control import each, may_hold, update_if, xp
-from likelihax.support.numerics.linalg import epsilon
+from likelihax.support.execution.control import may_hold, xp
 
 UNKNOWN = np.int32(-1)
 
@@ -43,15 +41,8 @@ class Outcome(NamedTuple):
 
 def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome, seeks_rival: bool = False) -> Outcome:
     """Measure the point, and blank every standard error that would mislead. A promising rival leaves it pending."""
-    if len(problem.transform.folds[0]):
-        theta, cov, vanished = unfolded(problem.transform, verdict.theta, verdict.cov, verdict.status)
-        # Along a flat axis the errors are so large that any estimate is within them of 0, so the likelihood must say.
-        is_doubtful = (verdict.status == Status.SINGULAR) & xp.any(vanished)
-        vanished = update_if(is_doubtful, lambda entries: entries & _costs_nothing(objective, u, entries), vanished)
-        theta = xp.where(vanished, np.zeros((), theta.dtype), theta)
-        status = xp.where((verdict.status == Status.CONVERGED) & xp.any(vanished), Status.AT_BOUND, verdict.status)
-        u = xp.where(vanished[objective.owners], 0, u)
-        verdict = Outcome(theta, status, verdict.flagged | vanished, verdict.on_bound | vanished, cov, *verdict[5:])
+    if objective.hooks.restated:
+        u, verdict = objective.hooks.restated(objective, u, verdict)
     likelihood, theta, status = objective.likelihood, verdict.theta, verdict.status
     if seeks_rival:
         (loglik, _, is_promising), penalty = likelihood.with_rival(objective.inner(u)), objective.smooth_penalty(u)
@@ -92,12 +83,6 @@ def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome,
         reachable=reachable_bounds(problem, objective, u, theta),
         n_aliased=xp.where(lacks_maximum, verdict.n_aliased, UNKNOWN),
     )
-
-
-def _costs_nothing(objective: Objective, u: Array, entries: Array) -> Array:
-    """Whether the objective stays as it is with these entries at 0."""
-    before, after = each(objective.value, xp.stack([u, xp.where(entries[objective.owners], 0, u)]))
-    return before - after <= 10 * epsilon(u) ** 0.5
 
 
 def count_observations(objective: Objective) -> Array:

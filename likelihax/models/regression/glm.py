@@ -152,7 +152,9 @@ class GLM(OneMatrix):
 
     def _params(self, coefficients: Coefficients) -> GLMParams:
         mean, *rest = cast(Any, coefficients)
-        return GLMParams(*mean, xp.exp(self._base_family.dispersion_power * rest[0].intercept) if rest else None)
+        return GLMParams(
+            mean.coef, mean.intercept, xp.exp(self._base_family.dispersion_power * rest[0].intercept) if rest else None
+        )
 
     def _chain_rule(self, params: GLMParams, rows: RegressionRows) -> ChainRule:
         chain = super()._chain_rule(params, rows)

@@ -21,7 +21,7 @@ from likelihax.engine.status import FitWarning, Status
 from likelihax.inference.spread import Spread, with_spread
 from likelihax.support.execution.kernels import kernel
 from likelihax.support.inputs.settings import whole_number
-from likelihax.support.trees import Tree, replaced
+from likelihax.support.trees import Tree, map_arrays, replaced
 from likelihax.support.warning import shown, warn
 
 AUTO = "auto"
@@ -167,7 +167,7 @@ def _fit_accurately(first: Problem, run: Callable[[Problem], Fit]) -> tuple[int,
     # Where each term is nearly right so is the maximum, and a start there halves the steps. None leaves a bound.
     if np.abs(exact).max() <= _NEGLIGIBLE and not np.asarray(gaps.result.status).any():
         params = first.layout.assemble(gaps.result._params)
-        first = replaced(first, start=members.marked(params) if gaps.result.status.ndim else params)
+        first = replaced(first, start=map_arrays(members.Batched, params) if gaps.result.status.ndim else params)
     # Far from the maximum, a rule may need more nodes than any that can be had, and few enough at it.
     nodes = min(nodes or _FIXED_NODES[model._n_effects], rules[-1])
     while True:

@@ -19,12 +19,15 @@ from likelihax.models.linear.predictor import OR_FIRTH, LinearParams
 from likelihax.models.regression.core import RegressionRows
 from likelihax.models.regression.mixed.accuracy import ChoosesNodes
 from likelihax.models.regression.mixed.conditional import Conditional, Rates
+from likelihax.models.regression.mixed.folds import restated
 from likelihax.models.regression.mixed.gaps import gaps_of
 from likelihax.models.regression.mixed.laplace import Laplace
+from likelihax.models.regression.mixed.least_squares import GeneralisedLeastSquares
 from likelihax.models.regression.mixed.quadrature import Quadrature
 from likelihax.models.regression.mixed.restricted import Restriction, independent_columns
 from likelihax.models.regression.mixed.rival import find_rival
 from likelihax.models.regression.mixed.start import start
+from likelihax.models.regression.mixed.valleys import careful_of_valleys
 from likelihax.models.regression.with_effects import WithEffects
 from likelihax.support.execution.control import each, synchronous, xp
 from likelihax.support.execution.draws import uniforms
@@ -161,9 +164,10 @@ class Mixed(WithEffects, ChoosesNodes):
         return (*self.fixed._nuisance, RANDOM)
 
     @property
-    def _apart(self) -> tuple[str, ...]:
-        """A linear mixed model's errors are those of generalised least squares."""
-        return (RANDOM, *(self.fixed._nuisance or ("sd",))) if self.is_linear else ()
+    def _errors(self) -> GeneralisedLeastSquares | None:
+        return GeneralisedLeastSquares((RANDOM, *(self.fixed._nuisance or ("sd",)))) if self.is_linear else None
+
+    _restated, _careful_test = staticmethod(restated), staticmethod(careful_of_valleys)
 
     @property
     def _is_restricted(self) -> bool:

@@ -7,7 +7,7 @@ the effects and the predictors are linear in ξ, and averages over the nodes are
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from jax import Array
@@ -44,7 +44,7 @@ class Quadrature:
         given, roots = centre.given, centre.precision.roots
         points, logs = (part.astype(roots.dtype) for part in rule(nodes, len(roots)))
         self.centre, self.given, self.level = centre, given, given.effects.index[0]
-        self.xi: Any = np.column_stack([np.ones_like(logs), points])
+        self.xi = cast(Array, np.column_stack([np.ones_like(logs), points]))
         self.U = self._frame(centre.mode, roots)
         self.U_rows, self.nodes = self.U[..., self.level], matmul(self.xi, self.U)
         self.B = given.collected(given.loadings[:, None] * self.U_rows)

@@ -58,6 +58,9 @@ def _turned(objective: Objective, theta: Array) -> tuple[Array, Array]:
 
 
 def careful_of_valleys(objective: Objective, start: Array, max_steps: Array) -> Outcome:
+    if not list(triangles(objective.transform)):
+        return careful(objective, start, max_steps)
+
     def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
         last, u, held, _ = state
         verdict = careful(objective.holding(held, u), u, xp.minimum(max_steps - last.steps, _STEPS_BETWEEN_LOOKS))
