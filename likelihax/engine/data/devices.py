@@ -17,9 +17,9 @@ def device_of(tree: Tree) -> Any:
     return next((device for leaf in placed for device in leaf.sharding.addressable_devices), None)
 
 
-def on_device_of(tree: Tree) -> AbstractContextManager[Any]:
-    """Inside it, whatever is not placed yet goes where these arrays are."""
-    return jax.default_device(device_of(tree) or jax.default_device.value)
+def on_device(device: Any) -> AbstractContextManager[Any]:
+    """Inside it, whatever is not placed yet goes to this device, unless that is None."""
+    return jax.default_device(device or jax.default_device.value)
 
 
 def platform_of(tree: Tree) -> str:
@@ -71,6 +71,6 @@ def by_device(function: Callable[[list[Any]], Tree], arrays: list[Any], split: S
             names, count = (*names, name), count // share
     if not names:
         return function(arrays)
-    specs = [PartitionSpec(names) if own else PartitionSpec() for own in split]
+    specs = [PartitionSpec(names) if is_split else PartitionSpec() for is_split in split]
     # With `check_vma`, the gradient at a start that all devices share would be summed over them.
     return jax.shard_map(function, in_specs=(specs,), out_specs=PartitionSpec(names), check_vma=False)(arrays)

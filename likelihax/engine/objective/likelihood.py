@@ -22,7 +22,7 @@ from likelihax.engine.objective import derived, per_chunk
 from likelihax.engine.objective.differentiation import Derivatives
 from likelihax.engine.parameters.transform import Transform
 from likelihax.support.execution.control import is_on_host, is_wholly_in_numpy, xp
-from likelihax.support.execution.kernels import device_kernel, jax_kernel, kernel, on_cores
+from likelihax.support.execution.kernels import jax_kernel, kernel, on_cores
 from likelihax.support.execution.tracing import call
 from likelihax.support.numerics.linalg import total_of
 from likelihax.support.trees import Tree, node, replaced, static
@@ -60,15 +60,15 @@ class Likelihood:
     summarised: bool = static()  # whether the statistics stand in for the rows
     columns_at_once: int = static()
     platform: str = static()
+    is_sparse: bool = static()
 
     @classmethod
     def of(cls, problem: Problem, kept: Array | None = None) -> "Likelihood":
         """It has no anchor yet. `kept` names rows to leave in place although their weight is 0."""
         plan, rows = problem.plan, problem.rows
         if is_wholly_in_numpy() and rows.chunk_size:
-            rows = rows.in_chunks(
-                _CHUNKS_TOGETHER * rows.chunk_size, 1, rows.sample_size if plan.method.iterative else 1
-            )
+            sample_size = rows.sample_size if plan.method.iterative else 1
+            rows = rows.in_chunks(_CHUNKS_TOGETHER * rows.chunk_size, 1, sample_size)
         raw = cls(
             model=problem.model,
             rows=rows,
@@ -80,6 +80,7 @@ class Likelihood:
             summarised=plan.hooks.sufficient and plan.method.on_statistics,
             columns_at_once=max(1, _ROW_TANGENTS // rows.working_length),
             platform=plan.platform,
+            is_sparse=plan.is_sparse,
         )
         prepared = _prepare(raw, kept, centred=plan.centred)
         weight, n_obs, statistics = prepared.totals if rows.stream is None else rows.stream.totals
@@ -104,11 +105,9 @@ class Likelihood:
     def shift(self, theta: Array, sign: int) -> Array:
         """From natural parameters to inner ones (1), or back (−1)."""
         origin = self.prepared.origin
-        return (
-            theta
-            if origin is None
-            else _shift(self.model, theta, origin, xp.asarray(sign, theta.dtype), on=self.transform)
-        )
+        if origin is None:
+            return theta
+        return _shift(self.model, theta, origin, xp.asarray(sign, theta.dtype), on=self.transform)
 
     def inner(self, u: Array) -> Array:
         return self.transform.to_natural(u, self.anchor)
@@ -154,6 +153,10 @@ class Likelihood:
         """It takes inner parameters, which may lie on a bound."""
         return self._sum(per_chunk.value_of, inner) if self.prepared.whole is None else total_of(self.terms(inner))
 
+    def with_rival(self, inner: Array) -> tuple[Array, Array, Array]:
+        """`value`, and what the hook `rival` says of this point. The rows must be whole."""
+        return self.reduce(per_chunk.rival_of, inner)
+
     def terms(self, inner: Array) -> Array:
         """`n_terms` numbers that add up to `value`: of chunks, partial sums, so that their number does not grow."""
         return self._sum(per_chunk.terms_of, inner)
@@ -166,29 +169,23 @@ class Likelihood:
         return size * min(math.ceil(_PARTIAL_SUMS / size), self.rows.n_chunks)
 
     def gradient(self, u: Array, with_value: bool = True) -> tuple[Array, Array]:
-        """With the value; or if that is not wanted and would cost anything, with NaN."""
-        if self.hooks.expansion:
-            return self._sum(per_chunk.expansion_of, u, xp.zeros((0, len(u)), u.dtype))[:2]
-        if is_wholly_in_numpy() and derived.has_products(self, no_directions := xp.zeros((0, len(u)), u.dtype)):
+        """The sum and its gradient. Unless `with_value`, the sum is NaN wherever it would cost anything."""
+        if derived.are_written_out(self, no_directions := xp.zeros((0, len(u)), u.dtype)):
             return self._sum(per_chunk.derived_derivatives, u, no_directions, with_value)[:2]
         return self._sum(per_chunk.gradient_of, u)
 
     def derivatives(self, u: Array, directions: Array | None = None, with_value: bool = True) -> Derivatives:
         """Given rows of `directions`, the information is its product with each. `with_value` is as for `gradient`."""
-        if self.hooks.expansion:
-            return self._sum(per_chunk.expansion_of, u, directions)
         if is_wholly_in_numpy() and self.hooks.sufficient and not self.summarised:
             # A method that checks the statistics takes its gradient from the rows. Their curvature only steers it.
             return Derivatives(*self.gradient(u), replaced(self, summarised=True).derivatives(u, directions)[2])
-        if is_wholly_in_numpy() and derived.has_products(self, directions):
-            return self._sum(per_chunk.derived_derivatives, u, directions, with_value)
+        if derived.are_written_out(self, directions):  # Compiled, one kernel serves with the value and without.
+            return self._sum(per_chunk.derived_derivatives, u, directions, with_value or not is_wholly_in_numpy())
         return self._sum(per_chunk.derivatives_of, u, directions)
 
     def scores(self, u: Array) -> Array:
         """(n, p): the gradient of each row's log-likelihood; 0 for a removed row. The rows must be whole."""
-        return self.reduce(
-            per_chunk.derived_scores if is_wholly_in_numpy() and self.hooks.row_scores else per_chunk.scores_of, u
-        )
+        return self.reduce(per_chunk.scores_of, u)
 
     def ask(self, hook: str, u: Array) -> Array:
         """A hook that answers in the form of the parameters, flat and added over the chunks."""
@@ -209,8 +206,8 @@ class Likelihood:
     def reduce(self, function: Callable[..., Tree], *arguments: Tree, merge: Any = None, **options: Any) -> Tree:
         """`function(self, chunk, *arguments, **options)` for each chunk, added or merged by `merge(model, a, b)`."""
         results: Iterable[Tree]
-        if self.rows.stream is not None:
-            results = (_of_chunk(self, own, arguments, function=function, **options) for own in self.rows.stream.read())
+        if (stream := self.rows.stream) is not None:
+            results = (_of_chunk(self, rows, arguments, function=function, **options) for rows in stream.read())
         elif self.shares_cores:
             spans = itertools.pairwise(np.linspace(0, self.rows.n_chunks, _PARTS_ON_CORES + 1).astype(np.int32))
             results = on_cores(_over_rows, spans, self, arguments, function=function, merge=merge, **options)
@@ -232,7 +229,7 @@ class Likelihood:
         return chunk._replace(data=data if origin is None else self.model.centre(data, origin))
 
 
-@device_kernel
+@functools.partial(kernel, stays_on_device=True)
 def _prepare(raw: Likelihood, kept: Array | None, *, centred: bool) -> Prepared:
     sample = chunks.subsample(raw.rows)
     chunk = sample.as_chunk(kept)

@@ -10,37 +10,36 @@ from jax import Array
 
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.hooks import Hooks, all_penalties
-from likelihax.engine.objective import derived
-from likelihax.engine.objective.derived import MOST_PARAMETERS_IN_NUMPY
-from likelihax.engine.objective.differentiation import (
-    Derivatives,
-    by_differences,
-    second_derivatives,
-    value_and_gradient,
-    with_gradient,
-)
+from likelihax.engine.objective import derived, differentiation
+from likelihax.engine.objective.differentiation import Derivatives, by_differences, second_derivatives
 from likelihax.engine.objective.likelihood import Likelihood
-from likelihax.engine.parameters.penalties import Firth, Lasso, Penalty, Point, Ridge
+from likelihax.engine.parameters.penalties import Firth, Lasso, Penalty, Point, Pseudocounts, Ridge
 from likelihax.engine.parameters.transform import Transform
 from likelihax.support.execution.control import each, is_on_host, is_wholly_in_numpy, on_host, xp
 from likelihax.support.execution.kernels import kernel
 from likelihax.support.execution.tracing import has_user_code
-from likelihax.support.numerics.linalg import epsilon, inverse_root, invert
-from likelihax.support.trees import Tree, node, replaced
+from likelihax.support.numerics.linalg import epsilon, invert
+from likelihax.support.trees import Tree, node, replaced, static
 
 
 @node
 class Objective:
     likelihood: Likelihood
     penalty: tuple[Penalty, ...]  # the caller's
+    has_penalties: bool = static()  # of the caller's or the model's
     held: Array | None = None  # coordinates that stay at `held_at`
     held_at: Any = None
     linear: Array | None = None  # F gains linear·u, such as the slope of a lasso penalty within one orthant
 
     @classmethod
+    def of(cls, problem: Problem, kept: Array | None = None) -> "Objective":
+        """The objective without an anchor."""
+        return cls(Likelihood.of(problem, kept), problem.penalty, bool(_active(problem.model, problem.penalty)))
+
+    @classmethod
     def at(cls, problem: Problem, theta: Array, kept: Array | None = None) -> tuple["Objective", Array]:
         """The objective with its transform anchored at the natural point `theta`, and that point's coordinates."""
-        return cls(Likelihood.of(problem, kept), problem.penalty).moved_to(theta)
+        return cls.of(problem, kept).moved_to(theta)
 
     def moved_to(self, theta: Array) -> tuple["Objective", Array]:
         inner = self.likelihood.shift(theta, 1)
@@ -116,8 +115,8 @@ class Objective:
 
     @property
     def penalties(self) -> tuple[Penalty, ...]:
-        penalties = all_penalties(self.likelihood.model, self.penalty)
-        return tuple(penalty for penalty in penalties if not penalty.is_zero) if is_wholly_in_numpy() else penalties
+        """The model's may close over its numbers, so they are read from it anew, in whichever trace this is."""
+        return _active(self.likelihood.model, self.penalty) if self.has_penalties else ()
 
     def penalties_of(self, kind: type) -> list[Any]:
         return [penalty for penalty in self.penalties if isinstance(penalty, kind)]
@@ -135,7 +134,8 @@ class Objective:
         prepared = self.likelihood.prepared
         is_apart = prepared.origin is None and prepared.totals.statistics is None
         is_plain = is_on_host() and is_apart and all(penalty.has_products for penalty in self.penalties)
-        is_plain = is_plain and self.transform.size <= MOST_PARAMETERS_IN_NUMPY and not has_user_code(self.penalties)
+        is_plain = is_plain and self.transform.size <= derived.MOST_PARAMETERS_IN_NUMPY
+        is_plain = is_plain and not has_user_code(self.penalties)
         with on_host(self.likelihood.rows.dtype) if is_plain else contextlib.nullcontext():
             return function(self.likelihood, self.penalty, *arguments, **options)
 
@@ -149,6 +149,12 @@ class Objective:
         """For each entry of θ, the summed strength of the penalties of this kind."""
         terms = (term.strength * term.mask(self.transform, self.hooks.unpenalised) for term in self.penalties_of(kind))
         return sum(terms, xp.zeros_like(self.anchor))
+
+    def smoothed(self, statistics: Tree) -> Tree:
+        """The model's statistics with the pseudocounts added, as its closed form takes them."""
+        if not self.penalties_of(Pseudocounts):
+            return statistics
+        return self.likelihood.model.add_counts(statistics, self.transform.layout.unravel(self.strengths(Pseudocounts)))
 
     def thresholds(self) -> Array:
         """The lasso strength on each coordinate, per unit of weight."""
@@ -165,15 +171,14 @@ class Objective:
         thresholds, slope = self.thresholds(), self.gradient(u)[1]
         # A zero on the very point of leaving is set free, so that a tie between columns shows as a flat direction.
         held = (u == 0) & (xp.abs(slope) < thresholds * (1 - epsilon(u) ** 0.5))
-        return replaced(
-            self.holding(held, u), linear=xp.where(held, 0, -thresholds * xp.sign(xp.where(u == 0, slope, u)))
-        )
+        signs = xp.sign(xp.where(u == 0, slope, u))
+        return replaced(self.holding(held, u), linear=xp.where(held, 0, -thresholds * signs))
 
     # F and its derivatives
 
     def _less_penalty(self, u: Array) -> Array:
-        rest = -self.smooth_penalty(u) / self.total_weight
-        return rest if self.linear is None else rest + self.linear @ u
+        smooth = -self.smooth_penalty(u) / self.total_weight
+        return smooth if self.linear is None else smooth + self.linear @ u
 
     def value(self, u: Array) -> Array:
         return self.likelihood.value(self.inner(u)) / self.total_weight + self._less_penalty(u)
@@ -192,13 +197,14 @@ class Objective:
         parts = of_likelihood(self._pinned(u), *arguments)
         if self.penalties:
             parts = map(xp.subtract, parts, self._of_penalty(of_penalty, self._pinned(u), *arguments))
-        value, gradient, *rest = (part / self.total_weight for part in parts)
+        weight = self.total_weight
+        value, *slopes = [part / weight for part in parts]
         if self.linear is not None:
-            value, gradient = value + self.linear @ u, gradient + self.linear
-        return [value, *map(self._along_moving, (gradient, *rest))]
+            value, slopes[0] = value + self.linear @ u, slopes[0] + self.linear
+        return [value, *map(self._along_moving, slopes)]
 
     def gradient(self, u: Array) -> tuple[Array, Array]:
-        """With the value."""
+        """F(u) and its gradient."""
         value, gradient = self._combined(u, self.likelihood.gradient, _penalty_gradient)
         return value, gradient
 
@@ -207,7 +213,7 @@ class Objective:
         return self._combined(u, functools.partial(self.likelihood.gradient, with_value=False), _penalty_gradient)[1]
 
     def differentiable(self) -> Callable[[Array], Array]:
-        return with_gradient(self.value, self.gradient)
+        return differentiation.with_gradient(self.value, self.gradient)
 
     def products(self, u: Array, directions: Array) -> Array:
         """The information times each row of `directions`: accurate even where the matrix itself has cancelled."""
@@ -248,10 +254,7 @@ class Objective:
         """The information per unit of weight that standard errors invert: under Firth's penalty, the plain one."""
         if not self.penalties_of(Firth):
             information = self.derivatives(u).information
-            if not self.hooks.apart:
-                return information
-            apart = xp.asarray(self.transform.layout.mask(self.hooks.apart, ""))[self.owners]
-            return xp.where(apart == apart[:, None], information, 0)
+            return self.hooks.errors.bread(self, information) if self.hooks.errors else information
         return self._identity_where_held(self.likelihood.derivatives(self._pinned(u)).information / self.total_weight)
 
     def covariance(self, u: Array, inverse_information: Array, axes: Array | None = None) -> Array:
@@ -266,11 +269,14 @@ class Objective:
         if self.likelihood.is_curved or self.held is not None or axes is not None:
             jacobian = self.jacobian(u) if axes is None else self.jacobian(u) @ axes
             covariance = jacobian @ covariance @ jacobian.T
-        if self.hooks.apart:
-            apart = self.transform.layout.mask(self.hooks.apart, "")
-            shared = covariance[:, apart] @ inverse_root(covariance[apart][:, apart])
-            covariance = xp.where(apart == apart[:, None], covariance - xp.where(apart, 0, shared @ shared.T), 0)
+        if self.hooks.errors:
+            covariance = self.hooks.errors.covariance(self, covariance)
         return (covariance + covariance.T) / 2
+
+
+def _active(model: Any, given: tuple[Penalty, ...]) -> tuple[Penalty, ...]:
+    """The model's penalties and the caller's. NumPy can see those of strength 0, and leaves them out."""
+    return tuple(term for term in all_penalties(model, given) if not (is_wholly_in_numpy() and term.is_zero))
 
 
 def _point(likelihood: Likelihood, u: Array, theta: Array | None) -> Point:
@@ -294,16 +300,16 @@ def _penalty(likelihood: Likelihood, given: tuple[Penalty, ...], u: Array, theta
 def _penalty_gradient(likelihood: Likelihood, given: tuple[Penalty, ...], u: Array) -> tuple[Array, Array]:
     if is_on_host():
         return _penalty_derivatives(likelihood, given, u, xp.zeros((0, len(u)), u.dtype))[:2]
-    return value_and_gradient(functools.partial(_penalty, likelihood, given), likelihood.differentiation)(u)
+    of_point = functools.partial(_penalty, likelihood, given)
+    return differentiation.value_and_gradient(of_point, likelihood.differentiation)(u)
 
 
 @kernel
 def _penalty_derivatives(likelihood: Likelihood, given: tuple[Penalty, ...], u: Array, directions: Any) -> Derivatives:
     if is_on_host():
-        over_theta = derived.of_penalties(
-            likelihood, all_penalties(likelihood.model, given), _point(likelihood, u, None)
-        )
-        return Derivatives(_penalty(likelihood, given, u), *derived.pulled_back(likelihood, u, directions, over_theta))
+        penalties, point = all_penalties(likelihood.model, given), _point(likelihood, u, None)
+        found = derived.pulled_back(likelihood, u, directions, derived.of_penalties(likelihood, penalties, point))
+        return Derivatives(_penalty(likelihood, given, u), *found[1:])
     both = functools.partial(_penalty_gradient, likelihood, given)
     return second_derivatives(both, u, directions, likelihood.columns_at_once)
 

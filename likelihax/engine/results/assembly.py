@@ -7,10 +7,9 @@ import jax
 import numpy as np
 
 from likelihax.engine.data.problem import Problem
-from likelihax.engine.parameters.penalties import Firth, Function, Lasso
+from likelihax.engine.parameters.penalties import Firth, Function, Lasso, Penalty
 from likelihax.engine.results.fit import Fit, Labels
 from likelihax.engine.results.intervals import standard_errors
-from likelihax.engine.status import Pseudo
 from likelihax.engine.verdict.outcome import Outcome
 from likelihax.support.execution.control import xp
 from likelihax.support.trees import Tree, replaced
@@ -24,8 +23,10 @@ def merged(parts: Sequence[tuple[np.ndarray, Tree]]) -> Tree:
 
     def join(*leaves: Any) -> Any:
         if isinstance(leaves[0], Fit):
-            like = next((own for own in leaves if own.cov is None), leaves[0])
-            alike = (replaced(own, cov=None if like.cov is None else own.cov, _labels=like._labels) for own in leaves)
+            like = next((part for part in leaves if part.cov is None), leaves[0])
+            alike = (
+                replaced(part, cov=None if like.cov is None else part.cov, _labels=like._labels) for part in leaves
+            )
             return jax.tree.map(join, *alike)
         whole = np.concatenate(leaves)[order]
         return jax.device_put(whole) if isinstance(leaves[0], jax.Array) else whole
@@ -37,9 +38,7 @@ def unlabelled_fit(problem: Problem, outcome: Outcome) -> Fit:
     """The arrays alone, so that no program depends on a name."""
     split = problem.layout.split
     variances = xp.full_like(outcome.theta, np.nan) if outcome.cov is None else xp.diagonal(outcome.cov)
-    pseudo = Pseudo.MEAN.value if problem.plan.is_mean else Pseudo.NO.value
-    if problem.plan.hooks.is_composite:
-        pseudo = xp.where(problem.model.is_composite(), Pseudo.COMPOSITE.value, pseudo)
+    n_free, n_absorbed = problem.transform.size - xp.maximum(outcome.n_aliased, 0), problem.n_absorbed
     return Fit(
         _params=split(outcome.theta),
         _stderr=split(standard_errors(variances)),
@@ -48,7 +47,7 @@ def unlabelled_fit(problem: Problem, outcome: Outcome) -> Fit:
         loglik=outcome.loglik,
         objective=outcome.objective,
         n_obs=outcome.n_obs,
-        n_free=xp.asarray(problem.transform.size - xp.maximum(outcome.n_aliased, 0), np.int32),
+        n_free=xp.asarray(n_free if n_absorbed is None else n_free + n_absorbed, np.int32),
         steps=outcome.steps,
         status=outcome.status,
         _penalised=outcome.penalised,
@@ -56,7 +55,8 @@ def unlabelled_fit(problem: Problem, outcome: Outcome) -> Fit:
         _penalty=tuple(penalty for penalty in problem.penalty if not isinstance(penalty, Function)),
         _at_supremum=xp.asarray(outcome.n_aliased >= 0),
         _reachable=outcome.reachable,
-        _pseudo=xp.asarray(pseudo, np.int32),
+        _pseudo=outcome.pseudo,
+        _n_absorbed=n_absorbed,
         _group=None,
         _pearson=None,
         _labels=None,  # type: ignore[arg-type]
@@ -65,8 +65,10 @@ def unlabelled_fit(problem: Problem, outcome: Outcome) -> Fit:
 
 def labelled(problem: Problem, result: Fit) -> Fit:
     plan, rows = problem.plan, problem.rows
-    errors = "lasso" if problem.penalties_of(Lasso) else "firth" if problem.penalties_of(Firth) else "observed"
-    errors = "gls" if plan.hooks.apart and errors == "observed" else errors
+    kinds = set(map(type, problem.penalties_of(Penalty)))
+    errors = (
+        "lasso" if Lasso in kinds else "firth" if Firth in kinds else getattr(plan.hooks.errors, "name", "observed")
+    )
     declared = rows.independent and not plan.hooks.inputs.independent_rows
     labels = Labels(
         layout=problem.naming.layout,

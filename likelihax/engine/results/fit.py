@@ -29,6 +29,13 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
+class Choice(NamedTuple):
+    """A setting that the model chose for one fit, or one batch."""
+
+    setting: int
+    note: str  # for the summary
+
+
 @dataclasses.dataclass(frozen=True)
 class Labels:
     """What a `Fit` knows that is not an array."""
@@ -41,6 +48,8 @@ class Labels:
     remedies: tuple[tuple[Status, str], ...]
     is_restricted: bool = False  # whether the likelihood is REML's
     columns: tuple[str, ...] | None = None  # of the frame that was fitted
+    choice: Choice | None = None
+    caveat: str = ""  # why entries of a converged fit are flagged, if they are on no bound
     # What is wrong, if more is known than the status. It is not compared, so that such a fit stacks with the others.
     diagnosis: str = dataclasses.field(default="", compare=False)
 
@@ -92,6 +101,7 @@ class Fit(Printed):
     _at_supremum: Array  # There is no strict maximum, but `loglik` can rise no more, and `n_free` is the rank.
     _reachable: Any  # (2, p): the lower and upper bounds at which the likelihood is finite; or None
     _pseudo: Array  # a `Pseudo`
+    _n_absorbed: Any  # how many of `n_free` are not among the parameters; or None
     _group: Any  # after `by=`, (2,) words that stand for the group's label
     _pearson: Pearson | None
     _labels: Labels = static()
@@ -141,12 +151,19 @@ class Fit(Printed):
 
         return without_compiling(of, self._penalised, self._pseudo, self.n_obs, self.n_free, self.loglik)
 
-    def _flat(self, leaves: tuple[Array, ...]) -> Array:
+    def _flat(self, leaves: tuple[Array, ...]) -> Any:
+        """These leaves as one vector in the order of `names`, for each member of a batch."""
+
         def join(*leaves: Array) -> Array:
             batch = self.status.shape
             return xp.concatenate([leaf.reshape(*batch, math.prod(leaf.shape[len(batch) :])) for leaf in leaves], -1)
 
         return without_compiling(join, *leaves)
+
+    @property
+    def _rank(self) -> Any:
+        """`n_free`, of the parameters that it holds."""
+        return self.n_free if self._n_absorbed is None else self.n_free - self._n_absorbed
 
     @property
     def _df(self) -> Any:
@@ -197,7 +214,7 @@ class Fit(Printed):
 
     def best(self) -> "Fit":
         """The converged member with the highest `objective`. With none: `FitError`, or under `jit` a failed one."""
-        self._length()
+        len(self)  # which raises for a single fit
         if not is_traced(self) and not is_converged(np.asarray(self.status)).any():
             raise FitError(report.failure(self))
         return self[without_compiling(best_index, self.status, self.objective)]
@@ -207,23 +224,20 @@ class Fit(Printed):
             raise TypeError(f"{method} needs concrete values. Return the Fit from jit or vmap, and ask for it there.")
         return self
 
-    def _length(self) -> int:
+    def __len__(self) -> int:
         if not self.status.ndim:
             raise TypeError("This is a single fit, not a batch. Its estimates are in .params.")
         return len(self.status)
-
-    def __len__(self) -> int:
-        return self._length()
 
     def __bool__(self) -> bool:
         raise TypeError("A Fit is neither true nor false. Test .converged instead.")
 
     def __iter__(self) -> Iterator["Fit"]:
-        return (self[index] for index in range(self._length()))
+        return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: Any) -> "Fit":
         """Members by position, slice, positions or mask. A traced position out of range gives a NONFINITE fit."""
-        length = self._length()
+        length = len(self)
         if not is_traced(index):
             positions = np.arange(length)[index if isinstance(index, slice) else np.asarray(index)]
             return without_compiling(lambda batch: jax.tree.map(operator.itemgetter(positions), batch), self)

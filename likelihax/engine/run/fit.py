@@ -25,7 +25,6 @@ from likelihax.engine.setup.user_code import examined
 from likelihax.engine.status import PENDING, FitWarning, Status, is_converged
 from likelihax.engine.verdict.outcome import Outcome
 from likelihax.support.display.group_labels import GroupLabels
-from likelihax.support.execution.control import xp
 from likelihax.support.trees import Tree, is_traced, replaced
 from likelihax.support.warning import warn
 
@@ -73,27 +72,12 @@ def fit(
     >>> print(f"{result.params['mean']:.3f} {result.params['var']:.3f} {result.stderr['mean']:.3f}")
     3.000 5.000 1.118
     """
-    problem = take_in(
-        loglik,
-        params,
-        data,
-        method=method,
-        weights=weights,
-        penalty=penalty,
-        constraints=constraints,
-        names=names,
-        stderr=stderr,
-        starts=starts,
-        key=key,
-        tol=tol,
-        max_steps=max_steps,
-        chunk_size=chunk_size,
-    )
+    problem = take_in(**locals())  # which are just the arguments, as long as this line comes first
     validation.check_start(problem)
     remote = is_remote(problem.rows)
     if not remote:
         validation.check_data(problem)
-    result = run_fit(problem)
+    result = problem.model.choose(problem, run_fit) if problem.plan.hooks.choose else run_fit(problem)
     if remote and not is_traced(result) and np.asarray(result.status) == Status.NONFINITE:
         # This moves the data to the host, so it waits until something is known to be wrong.
         validation.check_data(problem)
@@ -115,16 +99,18 @@ def run_fit(problem: Problem) -> Fit:
     ready = replaced(problem, rows=borrowing(problem.rows)) if borrows else problem
     # The second pass takes several times as long to compile as the first, and most fits never need it.
     result = controlled(first_fit, ready)
-    if np.asarray(result.status) == PENDING:
+    if (status := np.asarray(result.status).item()) == PENDING:
         result = controlled(second_fit, ready, result)
+        status = np.asarray(result.status).item()
     result = labelled(problem, result)
-    if np.asarray(result.status) == Status.CONVERGED:
+    if status == Status.CONVERGED:
         return result
     return replaced(result, _labels=replaced(result._labels, diagnosis=post_mortem(problem, result)))
 
 
 def warn_unless_converged(result: Fit, detail: str = "", groups: GroupLabels | None = None) -> None:
-    if not is_traced(result) and (result._labels.diagnosis or not is_converged(np.asarray(result.status)).all()):
+    fails = not is_traced(result.status) and not is_converged(np.asarray(result.status)[()]).all()
+    if (fails or result._labels.diagnosis) and not is_traced(result):
         warn(report.failure(result, groups) + detail, FitWarning)
 
 
@@ -135,7 +121,7 @@ def first_fit(problem: Problem, *_: None) -> Fit:
 
 def second_fit(problem: Problem, first: Fit, *_: None) -> Fit:
     """The `Fit` after the second pass, which goes on from where the first ended."""
-    theta = xp.concatenate([xp.ravel(leaf) for leaf in first._params])
+    theta = problem.layout.ravel(first._params)
     outcome = Outcome.plain(theta, first.status, first.steps, None)._replace(objective=first.objective)
     return unlabelled_fit(problem, second_pass(problem, outcome))
 

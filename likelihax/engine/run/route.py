@@ -3,6 +3,8 @@
 import enum
 from typing import NamedTuple
 
+import jax
+
 from likelihax.engine.data import members
 from likelihax.engine.data.devices import mesh_of
 from likelihax.engine.data.problem import Plan, Problem
@@ -40,15 +42,17 @@ def choose(
     `repeats` is how many such calls the caller will make. `is_careful` says that the members need the second pass,
     and `has_width` that the user chose how many advance together, which asks for an optimised program.
     """
-    member = members.member_shapes(problem)
-    cheaply = _is_small(member, max(n_fits, members.batch_size_of(problem)))
-    if mesh_of(members.unmarked(problem)) is not None:
+    leaves, member, n_members = jax.tree.leaves(problem), problem, n_fits
+    if is_batch := members.is_batched(leaves):
+        member, n_members = members.member_shapes(problem), max(n_fits, members.batch_size_of(leaves))
+    cheaply = _is_small(member, n_members)
+    if mesh_of(members.unmarked(leaves) if is_batch else leaves) is not None:
         return Route(Control.PROGRAM, False, cheaply)
     if has_width and not is_careful:
         return Route(Control.PORTIONS, False, False)
     in_numpy = suits_numpy(member)
-    in_turn = in_numpy and _is_quicker_in_turn(member, n_fits, repeats, is_careful)
-    if in_turn or not members.is_batched(problem) or (is_careful and n_fits <= _MOST_CAREFUL_IN_TURN):
+    in_turn = not is_batch or (in_numpy and _is_quicker_in_turn(member, n_fits, repeats, is_careful))
+    if in_turn or (is_careful and n_fits <= _MOST_CAREFUL_IN_TURN):
         return Route(Control.HOST, in_numpy, _is_small(member, 1) if is_careful else cheaply)
     return Route(Control.PORTIONS, False, cheaply)
 
@@ -83,14 +87,14 @@ def suits_numpy(problem: Problem) -> bool:
     n_numbers = sum(array.size for array in arrays_of(rows.data))
     if rows.chunk_size:
         is_tall = rows.chunk_size >= _SHORTEST_CHUNK and (rows.count or 0) * max(size, 8) >= MOST_NUMBERS_UNCHUNKED
-        return is_tall and (is_closed or (plan.hooks.is_near_zero and plan.hooks.products))
+        return is_tall and (is_closed or (plan.hooks.is_near_zero and plan.hooks.expansion))
     if is_closed or sparse_parts(rows.data):
         return is_closed and n_numbers + size <= MOST_NUMBERS_UNCHUNKED
     if plan.hooks.most_in_turn:
         return True
     if plan.hooks.hidden:
         return n_numbers * size <= _MOST_WORK_WITH_HIDDEN_VARIABLES
-    return n_numbers <= FEW_NUMBERS or (plan.hooks.products and n_numbers * (size + 100) <= _MOST_WORK_OF_A_REGRESSION)
+    return n_numbers <= FEW_NUMBERS or (plan.hooks.expansion and n_numbers * (size + 100) <= _MOST_WORK_OF_A_REGRESSION)
 
 
 def _is_quicker_in_turn(member: Problem, n_fits: int, repeats: int, is_careful: bool) -> bool:

@@ -21,10 +21,10 @@ from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.setup import limits, validation
 from likelihax.engine.setup.method import added_constraints, can_eliminate, choose_method
 from likelihax.support.execution.control import on_host
-from likelihax.support.execution.tracing import Signature, has_user_code, shapes_of_call
+from likelihax.support.execution.tracing import Signature, call, has_user_code
 from likelihax.support.inputs.sequences import is_packed
 from likelihax.support.inputs.sparse import sparse_parts
-from likelihax.support.trees import Tree, arrays_of, is_array, map_arrays, replaced
+from likelihax.support.trees import Tree, arrays_of, is_array, map_arrays, replaced, trace
 
 _MAX_EPOCHS = 200
 _WIDER_IF_HIDDEN = 3  # An E step holds a row once for each hidden class.
@@ -33,19 +33,19 @@ _WIDER_IF_HIDDEN = 3  # An E step holds a row once for each hidden class.
 class Request(NamedTuple):
     """The caller's options, and what was found out about the arrays."""
 
-    method: Any
-    stderr: bool | str
-    starts: int | None
-    chunk_size: int | None
-    names: Any
-    constraints: Any
-    layout: Layout | None
-    columns: ColumnNames
-    dtype: np.dtype
-    n_rows: int | None  # if the model counts them
-    n_fits: int
-    n_devices: int
-    platform: str
+    method: Any = "auto"
+    stderr: bool | str = "auto"
+    starts: int | None = None
+    chunk_size: int | None = None
+    names: Any = None
+    constraints: Any = None
+    layout: Layout | None = None  # that of an earlier fit, whose names and constraints are then used as they are
+    columns: ColumnNames = None  # given with data that are converted already
+    dtype: Any = None
+    n_rows: int | None = None  # if the model counts them
+    n_fits: int = 1
+    n_devices: int = 1
+    platform: str = "cpu"
 
 
 def default_max_steps(plan: Plan, n_rows: int | None) -> int:
@@ -63,7 +63,7 @@ def plan_for(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows
 
 @functools.lru_cache(maxsize=256)
 def _remembered_plan(signature: Signature, request: Request) -> tuple[Plan, Naming, Rows]:
-    return _plan(signature.filled(signature.shapes), request)
+    return _plan(signature.filled(), request)
 
 
 def _plan(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
@@ -115,6 +115,8 @@ def _plan(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
         stderr=keeps_cov,
         starts=request.starts if method.iterative and transform.size else None,
         wide=wide if method.eliminates else None,
+        is_sparse=bool(sparse_parts(data)),
+        seeks_rival=hooks.rival and one["params"] is None,
         is_mean=is_mean,
     )
     return plan, Naming(layout, request.columns), rows
@@ -139,7 +141,7 @@ def _may_centre(hooks: Hooks, layout: Layout, penalties: tuple[Penalty, ...]) ->
 def _shapes_of_init(model: Any, data: Tree, hooks: Hooks, dtype: np.dtype) -> Tree:
     """On a few zeros, NumPy runs it in less time than JAX takes to trace it."""
     if not hooks.in_numpy or sparse_parts(data) or sum(array.size for array in arrays_of(data)) > limits.FEW_NUMBERS:
-        return shapes_of_call(model, "init", data)
+        return trace(lambda given: call(given[0], "init", given[1]), (model, data))[1]
     model, data = map_arrays(lambda leaf: np.zeros(leaf.shape, leaf.dtype), (model, data))
     with on_host(dtype):
         return map_arrays(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype), model.init(data))
@@ -164,7 +166,7 @@ def _template(one: dict[str, Tree], hooks: Hooks, dtype: np.dtype) -> Tree:
 
 def _layout(model: Any, hooks: Hooks, template: Tree, request: Request, penalties: Tree) -> Layout:
     layout, columns, names, constraints = Layout.of(template), request.columns, request.names, request.constraints
-    if not layout.size:
+    if not (layout.size or hooks.inputs.declared):
         raise ValueError(
             "params holds no numbers, so there is nothing to fit. Pass starting values such as {'mean': 0.0}."
         )
@@ -187,12 +189,7 @@ def _layout(model: Any, hooks: Hooks, template: Tree, request: Request, penaltie
     # The narrower path comes later, and so wins.
     breadth = {path: sum(positions.size for positions in layout.select(path, "constraints")) for path in given}
     ordered = sorted(given.items(), key=lambda item: -breadth[item[0]])
-    freed = [
-        (path, Constraint())
-        for lasso in penalties
-        if isinstance(lasso, Lasso)
-        for leaf in hooks.freed_by_lasso
-        for path in lasso.on or (leaf,)
-        if is_under(path, leaf)
-    ]
+    lassos = [term for term in penalties if isinstance(term, Lasso)]
+    reached = [(path, leaf) for lasso in lassos for leaf in hooks.freed_by_lasso for path in lasso.on or (leaf,)]
+    freed = [(path, Constraint()) for path, leaf in reached if is_under(path, leaf)]
     return dataclasses.replace(layout, constraints=(*hooks.constraints, *freed, *ordered))

@@ -16,16 +16,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from likelihax.engine.data.problem import Differentiation, Problem
-from likelihax.engine.objective.likelihood import Likelihood
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.objective.start import first_theta
 from likelihax.engine.parameters.penalties import Firth, Penalty
+from likelihax.engine.pipeline.closed_form import closed_form, find_degenerate
 from likelihax.engine.setup.fingerprint import ClosesOverTracer, Fingerprint
 from likelihax.engine.setup.validation import explaining_trace_errors
-from likelihax.engine.solvers.closed_form import closed_form
 from likelihax.engine.solvers.em import em_step
 from likelihax.engine.solvers.first_order import first_state, optax_step
-from likelihax.engine.verdict.closed_form import find_degenerate
 from likelihax.support.trees import Tree, replaced, trace
 
 # JAX remembers the trace of a scan's body or of an inner jit, but only within one value of this context.
@@ -83,11 +81,10 @@ def _trace(function: Callable[[Problem, Objective, Array], Tree], problem: Probl
 
     def at(given: tuple[Any, ...]) -> Tree:
         problem, theta, u = given
-        return function(problem, Objective(Likelihood.of(problem), problem.penalty).anchored(theta), u)
+        return function(problem, Objective.of(problem).anchored(theta), u)
 
-    points = (
-        jax.ShapeDtypeStruct((size,), problem.rows.dtype) for size in (problem.layout.size, problem.transform.size)
-    )
+    sizes = problem.layout.size, problem.transform.size
+    points = (jax.ShapeDtypeStruct((size,), problem.rows.dtype) for size in sizes)
     return trace(at, (replaced(problem.on_rows_in_memory(), start=None if problem.start is None else ()), *points))[0]
 
 
@@ -96,9 +93,9 @@ def _all_but_firth(problem: Problem) -> tuple[Penalty, ...]:
     return tuple(term for term in problem.penalty if not isinstance(term, Firth))
 
 
+@explaining_trace_errors()
 def _trace_everything(problem: Problem) -> Any:
-    with explaining_trace_errors():
-        return _trace(_call_everything, problem)
+    return _trace(_call_everything, problem)
 
 
 def _call_everything(problem: Problem, objective: Objective, u: Array) -> Tree:

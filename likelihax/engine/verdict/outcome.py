@@ -9,16 +9,14 @@ from likelihax.engine.data.problem import Problem
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.parameters.penalties import Lasso
 from likelihax.engine.status import PENDING, Status
-from likelihax.engine.verdict.errors import reachable_bounds, robust_if_composite
-from likelihax.engine.verdict.folds import unfolded
-from likelihax.support.execution.control import each, is_on_host, update_if, xp
-from likelihax.support.numerics.linalg import epsilon
+from likelihax.engine.verdict.errors import reachable_bounds, robust_if_pseudo, why_pseudo
+from likelihax.support.execution.control import may_hold, xp
 
 UNKNOWN = np.int32(-1)
 
 
 class Outcome(NamedTuple):
-    """A test gives the first six, and `conclude` the next five."""
+    """A test gives the first six, and `conclude` the next six."""
 
     theta: Array
     status: Any
@@ -30,6 +28,7 @@ class Outcome(NamedTuple):
     objective: Any = None  # the log-likelihood less the penalties
     n_obs: Any = None
     penalised: Any = None
+    pseudo: Any = None
     reachable: Any = None  # as `reachable_bounds` gives it
     # A regression without a strict maximum: how many columns repeat others, if its log-likelihood can rise no more.
     n_aliased: Any = UNKNOWN
@@ -40,19 +39,15 @@ class Outcome(NamedTuple):
         return cls(theta, xp.asarray(status), nowhere, nowhere, cov, xp.asarray(steps))
 
 
-def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome) -> Outcome:
-    """Measure the point, and blank every standard error that would mislead."""
-    if len(problem.transform.folds[0]):
-        theta, cov, vanished = unfolded(problem.transform, verdict.theta, verdict.cov, verdict.status)
-        # Along a flat axis the errors are so large that any estimate is within them of 0, so the likelihood must say.
-        is_doubtful = (verdict.status == Status.SINGULAR) & xp.any(vanished)
-        vanished = update_if(is_doubtful, lambda entries: entries & _costs_nothing(objective, u, entries), vanished)
-        theta = xp.where(vanished, np.zeros((), theta.dtype), theta)
-        status = xp.where((verdict.status == Status.CONVERGED) & xp.any(vanished), Status.AT_BOUND, verdict.status)
-        u = xp.where(vanished[objective.owners], 0, u)
-        verdict = Outcome(theta, status, verdict.flagged | vanished, verdict.on_bound | vanished, cov, *verdict[5:])
+def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome, seeks_rival: bool = False) -> Outcome:
+    """Measure the point, and blank every standard error that would mislead. A promising rival leaves it pending."""
+    if objective.hooks.restated:
+        u, verdict = objective.hooks.restated(objective, u, verdict)
     likelihood, theta, status = objective.likelihood, verdict.theta, verdict.status
-    if problem.plan.method.iterative:
+    if seeks_rival:
+        (loglik, _, is_promising), penalty = likelihood.with_rival(objective.inner(u)), objective.smooth_penalty(u)
+        status = xp.where(is_promising & (problem.tol > 0), PENDING, status)
+    elif problem.plan.method.iterative:
         loglik, penalty = likelihood.value(objective.inner(u)), objective.smooth_penalty(u)
     else:  # A closed form may lie on a bound, which has no coordinates.
         loglik, penalty = likelihood.value(likelihood.shift(theta, 1)), objective.smooth_penalty(u, theta)
@@ -60,18 +55,20 @@ def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome)
         loglik, penalty = xp.where(collapsed, np.inf, loglik), xp.where(collapsed, 0, penalty)
     penalty = penalty + objective.kinks(u) * objective.total_weight
 
-    broken = ~xp.isfinite(loglik - penalty) & (status != Status.UNBOUNDED) | ~(objective.total_weight > 0)
-    status = xp.where(broken & (status != PENDING), Status.NONFINITE, status)
-    flagged = ((status == Status.NONFINITE) | verdict.flagged) & ~problem.transform.fixed
+    # NumPy takes five times as long to compare an array with a member of an enum as with its value.
+    broken = ~xp.isfinite(loglik - penalty) & (status != Status.UNBOUNDED.value) | ~(objective.total_weight > 0)
+    status = xp.where(broken & (status != PENDING), Status.NONFINITE.value, status)
+    lacks_maximum = (status == Status.SINGULAR.value) | (status == Status.UNBOUNDED.value)
+    flagged = ((status == Status.NONFINITE.value) | verdict.flagged) & ~problem.transform.fixed
 
-    cov = None
-    if problem.plan.stderr:
-        cov = robust_if_composite(objective, u, verdict.cov)
+    cov, pseudo = verdict.cov if problem.plan.stderr else None, why_pseudo(problem, objective)
+    if cov is not None:
+        cov = robust_if_pseudo(problem, objective, u, cov, pseudo)
         variances = xp.diagonal(cov)
-        misleads = flagged | (status >= Status.MAX_STEPS) | objective.is_penalised(u, theta, Lasso)
+        misleads = flagged | (status >= Status.MAX_STEPS.value) | objective.is_penalised(u, theta, Lasso)
         misleads |= ~problem.transform.immobile & ((variances == 0) | xp.isinf(variances))  # beyond the floats' range
         misleads |= problem.plan.is_mean
-        if not is_on_host() or xp.any(misleads):
+        if may_hold(misleads):
             cov = xp.where(misleads | misleads[:, None], np.nan, cov)
     return verdict._replace(
         status=xp.asarray(status, np.int32),
@@ -82,15 +79,10 @@ def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome)
         objective=loglik - penalty,
         n_obs=count_observations(objective),
         penalised=objective.is_penalised(u, theta),
+        pseudo=pseudo,
         reachable=reachable_bounds(problem, objective, u, theta),
-        n_aliased=xp.where((status == Status.SINGULAR) | (status == Status.UNBOUNDED), verdict.n_aliased, UNKNOWN),
+        n_aliased=xp.where(lacks_maximum, verdict.n_aliased, UNKNOWN),
     )
-
-
-def _costs_nothing(objective: Objective, u: Array, entries: Array) -> Array:
-    """Whether the objective stays as it is with these entries at 0."""
-    before, after = each(objective.value, xp.stack([u, xp.where(entries[objective.owners], 0, u)]))
-    return before - after <= 10 * epsilon(u) ** 0.5
 
 
 def count_observations(objective: Objective) -> Array:
