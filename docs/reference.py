@@ -19,7 +19,7 @@ SECTIONS = {
     "Data": "censored between sequences sparse",
     "After the fit": "profile bootstrap sandwich influence delta lr_test wald_test score_test check_mle",
     "Generative beside discriminative": "conditional blend semi_supervised twin compare plot_regions plot_densities",
-    "Frames, scikit-learn and files": "fit_frame Classifier Regressor save load",
+    "Frames, scikit-learn and files": "fit_frame table Classifier Regressor save load",
 }
 # A model's other methods are hooks for the engine.
 FOR_USERS = "init fit predict predict_proba predict_log_proba posterior decode sample deviance expectations entropy"

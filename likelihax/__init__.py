@@ -38,6 +38,7 @@ from likelihax.engine.run.stream.fit_stream import fit_stream
 from likelihax.engine.solvers.minibatch import minibatch
 from likelihax.engine.status import FitError, FitWarning, Status
 from likelihax.frames.fit_frame import fit_frame
+from likelihax.frames.table import table
 from likelihax.inference.bootstrap import bootstrap
 from likelihax.inference.check_mle import check_mle
 from likelihax.inference.delta import delta
@@ -143,6 +144,7 @@ __all__ = [
     "simplex",
     "sparse",
     "sum_to_zero",
+    "table",
     "truncated",
     "twin",
     "wald_test",

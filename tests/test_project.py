@@ -20,7 +20,8 @@ ORDERS = {
     "likelihax.support": "trees extras warning execution numerics inputs display",
     "likelihax.engine": "parameters status protocol hooks data objective curvature solvers verdict pipeline results "
     "setup run",
-    "likelihax.frames": "formula encoding naming factors design snapshot after summary frame_fit fit_frame",
+    "likelihax.frames": "formula encoding naming factors design snapshot record after arrangement summary table "
+    "frame_fit fit_frame",
 }
 
 

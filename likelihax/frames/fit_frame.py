@@ -1,6 +1,5 @@
 """Fit a formula to a data frame, whole or in groups."""
 
-import dataclasses
 import re
 import sys
 from collections import ChainMap
@@ -19,6 +18,7 @@ from likelihax.engine.run.fit import fit, warn_unless_converged
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.method import can_eliminate
+from likelihax.frames.after.errors import with_default_errors
 from likelihax.frames.design.absorbed import set_aside
 from likelihax.frames.design.assembly import assembled, members_of
 from likelihax.frames.design.design import Design, Roles, Rows
@@ -30,13 +30,12 @@ from likelihax.frames.design.random_terms import (
     mixed_model,
     warn_of_pure_levels,
 )
-from likelihax.frames.design.wide import Wide, expanded
+from likelihax.frames.design.wide import expanded
 from likelihax.frames.formula import parse_all
 from likelihax.frames.frame_fit import FrameFit, weights_beside
 from likelihax.frames.naming import with_class_names, with_column_names
 from likelihax.frames.snapshot import Snapshot
-from likelihax.inference.influence import is_at_a_maximum
-from likelihax.inference.weights import marked_as_quasi
+from likelihax.inference.weights import WEIGHT_KINDS
 from likelihax.models.regression.absorbed import Absorbed
 from likelihax.models.regression.mixed.accuracy import AUTO
 from likelihax.models.regression.mixed.mixed import RANDOM, Mixed
@@ -54,6 +53,7 @@ def fit_frame(
     missing: str = "raise",
     *,
     weights: Any = None,
+    weight_kind: str = "auto",
     offset: str | None = None,
     trials: str | None = None,
     params: Tree = None,
@@ -74,6 +74,8 @@ def fit_frame(
         by: One column or several. Each group gets its own fit, in one batch, in sorted order.
         missing: "raise", or "drop" to leave out the rows that miss a value that the fit needs.
         weights: A column's name, or one weight for each row.
+        weight_kind: "frequency" counts a row so many times. Under "sampling" each row is one observation, and errors
+            are HC1. "precision" divides a row's dispersion. "auto" is "frequency" if all are whole, else "sampling".
         offset: The column that a regression adds to its linear predictor, as does a term `offset(...)`.
         trials: The column out of which a binomial response counts its successes.
         params: The start, if it is not the model's own.
@@ -101,6 +103,10 @@ def fit_frame(
     )
     design = Design.of(model, parsed, roles, one_of("missing", missing, ("raise", "drop")) == "drop", others, table)
     given = None if roles.weights is not None else weights_beside(frame, weights)
+    one_of("weight_kind", weight_kind, WEIGHT_KINDS)
+    if weights is None and weight_kind != "auto":
+        raise ValueError("weight_kind= says what the weights are. Pass those too, as weights=.")
+    design.weight_kind = weight_kind
     rows = design.read(table, given)
     if not _keeps_codes(model, options):
         rows = rows._replace(data=expanded(rows.data, only_with_room=True))
@@ -130,15 +136,7 @@ def fit_frame(
     formula = formula if isinstance(formula, str) else list(formula)
     mixed = mixed and mixed.chosen(result._labels.choice)
     fitted = FrameFit(result, formula, rows.n_dropped, design, grouping, given, kept, _mixed=mixed, _aside=aside)
-    return _as_quasi(fitted) if getattr(design.model, "quasi", False) else fitted
-
-
-def _as_quasi(fitted: FrameFit) -> FrameFit:
-    """With HC1 errors that know of the formula's weights and aliased columns, in every group alike."""
-    fitted = dataclasses.replace(fitted, result=(result := marked_as_quasi(fitted.result)))
-    is_wide = any(isinstance(leaf, Wide) for leaf in jax.tree.leaves(fitted._kept("").rows.data))
-    has_errors = result.cov is not None and (result.status.ndim or is_at_a_maximum(result, is_wide))
-    return fitted.with_errors("HC1") if has_errors else fitted
+    return with_default_errors(fitted)
 
 
 def _refuse_firth(model: Any, options: Mapping[str, Any], what: str) -> None:

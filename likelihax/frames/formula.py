@@ -144,7 +144,12 @@ def _without_bars(code: str, scope: Scope, variables: Mapping[str, Any]) -> tupl
             continue
         start = opened.pop()
         bar = re.fullmatch(r"\(([^|]*)(\|\|?)([^|]*)", outline[start:end])
-        is_added = outline[:start].rstrip()[-1:] in ("+", "~") and outline[end + 1 :].lstrip()[:1] in ("+", "-", "")
+        is_added = outline[:start].rstrip()[-1:] in ("+", "~") and outline[end + 1 :].lstrip()[:1] in (
+            "+",
+            "-",
+            "|",
+            "",
+        )
         if opened or not bar or not is_added or "~" not in outline[:start]:
             continue
         sides = (code[start + bar.start(side) : start + bar.end(side)] for side in (1, 3))

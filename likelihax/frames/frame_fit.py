@@ -1,7 +1,6 @@
 """The fit of a formula, and what can be asked of it."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,9 +14,11 @@ from likelihax.engine.setup import validation
 from likelihax.engine.status import Status
 from likelihax.frames import summary
 from likelihax.frames.after import (
+    comparison,
     distribution,
     effects,
     errors,
+    means,
     pictures,
     plain_predictions,
     predictions,
@@ -28,18 +29,18 @@ from likelihax.frames.after import (
 )
 from likelihax.frames.after.deviations import as_shown
 from likelihax.frames.after.distribution import Distribution
-from likelihax.frames.after.levels import Modes, find_absorbed, of_member
+from likelihax.frames.after.levels import absorbed_modes, of_member
 from likelihax.frames.after.parts import in_parts, parts_of
-from likelihax.frames.design.absorbed import SetAside, set_aside
+from likelihax.frames.after.spreads import spread_of
+from likelihax.frames.design.absorbed import set_aside
 from likelihax.frames.design.assembly import assembled, members_of
-from likelihax.frames.design.design import Design, Rows
+from likelihax.frames.design.design import Rows
 from likelihax.frames.design.groups import Grouping, distinct
+from likelihax.frames.record import FitRecord, Modes
 from likelihax.frames.snapshot import Snapshot
 from likelihax.inference.profile import Profile, profile
 from likelihax.inference.refit import OtherRows, refit
 from likelihax.inference.spread import Spread
-from likelihax.models.regression.absorbed import Absorbed
-from likelihax.models.regression.mixed.mixed import Mixed
 from likelihax.support.display.tables import Table
 from likelihax.support.inputs.alignment import FrameRows, Origin, aligned
 from likelihax.support.inputs.arrays import Named, as_array, rows_of
@@ -61,35 +62,38 @@ def weights_beside(frame: Any, weights: Any) -> np.ndarray | None:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class FrameFit:
+class FrameFit(FitRecord):
     """What `fit_frame` returns. It keeps a copy of the frame, which later edits do not reach.
 
     Tables are pandas frames, with the index of the rows that they describe. Where `frame` is None, those are the fitted
     rows. With `by=`, each row uses its group's fit, and a table starts with the columns of `by`.
     """
 
-    result: Fit
-    formula: str | list[str]
-    n_dropped: int
-    _design: Design
-    _grouping: Grouping | None
-    _weights: np.ndarray | None = None  # if they came beside the frame
-    _snapshot: Snapshot | None = None  # A file holds none.
-    _aliases: Spread | None = None  # if columns are aliased, and it is already known
-    _member: Grouping | None = None  # the one group that this is of
-    _mixed: Mixed | None = None  # if the formula has random terms. The design's model is then the rest of it.
-    _saved_modes: list[Modes] | None = None
-    _aside: SetAside | None = None  # the rows of absorbed levels that are fitted perfectly; in a file, their number
+    @property
+    def coef(self) -> "pandas.Series | pandas.DataFrame":
+        """The coefficients, by the formula's own names. With `by=`, a frame that has a row for each group.
+
+        >>> import pandas as pd
+        >>> frame = pd.DataFrame({"x": [0, 0, 1, 1], "y": [1, 3, 4, 8]})
+        >>> lhx.fit_frame(lhx.GLM("gaussian"), "y ~ x", frame).coef.to_dict()
+        {'Intercept': 2.000, 'x': 4.000}
+        """
+        return summary.coefficients(self)
 
     @property
-    def model(self) -> Any:
-        """The model as it was fitted: with the formula's intercept, and a categorical density where one is due."""
-        return self._mixed or (Absorbed(self._design.model) if self._design.absorbed else self._design.model)
+    def loglik(self) -> Any:
+        """That of `result`: a float, or with `by=` an array."""
+        return np.asarray(self.result.loglik)[()]
 
     @property
-    def classes(self) -> np.ndarray | None:
-        """The labels of a classifier's response, in the order of its codes."""
-        return self._design.classes
+    def aic(self) -> Any:
+        """Likewise."""
+        return np.asarray(self.result.aic)[()]
+
+    @property
+    def bic(self) -> Any:
+        """Likewise."""
+        return np.asarray(self.result.bic)[()]
 
     @property
     def categories(self) -> dict[str, tuple[Any, ...]]:
@@ -125,9 +129,16 @@ class FrameFit:
         result, kept = self.result[member], self._snapshot and self._snapshot.of_member(member)
         spread = rows_of(self._aliases, member) if np.asarray(result.status) == Status.SINGULAR else None
         own = Grouping(self._grouping.names, [self._grouping.keys[member]])
-        modes = of_member(self._modes, member) if self._saved_modes or self._design.absorbed else None
+        modes = of_member(self._modes(), member) if self._saved_modes or self._design.absorbed else None
         return dataclasses.replace(
-            self, result=result, _grouping=None, _snapshot=kept, _aliases=spread, _member=own, _saved_modes=modes
+            self,
+            result=result,
+            _grouping=None,
+            _snapshot=kept,
+            _aliases=spread,
+            _member=own,
+            _saved_modes=modes,
+            _observed=None if self._observed is None else self._observed[member],
         )
 
     __iter__ = None  # Python would otherwise try the labels 0, 1, 2 ...
@@ -171,25 +182,33 @@ class FrameFit:
         return distribution.simulate(self, key, frame)
 
     def with_errors(
-        self, kind: str, *, clusters: str | Sequence[str] | None = None, lags: int | None = None
+        self, kind: str | None = None, *, clusters: str | Sequence[str] | None = None, lags: int | None = None
     ) -> "FrameFit":
         """The same fit with other errors, which whatever follows respects.
 
         Args:
-            kind: "HC0" to "HC3", as for `sandwich`. Or "pearson": the covariance times Σ r²/(n − k), for the Pearson
-                residuals r, with t and F tests. That is least squares' usual table, and a quasi-likelihood's.
+            kind: "observed" inverts the information, with z and χ² tests. "adjusted", the default of `fit_frame` where
+                it applies, takes the variances from the restricted likelihood, with t and F tests. "pearson" multiplies
+                the covariance by Σ r²/(n − k), for the Pearson residuals r. "HC0" to "HC3" are as for `sandwich`.
+                With clusters and no kind it is "CR2", with Bell and McCaffrey's degrees of freedom.
             clusters: A column, or two.
             lags: For Newey and West's errors, on rows in order.
 
         >>> import pandas as pd
         >>> fitted = lhx.fit_frame(lhx.GLM("gaussian"), "y ~ x", pd.DataFrame({"x": [0, 0, 1, 1], "y": [1, 3, 4, 8]}))
-        >>> fitted.with_errors("pearson").to_frame()[["stderr", "pvalue"]].values[0].tolist()
-        [2.2361, 0.2155]
+        >>> [fit.to_frame().stderr[0].item() for fit in (fitted, fitted.with_errors("observed"))]
+        [2.2361, 1.5811]
         """
         return errors.with_errors(self, kind, clusters, lags)
 
     def predictions(
-        self, frame: Any = None, of: str = "mean", level: float = 0.95, *, parameter: str | None = None
+        self,
+        frame: Any = None,
+        of: str = "mean",
+        level: float = 0.95,
+        *,
+        parameter: str | None = None,
+        random: str = "average",
     ) -> "pandas.DataFrame":
         """`estimate, stderr, low, high` for each row, with the limits link⁻¹(η ± z·stderr of η).
 
@@ -198,13 +217,15 @@ class FrameFit:
         Args:
             of: The distribution's "mean" or "median"; or "observation", for the interval of a new response.
             parameter: One of the family's, in place of those.
+            random: In a mixed model, "average" is the mean over the population of groups, or a row of a new group.
+                "zero" sets the effects to 0. "modes" is for the groups that were fitted, with their uncertainty.
 
         >>> import pandas as pd
         >>> fitted = lhx.fit_frame(lhx.GLM("poisson"), "y ~ x", pd.DataFrame({"x": [0, 0, 1, 1], "y": [1, 3, 4, 8]}))
         >>> fitted.predictions().iloc[0].tolist()
         [2.0, 1.0, 0.7506, 5.3288]
         """
-        return predictions.predictions(self, frame, of, level, parameter)
+        return predictions.predictions(self, frame, of, level, parameter, random)
 
     def distribution(self, frame: Any = None, *, random: bool = True) -> Distribution:
         """Each row's, at the estimates: with `logpdf(y)`, `cdf(y)`, `quantile(q)` and `sample(key)`.
@@ -218,23 +239,75 @@ class FrameFit:
         """
         return distribution.distribution(self, frame, random)
 
-    def effects(self, frame: Any = None) -> "pandas.DataFrame":
+    def effects(
+        self, frame: Any = None, *, by: str | Sequence[str] | None = None, random: str = "average"
+    ) -> "pandas.DataFrame":
         """`term, contrast, estimate, stderr, pvalue, low, high` for each column, averaged over the rows; 95% limits.
 
         For a number it is Σ w·∂mean/∂x / Σ w, through every term that reads x. For a category or a boolean, it is the
-        change in the mean from the first level.
+        change in the mean from the first level. `by` averages within each level of those columns, and `random` is as
+        for `predictions`.
 
         >>> import pandas as pd
         >>> frame = pd.DataFrame({"arm": list("aabb"), "y": [1, 3, 4, 8]})
         >>> lhx.fit_frame(lhx.GLM("poisson"), "y ~ arm", frame).effects().round(4).values[0, :4].tolist()
         ['arm', 'b - a', 4.0, 2.0]
         """
-        return effects.effects(self, frame)
+        return effects.effects(self, frame, by, random)
+
+    def means(
+        self, column: str | Sequence[str], by: str | Sequence[str] | None = None, level: float = 0.95
+    ) -> "pandas.DataFrame":
+        """Marginal means: the levels of `column` and `by`, then `estimate, stderr, df, low, high`.
+
+        Each is link⁻¹ of the linear predictor with numbers at their means, averaged equally over the other categories.
+
+        >>> import pandas as pd
+        >>> frame = pd.DataFrame({"arm": list("aabb"), "y": [1, 3, 4, 8]})
+        >>> lhx.fit_frame(lhx.GLM("poisson"), "y ~ arm", frame).means("arm").estimate.tolist()
+        [2.000, 6.000]
+        """
+        return means.means(self, column, by, level)
+
+    def contrasts(
+        self,
+        column: str | Sequence[str],
+        by: str | Sequence[str] | None = None,
+        against: Any = None,
+        adjust: str | None = "tukey",
+        exponentiate: bool = False,
+        level: float = 0.95,
+    ) -> "pandas.DataFrame":
+        """Differences of `means` on the link's scale: `by`, then `contrast, estimate, stderr, df, pvalue, low, high`.
+
+        Args:
+            against: The level that each other is compared with. By default all pairs are, the earlier less the later.
+            adjust: "tukey", "holm" or None, for the p-values and limits within each level of `by`.
+            exponentiate: Whether to give ratios of odds, rates or times.
+
+        >>> import pandas as pd
+        >>> frame = pd.DataFrame({"arm": list("aabb"), "y": [1, 3, 4, 8]})
+        >>> lhx.fit_frame(lhx.GLM("gaussian"), "y ~ arm", frame).contrasts("arm").round(4).values[0, :5].tolist()
+        ['a - b', -4.0, 2.2361, 2.0, 0.2155]
+        """
+        return means.contrasts(self, column, by, against, adjust, exponentiate, level)
+
+    def anova(self, type: int = 2) -> "pandas.DataFrame":
+        """`term, statistic, df, df_residual, pvalue`: Wald's F for each term, or χ² where `df_residual` is infinite.
+
+        Under `type` 2 a main effect weighs the levels of its interactions as the rows do, and under 3 equally.
+
+        >>> import pandas as pd
+        >>> frame = pd.DataFrame({"arm": list("aabb"), "y": [1, 3, 4, 8]})
+        >>> lhx.fit_frame(lhx.GLM("gaussian"), "y ~ arm", frame).anova().round(4).values.tolist()
+        [['arm', 3.2, 1, 2.0, 0.2155]]
+        """
+        return terms.anova(self, type)
 
     def drop1(self) -> "pandas.DataFrame":
         """`term, df, statistic, pvalue, aic`: 2·(ℓ − ℓ without the term), for the terms that no higher one contains.
 
-        After `with_errors` they are F or Wald tests, as the table's corner says. With `by=`, each term has a `qvalue`.
+        With adjusted or other errors they are F or Wald tests, as the caption says. With `by=`, each has a `qvalue`.
 
         >>> import pandas as pd
         >>> frame = pd.DataFrame({"arm": list("aabb"), "y": [1, 3, 4, 8]})
@@ -268,7 +341,10 @@ class FrameFit:
 
     def profile(self, name: str, level: float = 0.95) -> Profile:
         """`lhx.profile` of one entry."""
-        penalty = self._kept("profile").function_penalty
+        penalty, name = (
+            self._kept("profile").function_penalty,
+            f"random[{name}]" if f"random[{name}]" in as_shown(self).names else name,
+        )
         if name not in self.result.names and name in as_shown(self).names:
             raise ValueError(
                 f"{name} is made from several entries of a Cholesky factor, and a profile is of one. Put that column "
@@ -300,10 +376,15 @@ class FrameFit:
         level: float = 0.95,
         *,
         parameter: str | None = None,
+        by: str | Sequence[str] | None = None,
+        random: str = "average",
         ax: "Axes | None" = None,
     ) -> "Axes":
-        """`predictions` along one column, with the others at their medians or commonest levels."""
-        return pictures.plot_effect(self, column, of, level, parameter, ax)
+        """`predictions` along one column, with the others at their medians or commonest levels.
+
+        `by` draws a line for each level of other columns, or for the quartiles of a number.
+        """
+        return pictures.plot_effect(self, column, of, level, parameter, by, random, ax)
 
     def plot_random_effects(self, group: str | None = None, level: float = 0.95, *, axes: Any = None) -> list["Axes"]:
         """A caterpillar plot: the modes in order, with their limits, in a panel for each term of each `group`."""
@@ -324,13 +405,6 @@ class FrameFit:
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
-
-    def _kept(self, caller: str) -> Snapshot:
-        if self._snapshot is None:
-            raise ValueError(
-                f"{caller} needs the fitted rows, and a file holds none. Load it with lhx.load(path, frame=frame)."
-            )
-        return self._snapshot
 
     def _read(self, frame: Any, weights: Any) -> Rows:
         table, given = Frame(frame), weights_beside(frame, weights)
@@ -368,16 +442,11 @@ class FrameFit:
             ) from None
         return dataclasses.replace(self, _weights=weights_beside(frame, weights), _snapshot=kept)
 
-    @functools.cached_property
-    def _aliased_spread(self) -> Spread | None:
-        return self._aliases or errors.aliases(self)
-
     def _spread(self, caller: str) -> Spread:
-        return self._aliased_spread or Spread.of_covariance(self.result, caller)
+        return spread_of(self, caller)
 
-    @functools.cached_property
+    def _beside(self, full: Any) -> tuple[Fit, Fit]:
+        return comparison.comparable(self, full)
+
     def _modes(self) -> list[Modes]:
-        return self._saved_modes or (find_absorbed if self._design.absorbed else random_effects.find_modes)(self)
-
-    def _data(self, caller: str) -> tuple[Tree, np.ndarray | None]:
-        return assembled(self._design, self._kept(caller).rows, self._grouping, self.result._n_absorbed)
+        return absorbed_modes(self) if self._design.absorbed else random_effects.random_modes(self)

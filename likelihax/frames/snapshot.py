@@ -36,10 +36,10 @@ class Snapshot(NamedTuple):
     def weights(self) -> np.ndarray:
         return self.rows.counts
 
-    @property
-    def weight_kind(self) -> str:
-        """What "auto" means for all of these rows, so that every group takes its weights alike."""
-        return "frequency" if are_whole(self.weights) else "sampling"
+    def weight_kind(self, design: Design) -> str:
+        """The design's; or if an old file has none, what "auto" means for all of these rows."""
+        are_draws = not are_whole(self.weights) if design.weight_kind is None else design.weight_kind == "sampling"
+        return "sampling" if are_draws else "frequency"
 
     @property
     def function_penalty(self) -> Any:

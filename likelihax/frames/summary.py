@@ -1,6 +1,5 @@
 """A formula's fit in tables."""
 
-import re
 from typing import TYPE_CHECKING
 
 import jax
@@ -14,9 +13,12 @@ from likelihax.engine.results.intervals import pvalue_text
 from likelihax.engine.status import Status
 from likelihax.frames import encoding
 from likelihax.frames.after.deviations import as_shown
-from likelihax.frames.after.errors import has_intercept, is_least_squares
+from likelihax.frames.after.dispersion import has_intercept
+from likelihax.frames.after.means import RATIO_LINKS, is_logged
+from likelihax.frames.arrangement import arranged, distinct_names, is_effect
 from likelihax.frames.design.groups import Grouping
 from likelihax.frames.encoding import is_regression
+from likelihax.frames.record import FitRecord
 from likelihax.inference.robust import count_coefficients
 from likelihax.models.linear.softmax import Softmax
 from likelihax.models.regression.mixed.mixed import Mixed
@@ -24,6 +26,8 @@ from likelihax.models.regression.ordinal import Ordinal
 from likelihax.models.regression.regression import Regression
 from likelihax.support.display.group_labels import with_groups
 from likelihax.support.display.tables import Table
+from likelihax.support.execution.control import on_host
+from likelihax.support.extras import optional
 from likelihax.support.inputs.frames import numbered
 from likelihax.support.warning import shown
 
@@ -31,13 +35,28 @@ if TYPE_CHECKING:
     import pandas
 
     from likelihax.engine.results.fit import Fit
-    from likelihax.frames.frame_fit import FrameFit
 
 _MOST_GROUPS_SHOWN, _MOST_ENTRIES_SHOWN = 30, 6
-_RATIO_LINKS = ("log", "logit", "cloglog")
 
 
-def to_frame(fitted: "FrameFit", level: float, exponentiate: bool) -> "pandas.DataFrame":
+_WEIGHTS = {
+    "sampling": "The weights are taken as sampling weights: each row is one observation.",
+    "precision": "The weights are precisions: each divides its row's dispersion.",
+}
+
+
+def coefficients(fitted: FitRecord) -> "pandas.Series | pandas.DataFrame":
+    pandas, result = optional("pandas"), fitted.result
+    rows = [row for row in arranged(fitted, result) if is_effect(row) or row.section in ("", "Thresholds")]
+    values = np.asarray(result._flat(result._params))[..., [row.entry for row in rows]]
+    names, grouping = distinct_names(fitted, rows, result), fitted._grouping
+    if grouping is None:
+        return pandas.Series(values, names, name="estimate")
+    index = pandas.MultiIndex.from_tuples(grouping.keys, names=grouping.names)
+    return pandas.DataFrame(values, index if len(grouping.names) > 1 else index.get_level_values(0), names)
+
+
+def to_frame(fitted: FitRecord, level: float, exponentiate: bool) -> "pandas.DataFrame":
     table = as_shown(fitted).to_frame(level)
     if exponentiate:
         logs = np.resize(_logs_of_ratios(fitted), len(table))
@@ -47,7 +66,7 @@ def to_frame(fitted: "FrameFit", level: float, exponentiate: bool) -> "pandas.Da
     return table if fitted._grouping is None else with_groups(table, fitted._grouping, table["fit"])
 
 
-def _logs_of_ratios(fitted: "FrameFit") -> np.ndarray:
+def _logs_of_ratios(fitted: FitRecord) -> np.ndarray:
     model, layout = fitted._design.model, fitted.result._labels.layout
     if not Inputs.of(model).declared:
         return transform_of(layout).unconstrained | transform_of(layout).fixed
@@ -57,15 +76,14 @@ def _logs_of_ratios(fitted: "FrameFit") -> np.ndarray:
         )
     links = model._links if is_regression(model) else {"": getattr(model, "link", "logit")}
     first, link = next(iter(links.items()))
-    is_logged = link == "identity" and re.fullmatch(r"(np\.)?log\([^()]*\)", fitted._design.response_name)
-    if link not in _RATIO_LINKS and not is_logged:
+    if link not in RATIO_LINKS and not is_logged(fitted):
         raise ValueError(f"Under the {link} link, exp(coef) is no ratio. Leave out exponentiate, or see effects().")
     if isinstance(model, Regression):
-        return layout.mask([name for name, own in links.items() if own in _RATIO_LINKS or name == first], "")
+        return layout.mask([name for name, own in links.items() if own in RATIO_LINKS or name == first], "")
     return ~layout.mask(Hooks.of(fitted.model).nuisance, "")
 
 
-def summary(fitted: "FrameFit", level: float) -> Table:
+def summary(fitted: FitRecord, level: float) -> Table:
     lines = [fitted.formula] if isinstance(fitted.formula, str) else [*fitted.formula]
     if fitted._member is not None:
         lines.append(f"The group {fitted._member.described(fitted._member.keys[0])}.")
@@ -87,17 +105,23 @@ def summary(fitted: "FrameFit", level: float) -> Table:
         lines.append(f"Absorbed: {_levels(fitted)}{rank}.")
     if fitted._aside and fitted._aside.n_rows and fitted._member is None:
         lines.append(f"Rows set aside, as an absorbed level fits them perfectly: {fitted._aside.n_rows:,}.")
+    if fitted._design.weight_kind in _WEIGHTS:
+        lines.append(_WEIGHTS[fitted._design.weight_kind])
     grouping, result = fitted._grouping, as_shown(fitted)
-    table = report.summary(result, level, _hints(fitted))
+    rows = arranged(fitted, result)
+    n_spare = max(len(rows) - report.MOST_ROWS, 0)  # The last effects give way, so that the variances are shown.
+    spare = {row.entry for row in [row for row in rows if is_effect(row) or not row.section][::-1][:n_spare]}
+    with on_host(float):
+        table = report.summary(result, level, _hints(fitted), [row for row in rows if row.entry not in spare])
     return (table if grouping is None else Table.joined(_group_table(result, grouping), table)).under(lines)
 
 
-def _of_random_terms(fitted: "FrameFit", model: Mixed) -> str:
+def _of_random_terms(fitted: FitRecord, model: Mixed) -> str:
     how = "by Laplace's approximation" if model.nodes == 1 else f"by quadrature with {model.nodes} nodes"
     return f"Random effects for {_levels(fitted)}{f', integrated out {how}' * model._is_approximate}."
 
 
-def _levels(fitted: "FrameFit") -> str:
+def _levels(fitted: FitRecord) -> str:
     """How many each grouping factor has."""
     if fitted._saved_modes:
         cells = [modes.cells for modes in fitted._saved_modes]
@@ -110,19 +134,15 @@ def _levels(fitted: "FrameFit") -> str:
     return ", ".join(f"{count:,} levels of {name}" for name, count in counts.items())
 
 
-def _hints(fitted: "FrameFit") -> list[str]:
+def _hints(fitted: FitRecord) -> list[str]:
     result = jax.device_get(fitted.result)
-    if fitted._mixed is not None and not result.status.ndim:
-        has_noise = fitted._mixed.is_linear and hasattr(result.params, "dispersion")
-        hints = [f"The residual sd is {result.params.dispersion**0.5:.6g}."] if has_noise else []
-        return [*hints, "To test a random effect, use lhx.lr_test."]
-    if result._pearson is None:
-        is_plain = result._labels.errors == "observed" and not result._penalised.any()
-        hint = (
-            'These errors divide by n. For least squares\' usual table, with t, R² and F, use with_errors("pearson").'
-        )
-        return [hint] * (is_plain and fitted._mixed is None and is_least_squares(fitted._design.model))
     if result.status.ndim:
+        return []
+    if fitted._mixed is not None:
+        return ["To test a random effect, use lhx.lr_test."]
+    if result._is_adjusted and np.isnan(result._df).any():
+        return ['No row is left to estimate the dispersion from. with_errors("observed") takes it as known.']
+    if result._pearson is None:
         return []
     _, df, dispersion, deviance, total = map(float, result._pearson)
     if np.isnan(total):

@@ -95,4 +95,7 @@ def delta(result: Fit, function: Callable[[Tree], Any], constraint: Constraint |
     spread = Spread.of(result, "delta")
     value, jacobian = linearised(fit, function)
     stderr = without_compiling(errors, value, jacobian, spread)
-    return Derived(value, stderr, fit._df, value.shape[fit.status.ndim :], constraint or Constraint())
+    df = fit._freedom and without_compiling(
+        lambda way, slopes: way.of(slopes).reshape(value.shape), fit._freedom, jacobian
+    )
+    return Derived(value, stderr, df, value.shape[fit.status.ndim :], constraint or Constraint())

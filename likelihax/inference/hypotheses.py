@@ -1,5 +1,7 @@
 """Likelihood-ratio and Wald tests."""
 
+import operator
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,21 +11,18 @@ from jax import Array
 
 from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.results.fit import Fit
+from likelihax.engine.results.freedom import Freedom
 from likelihax.engine.results.intervals import above_zero
 from likelihax.engine.status import WHY_PSEUDO, Pseudo, Status, is_likelihood
 from likelihax.inference.delta import linearised, with_gaps
 from likelihax.inference.outcomes import ChiSquaredTest, figures, named
-from likelihax.inference.refit import as_fit
+from likelihax.inference.refit import HoldsFit, as_fit, groups_of
 from likelihax.inference.spread import Spread
 from likelihax.support.display.group_labels import GroupLabels, called
 from likelihax.support.execution.control import without_compiling, xp
 from likelihax.support.numerics.linalg import eigh, epsilon, matmul
-from likelihax.support.trees import Tree, is_traced
+from likelihax.support.trees import Tree, is_traced, replaced
 from likelihax.support.warning import warn
-
-
-def groups_of(fitted: Any) -> GroupLabels | None:
-    return getattr(fitted, "_grouping", None)
 
 
 def refuse_pseudo(result: Fit, caller: str) -> None:
@@ -48,7 +47,8 @@ def lr_test(null: Fit, full: Fit) -> ChiSquaredTest:
     It refuses failed fits, penalised fits and fits of different numbers of rows; in a batch, those members are NaN.
     A built-in regression with aliased columns counts by its rank, and one with an infinite estimate by the limit of
     its likelihood, with a warning. The fits of `fit_frame(..., by=)` are matched by their labels, in `full`'s order.
-    After `with_errors("pearson")` it is the F test of the fall in deviance, over `full`'s dispersion.
+    Formulas' fits must be of the same responses. Where they differ only in fixed effects and have adjusted errors, the
+    p-value allows for the small sample. After `with_errors("pearson")` it is the F test of the fall in deviance.
     One more random effect has its variance on a bound in `null`, so it is tested against ½χ²(df − 1) + ½χ²(df).
 
     >>> data = [0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 1, 0, 1, 1, 1]
@@ -57,40 +57,88 @@ def lr_test(null: Fit, full: Fit) -> ChiSquaredTest:
     >>> print(f"{test.statistic:.3f} {test.df} {test.pvalue:.3f}")
     2.093 1 0.148
     """
-    fits = [as_fit(own, "lr_test") for own in (null, full)]
+    fits = [as_fit(fitted, "lr_test") for fitted in (null, full)]
     for fit in fits:
         refuse_robust(fit, "lr_test", "lhx.wald_test or drop1()")
-    if any(fit._pearson is not None for fit in fits):
-        fits = [_with_pearson(own) for own in (null, full)]
-    return ratio_test(fits[0], fits[1], groups_of(full))
-
-
-def _with_pearson(fitted: Any) -> Fit:
-    if (fit := as_fit(fitted, "lr_test"))._pearson is not None:
-        return fit
-    if fit is fitted:
+    if isinstance(null, HoldsFit) and isinstance(full, HoldsFit):
+        fits = list(null._beside(full))
+    if (fits[0]._labels.errors == "pearson") != (fits[1]._labels.errors == "pearson"):
         raise ValueError('Only one of the fits has with_errors("pearson"). Pass both as fit_frame returned them.')
-    return fitted.with_errors("pearson").result
+    test = ratio_test(fits[0], fits[1], groups_of(full), by_deviance=fits[1]._labels.errors == "pearson")
+    if not fits[1]._is_adjusted or np.sum(~_are_effects(fits[0])) != np.sum(~_are_effects(fits[1])):
+        return test
+    known = set(map(_spelt_alike, fits[0].names))
+    added = np.array([_spelt_alike(name) not in known for name in fits[1].names])
+    pvalue = calibrated(test, fits[1], added if added.any() else _are_effects(fits[1]))[0][2]
+    return named((*test[:2], pvalue), "small-sample likelihood-ratio", None, groups_of(full))
 
 
-def ratio_test(null: Fit, full: Fit, groups: GroupLabels | None, raises: bool = True) -> ChiSquaredTest:
+def calibrated(test: Any, full: Fit, tested: np.ndarray) -> tuple[tuple[Array, Array, Array], Array]:
+    """A likelihood ratio of these entries as an F test on the fit's adjusted errors, and its ν degrees of freedom.
+
+    In least squares the ratio is exactly m·log(1 + qF/ν), where m = n is ν times the inflation of the variances.
+    """
+
+    def as_f(statistic: Array, df: Array, freedom: Freedom) -> Any:
+        each = xp.where(tested, freedom.of_entries(), np.inf)
+        residual = np.sum(tested) / xp.sum(1 / each, axis=-1)
+        inflation = xp.sum(xp.where(tested, freedom.inflation, 0), axis=-1) / np.sum(tested)
+        wald = xp.where(xp.isinf(residual), statistic, residual * xp.expm1(statistic / (residual * inflation)))
+        return figures(wald, df, residual), residual
+
+    return without_compiling(as_f, *test[:2], full._freedom)
+
+
+def ratio_test(
+    null: Fit, full: Fit, groups: GroupLabels | None, raises: bool = True, by_deviance: bool = False
+) -> ChiSquaredTest:
+    """Against χ²; or `by_deviance`, the F test of fits that have their Pearson dispersions."""
     _require_comparable(null, full)
+    null, full = (fit if by_deviance else replaced(fit, _pearson=None) for fit in (null, full))
     found = without_compiling(lambda null, full: _ratio_test(null, full, groups, raises), null, full)
     name = "likelihood-ratio" + " boundary" * _adds_one_random_effect(null, full)
-    return named(found, name, full._df, groups)
+    return named(found, name, full._pearson and full._pearson.df, groups)
+
+
+def _spelt_alike(name: str) -> str:
+    """The same for `GLM` and `Regression`, and for a:b and b:a."""
+    path, _, label = name.removeprefix("mean.").partition("[")
+    return f"{path}[{':'.join(sorted(label[:-1].split(':')))}]" if label else path
+
+
+def _are_effects(fit: Fit) -> np.ndarray:
+    """A mask of a formula's coefficients and intercepts, of any predictor."""
+    return np.array([re.match(r"(\w+\.)?coef|(mean\.)?intercept|thresholds", name) is not None for name in fit.names])
+
+
+def have_other_residuals(one: Fit, other: Fit) -> bool:
+    """Whether a restricted likelihood keeps them from comparing: that of one alone, or with other fixed effects."""
+    if one._labels.is_restricted != other._labels.is_restricted:
+        return True
+    spelt = (map(_spelt_alike, fit.names) for fit in (one, other))
+    effects = ({name for name in names if name.startswith(("coef", "intercept"))} for names in spelt)
+    return one._labels.is_restricted and operator.ne(*effects)
 
 
 def _require_comparable(null: Fit, full: Fit) -> None:
-    def fixed_effects(fit: Fit) -> set[str]:
-        names = (name.removeprefix("mean.") for name in fit.names)
-        return {name for name in names if name.startswith(("coef", "intercept"))}
-
     if null._labels.is_restricted != full._labels.is_restricted:
         raise ValueError("lr_test cannot compare a REML fit with a maximum-likelihood one. Fit both without reml=.")
-    if null._labels.is_restricted and fixed_effects(null) != fixed_effects(full):
+    if have_other_residuals(null, full):
         raise ValueError(
             "lr_test cannot compare REML fits whose fixed effects differ, since their likelihoods are of different "
             "residuals. Fit both without reml=, or use drop1(), which does."
+        )
+    one, other = choices = null._labels.choice, full._labels.choice
+    if (
+        one
+        and other
+        and one.setting != other.setting
+        and not all(c.is_automatic and c.is_accurate for c in choices if c)
+    ):
+        raise ValueError(
+            f"lr_test cannot compare fits with nodes={one.setting} and nodes={other.setting}, since the ratio would "
+            "hold the difference of their approximations. Fit both with the same nodes=, or pass both default fits as "
+            "fit_frame returned them."
         )
 
 
@@ -157,7 +205,7 @@ def _ratio_test(null: Fit, full: Fit, groups: GroupLabels | None, raises: bool) 
         statistic = xp.where(xp.isnan(fall + statistic), statistic / full._pearson.scale, fall)
     statistic = xp.maximum(statistic, 0)
     if not _adds_one_random_effect(null, full):
-        return figures(statistic, df, full._df)
+        return figures(statistic, df, full._pearson and full._pearson.df)
     fewer = xp.where(df > 1, figures(statistic, xp.maximum(df - 1, 1))[2], 0)
     return statistic, df, above_zero((fewer + figures(statistic, df)[2]) / 2)
 
@@ -167,7 +215,7 @@ def wald_test(result: Fit, function: Callable[[Tree], Any] | str | Sequence[str]
 
     In place of g, names such as ["coef[a]", "coef[b]"] test that those entries are 0. `df` is the rank of that
     covariance, so a redundant condition counts once. The result is NaN where g depends on a flagged parameter, or asks
-    for something that the constraints rule out. After `with_errors("pearson")` it is an F test.
+    for something that the constraints rule out. Where a formula's fit has t tests, it is an F test.
 
     >>> result = lhx.fit(lhx.Logistic(), None, ([0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 1, 0, 1, 1, 1]))
     >>> print(f"{lhx.wald_test(result, lambda p: p.coef).pvalue:.3f} {lhx.wald_test(result, ['coef[0]']).pvalue:.3f}")
@@ -202,11 +250,11 @@ def _entries_against_zero(result: Fit, chosen: np.ndarray) -> tuple[Array, Array
 
 
 def linear_test(value: Any, jacobian: Any, spread: Spread, result: Fit, groups: GroupLabels | None) -> ChiSquaredTest:
-    found = without_compiling(_wald_test, value, jacobian, spread, result._df)
-    return named(found, "Wald", result._df, groups)
+    found, residual_df = without_compiling(_wald_test, value, jacobian, spread, result._freedom)
+    return named(found, "Wald", residual_df, groups)
 
 
-def _wald_test(value: Array, jacobian: Array, spread: Spread, residual_df: Any) -> tuple[Array, Array, Array]:
+def _wald_test(value: Array, jacobian: Array, spread: Spread, freedom: Freedom | None) -> tuple[Any, Any]:
     eps, value, jacobian = epsilon(value), value.reshape(*spread.cov.shape[:-2], -1), with_gaps(jacobian, spread)
     cov = matmul(matmul(jacobian, spread.cov), jacobian.mT)
     own, errors = xp.diagonal(cov, 0, -2, -1), xp.sqrt(xp.diagonal(spread.cov, 0, -2, -1))
@@ -219,4 +267,9 @@ def _wald_test(value: Array, jacobian: Array, spread: Spread, residual_df: Any) 
     impossible = ~counts & (xp.abs(z) > eps**0.25 * (1 + xp.max(xp.abs(z), axis=-1, keepdims=True)))
     fails = xp.any(impossible | (~varies & (xp.abs(value) > eps**0.5)) | xp.isnan(own + value), axis=-1)
     df = xp.sum(counts, axis=-1)
-    return figures(xp.where(fails | (df == 0), np.nan, statistic), df, residual_df)
+    residual_df = None
+    if freedom is not None:  # The rule is for the principal axes of the conditions as they stand, as in lmerTest.
+        sizes, turns = eigh(xp.nan_to_num(cov))
+        is_large = xp.arange(sizes.shape[-1]) >= sizes.shape[-1] - df[..., None]
+        residual_df = freedom.of_test(matmul(turns.mT, xp.nan_to_num(jacobian)), is_large)
+    return figures(xp.where(fails | (df == 0), np.nan, statistic), df, residual_df), residual_df

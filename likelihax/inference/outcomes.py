@@ -7,8 +7,9 @@ from jax import Array
 
 from likelihax.engine.results.intervals import above_zero, pvalue_text
 from likelihax.support.display.group_labels import GroupLabels, batch_summary, batch_table
-from likelihax.support.display.tables import Printed, Table
+from likelihax.support.display.tables import Printed, Table, captioned
 from likelihax.support.execution.control import xp
+from likelihax.support.trees import is_traced
 
 if TYPE_CHECKING:
     import pandas
@@ -21,7 +22,7 @@ class _Figures(NamedTuple):
 
 
 class ChiSquaredTest(Printed, _Figures):
-    """It unpacks as its three figures. After `with_errors("pearson")` it is an F test, and `df` is the numerator's."""
+    """It unpacks as its three figures. Beside a formula's t tests it is an F test, with the numerator's `df`."""
 
     statistic: Array
     df: Array
@@ -47,25 +48,33 @@ class ChiSquaredTest(Printed, _Figures):
 
 def named(figures: tuple[Array, ...], name: str, residual_df: Any, groups: GroupLabels | None) -> ChiSquaredTest:
     test = ChiSquaredTest(*figures)
+    residual_df = (
+        None if residual_df is None or (not is_traced(residual_df) and np.isinf(residual_df).all()) else residual_df
+    )
     test._name = f"{name} test" if residual_df is None else f"{name} F test"
     test._groups, test._residual_df = groups, residual_df
     return test
 
 
 def titled(table: "pandas.DataFrame", name: str) -> "pandas.DataFrame":
-    """The name shows in the table's corner."""
+    """With the name of the test as its caption."""
     table.attrs["test"] = name
-    return table.rename_axis(columns=name)
+    return captioned(table, name[0].upper() + name[1:])
 
 
 def figures(statistic: Array, df: Array, residual_df: Any = None) -> tuple[Array, Array, Array]:
-    """Against χ²; or given the degrees of freedom of an estimated dispersion, statistic/df against F."""
+    """Against χ²; or given the degrees of freedom of an estimated dispersion, statistic/df against F.
+
+    Where those are infinite it stays χ².
+    """
     count = df.astype(statistic.dtype)
     if residual_df is None:
         pvalue = xp.where(xp.isnan(statistic), np.nan, xp.gammaincc(count / 2, statistic / 2))
         return statistic, df, above_zero(pvalue)
-    pvalue = xp.betainc(residual_df / 2, count / 2, residual_df / (residual_df + statistic))
-    return statistic / count, df, above_zero(pvalue)
+    is_normal = xp.isinf(residual_df)
+    residual_df = xp.where(is_normal, 1, residual_df)
+    pvalue = above_zero(xp.betainc(residual_df / 2, count / 2, residual_df / (residual_df + statistic)))
+    return xp.where(is_normal, statistic, statistic / count), df, xp.where(is_normal, figures(statistic, df)[2], pvalue)
 
 
 def q_values(pvalues: Any) -> np.ndarray:

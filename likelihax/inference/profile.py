@@ -14,10 +14,10 @@ from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.pipeline.methods import METHODS
 from likelihax.engine.protocol import Loglik
 from likelihax.engine.results.fit import Fit
-from likelihax.engine.results.intervals import Range, critical_value
+from likelihax.engine.results.intervals import Range, critical_value, normal_quantile
 from likelihax.engine.run.dispatch import is_eager
 from likelihax.engine.status import FitWarning, Status
-from likelihax.inference.hypotheses import groups_of, refuse_robust
+from likelihax.inference.hypotheses import refuse_robust
 from likelihax.inference.profile_search import (
     POINTS_A_SIDE,
     find_limit,
@@ -27,7 +27,7 @@ from likelihax.inference.profile_search import (
     traced_limits,
     with_curve,
 )
-from likelihax.inference.refit import Over, Refit, as_fit, refit
+from likelihax.inference.refit import Over, Refit, as_fit, groups_of, refit
 from likelihax.support.display import plots
 from likelihax.support.display.group_labels import GroupLabels, batch_summary, batch_table, called
 from likelihax.support.display.tables import Printed, Table
@@ -93,6 +93,7 @@ def profile(
     ℓ includes the fit's penalty. It works on a bound and under separation, where Wald intervals do not exist. A limit
     that could not be found is NaN, with a warning. A batch needs the `over` that fitted it. After
     `with_errors("pearson")` it is the deviance over that dispersion that stays under the square of a t quantile.
+    With a formula's adjusted errors, a fixed effect's cutoff is raised to match them.
 
     >>> model, x = lhx.Bernoulli(), [1, 0, 0, 0, 0, 0, 0, 0, 0, 0]
     >>> interval = lhx.profile(model, lhx.fit(model, None, x), x, "prob[0]")
@@ -101,15 +102,16 @@ def profile(
     """
     groups, result = groups_of(result), as_fit(result, "profile")
     refuse_robust(result, "profile", "its Wald limits or a bootstrap")
-    layout, cutoff = result._labels.layout, critical_value(level, result._df)
+    layout = result._labels.layout
     entries = np.flatnonzero(layout.mask([name], "profile"))
     if len(entries) != 1:
         example = f", such as {layout.names[entries[0]]!r}" if len(entries) else ""
         raise ValueError(f"profile takes one entry{example}, but {name!r} has {len(entries)}.")
-    entry, scale = entries[0], 1.0 if result._pearson is None else np.asarray(result._pearson.scale)
+    entry, is_quasi = entries[0], result._labels.errors == "pearson"
+    cutoff, scale = _cutoff(result, entry, level), np.asarray(result._pearson.scale) if is_quasi else 1.0  # type: ignore[union-attr]
     if result._labels.caveat and np.asarray(result._flat(result._flagged))[..., entry].any():
         raise ValueError(f"{name} has no profile. {result._labels.caveat}")
-    if result._pearson is not None:
+    if is_quasi:
         held = [(path, Fixed()) for path in Hooks.of(loglik).dispersions if path != layout.names[entry]]
         layout = dataclasses.replace(layout, constraints=(*layout.constraints, *held))
     # The spring pulls on a diagonal entry's log, and on the sign of an entry below it, so that must stay positive.
@@ -147,6 +149,17 @@ def profile(
         )
     cutoffs = np.broadcast_to(cutoff**2, z.shape).astype(dtype)
     return Profile(low, high, estimate, values, deviances, cutoffs, layout.names[entry], level, groups)
+
+
+def _cutoff(result: Fit, entry: int, level: float) -> Any:
+    """The root of the deviance at the limits. With adjusted errors it is that at which `lr_test` would reject."""
+    df: Any = None if result._freedom is None else np.asarray(result._df, float)[..., entry]
+    cutoff = critical_value(level, df)
+    if not result._is_adjusted:
+        return cutoff
+    inflation = np.asarray(result._freedom.inflation)[..., entry]  # type: ignore[union-attr]
+    with np.errstate(invalid="ignore"):
+        return np.where(np.isfinite(df), np.sqrt(df * inflation * np.log1p(cutoff**2 / df)), normal_quantile(level))
 
 
 def _of_batch(again: Refit, z: np.ndarray, asked: tuple[Any, Range]) -> tuple[Array, ...]:

@@ -21,6 +21,7 @@ from likelihax.engine.run.batch.each_member import run_each
 from likelihax.engine.run.dispatch import controlled
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.user_code import examined
+from likelihax.support.display.group_labels import GroupLabels
 from likelihax.support.execution.control import xp
 from likelihax.support.numerics.linalg import epsilon
 from likelihax.support.trees import Tree, arrays_of, is_traced, replaced
@@ -36,9 +37,27 @@ class OtherRows(ValueError):
         self.figures = figures
 
 
+class HoldsFit:
+    """A `Fit` with more that is known of it, as `fit_frame` returns."""
+
+    result: Fit
+    _grouping: GroupLabels | None
+
+    def _spread(self, caller: str) -> Any:
+        """Its `Spread`, which knows which functions aliased columns leave estimable."""
+        raise NotImplementedError
+
+    def _beside(self, full: Any) -> tuple[Fit, Fit]:
+        """Its fit and the larger one's, in forms whose likelihoods compare; or an error."""
+        raise NotImplementedError
+
+
+def groups_of(fitted: Any) -> GroupLabels | None:
+    return fitted._grouping if isinstance(fitted, HoldsFit) else None
+
+
 def as_fit(result: Any, caller: str) -> Fit:
-    """What `fit_frame` returns holds one."""
-    result = getattr(result, "result", result)
+    result = result.result if isinstance(result, HoldsFit) else result
     if not isinstance(result, Fit):
         raise ValueError(f"{caller} takes the Fit that lhx.fit returned, but was given {type(result).__name__}.")
     return result

@@ -15,13 +15,13 @@ from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.protocol import Loglik
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.status import is_likelihood
-from likelihax.inference.hypotheses import groups_of, refuse_robust
+from likelihax.inference.hypotheses import refuse_robust
 from likelihax.inference.influence import information_rows
 from likelihax.inference.outcomes import ChiSquaredTest, figures, named
-from likelihax.inference.refit import Over, Refit, as_fit, refit
+from likelihax.inference.refit import Over, Refit, as_fit, groups_of, refit
 from likelihax.support.execution.control import update_if, xp
 from likelihax.support.numerics.linalg import epsilon, invert
-from likelihax.support.trees import is_traced
+from likelihax.support.trees import is_traced, replaced
 
 
 def score_test(loglik: Loglik, result: Fit, data: Any, *, weights: Any = None, over: Over = "data") -> ChiSquaredTest:
@@ -39,6 +39,7 @@ def score_test(loglik: Loglik, result: Fit, data: Any, *, weights: Any = None, o
     """
     fit = as_fit(result, "score_test")
     refuse_robust(fit, "score_test", "lhx.wald_test on the larger fit")
+    fit = fit if fit._labels.errors == "pearson" else replaced(fit, _pearson=None)
     held, freed = fit._labels.layout, _set_free(fit._labels.layout, Hooks.of(loglik))
     if (df := transform_of(freed).size - transform_of(held).size) <= 0:
         raise ValueError('This fit held nothing to test. Fit with constraints such as {"coef[x]": lhx.fixed()}.')
@@ -58,7 +59,7 @@ def score_test(loglik: Loglik, result: Fit, data: Any, *, weights: Any = None, o
             "With the held values set free, the information is singular there, so the score has no variance. "
             "Look for a column that repeats others, or use lhx.lr_test."
         )
-    return named(found, "score", fit._df, groups_of(result))
+    return named(found, "score", fit._pearson and fit._pearson.df, groups_of(result))
 
 
 def _set_free(layout: Layout, hooks: Hooks) -> Layout:
@@ -94,4 +95,8 @@ def _score_test(again: Refit, _: None, shared: tuple[Array, Array]) -> tuple[Arr
     statistic = objective.total_weight * gradient @ invert(information).matrix @ gradient
     is_sound = matches & result.converged & ~result._penalised & is_likelihood(result._pseudo)
     statistic = xp.where(is_sound & is_definite(information), statistic, np.nan)
-    return figures(statistic if result._pearson is None else statistic / result._pearson.scale, df, result._df)
+    return figures(
+        statistic if result._pearson is None else statistic / result._pearson.scale,
+        df,
+        result._pearson and result._pearson.df,
+    )

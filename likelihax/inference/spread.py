@@ -10,7 +10,7 @@ from likelihax.engine.objective.start import first_theta
 from likelihax.engine.parameters.penalties import Lasso
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.status import Status
-from likelihax.inference.refit import Refit
+from likelihax.inference.refit import HoldsFit, Refit
 from likelihax.inference.wide import WideCurvature
 from likelihax.support.execution.control import is_on_host, update_if, without_compiling, xp
 from likelihax.support.numerics.linalg import eigh, epsilon, invert, matmul
@@ -26,7 +26,7 @@ class Spread(NamedTuple):
     @classmethod
     def of(cls, fitted: Any, caller: str) -> "Spread":
         """Of a `Fit`, from its covariance alone. What `fit_frame` returns knows more."""
-        return fitted._spread(caller) if hasattr(fitted, "_spread") else cls.of_covariance(fitted, caller)
+        return fitted._spread(caller) if isinstance(fitted, HoldsFit) else cls.of_covariance(fitted, caller)
 
     @classmethod
     def of_covariance(cls, result: Fit, caller: str) -> "Spread":

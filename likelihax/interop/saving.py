@@ -10,8 +10,9 @@ import numpy as np
 
 from likelihax.engine.parameters.layout import Layout
 from likelihax.engine.results.fit import Choice, Fit, Labels, Pearson
+from likelihax.engine.results.freedom import Freedom
 from likelihax.engine.status import Status
-from likelihax.frames.after.levels import Modes
+from likelihax.frames.after.spreads import aliased_spread
 from likelihax.frames.design.absorbed import SetAside
 from likelihax.frames.design.design import Design, Roles
 from likelihax.frames.design.groups import Grouping
@@ -21,6 +22,7 @@ from likelihax.frames.factors.columns import Categories
 from likelihax.frames.factors.factor import Factor
 from likelihax.frames.formula import Scope, Term
 from likelihax.frames.frame_fit import FrameFit
+from likelihax.frames.record import Modes
 from likelihax.inference.spread import Spread
 from likelihax.interop import archive
 from likelihax.interop.codec import Decoder, Encoder, LikeNeeded
@@ -141,6 +143,7 @@ def _describe_fit(result: Fit, encode: Encoder) -> dict[str, Any]:
         "params": encode(result.params),
         **{name: encode(getattr(result, attribute)) for name, attribute in _FIT_ARRAYS.items()},
         "pearson": encode(result._pearson and tuple(result._pearson)),
+        "freedom": encode(result._freedom and tuple(result._freedom)),
         **{name: getattr(labels, name) for name in _PLAIN_LABELS},
         "labels": encode({leaf.path: leaf.labels for leaf in labels.layout.leaves}),
         "columns": encode(labels.columns),
@@ -159,6 +162,9 @@ def _rebuild_fit(saved: dict[str, Any], decode: Decoder, like: Tree) -> Fit:
     fields["_pearson"] = saved.get("pearson") and Pearson(*decode(saved["pearson"]))
     params, n_batch_axes = decode(saved["params"], like), fields["status"].ndim
     layout = Layout.of(map_arrays(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[n_batch_axes:], leaf.dtype), params))
+    fields["_freedom"] = saved.get("freedom") and Freedom(*decode(saved["freedom"]))
+    if fields["_pearson"] and not fields["_freedom"]:  # before format 3
+        fields["_freedom"] = Freedom(np.repeat(np.asarray(fields["_pearson"].df)[..., None], layout.size, axis=-1))
     axis_labels = decode(saved["labels"])
     layout = dataclasses.replace(
         layout,
@@ -214,7 +220,7 @@ def _describe_predictor(predictor: Predictor) -> dict[str, Any]:
 
 
 def _describe_frame_fit(fitted: FrameFit, encode: Encoder) -> dict[str, Any]:
-    design, grouping = fitted._design, fitted._grouping
+    design, grouping, aliases = fitted._design, fitted._grouping, aliased_spread(fitted)
     plain = {
         "columns": design.scope.columns,
         "factors": [
@@ -225,7 +231,7 @@ def _describe_frame_fit(fitted: FrameFit, encode: Encoder) -> dict[str, Any]:
         "predictors": list(map(_describe_predictor, design.predictors)),
         "randoms": [vars(own) | {"predictor": _describe_predictor(own.predictor)} for own in design.randoms],
         "mixed": fitted._mixed and {"nodes": fitted._mixed.nodes, "reml": fitted._mixed.reml},
-        "modes": list(map(tuple, fitted._modes)) if design.groupings else None,
+        "modes": list(map(tuple, fitted._modes())) if design.groupings else None,
         "absorbed": design.absorbed,
         "n_aside": fitted._aside and fitted._aside.n_rows,
         "roles": design.roles._asdict(),
@@ -234,7 +240,8 @@ def _describe_frame_fit(fitted: FrameFit, encode: Encoder) -> dict[str, Any]:
         "classes": design.classes,
         "groups": None if grouping is None else grouping.keys,
         "member": None if fitted._member is None else fitted._member.keys,
-        "aliases": fitted._aliased_spread and tuple(fitted._aliased_spread),
+        "aliases": aliases and tuple(aliases),
+        "weight_kind": design.weight_kind,
     }
     return {
         "formula": fitted.formula,
@@ -243,17 +250,24 @@ def _describe_frame_fit(fitted: FrameFit, encode: Encoder) -> dict[str, Any]:
         "scope": encode(dict(design.scope.variables)),
         **{name: encode.data(value) for name, value in plain.items()},
         "result": _describe_fit(fitted.result, encode),
+        "observed": None if fitted._observed is None else _describe_fit(fitted._observed, encode),
     }
 
 
 def _rebuild_frame_fit(content: dict[str, Any], decode: Decoder, like: Mapping[str, Any], version: int) -> FrameFit:
     likes = {"scope": dict(like), "model": like.get("model")}
-    saved = {name: decode(value, likes.get(name)) for name, value in content.items() if name != "result"}
+    saved = {
+        name: decode(value, likes.get(name)) for name, value in content.items() if name not in ("result", "observed")
+    }
     design = design_from_format_1(saved) if version == 1 else _rebuild_design(saved)
     grouping = saved["groups"] and Grouping(design.roles.by, saved["groups"])
-    result = _rebuild_fit(content["result"], decode, like.get("params"))
+
+    def fit(name: str) -> Fit:
+        result = _rebuild_fit(content[name], decode, like.get("params"))
+        return grouping.marked(result) if grouping else result
+
     return FrameFit(
-        grouping.marked(result) if grouping else result,
+        fit("result"),
         saved["formula"],
         saved["n_dropped"],
         design,
@@ -263,6 +277,7 @@ def _rebuild_frame_fit(content: dict[str, Any], decode: Decoder, like: Mapping[s
         _mixed=replaced(mixed_model(design, **saved["mixed"]), **saved["mixed"]) if design.randoms else None,
         _saved_modes=[Modes(*table) for table in saved["modes"]] if design.groupings else None,
         _aside=SetAside(saved["n_aside"], [], []) if design.absorbed else None,
+        _observed=fit("observed") if content.get("observed") else None,
     )
 
 
@@ -284,6 +299,7 @@ def _rebuild_design(saved: dict[str, Any]) -> Design:
         Roles(**saved["roles"]),
         **{name: saved[name] for name in ("drops", "schema", "classes")},
         absorbed=saved.get("absorbed", ()),
+        weight_kind=saved.get("weight_kind"),
     )
     design.randoms = [
         RandomTerm(**own | {"predictor": predictor(own["predictor"])}) for own in saved.get("randoms", ())

@@ -29,6 +29,7 @@ class Effects:
     first: tuple[int, ...] = static()  # the slots of the largest factor
     n_levels: int = static()  # of that factor
     bin_size: int = static()  # 0 if there is no other factor
+    working: Any = None  # (n,): the rows' information, if a restricted likelihood is to hold it fixed
 
     @property
     def rest(self) -> tuple[int, ...]:

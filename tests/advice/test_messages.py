@@ -275,9 +275,8 @@ ADVICE = {
         on(WEIBULL, (X, SHARES)),
         on(WEIBULL, (X, lhx.between(SHARES, np.maximum(SHARES, 0.1)))),
     ),
-    "pass the counts, with log(exposure) as the offset": (
-        on(POISSON, (X, COUNT / FRAME.w)),
-        on(POISSON, (X, COUNT, np.log(FRAME.w))),
+    "Give the successes: the proportions times the trials": tuple(
+        on(BINOMIAL, (X, (y, 12))) for y in (COUNT / 12, COUNT)
     ),
     "pass y as the tuple (successes, trials)": (on(BINOMIAL, (X, COUNT)), on(BINOMIAL, (X, (COUNT, 12)))),
     "pass status == 2": (
@@ -541,9 +540,6 @@ ADVICE = {
         of("censored(time, yes) ~ x"),
         CENSORED,
     ),
-    'For a logistic regression, use lhx.GLM("binomial")': tuple(
-        of("yes ~ x + offset(z)", model) for model in (LOGIT, BINOMIAL)
-    ),
     'trials= needs lhx.GLM("binomial"), or a Regression on that family': tuple(
         of("count ~ x", model, trials="n") for model in (LOGIT, BINOMIAL, lhx.Regression("binomial"))
     ),
@@ -576,7 +572,7 @@ ADVICE = {
         of(f"y ~ {term}", frame=FRAME.assign(h=np.where(YES, "a", "A"))) for term in ("h", 'C(h, levels=["a", "A"])')
     ),
     # Random effects
-    'as in "y ~ x + (1 | g)". For a fit in each group, use by=': (of("y ~ x | g"), MIXED, of("y ~ x", by="g")),
+    'Write it as a term, as in "+ C(year)"': (of("y ~ x + (1 | g) | h"), of("y ~ x + (1 | g) + C(h)")),
     "Leave out reml= for maximum likelihood": (
         of("count ~ x + (1 | g)", POISSON, reml=True),
         of("count ~ x + (1 | g)", POISSON),
@@ -600,7 +596,7 @@ ADVICE = {
         then(MIXED, lambda fitted: fitted.leverage()),
         then(MIXED, lambda fitted: lhx.influence(fitted.model, fitted.result, fitted.data(FRAME)[0])),
     ),
-    "Pass random=False to set the effects to 0": tuple(
+    "pass random=False to set the random effects to 0": tuple(
         then(MIXED, lambda fitted, random=random: fitted.predict(FRAME.assign(g=99), random=random))
         for random in (True, False)
     ),

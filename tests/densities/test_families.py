@@ -13,7 +13,7 @@ import scipy.stats
 import likelihax as lhx
 from likelihax.densities.elementwise import Elementwise
 from likelihax.densities.families import GLM_FAMILIES
-from likelihax.support.numerics.links import LINKS
+from likelihax.support.numerics.links import LINKS, Parameter
 from tests.cases import close, flat, status
 
 RNG = np.random.default_rng(0)
@@ -147,7 +147,16 @@ def test_written_derivatives_match_differences_of_150_digits_far_into_the_tails(
                 (f[1, -1] + f[-1, 1] - f[1, 1] - f[-1, -1]) / (4 * h**2),
             ]
         point = jnp.array([y, eta, log_phi], float)
-        written = family.derivatives(family.response(point[0], 60), *point[1:])
+        power, links = family.dispersion_power, map(LINKS.__getitem__, family.links.values())
+        parameters = map(Parameter, links, (point[1], point[2] / power))
+        slopes, curvatures = family.jet(family.response(point[0], 60), *parameters)
+        written = [
+            slopes[0],
+            curvatures[0][0],
+            slopes[-1] / power,
+            curvatures[-1][-1] / power**2,
+            curvatures[0][-1] / power,
+        ]
         # In a negative binomial's derivatives in φ, terms of this size cancel.
         size = y + math.exp(min(eta, -log_phi))
         for part in range(5 if family.has_dispersion else 2):

@@ -198,7 +198,6 @@ def test_a_row_without_a_posterior_gets_no_label():
         ("count ~ flg", {}, "no column 'flg'.*Did you mean 'flag'"),
         ("count ~ log(flg)", {}, "flg"),
         ("count ~ x +", {}, "cannot be read"),
-        ("count ~ x | g", {}, "by="),
         ("count + k ~ x", {}, "trials="),
         ("count ~ C(g, levels=['a', 'b'])", {}, "'g' has a category outside"),
         ("g ~ x", {}, "'g' holds the categories"),

@@ -45,7 +45,7 @@ def test_quadrature_is_the_integral_of_a_nonlinear_model():
     joint = np.exp(logs @ np.eye(8)[CODES]) * np.asarray(norm.pdf(u))[:, None]
     close(model(result.params, data), np.log(integrate.trapezoid(joint, u, axis=0)), 1e-8)
     close(model.modes(result.params, data), u[joint.argmax(axis=0)], 2e-3)
-    assert 1e-4 < abs(lhx.marginal(growth)(result.params, data).sum() - result.loglik) < 0.1
+    assert 1e-4 < abs(lhx.marginal(growth, nodes=1)(result.params, data).sum() - result.loglik) < 0.1
     assert data.labels == tuple(sorted(set(TREES)))
 
 
@@ -90,7 +90,8 @@ def test_a_batch_shares_its_labels_or_pads_its_own():
 
 def test_the_fit_has_derivatives_under_jit():
     def spread(step):
-        return fit_counts(X + step * CODES, COUNTS[0]).params["spread"]
+        data = lhx.grouped((X + step * CODES, COUNTS[0]), TREES)
+        return lhx.fit(lhx.marginal(counts, nodes=1), LINE, data, constraints=SPREAD).params["spread"]
 
     close(jax.jit(jax.grad(spread))(0.0), (spread(1e-4) - spread(-1e-4)) / 2e-4)
 

@@ -40,7 +40,7 @@ def test_rare_events_in_pairs_show_no_false_random_effect():
     assert estimate(lhx.fit_frame(lhx.Logistic(), fitted.formula, frame, nodes=1), SD) > 8
 
 
-@pytest.mark.parametrize(("sd", "n_groups", "how"), [(2.0, 200, "quadrature"), (0.3, 40, "Laplace")])
+@pytest.mark.parametrize(("sd", "n_groups", "how"), [(2.0, 200, "quadrature"), (0.3, 20, "Laplace")])
 def test_the_log_likelihood_is_the_integral_and_the_summary_says_how(sd, n_groups, how, tmp_path):
     frame = pairs(1, sd, 0.0, n_groups)
     fitted = lhx.fit_frame(lhx.Logistic(), "y ~ x + (1 | g)", frame)

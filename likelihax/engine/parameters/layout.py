@@ -140,7 +140,7 @@ class Layout:
 
     def anonymous(self, paths: Sequence[str]) -> "Layout":
         """Without the labels that neither these paths nor the constraints mention, so that no new name compiles."""
-        indexes = " ".join(path.partition("[")[2] for path in (*paths, *dict(self.constraints)))
+        indexes = " ".join(path for path in (*paths, *dict(self.constraints)))
 
         def mentioned(labels: tuple[str, ...] | None) -> tuple[str, ...] | None:
             kept = tuple(label if label in indexes else "" for label in labels or ())
@@ -162,7 +162,21 @@ class Layout:
                     return [np.asarray(leaf.positions[index])]
         if path in ("", ROOT):
             return [leaf.positions for leaf in self.leaves]
-        raise self._unknown(path, argument)
+        return self._select_by_label(path, argument)
+
+    def _select_by_label(self, label: str, argument: str) -> list[np.ndarray]:
+        """A formula's own name for an entry: "Days" for "coef[Days]", and "Intercept" for "intercept"."""
+        found = [leaf for leaf in self.leaves if leaf.labels and label in (leaf.labels[-1] or ())]
+        if label == "Intercept" and not found:
+            found = [leaf for leaf in self.leaves if leaf.path in ("intercept", "mean.intercept")]
+            if found:
+                return [found[0].positions]
+        if len(found) > 1:
+            paths = " or ".join(f'"{leaf.path}[{label}]"' for leaf in found)
+            raise ValueError(f"{argument} names {label!r}, which several parameters have. Say which: {paths}.")
+        if not found:
+            raise self._unknown(label, argument)
+        return [np.asarray(found[0].positions[..., (found[0].labels[-1] or ()).index(label)])]
 
     def mask(self, paths: Sequence[str], argument: str) -> np.ndarray:
         mask = np.zeros(self.size, bool)
@@ -173,7 +187,8 @@ class Layout:
 
     def _unknown(self, path: str, argument: str) -> ValueError:
         paths = [leaf.path for leaf in self.leaves]
-        guess = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(str(path), paths, 1))
+        known = [*paths, *(label for leaf in self.leaves if leaf.labels for label in leaf.labels[-1] or ())]
+        guess = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(str(path), known, 1))
         return ValueError(f"{argument} names {path!r}, but the parameters are {', '.join(paths)}.{guess}")
 
 

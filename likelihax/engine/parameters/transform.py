@@ -79,7 +79,9 @@ class Transform:
         """The `Folded` entries, and for each a mask of its column's free entries."""
         folded = [(b.entries[0, 0], b.constraint.column) for b in self.blocks if isinstance(b.constraint, Folded)]
         columns = [np.isin(np.arange(self.layout.size) - entry, column) & ~self.fixed for entry, column in folded]
-        return np.array([entry for entry, _ in folded], int), np.array(columns, bool)
+        return np.array([entry for entry, _ in folded], int), np.array(columns, bool).reshape(
+            len(folded), self.layout.size
+        )
 
     @functools.cached_property
     def binary_probabilities(self) -> np.ndarray:

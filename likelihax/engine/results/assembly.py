@@ -59,6 +59,7 @@ def unlabelled_fit(problem: Problem, outcome: Outcome) -> Fit:
         _n_absorbed=n_absorbed,
         _group=None,
         _pearson=None,
+        _freedom=None,
         _labels=None,  # type: ignore[arg-type]
     )
 

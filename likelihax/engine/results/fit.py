@@ -15,6 +15,7 @@ from likelihax.engine.parameters.layout import Layout
 from likelihax.engine.parameters.penalties import Penalty
 from likelihax.engine.pipeline.passes import best_index
 from likelihax.engine.results import report
+from likelihax.engine.results.freedom import Freedom
 from likelihax.engine.results.intervals import WaldScale, standard_errors
 from likelihax.engine.status import FitError, Status, is_converged, is_likelihood
 from likelihax.support.display import plots
@@ -33,6 +34,8 @@ class Choice(NamedTuple):
     """A setting that the model chose for one fit, or one batch."""
 
     setting: int
+    is_automatic: bool  # whether the user left it open
+    is_accurate: bool  # whether it was seen to be
     note: str  # for the summary
 
 
@@ -52,6 +55,11 @@ class Labels:
     caveat: str = ""  # why entries of a converged fit are flagged, if they are on no bound
     # What is wrong, if more is known than the status. It is not compared, so that such a fit stacks with the others.
     diagnosis: str = dataclasses.field(default="", compare=False)
+
+    @property
+    def has_own_errors(self) -> bool:
+        """Whether they are those that `fit` gave."""
+        return not self.is_robust and self.errors not in ("adjusted", "pearson", "unadjusted")
 
     @property
     def is_robust(self) -> bool:
@@ -104,6 +112,7 @@ class Fit(Printed):
     _n_absorbed: Any  # how many of `n_free` are not among the parameters; or None
     _group: Any  # after `by=`, (2,) words that stand for the group's label
     _pearson: Pearson | None
+    _freedom: Freedom | None  # None if tests and limits are normal ones
     _labels: Labels = static()
 
     @property
@@ -167,12 +176,19 @@ class Fit(Printed):
 
     @property
     def _df(self) -> Any:
-        return self._pearson and self._pearson.df
+        """Of each entry's t; None if it is normal."""
+        return self._freedom and without_compiling(Freedom.of_entries, self._freedom)
 
-    def _with_cov(self, cov: Array, errors: str, pearson: Pearson | None = None) -> "Fit":
+    @property
+    def _is_adjusted(self) -> bool:
+        """Whether its tests allow for small samples, and still trust the likelihood."""
+        return self._freedom is not None and self._freedom.inflation is not None
+
+    def _with_cov(self, cov: Array, errors: str, freedom: Freedom | None = None) -> "Fit":
         split = self._labels.layout.split
         stderr = without_compiling(lambda cov: split(standard_errors(xp.diagonal(cov, 0, -2, -1))), cov)
-        return replaced(self, cov=cov, _stderr=stderr, _pearson=pearson, _labels=replaced(self._labels, errors=errors))
+        labels = replaced(self._labels, errors=errors)
+        return replaced(self, cov=cov, _stderr=stderr, _pearson=None, _freedom=freedom, _labels=labels)
 
     @property
     def _wald_scale(self) -> WaldScale:
@@ -184,7 +200,8 @@ class Fit(Printed):
     def conf_int(self, level: float = 0.95) -> tuple[Tree, Tree]:
         """Wald limits (low, high): h⁻¹(h(θ) ± z·h′(θ)·stderr), where h is the log or logit that frees the entry.
 
-        A bound of the user's at which the likelihood is finite does not enter h, and a limit may lie on it.
+        After a formula, z may be a quantile of Student's t. A bound of the user's at which the likelihood is finite
+        does not enter h, and a limit may lie on it.
         """
         layout = self._labels.layout
         low, high = (without_compiling(layout.split, limit) for limit in self._flat_interval(level))

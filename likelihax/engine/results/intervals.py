@@ -49,10 +49,9 @@ class Range(NamedTuple):
         return xp.select([has_low & has_high, has_low, has_high], [between, low + above, high - below], t)
 
     def wald(self, estimate: Array, stderr: Array, level: float, df: Any = None) -> tuple[Array, Array]:
-        """`df` is that of Student's t, for each fit."""
+        """The limits; with `df`, which is like `estimate`, those of Student's t."""
         cutoff = critical_value(level, df)
-        if df is not None:
-            cutoff = np.expand_dims(cutoff, tuple(range(np.ndim(df), estimate.ndim))).astype(estimate.dtype)
+        cutoff = cutoff if df is None else cutoff.astype(estimate.dtype)
 
         def limits(estimate: Array, stderr: Array) -> tuple[Array, Array]:
             centre, half_width = self.to_line(estimate), cutoff * self.slope(estimate) * stderr
@@ -119,7 +118,12 @@ def normal_quantile(level: float) -> float:
 def critical_value(level: float, df: Any) -> Any:
     """The same of Student's t, if there are degrees of freedom."""
     z = normal_quantile(level)
-    return z if df is None else scipy.special.stdtrit(np.asarray(df, float), (1 + level) / 2)
+    if df is None:
+        return z
+    if np.all(np.asarray(df) == np.inf):
+        return np.full(np.shape(df), z)
+    distinct, places = np.unique(np.asarray(df, float), return_inverse=True)  # A quantile takes some microseconds.
+    return np.where(distinct == np.inf, z, scipy.special.stdtrit(distinct, (1 + level) / 2))[places]
 
 
 def two_sided(z: np.ndarray, df: Any) -> np.ndarray:
@@ -129,7 +133,7 @@ def two_sided(z: np.ndarray, df: Any) -> np.ndarray:
         return above_zero(2 * (scipy.special.ndtr(z) if df is None else scipy.special.stdtr(np.asarray(df), z)))
 
 
-def above_zero(pvalue: Array) -> Any:
+def above_zero(pvalue: Any) -> Any:
     """One that has underflowed becomes the smallest float, which is an upper bound. No data are impossible."""
     return xp.maximum(pvalue, np.finfo(pvalue.dtype).tiny)
 

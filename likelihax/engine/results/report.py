@@ -1,10 +1,11 @@
 """A fit in words and tables."""
 
 import functools
+import itertools
 import math
 import textwrap
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -23,15 +24,17 @@ from likelihax.support.warning import shown
 if TYPE_CHECKING:
     from likelihax.engine.results.fit import Fit
 
-_MOST_ROWS = 60
+MOST_ROWS = 60
 
 ERRORS = {
     "observed": "from the observed information",
+    "unadjusted": "from the observed information",  # where `fit` gave others
     "firth": "from the observed information",
     "gls": "by generalised least squares, for the fixed effects",
     "lasso": "none",
     "sandwich": "robust (sandwich)",
     "clustered": "robust (sandwich), by cluster",
+    "adjusted": "adjusted for small samples by the restricted likelihood, with t tests",
     "pearson": "scaled by the Pearson dispersion, with t tests",
     "none": "none",
 }
@@ -61,7 +64,7 @@ def _linked(result: "Fit") -> dict[str, Linked]:
     return {path: linked for path, linked in result._labels.layout.constraints if isinstance(linked, Linked)}
 
 
-def _in_natural_units(result: "Fit", table: dict[str, Any]) -> list[str]:
+def _in_natural_units(result: "Fit", table: dict[str, Any], skipped: set[int]) -> list[str]:
     """A line for each constant parameter that is held on the scale of its link, with its value and limits off it."""
     lines = []
     for path, constraint in _linked(result).items():
@@ -69,7 +72,9 @@ def _in_natural_units(result: "Fit", table: dict[str, Any]) -> list[str]:
             entry = table["name"].index(path)
             value, *ends = (LINKS[constraint.link].value(table[name][entry]) for name in ("estimate", "low", "high"))
         limits = "" if np.isnan(ends).any() else f", from {min(ends):.6g} to {max(ends):.6g}"
-        lines += [f"{path.partition('.')[0]} = {value:.6g}{limits}."] * (constraint.link != "identity")
+        lines += [f"{path.partition('.')[0]} = {value:.6g}{limits}."] * (
+            constraint.link != "identity" and entry not in skipped
+        )
     return lines
 
 
@@ -121,7 +126,7 @@ def columns(result: "Fit", level: float) -> dict[str, Any]:
     estimate, distance, slope = (part.ravel() for part in (theta, *members._wald_scale.from_zero(theta)))
     with np.errstate(all="ignore"):
         z = distance / (slope * np.where(stderr > 0, stderr, np.nan))
-    df = None if members._df is None else np.repeat(members._df, len(result.names))
+    df = None if members._df is None else members._df.ravel()
     low, high = (np.asarray(limit).ravel() for limit in result._flat_interval(level))
     table = {
         "name": list(result.names) * len(members.status),
@@ -132,6 +137,7 @@ def columns(result: "Fit", level: float) -> dict[str, Any]:
         "low": low,
         "high": high,
         "flagged": members._flat(members._flagged).ravel(),
+        "df": np.full(len(z), np.inf) if df is None else df,
     }
     if not result.status.ndim:
         return table
@@ -139,11 +145,32 @@ def columns(result: "Fit", level: float) -> dict[str, Any]:
     return {"fit": fits, **table, "status": members.status_name[fits]}
 
 
-def summary(result: "Fit", level: float, hints: Sequence[str] = ()) -> Table:
-    members = as_members(result)
-    heading, names, rows, notes = _batch_parts(members, level) if result.status.ndim else _single_parts(result, level)
-    if len(result.names) > _MOST_ROWS:
-        notes.insert(0, f"The first {_MOST_ROWS} of {len(result.names):,} entries are shown; to_frame() has all.")
+class Shown(NamedTuple):
+    """A row of a summary."""
+
+    entry: int
+    name: str
+    section: str = ""
+    form: Any = None  # the function of the entry that is shown, and its derivative
+
+    def in_form(self, estimate: Any, stderr: Any, *limits: Any) -> list[float]:
+        """The figures of the entry, as those of the function."""
+        if self.form is not None:
+            value, slope = self.form
+            estimate, stderr, limits = value(estimate), stderr * abs(slope(estimate)), tuple(sorted(map(value, limits)))
+        return list(map(float, (estimate, stderr, *limits)))
+
+
+def summary(result: "Fit", level: float, hints: Sequence[str] = (), shown: Sequence[Shown] | None = None) -> Table:
+    """`shown` arranges the entries of a single fit."""
+    members, sections = as_members(result), []
+    if result.status.ndim:
+        heading, names, rows, notes = _batch_parts(members, level)
+    else:
+        shown = list(itertools.starmap(Shown, enumerate(result.names[:MOST_ROWS]))) if shown is None else shown
+        (heading, names, rows, notes), sections = _single_parts(result, level, shown), [row.section for row in shown]
+    if len(result.names) > len(rows):
+        notes.insert(0, f"The first {len(rows)} of {len(result.names):,} entries are shown; to_frame() has all.")
     errors, reasons = result._labels.errors, [Pseudo(code) for code in np.unique(members._pseudo) if code]
     words = _IN_PLACE_OF_OBSERVED.get(reasons[0]) if reasons and errors == "observed" else None
     heading.append(f"standard errors: {words or ERRORS.get(errors, errors)}")
@@ -152,13 +179,13 @@ def summary(result: "Fit", level: float, hints: Sequence[str] = ()) -> Table:
     notes += [WHY_PSEUDO[reason] for reason in reasons]
     notes += filter(None, [result._labels.choice and result._labels.choice.note, result._labels.caveat])
     notes = [textwrap.fill(note, 100, break_on_hyphens=False) for note in (*notes, *hints)]
-    return Table.of(heading, names, rows, notes)
+    return Table.of(heading, names, rows, notes, sections)
 
 
 _Parts = tuple[list[str], list[str], list[list[Any]], list[str]]
 
 
-def _single_parts(result: "Fit", level: float) -> _Parts:
+def _single_parts(result: "Fit", level: float, shown: Sequence[Shown]) -> _Parts:
     status, table = Status(int(result.status)), columns(result, level)
     fixed = transform_of(result._labels.layout).fixed
     how = "closed form" if result._labels.method == "closed_form" else f"{result._labels.method}, {result.steps} steps"
@@ -168,19 +195,33 @@ def _single_parts(result: "Fit", level: float) -> _Parts:
         f"observations {result.n_obs:.8g}   free parameters {result.n_free}   "
         f"AIC {result.aic:.8g}   BIC {result.bic:.8g}",
     ]
-    rows = [
-        [
-            table["name"][entry],
-            *(float(table[column][entry]) for column in ("estimate", "stderr")),
-            *_test_as_text(*(table[column][entry] for column in ("stderr", "z", "pvalue"))),
-            *(float(table[column][entry]) for column in ("low", "high")),
-            "YES" if table["flagged"][entry] else "(fixed)" if fixed[entry] else "",
-        ]
-        for entry in range(min(len(fixed), _MOST_ROWS))
-    ]
+    has_t = np.isfinite(table["df"]).any()
+    names = ["name", "estimate", "stderr", *(["df", "t"] if has_t else ["z"]), "pvalue", "low", "high", "flagged"]
+    rows = []
+    for row in shown:
+        entry, name = row[:2]
+        estimate, stderr, low, high = row.in_form(
+            *(table[column][entry] for column in ("estimate", "stderr", "low", "high"))
+        )
+        test, df = _test_as_text(stderr, table["z"][entry], table["pvalue"][entry]), table["df"][entry]
+        flag = "YES" if table["flagged"][entry] else "(fixed)" if fixed[entry] else ""
+        rows.append(
+            [
+                name,
+                estimate,
+                stderr,
+                *[f"{round(df, 1 if df < 1000 else 0):.10g}" if df < np.inf else ""] * bool(has_t),
+                *test,
+                low,
+                high,
+                flag,
+            ]
+        )
     notes = [] if status == Status.CONVERGED else [_explain(as_members(result), 0)]
-    names = ["t" if name == "z" and result._pearson else name for name in table]
-    notes += [*_in_natural_units(result, table), f"low and high are {100 * level:g}% Wald limits."]
+    notes += [
+        *_in_natural_units(result, table, {row.entry for row in shown if row.form}),
+        f"low and high are {100 * level:g}% Wald limits.",
+    ]
     return heading, names, rows, notes
 
 
@@ -191,15 +232,17 @@ def _test_as_text(stderr: float, z: float, pvalue: float) -> tuple[str, str]:
 
 def _batch_parts(members: "Fit", level: float) -> _Parts:
     converged = is_converged(members.status)
-    estimates, errors = (members._flat(leaves)[converged, :_MOST_ROWS] for leaves in (members._params, members._stderr))
-    flagged = members._flat(members._flagged).sum(axis=0)
+    estimates, errors, flagged = map(members._flat, (members._params, members._stderr, members._flagged))
+    # A regression that lacks a level, as many resamples do, still determines the entries that are not flagged.
+    counted = converged[:, None] | (members._at_supremum[:, None] & ~flagged)
     tail = (1 - level) / 2
     rows = [
-        [name, *_described(estimates[:, entry], errors[:, entry], tail), int(flagged[entry])]
-        for entry, name in enumerate(members.names[:_MOST_ROWS])
+        [name, *_described(estimates[fits, entry], errors[fits, entry], tail), int(flagged[:, entry].sum())]
+        for entry, (name, fits) in enumerate(zip(members.names[:MOST_ROWS], counted.T, strict=False))
     ]
     names = ["name", "mean", "sd", f"{100 * tail:g}%", f"{100 - 100 * tail:g}%", "mean stderr", "flagged"]
-    notes = [f"The figures are over the {converged.sum():,} converged fits.", *_failures(members, None)]
+    others = ", and the others that determine the entry" * bool(counted[~converged].any())
+    notes = [f"The figures are over the {converged.sum():,} converged fits{others}.", *_failures(members, None)]
     return [f"{len(converged):,} fits: {_counts(members.status)}"], names, rows, notes
 
 

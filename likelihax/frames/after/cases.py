@@ -8,16 +8,20 @@ import numpy as np
 from likelihax.engine.status import FitWarning
 from likelihax.frames.after.levels import absorbed_at, with_offsets
 from likelihax.frames.design.design import Design
+from likelihax.frames.record import FitRecord
 from likelihax.frames.snapshot import Snapshot
 from likelihax.support.display.group_labels import with_groups
+from likelihax.support.display.tables import captioned
 from likelihax.support.extras import optional
+from likelihax.support.inputs.arrays import rows_of
 from likelihax.support.inputs.frames import Frame
 from likelihax.support.warning import shown, warn
 
 if TYPE_CHECKING:
     import pandas
 
-    from likelihax.frames.frame_fit import FrameFit
+
+RANDOM_EFFECTS = {"average": "averaged over the population", "zero": "set to 0", "modes": "at their modes"}
 
 
 class Cases(NamedTuple):
@@ -29,7 +33,7 @@ class Cases(NamedTuple):
     absorbed: Any = None  # what the absorbed factors add to each row's offset
 
     @classmethod
-    def of(cls, fitted: "FrameFit", frame: Any, caller: str) -> "Cases":
+    def of(cls, fitted: FitRecord, frame: Any, caller: str) -> "Cases":
         if frame is not None:
             return cls.new(fitted, frame)
         return cls.fitted(fitted._kept(caller), fitted._design)._warned(fitted)._with_absorbed(fitted)
@@ -41,14 +45,14 @@ class Cases(NamedTuple):
         return cls(kept.frame, kept.rows.positions, inputs, kept.members, False)
 
     @classmethod
-    def new(cls, fitted: "FrameFit", frame: Any, needs_all: bool = False) -> "Cases":
+    def new(cls, fitted: FitRecord, frame: Any, needs_all: bool = False) -> "Cases":
         table, grouping = Frame(frame), fitted._grouping
         inputs, known = fitted._design.new_inputs(table)
         _warn_of_lags(known, needs_all)
         members = np.zeros(len(table), int) if grouping is None else grouping.find(table)
         return cls(table, np.flatnonzero(known), inputs, members[known], True)._warned(fitted)._with_absorbed(fitted)
 
-    def _with_absorbed(self, fitted: "FrameFit") -> "Cases":
+    def _with_absorbed(self, fitted: FitRecord) -> "Cases":
         if not fitted._design.absorbed:
             return self
         added, is_arbitrary = absorbed_at(fitted, self)
@@ -66,7 +70,7 @@ class Cases(NamedTuple):
         added = {design.predictors[0].parameter: self.absorbed}
         return inputs if self.absorbed is None else with_offsets(design, inputs, added)
 
-    def _warned(self, fitted: "FrameFit") -> "Cases":
+    def _warned(self, fitted: FitRecord) -> "Cases":
         """Of groups that failed."""
         if fitted._grouping is not None:
             failed = np.unique(self.members[~np.asarray(fitted.result.converged)[self.members]])
@@ -75,6 +79,10 @@ class Cases(NamedTuple):
                 groups = shown([labels[member] for member in failed])
                 warn(f"Some rows are predicted by fits that did not converge, in the groups {groups}.", FitWarning)
         return self
+
+    def take(self, rows: np.ndarray) -> "Cases":
+        positions, inputs, members, absorbed = rows_of((self.positions, self.inputs, self.members, self.absorbed), rows)
+        return Cases(self.frame, positions, inputs, members, self.are_new, absorbed)
 
     @property
     def index(self) -> "pandas.Index":
@@ -92,7 +100,7 @@ class Cases(NamedTuple):
     def series(self, values: np.ndarray, name: str) -> "pandas.Series":
         return optional("pandas").Series(self.filled(values), self.index, name=name)
 
-    def table(self, fitted: "FrameFit", columns: Mapping[str, np.ndarray], classes: Any = None) -> "pandas.DataFrame":
+    def table(self, fitted: FitRecord, columns: Mapping[str, np.ndarray], classes: Any = None) -> "pandas.DataFrame":
         """The columns are (n, 1); or (n, K), and then each row is repeated for the `classes`."""
         count = 1 if classes is None else len(classes)
         named = {} if classes is None else {"class": np.tile(classes, len(self.index))}
@@ -104,18 +112,18 @@ class Cases(NamedTuple):
         return with_groups(table, fitted._grouping, np.repeat(members, count))
 
 
-def at_zero(fitted: "FrameFit", table: "pandas.DataFrame") -> "pandas.DataFrame":
-    """The table's corner says so."""
+def with_random_note(fitted: FitRecord, table: "pandas.DataFrame", random: str) -> "pandas.DataFrame":
+    """Under a caption that says what was done with the random effects, if there are any."""
     if fitted._mixed is None:
         return table
-    table.attrs["random_effects"] = note = "random effects set to 0"
-    return table.rename_axis(columns=note)
+    table.attrs["random_effects"] = note = f"random effects {RANDOM_EFFECTS[random]}"
+    return captioned(table, f"With the {note}")
 
 
 def without_errors(table: "pandas.DataFrame") -> "pandas.DataFrame":
-    """For figures that depend on absorbed levels, whose own errors are not known. The table's corner says so."""
+    """For figures that depend on absorbed levels, whose own errors are not known. Its caption says so."""
     table = table.assign(**dict.fromkeys(table.columns.intersection(["stderr", "pvalue", "low", "high"]), np.nan))
-    return table.rename_axis(columns="no errors, as levels are absorbed")
+    return captioned(table, "Without errors, as levels are absorbed")
 
 
 def _warn_of_lags(known: np.ndarray, needs_all: bool) -> None:

@@ -1,16 +1,15 @@
 """The clusters of a formula's fit, for robust errors and the bootstrap."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from likelihax.support.inputs.frames import bad_rows
+from likelihax.frames.after.random_effects import all_effects
+from likelihax.frames.record import FitRecord
+from likelihax.support.inputs.frames import bad_rows, numbered
 
-if TYPE_CHECKING:
-    from likelihax.frames.frame_fit import FrameFit
 
-
-def cluster_labels(fitted: "FrameFit", clusters: Any) -> Any:
+def cluster_labels(fitted: FitRecord, clusters: Any) -> Any:
     """One for each of the model's terms, or two on a last axis; None if each term is a row that stands alone."""
     labels = None if clusters is None else _of_rows(fitted, clusters)
     if fitted._mixed is not None:
@@ -18,7 +17,20 @@ def cluster_labels(fitted: "FrameFit", clusters: Any) -> Any:
     return labels if labels is None or labels.shape[-1] == 2 else labels[..., 0]
 
 
-def _of_rows(fitted: "FrameFit", clusters: Any) -> np.ndarray:
+def _of_rows(fitted: FitRecord, clusters: Any) -> np.ndarray:
+    labels, grouping = fitted_labels(fitted, clusters), fitted._grouping
+    return labels if grouping is None else labels[grouping.slots(fitted._kept("").members)[0]]
+
+
+def cluster_numbers(fitted: FitRecord, clusters: Any) -> list[np.ndarray]:
+    """For each way of clustering, a number for each fitted row. They run through the fits, which share none."""
+    members = fitted._kept("clusters=").members
+    ways: Any = [all_effects(fitted).blocks] if clusters is None else fitted_labels(fitted, clusters).T
+    return [numbered(np.column_stack([members, labels])) for labels in ways]
+
+
+def fitted_labels(fitted: FitRecord, clusters: Any) -> np.ndarray:
+    """(n, ways): the codes of each fitted row's clusters."""
     names, kept = [clusters] if isinstance(clusters, str) else clusters, fitted._kept("clusters=")
     if not isinstance(names, list | tuple) or not 0 < len(names) < 3 or not all(isinstance(own, str) for own in names):
         raise ValueError("clusters must be the name of a column, or a list of two. Add the labels to the frame.")
@@ -27,8 +39,7 @@ def _of_rows(fitted: "FrameFit", clusters: Any) -> np.ndarray:
     for name, own in zip(names, codes.T, strict=True):
         if (gaps := np.isnan(own) & np.isin(np.arange(len(own)), kept.rows.positions)).any():
             raise bad_rows(name, gaps, "missing", "Give those rows a cluster, or drop them and fit again.")
-    labels = codes[kept.rows.positions].astype(int)
-    return labels if fitted._grouping is None else labels[fitted._grouping.slots(kept.members)[0]]
+    return codes[kept.rows.positions].astype(int)
 
 
 def _of_blocks(effects: Any, of_rows: np.ndarray | None) -> np.ndarray:

@@ -1,7 +1,7 @@
 """A mixed fit as it is shown: with standard deviations and correlations in the place of Cholesky factors."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,11 +12,9 @@ from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.results.fit import Fit
 from likelihax.frames.after.random_effects import factors_of
 from likelihax.frames.design.random_terms import entry_names
+from likelihax.frames.record import FitRecord
 from likelihax.models.regression.mixed.mixed import RANDOM
 from likelihax.support.trees import replaced
-
-if TYPE_CHECKING:
-    from likelihax.frames.frame_fit import FrameFit
 
 
 def _of_factor(factor: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -43,7 +41,7 @@ def _flags(values: np.ndarray, on_bound: np.ndarray, faulty: np.ndarray, rows: A
     return bound | faulty @ (same_row | (rows[:, None] == columns))
 
 
-def _layout(fitted: "FrameFit", is_fixed: np.ndarray, on_diagonal: np.ndarray) -> Layout:
+def _layout(fitted: FitRecord, is_fixed: np.ndarray, on_diagonal: np.ndarray) -> Layout:
     layout = fitted.result._labels.layout
     constraints = [pair for pair in layout.constraints if not is_under(pair[0], RANDOM)]
     for entry, (is_sd, held) in enumerate(zip(on_diagonal, is_fixed, strict=True)):
@@ -52,7 +50,7 @@ def _layout(fitted: "FrameFit", is_fixed: np.ndarray, on_diagonal: np.ndarray) -
     return dataclasses.replace(named, constraints=tuple(constraints))
 
 
-def as_shown(fitted: "FrameFit") -> Fit:
+def as_shown(fitted: FitRecord) -> Fit:
     if fitted._mixed is None:
         return fitted.result
     result, (rows, columns) = jax.device_get(fitted.result), fitted._mixed.places
@@ -72,4 +70,4 @@ def as_shown(fitted: "FrameFit") -> Fit:
     whole[..., entries[:, None], entries] = jacobian
     lacking = flagged | (np.isnan(np.diagonal(result.cov, 0, -2, -1)) & ~result._on_bound)
     cov = np.where(lacking[..., None] | lacking[..., None, :], np.nan, whole @ np.nan_to_num(result.cov) @ whole.mT)
-    return shown._with_cov(cov.astype(theta.dtype), labels.errors)
+    return shown._with_cov(cov.astype(theta.dtype), labels.errors, result._freedom)

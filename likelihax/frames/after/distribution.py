@@ -14,6 +14,7 @@ from likelihax.frames.after.cases import Cases
 from likelihax.frames.after.predictions import arbitrary_rows, trials_of
 from likelihax.frames.after.random_effects import at_modes, drawn_anew
 from likelihax.frames.after.surfaces import surface_of
+from likelihax.frames.record import FitRecord
 from likelihax.support.execution.control import on_host
 from likelihax.support.execution.draws import open_uniforms
 from likelihax.support.execution.tracing import has_user_code
@@ -26,7 +27,6 @@ from likelihax.support.numerics.links import Parameter
 if TYPE_CHECKING:
     import pandas
 
-    from likelihax.frames.frame_fit import FrameFit
 
 # Up to here, a search for the quantiles is over before a sampler would have compiled.
 _MOST_INVERTED = 4096
@@ -104,16 +104,16 @@ def _are_other_numbers(classes: np.ndarray) -> bool:
     return classes.dtype.kind in "iuf" and not np.array_equal(classes, np.arange(len(classes)))
 
 
-def distribution(fitted: "FrameFit", frame: Any, random: bool) -> Distribution:
+def distribution(fitted: FitRecord, frame: Any, random: bool) -> Distribution:
     return _of_cases(fitted, at_modes(fitted, Cases.of(fitted, frame, "distribution"), random))
 
 
-def simulate(fitted: "FrameFit", key: Any, frame: Any) -> np.ndarray:
+def simulate(fitted: FitRecord, key: Any, frame: Any) -> np.ndarray:
     cases = Cases.of(fitted, frame, "simulate")
     return _of_cases(fitted, cases if fitted._mixed is None else drawn_anew(fitted, cases, key)).sample(key)
 
 
-def _of_cases(fitted: "FrameFit", cases: Cases) -> Distribution:
+def _of_cases(fitted: FitRecord, cases: Cases) -> Distribution:
     surface = surface_of(fitted, "distribution", with_errors=False)
     with on_host(float):
         family, parameters = surface.distribution(cases.inputs, cases.members)

@@ -7,53 +7,97 @@ import numpy as np
 import scipy
 
 from likelihax.densities.family import MeanFamily
-from likelihax.engine.results.intervals import two_sided
-from likelihax.frames.after.cases import Cases, at_zero, without_errors
+from likelihax.frames.after.cases import RANDOM_EFFECTS, Cases, with_random_note, without_errors
 from likelihax.frames.after.estimates import warn_of_arbitrary
+from likelihax.frames.after.population import KnownGroups, Population, mixed_inputs
+from likelihax.frames.after.predictions import trials_of
+from likelihax.frames.after.reference import as_names
 from likelihax.frames.after.surfaces import Linearised, Surface, surface_of
 from likelihax.frames.after.variations import NoEffect, Variations
+from likelihax.frames.design.groups import distinct
+from likelihax.frames.record import FitRecord
 from likelihax.support.display.group_labels import with_groups
 from likelihax.support.execution.control import on_host
 from likelihax.support.extras import optional
 from likelihax.support.inputs.arrays import rows_of
+from likelihax.support.inputs.frames import require_finite
+from likelihax.support.inputs.settings import one_of
 from likelihax.support.warning import warn
 
 if TYPE_CHECKING:
     import pandas
 
-    from likelihax.frames.frame_fit import FrameFit
 
 _MOST_LEVELS = 300  # Each takes a pass over the rows.
 
-Average = tuple[np.ndarray, np.ndarray, np.ndarray]  # (groups, K); its gradient; and that of the terms' sizes
+# (groups, K); its gradient; that of the terms' sizes; and for known groups, its slopes in their effects, (K, effects)
+Average = tuple[np.ndarray, np.ndarray, np.ndarray, Any]
 
 
-def effects(fitted: "FrameFit", frame: Any) -> "pandas.DataFrame":
-    surface, cases = surface_of(fitted, "effects"), Cases.of(fitted, frame, "effects")
-    variations, estimates = Variations(fitted._design, cases), surface.estimates
-    if not variations.columns:
-        raise ValueError("The formula has no column on its right side, so there is no effect to give.")
-    groups, shares = _shares(fitted, cases)
-    found = list(_averages(surface, variations, cases, shares))
-    terms, contrasts, averages = zip(*found, strict=True)
-    # Each is (groups, effects × classes, ...).
-    estimate, gradient, sizes = (np.concatenate(parts, axis=1) for parts in zip(*averages, strict=True))
+def effects(fitted: FitRecord, frame: Any, by: Any, random: str) -> "pandas.DataFrame":
+    one_of("random", random, RANDOM_EFFECTS)
+    surface, cases, names = surface_of(fitted, "effects"), Cases.of(fitted, frame, "effects"), as_names(by, "by")
+    weights = _weights(fitted, cases)
+    columns = {name: cases.frame.categories(name).take(cases.positions) for name in names}
+    require_finite(columns, "Each row needs a level to be averaged in: fill them in, or drop those rows.")
+    keys, owners = distinct(columns) if names else ([()], np.zeros(len(weights), int))
+    if len(keys) > _MOST_LEVELS:
+        raise ValueError(f"by= makes {len(keys):,} sets of rows, and the limit is {_MOST_LEVELS}. Bin its values.")
+    tables, members = [], []
+    for number, key in enumerate(keys):
+        rows = np.flatnonzero(owners == number)
+        if weights[rows].any():
+            chosen = cases.take(rows) if names else cases
+            figures, groups = _effects_in(fitted, surface, chosen, weights[rows], names, random)
+            tables.append(optional("pandas").DataFrame(figures))
+            members.append(groups)
+            for position, (name, level) in enumerate(zip(names, key, strict=True)):
+                tables[-1].insert(position, name + "_" * (name in figures), level)
+    order = np.argsort(np.concatenate(members), kind="stable")
+    table = optional("pandas").concat(tables).iloc[order].reset_index(drop=True)
+    table = with_groups(table, fitted._grouping, np.concatenate(members)[order])
+    if fitted._design.absorbed and not _is_additive(fitted._design.model):
+        return without_errors(table)
+    return with_random_note(fitted, table, random)
+
+
+def _effects_in(
+    fitted: FitRecord, surface: Surface, cases: Cases, weights: np.ndarray, skipped: list[str], random: str
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """The table's columns for these rows, and the fit that each of its rows is of."""
+    is_mixed, estimates = fitted._mixed is not None and random != "zero", surface.estimates
+    variations = Variations(fitted._design, cases, is_mixed)
+    if not (columns := [name for name in variations.columns if name not in skipped]):
+        raise ValueError(
+            f"The formula has no {'other ' * bool(skipped)}column on its right side, so there is no effect to give."
+        )
+    view: Any = surface
+    if is_mixed:
+        view = Population(fitted, surface) if random == "average" else KnownGroups(fitted, surface, cases)
+    groups, shares = _shares(cases, weights)
+    inputs = mixed_inputs(fitted, cases) if is_mixed else cases.inputs
+    terms, contrasts, averages = zip(*_averages(view, variations, columns, inputs, shares), strict=True)
+    *parts, pulls = zip(*averages, strict=True)
+    estimate, gradient, sizes = (np.concatenate(part, axis=1) for part in parts)  # (groups, effects × classes, ...)
     with on_host(float):
-        arbitrary = estimates.is_arbitrary(gradient, groups, sizes)
-        stderr = estimates._replace(blind=None).errors(gradient, groups)
-        estimate, stderr = (np.where(arbitrary, np.nan, own) for own in (estimate, stderr))
-        pvalue = two_sided(estimate / stderr, None if estimates.df is None else estimates.df[groups, None])
-    margin, count = estimates.cutoffs(0.95, groups) * stderr, estimate.shape[1] // len(terms)
+        arbitrary, added = estimates.is_arbitrary(gradient, groups, sizes), None
+        if isinstance(view, KnownGroups):
+            falls, added = (part[groups] for part in view.of_sums(np.concatenate(pulls)))
+            gradient = gradient + falls
+        uncertainty = estimates._replace(blind=None).uncertainty(gradient, groups, added)
+        estimate, stderr = (np.where(arbitrary, np.nan, part) for part in (estimate, uncertainty.stderr))
+        pvalue, margin, count = (
+            uncertainty.pvalues(estimate),
+            uncertainty.margins(0.95),
+            estimate.shape[1] // len(terms),
+        )
     names = {"term": np.repeat(terms, count), "contrast": np.repeat(contrasts, count)}
     names |= {} if surface.classes is None else {"class": np.tile(surface.classes, len(terms))}
     first = np.argmax(arbitrary.any(axis=0))
     warn_of_arbitrary(arbitrary, "effects", f"of {names['term'][first]} ({names['contrast'][first]})")
     figures = dict(estimate=estimate, stderr=stderr, pvalue=pvalue, low=estimate - margin, high=estimate + margin)
-    columns = {name: np.broadcast_to(own, estimate.shape).ravel() for name, own in (names | figures).items()}
-    table = optional("pandas").DataFrame(columns)
-    if fitted._design.absorbed and not _is_additive(fitted._design.model):
-        table = without_errors(table)
-    return at_zero(fitted, with_groups(table, fitted._grouping, np.repeat(groups, estimate.shape[1])))
+    flat = {name: np.broadcast_to(values, estimate.shape).ravel() for name, values in (names | figures).items()}
+    return flat, np.repeat(groups, estimate.shape[1])
 
 
 def _is_additive(model: Any) -> bool:
@@ -61,14 +105,21 @@ def _is_additive(model: Any) -> bool:
     return isinstance(model._family, MeanFamily) and model._links["mean"] == "identity"
 
 
-def _shares(fitted: "FrameFit", cases: Cases) -> tuple[np.ndarray, Any]:
-    """The groups that have rows, and a sparse matrix of each row's share of its group's weight."""
-    name = fitted._design.roles.weights
+def _weights(fitted: FitRecord, cases: Cases) -> np.ndarray:
+    """How much of the population each row stands for: a binomial one, its trials too."""
+    design = fitted._design
     weights = np.ones(len(cases.members)) if cases.are_new else fitted._kept("effects").weights
-    if cases.are_new and name in cases.frame.names:
-        weights = cases.frame.numbers(str(name)).values[cases.positions]
+    if cases.are_new and design.roles.weights in cases.frame.names and design.weight_kind != "precision":
+        weights = cases.frame.numbers(str(design.roles.weights)).values[cases.positions]
+    if design.roles.trials in cases.frame.names:
+        weights = weights * trials_of(fitted, cases)
     if not np.all((weights >= 0) & (weights < np.inf)) or not weights.any():
         raise ValueError("Effects are averaged over the frame's rows, so it needs some, with weights of at least 0.")
+    return weights
+
+
+def _shares(cases: Cases, weights: np.ndarray) -> tuple[np.ndarray, Any]:
+    """The groups that have rows, and a sparse matrix of each row's share of its group's weight."""
     rows = np.flatnonzero(weights)
     groups, owners = np.unique(cases.members[rows], return_inverse=True)
     shares = weights[rows] / np.bincount(owners, weights[rows])[owners]
@@ -76,31 +127,44 @@ def _shares(fitted: "FrameFit", cases: Cases) -> tuple[np.ndarray, Any]:
 
 
 def _averages(
-    surface: Surface, variations: Variations, cases: Cases, shares: Any
+    surface: Any, variations: Variations, columns: list[str], inputs: Any, shares: Any
 ) -> Iterator[tuple[str, str, Average]]:
     count, size = 1 if surface.classes is None else len(surface.classes), surface.estimates.theta.shape[1]
+    members, known = variations.cases.members, surface if isinstance(surface, KnownGroups) else None
+    no_pulls = np.zeros((count, len(known.projection.owners) if known else 0))
 
-    def average(function: Callable[..., Linearised], *inputs: Any) -> Average:
-        sums = np.zeros((shares.shape[0], count, 1 + 2 * size))
-        for block in surface.estimates.blocks(len(cases.members), count):
+    def average(function: Callable[..., Linearised], *given: Any) -> Average:
+        sums, pulls, given = (
+            np.zeros((shares.shape[0], count, 1 + 2 * size)),
+            no_pulls,
+            tuple(map(known.inputs, given)) if known else given,
+        )
+        for block in surface.estimates.blocks(len(members), count):
             with on_host(float):
-                values, gradient = function(*rows_of(inputs, block), cases.members[block])
+                values, gradient = function(*rows_of(given, block), members[block])
+            gradient, of_effects = np.split(gradient, [size], axis=-1)
             parts = np.concatenate([values[..., None], gradient, np.abs(gradient)], axis=-1)
             sums += (shares[:, block] @ parts.reshape(len(parts), -1)).reshape(sums.shape)
-        return sums[..., 0], sums[..., 1 : 1 + size], sums[..., 1 + size :]
+            if known:
+                pulls = pulls + known.pulls(of_effects * shares[:, block].sum(axis=0)[:, None, None], block)
+        return sums[..., 0], sums[..., 1 : 1 + size], sums[..., 1 + size :], pulls
 
-    for column in variations.columns:
+    for column in columns:
         try:
             if (levels := variations.levels(column)) is None:
-                yield column, "slope", average(surface.slope, cases.inputs, variations.rates(column))
+                yield column, "slope", average(surface.slope, inputs, variations.rates(column))
                 continue
             if len(levels) > _MOST_LEVELS:
                 raise NoEffect(f"It has over {_MOST_LEVELS} levels. Compare predictions() at those that matter.")
             first = average(surface.mean, variations.at_level(column, levels[0]))
             for level in levels[1:]:
-                own = average(surface.mean, variations.at_level(column, level))
-                yield column, f"{level} - {levels[0]}", (own[0] - first[0], own[1] - first[1], own[2] + first[2])
+                values, gradient, sizes, pulls = average(surface.mean, variations.at_level(column, level))
+                yield (
+                    column,
+                    f"{level} - {levels[0]}",
+                    (values - first[0], gradient - first[1], sizes + first[2], pulls - first[3]),
+                )
         except NoEffect as reason:
             warn(f"The effect of {column!r} is NaN. {reason}")
             nothing = np.full((shares.shape[0], count, size), np.nan)
-            yield column, "slope", (nothing[..., 0], nothing, nothing)
+            yield column, "slope", (nothing[..., 0], nothing, nothing, no_pulls)

@@ -1,24 +1,50 @@
 """A fit's estimates and their spread in float64 NumPy, always with an axis for the groups."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
 
 from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.results import report
-from likelihax.engine.results.intervals import critical_value
+from likelihax.engine.results.freedom import Freedom
+from likelihax.engine.results.intervals import critical_value, two_sided
 from likelihax.engine.setup.limits import MOST_FOR_NEWTON
 from likelihax.engine.status import FitWarning, Status
+from likelihax.frames.after.spreads import spread_of
+from likelihax.frames.record import FitRecord
 from likelihax.inference.spread import has_aliases, is_arbitrary
+from likelihax.support.inputs.arrays import rows_of
 from likelihax.support.numerics.linalg import epsilon
 from likelihax.support.warning import warn
 
-if TYPE_CHECKING:
-    from likelihax.frames.frame_fit import FrameFit
-
 _NUMBERS_AT_ONCE = 2**20
+
+
+class Uncertainty(NamedTuple):
+    """Of some functions of a fit."""
+
+    stderr: np.ndarray
+    df: np.ndarray  # of Student's t; infinite for the normal
+
+    def cutoffs(self, level: float) -> np.ndarray:
+        """How many errors the limits lie from the estimate."""
+        return critical_value(level, self.df)
+
+    def margins(self, level: float) -> np.ndarray:
+        return self.cutoffs(level) * self.stderr
+
+    def pvalues(self, estimate: np.ndarray) -> np.ndarray:
+        """Against 0."""
+        return two_sided(estimate / self.stderr, self.df)
+
+
+def limits_through(link: Any, eta: np.ndarray, margins: np.ndarray) -> np.ndarray:
+    """The low and the high limits of link⁻¹(η), on a first axis."""
+    estimate, ends = link.value(eta), np.array([link.value(eta - margins), link.value(eta + margins)])
+    # An inverse link's η may pass through 0, where the value is infinite.
+    return np.sort(np.where((link.slope(eta) < 0) & (ends * estimate < 0), np.sign(estimate) * np.inf, ends), axis=0)
 
 
 class Estimates(NamedTuple):
@@ -28,11 +54,11 @@ class Estimates(NamedTuple):
     blind: np.ndarray | None
     on_bound: np.ndarray
     n_obs: np.ndarray
-    df: np.ndarray | None
+    freedom: Freedom | None
     eps: float  # of the fit
 
     @classmethod
-    def of(cls, fitted: "FrameFit", caller: str, with_errors: bool, warns: bool) -> "Estimates":
+    def of(cls, fitted: FitRecord, caller: str, with_errors: bool, warns: bool) -> "Estimates":
         result: Any = report.as_members(fitted.result)
         if warns and not fitted.result.status.ndim and not (result.converged | has_aliases(result)).all():
             warn(report.failure(fitted.result), FitWarning)
@@ -42,7 +68,7 @@ class Estimates(NamedTuple):
         if with_errors or (result.cov is not None and has_aliases(result).any()):
             spread = (
                 None if part is None else np.array(part).reshape(count, *np.shape(part)[fitted.result.status.ndim :])
-                for part in fitted._spread(caller)
+                for part in spread_of(fitted, caller)
             )
         cov, unknown, blind = spread
         is_short = result._rank < transform_of(result._labels.layout).size
@@ -54,15 +80,38 @@ class Estimates(NamedTuple):
             alone = suspect[:, :, None] & (np.arange(size)[:, None] == np.flatnonzero(suspect.any(axis=0)))
             blind = np.concatenate([alone * 1.0, *([] if blind is None else [blind])], axis=-1)
         on_bound, n_obs = result._on_bound, result.n_obs.astype(float)
-        return cls(theta, np.asarray(cov, float), unknown, blind, on_bound, n_obs, result._df, epsilon(result.loglik))
+        return cls(
+            theta, np.asarray(cov, float), unknown, blind, on_bound, n_obs, result._freedom, epsilon(result.loglik)
+        )
 
-    def cutoffs(self, level: float, members: np.ndarray) -> np.ndarray:
-        """(n, 1)"""
-        return np.broadcast_to(critical_value(level, self.df), len(self.theta))[members, None]
+    def df(self, gradient: np.ndarray, members: np.ndarray) -> np.ndarray:
+        """(n, K): those of Student's t for the functions of each row's fit with these gradients; infinite for z."""
+        if self.freedom is None:
+            return np.full(gradient.shape[:-1], np.inf)
+        size = sum(part[0].size for part in self.freedom if part is not None)
+        step, found = max(1, 4 * _NUMBERS_AT_ONCE // (size * gradient.shape[1])), np.empty(gradient.shape[:-1])
+        for block in (slice(start, start + step) for start in range(0, len(members), step)):
+            slopes = np.nan_to_num(gradient[block])
+            if len(self.theta) == 1:
+                found[block] = (
+                    rows_of(self.freedom, 0).of(slopes.reshape(-1, slopes.shape[-1])).reshape(len(slopes), -1)
+                )
+            else:
+                found[block] = rows_of(self.freedom, members[block]).of(slopes)
+        return found
+
+    def uncertainty(self, gradient: np.ndarray, members: np.ndarray, added: Any = None) -> "Uncertainty":
+        """Of the functions with these gradients. `added` is their variance given the parameters, if they have one."""
+        stderr, df = self.errors(gradient, members), self.df(gradient, members)
+        if added is None:
+            return Uncertainty(stderr, df)
+        total = stderr**2 + added  # What is added rests on all the rows.
+        most = np.where(np.isfinite(df), self.n_obs[members, None] - 1, np.inf)
+        return Uncertainty(np.sqrt(total), np.fmin(df * (total / stderr**2) ** 2, np.maximum(most, df)))
 
     def errors(self, gradient: np.ndarray, members: np.ndarray) -> np.ndarray:
         """(n, K), from the gradients (n, K, p) of some functions of each row's fit."""
-        variances = np.maximum(np.sum(_times(gradient, self.cov, members) * gradient, axis=-1), 0)
+        variances = np.maximum(np.sum(times_own(gradient, self.cov, members) * gradient, axis=-1), 0)
         is_unknown = np.any(self.unknown[members, None] & (gradient != 0), axis=-1) if self.unknown.any() else False
         return np.where(is_unknown | self.is_arbitrary(gradient, members), np.nan, np.sqrt(variances))
 
@@ -70,8 +119,8 @@ class Estimates(NamedTuple):
         """`sizes` are those of the terms that the gradients were added up from."""
         if self.blind is None:
             return np.zeros(gradient.shape[:-1], bool)
-        sizes = _times(np.abs(gradient) if sizes is None else sizes, np.abs(self.blind), members)
-        return is_arbitrary(_times(gradient, self.blind, members), sizes, self.eps)
+        sizes = times_own(np.abs(gradient) if sizes is None else sizes, np.abs(self.blind), members)
+        return is_arbitrary(times_own(gradient, self.blind, members), sizes, self.eps)
 
     def blocks(self, n_rows: int, n_outputs: int) -> Iterator[slice]:
         """Rows whose gradients are held at once."""
@@ -79,7 +128,7 @@ class Estimates(NamedTuple):
         return (slice(start, start + size) for start in range(0, max(n_rows, 1), size))
 
 
-def _times(vectors: np.ndarray, matrices: np.ndarray, members: np.ndarray) -> Any:
+def times_own(vectors: np.ndarray, matrices: np.ndarray, members: np.ndarray) -> Any:
     """Each row's vectors times its own fit's matrix, without a matrix for each row."""
     if len(matrices) == 1 and vectors.shape[-1] > MOST_FOR_NEWTON:  # Such vectors are mostly the zeros of dummies.
         flat = scipy.sparse.csr_array(vectors.reshape(-1, vectors.shape[-1]))

@@ -1,30 +1,22 @@
 """The fitted effects of the levels of random terms and absorbed factors, and how a frame's rows find theirs."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from likelihax.frames.design.absorbed import INFINITE, factors_of
 from likelihax.frames.design.design import Design
+from likelihax.frames.record import FitRecord, Modes, once_for_each
 from likelihax.linalg import crossed
 from likelihax.linalg.blocks import Codes
+from likelihax.models.regression.data import parts
 from likelihax.support.execution.control import on_host
 from likelihax.support.inputs.arrays import rows_of
 from likelihax.support.inputs.frames import numbered, recoded, require_finite
 
 if TYPE_CHECKING:
     from likelihax.frames.after.cases import Cases
-    from likelihax.frames.frame_fit import FrameFit
-
-
-class Modes(NamedTuple):
-    """Of one term or factor. Its fields are part of the saved format."""
-
-    cells: np.ndarray  # (levels, 1 + keys), sorted: each level's fit, and its codes
-    estimate: np.ndarray  # (levels, columns)
-    stderr: Any  # None if it is absorbed
-    null: Any = None  # (levels,): with the other absorbed factors', effects that change no fitted row
 
 
 def of_member(modes: list[Modes], member: int) -> list[Modes]:
@@ -32,7 +24,7 @@ def of_member(modes: list[Modes], member: int) -> list[Modes]:
     return [table._replace(cells=table.cells * (np.arange(table.cells.shape[1]) > 0)) for table in tables]
 
 
-def each_fit(fitted: "FrameFit", caller: str) -> Iterator[tuple[np.ndarray, Any, Any]]:
+def each_fit(fitted: FitRecord, caller: str) -> Iterator[tuple[np.ndarray, Any, Any]]:
     """For each group of `by`, or for the one fit: the positions of its rows, its estimates and those rows."""
     kept, layout = fitted._kept(caller), fitted.result._labels.layout
     thetas = np.asarray(fitted.result._flat(fitted.result._params), float).reshape(fitted.result.status.size, -1)
@@ -41,8 +33,11 @@ def each_fit(fitted: "FrameFit", caller: str) -> Iterator[tuple[np.ndarray, Any,
         yield positions, layout.unravel(theta), kept.rows if len(thetas) == 1 else kept.rows.take(positions)
 
 
-def find_absorbed(fitted: "FrameFit") -> list[Modes]:
+@once_for_each
+def absorbed_modes(fitted: FitRecord) -> list[Modes]:
     """One of the many sets of effects that give the fitted predictors."""
+    if fitted._saved_modes:
+        return fitted._saved_modes
     kept, model, aside = fitted._kept("This"), fitted.model, fitted._aside
     added, cells = np.empty(len(kept.members)), [np.column_stack([kept.members, own]) for own in kept.rows.absorbed]
     for positions, params, rows in each_fit(fitted, "This"):
@@ -55,8 +50,8 @@ def find_absorbed(fitted: "FrameFit") -> list[Modes]:
     with on_host(float):  # A group that failed must not spoil the others.
         effects = crossed.Crossed(factors, np.ones_like(added)).effects_of(np.where(np.isfinite(added), added, 0))
     ends, tables = np.cumsum([factor.width for factor in factors]), {}
-    parts = np.split(np.vstack([effects, crossed.null_vectors(factors, 1)]), ends, axis=1)
-    for number, (estimate, null) in zip(order, parts, strict=False):
+    by_factor = np.split(np.vstack([effects, crossed.null_vectors(factors, 1)]), ends, axis=1)
+    for number, (estimate, null) in zip(order, by_factor, strict=False):
         of_fitted, of_aside = np.split(levels[number], [len(added)])
         estimate[of_fitted[~np.isfinite(added)]] = np.nan
         estimate[of_aside] += 0 if aside is None else aside.limits[number]
@@ -77,9 +72,9 @@ def cells_of(keys: tuple[str, ...], cases: "Cases", levels: list[tuple[Any, ...]
     return np.column_stack([cases.members, *(part[cases.positions] for part in codes)]).astype(np.int64)
 
 
-def modes_at(fitted: "FrameFit", cases: "Cases", remedy: str) -> Iterator[Modes]:
+def modes_at(fitted: FitRecord, tables: list[Modes], cases: "Cases", remedy: str) -> Iterator[Modes]:
     """For each term or factor, the table's entry for each row. A level that the fit lacks is an error."""
-    for (name, keys), modes in zip(fitted._design.groupings, fitted._modes, strict=True):
+    for (name, keys), modes in zip(fitted._design.groupings, tables, strict=True):
         cells = cells_of(keys, cases, fitted._design.levels_of(keys), remedy)
         known, wanted = np.split(numbered(np.vstack([modes.cells, cells]) + 1), [len(modes.cells)])
         places = np.minimum(np.searchsorted(known, wanted), len(known) - 1)
@@ -92,9 +87,9 @@ def modes_at(fitted: "FrameFit", cases: "Cases", remedy: str) -> Iterator[Modes]
         yield rows_of(modes, places)
 
 
-def absorbed_at(fitted: "FrameFit", cases: "Cases") -> tuple[np.ndarray, np.ndarray]:
+def absorbed_at(fitted: FitRecord, cases: "Cases") -> tuple[np.ndarray, np.ndarray]:
     """The sum of each row's absorbed effects, and a mask of those that the fitted rows do not determine."""
-    tables = list(modes_at(fitted, cases, "fit again with them"))
+    tables = list(modes_at(fitted, absorbed_modes(fitted), cases, "fit again with them"))
     total, drift = sum(table.estimate[:, 0] for table in tables), sum(table.null for table in tables)
     return total, (np.abs(drift) > 1e-6) & (np.abs(total) < INFINITE)  # type: ignore[return-value]
 
@@ -102,7 +97,7 @@ def absorbed_at(fitted: "FrameFit", cases: "Cases") -> tuple[np.ndarray, np.ndar
 def with_offsets(design: Design, inputs: tuple[Any, ...], added: Mapping[str | None, Any]) -> tuple[Any, ...]:
     """The inputs with more in their offsets, which go by the `parameter` of each predictor."""
     x, *given = inputs
-    if design.predictors[0].parameter is None:
+    if design.predictors[0].parameter is None and not (given and isinstance(given[0], Mapping)):
         return x, sum(given, added[None])
-    offsets = given[0] if given else {}
-    return x, offsets | {name: offsets.get(name, 0) + values for name, values in added.items()}
+    offsets, first = parts(design.model._base_family, (x, None, *given))[2], next(iter(design.model._links))
+    return x, offsets | {name or first: offsets.get(name or first, 0) + values for name, values in added.items()}

@@ -1,5 +1,6 @@
 """Pictures of a formula's fit."""
 
+import itertools
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -7,29 +8,30 @@ import numpy as np
 
 from likelihax.densities.labels import LabelFamily
 from likelihax.engine.results.intervals import normal_quantile
-from likelihax.frames.after.cases import Cases
+from likelihax.frames.after import random_effects
+from likelihax.frames.after.cases import RANDOM_EFFECTS
 from likelihax.frames.after.predictions import predictions
-from likelihax.frames.after.residuals import Observed
+from likelihax.frames.after.reference import as_names, fitted_variations, typical
+from likelihax.frames.after.residuals import Observed, residuals
 from likelihax.frames.after.variations import Variations
 from likelihax.frames.encoding import is_regression
-from likelihax.frames.factors.reach import OWN_ROW
+from likelihax.frames.record import FitRecord
 from likelihax.support.display import fit_plots
 from likelihax.support.execution.control import on_host
 from likelihax.support.extras import optional
-from likelihax.support.inputs.settings import one_of
+from likelihax.support.inputs.settings import as_key, one_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from likelihax.frames.frame_fit import FrameFit
 
 _POINTS, _MOST_GROUPS, _MOST_LEVELS = 101, 8, 60
 
 
-def plot_residuals(fitted: "FrameFit", key: Any, axes: Any) -> tuple["Axes", "Axes"]:
-    rows = Observed.of(fitted, "plot_residuals")
+def plot_residuals(fitted: FitRecord, key: Any, axes: Any) -> tuple["Axes", "Axes"]:
+    rows = Observed.of(fitted, "plot_residuals", key=as_key(0 if key is None else key))
     family, kind = rows.family, "quantile" if rows.family.offers("tails") else "deviance"
-    values = fitted.residuals(kind, key).to_numpy()
+    values = residuals(fitted, kind, key).to_numpy()
     centre: Any
     with on_host(float):
         if isinstance(family, LabelFamily):
@@ -41,16 +43,24 @@ def plot_residuals(fitted: "FrameFit", key: Any, axes: Any) -> tuple["Axes", "Ax
     return fit_plots.residuals(values, np.asarray(centre), f"{kind} residual", f"fitted {name}", axes)
 
 
-def plot_effect(fitted: "FrameFit", column: str, of: str, level: float, parameter: Any, ax: Any) -> "Axes":
+def plot_effect(
+    fitted: FitRecord, column: str, of: str, level: float, parameter: Any, by: Any, random: str, ax: Any
+) -> "Axes":
     design, grouping, kept = fitted._design, fitted._grouping, fitted._kept("plot_effect")
-    variations = Variations(design, Cases.fitted(kept, design))
+    is_mixed = one_of("random", random, RANDOM_EFFECTS) != "zero" and fitted._mixed is not None
+    variations = fitted_variations(fitted, "plot_effect", is_mixed)
     one_of("column", column, variations.columns)
-    if grouping is not None and len(grouping.keys) > _MOST_GROUPS:
-        raise ValueError(f"{len(grouping.keys):,} groups are too many to draw. Take one, as fitted[label].")
+    keys_of_levels = [name for _, keys in design.groupings for name in keys] * (is_mixed and random == "modes")
+    choices = [name for name in dict.fromkeys([*variations.columns, *keys_of_levels]) if name != column]
+    lines = {name: _lines_of(fitted, variations, one_of("by", name, choices)) for name in as_names(by, "by")}
+    titles, cells = [*(grouping.names if grouping else ()), *lines], list(itertools.product(*lines.values()))
+    cells = [(*key, *cell) for key in ([()] if grouping is None else grouping.keys) for cell in cells]
+    if len(cells) > _MOST_GROUPS:
+        raise ValueError(
+            f"{len(cells):,} groups are too many to draw. Take one, as fitted[label], or use a coarser by=."
+        )
     if design.absorbed:
         raise ValueError("A curve depends on the absorbed levels. Draw predict() along the column, for one of them.")
-    if lags := [design.factors[code].name for code in design.inputs if design.factors[code].reach != OWN_ROW]:
-        raise ValueError(f"The term {lags[0]} reads other rows, which a curve lacks. Add it to the frame as a column.")
     pandas, levels = optional("pandas"), variations.levels(column)
     values = variations.series(column).iloc[kept.rows.positions].dropna()
     if levels is not None and len(levels) > _MOST_LEVELS:
@@ -61,36 +71,37 @@ def plot_effect(fitted: "FrameFit", column: str, of: str, level: float, paramete
     if levels is None and values.dtype.kind in "iu" and not design.takes_any_number:
         grid = np.unique(np.round(grid))
 
-    others = [name for name in design.scope.columns_in(*design.inputs) if name != column]
-    held = {name: _typical(variations, name, kept.rows.positions, kept.weights) for name in others}
+    others = [name for name in design.scope.columns_in(*variations.codes) if name != column and name not in lines]
+    held = {name: typical(fitted, variations, name, variations.levels(name) is None) for name in others}
+    held |= {name: typical(fitted, variations, name, False) for name in keys_of_levels if name not in (column, *lines)}
     if design.roles.trials and of != "mean":
         held[design.roles.trials] = np.quantile(kept.rows.data[1][1], 0.5, method="lower")
     if parameter is None and of == "mean" and is_regression(fitted._design.model):
         family = fitted._design.model._family
         parameter = None if family.offers("mean") else next(iter(family.links))
     curves = {}
-    for key in [()] if grouping is None else grouping.keys:
-        keys = {} if grouping is None else dict(zip(grouping.names, key, strict=True))
+    for key in cells:
+        keys = dict(zip(titles, key, strict=True))
         frame = pandas.DataFrame({name: [own] * len(grid) for name, own in (held | keys).items()} | {column: grid})
-        table = predictions(fitted, frame, of, level, parameter)[["estimate", "low", "high"]].to_numpy()
+        table = predictions(fitted, frame, of, level, parameter, random)[["estimate", "low", "high"]].to_numpy()
         by_class = table.reshape(len(grid), -1, 3).swapaxes(0, 1)
         for label, curve in zip([None] if len(by_class) == 1 else fitted.classes.tolist(), by_class, strict=True):  # type: ignore[union-attr]
             curves[", ".join(str(own) for own in (*key, label) if own is not None)] = curve
-    title = "" if grouping is None else ", ".join(grouping.names)
+    title = ", ".join(titles)
     at = [f"{name} = {own:.4g}" if isinstance(own, float) else f"{name} = {own}" for name, own in held.items()]
-    at += ["random effects = 0"] * (fitted._mixed is not None)
+    at += [f"random effects {RANDOM_EFFECTS[random]}"] * (fitted._mixed is not None)
     rug = None if levels else values.to_numpy(float)
     return fit_plots.effect(
         grid, curves, rug, (column, f"{_subject(fitted, parameter or of)}, with {100 * level:g}% limits", title), at, ax
     )
 
 
-def plot_random_effects(fitted: "FrameFit", group: str | None, level: float, axes: Any) -> list["Axes"]:
+def plot_random_effects(fitted: FitRecord, group: str | None, level: float, axes: Any) -> list["Axes"]:
     if fitted._grouping is not None:
         raise ValueError("This draws one fit. Take a group's, as fitted[label].")
-    table, z = fitted.random_effects(), normal_quantile(level)
+    table, z = random_effects.table(fitted), normal_quantile(level)
     if group is not None:
-        table = table[table["group"] == one_of("group", group, list(fitted.random_cov))]
+        table = table[table["group"] == one_of("group", group, list(random_effects.covariances(fitted)))]
     panels = {
         (f"{term} | {name}\nwith {100 * level:g}% limits"): (
             own.level.tolist(),
@@ -102,16 +113,18 @@ def plot_random_effects(fitted: "FrameFit", group: str | None, level: float, axe
     return fit_plots.caterpillars(panels, axes)
 
 
-def _subject(fitted: "FrameFit", what: str) -> str:
+def _subject(fitted: FitRecord, what: str) -> str:
     name = re.sub(r"^censored\((\w+)\b.*", r"\1", fitted._design.response_name)
     if fitted.classes is None:
         return f"{what} of {name}"
     return f"probability of {name}" + f" = {fitted.classes[1]}" * is_regression(fitted._design.model)
 
 
-def _typical(variations: Variations, column: str, rows: np.ndarray, weights: np.ndarray) -> Any:
-    """The commonest category, or the median."""
-    codes, values = optional("pandas").factorize(variations.series(column).iloc[rows], sort=True)
-    totals = np.bincount(codes[codes >= 0], weights[codes >= 0])
-    is_number = variations.levels(column) is None
-    return values.tolist()[np.searchsorted(np.cumsum(totals), totals.sum() / 2) if is_number else np.argmax(totals)]
+def _lines_of(fitted: FitRecord, variations: Variations, column: str) -> list[Any]:
+    """A category's levels; or a number's values, and if those are many, its quartiles."""
+    if column in variations.columns and (levels := variations.levels(column)) is not None:
+        return list(levels)
+    values = variations.series(column).iloc[fitted._kept("").rows.positions].dropna()
+    if column in variations.columns and values.nunique() > _MOST_GROUPS:
+        values = values.quantile([0.25, 0.5, 0.75], "nearest")
+    return sorted(set(values.tolist()))

@@ -1,7 +1,7 @@
 """`predict` and `predict_proba`: the model's own, on a frame's rows."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +13,16 @@ from likelihax.frames.after.cases import Cases
 from likelihax.frames.after.predictions import warn_if_arbitrary
 from likelihax.frames.after.random_effects import at_modes
 from likelihax.frames.after.surfaces import surface_of
+from likelihax.frames.record import FitRecord
 from likelihax.models.classifier import decide
 from likelihax.models.latent.mixture import Mixture
 from likelihax.models.supervised import warn_where_undefined
 from likelihax.support.execution.control import on_host
 
-if TYPE_CHECKING:
-    from likelihax.frames.frame_fit import FrameFit
-
 _ROWS_AT_ONCE = 1024
 
 
-def predict(fitted: "FrameFit", frame: Any, loss: Any, random: bool) -> np.ndarray:
+def predict(fitted: FitRecord, frame: Any, loss: Any, random: bool) -> np.ndarray:
     model = fitted._design.model
     if has(model, "predict_log_proba") or isinstance(model, Mixture):
         codes = decide(log_proba(fitted, frame, random, needs_all=True), loss)
@@ -37,7 +35,7 @@ def predict(fitted: "FrameFit", frame: Any, loss: Any, random: bool) -> np.ndarr
     return _of_distribution(fitted, lambda family, parameters: family.mean(*parameters), cases)
 
 
-def log_proba(fitted: "FrameFit", frame: Any, random: bool, needs_all: bool = False) -> Any:
+def log_proba(fitted: FitRecord, frame: Any, random: bool, needs_all: bool = False) -> Any:
     model = fitted._design.model
     if not isinstance(model, Mixture) and not encoding.is_classifier(model):
         raise TypeError("predict_proba needs a classifier or a mixture. For a GLM's mean, call predict.")
@@ -49,19 +47,19 @@ def log_proba(fitted: "FrameFit", frame: Any, random: bool, needs_all: bool = Fa
     return _applied(fitted, lambda *inputs: encoding.class_log_proba(model, *inputs), cases)
 
 
-def _cases(fitted: "FrameFit", frame: Any, random: bool, needs_all: bool = False) -> Cases:
+def _cases(fitted: FitRecord, frame: Any, random: bool, needs_all: bool = False) -> Cases:
     cases = Cases.new(fitted, frame, needs_all)
     warn_if_arbitrary(fitted, cases)
     return at_modes(fitted, cases, random)
 
 
-def _of_distribution(fitted: "FrameFit", function: Callable[..., Any], cases: Cases) -> np.ndarray:
+def _of_distribution(fitted: FitRecord, function: Callable[..., Any], cases: Cases) -> np.ndarray:
     surface = surface_of(fitted, "predict", with_errors=False, warns=False)
     with on_host(float):
         return cases.filled(np.array(function(*surface.distribution(cases.inputs, cases.members))))
 
 
-def _applied(fitted: "FrameFit", function: Callable[..., Any], cases: Cases) -> np.ndarray:
+def _applied(fitted: FitRecord, function: Callable[..., Any], cases: Cases) -> np.ndarray:
     params = fitted.result.params
     if fitted._grouping is None:
         return cases.filled(np.array(function(params, *cases.inputs)))

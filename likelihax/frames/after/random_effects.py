@@ -1,15 +1,19 @@
 """A mixed fit's random effects: their covariances, their conditional modes, and what they add to each row."""
 
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 import scipy
 
 from likelihax.frames.after.cases import Cases
-from likelihax.frames.after.levels import Modes, cells_of, each_fit, modes_at, with_offsets
+from likelihax.frames.after.levels import cells_of, modes_at, with_offsets
+from likelihax.frames.after.working import fitted_rows, fixed_parameters
+from likelihax.frames.design.design import Design
 from likelihax.frames.design.random_terms import RandomTerm, effects_of
+from likelihax.frames.record import FitRecord, Modes, once_for_each
+from likelihax.linalg.effects import Effects
 from likelihax.linalg.ties import ties_of
 from likelihax.models.regression.mixed.conditional import Conditional
 from likelihax.models.regression.mixed.laplace import Laplace
@@ -26,19 +30,17 @@ from likelihax.support.numerics.links import LINKS, Parameter
 if TYPE_CHECKING:
     import pandas
 
-    from likelihax.frames.frame_fit import FrameFit
-
 
 _AT_ZERO = "pass random=False to set the random effects to 0"
 
 
-def require_mixed(fitted: "FrameFit", caller: str) -> Mixed:
+def require_mixed(fitted: FitRecord, caller: str) -> Mixed:
     if fitted._mixed is None:
         raise ValueError(f'{caller} needs a random term in the formula, as in "y ~ x + (1 | g)".')
     return fitted._mixed
 
 
-def factors_of(fitted: "FrameFit") -> np.ndarray:
+def factors_of(fitted: FitRecord) -> np.ndarray:
     """(fits, slots, slots): the Cholesky factors."""
     random = np.asarray(random_of(fitted.result.params), float)
     return without_compiling(require_mixed(fitted, "random_cov").factor, random.reshape(-1, random.shape[-1]))
@@ -48,7 +50,7 @@ def _slots(terms: list[RandomTerm]) -> list[slice]:
     return list(itertools.starmap(slice, itertools.pairwise(np.cumsum([0, *(len(term.columns) for term in terms)]))))
 
 
-def covariances(fitted: "FrameFit") -> dict[str, np.ndarray]:
+def covariances(fitted: FitRecord) -> dict[str, np.ndarray]:
     factors, terms = factors_of(fitted), fitted._design.randoms
     cov, groups = factors @ factors.mT, np.array([term.group for term in terms for _ in term.columns])
     own = {term.group: np.flatnonzero(groups == term.group) for term in terms}
@@ -58,25 +60,53 @@ def covariances(fitted: "FrameFit") -> dict[str, np.ndarray]:
     }
 
 
-def find_modes(fitted: "FrameFit") -> list[Modes]:
+def loadings_of(factors: np.ndarray, z: np.ndarray, members: np.ndarray) -> np.ndarray:
+    """(slots, n): Λ'z, by which each row's standard normal effects are multiplied."""
+    if len(factors) == 1:
+        return factors[0].T @ z
+    return np.sum([factors[members, slot].T * column for slot, column in enumerate(z)], axis=0)
+
+
+@once_for_each
+def all_effects(fitted: FitRecord) -> Effects:
     """With `by=` the groups share no effect, so they are one problem in which each row has its own parameters."""
-    kept, model, terms = fitted._kept("random_effects"), require_mixed(fitted, "random_effects"), fitted._design.randoms
-    effects, factors = effects_of(terms, kept.rows.random, kept.weights, members=kept.members), factors_of(fitted)
-    loadings = sum(factors[kept.members, slot].T * z for slot, z in enumerate(effects.z))
-    fixed, etas = model.fixed, np.empty((len(model.fixed._links), len(kept.members)))
+    kept = fitted._kept("random_effects")
+    return effects_of(fitted._design.randoms, kept.rows.random, kept.weights, members=kept.members)
 
-    def at_mode(etas: Any, loadings: Any, effects: Any, rows: Any) -> tuple[Any, Any]:
-        parameters = tuple(map(Parameter, map(LINKS.__getitem__, fixed._links.values()), etas))
-        at = Laplace(Conditional(fixed, rows, parameters, loadings, model.targets, effects, ties_of(effects)))
-        return at.at_rows, at.precision.covariances
 
+class AtModes(NamedTuple):
+    """Of the fitted rows."""
+
+    effects: np.ndarray  # (slots, n): the standard normal ones
+    cov: np.ndarray  # (slots, slots, n)
+    parameters: tuple[Parameter, ...]  # the family's
+
+
+@once_for_each
+def conditional_modes(fitted: FitRecord) -> AtModes:
+    model, effects = require_mixed(fitted, "random_effects"), all_effects(fitted)
+    links = [LINKS[link] for link in model.fixed._links.values()]
+
+    def at_mode(etas: Any, loadings: Any, effects: Any, rows: Any) -> tuple[Any, ...]:
+        parameters = tuple(map(Parameter, links, etas))
+        at = Laplace(Conditional(model.fixed, rows, parameters, loadings, model.targets, effects, ties_of(effects)))
+        return at.at_rows, at.precision.covariances, [parameter.eta for parameter in at.parameters]
+
+    loadings = loadings_of(factors_of(fitted), np.asarray(effects.z), fitted._kept("").members)
     with on_host(float):
-        for positions, params, rows in each_fit(fitted, "random_effects"):
-            for eta, parameter in zip(etas, fixed._parameters(params, fixed._rows(rows.data, etas)), strict=True):
-                eta[positions] = parameter.eta
-        given = etas, loadings, effects, fixed._rows(kept.rows.data, etas)
+        given = [parameter.eta for parameter in fixed_parameters(fitted)], loadings, effects, fitted_rows(fitted)
         found = None if has_user_code(model) else at_mode(*given)
-    modes, cov = found or in_numpy(jax.jit(at_mode)(*given))
+    modes, cov, etas = found or in_numpy(jax.jit(at_mode)(*given))
+    return AtModes(modes, cov, tuple(map(Parameter, links, etas)))
+
+
+@once_for_each
+def random_modes(fitted: FitRecord) -> list[Modes]:
+    """For each term, the effects of its levels in their own units."""
+    if fitted._saved_modes:
+        return fitted._saved_modes
+    (modes, cov, _), factors = conditional_modes(fitted), factors_of(fitted)
+    kept, terms = fitted._kept("random_effects"), fitted._design.randoms
     tables = []
     for slots, own in zip(_slots(terms), kept.rows.random, strict=True):
         cells = np.column_stack([kept.members, own.codes])
@@ -87,10 +117,10 @@ def find_modes(fitted: "FrameFit") -> list[Modes]:
     return tables
 
 
-def table(fitted: "FrameFit") -> "pandas.DataFrame":
+def table(fitted: FitRecord) -> "pandas.DataFrame":
     require_mixed(fitted, "random_effects")
     pandas, design, parts = optional("pandas"), fitted._design, []
-    for term, modes in zip(design.randoms, fitted._modes, strict=True):
+    for term, modes in zip(design.randoms, random_modes(fitted), strict=True):
         keys = [
             [levels[code] for code in codes]
             for levels, codes in zip(design.levels_of(term.keys), modes.cells.T[1:], strict=True)
@@ -105,27 +135,41 @@ def table(fitted: "FrameFit") -> "pandas.DataFrame":
     return with_groups(whole.reset_index(drop=True), fitted._grouping, whole.index)
 
 
-def _shifted(fitted: "FrameFit", cases: Cases, effects: list[np.ndarray]) -> Cases:
-    """With each term's effects, (n, columns), in the offsets."""
-    design, added = fitted._design, dict[str | None, Any]()
+def columns_at(fitted: FitRecord, cases: Cases) -> np.ndarray:
+    """(n, slots): the columns of the random terms."""
     if cases.are_new:
-        columns = design.new_random_columns(cases.frame, cases.positions)
-    else:
-        columns = [own.z for own in fitted._kept("This").rows.random]
-    for term, z, own in zip(design.randoms, columns, effects, strict=True):
-        added[term.predictor.parameter] = added.get(term.predictor.parameter, 0) + np.sum(z.values * own, axis=1)
-    return cases._replace(inputs=with_offsets(design, cases.inputs, added))
+        return np.hstack([z.values for z in fitted._design.new_random_columns(cases.frame, cases.positions)])
+    rows = fitted._kept("This").rows
+    return np.hstack([term.z.values for term in rows.random])[np.searchsorted(rows.positions, cases.positions)]
 
 
-def at_modes(fitted: "FrameFit", cases: Cases, random: Any = True) -> Cases:
+def with_effects(design: Design, inputs: tuple[Any, ...], by_slot: np.ndarray) -> tuple[Any, ...]:
+    """The inputs, with what each slot adds to each row, (n, slots), in the offset of its predictor."""
+    added = dict[str | None, Any]()
+    for term, slots in zip(design.randoms, _slots(design.randoms), strict=True):
+        added[term.predictor.parameter] = added.get(term.predictor.parameter, 0) + by_slot[:, slots].sum(axis=1)
+    return with_offsets(design, inputs, added)
+
+
+def shifted(fitted: FitRecord, cases: Cases, effects: np.ndarray) -> Cases:
+    """With each row's effects, (n, slots), in its offsets."""
+    return cases._replace(inputs=with_effects(fitted._design, cases.inputs, columns_at(fitted, cases) * effects))
+
+
+def modes_of_rows(fitted: FitRecord, cases: Cases, remedy: str) -> np.ndarray:
+    """(n, slots)"""
+    return np.hstack([modes.estimate for modes in modes_at(fitted, random_modes(fitted), cases, remedy)])
+
+
+def at_modes(fitted: FitRecord, cases: Cases, random: Any = True) -> Cases:
     if not isinstance(random, bool | np.bool_):
         raise ValueError(f"random must be True or False; got {random!r}.")
     if fitted._mixed is None or not random:
         return cases
-    return _shifted(fitted, cases, [modes.estimate for modes in modes_at(fitted, cases, _AT_ZERO)])
+    return shifted(fitted, cases, modes_of_rows(fitted, cases, _AT_ZERO))
 
 
-def drawn_anew(fitted: "FrameFit", cases: Cases, key: Any) -> Cases:
+def drawn_anew(fitted: FitRecord, cases: Cases, key: Any) -> Cases:
     """With new effects for every level, whether or not the fit saw it."""
     factors, terms = factors_of(fitted), fitted._design.randoms
     levels = [numbered(cells_of(term.keys, cases, None, "drop it")) for term in terms]
@@ -135,4 +179,4 @@ def drawn_anew(fitted: "FrameFit", cases: Cases, key: Any) -> Cases:
         np.einsum("nkl,nl->nk", factors[:, slots, slots][cases.members], draws.reshape(-1, len(term.columns))[own])
         for term, slots, own, draws in zip(terms, _slots(terms), levels, normals, strict=False)
     ]
-    return _shifted(fitted, cases, effects)
+    return shifted(fitted, cases, np.hstack(effects))

@@ -1,6 +1,6 @@
 """The bootstrap of a formula's fit."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,6 +11,7 @@ from likelihax.engine.setup.limits import require_memory
 from likelihax.engine.status import FitWarning
 from likelihax.frames.after.clustering import cluster_labels
 from likelihax.frames.after.parts import in_parts
+from likelihax.frames.record import FitRecord
 from likelihax.inference.bootstrap import UNDERSTATED, resampled
 from likelihax.inference.clusters import cluster_codes
 from likelihax.inference.refit import refit
@@ -19,18 +20,17 @@ from likelihax.support.inputs.settings import as_key, whole_number
 from likelihax.support.trees import Tree
 from likelihax.support.warning import shown, warn
 
-if TYPE_CHECKING:
-    from likelihax.frames.frame_fit import FrameFit
 
-
-def bootstrap(fitted: "FrameFit", key: Any, n_resamples: int, clusters: Any) -> Fit:
+def bootstrap(fitted: FitRecord, key: Any, n_resamples: int, clusters: Any) -> Fit:
     kept, grouping = fitted._kept("bootstrap"), fitted._grouping
 
     def of_fit(result: Fit, given: tuple[Tree, Any, Any], key: Any) -> Fit:
         data, weights, labels = given
         again = refit("bootstrap", fitted.model, result, data, weights, kept.function_penalty)
         codes = None if labels is None else cluster_codes(labels, None, again)
-        return resampled(again, key, n_resamples, codes, "auto" if grouping is None else False, kept.weight_kind)
+        return resampled(
+            again, key, n_resamples, codes, "auto" if grouping is None else False, kept.weight_kind(fitted._design)
+        )
 
     if grouping is None:
         resamples = of_fit(fitted.result, (*fitted._data("bootstrap"), cluster_labels(fitted, clusters)), key)

@@ -11,8 +11,11 @@ from likelihax.densities.family import Family, MeanFamily
 from likelihax.densities.labels import LabelFamily
 from likelihax.engine.hooks import Hooks
 from likelihax.frames.after.cases import Cases
-from likelihax.frames.after.random_effects import at_modes
+from likelihax.frames.after.projection import Projection
+from likelihax.frames.after.random_effects import at_modes, shifted
 from likelihax.frames.after.surfaces import surface_of
+from likelihax.frames.record import FitRecord
+from likelihax.models.regression.data import parts
 from likelihax.models.regression.ordinal import Ordinal
 from likelihax.support.execution.control import on_host
 from likelihax.support.execution.draws import open_uniforms
@@ -22,8 +25,6 @@ from likelihax.support.numerics.links import Parameter
 
 if TYPE_CHECKING:
     import pandas
-
-    from likelihax.frames.frame_fit import FrameFit
 
 
 class Observed(NamedTuple):
@@ -37,9 +38,13 @@ class Observed(NamedTuple):
     cases: Cases
 
     @classmethod
-    def of(cls, fitted: "FrameFit", caller: str, warns: bool = True) -> "Observed":
+    def of(cls, fitted: FitRecord, caller: str, warns: bool = True, key: Any = None) -> "Observed":
+        """Random effects are at their modes; or with a key, at one draw from their distribution given the responses."""
         surface = surface_of(fitted, caller, with_errors=False, warns=warns)
         cases = at_modes(fitted, Cases.of(fitted, None, caller))
+        if key is not None and fitted._mixed is not None:
+            with on_host(float):
+                cases = shifted(fitted, cases, Projection.of(fitted).deviations(key))
         y = fitted._kept(caller).rows.data[1]
         y, trials = y if isinstance(y, tuple) else (y, 1)
         with on_host(float):
@@ -50,7 +55,10 @@ class Observed(NamedTuple):
         return cls(family, parameters, np.asarray(y, float), trials, censored, cases)
 
     def without_dispersion(self) -> "Observed":
-        return self._replace(parameters=(self.parameters[0], self.parameters[1]._replace(eta=0 * self.y)))
+        """Its offset stays."""
+        inputs = self.cases.inputs
+        offset = parts(self.family, (inputs[0], None, *inputs[1:]))[2].get(list(self.family.links)[1], 0)
+        return self._replace(parameters=(self.parameters[0], self.parameters[1]._replace(eta=offset + 0 * self.y)))
 
     def misses(self, kind: str) -> np.ndarray:
         if self.censored is not None and not self.censored.range(self.family.discrete)[0].all():
@@ -97,7 +105,7 @@ class Observed(NamedTuple):
         if self.censored is not None:
             exact, *ends = self.censored.range(family.discrete)
             lower, upper = np.where(exact, lower, ends[0]), np.where(exact, upper, ends[1])
-        shares = open_uniforms(as_key(0 if key is None else key), len(self.cases.frame))[self.cases.positions]
+        shares = open_uniforms(key, len(self.cases.frame))[self.cases.positions]
         below, above = np.logaddexp(np.log1p(-shares) + tails(lower), np.log(shares) + tails(upper))
         if self.censored is not None and self.censored.entry is not None:
             entry = tails(np.asarray(self.censored.entry))
@@ -119,9 +127,10 @@ def _best_eta(loglik: Callable[[np.ndarray], np.ndarray], eta: np.ndarray, unit:
     return eta
 
 
-def residuals(fitted: "FrameFit", kind: str, key: Any) -> "pandas.Series":
+def residuals(fitted: FitRecord, kind: str, key: Any) -> "pandas.Series":
     one_of("kind", kind, ("quantile", "response", "pearson", "deviance"))
-    rows = Observed.of(fitted, "residuals")
+    key = as_key(0 if key is None else key) if kind == "quantile" else None
+    rows = Observed.of(fitted, "residuals", key=key)
     if isinstance(rows.family, LabelFamily) and not isinstance(fitted._design.model, Ordinal):
         raise ValueError(
             "These classes have no order, so a residual has no sign. "

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from likelihax.frames import encoding
 from likelihax.frames.after.estimates import Estimates
 from likelihax.frames.design.wide import Wide
 from likelihax.frames.encoding import is_regression
+from likelihax.frames.record import FitRecord
 from likelihax.models.regression.regression import Regression
 from likelihax.support.execution.control import off_host
 from likelihax.support.execution.platforms import cheap_options
@@ -24,9 +25,6 @@ from likelihax.support.execution.tracing import has_user_code
 from likelihax.support.inputs.arrays import rows_of
 from likelihax.support.inputs.sparse import is_scipy_sparse
 from likelihax.support.numerics.links import LINKS, LOG, LOGIT, Link, Parameter
-
-if TYPE_CHECKING:
-    from likelihax.frames.frame_fit import FrameFit
 
 Inputs = tuple[Any, ...]
 Linearised = tuple[np.ndarray, np.ndarray]  # values (n, K), and their gradients (n, K, p)
@@ -106,6 +104,9 @@ class RegressionSurface:
             gradient[:, 0, slot.coef] = slope[:, None] * _dense(own)
             gradient[:, 0, slot.intercept] = intercepts * slope[:, None]
         return gradient
+
+    def gradient_of_eta(self, x: list[np.ndarray], name: str) -> np.ndarray:
+        return self.gradient(x, [np.full(x[0].shape[0], float(other == name)) for other in self.slots])
 
     @property
     def _eps(self) -> float:
@@ -203,7 +204,7 @@ def _probability_slopes(logs: Callable[..., Any], theta: Any, x: Any, change: An
 Surface = RegressionSurface | ClassifierSurface
 
 
-def surface_of(fitted: "FrameFit", caller: str, with_errors: bool = True, warns: bool = True) -> Surface:
+def surface_of(fitted: FitRecord, caller: str, with_errors: bool = True, warns: bool = True) -> Surface:
     """Of a mixed model, without its random effects."""
     model, layout = fitted._design.model, fitted.result._labels.layout
     if not is_regression(model) and not encoding.is_classifier(model):
@@ -211,10 +212,15 @@ def surface_of(fitted: "FrameFit", caller: str, with_errors: bool = True, warns:
             f"{caller} needs the distribution of a response, and this model only gives a log-likelihood. Use a "
             "classifier, a GLM, or lhx.Regression(lhx.family(your_log_density, links))."
         )
+    if is_regression(model):
+        return regression_surface(fitted, caller, with_errors, warns)
+    assert fitted.classes is not None
+    return ClassifierSurface(model, layout, fitted.classes, Estimates.of(fitted, caller, with_errors, warns))
+
+
+def regression_surface(fitted: FitRecord, caller: str, with_errors: bool, warns: bool) -> RegressionSurface:
+    model, layout = fitted._design.model, fitted.result._labels.layout
     estimates = Estimates.of(fitted, caller, with_errors, warns)
-    if not is_regression(model):
-        assert fitted.classes is not None
-        return ClassifierSurface(model, layout, fitted.classes, estimates)
     family, links = model._family, model._links
     positions, none = {leaf.path: leaf.positions.ravel() for leaf in layout.leaves}, np.zeros(0, int)
     if not isinstance(model, Regression):

@@ -1,6 +1,7 @@
 """A test of each term."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -8,20 +9,20 @@ import numpy as np
 from jax import Array
 
 from likelihax.engine.parameters.constraints import Fixed
-from likelihax.engine.parameters.layout import Layout
 from likelihax.engine.parameters.penalties import Penalty, Point
 from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.results.fit import Fit
-from likelihax.engine.run.batch.fit_batch import run_batch
-from likelihax.engine.run.fit import run_fit
-from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.status import FitWarning
+from likelihax.frames.after.adjusted import as_part_of
 from likelihax.frames.after.errors import pearson_of
+from likelihax.frames.after.hypotheses import type_2, type_3
 from likelihax.frames.after.parts import in_parts
+from likelihax.frames.after.spreads import spread_of
 from likelihax.frames.design.predictor import Predictor
-from likelihax.inference.hypotheses import linear_test, ratio_test, refuse_pseudo
-from likelihax.inference.outcomes import ChiSquaredTest, q_values, titled
-from likelihax.inference.spread import Spread
+from likelihax.frames.formula import Term
+from likelihax.frames.record import FitRecord
+from likelihax.inference.hypotheses import calibrated, linear_test, ratio_test, refuse_pseudo
+from likelihax.inference.outcomes import ChiSquaredTest, named, q_values, titled
 from likelihax.models.generative.base import Generative
 from likelihax.models.generative.wrapper import Wrapper
 from likelihax.support.display.group_labels import called, with_groups
@@ -34,89 +35,157 @@ from likelihax.support.warning import warn
 if TYPE_CHECKING:
     import pandas
 
-    from likelihax.frames.frame_fit import FrameFit
 
+class TermEntries(NamedTuple):
+    """A term, and where its coefficients lie."""
 
-class Droppable(NamedTuple):
-    name: str
-    parameter: str | None
+    predictor: Predictor
+    term: Term
     columns: tuple[str, ...]
-    entries: np.ndarray  # a mask of its coefficients
+    positions: np.ndarray  # (classes or 1, the predictor's columns): of every coefficient among the flat parameters
+    labels: tuple[str, ...]  # those columns
+    entries: np.ndarray  # a mask of its own
+
+    @property
+    def name(self) -> str:
+        return self.predictor.name_of(self.term)
+
+    @property
+    def is_highest(self) -> bool:
+        return not any({*self.term.factors} < {*other.factors} for other in self.predictor.terms)
 
 
-def drop1(fitted: "FrameFit") -> "pandas.DataFrame":
-    result, grouping = fitted.result, fitted._grouping
+def anova(fitted: FitRecord, kind: Any) -> "pandas.DataFrame":
+    if kind not in (2, 3):
+        raise ValueError(f"type must be 2 or 3; got {kind!r}.")
+    hypothesis, terms = type_2 if kind == 2 else type_3, _terms(fitted, "anova")
+    tests = []
+    for term in terms:
+        rows = hypothesis(fitted, term.predictor, term.term, term.labels)  # (..., conditions, columns)
+        jacobian = np.zeros((*rows.shape[:-2], len(term.positions), rows.shape[-2], len(term.entries)))
+        for number, positions in enumerate(term.positions):
+            jacobian[..., number, :, :][..., positions] = rows
+        tests.append(_wald(fitted, jacobian.reshape(*rows.shape[:-2], -1, len(term.entries)), "anova"))
+    table = _table(fitted, terms, tests, ["statistic", "df", "df_residual", "pvalue"], {})
+    return titled(table, f"type {'I' * int(kind)} {tests[0]._name}s")
+
+
+def drop1(fitted: FitRecord) -> "pandas.DataFrame":
+    result, terms = fitted.result, [term for term in _terms(fitted, "drop1") if term.is_highest]
+    if result._labels.is_robust:
+        tests, aics = (
+            [_wald_of_entries(fitted, term) for term in terms],
+            [np.full(result.status.shape, np.nan)] * len(terms),
+        )
+    else:
+        if np.asarray(result._penalised).any():
+            raise ValueError(
+                "A penalised fit's likelihood ratio is not χ². Fit without a penalty, or use lhx.wald_test."
+            )
+        refuse_pseudo(result, "drop1")
+        plain = fitted
+        if result._labels.is_restricted:
+            plain = dataclasses.replace(fitted, _mixed=replaced(fitted._mixed, reml=False))
+            nothing = terms[0]._replace(columns=(), entries=np.zeros_like(terms[0].entries))
+            plain = dataclasses.replace(plain, result=_fit_without(plain, nothing))
+        tests, aics = map(list, zip(*(_ratio(plain, term) for term in terms), strict=True))
+        if result._is_adjusted:
+            tests = [_adjusted(fitted, term, ratio) for term, ratio in zip(terms, tests, strict=True)]
+    table = _table(fitted, terms, tests, ["df", "statistic", "pvalue"], {"aic": aics})
+    return titled(table, tests[0]._name)
+
+
+def _table(
+    fitted: FitRecord,
+    terms: list[TermEntries],
+    tests: Sequence[ChiSquaredTest],
+    wanted: list[str],
+    more: dict[str, Any],
+) -> "pandas.DataFrame":
+    grouping, shape = fitted._grouping, (fitted.result.status.size, len(terms))
+    residual = [np.inf if test._residual_df is None else test._residual_df for test in tests]
+    lists = dict(zip(ChiSquaredTest._fields, zip(*tests, strict=True), strict=True)) | {"df_residual": residual} | more
+    figures = {
+        name: np.stack([np.resize(value, shape[0]) for value in lists[name]], axis=-1) for name in (*wanted, *more)
+    }
+    if grouping is not None:
+        figures["qvalue"] = np.apply_along_axis(q_values, 0, figures["pvalue"])
+    if (lost := np.argwhere(np.isnan(figures["pvalue"]))).size:
+        where = "" if grouping is None else f" in fit {called(grouping, lost[0, 0])}"
+        warn(
+            f"{len(lost):,} of the tests are NaN, first of {terms[lost[0, 1]].name}{where}. Either the term only "
+            "repeats others, so that its df is 0, or it has no errors, or a fit with or without it did not converge.",
+            FitWarning,
+        )
+    names = {"parameter": [term.predictor.parameter for term in terms]} if len(fitted._design.predictors) > 1 else {}
+    columns: dict[str, Any] = {**names, "term": [term.name for term in terms], **figures}
+    table = optional("pandas").DataFrame(
+        {name: np.broadcast_to(values, shape).ravel() for name, values in columns.items()}
+    )
+    return with_groups(table, grouping, np.repeat(np.arange(shape[0]), shape[1]))
+
+
+def _terms(fitted: FitRecord, caller: str) -> list[TermEntries]:
+    """Those of every predictor that have columns, but the intercepts."""
+    layout, found = fitted.result._labels.layout, []
     if fitted._design.response is None or isinstance(fitted.model, Generative | Wrapper):
         raise TypeError(
             "This likelihood is of the columns too, so one without a term would be of other data. "
             "Test the terms of a regression, Logistic or Softmax."
         )
-    terms = [term for own in fitted._design.predictors for term in _droppable(own, result._labels.layout)]
-    if not terms:
-        raise ValueError("The formula has no term to drop.")
-    if not result._labels.is_robust and np.asarray(result._penalised).any():
-        raise ValueError("A penalised fit's likelihood ratio is not χ². Fit without a penalty, or use lhx.wald_test.")
-    if not result._labels.is_robust:
-        refuse_pseudo(result, "drop1")
-    if not result.status.ndim and not result._at_supremum:
-        result.check()
-    if result._labels.is_restricted and not result._labels.is_robust:
-        fitted = dataclasses.replace(fitted, _mixed=replaced(fitted._mixed, reml=False))
-        nothing = Droppable("", terms[0].parameter, (), np.zeros_like(terms[0].entries))
-        fitted = dataclasses.replace(fitted, result=_fit_without(fitted, nothing))
-    tests, aics = zip(*((_wald if result._labels.is_robust else _ratio)(fitted, term) for term in terms), strict=True)
-    statistic, df, pvalue = (np.stack(own, axis=-1).reshape(-1, len(terms)) for own in zip(*tests, strict=True))
-    figures = {"df": df, "statistic": statistic, "pvalue": pvalue, "aic": np.stack(aics, axis=-1).reshape(df.shape)}
-    if grouping is not None:
-        figures["qvalue"] = np.apply_along_axis(q_values, 0, pvalue)
-    names = {"parameter": [term.parameter for term in terms]} if len(fitted._design.predictors) > 1 else {}
-    columns: dict[str, Any] = {**names, "term": [term.name for term in terms], **figures}
-    if (lost := np.argwhere(np.isnan(pvalue))).size:
-        where = "" if grouping is None else f" in fit {called(grouping, lost[0, 0])}"
-        warn(
-            f"{len(lost):,} of the tests are NaN, first of {terms[lost[0, 1]].name}{where}. Either the term only "
-            "repeats others, so that its df is 0, or a fit with or without it did not converge.",
-            FitWarning,
-        )
-    table = optional("pandas").DataFrame(
-        {name: np.broadcast_to(own, df.shape).ravel() for name, own in columns.items()}
-    )
-    return titled(with_groups(table, grouping, np.repeat(np.arange(len(df)), len(terms))), tests[0]._name)
-
-
-def _droppable(predictor: Predictor, layout: Layout) -> list[Droppable]:
-    """The terms that no higher one contains."""
-    paths = (f"{predictor.parameter}.coef",) if predictor.parameter else ("coef", "params")
-    leaves = [leaf for leaf in layout.leaves if leaf.path in paths and leaf.labels and leaf.labels[-1]]
-    found = []
-    for term, (name, columns) in zip(predictor.terms, predictor.columns_of_terms.items(), strict=True):
-        if not term.factors or not columns or any({*term.factors} < {*other.factors} for other in predictor.terms):
-            continue
-        if not leaves:
-            raise TypeError(
-                "drop1 cannot tell which of this model's parameters belong to a term. Make them one vector with an "
-                "entry for each column, or fit without the term and call lhx.lr_test."
-            )
-        entries = np.zeros(layout.size, bool)
-        entries[leaves[0].positions[..., np.isin(leaves[0].labels[-1] or (), columns)]] = True
-        found.append(Droppable(name, predictor.parameter, columns, entries))
+    for predictor in fitted._design.predictors:
+        paths = (f"{predictor.parameter}.coef",) if predictor.parameter else ("coef", "params")
+        leaves = [leaf for leaf in layout.leaves if leaf.path in paths and leaf.labels and leaf.labels[-1]]
+        for term, columns in zip(predictor.terms, predictor.columns_of_terms.values(), strict=True):
+            if not term.factors or not columns:
+                continue
+            if not leaves:
+                raise TypeError(
+                    f"{caller} cannot tell which of this model's parameters belong to a term. Make them one vector "
+                    "with an entry for each column, or fit without the term and call lhx.lr_test."
+                )
+            labels, entries = leaves[0].labels[-1] or (), np.zeros(layout.size, bool)
+            positions = leaves[0].positions.reshape(-1, len(labels))
+            entries[positions[:, np.isin(labels, columns)]] = True
+            found.append(TermEntries(predictor, term, columns, positions, labels, entries))
+    if not found:
+        raise ValueError(f"The formula has no term to {'drop' if caller == 'drop1' else 'test'}.")
+    if not fitted.result.status.ndim and not fitted.result._at_supremum:
+        fitted.result.check()
     return found
 
 
-def _wald(fitted: "FrameFit", term: Droppable) -> tuple[ChiSquaredTest, np.ndarray]:
-    """Of the combinations of its coefficients that are estimable."""
-    result, spread = fitted.result, jax.device_get(Spread.of(fitted, "drop1"))
+def _wald(fitted: FitRecord, jacobian: np.ndarray, caller: str) -> ChiSquaredTest:
+    """That these combinations of the flat parameters are 0, as far as they are estimable."""
+    result, spread = fitted.result, jax.device_get(spread_of(fitted, caller))
     theta = np.asarray(result._flat(result._params))
-    jacobian = np.eye(theta.shape[-1], dtype=theta.dtype)[term.entries & ~transform_of(result._labels.layout).fixed]
+    jacobian = (jacobian * ~transform_of(result._labels.layout).fixed).astype(theta.dtype)
     if spread.blind is not None:
         largest = np.abs(spread.blind).max(axis=-2, keepdims=True)
-        own = jacobian @ (spread.blind / np.where(largest > 0, largest, 1))
-        axes, sizes, _ = np.linalg.svd(own, full_matrices=False)
+        along = jacobian @ (spread.blind / np.where(largest > 0, largest, 1))
+        axes, sizes, _ = np.linalg.svd(along, full_matrices=False)
         axes = axes * (sizes > np.finfo(theta.dtype).eps ** 0.5)[..., None, :]
         jacobian = jacobian - axes @ (axes.mT @ jacobian)
         jacobian = np.where(np.abs(jacobian) < np.finfo(theta.dtype).eps ** 0.5, 0, jacobian)
     value = np.sum(jacobian * theta[..., None, :], axis=-1)
-    return linear_test(value, jacobian, spread, result, fitted._grouping), np.full(result.status.shape, np.nan)
+    return linear_test(value, jacobian, spread, result, fitted._grouping)
+
+
+def _wald_of_entries(fitted: FitRecord, term: TermEntries) -> ChiSquaredTest:
+    return _wald(fitted, np.flatnonzero(term.entries)[:, None] == np.arange(len(term.entries)), "drop1")
+
+
+def _adjusted(fitted: FitRecord, term: TermEntries, ratio: ChiSquaredTest) -> ChiSquaredTest:
+    """The summary's own test; or where an estimate has no error, as when it is infinite, the likelihood ratio's."""
+    found, residual = calibrated(ratio, fitted.result, term.entries)
+    if fitted.result.cov is not None:
+        wald = _wald_of_entries(fitted, term)
+        has_wald = ~np.isnan(np.asarray(wald.pvalue))
+        pairs = zip(
+            (*wald, np.inf if wald._residual_df is None else wald._residual_df), (*found, residual), strict=True
+        )
+        *found, residual = (np.where(has_wald, first, second) for first, second in pairs)  # type: ignore[assignment]
+    return named(tuple(found), "adjusted", residual, fitted._grouping)
 
 
 @node
@@ -135,44 +204,36 @@ class _Pin(Penalty):
         return False
 
 
-def _without(data: Tree, term: Droppable) -> Tree:
+def _without(data: Tree, term: TermEntries) -> Tree:
     def zeroed(x: Named) -> Named:
         values: Any = x.values * ~np.isin(x.columns, term.columns)
         return replaced(x, values=values.tocsr() if x.disjoint else values)
 
-    x, *rest = data
-    return (zeroed(x) if term.parameter is None else {**x, term.parameter: zeroed(x[term.parameter])}, *rest)
+    (x, *rest), name = data, term.predictor.parameter
+    return (zeroed(x) if name is None else {**x, name: zeroed(x[name])}, *rest)
 
 
-def _fit_without(fitted: "FrameFit", term: Droppable) -> Fit:
-    kept, layout = fitted._kept("drop1"), fitted.result._labels.layout
-    (data, weights), options = fitted._data("drop1"), {**kept.options, "layout": layout}
-    start, batching = (
-        options.pop("params"),
-        {own: options.pop(own) for own in ("batch_size", "progress") if own in options},
-    )
-    if fitted._grouping is not None:
-        options.setdefault("over", "data")
-    problem = take_in(fitted.model, start, _without(data, term), weights=weights, **options)
-    problem = replaced(problem, penalty=(*problem.penalty, _Pin(term.entries)))
-    null = run_fit(problem) if fitted._grouping is None else run_batch(problem, **batching)
+def _fit_without(fitted: FitRecord, term: TermEntries) -> Fit:
+    (data, weights), layout = fitted._data("drop1"), fitted.result._labels.layout
+    null = fitted._fitted_again(fitted.model, _without(data, term), weights, {}, _Pin(term.entries))
     held = [(layout.names[entry], Fixed()) for entry in np.flatnonzero(term.entries)]
     n_pinned = (
-        problem.transform.size
+        transform_of(layout).size
         - transform_of(dataclasses.replace(layout, constraints=(*layout.constraints, *held))).size
     )
     return replaced(null, n_free=np.asarray(null.n_free) - np.int32(n_pinned), _penalty=fitted.result._penalty)
 
 
-def _ratio(fitted: "FrameFit", term: Droppable) -> tuple[ChiSquaredTest, np.ndarray]:
+def _ratio(fitted: FitRecord, term: TermEntries) -> tuple[ChiSquaredTest, np.ndarray]:
     full, kept = fitted.result, fitted._kept("drop1")
     null = in_parts(fitted, "drop1", lambda part: _fit_without(part, term))
-    aic = np.where(np.asarray(null.converged) | null._at_supremum, null.aic, np.nan)
-    if full._pearson is not None:
+    aic = np.where(np.asarray(null.converged) | np.asarray(null._at_supremum), null.aic, np.nan)
+    if by_deviance := full._labels.errors == "pearson":
+        assert full._pearson is not None
         rows = kept.rows._replace(data=_without(kept.rows.data, term))
         smaller = dataclasses.replace(
             fitted, result=null, _snapshot=kept._replace(rows=rows), _aliases=None, _saved_modes=None, _aside=None
         )
-        null = replaced(null, _pearson=pearson_of(smaller, warns=False))
+        null = replaced(null, _pearson=as_part_of(fitted, pearson_of(smaller, warns=False)))
         aic = np.where(np.isnan(full._pearson.deviance), np.nan, aic)  # A quasi-likelihood has none.
-    return ratio_test(null, full, fitted._grouping, raises=False), aic
+    return ratio_test(null, full, fitted._grouping, raises=False, by_deviance=by_deviance), aic

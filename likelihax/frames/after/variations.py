@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from likelihax.frames.after.cases import Cases
+from likelihax.frames.after.population import MixedInputs
 from likelihax.frames.design.design import Design
 from likelihax.frames.design.wide import Wide
 from likelihax.frames.factors.columns import own_series
@@ -24,16 +25,19 @@ class NoEffect(ValueError):
 
 
 class Variations:
-    def __init__(self, design: Design, cases: Cases) -> None:
-        self.design, self.cases = design, cases
+    def __init__(self, design: Design, cases: Cases, with_random: bool = False) -> None:
+        """`with_random` gives `MixedInputs`, which have the random terms' columns too."""
+        self.design, self.cases, self.with_random = design, cases, with_random
+        self.codes = list(dict.fromkeys([*design.inputs, *design.random_inputs * with_random]))
         self.columns = list(dict.fromkeys(name for own in design.predictors for name in own.terms_of_inputs))
 
     def readers(self, column: str) -> list[Factor]:
-        return [factor for code in self.design.inputs if column in (factor := self.design.factors[code]).columns]
+        return [factor for code in self.codes if column in (factor := self.design.factors[code]).columns]
 
     def series(self, column: str) -> Any:
         """In every row of the frame, as a term gets it."""
-        return own_series(self.cases.frame, column, self.readers(column)[0].categories.get(column))
+        readers = self.readers(column)
+        return own_series(self.cases.frame, column, readers[0].categories.get(column) if readers else None)
 
     def levels(self, column: str) -> Levels:
         """In the fit's order; None for a number. A boolean is a category."""
@@ -90,7 +94,7 @@ class Variations:
 
     @functools.cached_property
     def _base(self) -> dict[str, Values]:
-        return {code: self.design.factors[code].values(self.cases.frame) for code in self.design.inputs}
+        return {code: self.design.factors[code].values(self.cases.frame) for code in self.codes}
 
     def _values(self, column: str, cells: Any) -> dict[str, Values]:
         if any(column in keys for keys in self.design.absorbed):
@@ -101,7 +105,11 @@ class Variations:
         return {own.code: own.values(frame) for own in self.readers(column)}
 
     def _inputs(self, changed: dict[str, Values]) -> tuple[Any, ...]:
-        return self.cases.with_absorbed(self.design, self.design.inputs_of(self._base | changed, self.cases.positions))
+        values, rows = self._base | changed, self.cases.positions
+        inputs = self.cases.with_absorbed(self.design, self.design.inputs_of(values, rows))
+        if not self.with_random:
+            return inputs
+        return MixedInputs(inputs, np.hstack([z.values for z in self.design.random_columns_of(values, rows)]))
 
 
 def _tables(inputs: tuple[Any, ...]) -> list[Any]:

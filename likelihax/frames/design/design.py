@@ -14,9 +14,11 @@ from likelihax.frames import encoding
 from likelihax.frames.design.predictor import INTERCEPT, Predictor
 from likelihax.frames.design.random_terms import RandomRows, RandomTerm, check_model
 from likelihax.frames.design.selection import Evaluated
+from likelihax.frames.design.weights import with_mean_one, with_precisions
 from likelihax.frames.factors.factor import Factor, labels_of
 from likelihax.frames.factors.values import Values
 from likelihax.frames.formula import STAND_IN, Formula, Scope
+from likelihax.inference.weights import are_whole
 from likelihax.models.generative.semi_supervised import SemiSupervised
 from likelihax.models.latent.mixture import Mixture
 from likelihax.models.regression.core import RegressionCore
@@ -89,6 +91,9 @@ class Design:
     classes: np.ndarray | None = None
     randoms: list[RandomTerm] = dataclasses.field(default_factory=list)
     absorbed: tuple[tuple[str, ...], ...] = ()  # the factors after the bar, each as its columns
+    weight_kind: str | None = (
+        None  # "auto" until the first rows decide; None if there are no weights, or in an old file
+    )
 
     @classmethod
     def of(
@@ -134,7 +139,7 @@ class Design:
                 design.randoms.append(RandomTerm(columns, bar.keys, bar.independent, group))
         beside = [scope.stand_in(name) for name in (roles.weights, roles.trials) if name is not None]
         codes = [*filter(None, [response]), *design.inputs, *beside, *design.keys.values()]
-        codes += [code for term in design.randoms for code in term.predictor.factors]
+        codes += design.random_inputs
         codes += [labels_of(scope, name) for _, keys in design.groupings for name in keys]
         design.factors = {code: Factor(scope, code) for code in codes}
         return design
@@ -180,7 +185,9 @@ class Design:
             self._fix_levels(whole, fitted)
             whole.warn_of_lags_across(self.keys.values())
 
-        kept = whole.rows_like(fitted, self.keys.values())
+        if self.weight_kind == "auto":
+            self.weight_kind = None if weights is None else "frequency" if are_whole(counts[fitted]) else "sampling"
+        kept = fitted if self.weight_kind == "precision" else whole.rows_like(fitted, self.keys.values())
         values = whole.taken(kept)
         data, *offset = self._inputs(values, int(kept.sum()), first)
         if self.response is not None:
@@ -199,6 +206,10 @@ class Design:
             for term in self.randoms
         )
         weights, absorbed = None if weights is None else weights[kept], tuple(map(codes, self.absorbed))
+        if weights is not None and self.weight_kind == "precision":
+            data, weights = with_precisions(self.model, data, weights), None
+        elif weights is not None and self.weight_kind == "sampling":
+            weights = with_mean_one(weights, keys)
         return Rows(data, weights, keys, np.flatnonzero(kept), n_dropped, random, absorbed)
 
     def new_inputs(self, frame: Frame) -> tuple[tuple[Any, ...], np.ndarray]:
@@ -209,15 +220,24 @@ class Design:
         return self._inputs(whole.taken(rows), int(rows.sum()), False), rows
 
     def new_random_columns(self, frame: Frame, rows: np.ndarray) -> list[Named]:
-        whole = self._evaluate(frame, [code for term in self.randoms for code in term.predictor.factors], are_new=True)
+        whole = self._evaluate(frame, self.random_inputs, are_new=True)
         whole.predictable_rows()
-        values = whole.taken(np.isin(np.arange(len(frame)), rows))
-        return [term.predictor.matrix(values, len(rows), keep_intercept=True) for term in self.randoms]
+        return self.random_columns_of(whole.values, rows)
 
     def inputs_of(self, values: Mapping[str, Values], rows: np.ndarray) -> tuple[Any, ...]:
         """The same, from the factors' values in a whole frame."""
         taken = {code: self.factors[code].recoded(own.take(rows)) for code, own in values.items()}
         return self._inputs(taken, len(rows), False)
+
+    def random_columns_of(self, values: Mapping[str, Values], rows: np.ndarray) -> list[Named]:
+        """Likewise each random term's."""
+        taken = {code: self.factors[code].recoded(values[code].take(rows)) for code in self.random_inputs}
+        return [term.predictor.matrix(taken, len(rows), keep_intercept=True) for term in self.randoms]
+
+    @property
+    def random_inputs(self) -> list[str]:
+        """The factors left of the random terms' bars."""
+        return [code for term in self.randoms for code in term.predictor.factors]
 
     @property
     def takes_any_number(self) -> bool:

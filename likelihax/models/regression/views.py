@@ -1,5 +1,6 @@
 """What the regressions on a single matrix X share: `GLM`, and the classifiers `Logistic` and `Ordinal`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from likelihax.models.classifier import ClassifierModel, decide, draw_labels, la
 from likelihax.models.linear import predictor
 from likelihax.models.linear.predictor import Linear
 from likelihax.models.regression.core import RegressionCore, RegressionRows
-from likelihax.models.regression.data import read_response
+from likelihax.models.regression.data import read_inputs, read_response
 from likelihax.models.supervised import beside, numpy_if_few, require_one_per_row
 from likelihax.support.execution.control import xp
 from likelihax.support.inputs.arrays import as_floats, working_dtype
@@ -34,7 +35,12 @@ class OneMatrix(RegressionCore, Linear):
         X, y, *rest = data
         if isinstance(y, Censored):
             raise ValueError(f'A censored response needs lhx.Regression, as in lhx.Regression("weibull"), not {name}.')
-        (matrix, columns), offsets = self._read(X), [beside(X, part, "offset") for part in rest if part is not None]
+        matrix, columns = self._read(X)
+        offsets = [
+            read_inputs(self._base_family, None, part)[1] if isinstance(part, Mapping) else beside(X, part, "offset")
+            for part in rest
+            if part is not None
+        ]
         return (matrix, read_response(self._base_family, X, y), *offsets), columns
 
     def centre(self, data: Tree, origin: Array) -> RegressionRows:

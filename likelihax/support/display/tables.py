@@ -1,6 +1,7 @@
 """A table with a title and notes, shown as text in a terminal and as HTML in a notebook."""
 
 import html
+import itertools
 import unicodedata
 from collections.abc import Sequence
 from typing import Any
@@ -18,10 +19,22 @@ class Table(str):
 
     @classmethod
     def of(
-        cls, heading: Sequence[str], columns: Sequence[str], rows: Sequence[Sequence[Any]], notes: Sequence[str] = ()
+        cls,
+        heading: Sequence[str],
+        columns: Sequence[str],
+        rows: Sequence[Sequence[Any]],
+        notes: Sequence[str] = (),
+        sections: Sequence[str] = (),
     ) -> "Table":
+        """`sections` has a title for each row, which stands above the first of a run."""
         cells = [list(columns), *([_format(value) for value in row] for row in rows)]
-        table = cls("\n".join([*heading, "", *_align(cells), *([""] if notes else []), *notes]))
+        (header, *lines), body = _align(cells), [_html_row(row, "td") for row in cells[1:]]
+        for number, (before, title) in enumerate(itertools.pairwise(["", *map(_format, sections)])):
+            if title != before:
+                lines[number] = "\n" * bool(number) + f"{title}:\n{lines[number]}"
+                cell = f'<th colspan="{len(columns)}" style="text-align:left">{_escape(title)}</th>'
+                body[number] = f"<tr>{cell}</tr>{body[number]}"
+        table = cls("\n".join([*heading, "", header, *lines, *([""] if notes else []), *notes]))
         table._html = "".join(
             [
                 "<div>",
@@ -29,7 +42,7 @@ class Table(str):
                 *(f"<br>{_escape(line)}" for line in heading[1:]),
                 "</p><table>",
                 f"<thead>{_html_row(cells[0], 'th')}</thead>",
-                f"<tbody>{''.join(_html_row(row, 'td') for row in cells[1:])}</tbody></table>",
+                f"<tbody>{''.join(body)}</tbody></table>",
                 *(f"<p>{_escape(note)}</p>" for note in notes),
                 "</div>",
             ]
@@ -70,6 +83,15 @@ class Printed:
 
     def _repr_html_(self) -> str | None:
         return self.summary()._repr_html_() if self._is_concrete() else None
+
+
+def captioned(table: Any, caption: str) -> Any:
+    """A pandas frame that prints under this line."""
+    from likelihax.support.display.captions import Captioned  # It imports pandas, which is optional.
+
+    shown = Captioned(table)
+    shown.attrs = {**table.attrs, "caption": caption}
+    return shown
 
 
 def _format(value: Any) -> str:

@@ -83,12 +83,14 @@ class ChoosesNodes:
 
     def choose(self, problem: Problem, run: Callable[[Problem], Fit]) -> Fit:
         first = _with_nodes(problem, 1)
-        if self.nodes == AUTO and is_eager(first := examined(first, members.member_shapes(first))):
+        if adapts := self.nodes == AUTO and is_eager(first := examined(first, members.member_shapes(first))):
             nodes, result = _fit_accurately(first, run)
         else:
             nodes, result = self._fixed_nodes, run(problem)
         how = "Laplace's approximation" if nodes == 1 else f"quadrature with {nodes} nodes"
-        choice = Choice(nodes, f"The random effects are integrated out by {how}.") if self._is_approximate else None
+        is_accurate = adapts and self._takes_quadrature and not result._labels.caveat
+        note = f"The random effects are integrated out by {how}."
+        choice = Choice(nodes, self.nodes == AUTO, is_accurate, note) if self._is_approximate else None
         return replaced(result, _labels=replaced(result._labels, choice=choice))
 
 

@@ -263,11 +263,10 @@ class Mixed(WithEffects, ChoosesNodes):
     def _approximations(self, params: Tree, rows: MixedRows) -> list[Any]:
         """The integral's, and then REML's term."""
         at = Laplace(self._conditional(params, rows), self.is_rough)
-        if self._fixed_nodes > 1:
-            return [Quadrature(at, self._fixed_nodes)]
+        integral = Quadrature(at, self._fixed_nodes) if self._fixed_nodes > 1 else at
         if not self.reml or not len(rows.kept):
-            return [at]
-        return [at, Restriction(at, self._design(rows), rows.kept, rows.shares)]
+            return [integral]
+        return [integral, Restriction(at, self._design(rows), rows.kept, rows.shares)]
 
     def _value(self, parts: list[Any], rows: MixedRows) -> Array:
         """REML's part is shared out evenly."""

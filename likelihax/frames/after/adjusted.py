@@ -1,0 +1,85 @@
+"""Errors that allow for the estimation of a dispersion or of variances, from the restricted likelihood.
+
+That is ℓ − log|M|/2, for the information M about the fixed effects: REML's in a linear model, else Cox and Reid's.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from likelihax.densities.censoring import Censored
+from likelihax.densities.families import GLM_FAMILIES
+from likelihax.engine.hooks import Hooks
+from likelihax.engine.results import report
+from likelihax.engine.results.freedom import Freedom
+from likelihax.frames.after.dispersion import at_restricted_dispersion, sums_of_squares
+from likelihax.frames.after.spreads import aliased_spread
+from likelihax.frames.after.variances import at_restricted_variances
+from likelihax.frames.encoding import is_regression
+from likelihax.frames.record import FitRecord, Record
+from likelihax.inference.spread import Spread
+from likelihax.support.execution.control import in_jax, on_host
+from likelihax.support.trees import Tree, replaced
+
+
+def why_not_adjusted(fitted: FitRecord) -> str:
+    """Empty if it can be."""
+    result, model = fitted.result, fitted._design.model
+    if fitted._mixed is None:
+        has_dispersion = is_regression(model) and model._family in GLM_FAMILIES.values() and model._nuisance
+        if not has_dispersion or isinstance(fitted._kept("with_errors").rows.data[1], Censored):
+            return "need random effects, or a constant dispersion in a family that is neither wrapped nor censored"
+        given = dict(result._labels.layout.constraints)
+        if any(given.get(path) != model.constraints.get(path) for path in Hooks.of(model).nuisance):
+            return "estimate the dispersion anew, and here it is constrained"
+    if np.asarray(result._penalised).any():
+        return "are for a likelihood without a penalty"
+    if fitted._mixed is not None and (result.cov is None or result._labels.caveat):
+        return "start from the variances' own errors, which this fit lacks"
+    return ""
+
+
+def as_part_of(fitted: FitRecord, arrays: Tree) -> Any:
+    """NumPy's arrays with an axis for the fits, in the shape and the precision of the fit's own."""
+    result = fitted.result
+
+    def converted(array: np.ndarray) -> np.ndarray:
+        return np.asarray(array, result.loglik.dtype).reshape((*result.status.shape, *np.shape(array)[1:]))
+
+    arrays = jax.tree.map(converted, arrays)
+    return in_jax(arrays) if isinstance(result.loglik, jax.Array) else arrays
+
+
+def with_changed_cov(
+    fitted: Record, change: Callable[[np.ndarray], np.ndarray], errors: str, freedom: Freedom, pearson: Any = None
+) -> Record:
+    """`change` takes a covariance for each fit. `freedom` and `pearson` have that axis too."""
+    result, aliases, size = fitted.result, aliased_spread(fitted), fitted.result._labels.layout.size
+    with np.errstate(all="ignore"):
+        if result.cov is not None:
+            result = result._with_cov(
+                as_part_of(fitted, change(np.asarray(result.cov).reshape(-1, size, size))), errors
+            )
+        if aliases is not None:
+            cov = change(aliases.cov.reshape(-1, size, size)).reshape(aliases.cov.shape).astype(aliases.cov.dtype)
+            aliases = Spread(np.nan_to_num(cov), aliases.unknown | np.isnan(np.diagonal(cov, 0, -2, -1)), aliases.blind)
+    freedom, pearson = as_part_of(fitted, (freedom, pearson))
+    return fitted._with_errors(replaced(result, _freedom=freedom, _pearson=pearson), aliases)
+
+
+def with_adjusted_errors(fitted: Record) -> Record:
+    """Of a fit that has the engine's own. One that stopped short of any maximum stays as it is."""
+    members: Any = report.as_members(fitted.result)
+    if not np.any(members.converged | members._at_supremum):
+        return fitted
+    in_numpy = dataclasses.replace(fitted, result=jax.device_get(fitted.result), _aliases=aliased_spread(fitted))
+    if fitted._mixed is not None:
+        change, freedom = at_restricted_variances(in_numpy)
+        return with_changed_cov(fitted, change, "adjusted", freedom)
+    change, freedom = at_restricted_dispersion(in_numpy)
+    with on_host(float):
+        pearson = sums_of_squares(in_numpy) if fitted._design.model.is_linear else None
+    return with_changed_cov(fitted, change, "adjusted", freedom, pearson)

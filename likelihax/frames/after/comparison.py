@@ -1,0 +1,67 @@
+"""Several formulas' fits beside each other: whether their likelihoods compare."""
+
+import jax
+import numpy as np
+
+from likelihax.engine.results.fit import Fit
+from likelihax.frames.record import FitRecord
+from likelihax.support.inputs.frames import numbered
+from likelihax.support.trees import replaced
+
+
+def _responses(fitted: FitRecord) -> np.ndarray:
+    """(n, parts): y, with any trials or censoring. A binary response has one trial."""
+    data = fitted._kept("").rows.data
+    observed = data if fitted._design.response is None else data[1]
+    table = np.column_stack([np.asarray(leaf, float) for leaf in jax.tree.leaves(observed)])
+    return np.nan_to_num(
+        table[:, :1] if table.shape[1] == 2 and np.all(table[:, 1] == 1) else table, nan=np.finfo(float).max
+    )
+
+
+def have_same_rows(one: FitRecord, other: FitRecord) -> bool:
+    """Whether they have the same responses and weights, in any order; True if a file lacks them."""
+    if one._snapshot is None or other._snapshot is None:
+        return True
+    first, second = _responses(one), _responses(other)
+    if first.shape[1] != second.shape[1]:
+        return False
+    weights = np.append(one._snapshot.weights, -other._snapshot.weights)
+    pairs = (first, second), (one._snapshot.weights, other._snapshot.weights)
+    if first.shape == second.shape and all(np.allclose(mine, theirs, 1e-12, 0) for mine, theirs in pairs):
+        return True
+    # In another order, or with repeated rows merged. Rows are then told apart by the numbers that both formulas read.
+    shared = [name for name in _numbers_read(one) if name in _numbers_read(other)]
+    tables = [
+        np.column_stack([responses, *(kept.frame.numbers(name).values[kept.rows.positions] for name in shared)])
+        for responses, kept in ((first, one._snapshot), (second, other._snapshot))
+    ]
+    codes = [np.unique(column, return_inverse=True)[1] for column in np.vstack(tables).T]
+    return bool(np.all(np.abs(np.bincount(numbered(np.column_stack(codes)), weights)) <= 1e-9 * np.abs(weights).max()))
+
+
+def _numbers_read(fitted: FitRecord) -> list[str]:
+    design, frame = fitted._design, fitted._kept("").frame
+    return [name for name in design.scope.columns_in(*design.inputs) if frame.series(name).dtype.is_numeric()]
+
+
+def comparable(null: FitRecord, full: FitRecord) -> tuple[Fit, Fit]:
+    """Their results, for a likelihood ratio. Default fits that integrate differently are made alike."""
+    if not have_same_rows(null, full):
+        raise ValueError(
+            "lr_test cannot compare these fits: they are of different rows or responses. Fit both to the same rows "
+            "and weights; a missing value in a column that only one of them reads drops its row from that one alone."
+        )
+    choices = [fitted.result._labels.choice for fitted in (null, full)]
+    are_open = all(choice and choice.is_automatic for choice in choices)
+    if not are_open or len({c.setting for c in choices if c}) == 1 or all(c and c.is_accurate for c in choices):
+        return null.result, full.result
+    return _by_laplace(null), _by_laplace(full)
+
+
+def _by_laplace(fitted: FitRecord) -> Fit:
+    result = fitted.result
+    if result._labels.choice and result._labels.choice.setting == 1:
+        return result
+    again = fitted._fitted_again(replaced(fitted._mixed, nodes=1), *fitted._data("lr_test"), {})
+    return replaced(again, _group=result._group, _freedom=result._freedom)
