@@ -15,7 +15,7 @@ SECTIONS = {
     "Models": "Logistic Softmax Ordinal GLM Regression MaxEnt GDA NaiveBayes Mixture HMM CRF",
     "Densities": ("Gaussian MultivariateGaussian Bernoulli Categorical Multinomial Poisson Exponential Gamma Columns"),
     "Families": "family zero_inflated hurdle truncated",
-    "Random effects": "marginal grouped",
+    "Random effects and latent variables": "marginal grouped laplace gmrf_logpdf",
     "Data": "censored between sequences sparse",
     "After the fit": "profile bootstrap sandwich influence delta lr_test wald_test score_test check_mle",
     "Generative beside discriminative": "conditional blend semi_supervised twin compare plot_regions plot_densities",
@@ -25,7 +25,7 @@ SECTIONS = {
 FOR_USERS = "init fit predict predict_proba predict_log_proba posterior decode sample deviance expectations entropy"
 FOR_USERS += " logpdf logcdf logsf quantile mean variance"
 # What each function returns has members of its own.
-WITH_RESULTS = "profile delta lr_test check_mle compare fit_frame sequences family marginal grouped"
+WITH_RESULTS = "profile delta lr_test check_mle compare fit_frame sequences family marginal grouped laplace"
 INTERNAL = ("owners", "count", "firsts", "per_step", "totals", "holding", "keeping", "select", "remedies")
 
 

@@ -17,6 +17,7 @@ from likelihax.densities.exponential import Exponential
 from likelihax.densities.families import family, hurdle, truncated, zero_inflated
 from likelihax.densities.gamma import Gamma
 from likelihax.densities.gaussian import Gaussian
+from likelihax.densities.gmrf import gmrf_logpdf
 from likelihax.densities.multinomial import Multinomial
 from likelihax.densities.multivariate import MultivariateGaussian
 from likelihax.densities.poisson import Poisson
@@ -51,6 +52,7 @@ from likelihax.interop.saving import load, save
 from likelihax.models.generative.gda import GDA
 from likelihax.models.generative.naive_bayes import NaiveBayes
 from likelihax.models.generative.semi_supervised import semi_supervised
+from likelihax.models.laplace.model import laplace
 from likelihax.models.latent.hmm import HMM
 from likelihax.models.latent.mixture import Mixture
 from likelihax.models.linear.crf import CRF
@@ -118,10 +120,12 @@ __all__ = [
     "fit_frame",
     "fit_stream",
     "fixed",
+    "gmrf_logpdf",
     "grouped",
     "hurdle",
     "influence",
     "interval",
+    "laplace",
     "lasso",
     "load",
     "lr_test",

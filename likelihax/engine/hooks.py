@@ -29,12 +29,13 @@ class Inputs(NamedTuple):
     n_rows: bool
     bind: bool
     check_data: bool
+    searches: bool  # for latent variables
     independent_rows: bool
     mergeable: bool  # whether all that it computes from rows can be put together from parts of them
 
     @classmethod
     def of(cls, model: Any) -> "Inputs":
-        offered = (has(model, hook) for hook in ("convert", "init", "n_rows", "bind", "check_data"))
+        offered = (has(model, hook) for hook in ("convert", "init", "n_rows", "bind", "check_data", "_search"))
         mergeable = has(model, "merge") or not (has(model, "statistics") or has(model, "expect"))
         return cls._make([*offered, bool(getattr(model, "independent_rows", False)), mergeable])
 

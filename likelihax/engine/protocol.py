@@ -224,3 +224,25 @@ class OfEffects(Protocol):
 
     def roughly(self) -> "OfEffects":
         """The same likelihood and gradient, with a much cheaper Hessian that is only about right."""
+
+
+class OfLatentVariables(Protocol):
+    """For a model whose every evaluation begins with one search, which the engine runs and remembers. Also internal."""
+
+    _start: Array
+    """Where the search begins. The likelihood is defined by that, and a start at a nearby mode is only a shortcut."""
+
+    _mode: Array | None
+    """If set, `__call__` takes it in place of a search."""
+
+    _outline: Loglik
+    """A function that runs all of the user's code and no search, and is traced in the model's place."""
+
+    _working_length: int
+    """How many numbers one evaluation holds."""
+
+    def _analysed(self, params: Tree, data: Tree) -> "OfLatentVariables":
+        """The model with what it must know before it is traced. A batch's arrays are marked."""
+
+    def _search(self, params: Tree, data: Tree, start: Array) -> Array:
+        """The mode, without derivatives."""

@@ -71,6 +71,12 @@ def with_gaps(jacobian: Array, spread: Spread) -> Array:
     return xp.where(spread.misses(jacobian)[..., None], np.nan, xp.where(still[..., None, :], 0, jacobian))
 
 
+def range_of(constraint: Constraint | None) -> Constraint:
+    if not isinstance(constraint, Constraint | None):
+        raise ValueError(f"constraint must be a call such as lhx.positive(); got {constraint!r}.")
+    return constraint or Constraint()
+
+
 @synchronous
 def delta(result: Fit, function: Callable[[Tree], Any], constraint: Constraint | None = None) -> Derived:
     """g(estimate), of any shape, with the standard error √(∇g' · cov · ∇g). It takes a batch, or a formula's fit.
@@ -83,9 +89,7 @@ def delta(result: Fit, function: Callable[[Tree], Any], constraint: Constraint |
     >>> print(f"{odds_ratio.value:.2f}", *(f"{limit:.2f}" for limit in odds_ratio.conf_int()))
     9.00 0.37 220.93
     """
-    if not isinstance(constraint, Constraint | None):
-        raise ValueError(f"constraint must be a call such as lhx.positive(); got {constraint!r}.")
-    fit = as_fit(result, "delta")
+    fit, constraint = as_fit(result, "delta"), range_of(constraint)
 
     def errors(value: Array, jacobian: Array, spread: Spread) -> Array:
         jacobian = with_gaps(jacobian, spread)
@@ -98,4 +102,4 @@ def delta(result: Fit, function: Callable[[Tree], Any], constraint: Constraint |
     df = fit._freedom and without_compiling(
         lambda way, slopes: way.of(slopes).reshape(value.shape), fit._freedom, jacobian
     )
-    return Derived(value, stderr, df, value.shape[fit.status.ndim :], constraint or Constraint())
+    return Derived(value, stderr, df, value.shape[fit.status.ndim :], constraint)

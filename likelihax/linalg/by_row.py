@@ -6,11 +6,14 @@ import numpy as np
 from jax import Array
 
 from likelihax.support.execution.control import on_the_host, xp
+from likelihax.support.numerics.linalg import LONGEST_WRITTEN_OUT
 
 
 @on_the_host(lambda matrices, vectors: np.einsum("...ln,ln->...n", matrices, vectors))
 def times(matrices: Array, vectors: Array) -> Array:
-    """(..., l, n) times (l, n)"""
+    """(..., l, n) times (l, n). A short sum is written out, and fuses with its neighbours."""
+    if len(vectors) > LONGEST_WRITTEN_OUT:
+        return xp.sum(matrices * vectors, axis=-2)
     return sum(matrices[..., column, :] * vectors[column] for column in range(len(vectors)))  # type: ignore[return-value]
 
 

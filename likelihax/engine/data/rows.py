@@ -47,6 +47,7 @@ class Rows:
     n_chunks: int = static(default=1)  # in each shard
     n_shards: int = static(default=1)
     sample_size: int = static(default=0)  # how many chunked rows the start is taken from
+    inner_length: int = static(default=0)  # the numbers that a model's search for latent variables holds
     stream: Stream | None = None  # With one, `data` and `weights` are a sample of it.
 
     def has_rows(self, leaf: Any) -> bool:
@@ -60,7 +61,13 @@ class Rows:
     def working_length(self) -> int:
         """How many rows, steps or sparse entries one evaluation of the log-likelihood holds at once."""
         packed = [leaf for leaf in jax.tree.leaves(self.data, is_leaf=is_packed) if is_packed(leaf)]
-        return max([self.chunk_size or self.count or 1, *(leaf.shape[0] for leaf in jax.tree.leaves(packed))])
+        return max(
+            [
+                self.chunk_size or self.count or 1,
+                self.inner_length,
+                *(leaf.shape[0] for leaf in jax.tree.leaves(packed)),
+            ]
+        )
 
     def row_weights(self) -> Array:
         """The weights, with NaN for any that is negative or infinite."""
@@ -80,7 +87,7 @@ class Rows:
 
     def others(self, data: Tree, weights: Any, count: int | None) -> "Rows":
         """Rows of the same kind, which are evaluated whole."""
-        return Rows(data, weights, count, self.dtype, self.independent)
+        return Rows(data, weights, count, self.dtype, self.independent, inner_length=self.inner_length)
 
     def whole(self) -> "Rows":
         return self.others(self.data, self.weights, self.count)

@@ -69,6 +69,8 @@ def shift_matrix(likelihood: "Likelihood", sign: int) -> Array:
 def are_written_out(likelihood: "Likelihood", directions: Array | None) -> bool:
     """Whether `of_likelihood` serves, in place of automatic differentiation."""
     hooks = likelihood.hooks
+    if hooks.inputs.searches:
+        return directions is None
     if hooks.has_inner_search or not is_wholly_in_numpy():
         return hooks.has_inner_search or _is_matrix(likelihood, directions)
     # With hidden variables, the E step gives the gradient and no more.

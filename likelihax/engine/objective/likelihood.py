@@ -149,6 +149,19 @@ class Likelihood:
 
     # The sum and its derivatives
 
+    def searched(self, inner: Array, start: Array | None = None) -> "Likelihood":
+        """With the latent variables at their mode for this point, and so good for this point alone.
+
+        On the host the search is thus one kernel, which the value and every derivative share.
+        """
+        if not self.hooks.inputs.searches or self.model._mode is not None:
+            return self
+        mode = self.reduce(per_chunk.mode_of, inner, self.model._start if start is None else start)
+        return replaced(self, model=replaced(self.model, _mode=mode))
+
+    def _searched_at(self, u: Array) -> "Likelihood":
+        return self.searched(self.inner(u)) if self.hooks.inputs.searches else self
+
     def value(self, inner: Array) -> Array:
         """It takes inner parameters, which may lie on a bound."""
         return self._sum(per_chunk.value_of, inner) if self.prepared.whole is None else total_of(self.terms(inner))
@@ -159,7 +172,7 @@ class Likelihood:
 
     def terms(self, inner: Array) -> Array:
         """`n_terms` numbers that add up to `value`: of chunks, partial sums, so that their number does not grow."""
-        return self._sum(per_chunk.terms_of, inner)
+        return self.searched(inner)._sum(per_chunk.terms_of, inner)
 
     @property
     def n_terms(self) -> int:
@@ -172,16 +185,17 @@ class Likelihood:
         """The sum and its gradient. Unless `with_value`, the sum is NaN wherever it would cost anything."""
         if derived.are_written_out(self, no_directions := xp.zeros((0, len(u)), u.dtype)):
             return self._sum(per_chunk.derived_derivatives, u, no_directions, with_value)[:2]
-        return self._sum(per_chunk.gradient_of, u)
+        return self._searched_at(u)._sum(per_chunk.gradient_of, u)
 
     def derivatives(self, u: Array, directions: Array | None = None, with_value: bool = True) -> Derivatives:
         """Given rows of `directions`, the information is its product with each. `with_value` is as for `gradient`."""
         if is_wholly_in_numpy() and self.hooks.sufficient and not self.summarised:
             # A method that checks the statistics takes its gradient from the rows. Their curvature only steers it.
             return Derivatives(*self.gradient(u), replaced(self, summarised=True).derivatives(u, directions)[2])
+        here = self._searched_at(u)
         if derived.are_written_out(self, directions):  # Compiled, one kernel serves with the value and without.
-            return self._sum(per_chunk.derived_derivatives, u, directions, with_value or not is_wholly_in_numpy())
-        return self._sum(per_chunk.derivatives_of, u, directions)
+            return here._sum(per_chunk.derived_derivatives, u, directions, with_value or not is_wholly_in_numpy())
+        return here._sum(per_chunk.derivatives_of, u, directions)
 
     def scores(self, u: Array) -> Array:
         """(n, p): the gradient of each row's log-likelihood; 0 for a removed row. The rows must be whole."""

@@ -53,6 +53,13 @@ class Objective:
         modes = self.likelihood.differentiation._replace(twice=False)
         return replaced(self, likelihood=replaced(self.likelihood, differentiation=modes))
 
+    def searched(self, u: Array, start: Array | None) -> tuple["Objective", Array | None]:
+        """For this point alone, with any latent variables at the mode that is found from `start`; and that mode."""
+        if start is None:
+            return self, None
+        likelihood = self.likelihood.searched(self.inner(u), start)
+        return replaced(self, likelihood=likelihood), likelihood.model._mode
+
     def holding(self, held: Any, u: Array) -> "Objective":
         return replaced(self, held=held if self.held is None else held | self.held, held_at=u)
 

@@ -37,6 +37,10 @@ def value_of(likelihood: "Likelihood", chunk: Chunk | None, inner: Array) -> Arr
     return total_of(_weighted(likelihood, chunk, inner))
 
 
+def mode_of(likelihood: "Likelihood", chunk: Chunk, inner: Array, start: Array) -> Array:
+    return likelihood.model._search(likelihood.transform.layout.unravel(inner), chunk.data, start)
+
+
 def rival_of(likelihood: "Likelihood", chunk: Chunk, inner: Array) -> tuple[Array, Array, Array]:
     layout = likelihood.transform.layout
     value, params, is_promising = likelihood.model.rival(layout.unravel(inner), *chunk[:2])

@@ -17,7 +17,7 @@ from likelihax.engine.solvers.first_order import Bfgs, Lbfgs, Optax
 from likelihax.engine.solvers.minibatch import Epochs
 from likelihax.engine.solvers.newton import newton
 from likelihax.engine.solvers.proximal import Fista, ProximalNewton
-from likelihax.engine.status import Status
+from likelihax.engine.status import PENDING, Status
 from likelihax.engine.verdict.careful import careful
 from likelihax.engine.verdict.outcome import Outcome, conclude
 from likelihax.support.execution.control import may_hold, select, xp
@@ -35,7 +35,14 @@ def _plain_newton(problem: Problem) -> Outcome:
     if may_hold(~keeps):
         theta, steps = select(keeps, (verdict.theta, end.steps), (objective.natural(start), 0 * end.steps))
         verdict = verdict._replace(theta=theta, steps=steps)
-    return conclude(problem, objective, select(keeps, end.u, start), verdict, problem.plan.seeks_rival)
+    outcome = conclude(problem, objective, select(keeps, end.u, start), verdict, problem.plan.seeks_rival)
+    if not problem.plan.hooks.inputs.searches:
+        return outcome
+    # The steps followed one mode of the latent variables. They prove nothing unless a fresh search finds it.
+    agrees = xp.abs(outcome.objective - end.value) <= 4 * end.decrement + epsilon(start) ** 0.5 * (
+        1 + xp.abs(end.value)
+    )
+    return outcome._replace(status=xp.where(agrees, outcome.status, PENDING))
 
 
 def _damped_newton(problem: Problem, first: Outcome) -> Outcome:

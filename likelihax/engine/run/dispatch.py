@@ -45,10 +45,11 @@ def controlled(function: Callable[..., Tree], problem: Problem, *trees: Tree) ->
 
 def hosted(function: Callable[..., Tree], chosen: route.Route, device: Any, problem: Problem, *trees: Tree) -> Tree:
     """`function(problem, *trees)` in Python and NumPy, over the route's kernels. Its results are NumPy's."""
+    has_short_sums = problem.plan.hooks.inputs.searches and problem.plan.platform == "cpu"  # over the colours
 
     def bind(kernel: Callable[..., Tree], *arguments: Tree, **options: Any) -> Callable[[], Tree]:
         call = Call(kernel, problem.fingerprint, *arguments, **options)
-        return functools.partial(executable(call, chosen.cheaply, is_kernel=True).__call__, call)
+        return functools.partial(executable(call, chosen.cheaply, True, has_short_sums).__call__, call)
 
     def uploaded(array: Any) -> Any:
         return jax.device_put(array, device) if array.ndim else np.asarray(array)

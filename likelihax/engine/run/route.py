@@ -68,6 +68,7 @@ def pauses(plan: Plan) -> bool:
 def _is_small(member: Problem, n_fits: int) -> bool:
     """Whether the work takes less time than optimising a program for it would."""
     n_numbers = n_fits * sum(array.size for array in arrays_of(member)) + member.fingerprint.n_bytes // 8
+    n_numbers += n_fits * member.rows.inner_length
     n_numbers += member.rows.stream.n_rows if member.rows.stream else 0
     return member.plan.platform == "cpu" and n_numbers <= FEW_NUMBERS
 

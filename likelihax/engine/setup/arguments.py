@@ -78,6 +78,8 @@ def take_in(
         validation.check_weight_shape(one["weights"], n_rows)
         arguments["model"] = _bind(arguments, one["params"], n_rows, extremes)
         one["model"] = members.member_shapes(arguments["model"])
+    if inputs.searches:
+        one["model"] = arguments["model"] = arguments["model"]._analysed(arguments["params"], arguments["data"])
     several_starts = starts is not None and whole_number("starts", starts, 1) > 1
     mesh = mesh_of(arguments["data"]) if over is None else None
     request = request._replace(

@@ -92,7 +92,8 @@ def _plan(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
     if request.chunk_size is not None:
         validation.require_rows(n_rows, "chunk_size=")
     independent = n_rows is not None and (request.chunk_size is not None or hooks.inputs.independent_rows)
-    rows = Rows(None, None, n_rows, request.dtype, independent)
+    inner_length = model._working_length if hooks.inputs.searches else 0
+    rows = Rows(None, None, n_rows, request.dtype, independent, inner_length=inner_length)
     if n_rows and independent and dense and hooks.inputs.mergeable:
         width = row_width(data, n_rows) * (_WIDER_IF_HIDDEN if hooks.hidden else 1)
         rows = limits.choose_chunks(rows, width, request.chunk_size, request.n_devices, request.platform)

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from likelihax.engine.data.problem import Differentiation, Problem
+from likelihax.engine.hooks import Hooks
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.objective.start import first_theta
 from likelihax.engine.parameters.penalties import Firth, Penalty
@@ -38,6 +39,8 @@ def examined(problem: Problem, member: Problem | None = None) -> Problem:
     member = member or problem
     if not problem.plan.has_user_code:
         return replaced(problem, fingerprint=_NO_CODE)
+    if problem.plan.hooks.inputs.searches:
+        member = replaced(member, model=member.model._outline).replanned(hooks=Hooks.of(member.model._outline))
     # A fresh context is always right, and slow. Code that needed one last time is not tried without it first.
     fingerprint, modes, needs_context = Fingerprint(), None, _cell("context", id(member.model))
     try:

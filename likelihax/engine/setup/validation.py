@@ -138,7 +138,10 @@ def _has_valid_shapes(arguments: dict[str, Tree], n_axes: int) -> bool:
 
 def require_rows(n_rows: int | None, what: str) -> int:
     if n_rows is None:
-        raise ValueError(f"{what} needs one term for each row, but loglik returns a scalar. Leave out its final sum.")
+        raise ValueError(
+            f"{what} needs one term for each row, but loglik returns a scalar. Leave out its final sum. If it has "
+            "latent variables, its rows cannot be weighted or resampled: use lhx.bootstrap with simulate=."
+        )
     return n_rows
 
 

@@ -18,7 +18,7 @@ _STEADY, _STEADY_BESIDE_A_SAMPLE = 0.05, 0.25
 
 
 class Solution(NamedTuple):
-    """Where a solver stopped. Only Newton's method knows the last four."""
+    """Where a solver stopped. Only Newton's method knows the last five."""
 
     u: Array
     steps: Array
@@ -27,6 +27,7 @@ class Solution(NamedTuple):
     accepted: Any = None  # by the quick test
     is_sound: Any = None  # whether the way was concave, and kept away from the bounds or was accepted there
     on_bound: Any = None  # the coordinates held on their bounds, if any is bounded
+    value: Any = None  # before the last step
 
 
 class Guide(NamedTuple):
@@ -40,6 +41,7 @@ class _Point(NamedTuple):
     u: Array
     value: Array
     step: bounds.Step  # from here
+    mode: Array | None  # of any latent variables, from which the next search for them starts
 
 
 class _State(NamedTuple):
@@ -75,7 +77,8 @@ def newton(
     def advance(state: _State) -> _State:
         old = state.point.step
         u = state.point.u + state.length * old.move
-        value, gradient, information = objective.derivatives(u, needs_value)
+        here, mode = objective.searched(u, state.point.mode)
+        value, gradient, information = here.derivatives(u, needs_value)
         new = bounds.newton_step(objective.transform, u, gradient, information, old.approach)
         pivots, rounding = new.inverse.pivots, 256 * eps * (1 + abs(value))
 
@@ -108,7 +111,7 @@ def newton(
         if not needs_value and may_hold(is_first):
             length = select(is_first, objective.likelihood.first_stride(new.decrement), length)
         return _State(
-            point=select(better, _Point(u, value if needs_value else state.point.value, new), state.point),
+            point=select(better, _Point(u, value if needs_value else state.point.value, new, mode), state.point),
             length=select(better, length, select(is_first, zero, state.length / 4)),
             steps=state.steps + 1,
             drifting=select(drifts, state.drifting + 1, count),
@@ -121,7 +124,10 @@ def newton(
     pivots, decrement = guide or (zeros, zero)
     inverse = Inverse(xp.zeros((len(start), len(start)), start.dtype), pivots, zero)
     no_step = bounds.Step(zeros, decrement, inverse, bounds.before_any_step(objective.transform, zeros))
-    first = _State(_Point(start, zero - np.inf, no_step), one, count - 1, count, np.False_, np.False_, np.True_, zeros)
+    mode = objective.likelihood.model._start if objective.hooks.inputs.searches else None
+    first = _State(
+        _Point(start, zero - np.inf, no_step, mode), one, count - 1, count, np.False_, np.False_, np.True_, zeros
+    )
     end = loop(unfinished, advance, first, is_search=True)
     last, is_sound, held = end.point.step, end.concave, None
     if last.approach is not None:
@@ -129,4 +135,4 @@ def newton(
     # The step already computed doubles the number of correct digits for nothing.
     polish = end.accepted & (end.steps < max_steps)
     u = select(polish, end.point.u + last.move, end.point.u)
-    return Solution(u, end.steps + polish, last.decrement, last.inverse, end.accepted, is_sound, held)
+    return Solution(u, end.steps + polish, last.decrement, last.inverse, end.accepted, is_sound, held, end.point.value)

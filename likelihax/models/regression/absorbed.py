@@ -16,8 +16,9 @@ from likelihax.engine.parameters.constraints import Constraint
 from likelihax.engine.status import Pseudo, Status
 from likelihax.linalg import crossed
 from likelihax.linalg.blocks import Codes, middle_row
+from likelihax.models import modes
 from likelihax.models.linear.predictor import OR_FIRTH
-from likelihax.models.regression import modes, start
+from likelihax.models.regression import start
 from likelihax.models.regression.chain_rule import ChainRule, Moves, pull
 from likelihax.models.regression.core import RegressionRows
 from likelihax.models.regression.with_effects import WithEffects

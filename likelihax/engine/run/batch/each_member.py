@@ -17,15 +17,22 @@ from likelihax.support.trees import Tree, map_arrays
 
 
 def run_each(
-    function: Callable[..., Tree], marked: Problem, batched: Tree, shared: Tree, pending: np.ndarray | None = None
+    function: Callable[..., Tree],
+    marked: Problem,
+    batched: Tree,
+    shared: Tree,
+    pending: np.ndarray | None = None,
+    is_careful: bool = True,
 ) -> Tree:
     """`function(problem, batched, shared)` for each member of an examined batch, stacked. `batched` has its axis.
 
-    Of a concrete batch, `pending` chooses the members, for a function that takes the second pass.
+    Of a concrete batch, `pending` chooses the members. If `is_careful`, the function takes their second pass.
     """
     problem, count = members.unmarked(marked), members.batch_size_of(marked)
     if is_eager(problem) and route.choose(marked, count).control is not route.Control.PROGRAM:
-        return jax.device_put(on_members(function, marked, batched, shared, pending), device_of(problem))
+        return jax.device_put(
+            on_members(function, marked, batched, shared, pending, is_careful=is_careful), device_of(problem)
+        )
     width = choose_widths(members.member_shapes(marked), None, count).first
     found = compiled(map_members, problem, batched, shared, of=function, axes=members.axes_of(marked), width=width)
     return found if pending is None else jax.tree.map(lambda leaf: np.asarray(leaf)[pending], found)
@@ -41,9 +48,10 @@ def on_members(
     repeats: int = 1,
     pauses: bool = True,
     advance: Callable[[int], Any] = lambda _: None,
+    is_careful: bool = True,
 ) -> Tree:
     """`run_each` of a concrete batch on one device, with results in NumPy. `advance` hears of the members done."""
-    count, is_careful = members.batch_size_of(marked), pending is not None
+    count, is_careful = members.batch_size_of(marked), is_careful and pending is not None
     with on_device(device := device_of(members.unmarked(marked))):
         widths = choose_widths(members.member_shapes(marked), batch_size, count)
         chosen = np.arange(count) if pending is None else pending

@@ -17,12 +17,12 @@ from likelihax.engine.results.fit import Choice, Fit
 from likelihax.engine.run.batch.each_member import run_each
 from likelihax.engine.run.dispatch import controlled, is_eager
 from likelihax.engine.setup.user_code import examined
-from likelihax.engine.status import FitWarning, Status
-from likelihax.inference.spread import Spread, with_spread
+from likelihax.engine.status import Status
+from likelihax.models.flags import flagged
 from likelihax.support.execution.kernels import kernel
 from likelihax.support.inputs.settings import whole_number
 from likelihax.support.trees import Tree, map_arrays, replaced
-from likelihax.support.warning import shown, warn
+from likelihax.support.warning import shown
 
 AUTO = "auto"
 MOST_NODES, _MOST_IN_A_ROW = 10_000, 100
@@ -205,7 +205,7 @@ def _flagged_if_poor(gaps: _Gaps) -> Fit:
     is_worst = of_deviations == of_deviations.max(axis=1, keepdims=True)
     entries = (of_deviations > 1) | (is_worst & (moves > 1).any(axis=1, keepdims=True))
     moved = shown([result.names[entry] for entry in np.flatnonzero((moves > 1).any(axis=0))], form=str)
-    return _flagged(
+    return flagged(
         result,
         entries,
         f"Laplace's approximation is poor for these data: the exact likelihood would move {moved} by more than a "
@@ -222,13 +222,4 @@ def _flagged_if_inexact(gaps: _Gaps, nodes: int) -> Fit:
         return gaps.result
     entries = is_inexact[:, None] & gaps.problem.layout.mask(gaps.problem.model._deviations, "")
     reason = f"Even {nodes} nodes do not give the integral over the random effects. The data hardly bound their spread."
-    return _flagged(gaps.result, entries, reason)
-
-
-def _flagged(result: Fit, entries: np.ndarray, reason: str) -> Fit:
-    reason += " The flagged estimates have no errors or limits."
-    warn(f"In {entries.any(axis=1).sum():,} of the fits: {reason}" if result.status.ndim else reason, FitWarning)
-    flagged = np.asarray(result._flat(result._flagged)) | entries.reshape(*result.status.shape, -1)
-    labels = replaced(result._labels, caveat=reason)
-    result = replaced(result, _flagged=jax.device_put(labels.layout.split(flagged)), _labels=labels)
-    return result if result.cov is None else with_spread(result, Spread.of_covariance(result, ""), labels.errors)
+    return flagged(gaps.result, entries, reason)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from likelihax.linalg.by_row import flipped, summed, times
-from likelihax.models.regression import modes
+from likelihax.models import modes
 from likelihax.models.regression.mixed.conditional import Conditional, Rates
 from likelihax.support.execution.control import is_on_host, xp
 from likelihax.support.numerics.linalg import epsilon

@@ -10,8 +10,9 @@ from jax import Array
 
 from likelihax.engine.parameters.layout import Layout
 from likelihax.engine.status import Status
-from likelihax.linalg.by_row import flipped, inverse_roots, summed, times
-from likelihax.models.regression import modes
+from likelihax.linalg.band import whitening
+from likelihax.linalg.by_row import flipped, summed, times
+from likelihax.models import modes
 from likelihax.models.regression.mixed.accuracy import AUTO, ChoosesNodes, check_nodes
 from likelihax.models.regression.mixed.quadrature import over_nodes, rule
 from likelihax.support.execution.control import each, synchronous
@@ -26,6 +27,17 @@ NO_MODE = (
 )
 
 
+def _climbing_step(information: Array, gradient: Array) -> Array:
+    """Of one group."""
+
+    def solve(diagonal: Array) -> Array:
+        inverse = whitening(others + jnp.diag(diagonal))
+        return jnp.sum(inverse * jnp.sum(inverse * gradient, axis=1)[:, None], axis=0)
+
+    others = jnp.where(np.eye(len(gradient), dtype=bool), 0, information)
+    return modes.climbing_step(solve, jnp.diagonal(information), jnp.sum(jnp.abs(others), axis=1), gradient)
+
+
 class Integrand:
     """Each group's likelihood, times the standard normal density of its effects. Those are (n_effects, n_groups)."""
 
@@ -37,21 +49,25 @@ class Integrand:
 
         self.codes, self.shape, self.dtype = codes, shape, dtype
         # Each is called several times, and so traced only once.
-        self.joint, self.roots = jax.jit(joint), jax.jit(self._roots)
+        self.joint, self.information = jax.jit(joint), jax.jit(self._information)
         self.gradient = jax.jit(jax.grad(lambda effects: jnp.sum(self.joint(effects))))
 
-    def _roots(self, effects: Array) -> tuple[Array, Array]:
-        """Of the negated Hessian. The groups are independent, so one pass gives a column for all of them."""
+    def _information(self, effects: Array) -> Array:
+        """(k, k, groups). The groups are independent, so one product gives a column for all of them."""
         units = jnp.eye(self.shape[0], dtype=self.dtype)[:, :, None] + jnp.zeros(self.shape, self.dtype)
-        return inverse_roots(-jax.vmap(lambda unit: jax.jvp(self.gradient, (effects,), (unit,))[1])(units))
+        return -jax.vmap(lambda unit: jax.jvp(self.gradient, (effects,), (unit,))[1])(units)
+
+    def roots(self, effects: Array) -> Array:
+        """Triangular R, with RR' the information's inverse; NaN in a group where that is not definite."""
+        return flipped(jax.vmap(whitening, -1, -1)(self.information(effects)))
 
     def solve(self, effects: Array, target: Array) -> Array:
-        roots = self.roots(effects)[0]
+        roots = self.roots(effects)
         return times(roots, times(flipped(roots), target))
 
     def mode(self) -> Array:
         def evaluate(effects: Array, _: Array) -> modes.Trial:
-            step = self.solve(effects, gradient := self.gradient(effects))
+            step = jax.vmap(_climbing_step, -1, -1)(self.information(effects), gradient := self.gradient(effects))
             return modes.Trial(self.joint(effects), step, jnp.sum(step * gradient, axis=0))
 
         def search() -> Array:
@@ -62,14 +78,14 @@ class Integrand:
     def log_integral(self, nodes: int) -> Array:
         """Gauss–Hermite quadrature around the mode, in the scale of the curvature there. One node is Laplace's."""
         mode = self.mode()
-        roots, pivots = self.roots(mode)
+        roots = self.roots(mode)
         height = self.joint(mode) if nodes == 1 else self._log_mean(mode, roots, nodes)
-        return height - jnp.sum(jnp.log(pivots), axis=0) / 2
+        return height + jnp.sum(jnp.log(jnp.diagonal(roots)), axis=1)
 
     def gaps(self, nodes: tuple[int, ...], jointly: bool) -> Array:
         """(rules, groups): each rule less Laplace's; over all the effects `jointly`, or along each axis and added."""
         mode = self.mode()
-        roots, peak = self.roots(mode)[0], self.joint(mode)
+        roots, peak = self.roots(mode), self.joint(mode)
 
         def along(axes: Array) -> Array:
             return jnp.stack([self._log_mean(mode, axes, count) - peak for count in nodes])
@@ -104,7 +120,7 @@ class Marginal(ChoosesNodes):
 
         def strict(integrand: Integrand) -> Array:
             mode = integrand.mode()
-            return jnp.where(jnp.all(integrand.roots(mode)[1] > 0, axis=0), mode, np.nan).T
+            return jnp.where(jnp.all(jnp.isfinite(integrand.roots(mode)), axis=(0, 1)), mode, np.nan).T
 
         return self._as_one_program(strict, params, data)
 

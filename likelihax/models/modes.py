@@ -1,4 +1,4 @@
-"""The search for the effects' conditional modes, in many independent blocks at once, and their derivatives."""
+"""The search for the modes of random effects or latent variables, in independent blocks, and their derivatives."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from likelihax.support.execution.control import is_on_host, loop, xp
 from likelihax.support.numerics.linalg import epsilon
 
 _MOST_STEPS = 100
+_SHARES = (0, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1)
 
 
 class Trial(NamedTuple):
@@ -61,6 +62,24 @@ def search(evaluate: Callable[[Array, Array], Trial], start: Array, owners: Any,
     before = Trial(zeros - np.inf, xp.zeros_like(start), zeros + np.inf)
     end = loop(unfinished, advance, _Search(start, before, zeros + 1, no, no, np.int32(0)))
     return xp.where(end.found[owners], end.effects + end.best.step, np.nan)
+
+
+def climbing_step(solve: Callable[[Array], Array], diagonal: Array, off_diagonal_sums: Array, gradient: Array) -> Array:
+    """Newton's step, which `solve` gives for the information with that diagonal, or NaN unless it is definite.
+
+    Then the diagonal is raised by the least share that will do of what makes it dominant, which always does.
+    """
+
+    def attempt(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        tries, lacking, _ = state
+        return tries + 1, lacking, solve(diagonal + xp.asarray(_SHARES, diagonal.dtype)[tries] * lacking)
+
+    def fails(state: tuple[Any, ...]) -> Array:
+        return (state[0] < len(_SHARES)) & xp.all(xp.isfinite(diagonal + gradient)) & ~xp.all(xp.isfinite(state[2]))
+
+    # Where a density is linear, as in the tail of a robust one, the step is at most 1.
+    lacking = 2 * xp.maximum(off_diagonal_sums - diagonal, 0) + xp.abs(diagonal) / 100 + xp.abs(gradient)
+    return loop(fails, attempt, (np.int32(0), lacking, gradient * np.nan))[2]
 
 
 def with_derivatives(

@@ -1,0 +1,66 @@
+"""A Gaussian Markov random field: a normal distribution with a sparse precision matrix."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import scipy
+from jax import Array
+
+from likelihax.linalg.band import log_determinant
+from likelihax.linalg.ordering import band_of
+from likelihax.support.execution.control import each
+
+
+def gmrf_logpdf(u: Any, weights: Any, matrices: Sequence[Any]) -> Array:
+    """log N(u; 0, Q⁻¹) = (log det Q − u'Qu − n·log 2π)/2, for the precision Q = Σ weightsᵢ·matricesᵢ.
+
+    It is NaN unless Q is positive definite, so add a multiple of the identity to a graph's Laplacian.
+
+    Args:
+        u: The n values of the field, in any shape; or (..., n) for independent fields, with a result for each.
+        weights: A number for each matrix. These and `u` may be differentiated.
+        matrices: Fixed symmetric (n, n) matrices, SciPy's sparse ones or NumPy's. Close over them: they are no data.
+
+    >>> import scipy.sparse
+    >>> neighbours = scipy.sparse.diags([-1.0, -1.0], [-1, 1], (3, 3))
+    >>> print(f"{lhx.gmrf_logpdf([1, 0, 1], [2.0, 1.0], [scipy.sparse.identity(3), neighbours]):.4f}")
+    -4.0637
+    """
+    matrices, field, weights = _checked(matrices), jnp.asarray(u), jnp.atleast_1d(jnp.asarray(weights))
+    size = matrices[0].shape[0]
+    if weights.shape != (len(matrices),):
+        raise ValueError(
+            f"weights has shape {weights.shape}. Give one number for each of the {len(matrices)} matrices."
+        )
+    if field.size != size and field.shape[-1:] != (size,):
+        raise ValueError(f"u has shape {field.shape}, but the matrices are {size} × {size}. Give it {size} values.")
+    rows, columns = scipy.sparse.tril(sum(map(abs, matrices)), -1).nonzero()
+    band, diagonal = band_of(size, rows, columns), np.arange(size)
+    places = np.append(diagonal, rows), np.append(diagonal, columns)
+    dtype = jnp.result_type(field, weights, 1.0)
+    entries = jnp.sum(weights[:, None] * np.stack([matrix[places] for matrix in matrices]).astype(dtype), axis=0)
+    if field.size == size:
+        squares = band.quadratic(entries, field.ravel())
+    else:
+        fields = field.reshape(-1, size)
+        squares = each(lambda one: band.quadratic(entries, one), fields, len(fields)).reshape(field.shape[:-1])
+    return (log_determinant(band, entries) - size * math.log(2 * math.pi) - squares) / 2
+
+
+def _checked(matrices: Any) -> list[Any]:
+    given = matrices if isinstance(matrices, list | tuple) else [matrices]
+    if not given or not all(scipy.sparse.issparse(matrix) or isinstance(matrix, np.ndarray | list) for matrix in given):
+        raise ValueError(
+            "matrices must be a list of SciPy sparse matrices or NumPy arrays. Their pattern must be known before the "
+            "fit, so let the likelihood close over them, and keep them out of the data."
+        )
+    found = [scipy.sparse.csr_array(matrix, dtype=float) for matrix in given]
+    for number, matrix in enumerate(found):
+        if matrix.shape != (found[0].shape[0],) * 2:
+            raise ValueError(f"matrices[{number}] has shape {matrix.shape}. All must be square, and of one size.")
+        if not abs(matrix - matrix.T).max() <= 1e-10 * abs(matrix).max():
+            raise ValueError(f"matrices[{number}] is not symmetric, or not finite. Give both triangles, as in A + A.T.")
+    return found

@@ -1,0 +1,1 @@
+"""Latent variables in any likelihood, integrated out by Laplace's approximation."""
