@@ -69,11 +69,13 @@ class Band:
         n_blocks = -(-(size - border) // width)
         length = n_blocks * width
         places = np.where(ranks < size - border, ranks, ranks + length - (size - border))
-        low, high = np.sort([np.append(places, places[rows]), np.append(places, places[columns])], axis=0)
+        ends = np.append(places, places[rows]), np.append(places, places[columns])
+        low, high = np.minimum(*ends), np.maximum(*ends)
         in_blocks = high * width + low % width + (high // width != low // width) * length * width
         in_border = 2 * length * width + np.where(low < length, low, high) * border
         slots = np.where(high < length, in_blocks, in_border + np.where(low < length, high, low) - length)
-        return cls(*(part.astype(np.int32) for part in (rows, columns, places, slots)), n_blocks, width, border)
+        rows, columns, places, slots = (part.astype(np.int32) for part in (rows, columns, places, slots))
+        return cls(rows, columns, places, slots, n_blocks, width, border)
 
     @property
     def size(self) -> int:

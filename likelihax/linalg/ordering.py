@@ -95,7 +95,8 @@ def colouring(band: Band) -> tuple[np.ndarray, np.ndarray]:
 def _greedy_colours(graph: Any) -> np.ndarray:
     """Each variable takes the first colour that none within two steps of it has."""
     near = scipy.sparse.tril(graph @ graph + graph, -1, "csr")
-    starts, neighbours, bits = near.indptr.tolist(), near.indices.tolist(), []
+    starts, neighbours = near.indptr.tolist(), near.indices.tolist()
+    bits: list[int] = []  # each variable's colour, as a power of 2
     for start, end in itertools.pairwise(starts):
         taken = 0
         for neighbour in neighbours[start:end]:

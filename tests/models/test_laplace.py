@@ -116,17 +116,19 @@ class TestALinearGaussianModel:
     model, y = lhx.laplace(noisy, {"path": np.zeros(40)}), series(1)[0]
 
     @pytest.fixture(scope="class")
-    def result(self):
-        return lhx.fit(self.model, START | {"third": 0.0}, self.y, constraints=STATIONARY)
+    @classmethod
+    def result(cls):
+        return lhx.fit(cls.model, START | {"third": 0.0}, cls.y, constraints=STATIONARY)
 
     @pytest.fixture(scope="class")
-    def posterior(self, result):
+    @classmethod
+    def posterior(cls, result):
         """The mean as a function of the flat parameters, and the covariance given them and with their uncertainty."""
 
         def given(level, sigma, third):
             prior = sigma**2 / (1 - third**2) * third ** np.abs(np.subtract.outer(*[np.arange(40)] * 2))
             cov = np.linalg.inv(np.linalg.inv(prior) + 4 * np.eye(40))
-            return 4 * cov @ (self.y - level), cov
+            return 4 * cov @ (cls.y - level), cov
 
         theta = result.to_frame().estimate.to_numpy()
         slopes = np.transpose([(given(*theta + h)[0] - given(*theta - h)[0]) / 2e-6 for h in 1e-6 * np.eye(3)])

@@ -124,7 +124,7 @@ def newton(
     pivots, decrement = guide or (zeros, zero)
     inverse = Inverse(xp.zeros((len(start), len(start)), start.dtype), pivots, zero)
     no_step = bounds.Step(zeros, decrement, inverse, bounds.before_any_step(objective.transform, zeros))
-    mode = objective.likelihood.model._start if objective.hooks.inputs.searches else None
+    mode = xp.asarray(objective.likelihood.model._start) if objective.hooks.inputs.searches else None
     first = _State(
         _Point(start, zero - np.inf, no_step, mode), one, count - 1, count, np.False_, np.False_, np.True_, zeros
     )

@@ -47,7 +47,7 @@ def _rise(joint: Joint, mode: Array, step: Array) -> Array:
     if structure.n_blocks == 1:
         return (joint.value(mode + step) - joint.value(mode))[None]
 
-    def add_node(total: Array, node: tuple[Array, Array]) -> tuple[Array, None]:
+    def add_node(total: Array, node: tuple[Any, Any]) -> tuple[Array, None]:
         return total + node[1] * joint.gradient(mode + node[0] * step), None
 
     nodes = ((_NODES + 1) / 2).astype(mode.dtype), (_NODE_WEIGHTS / 2).astype(mode.dtype)
