@@ -1,17 +1,20 @@
 """A Gaussian Markov random field: a normal distribution with a sparse precision matrix."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
 from jax import Array
 
-from likelihax.linalg.band import log_determinant
+from likelihax.linalg.band import Band, log_determinant
 from likelihax.linalg.ordering import band_of
 from likelihax.support.execution.control import each
+from likelihax.support.numerics.linalg import matmul
 
 
 def gmrf_logpdf(u: Any, weights: Any, matrices: Sequence[Any]) -> Array:
@@ -41,13 +44,47 @@ def gmrf_logpdf(u: Any, weights: Any, matrices: Sequence[Any]) -> Array:
     band, diagonal = band_of(size, rows, columns), np.arange(size)
     places = np.append(diagonal, rows), np.append(diagonal, columns)
     dtype = jnp.result_type(field, weights, 1.0)
-    entries = jnp.sum(weights[:, None] * np.stack([matrix[places] for matrix in matrices]).astype(dtype), axis=0)
+    parts, weights = np.stack([matrix[places] for matrix in matrices]).astype(dtype), weights.astype(dtype)
+    entries = matmul(weights, parts)
     if field.size == size:
         squares = band.quadratic(entries, field.ravel())
     else:
         fields = field.reshape(-1, size)
         squares = each(lambda one: band.quadratic(entries, one), fields, len(fields)).reshape(field.shape[:-1])
-    return (log_determinant(band, entries) - size * math.log(2 * math.pi) - squares) / 2
+    return (_log_determinant(band, parts, weights) - size * math.log(2 * math.pi) - squares) / 2
+
+
+@jax.custom_jvp
+def _log_determinant(band: Band, parts: Array, weights: Array) -> Array:
+    return log_determinant(band, matmul(weights, parts))
+
+
+@_log_determinant.defjvp
+def _log_determinant_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    value, slopes = _with_slopes(*primals)
+    return value, jnp.sum(slopes * tangents[2])
+
+
+def _value_and_slopes(band: Band, parts: Array, weights: Array) -> tuple[Array, Array]:
+    return jax.value_and_grad(lambda weights: log_determinant(band, matmul(weights, parts)))(weights)
+
+
+_with_slopes = jax.custom_jvp(_value_and_slopes)
+
+
+@_with_slopes.defjvp
+def _with_slopes_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+    """The Hessian in the k weights takes k − 1 passes, however many parameters they depend on.
+
+    Scaling all weights adds a constant, so Hessian·weights = −slopes, which gives the row of the weightiest.
+    """
+    *fixed, weights = primals
+    (value, slopes), push = jax.linearize(functools.partial(_value_and_slopes, *fixed), weights)
+    axes = jnp.roll(jnp.eye(len(weights), dtype=weights.dtype), -jnp.argmax(jnp.abs(weights * slopes)), axis=0)
+    others = jax.lax.map(lambda axis: push(axis)[1], axes[1:])
+    turned = matmul(axes, weights)
+    hessian = matmul(axes.T, jnp.vstack([-(slopes + matmul(turned[1:], others)) / turned[0], others]))
+    return (value, slopes), (jnp.sum(slopes * tangents[2]), matmul(hessian, tangents[2]))
 
 
 def _checked(matrices: Any) -> list[Any]:

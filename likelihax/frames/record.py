@@ -53,6 +53,10 @@ class FitRecord(HoldsFit):
     _aside: SetAside | None = None  # the rows of absorbed levels that are fitted perfectly; in a file, their number
     _observed: Fit | None = None  # `result` as the engine made it, if it now has other errors
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the answers that `once_for_each` keeps."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
     @property
     def model(self) -> Any:
         """The model as it was fitted: with the formula's intercept, and a categorical density where one is due."""

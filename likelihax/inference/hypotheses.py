@@ -60,6 +60,11 @@ def lr_test(null: Fit, full: Fit) -> ChiSquaredTest:
     fits = [as_fit(fitted, "lr_test") for fitted in (null, full)]
     for fit in fits:
         refuse_robust(fit, "lr_test", "lhx.wald_test or drop1()")
+    if any(fit._labels.errors == "pearson" for fit in fits):
+        null, full = (
+            fitted.with_errors("pearson") if isinstance(fitted, HoldsFit) else fitted for fitted in (null, full)
+        )
+        fits = [as_fit(fitted, "lr_test") for fitted in (null, full)]
     if isinstance(null, HoldsFit) and isinstance(full, HoldsFit):
         fits = list(null._beside(full))
     if (fits[0]._labels.errors == "pearson") != (fits[1]._labels.errors == "pearson"):

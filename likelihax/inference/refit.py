@@ -42,6 +42,7 @@ class HoldsFit:
 
     result: Fit
     _grouping: GroupLabels | None
+    with_errors: Callable[..., Any]
 
     def _spread(self, caller: str) -> Any:
         """Its `Spread`, which knows which functions aliased columns leave estimable."""

@@ -464,7 +464,7 @@ ADVICE = {
         errors(PLAIN, "HC1", clusters="g"),
         then(PLAIN, lambda fitted: fitted.bootstrap(KEY, 2, "g")),
     ),
-    'With clusters or lags, use "HC1"': (errors(PLAIN, "pearson", lags=2), errors(PLAIN, "HC1", lags=2)),
+    "With clusters or lags, leave the kind out": (errors(PLAIN, "pearson", lags=2), errors(PLAIN, None, lags=2)),
     'the errors are NaN. Use "HC1"': tuple(
         errors(of("y ~ I(x == z)", frame=FRAME.assign(z=X[0])), kind) for kind in ("HC3", "HC1")
     ),

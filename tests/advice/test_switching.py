@@ -123,7 +123,31 @@ def random_effects():
 
 def ratios():
     peer = ols().compare_lr_test(smf.ols("y ~ 1", FRAME).fit())[0]
-    return [lhx.lr_test(line("y ~ 1"), line()).statistic, line().drop1().statistic[0]], [peer, peer]
+    return [lhx.lr_test(line("y ~ 1"), line()).statistic, line().drop1().statistic[0]], [peer, ols().fvalue]
+
+
+def polynomial_contrasts():
+    formula = "y ~ C(grade, Poly)"
+    return line(formula).result.params.coef, smf.ols(formula, FRAME).fit().params[1:]
+
+
+def of_balanced_groups():
+    """A treatment of whole groups is tested on their means."""
+    frame = FRAME.assign(arm=GROUP % 2 == 1)
+    table = fit_frame(GLM("gaussian"), "y ~ arm + (1 | g)", frame).anova(type=3)
+    peer = smf.ols("y ~ arm", frame.groupby("g").mean()).fit()
+    return table.loc[0, ["statistic", "df_residual", "pvalue"]], [peer.fvalue, peer.df_resid, peer.f_pvalue]
+
+
+def means_and_pairs():
+    fitted, peer = line("y ~ C(w)"), scipy.stats.tukey_hsd(*(own for _, own in FRAME.y.groupby(FRAME.w)))
+    ours = [*fitted.means("w").estimate, *fitted.contrasts("w").pvalue]
+    return ours, [*FRAME.y.groupby(FRAME.w).mean(), *peer.pvalue[np.triu_indices(3, 1)]]
+
+
+def by_cr2():
+    """For equal clusters and a constant, it is the error of their means."""
+    return line("y ~ 1").with_errors(clusters="g").result.stderr.intercept, FRAME.y.groupby(GROUP).mean().sem()
 
 
 def clustered():
@@ -227,8 +251,9 @@ MOMENTS = FRAME.y.mean(), FRAME.y.std(ddof=0)
 # By the first name in the row's first cell, under each heading: ours, and what it should be.
 ROWS = {
     "R": {
-        "lm": lambda: same_table(line().with_errors("pearson"), ols()),
+        "lm": lambda: same_table(line(), ols()),
         "glm": lambda: same_table(counts(), glm()),
+        "An ordered factor": polynomial_contrasts,
         "cbind(s, n - s) ~ x": lambda: same_table(
             fit_frame(GLM("binomial"), "count ~ x", FRAME, trials="n"),
             glm(np.column_stack([FRAME["count"], FRAME.n - FRAME["count"]]), FAMILY.Binomial),
@@ -241,6 +266,9 @@ ROWS = {
         "survreg(Surv(t, d) ~ x)": survreg,
         "betareg": beta_and_ordinal,
         "lmer": mixed_likelihoods,
+        "lmerTest's `summary` and `anova`": of_balanced_groups,
+        "emmeans": means_and_pairs,
+        "clubSandwich's CR2": by_cr2,
         "VarCorr": random_effects,
         "anova(a, b)": ratios,
         "vcovHC": lambda: same_table(line().with_errors("HC3"), ols(cov_type="HC3")),

@@ -6,6 +6,7 @@
 import json
 import os
 import pathlib
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -162,7 +163,8 @@ def nist_cases(data_folder):
 
 
 def describe(case):
-    with quietly():
+    # The record is of the engine's own errors, and a formula's adjusted ones would take a second fit.
+    with quietly(), mock.patch("likelihax.frames.fit_frame.with_default_errors", lambda fitted: fitted):
         result = lhx.fit_frame(*case).result if len(case) == 3 else lhx.fit(*case[:3], **case[3])
     return {
         "status": lhx.Status(int(result.status)).name,

@@ -9,7 +9,7 @@ from tests.cases import D8, close
 def test_the_frame_is_statsmodels_table():
     frame = lhx.fit(lhx.Logistic(), None, D8, names={"coef": ["x"]}).check().to_frame(level=0.9)
     peer = sm.Logit(D8[1], np.column_stack([D8[0], np.ones(8)])).fit(disp=False)
-    assert list(frame) == ["name", "estimate", "stderr", "z", "pvalue", "low", "high", "flagged"]
+    assert list(frame) == ["name", "estimate", "stderr", "z", "pvalue", "low", "high", "flagged", "df"]
     assert frame.name.tolist() == ["coef[x]", "intercept"]
     expected = np.column_stack([peer.params, peer.bse, peer.tvalues, peer.pvalues, peer.conf_int(0.1)])
     close(frame.iloc[:, 1:7].to_numpy(), expected)

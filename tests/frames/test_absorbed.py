@@ -44,13 +44,16 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_fit_and_what_follows_are_those_of_the_dummies(name):
-    (model, (first, *others), options), frame = CASES[name], panel(700)
+    (model, (first, *others), options), frame = CASES[name], panel(700).assign(site=np.arange(700) % 9)
     absorbed = lhx.fit_frame(model, [f"{first} | firm + year", *others], frame, **options)
     dummies = lhx.fit_frame(model, [f"{first} + C(firm) + C(year)", *others], frame, **options)
     assert status(absorbed.result) == "CONVERGED" and not any("firm" in own for own in absorbed.result.names)
+    # A negative binomial's adjustment takes the absorbed levels' leverages roughly.
+    close(*shared_rows(absorbed, dummies), 1e-6, 1e-4 * (name == "a dispersion"))
+    absorbed, dummies = (own.with_errors("observed") for own in (absorbed, dummies))
     close(*shared_rows(absorbed, dummies))
     close(*([own.result.loglik, own.result.aic, own.result.n_obs] for own in (absorbed, dummies)))
-    close(*shared_rows(*(own.with_errors("HC1", clusters="kind") for own in (absorbed, dummies))))
+    close(*shared_rows(*(own.with_errors("HC1", clusters="site") for own in (absorbed, dummies))))
     close(*(own.distribution(frame[:50]).cdf(0 if name == "labels" else 2) for own in (absorbed, dummies)))
     close(absorbed.residuals(), dummies.residuals(), 1e-5)
     close(absorbed.drop1().iloc[0, -4:].astype(float), dummies.drop1().set_index("term").loc[
@@ -212,3 +215,11 @@ def test_what_cannot_be_done_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             ask()
+
+
+@pytest.mark.parametrize("kind", ["HC1", "CR2"])
+def test_a_treatment_of_one_cluster_has_no_clustered_error(kind):
+    frame = panel().assign(treated=lambda own: (own.firm == 3) & (own.year > 2002))
+    with pytest.warns(UserWarning, match="errors of coef.treated.* are NaN"):
+        table = lhx.fit_frame(GAUSSIAN, "y ~ x + treated | firm + year", frame).with_errors(kind, clusters="firm")
+    assert np.isnan(table.result.stderr.coef).tolist() == [False, True]

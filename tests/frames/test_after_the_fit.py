@@ -121,6 +121,7 @@ def test_every_family_agrees_with_scipy(name):
         close(fitted.residuals("pearson"), (y - theirs.mean()) / theirs.std())
     close(fitted.leverage().sum(), 7)
     null = lhx.fit_frame(lhx.Regression(FAMILIES[name][0]), "y ~ log(x) + z + g", frame)
+    fitted = fitted.with_errors("observed")
     close(fitted.drop1().iloc[1, 1:].to_numpy(float), [2, *lhx.lr_test(null, fitted)[::2], null.result.aic])
 
 
@@ -194,7 +195,7 @@ def test_a_parameter_on_its_bound_leaves_the_mean_its_error():
     frame = rows().assign(count=lambda own: 1 + own.unit % 3)
     plain = lhx.fit_frame(lhx.GLM("poisson"), "count ~ x", frame)
     for model in (lhx.Regression(lhx.zero_inflated("poisson")), lhx.GLM("negative_binomial")):
-        fitted = lhx.fit_frame(model, "count ~ x", frame)
+        fitted = lhx.fit_frame(model, "count ~ x", frame).with_errors("observed")
         assert status(fitted.result) == "AT_BOUND"
         close(fitted.predictions(), plain.predictions(), 1e-5)
         close(fitted.predictions(of="observation"), plain.predictions(of="observation"), 1e-5)

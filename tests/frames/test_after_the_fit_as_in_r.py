@@ -53,8 +53,8 @@ def test_pearson_errors(name, family, way, data_folder):
         close(lhx.lr_test(null, fitted)[:2], [case["F"]["value"], 5], **EXACT)
         close(lhx.wald_test(fitted, "mean.coef" if way == "Regression" else "coef"), lhx.lr_test(null, fitted), **EXACT)
     assert all(np.isclose(figures_in(fitted.summary()), own, rtol=1e-3).any() for own in shown)
-    assert ('with_errors("pearson")' in plain.summary()) == (name == "lm_t")
-    assert "Pearson" in fitted.summary().split("\n\n")[0] and "observed" in plain.summary().split("\n\n")[0]
+    assert "Pearson" in fitted.summary().split("\n\n")[0]
+    assert ("adjusted" if name == "lm_t" else "observed") in plain.summary().split("\n\n")[0]
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -66,7 +66,8 @@ def test_two_effects_with_quadrature_are_exact_for_a_linear_model():
 
 def test_it_is_the_formulas_fit_with_the_same_errors_and_profile():
     frame = pd.DataFrame({"x": X, "y": COUNTS[0], "tree": TREES})
-    fitted, result = lhx.fit_frame(lhx.GLM("poisson"), "y ~ x + (1 | tree)", frame), fit_counts(X, COUNTS[0])
+    fitted = lhx.fit_frame(lhx.GLM("poisson"), "y ~ x + (1 | tree)", frame).with_errors("observed")
+    result = fit_counts(X, COUNTS[0])
     for ours, theirs in ((result.params, fitted.result.params), (result.stderr, fitted.result.stderr)):
         close(flat(ours)[[1, 0, 2]], flat(theirs))
     given = lhx.marginal(counts), result, lhx.grouped((X, COUNTS[0]), TREES)

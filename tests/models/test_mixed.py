@@ -54,7 +54,7 @@ TERMS = ["(1 | g)", "(x | g)", "(0 + x | g)", "(x || g)", "(1 | top/g)", "(1 | g
 @pytest.mark.parametrize("term", TERMS)
 def test_a_linear_mixed_model_is_the_multivariate_normal(term, reml):
     frame = rows()
-    fitted = lhx.fit_frame(GAUSSIAN, f"y ~ x + {term}", frame, reml=reml)
+    fitted = lhx.fit_frame(GAUSSIAN, f"y ~ x + {term}", frame, reml=reml).with_errors("observed")
     (Z, G), params, X = dense_columns(frame, fitted), fitted.result.params, np.column_stack([frame.x, frame.x**0])
     V = Z @ G @ Z.T + params.dispersion * np.eye(len(frame))
     information, mean = X.T @ np.linalg.solve(V, X), X @ np.r_[params.coef, params.intercept]
@@ -234,9 +234,10 @@ def test_the_tests_of_random_and_fixed_terms():
     close(first.pvalue, stats.chi2.sf(first.statistic, 1) / 2, 0, 1e-9)
     close(second[1:], [2, stats.chi2.sf(second.statistic, [1, 2]).mean()])
     smaller, restricted = (lhx.fit_frame(GAUSSIAN, f"y ~ x{own} + (1 | h)", frame, reml=True) for own in ("", " + z"))
-    ratio = lhx.lr_test(lhx.fit_frame(GAUSSIAN, smaller.formula, frame), level)
+    ratio = lhx.lr_test(lhx.fit_frame(GAUSSIAN, smaller.formula, frame), level.with_errors("observed"))
     for fitted in (level, restricted):
-        close(fitted.drop1().loc[1, ["statistic", "df", "pvalue"]].to_numpy(float), ratio)
+        table = fitted.with_errors("observed").drop1()
+        close(table.loc[1, ["statistic", "df", "pvalue"]].to_numpy(float), ratio)
     assert lhx.lr_test(restricted, lhx.fit_frame(GAUSSIAN, slope.formula, frame, reml=True)).df == 2
     for null, message in ((smaller, "fixed effects differ"), (none, "REML fit with a maximum")):
         with pytest.raises(ValueError, match=message):
@@ -245,7 +246,7 @@ def test_the_tests_of_random_and_fixed_terms():
 
 def test_a_profile_is_where_a_held_fit_has_dropped():
     frame = rows()
-    fitted = lhx.fit_frame(POISSON, "count ~ x + (1 | g)", frame)
+    fitted = lhx.fit_frame(POISSON, "count ~ x + (1 | g)", frame).with_errors("observed")
     for name, field in (("coef[x]", "coef"), ("random[sd(Intercept | g)]", "random")):
         limits = fitted.profile(name)
         for value in (limits.low, limits.high):
@@ -336,10 +337,13 @@ def test_a_saved_fit_is_whole(tmp_path):
 def test_predictions_say_what_they_do_with_the_effects():
     frame = rows()
     fitted = lhx.fit_frame(POISSON, "count ~ x + offset(z / 10) + (1 | top/g)", frame)
-    close(fitted.predictions().estimate, fitted.predict(frame, random=False))
+    close(fitted.predictions(random="zero").estimate, fitted.predict(frame, random=False))
     close(fitted.residuals("response"), frame["count"] - fitted.predict(frame))
     close(fitted.distribution(frame).cdf(2), stats.poisson(fitted.predict(frame)).cdf(2))
-    assert all("random effects set to 0" in str(own) for own in (fitted.predictions(), fitted.effects()))
+    assert all(
+        "random effects set to 0" in str(own)
+        for own in (fitted.predictions(random="zero"), fitted.effects(random="zero"))
+    )
     for new, message in [
         ({"g": "g99"}, "never saw the level '.:g99' of top:g"),
         ({"g": "g00", "top": 3}, "3:g00"),
@@ -363,7 +367,9 @@ def test_the_caterpillars_are_the_modes_in_order():
     panels, slopes = fitted.plot_random_effects(), fitted.random_effects().query("term == 'x'").sort_values("estimate")
     assert len(panels) == 3 and [own.get_text() for own in panels[1].get_yticklabels()] == list(slopes.level)
     close(panels[1].collections[1].get_offsets()[:, 0], slopes.estimate)
-    assert "random effects = 0" in fitted.plot_effect("x").get_title() and len(fitted.plot_residuals()) == 2
+    assert (
+        "random effects = 0" in fitted.plot_effect("x", random="zero").get_title() and len(fitted.plot_residuals()) == 2
+    )
     plt.close("all")
 
 
@@ -425,11 +431,11 @@ def test_levels_that_differ_by_a_million_times_the_noise():
     levels = 1e6 * np.random.default_rng(0).normal(size=20)
     fitted = lhx.fit_frame(GAUSSIAN, "y ~ x + (1 | g)", frame.assign(y=frame.z + levels[frame.g.str[1:].astype(int)]))
     assert status(fitted.result) == "CONVERGED"
-    close([fitted.random_cov["g"][0, 0], fitted.result.stderr.intercept**2], [levels.var(), levels.var() / 20], 0, 1e-5)
+    close([fitted.random_cov["g"][0, 0], fitted.result.stderr.intercept**2], [levels.var(), levels.var() / 19], 0, 1e-5)
 
 
 def test_a_binary_response_that_is_the_same_within_each_level_is_warned_of():
-    with pytest.warns(lhx.FitWarning, match="both outcomes"):
+    with pytest.warns(lhx.FitWarning, match="has no error"), pytest.warns(lhx.FitWarning, match="both outcomes"):
         lhx.fit_frame(lhx.Logistic(), "I(top > 1) ~ x + (1 | g)", rows(), nodes=1)
 
 

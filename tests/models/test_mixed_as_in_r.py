@@ -40,7 +40,7 @@ def assert_agrees(fitted, case, frame):
     assert status(fitted.result) == ("AT_BOUND" if case.get("singular") else "CONVERGED")
     assert (fitted.result.n_free, fitted.result.n_obs) == (case["df"], case["n"])
     close(fitted.result.loglik, case["logLik"], 1e-5 if case["n"] < 1e4 else 5e-5)  # R's is stored to ten digits.
-    table = fitted.to_frame().set_index("name").rename(index=rs_name)
+    table = fitted.with_errors("observed").to_frame().set_index("name").rename(index=rs_name)
 
     def check(name, estimate, stderr):
         close(table.estimate[name], estimate, 1e-3 * stderr)

@@ -45,7 +45,8 @@ def controlled(function: Callable[..., Tree], problem: Problem, *trees: Tree) ->
 
 def hosted(function: Callable[..., Tree], chosen: route.Route, device: Any, problem: Problem, *trees: Tree) -> Tree:
     """`function(problem, *trees)` in Python and NumPy, over the route's kernels. Its results are NumPy's."""
-    has_short_sums = problem.plan.hooks.inputs.searches and problem.plan.platform == "cpu"  # over the colours
+    searches = problem.plan.hooks.inputs.searches  # Its blocks are too small for BLAS's threads.
+    has_short_sums = searches and problem.plan.platform == "cpu"  # over the colours
 
     def bind(kernel: Callable[..., Tree], *arguments: Tree, **options: Any) -> Callable[[], Tree]:
         call = Call(kernel, problem.fingerprint, *arguments, **options)
@@ -58,6 +59,6 @@ def hosted(function: Callable[..., Tree], chosen: route.Route, device: Any, prob
     if not chosen.in_numpy:
         model, rows = map_arrays(uploaded, (problem.model, problem.rows))
         ready = replaced(ready, model=model, rows=rows)
-    blas = one_blas_thread() if problem.rows.chunk_size else contextlib.nullcontext()
+    blas = one_blas_thread() if problem.rows.chunk_size or searches else contextlib.nullcontext()
     with blas, on_device(device), on_host(problem.rows.dtype, bind, chosen.in_numpy):
         return function(ready, *trees)

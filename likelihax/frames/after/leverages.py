@@ -38,8 +38,11 @@ class Leverages(NamedTuple):
     readings: np.ndarray  # (fits, k, p): and the reverse
 
     @classmethod
-    def of(cls, fitted: FitRecord, clusters: np.ndarray, only_large: bool) -> "Leverages":
-        """`clusters` numbers the rows, through all fits. `only_large` skips those that cannot have a leverage of 1."""
+    def of(cls, fitted: FitRecord, clusters: np.ndarray, only_large: bool, absorbs: bool = True) -> "Leverages":
+        """`clusters` numbers the rows, through all fits. `only_large` skips those that cannot have a leverage of 1.
+
+        Unless it `absorbs`, the columns are taken as they are, without what absorbed factors explain of them.
+        """
         kept, members = fitted._kept("This"), np.zeros(clusters.max() + 1, int)
         members[clusters] = kept.members
         if fitted._mixed is None:
@@ -47,7 +50,7 @@ class Leverages(NamedTuple):
                 Columns.of(fitted, kept.rows.data, kept.members),
                 working_weights(fitted, fixed_parameters(fitted)),
             )
-            rows = without_absorbed(fitted, columns.x, weights) * np.sqrt(weights)
+            rows = (without_absorbed(fitted, columns.x, weights) if absorbs else columns.x) * np.sqrt(weights)
         else:  # X'V⁻¹X = R'WR + U'U
             projection = Projection.of(fitted)
             columns, (modes, left), of_effects = projection.columns, projection.fitted_columns, projection.owners * 0

@@ -111,8 +111,12 @@ class Population:
         )
 
     def slope(self, inputs: MixedInputs, changes: MixedInputs, members: np.ndarray) -> Linearised:
+        # The nodes come as offsets, which do not change.
+        unmoved = dict.fromkeys(self.names, np.zeros(len(members)))
+        along = changes.fixed if self.is_additive else with_offsets(self.design, changes.fixed, unmoved)
+
         def of_fixed(fixed: Inputs, members: np.ndarray) -> Linearised:
-            return self.surface.slope(fixed, changes.fixed, members)
+            return self.surface.slope(fixed, along, members)
 
         if self.is_additive:
             return of_fixed(inputs.fixed, members)

@@ -87,14 +87,15 @@ def conditional_modes(fitted: FitRecord) -> AtModes:
     model, effects = require_mixed(fitted, "random_effects"), all_effects(fitted)
     links = [LINKS[link] for link in model.fixed._links.values()]
 
-    def at_mode(etas: Any, loadings: Any, effects: Any, rows: Any) -> tuple[Any, ...]:
+    def at_mode(etas: Any, loadings: Any, effects: Any, ties: Any, rows: Any) -> tuple[Any, ...]:
         parameters = tuple(map(Parameter, links, etas))
-        at = Laplace(Conditional(model.fixed, rows, parameters, loadings, model.targets, effects, ties_of(effects)))
+        at = Laplace(Conditional(model.fixed, rows, parameters, loadings, model.targets, effects, ties))
         return at.at_rows, at.precision.covariances, [parameter.eta for parameter in at.parameters]
 
     loadings = loadings_of(factors_of(fitted), np.asarray(effects.z), fitted._kept("").members)
     with on_host(float):
-        given = [parameter.eta for parameter in fixed_parameters(fitted)], loadings, effects, fitted_rows(fitted)
+        etas = [parameter.eta for parameter in fixed_parameters(fitted)]
+        given = etas, loadings, effects, ties_of(effects), fitted_rows(fitted)
         found = None if has_user_code(model) else at_mode(*given)
     modes, cov, etas = found or in_numpy(jax.jit(at_mode)(*given))
     return AtModes(modes, cov, tuple(map(Parameter, links, etas)))

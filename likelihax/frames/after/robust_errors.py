@@ -87,6 +87,9 @@ def _by_cluster(fitted: FitRecord, kind: str, recipe: Recipe, clusters: Any, wei
             cov, lost = np.asarray(spread.cov).reshape(-1, layout.size, layout.size), by_way.sum(axis=0) > 0
             scale = (n - k) / (n - k + np.maximum(nested.max(axis=0) - 1, 0)) if kind == "HC1" else np.ones(len(n))
             freedom = Freedom(np.repeat(counts.min(axis=0)[:, None] - 1.0, layout.size, axis=1))
+        # Centring spreads a column over all the clusters, as that of a treatment which only one of them got.
+        for way in ways if fitted._design.absorbed else ():
+            lost = lost | Leverages.of(fitted, way, only_large=True, absorbs=False).alone()[1]
         unknown = np.asarray(spread.unknown).reshape(lost.shape) | np.isnan(scale)[:, None]
         cov = np.nan_to_num(cov * scale[:, None, None])
     _warn_of_one_cluster(layout.names, lost & ~unknown)

@@ -10,7 +10,7 @@ import numpy as np
 from likelihax.densities.family import MeanFamily
 from likelihax.engine.results import report
 from likelihax.engine.results.freedom import Freedom
-from likelihax.engine.status import FitWarning
+from likelihax.engine.status import FitWarning, Status
 from likelihax.frames.after.projection import Projection, is_exact, parameters_at_modes
 from likelihax.frames.after.random_effects import all_effects, require_mixed
 from likelihax.frames.after.surfaces import regression_surface
@@ -27,6 +27,8 @@ from likelihax.support.warning import warn
 # than this share. The errors are then off by about its square, and the degrees of freedom by about that share. Only in
 # a linear model is the restricted likelihood exact enough for the difference to matter.
 _SMALL_IF_EXACT, _SMALL = 0.005, 0.05
+# The second fit takes about 6. One that has no maximum would take a quarter of an hour over the usual 1,000.
+_MOST_STEPS = 30
 
 
 class _Expansion(NamedTuple):
@@ -67,7 +69,8 @@ def at_restricted_variances(fitted: FitRecord) -> tuple[Callable[[np.ndarray], n
         changes = np.einsum("fjpq,fjl->flpq", last.changes, axes * np.sqrt(np.maximum(values, 0))[:, None])
         cov, is_lost = last.stepped(), last.lost & is_usable[:, None]
         change = np.where(is_lost[:, None] | is_lost[..., None], np.nan, cov - first.cov)
-        own = np.nan_to_num(members.cov) * (before > 0)[:, None] * (before > 0)[..., None]
+        own = members.cov if fitted._aliases is None else fitted._aliases.cov.reshape(members.cov.shape)
+        own = np.nan_to_num(own) * (before > 0)[:, None] * (before > 0)[..., None]
         adjusted = np.where(
             np.all((np.diagonal(own, 0, 1, 2) > 0) == (before > 0), axis=1), (own + cov - first.cov).T, cov.T
         ).T
@@ -143,11 +146,14 @@ def _restricted_fit(fitted: FitRecord, weights: np.ndarray, exact: bool) -> FitR
     is_zero = result._on_bound[..., diagonal] & (theta[..., diagonal] == 0) & np.isfinite(errors)
     theta[..., diagonal] = np.where(is_zero, errors / 3, theta[..., diagonal])
     start = jax.tree.map(np.asarray, layout.assemble(layout.split(theta)))
-    changes = {"params": start, "starts": None, "stderr": True}
+    changes = {"params": start, "starts": None, "stderr": True, "max_steps": _MOST_STEPS}
     changes |= {} if fitted._grouping is None else {"over": ("data", "params"), "progress": False}
     data.append(effects if exact else replaced(effects, working=working))
     found = fitted._fitted_again(replaced(model, reml=True), tuple(data), shares, changes)
-    restricted = dataclasses.replace(fitted, result=jax.device_get(found), _aliases=None, _saved_modes=None)
+    # Where one variance dwarfs another, rounding stalls the last steps. The point is then as good as the digits allow.
+    found = jax.device_get(found)
+    found = replaced(found, cov=np.where((found.status == Status.STALLED)[..., None, None], result.cov, found.cov))
+    restricted = dataclasses.replace(fitted, result=found, _aliases=None, _saved_modes=None)
     vars(restricted).update(_all_effects=all_effects(fitted), _aliased_spread=None)
     return restricted
 
