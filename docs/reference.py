@@ -17,7 +17,8 @@ SECTIONS = {
     "Families": "family zero_inflated hurdle truncated",
     "Random effects and latent variables": "marginal grouped laplace gmrf_logpdf",
     "Data": "censored between sequences sparse",
-    "After the fit": "profile bootstrap sandwich influence delta lr_test wald_test score_test check_mle",
+    "After the fit": "profile contour bootstrap sandwich influence delta lr_test wald_test score_test check_mle",
+    "Simulation": "bootstrap_test neyman_interval calibrate",
     "Generative beside discriminative": "conditional blend semi_supervised twin compare plot_regions plot_densities",
     "Frames, scikit-learn and files": "fit_frame table Classifier Regressor save load",
 }
@@ -26,6 +27,7 @@ FOR_USERS = "init fit predict predict_proba predict_log_proba posterior decode s
 FOR_USERS += " logpdf logcdf logsf quantile mean variance"
 # What each function returns has members of its own.
 WITH_RESULTS = "profile delta lr_test check_mle compare fit_frame sequences family marginal grouped laplace"
+WITH_RESULTS += " contour bootstrap_test neyman_interval calibrate"
 INTERNAL = ("owners", "count", "firsts", "per_step", "totals", "holding", "keeping", "select", "remedies")
 
 

@@ -41,11 +41,15 @@ from likelihax.engine.status import FitError, FitWarning, Status
 from likelihax.frames.fit_frame import fit_frame
 from likelihax.frames.table import table
 from likelihax.inference.bootstrap import bootstrap
+from likelihax.inference.calibration import calibrate
 from likelihax.inference.check_mle import check_mle
+from likelihax.inference.contour import contour
 from likelihax.inference.delta import delta
 from likelihax.inference.hypotheses import lr_test, wald_test
 from likelihax.inference.influence import influence
+from likelihax.inference.neyman import neyman_interval
 from likelihax.inference.profile import profile
+from likelihax.inference.ratios import bootstrap_test
 from likelihax.inference.robust import sandwich
 from likelihax.inference.score_test import score_test
 from likelihax.interop.saving import load, save
@@ -108,10 +112,13 @@ __all__ = [
     "between",
     "blend",
     "bootstrap",
+    "bootstrap_test",
+    "calibrate",
     "censored",
     "check_mle",
     "compare",
     "conditional",
+    "contour",
     "delta",
     "family",
     "firth",
@@ -131,6 +138,7 @@ __all__ = [
     "lr_test",
     "marginal",
     "minibatch",
+    "neyman_interval",
     "ordered",
     "pad",
     "plot_densities",

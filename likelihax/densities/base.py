@@ -27,7 +27,7 @@ from likelihax.support.inputs.arrays import (
 from likelihax.support.inputs.by_name import reads_rows
 from likelihax.support.inputs.sparse import Matrix, Sparse, entrywise, is_sparse
 from likelihax.support.inputs.values import FINITE, Allowed
-from likelihax.support.trees import Tree, is_traced, node, replaced, static
+from likelihax.support.trees import Tree, is_array, is_traced, node, replaced, static
 
 WHOLE_ROWS = "whole rows"
 
@@ -259,6 +259,19 @@ class Density:
     def sample(self, params: Tree, key: Array, n: int, **options: Any) -> Array:
         """`n` rows drawn from the density."""
         return self.draw(self.add_class_axis(params), key, xp.zeros(n, int), **options)
+
+    def _simulated(self, params: Tree, data: Tree, key: Array) -> Array:
+        return self._drawn_like(self.add_class_axis(params), key, xp.zeros(data.shape[0], int), data)
+
+    def _drawn_like(self, params: Tree, key: Array, labels: Array, x: Any) -> Array:
+        """A row for each label, with the shape and the missing cells of x, and any totals that are taken as given."""
+        if not is_array(x):
+            raise ValueError("simulate=True draws dense rows, and these are sparse. Pass X.toarray(), or a function.")
+        drawn = self._draw_given(params, key, labels, as_matrix(x, "data")).reshape(x.shape)
+        return xp.where(xp.isnan(x), np.nan, drawn)
+
+    def _draw_given(self, params: Tree, key: Array, labels: Array, x: Array) -> Array:
+        return self.draw(params, key, labels)
 
     @property
     def constraints(self) -> Mapping[str, Constraint]:

@@ -154,6 +154,10 @@ class Columns(Density):
             ]
         )
 
+    def _draw_given(self, params: Tree, key: Array, labels: Array, x: Array) -> Array:
+        each = self._each(params, jax.random.split(key, len(self.parts)), self._split(x))
+        return self._join([part._draw_given(own, key, labels, columns) for part, own, key, columns in each])
+
     def add_class_axis(self, params: Tree) -> Tree:
         return tuple(part.add_class_axis(own) for part, own in self._each(params))
 

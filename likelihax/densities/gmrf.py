@@ -51,7 +51,7 @@ def gmrf_logpdf(u: Any, weights: Any, matrices: Sequence[Any]) -> Array:
     else:
         fields = field.reshape(-1, size)
         squares = each(lambda one: band.quadratic(entries, one), fields, len(fields)).reshape(field.shape[:-1])
-    return (_log_determinant(band, parts, weights) - size * math.log(2 * math.pi) - squares) / 2
+    return (_traced_once(band, parts, weights) - size * math.log(2 * math.pi) - squares) / 2
 
 
 @jax.custom_jvp
@@ -63,6 +63,9 @@ def _log_determinant(band: Band, parts: Array, weights: Array) -> Array:
 def _log_determinant_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     value, slopes = _with_slopes(*primals)
     return value, jnp.sum(slopes * tangents[2])
+
+
+_traced_once = jax.jit(_log_determinant)  # A fit traces the user's function anew at each call.
 
 
 def _value_and_slopes(band: Band, parts: Array, weights: Array) -> tuple[Array, Array]:

@@ -62,3 +62,6 @@ class Multinomial(Table):
     def draw(self, params: Tree, key: Array, labels: Array, trials: Any = 1) -> Array:
         prob = params.prob[labels]
         return jax.random.multinomial(key, xp.asarray(trials, prob.dtype), prob, dtype=prob.dtype).astype(int)
+
+    def _draw_given(self, params: Tree, key: Array, labels: Array, x: Array) -> Array:
+        return self.draw(params, key, labels, xp.nansum(x, axis=1))

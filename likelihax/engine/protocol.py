@@ -246,3 +246,10 @@ class OfLatentVariables(Protocol):
 
     def _search(self, params: Tree, data: Tree, start: Array) -> Array:
         """The mode, without derivatives."""
+
+
+class OfSimulations(Protocol):
+    """What `simulate=True` calls. Also internal."""
+
+    def _simulated(self, params: Tree, data: Tree, key: Array) -> Tree:
+        """The converted data, with all that the model describes drawn anew. The rest must be the same arrays."""

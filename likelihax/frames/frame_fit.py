@@ -339,8 +339,8 @@ class FrameFit(FitRecord):
         """
         return errors.leverage(self)
 
-    def profile(self, name: str, level: float = 0.95) -> Profile:
-        """`lhx.profile` of one entry."""
+    def profile(self, name: Any, level: float = 0.95) -> Profile:
+        """`lhx.profile` of one entry, or of a function of the parameters."""
         penalty, name = (
             self._kept("profile").function_penalty,
             f"random[{name}]" if f"random[{name}]" in as_shown(self).names else name,
@@ -358,9 +358,14 @@ class FrameFit(FitRecord):
 
         return in_parts(self, "profile", of_part)
 
-    def bootstrap(self, key: Any, n_resamples: int = 1000, clusters: str | None = None) -> Fit:
-        """`lhx.bootstrap` of the rows, or of a column's clusters. With `by=`, its axes are the groups and resamples."""
-        return resampling.bootstrap(self, key, n_resamples, clusters)
+    def bootstrap(
+        self, key: Any, n_resamples: int = 1000, clusters: str | None = None, *, simulate: bool = False
+    ) -> Fit:
+        """`lhx.bootstrap` of the rows, or of a column's clusters. With `by=`, its axes are the groups and resamples.
+
+        With `simulate`, the responses are drawn from the fit, with new random effects.
+        """
+        return resampling.bootstrap(self, key, n_resamples, clusters, simulate)
 
     def plot_residuals(self, key: Any = None, *, axes: Any = None) -> tuple["Axes", "Axes"]:
         """The quantile residuals against the normal's quantiles, and against the fitted values.

@@ -1,4 +1,4 @@
-"""The nonparametric bootstrap, as one batch over weights."""
+"""The bootstrap. That of rows is one batch over weights."""
 
 import functools
 import math
@@ -21,6 +21,7 @@ from likelihax.engine.setup import limits, validation
 from likelihax.engine.setup.limits import FEW_NUMBERS
 from likelihax.inference.clusters import cluster_codes
 from likelihax.inference.refit import Refit, as_fit, refit, require_one
+from likelihax.inference.toys import Simulate, simulated_fits
 from likelihax.inference.weights import copies_and_sizes, marked_as_draws, rows_are_draws
 from likelihax.support.execution.control import without_compiling, xp
 from likelihax.support.execution.draws import resampled_counts, resampled_counts_in_numpy, seeds_in_numpy
@@ -43,6 +44,7 @@ def bootstrap(
     progress: bool | str = "auto",
     clusters: Any = None,
     weight_kind: str = "auto",
+    simulate: Simulate | bool | None = None,
 ) -> Fit:
     """A batch of fits, each to Σ weights rows drawn with replacement: its weights are Multinomial(Σw, w/Σw).
 
@@ -50,6 +52,10 @@ def bootstrap(
     the fit had a function as one. The terms must be independent, which those of a partial likelihood are not.
     Given a label for each row as `clusters`, it draws as many whole clusters as there are. Where `weight_kind` says, as
     for `sandwich`, that the weights do not count rows, it draws as many rows as there are, each with its weight.
+    Each part's rows are drawn apart.
+
+    With `simulate(params, key)`, which returns one data set in JAX, it is the parametric bootstrap: each fit is to data
+    simulated at the estimate. For a built-in model, `simulate=True` takes its own sampler, at the same X.
 
     >>> model, x = lhx.Gaussian(), jnp.arange(100.0)
     >>> resamples = lhx.bootstrap(model, lhx.fit(model, None, x), x, jax.random.key(0))
@@ -58,7 +64,18 @@ def bootstrap(
     """
     result = require_one(as_fit(result, "bootstrap"), "bootstrap")
     again = refit("bootstrap", loglik, result, data, weights, penalty)
+    if simulate is not None and simulate is not False:
+        if clusters is not None:
+            raise ValueError("A simulation draws no clusters. Give clusters= or simulate=, not both.")
+        resamples = simulated_fits(again, simulate, key, whole_number("n_resamples", n_resamples, 1), progress)
+        warn_unless_converged(resamples, UNDERSTATED)
+        return resamples
     validation.require_rows(again.problem.rows.count, "bootstrap")
+    if (parts := again.problem.rows.parts) is not None and None in parts.lengths:
+        raise ValueError(
+            f"The part {parts.names[parts.lengths.index(None)]} is a scalar, so it has no rows to resample, and its "
+            "own uncertainty would be left out. Pass simulate=, a function (params, key) that returns one data set."
+        )
     codes = None if clusters is None else cluster_codes(clusters, data, again)
     resamples = resampled(again, key, n_resamples, codes, progress, weight_kind)
     warn_unless_converged(resamples, UNDERSTATED)
@@ -92,20 +109,31 @@ def resampled(again: Refit, key: Any, n_resamples: int, codes: Any, progress: bo
         start = without_compiling(problem.transform.backed_off, result._flat(result._params), result._on_bound)
         problem = replaced(problem, start=without_compiling(problem.layout.unravel, start))
 
-    n_parts = min(n_resamples, math.ceil(n_resamples * n_rows / _MOST_WEIGHTS_AT_ONCE))
-    size, longer = divmod(n_resamples, n_parts)
+    n_blocks = min(n_resamples, math.ceil(n_resamples * n_rows / _MOST_WEIGHTS_AT_ONCE))
+    size, longer = divmod(n_resamples, n_blocks)
     in_numpy = is_eager(problem) and problem.plan.platform == "cpu" and n_resamples * n_rows <= 8 * FEW_NUMBERS
 
-    def fit_part(number: int) -> Fit:
-        sizes = n_resamples, size + (number < longer), n_rows, problem.rows.dtype
-        first = number * size + min(number, longer)
-        if weights is not None and is_eager(problem):  # A callback would need JAX to have a CPU device.
-            seeds = seeds_in_numpy(as_key(key), n_resamples)[first : first + sizes[1]]
-            counts = _multinomial(seeds, np.asarray(weights, problem.rows.dtype))
-        elif in_numpy:
-            counts = resampled_counts_in_numpy(as_key(key), n_resamples, n_rows, problem.rows.dtype)
+    def draw(number: int, key: Array, span: slice) -> Any:
+        """The counts of these rows, in one block of the resamples."""
+        sizes = n_resamples, size + (number < longer), span.stop - span.start, problem.rows.dtype
+        first, shares = number * size + min(number, longer), None if weights is None else weights[span]
+        if shares is not None and is_eager(problem):  # A callback would need JAX to have a CPU device.
+            return _multinomial(
+                seeds_in_numpy(key, n_resamples)[first : first + sizes[1]], np.asarray(shares, sizes[3])
+            )
+        return (
+            resampled_counts_in_numpy(key, n_resamples, *sizes[2:])
+            if in_numpy
+            else _draw(key, first, shares, matches, sizes)
+        )
+
+    def fit_block(number: int) -> Fit:
+        if problem.rows.parts is None or codes is not None:
+            counts = draw(number, as_key(key), slice(0, n_rows))
         else:
-            counts = _draw(as_key(key), first, weights, matches, sizes)
+            spans = problem.rows.parts.spans
+            by_part = map(draw, [number] * len(spans), jax.random.split(as_key(key), len(spans)), spans)
+            counts = without_compiling(lambda *counts: xp.concatenate(counts, axis=1), *by_part)
         if codes is not None:
             counts = without_compiling(
                 lambda drawn, own, rows: drawn[:, own] * rows.row_weights(), counts, codes[0], problem.rows
@@ -114,8 +142,8 @@ def resampled(again: Refit, key: Any, n_resamples: int, codes: Any, progress: bo
             counts = without_compiling(operator.mul, counts, row_sizes)
         return run_batch(replaced(problem, rows=replaced(problem.rows, weights=Batched(counts))), progress=progress)
 
-    parts = list(map(fit_part, range(n_parts)))
-    resamples = parts[0] if n_parts == 1 else jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
+    blocks = list(map(fit_block, range(n_blocks)))
+    resamples = blocks[0] if n_blocks == 1 else jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *blocks)
     return marked_as_draws(resamples, are_draws)
 
 

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from likelihax.engine.data import members
+from likelihax.engine.data.parts import Parts
 from likelihax.inference.refit import Refit
 from likelihax.support.execution.control import xp
 from likelihax.support.inputs.alignment import aligned
@@ -17,6 +18,8 @@ from likelihax.support.trees import is_traced
 def cluster_codes(clusters: Any, data: Any, again: Refit) -> Any:
     """(1, n) for one column of labels. For two it is (3, n), with the cells where they cross. A batch's axis leads."""
     n_rows, batch = again.problem.rows.count or 1, again.result.status.shape
+    if (parts := again.problem.rows.parts) is not None:
+        clusters = _of_parts(parts, clusters)
     if is_frame(clusters):
         ways = [aligned(data, clusters[name], "clusters") for name in clusters.columns]
     else:
@@ -33,6 +36,17 @@ def cluster_codes(clusters: Any, data: Any, again: Refit) -> Any:
     weights = members.unmarked(again.problem.rows.weights)
     used = np.broadcast_to(np.asarray(1 if weights is None or is_traced(weights) else weights) != 0, (*batch, n_rows))
     return _with_cells([_ranks(_numbered(way, used)) for way in ways], _ranks, np)
+
+
+def _of_parts(parts: Parts, clusters: Any) -> np.ndarray:
+    """A label for each term. A scalar part is in no cluster, and its label is never read."""
+    given = zip(*parts, parts.by_name(clusters, "clusters"), strict=True)
+    labels = []
+    for name, length, part in (part for part in given if part[1] is not None):
+        if np.shape(part) != (length,):
+            raise ValueError(f"clusters needs a label for each of the {length} rows of the part {name}.")
+        labels += as_labels(part).tolist()
+    return np.array(labels, object)[np.maximum(np.cumsum(parts.are_rows) - 1, 0)]
 
 
 def _with_cells(ways: list[Any], compact: Any, library: Any) -> Any:

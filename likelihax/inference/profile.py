@@ -1,6 +1,7 @@
 """Profile-likelihood intervals."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -11,28 +12,29 @@ from likelihax.engine.hooks import Hooks
 from likelihax.engine.parameters.constraints import Fixed, positive
 from likelihax.engine.parameters.penalties import Lasso
 from likelihax.engine.parameters.transform import transform_of
-from likelihax.engine.pipeline.methods import METHODS
 from likelihax.engine.protocol import Loglik
 from likelihax.engine.results.fit import Fit
-from likelihax.engine.results.intervals import Range, critical_value, normal_quantile
+from likelihax.engine.results.intervals import critical_value, normal_quantile
 from likelihax.engine.run.dispatch import is_eager
 from likelihax.engine.status import FitWarning, Status
+from likelihax.inference.delta import linearised
 from likelihax.inference.hypotheses import refuse_robust
 from likelihax.inference.profile_search import (
     POINTS_A_SIDE,
+    estimate_of,
     find_limit,
-    is_usable,
     quick_limit,
     search,
     traced_limits,
     with_curve,
 )
 from likelihax.inference.refit import Over, Refit, as_fit, groups_of, refit
+from likelihax.inference.springs import Quantity, is_usable, name_of, ready_for_springs, single_entry
 from likelihax.support.display import plots
 from likelihax.support.display.group_labels import GroupLabels, batch_summary, batch_table, called
 from likelihax.support.display.tables import Printed, Table
 from likelihax.support.execution.control import without_compiling
-from likelihax.support.trees import is_traced, node, static
+from likelihax.support.trees import Tree, is_traced, node, static
 from likelihax.support.warning import warn
 
 if TYPE_CHECKING:
@@ -81,7 +83,7 @@ def profile(
     loglik: Loglik,
     result: Fit,
     data: Any,
-    name: str,
+    name: str | Callable[[Tree], Any],
     level: float = 0.95,
     *,
     weights: Any = None,
@@ -90,6 +92,7 @@ def profile(
 ) -> Profile:
     """The values c of one entry for which 2·(max ℓ − max ℓ given entry = c) stays under the χ²₁ quantile at `level`.
 
+    In place of its name, a function of the parameters that returns one number gives the limits of that.
     ℓ includes the fit's penalty. It works on a bound and under separation, where Wald intervals do not exist. A limit
     that could not be found is NaN, with a warning. A batch needs the `over` that fitted it. After
     `with_errors("pearson")` it is the deviance over that dispersion that stays under the square of a t quantile.
@@ -103,34 +106,35 @@ def profile(
     groups, result = groups_of(result), as_fit(result, "profile")
     refuse_robust(result, "profile", "its Wald limits or a bootstrap")
     layout = result._labels.layout
-    entries = np.flatnonzero(layout.mask([name], "profile"))
-    if len(entries) != 1:
-        example = f", such as {layout.names[entries[0]]!r}" if len(entries) else ""
-        raise ValueError(f"profile takes one entry{example}, but {name!r} has {len(entries)}.")
-    entry, is_quasi = entries[0], result._labels.errors == "pearson"
-    cutoff, scale = _cutoff(result, entry, level), np.asarray(result._pearson.scale) if is_quasi else 1.0  # type: ignore[union-attr]
-    if result._labels.caveat and np.asarray(result._flat(result._flagged))[..., entry].any():
-        raise ValueError(f"{name} has no profile. {result._labels.caveat}")
+    if callable(name):  # It counts as every entry that it depends on.
+        slopes = np.asarray(linearised(result, name)[1]) if result._freedom or result._labels.caveat else np.zeros(1)
+        entries, label = np.flatnonzero((slopes != 0).reshape(-1, slopes.shape[-1]).any(axis=0)), name_of(name)
+    else:
+        entries = np.array([single_entry(layout, name, "profile")])
+        label = layout.names[entries[0]]
+    is_quasi = result._labels.errors == "pearson"
+    cutoff = np.max([_cutoff(result, entry, level) for entry in entries.tolist() or [0]], axis=0)
+    scale = np.asarray(result._pearson.scale) if is_quasi else 1.0  # type: ignore[union-attr]
+    if result._labels.caveat and np.asarray(result._flat(result._flagged))[..., entries].any():
+        raise ValueError(f"{label} has no profile. {result._labels.caveat}")
     if is_quasi:
-        held = [(path, Fixed()) for path in Hooks.of(loglik).dispersions if path != layout.names[entry]]
+        held = [(path, Fixed()) for path in Hooks.of(loglik).dispersions if not layout.mask([path], "")[entries].any()]
         layout = dataclasses.replace(layout, constraints=(*layout.constraints, *held))
     # The spring pulls on a diagonal entry's log, and on the sign of an entry below it, so that must stay positive.
     for leader, column in zip(*transform_of(layout).folds, strict=True):
-        if column[entry]:
+        if not callable(name) and column[entries[0]]:
             layout = dataclasses.replace(layout, constraints=(*layout.constraints, (layout.names[leader], positive())))
     again = refit("profile", loglik, result, data, weights, penalty, over, layout, stderr=False)
     problem = again.problem
-    if problem.transform.fixed[entry]:
+    if not callable(name) and problem.transform.fixed[entries[0]]:
         raise ValueError(f"{name} is fixed in this fit, so it has no interval. Fit again without lhx.fixed() on it.")
     if problem.penalties_of(Lasso):
         raise ValueError("A profile under lasso is no confidence interval. Use lhx.bootstrap, or fit with ridge.")
     if not again.is_batch and not is_traced(result.status) and np.asarray(result.status) >= Status.MAX_STEPS:
         result.check()
-    if problem.plan.method.by_closed_form or not problem.plan.method.iterative:  # Neither can take the spring.
-        problem = problem.by(METHODS["newton" if problem.plan.hessian else "lbfgs"])
 
-    again, dtype = again._replace(problem=problem), problem.rows.dtype
-    asked = np.int32(entry), Range(*(np.asarray(limit[entry], dtype) for limit in problem.transform.limits))
+    asked = Quantity.unlimited(problem, name) if callable(name) else Quantity.of_entry(problem, entries[0])
+    again, dtype = again._replace(problem=(problem := ready_for_springs(problem, asked))), problem.rows.dtype
     z = np.broadcast_to(cutoff * np.sqrt(scale), result.status.shape).astype(dtype)
     if is_eager(problem) and not again.is_batch:
         low, high, estimate, values, deviances = again.run(with_curve, again.run(search, z, asked), asked)
@@ -142,13 +146,13 @@ def profile(
     if not is_traced(low) and (lost := np.flatnonzero(np.isnan(low) | np.isnan(high))).size:
         where = f" in {lost.size:,} of the fits, first in fit {called(groups, lost[0])}" * again.is_batch
         warn(
-            f"A profile limit of {layout.names[entry]} could not be found{where}, and is NaN. On the way the fits "
+            f"A profile limit of {label} could not be found{where}, and is NaN. On the way the fits "
             "failed, jumped, or rose above the estimate's likelihood. "
             "Look for a better maximum with starts=10, or use lhx.bootstrap.",
             FitWarning,
         )
     cutoffs = np.broadcast_to(cutoff**2, z.shape).astype(dtype)
-    return Profile(low, high, estimate, values, deviances, cutoffs, layout.names[entry], level, groups)
+    return Profile(low, high, estimate, values, deviances, cutoffs, label, level, groups)
 
 
 def _cutoff(result: Fit, entry: int, level: float) -> Any:
@@ -162,12 +166,15 @@ def _cutoff(result: Fit, entry: int, level: float) -> Any:
         return np.where(np.isfinite(df), np.sqrt(df * inflation * np.log1p(cutoff**2 / df)), normal_quantile(level))
 
 
-def _of_batch(again: Refit, z: np.ndarray, asked: tuple[Any, Range]) -> tuple[Array, ...]:
+def _of_batch(again: Refit, z: np.ndarray, asked: Quantity) -> tuple[Array, ...]:
     """A side at a time. The second pass is slow to compile, and is kept for the few members that need it."""
     ends, is_wanted = [], np.asarray(without_compiling(is_usable, again.result))
     for side in np.array([-1, 1], z.dtype):
         ends.append(np.array(again.run(quick_limit, z, (asked, side))))
         if (pending := np.flatnonzero(np.isnan(ends[-1]) & is_wanted)).size:
             ends[-1][pending] = again.run(find_limit, z, (asked, side), pending)
-    estimate = np.asarray(again.result._flat(again.result._params))[:, asked[0]]
+    if asked.function is None:
+        estimate = np.asarray(again.result._flat(again.result._params))[:, asked.entry]
+    else:
+        estimate = np.asarray(again.run(estimate_of, None, asked))
     return jax.device_put((*ends, estimate, estimate[:, None], 0 * estimate[:, None]))

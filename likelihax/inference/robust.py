@@ -1,5 +1,6 @@
 """Standard errors that hold when the likelihood is wrong."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,7 +65,8 @@ def sandwich(
 ) -> Fit:
     """The fit with errors that hold when the likelihood is wrong: cov = H⁻¹ (Σᵢ wᵢ sᵢsᵢ') H⁻¹, for scores sᵢ.
 
-    The terms, or the clusters, must be independent, which those of a partial likelihood are not.
+    The terms, or the clusters, must be independent, which those of a partial likelihood are not. A scalar part is a
+    measurement, and adds its curvature to the middle.
 
     Args:
         clusters: A label for each row, or two columns of them. The middle becomes Σ_c S_c S_c', with S_c = Σ wᵢsᵢ over
@@ -96,6 +98,8 @@ def with_robust_errors(
     """`codes` are those of `cluster_codes`, and `clusters` is what to call them."""
     weights, are_draws = members.unmarked(again.problem.rows.weights), rows_are_draws(again.problem, weight_kind)
     has_copies = not (weights is None or is_traced((weights, are_draws)) or are_draws or np.isin(weights, (0, 1)).all())
+    if recipe.lags is not None and again.problem.rows.parts:
+        raise ValueError("lags needs one series of rows, but loglik returns parts. Return one array.")
     if recipe.lags is not None and has_copies:
         raise ValueError(
             "lags needs one row for each time, and these weights count rows. Repeat the rows instead; "
@@ -120,6 +124,8 @@ def count_coefficients(hooks: Hooks, layout: Layout, n_free: Any) -> Any:
 def _sandwich(again: Refit, codes: Array | None, asked: tuple[Recipe, Any]) -> tuple[Spread, Array, Array]:
     recipe, are_draws = asked
     weights, is_exact, scale = again.problem.rows.row_weights(), np.False_, xp.ones((), again.problem.rows.dtype)
+    parts = again.problem.rows.parts
+    weights = weights if parts is None else weights * parts.are_rows
     copies, sizes = copies_and_sizes(weights, are_draws)
     if recipe.kind == "HC1":
         k = count_coefficients(again.problem.plan.hooks, again.problem.layout, again.result.n_free).astype(scale.dtype)
@@ -139,8 +145,23 @@ def _sandwich(again: Refit, codes: Array | None, asked: tuple[Recipe, Any]) -> t
             is_exact = xp.any(rest < epsilon(rest) ** 0.5)
             effects = xp.where(is_exact, np.nan, effects / (rest if recipe.kind == "HC3" else xp.sqrt(rest))[:, None])
         cov = sum(factor * _summed_products(effects, copies, own, recipe.lags) for own, factor in ways)
+        if parts is not None and not parts.are_rows.all():
+            cov = _of_measurements(curvature, ~parts.are_rows) + (cov if parts.are_rows.any() else 0)
     is_negative = xp.any((xp.diagonal(cov) < 0) & ~curvature.unknown)
     return spread_of(curvature, cov), is_exact & ~xp.all(curvature.unknown), is_negative
+
+
+def _of_measurements(curvature: Curvature, are_scalars: np.ndarray) -> Array:
+    """H⁻¹CH⁻¹, for the curvature C of the scalar parts. One measurement's score cannot show its own spread."""
+    objective, u = curvature[:2]
+    likelihood, jacobian = objective.likelihood, objective.jacobian(u)
+    whole: Any = likelihood.prepared.whole
+    prepared = likelihood.prepared._replace(whole=whole._replace(kept=are_scalars & (whole.weights != 0)))
+    # In natural units, since a part's slope is not 0 at the maximum, and a constraint's log would bend it.
+    natural = transform_of(dataclasses.replace(objective.transform.layout, constraints=()))
+    middle = replaced(likelihood, prepared=prepared, transform=natural).derivatives(objective.inner(u)).information
+    bread = jacobian @ curvature.inverse @ jacobian.T
+    return bread @ xp.where((moves := xp.diagonal(bread) > 0) & moves[:, None], middle, 0) @ bread
 
 
 def _count_observations(again: Refit, copies: Array) -> Array:

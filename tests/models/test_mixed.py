@@ -368,7 +368,8 @@ def test_the_caterpillars_are_the_modes_in_order():
     assert len(panels) == 3 and [own.get_text() for own in panels[1].get_yticklabels()] == list(slopes.level)
     close(panels[1].collections[1].get_offsets()[:, 0], slopes.estimate)
     assert (
-        "random effects = 0" in fitted.plot_effect("x", random="zero").get_title() and len(fitted.plot_residuals()) == 2
+        "random effects set to 0" in fitted.plot_effect("x", random="zero").get_title()
+        and len(fitted.plot_residuals()) == 2
     )
     plt.close("all")
 

@@ -57,7 +57,7 @@ def require_weights(data: Any, weights: Any) -> None:
             "These data come from lhx.pad, and the rows that fill them up would be fitted. Pass its second result as "
             "weights=. If your likelihood leaves those rows out by itself, pass each array as np.asarray(array)."
         )
-    if not fillers or isinstance(data, Sequences | Grouped) or is_traced(weights):
+    if not fillers or isinstance(data, Sequences | Grouped) or isinstance(weights, dict | tuple) or is_traced(weights):
         return
     counts = np.asarray(as_array(weights, "weights")) != 0
     if any(mask.shape[: counts.ndim] == counts.shape and mask[counts].any() for mask in fillers):

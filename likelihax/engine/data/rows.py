@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from likelihax.engine.data.parts import Parts
 from likelihax.support.execution.borrowed import is_borrowed
 from likelihax.support.execution.control import xp
 from likelihax.support.inputs.sequences import Sequences, is_packed
@@ -47,6 +48,7 @@ class Rows:
     n_chunks: int = static(default=1)  # in each shard
     n_shards: int = static(default=1)
     sample_size: int = static(default=0)  # how many chunked rows the start is taken from
+    parts: Parts | None = static(default=None)  # if the terms come in several
     inner_length: int = static(default=0)  # the numbers that a model's search for latent variables holds
     stream: Stream | None = None  # With one, `data` and `weights` are a sample of it.
 
@@ -87,7 +89,9 @@ class Rows:
 
     def others(self, data: Tree, weights: Any, count: int | None) -> "Rows":
         """Rows of the same kind, which are evaluated whole."""
-        return Rows(data, weights, count, self.dtype, self.independent, inner_length=self.inner_length)
+        return Rows(
+            data, weights, count, self.dtype, self.independent, parts=self.parts, inner_length=self.inner_length
+        )
 
     def whole(self) -> "Rows":
         return self.others(self.data, self.weights, self.count)

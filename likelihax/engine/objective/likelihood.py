@@ -258,6 +258,8 @@ def _prepare(raw: Likelihood, kept: Array | None, *, centred: bool) -> Prepared:
     n_obs = weight = xp.sum(raw.rows.row_weights()) if is_on_host() else reduce(lambda _, chunk: xp.sum(chunk.weights))
     if hooks.n_obs:
         n_obs = reduce(lambda _, chunk: xp.asarray(raw.model.n_obs(*chunk[:2]), weight.dtype))
+    if (parts := raw.rows.parts) is not None:
+        n_obs = reduce(lambda _, chunk: xp.sum(chunk.weights * parts.are_rows))
     statistics = None
     if hooks.statistics:
         statistics = reduce(

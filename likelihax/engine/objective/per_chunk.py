@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from likelihax.engine.data.parts import joined
 from likelihax.engine.data.rows import Chunk
 from likelihax.engine.objective import derived
 from likelihax.engine.objective.differentiation import Derivatives, second_derivatives, value_and_gradient
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 def _each_row(likelihood: "Likelihood", chunk: Chunk, inner: Array) -> Array:
     terms = call(likelihood.model, "__call__", likelihood.transform.layout.unravel(inner), chunk.data)
-    return xp.atleast_1d(terms).astype(inner.dtype)
+    return joined(terms).astype(inner.dtype)
 
 
 def _weighted(likelihood: "Likelihood", chunk: Chunk | None, inner: Array) -> Array:

@@ -12,6 +12,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from likelihax.engine.curvature.matrix_free import equilibrate
+from likelihax.engine.data.parts import joined
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.objective.start import first_theta
@@ -86,7 +87,7 @@ def _rows_with_derivatives(problem: Problem, theta: Array) -> Array | None:
     """A row of weight 0 stays in if it can, since the derivative with respect to that weight needs the real row."""
     if problem.rows.weights is None:
         return None
-    rows = problem.model(problem.layout.unravel(theta), problem.rows.data)
+    rows = joined(problem.model(problem.layout.unravel(theta), problem.rows.data))
     return (problem.rows.weights != 0) | jnp.isfinite(rows)
 
 

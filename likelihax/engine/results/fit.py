@@ -216,12 +216,27 @@ class Fit(Printed):
         return optional("pandas").DataFrame(report.columns(self._concrete("to_frame"), level))
 
     def plot(self, paths: str | Sequence[str] = "", level: float = 0.95, *, ax: "Axes | None" = None) -> "Axes":
-        """The estimates under `paths`, such as "coef", with their Wald intervals. A flagged one is a cross."""
-        if self._concrete("plot").status.ndim:
-            raise ValueError("plot() draws one fit. Take it with result[i], or plot the batch's to_frame().")
-        chosen = np.flatnonzero(self._labels.layout.mask([paths] if isinstance(paths, str) else paths, "plot"))
+        """The estimates under `paths`, such as "coef", with their Wald intervals. A flagged one is a cross.
+
+        They share an axis if every interval can be seen on it, and otherwise each has a scale of its own.
+        """
+        chosen = self._to_plot("plot", paths)
         table = {name: np.asarray(column)[chosen] for name, column in report.columns(self, level).items()}
         return plots.coefficients(table, level, self.status_name, ax)
+
+    def plot_correlations(self, paths: str | Sequence[str] = "", *, ax: "Axes | None" = None) -> "Axes":
+        """The correlations of the estimates under `paths`, as a heat map. Fixed entries are left out."""
+        chosen = self._to_plot("plot_correlations", paths)
+        if self.cov is None:
+            raise ValueError("plot_correlations needs the covariance, which was not computed. Fit with stderr=True.")
+        chosen = chosen[np.diagonal(np.asarray(self.cov))[chosen] != 0]
+        errors = np.sqrt(np.diagonal(cov := np.asarray(self.cov)[np.ix_(chosen, chosen)]))
+        return plots.correlations(cov / errors / errors[:, None], [self.names[entry] for entry in chosen], ax)
+
+    def _to_plot(self, method: str, paths: str | Sequence[str]) -> np.ndarray:
+        if self._concrete(method).status.ndim:
+            raise ValueError(f"{method}() draws one fit. Take it with result[i], or plot the batch's to_frame().")
+        return np.flatnonzero(self._labels.layout.mask([paths] if isinstance(paths, str) else paths, method))
 
     def check(self) -> "Fit":
         """Raise `FitError` unless every fit converged."""

@@ -51,11 +51,12 @@ def fit(
     It works under `jit`, `vmap` and `grad`. On concrete values, a fit that did not converge issues a `FitWarning`.
 
     Args:
-        loglik: A function that returns one term for each row, or a scalar total; or a model such as `GDA()`.
-        params: The start, as any pytree in natural units. None takes the model's `init`.
+        loglik: A function that returns one term for each row, a scalar total, or a dict or tuple of such parts; or a
+            model such as `GDA()`.
+        params: The start, as any pytree in natural units, or a function of the data. None takes the model's `init`.
         data: Any pytree. Lists of numbers and data frames become arrays; leaves that are not numbers are static.
         method: "auto", "newton", "lbfgs", "bfgs", "closed_form", "em", an optax optimiser, or `minibatch` of one.
-        weights: Frequency weights: weight 2 is the row twice.
+        weights: Frequency weights: weight 2 is the row twice. For parts, they go by part in the same structure.
         penalty: `ridge`, `lasso`, `firth`, `pseudocounts`, a function of the parameters, or a list of these.
         constraints: Paths such as "scale", "mix.mean" or "coef[2]", each mapped to a constraint.
         names: Labels for the entries of a leaf, as in `{"coef": ["age", "sex"]}`.
@@ -92,7 +93,7 @@ def require_options_of_fit(caller: str, options: Mapping[str, Any]) -> None:
 
 
 def run_fit(problem: Problem) -> Fit:
-    problem = examined(problem)
+    problem = examined(problem) if problem.fingerprint is None else problem
     if not is_eager(problem):
         return labelled(problem, compiled(_differentiable, problem))
     borrows = problem.plan.platform == "cpu" and problem.rows.chunk_size and not route.choose(problem).in_numpy

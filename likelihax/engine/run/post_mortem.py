@@ -1,7 +1,9 @@
 """Why a concrete fit failed, where a second look can say more than its status does."""
 
+import operator
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -18,6 +20,8 @@ from likelihax.engine.status import Status
 from likelihax.support.execution.control import xp
 from likelihax.support.trees import Tree, node, replaced
 
+# Where there is no minimum, as when a variance collapses, the usual 1,000 steps take seconds to show it.
+_MOST_STEPS = 150
 NEGATED = (
     "loglik has a minimum, so it looks like a negative log-likelihood or a loss. A fit maximises: change its sign."
 )
@@ -46,6 +50,7 @@ def _why_not_finite(problem: Problem, terms: np.ndarray, penalty: np.ndarray, *s
     if (rows := np.flatnonzero(~np.isfinite(terms))).size:
         others = f" (and in {rows.size - 1:,} more)" * (rows.size > 1)
         where = "The log-likelihood" if problem.rows.count is None else f"The term of row {rows[0]}"
+        where = problem.rows.parts.term_at(rows[0]) if problem.rows.parts else where
         return (
             f"{where} is {'NaN' if np.isnan(terms[rows[0]]) else terms[rows[0]]}{others}. Check that row's values, "
             "and start where every row is possible: inside the constraints, and near the scale of the data."
@@ -81,11 +86,12 @@ class _Negated:
     loglik: Any
 
     def __call__(self, params: Tree, data: Tree) -> Any:
-        return -self.loglik(params, data)
+        return jax.tree.map(operator.neg, self.loglik(params, data))
 
 
 def _has_minimum(problem: Problem) -> bool:
     tol = np.asarray(np.finfo(problem.rows.dtype).eps)
     negated = replaced(problem, model=_Negated(problem.model), penalty=(), optimizer=None, tol=tol)
     negated = negated.by(METHODS["newton"]).replanned(starts=None, stderr=False, batch_size=None)
+    negated = replaced(negated, max_steps=np.int32(_MOST_STEPS))
     return bool(np.asarray(controlled(solve, examined(negated)).status) == Status.CONVERGED)

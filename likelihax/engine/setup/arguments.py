@@ -1,7 +1,7 @@
 """From the arguments of `fit` and `fit_batch` to a checked `Problem`."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -60,8 +60,10 @@ def take_in(
     given, columns, starts = data, request.columns, request.starts
     if columns is None:
         require_weights(data, weights)
-        weights = aligned(data, weights, "weights")
+        weights = weights if isinstance(weights, tuple | Mapping) else aligned(data, weights, "weights")
         data, columns = convert_data(model, inputs, data)
+    if callable(params) and jax.tree_util.all_leaves([params]):
+        params, over = _start_from_data(params, model, data, over)
     if params is not None:
         validation.warn_of_plain_numbers(params, request.constraints)
     arguments, dtype = _as_numbers(model, inputs.declared, params, data, weights, as_penalties(penalty))
@@ -96,8 +98,10 @@ def take_in(
         plan, naming, rows = plan_for(one, request)
     if plan.is_mean and plan.stderr and request.layout is None:
         warn(WHY_PSEUDO[Pseudo.MEAN], FitWarning)
+    if rows.parts and weights is not None:
+        arguments["weights"] = rows.parts.weights(arguments["weights"], dtype)
     if not members.is_batched(arguments["weights"]):
-        validation.check_weight_values(one["weights"])
+        validation.check_weight_values(arguments["weights"])
     if max_steps is None:
         max_steps = default_max_steps(plan, rows.count)
     return Problem(
@@ -112,6 +116,18 @@ def take_in(
         naming=naming,
         plan=plan,
     )
+
+
+def _start_from_data(start: Callable[[Tree], Tree], model: Any, data: Tree, over: Any) -> tuple[Tree, Any]:
+    """What the function makes of the data, or of each member's; and `over`, with the starts if they are a batch's."""
+    paths = [over] if isinstance(over, str) else list(over or ())
+    data, of_data = cast_data(data, working_dtype(data)), [path for path in paths if str(path).startswith("data")]
+    if not of_data:
+        return start(data), over
+    marked = members.mark({"model": model, "data": data}, of_data)["data"]
+    stacked, member = members.split(members.unmarked(marked), members.axes_of(marked))
+    with validation.explaining_trace_errors():
+        return jax.vmap(lambda slices: start(member(slices)))(stacked), [*paths, "params"]
 
 
 def _as_numbers(
@@ -133,6 +149,12 @@ def _as_numbers(
     params = jax.tree.map(as_parameter, params, is_leaf=is_vector)
     dtype = working_dtype(params, data)
 
+    def is_weights(value: Any) -> bool:
+        """Those of one part."""
+        return value is not None and not isinstance(value, tuple | Mapping)
+
+    weights = list(weights) if isinstance(weights, tuple) and all(map(np.isscalar, weights)) else weights
+
     def cast_setting(leaf: Any) -> Any:
         is_float = isinstance(leaf, float) or (is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating))
         return as_floats(leaf, dtype) if is_float else leaf
@@ -141,7 +163,7 @@ def _as_numbers(
         "model": jax.tree.map(cast_setting, model),
         "params": jax.tree.map(lambda x: as_floats(x, dtype) if is_number(x) else x, params, is_leaf=is_vector),
         "data": cast_data(data, dtype),
-        "weights": None if weights is None else as_floats(as_array(weights, "weights"), dtype),
+        "weights": jax.tree.map(lambda part: as_floats(as_array(part, "weights"), dtype), weights, is_leaf=is_weights),
         "penalty": jax.tree.map(cast_setting, penalty),
     }
     return arguments, dtype

@@ -154,7 +154,7 @@ class Fingerprint:
             for inner in value if isinstance(value, tuple) else (value,):
                 if hasattr(inner, "eqns"):
                     self.has_inner_function |= not _file_of(inner).startswith(
-                        (_OURS, _JAX) if primitive == "jit" else _OURS
+                        (_OURS, _JAX) if primitive.startswith(("jit", "scatter")) else _OURS
                     )
                 inner = getattr(inner, "callback_func", inner)
                 self.add(inner)

@@ -71,12 +71,13 @@ def _plan(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
     hooks = Hooks.of(model)
     validation.check_strengths(model, one["penalty"], hooks.inputs.declared)
     template = _template(one, hooks, request.dtype)
-    is_mean = False
+    parts, is_mean = None, False
     if not hooks.inputs.n_rows:
-        n_rows, is_mean = validation.count_terms(model, template, data)
+        n_rows, parts, is_mean = validation.count_terms(model, template, data)
     if n_rows == 0:
         raise ValueError("The data have no rows, so there is nothing to fit.")
-    validation.check_weight_shape(one["weights"], n_rows)
+    if parts is None:
+        validation.check_weight_shape(one["weights"], n_rows)
 
     added = added_penalties(model, one["penalty"])
     layout = request.layout or _layout(model, hooks, template, request, added)
@@ -93,8 +94,8 @@ def _plan(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
         validation.require_rows(n_rows, "chunk_size=")
     independent = n_rows is not None and (request.chunk_size is not None or hooks.inputs.independent_rows)
     inner_length = model._working_length if hooks.inputs.searches else 0
-    rows = Rows(None, None, n_rows, request.dtype, independent, inner_length=inner_length)
-    if n_rows and independent and dense and hooks.inputs.mergeable:
+    rows = Rows(None, None, n_rows, request.dtype, independent, parts=parts, inner_length=inner_length)
+    if n_rows and independent and dense and not parts and hooks.inputs.mergeable:
         width = row_width(data, n_rows) * (_WIDER_IF_HIDDEN if hooks.hidden else 1)
         rows = limits.choose_chunks(rows, width, request.chunk_size, request.n_devices, request.platform)
     batch_size = getattr(request.method, "batch_size", None)

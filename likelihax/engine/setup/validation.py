@@ -9,6 +9,7 @@ import numpy as np
 
 from likelihax.engine.data.devices import is_local
 from likelihax.engine.data.members import Batched, member_shapes
+from likelihax.engine.data.parts import Parts, joined
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.data.rows import Rows
 from likelihax.engine.hooks import Inputs
@@ -23,7 +24,7 @@ from likelihax.support.inputs.precision import require_spread
 from likelihax.support.inputs.sequences import is_packed
 from likelihax.support.inputs.sparse import is_sparse, sparse_parts
 from likelihax.support.inputs.values import FINITE
-from likelihax.support.trees import Tree, is_array, is_traced, map_arrays
+from likelihax.support.trees import Tree, callable_tree, is_array, is_traced, map_arrays
 from likelihax.support.warning import warn
 
 _CHANGES = {
@@ -87,20 +88,33 @@ def check_rounding(given: Any, converted: Tree, marked: Tree, columns: ColumnNam
         require_spread(leaf, name, header, batched)
 
 
-def count_terms(loglik: Loglik, params: Tree, data: Tree) -> tuple[int | None, bool]:
-    """How many terms the log-likelihood returns, or None for a scalar total; and whether it averages over its rows."""
+def count_terms(loglik: Loglik, params: Tree, data: Tree) -> tuple[int | None, Parts | None, bool]:
+    """How many terms the log-likelihood returns, or None for a scalar total; their parts; and whether it is a mean."""
     with explaining_trace_errors():
         traced, terms = trace_terms(loglik, params, data)
-    if not is_array(terms):
+    if not (leaves := jax.tree.leaves(terms)) or isinstance(terms, list):
         raise ValueError(
-            f"loglik must return one array, with a term for each row, but returned {type(terms).__name__}."
+            "loglik must return an array with a term for each row, or a dict or tuple of such parts, but returned "
+            f"{type(terms).__name__}."
         )
-    if terms.ndim > 1:
+    for leaf in (leaf for leaf in leaves if leaf.ndim > 1):
         raise ValueError(
-            f"loglik must return shape (n,) or a scalar, but returned {terms.shape}. If a column (n, 1) met a "
+            f"loglik must return shape (n,) or a scalar, but returned {leaf.shape}. If a column (n, 1) met a "
             "vector (n,), flatten it with .ravel(); if each row has several terms, sum them with .sum(axis=-1)."
         )
-    return terms.shape[0] if terms.ndim else None, is_mean(loglik, params, data, traced)
+    if is_array(terms):
+        return terms.shape[0] if terms.ndim else None, None, is_mean(loglik, params, data, traced)
+
+    def part(number: int) -> Loglik:
+        return jax.tree_util.Partial(
+            lambda whole, *given: jax.tree.leaves(whole(*given))[number], callable_tree(loglik)
+        )
+
+    parts = Parts.of(terms)
+    averages = any(
+        is_mean(one, params, data, trace_terms(one, params, data)[0]) for one in map(part, range(len(leaves)))
+    )
+    return sum(parts.sizes), parts, averages
 
 
 @contextlib.contextmanager
@@ -146,6 +160,8 @@ def require_rows(n_rows: int | None, what: str) -> int:
 
 
 def check_weight_shape(weights: Any, n_rows: int | None) -> None:
+    if weights is not None and not is_array(weights):
+        raise ValueError("weights go by part, but loglik returns a single array. Give one array of weights.")
     if weights is not None and weights.shape != (require_rows(n_rows, "weights="),):
         raise ValueError(
             f"weights has shape {weights.shape} for one fit, but there are {n_rows} rows. Give one weight each; "
@@ -179,6 +195,8 @@ def check_slicing(rows: Rows, draws: bool) -> None:
     if not (draws or rows.independent):
         return
     cause = "lhx.minibatch" if draws else "chunk_size"
+    if rows.parts:
+        raise ValueError(f"{cause} needs one set of rows, but loglik returns parts. Leave it out, or return one array.")
     n_rows, leaves = require_rows(rows.count, cause), jax.tree.leaves(rows.data, is_leaf=is_packed)
     if not any(map(rows.has_rows, leaves)):
         raise ValueError(f"loglik returns {n_rows} terms, but no array in data has that many rows. Leave out {cause}.")
@@ -213,9 +231,11 @@ def check_data(problem: Problem) -> None:
     terms = problem.model(problem.layout.unravel(first_theta(problem)), map_arrays(jax.device_put, data))
     if is_traced(terms):
         return
-    broken = ~np.isfinite(np.atleast_1d(terms))
+    broken = ~np.isfinite(joined(terms))
     removable = (
-        "" if problem.rows.count is None else " If rows are independent, chunk_size= lets weight 0 remove a row."
+        ""
+        if problem.rows.count is None or problem.rows.parts
+        else " If rows are independent, chunk_size= lets weight 0 remove a row."
     )
     remedy = "Drop that row or fill it in."
     _raise_for_first(problem, suspects, broken & used, remedy)
@@ -227,7 +247,11 @@ def check_data(problem: Problem) -> None:
 
 def _raise_for_first(problem: Problem, suspects: list[tuple[Any, np.ndarray]], rows: np.ndarray, remedy: str) -> None:
     for keys, leaf in suspects:
-        counts = np.expand_dims(rows, tuple(range(1, leaf.ndim))) if problem.rows.has_rows(leaf) else rows.any()
+        counts = (
+            np.expand_dims(rows, tuple(range(1, leaf.ndim)))
+            if problem.rows.has_rows(leaf) and not problem.rows.parts
+            else rows.any()
+        )
         if len(found := np.argwhere(~np.isfinite(leaf) & counts)):
             index = tuple(found[0])
             value = "NaN" if np.isnan(leaf[index]) else leaf[index]

@@ -86,5 +86,6 @@ def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome,
 
 
 def count_observations(objective: Objective) -> Array:
-    n_obs, is_scalar = objective.likelihood.prepared.totals.n_obs, objective.likelihood.rows.count is None
+    n_obs, rows = objective.likelihood.prepared.totals.n_obs, objective.likelihood.rows
+    is_scalar = rows.count is None or (rows.parts is not None and not rows.parts.are_rows.any())
     return xp.full_like(n_obs, np.nan) if is_scalar and not objective.hooks.n_obs else n_obs

@@ -111,11 +111,10 @@ class Population:
         )
 
     def slope(self, inputs: MixedInputs, changes: MixedInputs, members: np.ndarray) -> Linearised:
-        # The nodes come as offsets, which do not change.
-        unmoved = dict.fromkeys(self.names, np.zeros(len(members)))
-        along = changes.fixed if self.is_additive else with_offsets(self.design, changes.fixed, unmoved)
-
         def of_fixed(fixed: Inputs, members: np.ndarray) -> Linearised:
+            along = changes.fixed
+            if len(fixed) > len(along):  # A node has come as an offset, which does not change.
+                along = with_offsets(self.design, along, dict.fromkeys(self.names, np.zeros(len(members))))
             return self.surface.slope(fixed, along, members)
 
         if self.is_additive:

@@ -1,7 +1,7 @@
 """The working model of a mixed fit: what its random effects take from each fixed column, and what they leave.
 
 With the working weights W and the loadings A, the effects have the precision H = I + A'WA. The columns X have the
-modes U = H⁻¹A'WX and the remainders R = X − AU, and the fixed effects have the information X'V⁻¹X = R'WX.
+modes U = H⁻¹A'WX and the remainders R = X − AU, and the fixed effects have the information X'V⁻¹X = R'WR + U'U.
 """
 
 import functools
@@ -94,8 +94,8 @@ class Projection:
 
     def information(self) -> np.ndarray:
         """(fits, k, k): X'V⁻¹X"""
-        half = grams(self.fitted_columns[1] * self.weights / 2, self.columns.x, self.members)
-        return half + half.mT
+        modes, left = self.fitted_columns
+        return grams(left * self.weights, left, self.members) + grams(modes, modes, self.owners)
 
     def change_with_weights(self, growth: np.ndarray) -> np.ndarray:
         """The information's derivative, as the logs of the weights rise at these rates."""

@@ -19,7 +19,7 @@ from likelihax.models.regression.mixed.conditional import Conditional
 from likelihax.models.regression.mixed.laplace import Laplace
 from likelihax.models.regression.mixed.mixed import Mixed, random_of
 from likelihax.support.display.group_labels import with_groups
-from likelihax.support.execution.control import in_numpy, on_host, without_compiling
+from likelihax.support.execution.control import in_numpy, off_host, on_host, without_compiling
 from likelihax.support.execution.draws import open_uniforms
 from likelihax.support.execution.tracing import has_user_code
 from likelihax.support.extras import optional
@@ -87,17 +87,18 @@ def conditional_modes(fitted: FitRecord) -> AtModes:
     model, effects = require_mixed(fitted, "random_effects"), all_effects(fitted)
     links = [LINKS[link] for link in model.fixed._links.values()]
 
-    def at_mode(etas: Any, loadings: Any, effects: Any, ties: Any, rows: Any) -> tuple[Any, ...]:
+    def at_mode(etas: Any, loadings: Any, effects: Any, rows: Any) -> tuple[Any, ...]:
         parameters = tuple(map(Parameter, links, etas))
-        at = Laplace(Conditional(model.fixed, rows, parameters, loadings, model.targets, effects, ties))
+        at = Laplace(Conditional(model.fixed, rows, parameters, loadings, model.targets, effects, ties_of(effects)))
         return at.at_rows, at.precision.covariances, [parameter.eta for parameter in at.parameters]
 
     loadings = loadings_of(factors_of(fitted), np.asarray(effects.z), fitted._kept("").members)
     with on_host(float):
         etas = [parameter.eta for parameter in fixed_parameters(fitted)]
-        given = etas, loadings, effects, ties_of(effects), fitted_rows(fitted)
+        given = etas, loadings, effects, fitted_rows(fitted)
         found = None if has_user_code(model) else at_mode(*given)
-    modes, cov, etas = found or in_numpy(jax.jit(at_mode)(*given))
+    with off_host():
+        modes, cov, etas = found or in_numpy(jax.jit(at_mode)(*given))
     return AtModes(modes, cov, tuple(map(Parameter, links, etas)))
 
 

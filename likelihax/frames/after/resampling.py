@@ -15,25 +15,34 @@ from likelihax.frames.record import FitRecord
 from likelihax.inference.bootstrap import UNDERSTATED, resampled
 from likelihax.inference.clusters import cluster_codes
 from likelihax.inference.refit import refit
+from likelihax.inference.toys import require_single_rows, simulated_fits
 from likelihax.support.inputs.arrays import rows_of
 from likelihax.support.inputs.settings import as_key, whole_number
 from likelihax.support.trees import Tree
 from likelihax.support.warning import shown, warn
 
 
-def bootstrap(fitted: FitRecord, key: Any, n_resamples: int, clusters: Any) -> Fit:
+def bootstrap(fitted: FitRecord, key: Any, n_resamples: int, clusters: Any, simulate: bool) -> Fit:
     kept, grouping = fitted._kept("bootstrap"), fitted._grouping
+    progress = "auto" if grouping is None else False
+    if simulate and clusters is not None:
+        raise ValueError("A simulation draws no clusters. Give clusters= or simulate=, not both.")
+    if simulate:
+        require_single_rows(kept.weights)
+
+    def labels_of(part: FitRecord) -> Any:
+        return None if simulate else cluster_labels(part, clusters)
 
     def of_fit(result: Fit, given: tuple[Tree, Any, Any], key: Any) -> Fit:
         data, weights, labels = given
         again = refit("bootstrap", fitted.model, result, data, weights, kept.function_penalty)
+        if simulate:
+            return simulated_fits(again, simulate, key, whole_number("n_resamples", n_resamples, 1), progress)
         codes = None if labels is None else cluster_codes(labels, None, again)
-        return resampled(
-            again, key, n_resamples, codes, "auto" if grouping is None else False, kept.weight_kind(fitted._design)
-        )
+        return resampled(again, key, n_resamples, codes, progress, kept.weight_kind(fitted._design))
 
     if grouping is None:
-        resamples = of_fit(fitted.result, (*fitted._data("bootstrap"), cluster_labels(fitted, clusters)), key)
+        resamples = of_fit(fitted.result, (*fitted._data("bootstrap"), labels_of(fitted)), key)
         warn_unless_converged(resamples, UNDERSTATED)
         return resamples
     count, size = len(grouping.keys), sum(leaf.nbytes for leaf in jax.tree.leaves(fitted.result))
@@ -43,7 +52,7 @@ def bootstrap(fitted: FitRecord, key: Any, n_resamples: int, clusters: Any) -> F
 
     def of_part(part: Any) -> Fit:
         """Its groups are padded alike, so one program serves them in turn, and no rows are copied for each resample."""
-        result, given = jax.device_get(part.result), (*part._data("bootstrap"), cluster_labels(part, clusters))
+        result, given = jax.device_get(part.result), (*part._data("bootstrap"), labels_of(part))
         own = (of_fit(result[at], rows_of(given, at), keys[part._grouping.position(at)]) for at in range(len(result)))
         return jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *own))
 

@@ -27,8 +27,8 @@ from likelihax.support.warning import warn
 # than this share. The errors are then off by about its square, and the degrees of freedom by about that share. Only in
 # a linear model is the restricted likelihood exact enough for the difference to matter.
 _SMALL_IF_EXACT, _SMALL = 0.005, 0.05
-# The second fit takes about 6. One that has no maximum would take a quarter of an hour over the usual 1,000.
-_MOST_STEPS = 30
+# The second fit takes about 6, and 45 with aliased columns. With no maximum, the usual 1,000 take 15 minutes.
+_MOST_STEPS = 70
 
 
 class _Expansion(NamedTuple):

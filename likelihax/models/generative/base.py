@@ -58,6 +58,11 @@ class Generative(PerClass, ClassifierModel):
         y = jax.random.categorical(label_key, xp.log(params.prior), shape=(n,))
         return self.density.draw(self._of_density(params), row_key, y, **options), y
 
+    def _simulated(self, params: Tree, data: Tree, key: Array) -> tuple[Array, Array]:
+        label_key, row_key = jax.random.split(key)
+        y = jax.random.categorical(label_key, xp.log(params.prior), shape=data[1].shape)
+        return self.density._drawn_like(self._of_density(params), row_key, y, data[0]), y
+
     @property
     def constraints(self) -> Mapping[str, Constraint]:
         return {"prior": simplex(), **self._density_constraints}

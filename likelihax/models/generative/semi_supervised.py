@@ -60,6 +60,10 @@ class SemiSupervised(Wrapper):
         weights *= 1 if key is None else jax.random.exponential(key, weights.shape, weights.dtype)
         return model.init((x, jnp.maximum(y, 0)), weights)
 
+    def _simulated(self, params: Tree, data: Tree, key: Array) -> tuple[Array, Array]:
+        x, y = self.model._simulated(params, data, key)
+        return x, jnp.where(data[1] == UNKNOWN, UNKNOWN, y)
+
     @property
     def insufficient(self) -> str | None:
         return self.model.insufficient

@@ -98,9 +98,15 @@ class HMM(Sequential, Latent):
         params, lengths = jax.tree.map(xp.asarray, params), as_lengths(lengths)
         blank = sequences(np.zeros(lengths.sum()), lengths=lengths)
         path_key, step_key = jax.random.split(key)
-        scores = xp.where(blank.firsts[:, None], safe_log(params.start), 0)
-        states, _ = chain.find_paths(scores, safe_log(params.transition), blank, path_key)
+        states = _drawn_states(params, blank, path_key)
         return blank.holding(self.density.draw(params.density, step_key, states, **options), states if labels else None)
+
+    def _simulated(self, params: HMMParams, data: Sequences, key: Array) -> Sequences:
+        """A step that had no label gets none."""
+        path_key, step_key = jax.random.split(key)
+        states = _drawn_states(params, data, path_key)
+        labels = None if data.labels is None else xp.where(data.labels < 0, data.labels, states)
+        return data.holding(self.density._drawn_like(params.density, step_key, states, data.steps), labels)
 
     @property
     def constraints(self) -> Mapping[str, Constraint]:
@@ -194,3 +200,8 @@ def in_order_of(density: Density, data: Sequences) -> Sequences:
             raise ValueError(f"Columns names {list(names)}, so each sequence must be a data frame with just those.")
         return data.select(names)
     return data
+
+
+def _drawn_states(params: HMMParams, data: Sequences, key: Array) -> Array:
+    scores = xp.where(data.firsts[:, None], safe_log(params.start), 0)
+    return chain.find_paths(scores, safe_log(params.transition), data, key)[0]

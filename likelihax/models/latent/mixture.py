@@ -91,6 +91,11 @@ class Mixture(Latent):
         X = self.density.draw(params.density, row_key, components, **options)
         return (X, components) if labels else X
 
+    def _simulated(self, params: MixtureParams, data: Tree, key: Array) -> Array:
+        component_key, row_key = jax.random.split(key)
+        components = jax.random.categorical(component_key, xp.log(params.proportion), shape=data.shape[:1])
+        return self.density._drawn_like(params.density, row_key, components, data)
+
     @property
     def constraints(self) -> Mapping[str, Constraint]:
         return {"proportion": simplex(), **self._density_constraints}

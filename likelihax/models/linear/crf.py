@@ -97,6 +97,9 @@ class CRF(Sequential):
         """The inputs, with labels drawn from p(y | x)."""
         return data.holding(data.steps, self._for_each_step("_paths", params, data, key).steps)
 
+    def _simulated(self, params: CRFParams, data: Sequences, key: Array) -> Sequences:
+        return self.sample(params, key, data)
+
     @property
     def constraints(self) -> Mapping[str, Constraint]:
         sums = {"coef": sum_to_zero(0), "transition": sum_to_zero(None), "start": sum_to_zero(0)}

@@ -86,6 +86,9 @@ class MaxEnt(ClassifierModel):
         """A label drawn for each row of X; −1 where the probability is NaN."""
         return draw_labels(self.predict_log_proba(params, X), key)
 
+    def _simulated(self, params: MaxEntParams, data: Tree, key: Array) -> Tree:
+        return data[0], self.sample(params, key, data[0])
+
     @reads_rows
     def expectations(self, params: MaxEntParams, data: Any, weights: Any = None) -> Expectations:
         """Each feature's mean over the rows: at their own labels, and under p(y | x). Unpenalised fits equate them."""

@@ -71,6 +71,9 @@ class Softmax(Linear, ClassifierModel):
         """A label drawn for each row of X; −1 where the probability is NaN."""
         return draw_labels(self.predict_log_proba(params, X), key)
 
+    def _simulated(self, params: LinearParams, data: Tree, key: Array) -> Tree:
+        return data[0], self.sample(params, key, data[0])
+
     @property
     def constraints(self) -> Mapping[str, Constraint]:
         if self.reference is None:

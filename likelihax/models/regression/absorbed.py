@@ -168,6 +168,11 @@ class Absorbed(WithEffects):
 
         return self._in_numpy_if_concrete(difference, params, data)
 
+    def _simulated(self, params: Tree, data: Tree, key: Array) -> Tree:
+        """At the levels' fitted effects."""
+        parameters = self._at_best(params, self._rows(data, None, params))
+        return *self.fixed._with_drawn(params, data[:-1], parameters, key), data[-1]
+
     def _rows(self, data: Any, weights: Any, alongside: Tree) -> AbsorbedRows:
         if isinstance(data, AbsorbedRows):
             return data

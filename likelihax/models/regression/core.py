@@ -143,6 +143,21 @@ class RegressionCore:
                 values = xp.where((value >= natural.low) & (value <= natural.high), values, np.nan)
         return values
 
+    def _simulated(self, params: Tree, data: Tree, key: Array) -> Tree:
+        return self._with_drawn(params, data, self._parameters(params, self._rows(data, params)), key)
+
+    def _with_drawn(self, params: Tree, data: Tree, parameters: Sequence[Parameter], key: Array) -> Tree:
+        """The data, with a response that is drawn at these parameters."""
+        if isinstance(data[1], Censored):
+            raise ValueError(
+                "The model does not say how rows come to be censored, so it cannot simulate them. "
+                "Pass a function as simulate=, or resample the rows."
+            )
+        _, *trials = data[1] if isinstance(data[1], tuple) else (data[1],)
+        values = xp.broadcast_arrays(*(parameter.value for parameter in parameters))
+        y = self._base_family.sample(key, *values, trials=trials[0] if trials else 1)
+        return data[0], (y, *trials) if trials else y, *data[2:]
+
     # What the engine asks about the data.
 
     def convert(self, data: Any) -> tuple[Tree, ColumnNames]:

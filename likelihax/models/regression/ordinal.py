@@ -12,7 +12,7 @@ from likelihax.densities.family import Response
 from likelihax.engine.parameters.constraints import Constraint, ordered
 from likelihax.engine.status import Status
 from likelihax.linalg.blocks import Codes
-from likelihax.models.classifier import count_classes, known_groups
+from likelihax.models.classifier import count_classes, draw_labels, known_groups
 from likelihax.models.linear import predictor
 from likelihax.models.linear.predictor import LinearParams
 from likelihax.models.regression.chain_rule import ChainRule
@@ -110,6 +110,9 @@ class Ordinal(LinearClassifier):
 
     def _chain_rule(self, params: Tree, rows: RegressionRows) -> ChainRule:
         return super()._chain_rule(params, rows)._replace(order=[(0,), (1, 2)])
+
+    def _with_drawn(self, params: OrdinalParams, data: Tree, parameters: Sequence[Parameter], key: Array) -> Tree:
+        return data[0], draw_labels(self._log_probabilities(params, parameters[0].eta), key), *data[2:]
 
     def _roughly_refined(self, params: Tree, rows: RegressionRows, weights: Array) -> Tree:
         return params

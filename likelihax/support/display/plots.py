@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MOST_COEFFICIENTS = 100
-_MOST_BANDS = 4
+_MOST_BANDS, _MOST_WRITTEN = 4, 10
+_LEAST_VISIBLE = 1 / 25  # An interval that is a smaller share of the axis hides behind its own point.
 _MARKERS = "osD^vP*X<>h"
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
@@ -77,9 +78,16 @@ def coefficients(table: Mapping[str, np.ndarray], level: float, status: str, ax:
             f"{len(names):,} entries are too many to draw (the limit is {MOST_COEFFICIENTS}). "
             'Choose some, as in plot("coef[:20]").'
         )
-    ax, rows = axes_or_new(ax, 1.2 + 0.28 * len(names)), np.arange(len(names))
-    ax.axvline(0, color="0.7", linewidth=0.8)
-    ax.hlines(rows, table["low"], table["high"], color="C0")
+    ax, rows = axes_or_new(ax, 1.2 + 0.34 * len(names)), np.arange(len(names))
+    low, high = table["low"], table["high"]
+    widths = (high - low)[(high > low) & np.isfinite(high - low)]
+    values = np.concatenate([[0], estimate, low, high])
+    is_shared = not len(widths) or widths.min() >= _LEAST_VISIBLE * np.ptp(values[np.isfinite(values)])
+    if is_shared:
+        ax.axvline(0, color="0.7", linewidth=0.8)
+    else:
+        estimate, low, high = _on_own_scales(ax, estimate, low, high)
+    ax.hlines(rows, low, high, color="C0")
     ax.plot(estimate[~flagged], rows[~flagged], "o", color="C0")
     crosses = ax.plot(estimate[flagged], rows[flagged], "x", color="C3")
     if flagged.any():
@@ -87,8 +95,47 @@ def coefficients(table: Mapping[str, np.ndarray], level: float, status: str, ax:
     if status != "CONVERGED":
         ax.set_title(status)
     ax.set_yticks(rows, names.tolist(), **PLAIN)
-    ax.set_ylim(len(names) - 0.5, -0.5)
-    return labelled(ax, f"estimate, with {100 * level:g}% Wald limits", "")
+    ax.set_ylim(len(names) - 0.5, -0.7)
+    return labelled(
+        ax, f"estimate, with {100 * level:g}% Wald limits" + ", each on its own scale" * (not is_shared), ""
+    )
+
+
+def _on_own_scales(ax: "Axes", estimate: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """The three, as they lie when each interval runs from −1 to 1. It writes their values, and marks 0 if it is near."""
+    has_limits = (high > low) & np.isfinite(high - low)
+    centres, units = np.where(has_limits, (low + high) / 2, estimate), np.where(has_limits, (high - low) / 2, np.nan)
+    with np.errstate(all="ignore"):
+        digits = np.nan_to_num(np.ceil(np.log10(np.maximum(np.abs(centres) / units, 1))) + 2, nan=4).clip(3, 15)
+    places, zeros = (np.array([estimate, low, high]) - centres) / units, -centres / units
+    places[0], small = np.nan_to_num(places[0]), {"fontsize": "small", "textcoords": "offset points"}
+    for row, count in enumerate(digits.astype(int)):
+        ax.annotate(f"{estimate[row]:.{count}g}", (places[0, row], row), (0, 5), ha="center", **small)
+        for end, value, side in ((-1, low[row], "right"), (1, high[row], "left")) * bool(has_limits[row]):
+            ax.annotate(f"{value:.{count}g}", (end, row), (4 * end, 0), ha=side, va="center", **small)
+    near = np.flatnonzero(np.abs(zeros) <= 1)
+    ax.vlines(zeros[near], near - 0.2, near + 0.2, color="0.5", linewidth=1)
+    ax.set(xlim=(-1.6, 1.6), xticks=[])
+    return places
+
+
+def correlations(matrix: np.ndarray, names: Sequence[str], ax: "Axes | None") -> "Axes":
+    """An entry without an error stays grey."""
+    if len(names) > MOST_COEFFICIENTS:
+        raise ValueError(
+            f"{len(names):,} entries are too many to draw (the limit is {MOST_COEFFICIENTS}). "
+            'Choose some, as in plot_correlations("coef[:20]").'
+        )
+    ax, places = axes_or_new(ax, 5.2), np.arange(len(names))
+    colours = optional("matplotlib").colormaps["RdBu_r"].with_extremes(bad="0.8")
+    ax.figure.colorbar(ax.imshow(matrix, colours, vmin=-1, vmax=1), ax=ax, label="correlation of the estimates")
+    size = "medium" if len(names) <= _MOST_WRITTEN else max(4, min(8, 250 // len(names)))
+    ax.set_xticks(places, names, rotation=90, fontsize=size, **PLAIN)
+    ax.set_yticks(places, names, fontsize=size, **PLAIN)
+    for (row, column), value in np.ndenumerate(matrix) if len(names) <= _MOST_WRITTEN else ():
+        text, colour = "" if np.isnan(value) else f"{value:.2f}", "white" if abs(value) > 0.6 else "0.1"
+        ax.text(column, row, text, ha="center", va="center", fontsize="small", color=colour)
+    return ax
 
 
 def profile(

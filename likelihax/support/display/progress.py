@@ -9,7 +9,7 @@ _DELAY = 2  # seconds
 
 
 @contextlib.contextmanager
-def progress_bar(total: int, progress: bool | str) -> Iterator[Callable[[int], Any]]:
+def progress_bar(total: int | None, progress: bool | str) -> Iterator[Callable[[int], Any]]:
     """A function that counts finished fits. "auto" shows the bar on long work, in a terminal or a notebook."""
     if progress not in (True, False, "auto"):
         raise ValueError(f'progress must be True, False or "auto"; got {progress!r}.')

@@ -87,7 +87,7 @@ def fit_members(
 
 def run_batch(marked: Problem, batch_size: int | None = None, progress: bool | str = "auto", repeats: int = 1) -> Fit:
     """The `Fit` of a marked batch. `repeats` is how many batches of this shape the caller will run."""
-    marked = examined(marked, members.member_shapes(marked))
+    marked = examined(marked, members.member_shapes(marked)) if marked.fingerprint is None else marked
     member, problem, count = members.member_shapes(marked), members.unmarked(marked), members.batch_size_of(marked)
     if not is_eager(problem) or route.choose(marked, count).control is route.Control.PROGRAM:
         widths = choose_widths(member, batch_size, count)

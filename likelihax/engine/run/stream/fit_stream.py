@@ -65,7 +65,7 @@ def fit_stream(
 
     reader = ChunkReader(model, chunks, weights, _row_counter(model, params))
     found = survey(reader, pose, options.get("chunk_size"))
-    result = run_fit(_streamed(found, options.get("max_steps")))
+    result = run_fit(replaced(_streamed(found, options.get("max_steps")), fingerprint=None))
     warn_unless_converged(result)
     return result
 

@@ -220,7 +220,7 @@ class Mixed(WithEffects, ChoosesNodes):
 
     def row_scores(self, params: Tree, data: Tree) -> Array:
         rows = self._rows(data, params)
-        scores = _added([part.expansion()[0] for part in self._approximations(params, rows)])
+        scores = self._approximations(params, rows)[0].expansion()[0]  # REML's part is no measurement, and has none.
         return _MixedChainRule(self, params, rows, rows.shares).by_block(scores)
 
     def rival(self, params: Tree, data: Tree, weights: Array) -> tuple[Array, Tree, Array]:
@@ -234,6 +234,13 @@ class Mixed(WithEffects, ChoosesNodes):
         moved = self.fixed._with_first(params, LinearParams(first.coef + step[-len(first.coef) :], level))
         is_deviation = (self.places[0] == slot) & (self.places[1] == slot)
         return value, with_random(moved, xp.where(is_deviation, xp.sqrt(variance), random)), promise > 0
+
+    def _simulated(self, params: Tree, data: Tree, key: Array) -> Tree:
+        """With new effects for every level."""
+        rows, (of_effects, of_rows) = self._rows(data, params), jax.random.split(key)
+        effects = jax.random.normal(of_effects, rows.effects.owners.shape, rows.shares.dtype)
+        parameters = self._conditional(params, rows).parameters(effects[rows.effects.index])
+        return *self.fixed._with_drawn(params, data[:-1], parameters, of_rows), data[-1]
 
     # How near the approximation is to the integral.
 
