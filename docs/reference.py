@@ -29,6 +29,7 @@ FOR_USERS += " logpdf logcdf logsf quantile mean variance"
 WITH_RESULTS = "profile delta lr_test check_mle compare fit_frame sequences family marginal grouped laplace"
 WITH_RESULTS += " contour bootstrap_test neyman_interval calibrate"
 INTERNAL = ("owners", "count", "firsts", "per_step", "totals", "holding", "keeping", "select", "remedies")
+INTERNAL += ("n_rows", "expansion", "choose", "chosen")
 
 
 def signature(name, function):

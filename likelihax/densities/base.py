@@ -270,7 +270,7 @@ class Density:
         drawn = self._draw_given(params, key, labels, as_matrix(x, "data")).reshape(x.shape)
         return xp.where(xp.isnan(x), np.nan, drawn)
 
-    def _draw_given(self, params: Tree, key: Array, labels: Array, x: Array) -> Array:
+    def _draw_given(self, params: Tree, key: Array, labels: Array, x: Any) -> Array:
         return self.draw(params, key, labels)
 
     @property

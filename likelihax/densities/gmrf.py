@@ -44,7 +44,7 @@ def gmrf_logpdf(u: Any, weights: Any, matrices: Sequence[Any]) -> Array:
     band, diagonal = band_of(size, rows, columns), np.arange(size)
     places = np.append(diagonal, rows), np.append(diagonal, columns)
     dtype = jnp.result_type(field, weights, 1.0)
-    parts, weights = np.stack([matrix[places] for matrix in matrices]).astype(dtype), weights.astype(dtype)
+    parts, weights = jnp.asarray(np.stack([matrix[places] for matrix in matrices]), dtype), weights.astype(dtype)
     entries = matmul(weights, parts)
     if field.size == size:
         squares = band.quadratic(entries, field.ravel())

@@ -70,10 +70,11 @@ class Calibration(Printed):
         """That table: text when printed, a table in a notebook."""
         columns, n, level = self._columns, len(self.fits), self.level
         rows = [[name, *map(float, figures)] for name, *figures in zip(*columns.values(), strict=True)]
+        doubt = (level * (1 - level) / n) ** 0.5
         notes = [
-            "spread is the estimates' standard deviation, and stderr the mean of their errors. Failed fits are left out.",
-            f"The coverages are of {100 * level:g}% Wald and profile limits, to ± {(level * (1 - level) / n) ** 0.5:.3f}. "
-            "A fit without Wald limits counts as a miss.",
+            "spread is the estimates' standard deviation, and stderr their mean error. Failed fits are left out.",
+            f"The coverages are of {100 * level:g}% Wald and profile limits, to ± {doubt:.3f}.",
+            "A fit without Wald limits, as on a bound, counts as a miss in coverage.",
         ]
         return Table.of([f"Calibration, by {n:,} simulated sets"], list(columns), rows[: report.MOST_ROWS], notes)
 
@@ -149,7 +150,7 @@ def calibrate(
     return Calibration(fits, truths, estimates, errors, covers, 2 * (maxima - held).T, tuple(names), level)
 
 
-def _flat_truth(problem: Problem) -> np.ndarray:
+def _flat_truth(problem: Problem) -> Any:
     theta, (low, high) = np.asarray(problem.layout.ravel(problem.start)), problem.transform.limits
     for entry in np.flatnonzero(~((theta >= low) & (theta <= high)))[:1]:
         raise ValueError(

@@ -82,7 +82,7 @@ class Contour(Printed):
 
 class _Point(NamedTuple):
     place: np.ndarray  # (2,); NaN if the search failed
-    start: np.ndarray  # parameters for a fit nearby
+    start: Any  # parameters for a fit nearby
     is_inside: bool = False  # whether a bound stopped the search short of the level
 
 
@@ -101,7 +101,7 @@ class _Surface:
             cov * (1 + 1e-9 * np.eye(2)) + np.diag((np.diag(cov) <= 0) * np.maximum(np.abs(place) / 2, 1) ** 2)
         )
 
-    def at(self, target: np.ndarray, start: np.ndarray) -> tuple[_Point, float, np.ndarray]:
+    def at(self, target: np.ndarray, start: Any) -> tuple[_Point, float, np.ndarray]:
         """A point near the target, the root of the deviance there, and that root's gradient."""
         dtype, widths = start.dtype, np.abs(np.linalg.det(self.axes)) / np.linalg.norm(self.axes, axis=1)[::-1]
         springs = list(map(Spring, self.quantities, target.astype(dtype), (widths / STIFFNESS).astype(dtype)))
@@ -135,7 +135,7 @@ class _Surface:
             newton = distance + (z - root) / (gradient @ direction)
             if (
                 abs(root - z) < _NEAR
-                and abs(newton - distance) < 10 * _NEAR * max(1, abs(distance))
+                and abs(newton - distance) < 1.5 * _NEAR * max(1, abs(distance))
                 and newton <= ahead
             ):
                 return point._replace(place=place_at(newton))
@@ -149,33 +149,37 @@ class _Surface:
         return _Point(np.full(2, np.nan), origin.start)
 
     def along_bound(self, point: _Point, sense: int, z: float) -> _Point | None:
-        """From a point that a bound stopped, anticlockwise (1) or clockwise (−1) to where the curve meets that bound."""
+        """From a point that a bound stopped, anticlockwise (1) or clockwise (−1) to where the curve meets it."""
         for side, axis in zip(*np.nonzero(point.place == self.box), strict=True):
             direction = np.eye(2)[1 - axis] * sense * (1 if side != axis else -1)
             if self.room(point.place, direction) > 0:
                 return self.crossing(point, direction / np.linalg.norm(np.linalg.solve(self.axes, direction)), z, z / 2)
         return None
 
+    def _next_gap(self, points: list[_Point]) -> tuple[int, np.ndarray] | None:
+        """Which point to add one after, and the chord from it in the `axes`. Gaps beside a bound come first."""
+        places = np.array([point.place for point in points])
+        chords = np.linalg.solve(self.axes, np.nan_to_num(np.roll(places, -1, 0) - places).T).T @ [1, 1j]
+        is_on_bound, are_stopped = places[:, None] == self.box, np.array([point.is_inside for point in points])
+        lies_on_bound = np.any(is_on_bound & np.roll(is_on_bound, -1, 0), axis=(1, 2))
+        turns = np.where(is_on_bound.any(axis=(1, 2)), 0, np.abs(np.angle(chords * np.roll(chords, 1).conj())))
+        # A chord misses the curve by about its length times the angle through which the curve turns along it.
+        needs = np.abs(chords) * (turns + np.roll(turns, -1) + 0.1) * ~lies_on_bound
+        gap = int(np.argmax(np.where(are_stopped | np.roll(are_stopped, -1), 1e9, 1) * needs))
+        return (gap, np.array([chords[gap].real, chords[gap].imag])) if needs[gap] else None
+
     def curve(self, z: float, count: int) -> np.ndarray:
-        """As MINUIT does: four points, and then one more across the middle of the longest gap, each time."""
+        """Four points, and then one more across the middle of the worst chord, each time."""
         points = [self.crossing(self.centre, axis, z, z) for axis in (*self.axes.T, *-self.axes.T)]
-        while len(points) < count:
-            places = np.array([point.place for point in points])
-            chords = np.linalg.solve(self.axes, np.nan_to_num(np.roll(places, -1, 0) - places).T).T
-            is_on_bound = places[:, None] == self.box
-            share_a_bound = np.any(is_on_bound & np.roll(is_on_bound, -1, 0), axis=(1, 2))
-            are_stopped = np.array([point.is_inside for point in points])
-            lengths = np.where(share_a_bound, 0, np.linalg.norm(chords, axis=1))
-            if not lengths.any():
-                break
-            gap = int(np.argmax(np.where(are_stopped | np.roll(are_stopped, -1), 1e9, 1) * lengths))
+        while len(points) < count and (chosen := self._next_gap(points)):
+            (gap, chord), length = chosen, np.linalg.norm(chosen[1])
             before, after = points[gap], points[(gap + 1) % len(points)]
             found = self.along_bound(before, 1, z) if before.is_inside else None
             found = self.along_bound(after, -1, z) if found is None and after.is_inside else found
-            normal = self.axes @ (chords[gap, ::-1] * [1, -1] / lengths[gap])
             middle = _Point((before.place + after.place) / 2, before.start)
-            points.insert(gap + 1, found or self.crossing(middle, normal, z, lengths[gap] ** 2 / 8 / z))
-            if len(points) == 8 and np.isfinite(places).all():
+            normal = self.axes @ (chord[::-1] * [1, -1] / length)
+            points.insert(gap + 1, found or self.crossing(middle, normal, z, float(length**2 / 8 / z)))
+            if len(points) == 8:
                 self._turn_to(np.array([point.place for point in points]), z)
         return np.array([point.place for point in (*points, points[0])])
 

@@ -79,7 +79,10 @@ class NeymanInterval(Printed):
     def plot(self, *, ax: "Axes | None" = None) -> "Axes":
         """The p-value of each tested value, and the limits at which it falls to 1 − level."""
         scan, limits = np.array([self.values, self.pvalues]), np.array([self.low, self.high])
-        return simulation_plots.scan(*scan, limits, self.level, self.name, self.kind == "cls", ax)
+        # Neither test can reject the value from which it starts.
+        start = self.low if self.kind == "cls" else self.estimate
+        values, pvalues = np.insert(scan, np.searchsorted(scan[0], start), [float(start), 1], axis=1)
+        return simulation_plots.scan(values, pvalues, limits, self.level, self.name, self.kind == "cls", ax)
 
 
 def _unified(ratios: Ratios, toys: Toys, null: Held) -> _Tested:
@@ -235,9 +238,10 @@ def neyman_interval(
         warn(note, FitWarning)
     if np.isnan([low, high]).any():
         warn(f"A limit of {name} is NaN, since the fit to the observed data failed with it held there.", FitWarning)
-    figures = low, high, low_stderr, high_stderr, ratios.theta[entry], values, pvalues
-    arrays: Any = jax.device_put([np.asarray(figure, ratios.theta.dtype) for figure in figures])
-    return NeymanInterval(*arrays, int(failed.sum()), layout.names[entry], level, kind, n)
+    figures = {"low": low, "high": high, "low_stderr": low_stderr, "high_stderr": high_stderr}
+    figures |= {"estimate": ratios.theta[entry], "values": values, "pvalues": pvalues}
+    arrays = jax.device_put({field: np.asarray(figure, ratios.theta.dtype) for field, figure in figures.items()})
+    return NeymanInterval(**arrays, n_failed=int(failed.sum()), name=layout.names[entry], level=level, kind=kind, _n=n)
 
 
 def _background(ratios: Ratios, floor: float, name: str) -> Held:

@@ -66,7 +66,7 @@ class _Search(NamedTuple):
 
 
 def _towards(again: Refit, z: Array, asked: Quantity, side: Array, is_quick: bool = False) -> tuple[Array, Array]:
-    """The limit on that side, −1 or 1, and how far along the quantity's line a curve to it should go; NaN for no curve."""
+    """The limit on that side, −1 or 1, and how far along its line a curve to it should go; NaN for no curve."""
     (problem, result, matches), limits, is_entry = again, asked.limits, asked.function is None
     question, (theta, estimate, centre) = _Question(asked, result, is_quick), _origin(problem, asked)
     backed_off = problem.transform.backed_off

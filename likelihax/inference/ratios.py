@@ -60,7 +60,7 @@ class Ratios:
 
     def observed(self, values: Any) -> Held:
         """With the entries at these values, and the others at their best."""
-        theta = np.array(start_for(self.held, self.theta, self.result._on_bound))
+        theta = start_for(self.held, self.theta, self.result._on_bound)
         theta[self.entries] = values
         fit = jax.device_get(run_fit(self.held.starting_at(theta)))
         statistic = max(2 * float(self.result.objective - fit.objective), 0) if is_usable(fit) else np.nan
@@ -187,5 +187,11 @@ def bootstrap_test(
     for note in failure_note(int(np.isnan(statistics).sum()), n):
         warn(note, FitWarning)
     pvalue = ratios.share_beyond(statistics, held.statistic)
-    figures = held.statistic, pvalue, np.sqrt(pvalue * (1 - pvalue) / n), statistics
-    return BootstrapTest(*jax.device_put([np.asarray(figure, theta.dtype) for figure in figures]), described)
+    figures = {
+        "statistic": held.statistic,
+        "pvalue": pvalue,
+        "stderr": np.sqrt(pvalue * (1 - pvalue) / n),
+        "simulated": statistics,
+    }
+    arrays = jax.device_put({name: np.asarray(figure, theta.dtype) for name, figure in figures.items()})
+    return BootstrapTest(**arrays, _null=described)

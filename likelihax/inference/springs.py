@@ -5,7 +5,7 @@ profile, and the spring's tension is the profile's slope.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -98,8 +98,10 @@ def _slopes(function: Callable[[Tree], Any], theta: Array, *, layout: Layout) ->
 @node
 class Spring(Penalty):
     quantity: Quantity
-    target: Array  # on the quantity's line
-    spread: Array
+    target: Any  # on the quantity's line
+    spread: Any
+
+    is_kept: ClassVar[bool] = False
 
     def stretch(self, value: Array) -> Array:
         return (self.target - self.quantity.limits.to_line(value)) / self.spread

@@ -99,7 +99,7 @@ class Toys:
         (leaves, count), structure = block, jax.tree.structure(problem.rows.data)
         problem = replaced(problem, start=None if start is None else problem.layout.unravel(start))
         width = choose_widths(problem, None, self.size).first if self.is_long else None
-        batch = replaced(problem, rows=replaced(problem.rows, data=structure.unflatten(leaves)))
+        batch = replaced(problem, rows=replaced(problem.rows, data=jax.tree.unflatten(structure, leaves)))
         result = run_batch(batch, width, False, math.ceil(self.n / self.size))
         self.advance(count)
         return jax.tree.map(lambda leaf: np.asarray(leaf)[:count], result)
@@ -156,7 +156,7 @@ def simulated_fits(again: Refit, simulate: Any, key: Any, n: int, progress: bool
         return joined_fits([toys.fit(problem, start, block) for block in toys.blocks(theta)])
 
 
-def start_for(problem: Problem, theta: np.ndarray, on_bound: Any = False) -> np.ndarray | None:
+def start_for(problem: Problem, theta: Any, on_bound: Any = False) -> Any:
     """Near θ and off its bounds; or None for a mixed model's own start. From a variance of 0 no gradient leads away."""
     folded = problem.transform.folds[0]
     if len(folded) and not problem.transform.fixed.any():

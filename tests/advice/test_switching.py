@@ -207,6 +207,27 @@ def minos():
     return [limits.low, limits.high], FRAME.y.mean() + np.array([-2, 2]) / N**0.5
 
 
+def mncontour():
+    curve = lhx.contour(normal, result := by_hand(), FRAME.y, ("a", "b"), 0.68).curves[0]
+    falls = [result.loglik - normal({"a": a, "b": b}, FRAME.y.to_numpy()).sum() for a, b in curve]
+    return np.round(falls, 3), np.full(len(curve), np.round(-np.log(0.32), 3))
+
+
+def constrained():
+    def loglik(p, y):
+        return {"rows": normal(p, y), "a": jax.scipy.stats.norm.logpdf(3, p["a"], 0.2)}
+
+    return by_hand(loglik, {"b": lhx.fixed()}).params["a"], (FRAME.y.sum() / 4 + 3 * 25) / (N / 4 + 25)
+
+
+def binned():
+    def loglik(mean, n):
+        return jax.scipy.special.xlogy(n, mean) - mean - jax.scipy.special.gammaln(n + 1)
+
+    result = fit(loglik, 1.0, [0.5, 2.25, 0], constraints=lhx.positive())
+    return [result.params, result.stderr], [2.75 / 3, 2.75**0.5 / 3]
+
+
 def saved():
     with tempfile.TemporaryDirectory() as folder:
         lhx.save(f"{folder}/fit.npz", estimator := lhx.Classifier(lhx.GDA()).fit(X, GRADE))
@@ -342,6 +363,9 @@ ROWS = {
         "values": lambda: (by_hand().cov, np.diag([1, 0.5]) * MOMENTS[1] ** 2 / N),
         "valid": lambda: ([(result := by_hand()).converged, result.status], [True, lhx.Status.CONVERGED]),
         'minos("a")': minos,
+        'mncontour("a", "b", cl=0.68)': mncontour,
+        "NormalConstraint": constrained,
+        "ExtendedBinnedNLL": binned,
         "A loop over toys": lambda: (lhx.fit_batch(lhx.Gaussian(), None, X.T).params.mean, X.mean(axis=0)),
     },
 }

@@ -56,7 +56,7 @@ class Parts(NamedTuple):
 
     def by_name(self, given: Tree, what: str) -> list[Any]:
         """For each part, what a tree of the same structure holds for it, or None."""
-        keyed = jax.tree.leaves_with_path(given, is_leaf=is_array_like)
+        keyed = jax.tree.leaves_with_path(given, is_leaf=lambda part: isinstance(part, list) or is_array_like(part))
         found = {path_of(keys, ""): leaf for keys, leaf in keyed}
         if not found.keys() <= set(self.names):
             raise ValueError(

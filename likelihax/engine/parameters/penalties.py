@@ -1,7 +1,7 @@
 """Penalties, which are subtracted from the summed log-likelihood."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -38,6 +38,8 @@ class Point(NamedTuple):
 class Penalty:
     """Several penalties add up: pass a list, or write `ridge(1.0) + lasso(0.5)`."""
 
+    is_kept: ClassVar[bool] = True  # in the `Fit`, which holds no code
+
     def value(self, point: Point) -> Array:
         raise NotImplementedError
 
@@ -70,6 +72,8 @@ class Penalty:
 @node
 class Function(Penalty):
     function: Callable[[Tree], Array]
+
+    is_kept: ClassVar[bool] = False
 
     def value(self, point: Point) -> Array:
         value = xp.asarray(self.function(point.params), point.theta.dtype)

@@ -52,7 +52,7 @@ def unlabelled_fit(problem: Problem, outcome: Outcome) -> Fit:
         status=outcome.status,
         _penalised=outcome.penalised,
         _on_bound=outcome.on_bound,
-        _penalty=tuple(penalty for penalty in problem.penalty if not isinstance(penalty, Function)),
+        _penalty=tuple(penalty for penalty in problem.penalty if penalty.is_kept),
         _at_supremum=xp.asarray(outcome.n_aliased >= 0),
         _reachable=outcome.reachable,
         _pseudo=outcome.pseudo,

@@ -102,13 +102,14 @@ def coefficients(table: Mapping[str, np.ndarray], level: float, status: str, ax:
 
 
 def _on_own_scales(ax: "Axes", estimate: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """The three, as they lie when each interval runs from −1 to 1. It writes their values, and marks 0 if it is near."""
+    """The three, as they lie when each interval runs from −1 to 1. It writes their values, and marks 0 within it."""
     has_limits = (high > low) & np.isfinite(high - low)
     centres, units = np.where(has_limits, (low + high) / 2, estimate), np.where(has_limits, (high - low) / 2, np.nan)
     with np.errstate(all="ignore"):
         digits = np.nan_to_num(np.ceil(np.log10(np.maximum(np.abs(centres) / units, 1))) + 2, nan=4).clip(3, 15)
     places, zeros = (np.array([estimate, low, high]) - centres) / units, -centres / units
-    places[0], small = np.nan_to_num(places[0]), {"fontsize": "small", "textcoords": "offset points"}
+    places[0] = np.nan_to_num(places[0])
+    small: dict[str, Any] = {"fontsize": "small", "textcoords": "offset points"}
     for row, count in enumerate(digits.astype(int)):
         ax.annotate(f"{estimate[row]:.{count}g}", (places[0, row], row), (0, 5), ha="center", **small)
         for end, value, side in ((-1, low[row], "right"), (1, high[row], "left")) * bool(has_limits[row]):

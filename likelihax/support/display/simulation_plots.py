@@ -50,7 +50,8 @@ def scan(
 
 def pulls(values: np.ndarray, names: Sequence[str], ax: "Axes | None") -> "Axes":
     """A column for each name. The outermost bins hold all that lie beyond them."""
-    ax, edges, handles, texts = axes_or_new(ax), np.linspace(-_WIDEST_PULL, _WIDEST_PULL, 41), [], []
+    ax, edges, texts = axes_or_new(ax), np.linspace(-_WIDEST_PULL, _WIDEST_PULL, 41), []
+    handles: list[Any] = []
     for number, (name, column) in enumerate(zip(names[:_MOST_PULLS], values.T, strict=False)):
         known = column[np.isfinite(column)]
         counts = np.histogram(np.clip(known, edges[0], edges[-1]), edges)[0]
