@@ -81,6 +81,8 @@ CASES = {
         hidden.tagger,
         curves.learning_curves,
         curves.ng_jordan,
+        curves.experiments,
+        curves.first_text_curves,
         verdicts.separation,
         verdicts.nist,
     )

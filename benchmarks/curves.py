@@ -8,7 +8,7 @@ import warnings
 import numpy as np
 
 import likelihax as lhx
-from benchmarks.timing import check, once, warm
+from benchmarks.timing import check, in_new_processes, once, warm
 
 FIGURE = pathlib.Path(__file__).parents[1] / "docs" / "ng_jordan.png"
 BAYES, LOGISTIC = "naive Bayes", "logistic regression"
@@ -90,3 +90,61 @@ def ng_jordan():
     figure.savefig(FIGURE, dpi=80)
     print(f"  The figure is docs/{FIGURE.name}")
     return finite
+
+
+def experiments():
+    """The 15 tasks with few labels, with unlabelled rows, with 30% of the cells missing, and under a shift"""
+    if "LIKELIHAX_DATA" not in os.environ:
+        print("  skipped: LIKELIHAX_DATA is not set")
+        return True
+    print("| Task | Few labels | Unlabelled rows | 30% missing | Shifted |")
+    for name, discrete, X, y in read_tasks():
+        bayes = lhx.NaiveBayes(lhx.Categorical()) if discrete else lhx.GDA("tied_diag", shrinkage=0.01)
+        if not discrete:  # A ridge needs columns of one size. This reads no label.
+            X = (X - X.mean()) / X.std().replace(0, 1)
+        models = {BAYES: bayes, LOGISTIC: lhx.Logistic(penalty=lhx.ridge(1.0)), "semi": lhx.semi_supervised(bayes)}
+        largest, rarer = min(2 * len(y) // 3, 1000), int(y.mean() < 0.5)
+        tests = {"gaps": lhx.Shift(missing=0.3), "shift": lhx.Shift(prior={rarer: 0.8, 1 - rarer: 0.2}, adapt=True)}
+        sizes = [min(16, largest // 2), largest]
+        curves = lhx.compare(X, y, models, train_sizes=sizes, splits=30, tests=tests, unlabelled=True, progress=False)
+
+        def cell(first, second, position, test="plain"):
+            mean, low, high = (part[position] for part in curves.difference(first, second, test=test))
+            return f"**{100 * mean:+.1f}**" if low > 0 or high < 0 else f"{100 * mean:+.1f}"
+
+        cells = cell(BAYES, LOGISTIC, 0), cell("semi", BAYES, 0), *(cell(BAYES, LOGISTIC, 1, test) for test in tests)
+        print(f"| {name} | {' | '.join(cells)} |".replace("-", "−"))
+    return True
+
+
+def _text_curves(models):
+    import pandas as pd
+    from sklearn.feature_extraction.text import CountVectorizer
+
+    path = pathlib.Path(os.environ["LIKELIHAX_DATA"], "sms_spam", "sms.tsv")
+    messages = pd.read_csv(path, sep="\t", header=None, quoting=3)
+    X = CountVectorizer().fit_transform(messages[1])
+    curves, seconds, _ = once(lambda: lhx.compare(X, messages[0], models, progress=False))
+    return seconds, curves.to_frame().groupby(["model", "train_size"]).error.mean().tolist()
+
+
+def _our_text_curves():
+    return _text_curves({BAYES: lhx.NaiveBayes(lhx.Multinomial()), LOGISTIC: lhx.Logistic(penalty=lhx.ridge(1.0))})
+
+
+def _their_text_curves():
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.naive_bayes import MultinomialNB
+
+    return _text_curves({BAYES: MultinomialNB(), LOGISTIC: LogisticRegression()})
+
+
+def first_text_curves():
+    """A first `compare` of naive Bayes and ridge logistic regression on the sparse SMS data, 10 sizes by 100 splits"""
+    if "LIKELIHAX_DATA" not in os.environ:
+        print("  skipped: LIKELIHAX_DATA is not set")
+        return True
+    (ours, our_errors), (theirs, their_errors) = in_new_processes(_our_text_curves, _their_text_curves, rounds=1)[0]
+    print(f"  likelihax: {ours:.3g} s; the same call with scikit-learn's models: {theirs:.3g} s")
+    met = check("largest difference in a mean error", np.abs(np.subtract(our_errors, their_errors)).max(), at_most=1e-3)
+    return check("times as long", ours / theirs, at_most=1.5) and met

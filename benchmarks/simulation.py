@@ -52,9 +52,15 @@ def cls_limit():
     # the answer, where we search for it.
     model = pyhf.simplemodels.uncorrelated_background([1.0], [counts[1] / CONTROL], [counts[1] ** 0.5 / CONTROL])
     data, values = [counts[0], *model.config.auxdata], high * np.array([0.85, 1, 1.15])
-    options = {"calctype": "toybased", "ntoys": N_TOYS, "track_progress": False, "par_bounds": [(0, 40), (1e-10, 10)]}
     np.random.seed(0)
-    theirs = once(lambda: np.array([pyhf.infer.hypotest(value, data, model, **options) for value in values]))
+
+    def cls_at(value):
+        toys = pyhf.infer.calculators.ToyCalculator(
+            data, model, None, [(0, 40), (1e-10, 10)], ntoys=N_TOYS, track_progress=False
+        )
+        return toys.pvalues(toys.teststatistic(value), *toys.distributions(value))[2]
+
+    theirs = once(lambda: np.array(list(map(cls_at, values))))
     limit = np.polyval(np.polyfit(np.log(theirs.value), values, 1), np.log(0.05))
     n_values = len(ours.value.values)
     print(

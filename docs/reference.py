@@ -19,7 +19,9 @@ SECTIONS = {
     "Data": "censored between sequences sparse",
     "After the fit": "profile contour bootstrap sandwich influence delta lr_test wald_test score_test check_mle",
     "Simulation": "bootstrap_test neyman_interval calibrate",
-    "Generative beside discriminative": "conditional blend semi_supervised twin compare plot_regions plot_densities",
+    "Generative beside discriminative": (
+        "conditional blend semi_supervised twin estimate_prior class_shares compare Shift plot_regions plot_densities"
+    ),
     "Frames, scikit-learn and files": "fit_frame table Classifier Regressor save load",
 }
 # A model's other methods are hooks for the engine.

@@ -8,6 +8,7 @@ import jax as _jax
 from likelihax.comparison.blend import blend, conditional
 from likelihax.comparison.compare import compare
 from likelihax.comparison.pictures import plot_densities, plot_regions
+from likelihax.comparison.shifts import Shift
 from likelihax.comparison.twin import twin
 from likelihax.densities.binomial import Bernoulli
 from likelihax.densities.categorical import Categorical
@@ -67,6 +68,7 @@ from likelihax.models.regression.logistic import Logistic
 from likelihax.models.regression.mixed.marginal import marginal
 from likelihax.models.regression.ordinal import Ordinal
 from likelihax.models.regression.regression import Regression
+from likelihax.models.shares import class_shares, estimate_prior
 from likelihax.support.extras import optional as _optional
 from likelihax.support.inputs.grouped import grouped
 from likelihax.support.inputs.sequences import sequences
@@ -107,6 +109,7 @@ __all__ = [
     "Poisson",
     "Regression",
     "Regressor",
+    "Shift",
     "Softmax",
     "Status",
     "between",
@@ -116,10 +119,12 @@ __all__ = [
     "calibrate",
     "censored",
     "check_mle",
+    "class_shares",
     "compare",
     "conditional",
     "contour",
     "delta",
+    "estimate_prior",
     "family",
     "firth",
     "fit",

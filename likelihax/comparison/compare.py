@@ -1,23 +1,24 @@
 """Learning curves of several classifiers on the same splits."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from likelihax.comparison import contestants
-from likelihax.comparison.contestants import FAILED, WARNED, Scored
-from likelihax.comparison.curves import Comparison, Curve
+from likelihax.comparison import from_sklearn
+from likelihax.comparison.contestants import BuiltIn, majority_class
+from likelihax.comparison.curves import Comparison
+from likelihax.comparison.from_sklearn import FromSklearn
+from likelihax.comparison.imputation import Table
 from likelihax.comparison.metrics import ALWAYS, as_metrics
-from likelihax.comparison.splits import Splits, make_splits
-from likelihax.engine.status import FitWarning
+from likelihax.comparison.scoring import collect
+from likelihax.comparison.shifts import Shift, as_tests
+from likelihax.comparison.splits import make_splits
 from likelihax.frames import encoding
+from likelihax.models.generative.semi_supervised import SemiSupervised
 from likelihax.support.display.progress import progress_bar
 from likelihax.support.inputs.alignment import aligned
-from likelihax.support.inputs.arrays import is_frame
-from likelihax.support.inputs.frames import Frame
-from likelihax.support.warning import warn
 
 
 def compare(
@@ -30,6 +31,8 @@ def compare(
     seed: int = 0,
     progress: bool | str = "auto",
     metrics: Any = None,
+    tests: Mapping[str, Shift] | None = None,
+    unlabelled: bool = False,
 ) -> Comparison:
     """Held-out error and log loss, −mean log p(y | x), against the number of training rows.
 
@@ -44,8 +47,11 @@ def compare(
         splits: How many stratified splits to draw; or a scikit-learn splitter, or pairs of (train, test) positions.
         seed: For the splits.
         progress: As for `fit_batch`.
-        metrics: More of them: "auc", "brier", a function, or a list or dict of these. A function gets a split's test
-            labels as codes from 0 and their (n, K) probabilities, and returns a number, or one for each row.
+        metrics: More of them: "auc", "brier", "ece", a function, or a list or dict of these. A function gets a split's
+            test labels as codes from 0 and their (n, K) probabilities, and returns a number, or one for each row.
+        tests: Names for `Shift`s. Each fit is scored under all of them, and on the unchanged rows, called "plain".
+        unlabelled: Whether a `semi_supervised` model also gets the training rows beyond each size, without their
+            labels. Only then is a row whose label is −1, or missing, an unlabelled one.
 
     >>> x, y = [0, 1, 2, 3, 4, 20, 21, 22, 23, 24], ["no"] * 5 + ["yes"] * 5
     >>> curves = lhx.compare(x, y, {"LDA": lhx.GDA("tied")}, train_sizes=[4, 8], splits=3)
@@ -55,54 +61,40 @@ def compare(
     if not isinstance(models, Mapping) or not models or not all(isinstance(name, str) for name in models):
         raise ValueError('models must map names to classifiers, as in {"LDA": lhx.GDA("tied")}.')
     labels = encoding.read_labels(aligned(X, y, "y"), models.values())
-    classes, codes = encoding.as_classes(None, labels, "y")
+    classes, codes = encoding.as_classes(None, labels, "y", partly_known=bool(unlabelled))
     n_rows = X.shape[0] if hasattr(X, "shape") else len(X)
     if n_rows != len(codes):
         raise ValueError(f"X has {n_rows} rows but y has {len(codes)}. Give one label for each row of X.")
-    drawn, metrics = make_splits(codes, train_sizes, splits, seed), as_metrics(metrics)
-    columns = functools.cache(lambda: Frame(X).columns())
+    drawn, metrics, table = make_splits(codes, train_sizes, splits, seed), as_metrics(metrics), Table(X)
+    ready = as_tests(tests, classes, X, seed)
+    partly = [name for name, model in models.items() if isinstance(model, SemiSupervised)]
+    if unlabelled and partly and drawn.pool.sum(axis=1).max() == drawn.sizes[0]:
+        raise ValueError(
+            f"unlabelled=True gives {partly[0]} the training rows beyond each size, and there are none beyond "
+            f"{drawn.sizes[0]:,}. Add a larger size to train_sizes, or rows whose label is -1."
+        )
 
-    def enter(name: str, model: Any) -> Iterator[Scored]:
+    def enter(name: str, model: Any) -> BuiltIn | FromSklearn:
         if encoding.is_classifier(model):
-            if len(encoding.as_classes(model, labels, "y")[0]) < len(classes):
-                raise ValueError("compare needs a label for every row. Leave out those that are -1.")
-            if not is_frame(X):
-                return contestants.built_in(model, X, codes, drawn, metrics)
-            model = encoding.suited(model, {name: column.levels for name, column in columns().items()})
-            return contestants.built_in(model, encoding.as_inputs(model, columns()), codes, drawn, metrics)
-        if isinstance(model, type) or not hasattr(model, "fit") or not contestants.is_sklearn_classifier(model):
+            if len(encoding.as_classes(model, labels, "y", partly_known=bool(unlabelled) or None)[0]) < len(classes):
+                raise ValueError("Some labels are -1. Pass unlabelled=True to take those rows as unlabelled ones.")
+            return BuiltIn(table.suited(model), table, codes, drawn, bool(unlabelled))
+        if not from_sklearn.is_classifier(model):
             raise ValueError(
                 f"models[{name!r}] must be a classifier such as lhx.GDA(), or one of scikit-learn's; got {model!r}."
             )
-        inputs = contestants.inputs_for(model, X, columns) if is_frame(X) else contestants.as_rows(X)
-        return contestants.from_sklearn(model, inputs, codes, classes, drawn, metrics)
+        return FromSklearn(model, table, codes, classes, drawn)
 
     entered = {name: enter(name, model) for name, model in models.items()}  # Each checks its input before any runs.
+    score = functools.partial(collect, y=codes, splits=drawn, tests=ready, metrics=metrics)
     with progress_bar(len(models) * len(drawn.sizes) * len(drawn.train), progress) as advance:
-        curves = {name: _collect(name, scores, drawn, len(metrics), advance) for name, scores in entered.items()}
-    baseline = _collect("", contestants.majority_class(codes, drawn, metrics), drawn, len(metrics), lambda _: None)
-    better = dict.fromkeys(ALWAYS, -1) | {name: own.better for name, own in metrics.items()}
-    return Comparison(classes, drawn, curves, baseline, better)
-
-
-def _collect(
-    name: str, scores: Iterator[Scored], splits: Splits, n_metrics: int, advance: Callable[[int], Any]
-) -> Curve:
-    shape = len(splits.sizes), len(splits.train)
-    by_split, by_row = np.zeros((2 + n_metrics, *shape)), np.zeros((2 + n_metrics, shape[0], splits.test.shape[1]))
-    status = np.empty(shape, object)
-    complaints: dict[str, str] = {}
-    for scored in scores:
-        means = scored.by_split / splits.test[scored.splits].sum(axis=1)
-        by_split[:, scored.size, scored.splits] = np.vstack([means, scored.measured[..., 0].T])
-        by_row[:, scored.size] += np.vstack([scored.by_row, scored.measured[..., 1:].sum(axis=0)])
-        status[scored.size, scored.splits] = scored.status
-        complaints.setdefault(scored.status[0], scored.complaint)
-        advance(len(scored.status))
-    if np.all(status == FAILED):
-        raise ValueError(f"{name} failed on every split, first with {complaints[FAILED]}")
-    for kind, what in ((FAILED, "failed, and their test rows count as errors"), (WARNED, "issued warnings")):
-        if count := np.sum(status == kind):
-            warn(f"{count:,} of {status.size:,} fits of {name} {what}. The first: {complaints[kind]}", FitWarning)
-    tested = splits.test.sum(axis=0)
-    return Curve(by_split, by_row[..., tested > 0] / tested[tested > 0], status)
+        curves = {name: score(name, contestant.fits(ready), advance=advance) for name, contestant in entered.items()}
+    unadapted = {name: test._replace(adapt=False) for name, test in ready.items()}  # Its rows all look alike.
+    baseline = score("", majority_class(codes, drawn, ready), tests=unadapted, advance=lambda _: None)
+    better = dict.fromkeys(ALWAYS, -1) | {name: metric.better for name, metric in metrics.items()}
+    notes = [f"{name} got no unlabelled rows. Pass unlabelled=True for those." for name in partly if not unlabelled]
+    if unlabelled and (count := np.sum(codes < 0)):
+        notes.append(
+            f"{count:,} rows have no label. They are never tested, and only a semi-supervised model gets them."
+        )
+    return Comparison(classes, drawn, curves, baseline, better, tuple(notes))

@@ -1,178 +1,141 @@
-"""Fit one model on many training sets, and score it on their test rows."""
+"""Fit a built-in model, or the baseline, on many training sets, and predict the rows of every test."""
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from likelihax.comparison.metrics import Metric, measure
+from likelihax.comparison.imputation import Table
+from likelihax.comparison.scoring import Fitted, Predicted
+from likelihax.comparison.shifts import Test
 from likelihax.comparison.splits import Splits
 from likelihax.engine.data.problem import Problem
+from likelihax.engine.results.fit import Fit
 from likelihax.engine.run.batch.fit_batch import run_batch
 from likelihax.engine.run.dispatch import compiled, controlled
+from likelihax.engine.run.fit import run_fit
 from likelihax.engine.run.route import MOST_SMALL_FITS, suits_numpy
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.user_code import examined
 from likelihax.engine.status import Status
 from likelihax.frames import encoding
-from likelihax.models.classifier import at_labels, best_labels
-from likelihax.support.execution.control import count_up, xp
+from likelihax.models.generative.semi_supervised import UNKNOWN, SemiSupervised
+from likelihax.support.execution.control import each, xp
 from likelihax.support.execution.tracing import has_user_code
-from likelihax.support.extras import optional
-from likelihax.support.inputs.arrays import rows_of
-from likelihax.support.inputs.frames import Column
-from likelihax.support.inputs.sparse import is_sparse
+from likelihax.support.inputs.sparse import in_scipy, is_sparse
 from likelihax.support.trees import Tree, map_arrays, replaced
-from likelihax.support.warning import warnings_of_this_thread
 
-# scikit-learn's `log_loss` has the same cap. Without one, a single overconfident row would decide a whole curve.
-LARGEST_LOG_LOSS = -math.log(np.finfo(float).eps)
-FAILED, WARNED, UNCHECKED = "FAILED", "WARNED", "UNCHECKED"
 _CELLS_AT_ONCE = 2**24
 
 
-class Scored(NamedTuple):
-    """Some of the splits, at one size. The first axis of the losses is error, then log loss."""
+def _log_proba(whole: Problem, params: Tree, hidden: Array | None, fills: Array | None) -> Array:
+    """(fits, n, K). Hidden cells take each fit's `fills`; without any they are integrated out."""
+    model, x = whole.model, whole.rows.data[0]
+    model = model._allowing_missing() if hidden is not None and fills is None else model
 
-    size: int  # its position among the sizes
-    splits: slice
-    by_split: Any  # (2, splits): the sum over each split's test rows
-    by_row: Any  # (2, n): the sum over the splits that test each row
-    status: Any
-    measured: np.ndarray  # (splits, metrics, 1 + n): the other metrics, as `measure` gives them
-    complaint: str = ""
+    def of_fit(given: tuple[Tree, Array | None]) -> Array:
+        params, fill = given
+        rows = x if hidden is None else xp.where(hidden, np.nan if fill is None else fill, x.reshape(hidden.shape))
+        return encoding.class_log_proba(model, params, rows)
 
-
-def _row_losses(log_proba: Array, y: Array) -> Array:
-    log_loss = xp.fmin(-at_labels(log_proba, y), LARGEST_LOG_LOSS)
-    return xp.stack([best_labels(log_proba) != y, log_loss])
+    return each(of_fit, (params, fills))
 
 
-def _score(whole: Problem, params: Tree, test: Array) -> tuple[Array, Array]:
-    model, data = whole.model, whole.rows.data
+class BuiltIn:
+    """Every training set is padded to the largest with rows of weight 0, so one program serves all the sizes.
 
-    def add_split(number: Any, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-        log_proba = encoding.class_log_proba(model, jax.tree.map(lambda leaf: leaf[number], params), data[0])
-        losses = xp.where(test[number], _row_losses(log_proba, data[1]), 0)
-        return xp.put(sums[0], number, xp.sum(losses, axis=1)), sums[1] + losses
+    Sparse rows that NumPy can fit are taken as they are instead, one set at a time.
+    """
 
-    dtype = jax.tree.leaves(params)[0].dtype
-    by_split, by_row = count_up(
-        len(test), add_split, (xp.zeros((len(test), 2), dtype), xp.zeros((2, len(data[1])), dtype))
-    )
-    return by_split.T, by_row
+    def __init__(self, model: Any, table: Table, y: np.ndarray, splits: Splits, takes_unlabelled: bool) -> None:
+        self.table, self.y, self.splits = table, y, splits
+        self.takes_unlabelled = takes_unlabelled and isinstance(model, SemiSupervised)
+        # This reads the classes and the categories from all rows.
+        whole = take_in(model, None, (table.inputs(model), np.maximum(y, 0)), stderr=False)
+        validation.check_data(whole)
+        self.model, self.x = whole.model, map_arrays(np.asarray, whole.rows.data[0])
+        self.whole = examined(replaced(whole, rows=replaced(whole.rows, data=jax.device_put(whole.rows.data))))
+        n_fits, is_apart = len(splits.train) * len(splits.sizes), is_sparse(self.x) and suits_numpy(self._ready(whole))
+        self.rows_apart = in_scipy(self.x).tocsr() if is_apart else None
+        in_turn = is_apart or (suits_numpy(self.whole) and n_fits <= MOST_SMALL_FITS)
+        self.run: Any = controlled if in_turn else functools.partial(compiled, n_fits=n_fits)
+        self.whole = self._ready(self.whole)
 
+    def _ready(self, problem: Problem) -> Problem:
+        """A built-in closed form knows its degenerate cases, and no errors are needed."""
+        is_closed = not problem.plan.method.iterative and not has_user_code(self.model)
+        return problem.replanned(hessian=False) if is_closed else problem
 
-def _log_proba(whole: Problem, params: Tree) -> Array:
-    return encoding.class_log_proba(whole.model, params, whole.rows.data[0])
+    def _training(self, part: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """(splits, n): which rows these splits are fitted to at this size, and their labels."""
+        is_labelled = np.zeros((len(part), len(self.y)), bool)
+        np.put_along_axis(is_labelled, self.splits.train[part, :size], True, axis=1)
+        if not self.takes_unlabelled:
+            return is_labelled, np.broadcast_to(np.maximum(self.y, 0), is_labelled.shape)
+        return self.splits.pool[part], np.where(is_labelled, self.y, UNKNOWN)
 
+    def _fit(self, part: np.ndarray, size: int, repeats: int) -> Fit:
+        is_used, labels = self._training(part, size)
+        if self.rows_apart is not None:
+            sets = ((self.rows_apart[used], known[used]) for used, known in zip(is_used, labels, strict=True))
+            fits = [run_fit(self._ready(take_in(self.model, None, rows, stderr=False))) for rows in sets]
+            return jax.tree.map(lambda *leaves: np.stack(leaves), *fits)
+        data, over = (self.x, labels), ("data[1]", "weights")
+        if not is_sparse(self.x):
+            order = self.splits.pooled(part) if self.takes_unlabelled else self.splits.train[part]
+            is_used, labels = (np.take_along_axis(values, order, axis=1) for values in (is_used, labels))
+            data, over = (self.x[order], labels), ("data",)  # type: ignore[assignment]
+        weights = is_used.astype(self.whole.rows.dtype)
+        batch = take_in(self.model, None, data, over=over, weights=weights, stderr=False)
+        return run_batch(self._ready(batch), progress=False, repeats=repeats)
 
-def built_in(model: Any, X: Any, y: np.ndarray, splits: Splits, metrics: Mapping[str, Metric]) -> Iterator[Scored]:
-    """Every training set is padded to the largest with rows of weight 0, so one program serves all the sizes."""
-    whole = take_in(model, None, (X, y), stderr=False)  # This reads the classes and categories from all rows.
-    validation.check_data(whole)
-    model, data = whole.model, whole.rows.data
-    on_device, shared = jax.device_put(data), is_sparse(data[0])
-    whole = examined(replaced(whole, rows=replaced(whole.rows, data=on_device)))
-    cells = whole.layout.size + (len(y) if shared else splits.train.shape[1] * math.prod(data[0].shape[1:]))
-    cells += len(metrics) * len(y)
-    count = len(splits.train)
-    width = math.ceil(count / min(count, math.ceil(count * cells / _CELLS_AT_ONCE)))
-    in_numpy = map_arrays(np.asarray, data)
+    def _predict(self, params: Tree, train: np.ndarray, hidden: np.ndarray | None) -> Predicted:
+        fills = None
+        if hidden is not None:
+            hidden = self.table.hidden_inputs(self.model, hidden)
+            if not encoding.is_generative(self.model):
+                fills = self.table.filling_inputs(self.model, train).astype(self.whole.rows.dtype)
+        return Predicted(np.asarray(self.run(_log_proba, self.whole, params, hidden, fills), float))
 
-    n_fits = count * len(splits.sizes)
-    in_turn = suits_numpy(whole) and n_fits <= MOST_SMALL_FITS
-    scorer: Any = controlled if in_turn else functools.partial(compiled, n_fits=n_fits)
-
-    def run() -> Iterator[Scored]:
+    def fits(self, tests: Mapping[str, Test]) -> Iterator[Fitted]:
+        splits, count, n_classes = self.splits, len(self.splits.train), self.y.max() + 1
+        n_rows = splits.pool.sum(axis=1).max() if self.takes_unlabelled else splits.train.shape[1]
+        cells = self.whole.layout.size + (len(self.y) if is_sparse(self.x) else n_rows * math.prod(self.x.shape[1:]))
+        cells += len(self.y) * n_classes * (1 + len(tests))
+        width = math.ceil(count / min(count, math.ceil(count * cells / _CELLS_AT_ONCE)))
         for start in range(0, count, width):
-            # A last, short part repeats a split, and tests it on nothing.
+            # A last, short part repeats a split.
             real, part = min(width, count - start), np.minimum(start + np.arange(width), count - 1)
-            train, test = splits.train[part], splits.test[part] & (np.arange(width) < real)[:, None]
-            rows = on_device if shared else map_arrays(lambda leaf: leaf[train], in_numpy)
             for position, size in enumerate(splits.sizes):
-                weights = np.zeros(test.shape if shared else train.shape, whole.rows.dtype)
-                np.put_along_axis(weights, train[:, :size] if shared else np.arange(size)[None], 1, axis=1)
-                batch = take_in(model, None, rows, over="weights" if shared else "data", weights=weights, stderr=False)
-                if not batch.plan.method.iterative and not has_user_code(model):
-                    batch = batch.replanned(hessian=False)  # It knows its degenerate cases, and no errors are needed.
-                result = run_batch(batch, progress=False, repeats=len(splits.sizes) * math.ceil(count / width))
-                by_split, by_row = jax.device_get(scorer(_score, whole, result.params, test))
+                result = self._fit(part, size, len(splits.sizes) * math.ceil(count / width))
+                params, train = result.params, splits.train[part, :size]
+                plain = self._predict(params, train, None)
+                predicted = {
+                    name: plain if test.hidden is None else self._predict(params, train, test.hidden)
+                    for name, test in tests.items()
+                }
+                trained = np.asarray(params.prior) if encoding.is_generative(self.model) else shares_of(self.y, train)
                 status = [Status(code).name for code in np.asarray(result.status)[:real]]
-                measured, params = np.zeros((real, len(metrics), 1 + len(y))), jax.device_get(result.params)
-                for number in range(real * bool(metrics)):
-                    proba = np.exp(np.asarray(scorer(_log_proba, whole, rows_of(params, number)), float))
-                    measured[number] = measure(metrics, y, proba[test[number]], test[number])
-                yield Scored(position, slice(start, start + real), by_split[:, :real], by_row, status, measured)
-
-    return run()
+                kept = jax.tree.map(lambda logs: logs[:real], predicted)
+                yield Fitted(position, slice(start, start + real), status, trained[:real], kept)
 
 
-def is_sklearn_classifier(estimator: Any) -> bool:
-    return hasattr(estimator, "__sklearn_tags__") and optional("sklearn.base").is_classifier(estimator)
+def shares_of(y: np.ndarray, train: np.ndarray) -> np.ndarray:
+    """(splits, K): of the classes, among each split's training rows."""
+    return np.array([np.bincount(labels, minlength=y.max() + 1) for labels in y[train]]) / train.shape[1]
 
 
-def as_rows(X: Any) -> Any:
-    """scikit-learn wants an axis for one column of numbers, none for documents, and sparse rows that it can pick."""
-    if hasattr(X, "tocsr"):
-        return X.tocsr()
-    array = np.asarray(X)
-    return array[:, None] if array.ndim == 1 and array.dtype.kind in "biuf" else array
-
-
-def inputs_for(estimator: Any, X: Any, columns: Callable[[], Mapping[str, Column]]) -> Any:
-    """A frame as it is, if it is all numbers or the estimator picks its own columns; else as codes or dummies."""
-    parts = [part for part in (estimator, *estimator.get_params().values()) if hasattr(part, "__sklearn_tags__")]
-    if any(hasattr(part, "transformers") for part in parts) or not any(own.levels for own in columns().values()):
-        return X
-    if any(optional("sklearn.utils").get_tags(part).input_tags.categorical for part in parts):
-        return encoding.as_codes(columns()).values
-    return encoding.as_dummies(columns()).values
-
-
-def from_sklearn(
-    estimator: Any, X: Any, y: np.ndarray, classes: np.ndarray, splits: Splits, metrics: Mapping[str, Metric]
-) -> Iterator[Scored]:
-    clone, take = optional("sklearn.base").clone, optional("sklearn.utils")._safe_indexing
-    has_proba = hasattr(estimator, "predict_proba")
-
-    def losses_of(train: np.ndarray, test: np.ndarray) -> tuple[np.ndarray, Any, Any]:
-        fitted, rows = clone(estimator).fit(take(X, train), classes[y[train]]), take(X, test)
-        wrong = fitted.predict(rows) != classes[y[test]]
-        if not has_proba:
-            return wrong, np.nan, None
-        proba = fitted.predict_proba(rows) @ (fitted.classes_[:, None] == classes)
-        own = proba[np.arange(len(test)), y[test]]
-        with np.errstate(divide="ignore"):
-            return wrong | np.isnan(own), np.fmin(-np.log(own), LARGEST_LOG_LOSS), proba
-
-    for number, (train, tested) in enumerate(zip(splits.train, splits.test, strict=True)):
-        for position, size in enumerate(splits.sizes):
-            losses = np.zeros((2, len(y)))
-            with warnings_of_this_thread() as caught:
-                try:
-                    losses[0, tested], losses[1, tested], proba = losses_of(train[:size], np.flatnonzero(tested))
-                    status, complaint = (WARNED, caught[0]) if caught else (UNCHECKED, "")
-                except (ValueError, IndexError) as error:  # such as too few rows, or an unseen category
-                    losses[0, tested], losses[1, tested] = 1, LARGEST_LOG_LOSS if has_proba else np.nan
-                    proba = np.full((tested.sum(), len(classes)), np.nan) if has_proba else None
-                    status, complaint = FAILED, f"{type(error).__name__}: {error}"
-            own, measured = slice(number, number + 1), measure(metrics, y, proba, tested)[None]
-            yield Scored(position, own, losses.sum(axis=1)[:, None], losses, [status], measured, complaint)
-
-
-def majority_class(y: np.ndarray, splits: Splits, metrics: Mapping[str, Metric]) -> Iterator[Scored]:
+def majority_class(y: np.ndarray, splits: Splits, tests: Mapping[str, Test]) -> Iterator[Fitted]:
     """The baseline: it gives every row the training rows' shares of the classes."""
-    for number, (train, tested) in enumerate(zip(splits.train, splits.test, strict=True)):
+    width = max(1, _CELLS_AT_ONCE // (len(y) * (y.max() + 1) * 4))
+    for part in (slice(start, start + width) for start in range(0, len(splits.train), width)):
         for position, size in enumerate(splits.sizes):
-            shares = np.bincount(y[train[:size]], minlength=y.max() + 1) / size
+            shares = shares_of(y, splits.train[part, :size])
             with np.errstate(divide="ignore"):
-                of_class = np.stack([np.arange(len(shares)) != shares.argmax(), -np.log(shares)])
-            losses = np.minimum(of_class, LARGEST_LOG_LOSS)[:, y] * tested
-            measured = measure(metrics, y, np.tile(shares, (tested.sum(), 1)) if metrics else None, tested)[None]
-            yield Scored(position, slice(number, number + 1), losses.sum(axis=1)[:, None], losses, [""], measured)
+                logs = np.broadcast_to(np.log(shares)[:, None], (len(shares), len(y), shares.shape[1]))
+            yield Fitted(position, part, [""] * len(shares), shares, dict.fromkeys(tests, Predicted(logs)))

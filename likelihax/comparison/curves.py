@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import scipy
 
+from likelihax.comparison.scoring import Curve
+from likelihax.comparison.shifts import PLAIN
 from likelihax.comparison.splits import Splits
 from likelihax.engine.results.intervals import normal_quantile
-from likelihax.support.display import plots
+from likelihax.support.display import curve_plots
 from likelihax.support.display.tables import Table
 from likelihax.support.extras import optional
 from likelihax.support.inputs.settings import one_of
@@ -21,12 +23,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_FOR_ALL_PAIRS = 3
-
-
-class Curve(NamedTuple):
-    by_split: np.ndarray  # (metric, size, split): the mean over the split's test rows
-    by_row: np.ndarray  # (metric, size, row): the mean over the splits that test the row; NaN for such as AUC
-    status: np.ndarray  # (size, split)
 
 
 class Difference(NamedTuple):
@@ -50,9 +46,10 @@ class Comparison:
 
     classes: np.ndarray
     _splits: Splits
-    _curves: Mapping[str, Curve]
-    _baseline: Curve
+    _curves: Mapping[str, Mapping[str, Curve]]  # by model, and then by test
+    _baseline: Mapping[str, Curve]
     _better: Mapping[str, int]  # for each metric, the sign of a difference that is good; 0 if that is not known
+    _notes: tuple[str, ...]
 
     @property
     def train_sizes(self) -> np.ndarray:
@@ -63,22 +60,31 @@ class Comparison:
         """The (train, test) positions of each split. The training set of size m is `train[:m]`."""
         return list(zip(self._splits.train, map(np.flatnonzero, self._splits.test), strict=True))
 
-    def baseline(self, metric: str = "error") -> np.ndarray:
+    def baseline(self, metric: str = "error", *, test: str = PLAIN) -> np.ndarray:
         """At each size, the mean for a model that knows only the training rows' majority class and shares."""
-        return self._baseline.by_split[self._axis(metric)].mean(axis=1)
+        return self._baseline[one_of("test", test, self._baseline)].by_split[self._axis(metric)].mean(axis=1)
+
+    def _under(self, test: str) -> dict[str, Curve]:
+        return {name: curves[one_of("test", test, curves)] for name, curves in self._curves.items()}
 
     def _axis(self, metric: str) -> int:
         return list(self._better).index(one_of("metric", metric, self._better))
 
     def to_frame(self) -> "pandas.DataFrame":
-        """A row for each fit: `model, train_size, split, error, log_loss`, any other metrics, and `status`."""
-        by_split, _, status = map(np.stack, zip(*self._curves.values(), strict=True))
-        model, size, split = np.indices(status.shape).reshape(3, -1)
+        """A row for each fit and test: `model, train_size, split, error, log_loss`, other metrics, `status, test`."""
+        curves = [curve for test in self._baseline for curve in self._under(test).values()]
+        by_split, status = np.stack([curve.by_split for curve in curves]), np.stack([curve.status for curve in curves])
+        test, model, size, split = np.indices((len(self._baseline), len(self._curves), *status.shape[1:])).reshape(
+            4, -1
+        )
         where = {"model": np.array(list(self._curves))[model], "train_size": self.train_sizes[size], "split": split}
         losses = {metric: by_split[:, axis].ravel() for axis, metric in enumerate(self._better)}
-        return optional("pandas").DataFrame({**where, **losses, "status": status.ravel()})
+        rest = {"status": status.ravel(), "test": np.array(list(self._baseline))[test]}
+        return optional("pandas").DataFrame({**where, **losses, **rest})
 
-    def difference(self, first: str, second: str, metric: str = "error", level: float = 0.95) -> Difference:
+    def difference(
+        self, first: str, second: str, metric: str = "error", level: float = 0.95, *, test: str = PLAIN
+    ) -> Difference:
         """The first model's metric less the second's, paired by split, with limits for its mean over new data.
 
         J splits of the same n rows are not independent. With s² the variance between them, t test rows and m training
@@ -88,9 +94,10 @@ class Comparison:
         """
         normal_quantile(level)
         axis = self._axis(metric)
-        one, other = (self._curves[one_of("A model", name, self._curves)] for name in (first, second))
+        one, other = (self._under(test)[one_of("A model", name, self._curves)] for name in (first, second))
         by_split, by_row = one.by_split[axis] - other.by_split[axis], one.by_row[axis] - other.by_row[axis]
-        mean, (count, n_rows), tested = by_split.mean(axis=1), self._splits.test.shape, self._splits.test.mean()
+        mean, count, n_rows = by_split.mean(axis=1), len(self._splits.test), self._splits.n_labelled
+        tested = self._splits.test.sum() / count / n_rows
         if count == 1:
             return Difference(mean, mean + np.nan, mean + np.nan)
         spread = by_split.var(axis=1, ddof=1)
@@ -98,9 +105,11 @@ class Comparison:
         margin = scipy.special.stdtrit(count - 1, (1 + level) / 2) * np.sqrt(spread / count + overlap)
         return Difference(mean, mean - margin, mean + margin)
 
-    def crossings(self, first: str, second: str, metric: str = "error", level: float = 0.95) -> list[Crossing]:
+    def crossings(
+        self, first: str, second: str, metric: str = "error", level: float = 0.95, *, test: str = PLAIN
+    ) -> list[Crossing]:
         """Where the two mean curves change places, interpolated in the log of the size."""
-        mean, low, high = self.difference(first, second, metric, level)
+        mean, low, high = self.difference(first, second, metric, level, test=test)
         apart = np.flatnonzero(np.abs(mean) > 1e-12)
         logs, found = np.log(self.train_sizes), []
         for left, right in itertools.pairwise(apart):
@@ -111,48 +120,77 @@ class Comparison:
                 found.append(Crossing(float(size), *names, bool(early[:right].any() and late[right:].any())))
         return found
 
-    def summary(self, metric: str = "error", level: float = 0.95) -> Table:
+    def summary(self, metric: str = "error", level: float = 0.95, *, test: str = PLAIN) -> Table:
         """The mean curves with their verdicts, the paired differences and the crossings.
 
         With more than three models, each is paired with the first alone.
         """
         pairs = list(itertools.combinations(self._curves, 2))
         pairs = pairs if len(self._curves) <= _MOST_FOR_ALL_PAIRS else pairs[: len(self._curves) - 1]
-        return Table.joined(self._curve_table(), *(self._pair_table(*pair, metric, level) for pair in pairs))
+        return Table.joined(self._curve_table(test), *(self._pair_table(*pair, metric, level, test) for pair in pairs))
 
-    def plot(self, metric: str = "error", *, ax: "Axes | None" = None) -> "Axes":
-        """The mean curves. With up to four models, each has a band that holds the middle half of its splits."""
-        axis = self._axis(metric)
-        losses = {name: curve.by_split[axis] for name, curve in self._curves.items()}
-        name = "held-out " + metric.replace("_", " ")
-        return plots.learning_curves(self.train_sizes, losses, self.baseline(metric)[-1], name, ax)
+    def plot(self, metric: str = "error", *, test: str = PLAIN, ax: "Axes | None" = None) -> "Axes":
+        """The mean curves. With up to four models, each has a band that holds the middle half of its splits.
 
-    def _curve_table(self) -> Table:
-        count, n_rows = self._splits.test.shape
+        A fit that could predict nothing is left out of its mean, and a cross above the curves marks that size.
+        """
+        axis, curves = self._axis(metric), self._under(test)
+        losses = {name: np.where(curve.has_failed, np.nan, curve.by_split[axis]) for name, curve in curves.items()}
+        label = f"held-out {metric.replace('_', ' ')}" + f", {test}" * (test != PLAIN)
+        failures = {name: curve.has_failed.sum(axis=1) for name, curve in curves.items()}
+        return curve_plots.learning_curves(
+            self.train_sizes, losses, failures, self.baseline(metric, test=test)[-1], label, ax
+        )
+
+    def plot_calibration(
+        self, train_size: int | None = None, level: float = 0.95, *, test: str = PLAIN, ax: "Axes | None" = None
+    ) -> "Axes":
+        """A reliability diagram, by default at the largest size: how often the top label is right, by its probability.
+
+        The bars are Wilson's limits. Splits share their rows, so each row counts once, however many test it.
+        """
+        sizes, tested = self.train_sizes.tolist(), self._splits.test
+        if train_size is not None and train_size not in sizes:
+            raise ValueError(f"train_size must be one of {sizes}; got {train_size!r}.")
+        position, z = -1 if train_size is None else sizes.index(train_size), normal_quantile(level)
+        bins = {name: curve.bins[position] for name, curve in self._under(test).items()}
+        if all(np.isnan(sums).all() for sums in bins.values()):
+            raise ValueError("None of these models gives probabilities, so there is no calibration to draw.")
+        distinct = tested.any(axis=0).sum() / tested.sum(axis=1).mean()
+        points = {name: _reliability(sums, distinct, z) for name, sums in bins.items()}
+        title = f"{sizes[position]:,} training rows" + f", {test}" * (test != PLAIN)
+        return curve_plots.reliability(points, level, title, ax)
+
+    def _curve_table(self, test: str) -> Table:
+        count, n_rows = len(self._splits.test), self._splits.n_labelled
         rows = [
             [name, size, *("–" if np.isnan(loss) else f"{loss:.4f}" for loss in losses), _counted(status)]
-            for name, curve in self._curves.items()
+            for name, curve in self._under(test).items()
             for size, losses, status in zip(self.train_sizes, curve.by_split.mean(axis=2).T, curve.status, strict=True)
         ]
-        baseline = self._baseline.by_split[:, -1].mean(axis=1)
+        baseline = self._baseline[test].by_split[:, -1].mean(axis=1)
         rows.append(["majority class", self.train_sizes[-1], *(f"{loss:.4f}" for loss in baseline), "(the baseline)"])
         heading = f"Held-out means over {count:,} splits of {n_rows:,} rows in {len(self.classes)} classes"
+        heading += f", under the test {test!r}" * (test != PLAIN)
+        others = [f"For another test, call summary(test={name!r})." for name in self._baseline if name != test][:1]
         note = "Every fit is scored. A row with no posterior is an error, and no row's log loss counts above 36."
-        return Table.of([heading], ["model", "train_size", *self._better, "verdicts"], rows, [note])
+        return Table.of(
+            [heading], ["model", "train_size", *self._better, "verdicts"], rows, [note, *self._notes, *others]
+        )
 
-    def _pair_table(self, first: str, second: str, metric: str, level: float) -> Table:
+    def _pair_table(self, first: str, second: str, metric: str, level: float, test: str) -> Table:
         better = self._better[one_of("metric", metric, self._better)]
         below, above = (second, first) if better > 0 else (first, second)
         rows = [
             [size, *(f"{value:+.4f}" for value in (mean, low, high)), below if high < 0 else above if low > 0 else ""]
             for size, mean, low, high in zip(
-                self.train_sizes, *self.difference(first, second, metric, level), strict=True
+                self.train_sizes, *self.difference(first, second, metric, level, test=test), strict=True
             )
         ]
         notes = [
             f"The curves cross at about {size:.0f} rows, from {before} to {after}"
             + ("." if clear else ", but that may be chance.")
-            for size, before, after, clear in self.crossings(first, second, metric, level)
+            for size, before, after, clear in self.crossings(first, second, metric, level, test=test)
         ]
         heading = f"{metric} of {first} less that of {second}, with {100 * level:g}% limits that allow for overlap"
         columns = ["train_size", "difference", "low", "high", "clearly better" if better else "clearly lower"]
@@ -163,6 +201,15 @@ class Comparison:
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
+
+
+def _reliability(sums: np.ndarray, distinct: float, z: float) -> np.ndarray:
+    """(4, bins): the mean confidence, the share that is right, and its limits, in the bins that hold any rows."""
+    totals, confidence, right, squares = sums[:, sums[0] > 0]
+    share, count = right / totals, totals**2 / squares * distinct
+    centre = (share + z**2 / 2 / count) / (1 + z**2 / count)
+    margin = z * np.sqrt(np.maximum(share * (1 - share), 0) / count + z**2 / 4 / count**2) / (1 + z**2 / count)
+    return np.array([confidence / totals, share, centre - margin, centre + margin])
 
 
 def _counted(status: np.ndarray) -> str:

@@ -1,5 +1,6 @@
 """Measures of held-out probabilities, beside the error and the log loss."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -8,30 +9,63 @@ import numpy as np
 from likelihax.support.inputs.settings import one_of
 
 ALWAYS = ("error", "log_loss")
-_TAKEN = ("model", "train_size", "split", "status", *ALWAYS)
+_TAKEN = ("model", "train_size", "split", "status", "test", *ALWAYS)
+N_BINS = 10
 
 
 class Metric(NamedTuple):
-    function: Callable[[np.ndarray, np.ndarray], Any]  # of the codes and (n, K) probabilities: a number, or one a row
+    function: Callable[..., Any]  # of the codes, (n, K) probabilities and the rows' weights: a number, or one a row
     better: int  # the sign of a difference that is good; 0 if that is not known
 
 
-def _auc(y: np.ndarray, proba: np.ndarray) -> float:
+def _auc(y: np.ndarray, proba: np.ndarray, weights: np.ndarray) -> float:
     """The mean over the classes, each against the rest. A tie counts half."""
     areas = []
     for code in range(proba.shape[1] == 2, proba.shape[1]):
-        own, rest = proba[y == code, code], np.sort(proba[y != code, code])
-        if len(own) and len(rest):
-            areas.append(np.mean([np.searchsorted(rest, own, side) for side in ("left", "right")]) / len(rest))  # type: ignore[call-overload]
+        ranks = np.unique(proba[:, code], return_inverse=True)[1]
+        own, rest = (np.bincount(ranks, weights * side) for side in (y == code, y != code))
+        if own.any() and rest.any():
+            areas.append(own @ (np.cumsum(rest) - rest / 2) / own.sum() / rest.sum())
     return float(np.mean(areas)) if areas else np.nan
 
 
-def _brier(y: np.ndarray, proba: np.ndarray) -> np.ndarray:
+def _brier(y: np.ndarray, proba: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Σₖ (pₖ − [y = k])². For two classes it is halved, so that it is (p − y)²."""
     return np.sum((proba - np.eye(proba.shape[1])[y]) ** 2, axis=1) / (1 + (proba.shape[1] == 2))
 
 
-_NAMED = {"auc": Metric(_auc, 1), "brier": Metric(_brier, -1)}
+def confidence_bins(y: np.ndarray, proba: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """(4, bins): by the top label's probability, the sums of w, of w times that, of w where it is right, and of w²."""
+    top = np.argmax(proba, axis=1)
+    confidence = proba[np.arange(len(y)), top]
+    bins = np.clip(np.ceil(confidence * N_BINS - 1e-9).astype(int) - 1, 0, N_BINS - 1)
+    return np.array([np.bincount(bins, weights * part, N_BINS) for part in (1, confidence, top == y, weights)])
+
+
+def _ece(y: np.ndarray, proba: np.ndarray, weights: np.ndarray) -> float:
+    """The mean over the rows of |accuracy − confidence| in their bin."""
+    totals, confidence, right, _ = confidence_bins(y, proba, weights)
+    return np.abs(right - confidence).sum() / totals.sum()
+
+
+def _of_user(name: str, function: Callable[..., Any], y: np.ndarray, proba: np.ndarray, weights: np.ndarray) -> Any:
+    """It takes no weights. If it returns a single number, it gets rows that are repeated in proportion to them."""
+    try:
+        values = np.asarray(function(y, proba.copy()), float)
+        if values.ndim or np.all(weights == 1):
+            return np.broadcast_to(values, y.shape) if values.ndim else values
+        # Rounding the running total of a class's weights keeps its share, which rounding each would not.
+        order = np.argsort(y, kind="stable")
+        rows = np.repeat(order, np.diff(np.round(np.cumsum(np.nan_to_num(weights[order]))), prepend=0).astype(int))
+        return float(function(y[rows], proba[rows]))
+    except (TypeError, ValueError, IndexError) as error:
+        raise RuntimeError(
+            f"The metric {name!r} failed: {error}. It gets the classes as codes from 0, and (n, K) probabilities, "
+            "and returns a number or one for each row. For a score of one class, use proba[:, 1]."
+        ) from error
+
+
+_NAMED = {"auc": Metric(_auc, 1), "brier": Metric(_brier, -1), "ece": Metric(_ece, -1)}
 
 
 def as_metrics(given: Any) -> dict[str, Metric]:
@@ -41,31 +75,25 @@ def as_metrics(given: Any) -> dict[str, Metric]:
     for name, own in pairs:
         if isinstance(own, str) and own == name and own in ALWAYS:
             continue
-        metric = Metric(own, 0) if callable(own) else _NAMED[one_of("A metric", str(own).lower(), _NAMED)]
         name = "metric" if name == "<lambda>" or not isinstance(name, str) else name
+        of_user = Metric(functools.partial(_of_user, name, own), 0)
+        metric = of_user if callable(own) else _NAMED[one_of("A metric", str(own).lower(), _NAMED)]
         if name in (*_TAKEN, *metrics):
             raise ValueError(f"The name {name!r} is taken. Name the metrics in a dict, as in {{'recall': function}}.")
         metrics[name] = metric
     return metrics
 
 
-def measure(metrics: Mapping[str, Metric], y: np.ndarray, proba: Any, tested: np.ndarray) -> np.ndarray:
-    """(metrics, 1 + n): each one's value on the tested rows, and then each row's own; NaN where there is none.
+def measure(
+    metrics: Mapping[str, Metric], y: np.ndarray, proba: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Of one split's test rows: each metric's value; and (metrics, n), the rows' weighted shares of it, or NaN.
 
-    `proba` is of the tested rows, or None. A row that has no posterior counts as having equal probabilities.
+    A row that has no posterior counts as having equal probabilities.
     """
-    found = np.zeros((len(metrics), 1 + len(y)))
-    if proba is None:
-        return found + np.nan
     proba = np.where(np.isnan(proba).any(axis=1, keepdims=True), 1 / proba.shape[1], proba)
-    for row, (name, metric) in zip(found, metrics.items(), strict=True):
-        try:
-            values = np.asarray(metric.function(y[tested], proba.copy()), float)
-            row[1:][tested] = values if values.ndim else np.nan
-        except (TypeError, ValueError, IndexError) as error:
-            raise RuntimeError(
-                f"The metric {name!r} failed: {error}. It gets the classes as codes from 0, and (n, K) probabilities, "
-                "and returns a number or one for each row. For a score of one class, use proba[:, 1]."
-            ) from error
-        row[0] = np.mean(values)
-    return found
+    found = [np.asarray(metric.function(y, proba, weights)) for metric in metrics.values()]
+    by_row = np.array([weights * (values if values.ndim else np.nan) for values in found])
+    return np.array(
+        [rows.mean() if values.ndim else values for values, rows in zip(found, by_row, strict=True)]
+    ), by_row

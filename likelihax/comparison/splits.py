@@ -14,24 +14,34 @@ class Splits(NamedTuple):
     sizes: np.ndarray
     train: np.ndarray  # (splits, largest size): a smaller training set is a prefix
     test: np.ndarray  # (splits, n) booleans
+    pool: np.ndarray  # (splits, n): all the training rows, with those that have no label
+    n_labelled: int
+
+    def pooled(self, part: np.ndarray) -> np.ndarray:
+        """For each of these splits the positions of its pool, filled up with other rows to the largest."""
+        return np.argsort(~self.pool[part], axis=1, kind="stable")[:, : self.pool.sum(axis=1).max()]
 
 
 def make_splits(y: np.ndarray, train_sizes: Any, splits: Any, seed: int) -> Splits:
+    """A row whose code is negative has no label. It is never tested, and is in no split's `train`."""
     n_classes = int(y.max()) + 1
     rng = np.random.default_rng(whole_number("seed", seed, 0))
+    known = np.flatnonzero(y >= 0)
+    if hasattr(splits, "get_n_splits"):
+        unknown = np.flatnonzero(y < 0)
+        splits = [(np.append(known[train], unknown), known[test]) for train, test in splits.split(known, y[known])]
     if not isinstance(splits, numbers.Number):
-        pairs = list(splits.split(y, y) if hasattr(splits, "get_n_splits") else splits)
-        return _given(y, n_classes, train_sizes, pairs, rng)
+        return _given(y, n_classes, train_sizes, list(splits), rng)
     if whole_number("splits", splits, 1) * len(y) > MOST_POSITIONS:
         raise ValueError(
             f"{splits:,} splits of {len(y):,} rows are too many (the limit is {MOST_POSITIONS:,} in all). "
             "Use fewer splits, or a sample of the rows."
         )
-    sizes = _sizes(train_sizes, len(y), n_classes, 4 * len(y) // 5, len(y) - 1)
-    train = np.stack([_stratified_order(y, rng)[: sizes[-1]] for _ in range(splits)])  # type: ignore[call-overload]
-    test = np.ones((len(train), len(y)), bool)
+    sizes = _sizes(train_sizes, len(known), n_classes, 4 * len(known) // 5, len(known) - 1)
+    train = np.stack([known[_stratified_order(y[known], rng)[: sizes[-1]]] for _ in range(splits)])  # type: ignore[call-overload]
+    test = np.tile(y >= 0, (len(train), 1))
     np.put_along_axis(test, train, False, axis=1)
-    return Splits(sizes, train, test)
+    return Splits(sizes, train, test, ~test, len(known))
 
 
 def _stratified_order(y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -46,18 +56,21 @@ def _stratified_order(y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 def _given(y: np.ndarray, n_classes: int, train_sizes: Any, pairs: list[Any], rng: np.random.Generator) -> Splits:
     if not pairs or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise ValueError("splits must be a number, a scikit-learn splitter, or a list of (train, test) positions.")
-    test = np.zeros((len(pairs), len(y)), bool)
+    pool, test = np.zeros((2, len(pairs), len(y)), bool)
     for number, pair in enumerate(pairs):
         rows = np.concatenate(pair)
         valid = rows.dtype.kind in "iu" and all(map(len, pair)) and rows.min() >= 0 and rows.max() < len(y)
+        valid = valid and all(np.any(y[side] >= 0) for side in map(np.asarray, pair))
         if not valid or len(np.unique(rows)) < len(rows):
             raise ValueError(
                 f"Split {number} must hold positions from 0 to {len(y) - 1}, at least one on each side and none twice."
             )
-        test[number, pair[1]] = True
-    largest = min(len(train) for train, _ in pairs)
-    sizes = _sizes(train_sizes, len(y), n_classes, largest, largest)
-    return Splits(sizes, np.stack([_shuffled(np.asarray(train), y, rng)[: sizes[-1]] for train, _ in pairs]), test)
+        pool[number, pair[0]], test[number, pair[1]] = True, True
+    trains = [rows[y[rows] >= 0] for rows in (np.asarray(train) for train, _ in pairs)]
+    largest = min(map(len, trains))
+    sizes = _sizes(train_sizes, int(np.sum(y >= 0)), n_classes, largest, largest)
+    orders = np.stack([_shuffled(train, y, rng)[: sizes[-1]] for train in trains])
+    return Splits(sizes, orders, test & (y >= 0), pool, int(np.sum(y >= 0)))
 
 
 def _shuffled(train: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> np.ndarray:

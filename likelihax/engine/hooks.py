@@ -79,6 +79,7 @@ class Hooks:
     row_scores: bool
     information_rows: bool
     expansion: bool
+    linearised: bool
     roughly: bool
     wide_entries: bool
     is_near_zero: bool

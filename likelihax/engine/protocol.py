@@ -150,6 +150,9 @@ class InNumpy(Protocol):
         """The summed log-likelihood, or None unless it comes for nothing; and then what `derivatives` gives, with
         the matrix times each row of `directions`."""
 
+    def linearised(self, params: Tree, data: Tree, weights: Array) -> Callable[[Array], Array]:
+        """The negated Hessian's product with one direction, for a method that takes many at one point."""
+
     def row_scores(self, params: Tree, data: Tree) -> Array:
         """(n, p): each row's gradient over the flat natural parameters."""
 

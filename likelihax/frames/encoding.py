@@ -11,6 +11,7 @@ from likelihax.densities.binomial import Bernoulli
 from likelihax.densities.categorical import Categorical
 from likelihax.densities.columns import Columns
 from likelihax.engine.hooks import has, is_in_numpy
+from likelihax.models.generative.base import Generative
 from likelihax.models.generative.semi_supervised import UNKNOWN, SemiSupervised
 from likelihax.models.generative.wrapper import Wrapper
 from likelihax.models.regression.core import RegressionCore
@@ -148,6 +149,11 @@ def takes_wide_factor(model: Any) -> bool:
     return is_regression(model) and is_in_numpy(model)
 
 
+def is_generative(model: Any) -> bool:
+    """Whether it was fitted as a model of X too, and its `prior` is the classes' shares. A blend's is not."""
+    return isinstance(model, Generative | SemiSupervised)
+
+
 def is_binomial(model: Any) -> bool:
     return isinstance(model, GLM) and model.family == "binomial"
 
@@ -196,12 +202,14 @@ def read_labels(y: Any, models: Iterable[Any] = ()) -> Column:
     )
 
 
-def as_classes(model: Any, labels: Column, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """The classes, and each row's code."""
+def as_classes(
+    model: Any, labels: Column, name: str, partly_known: bool | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The classes, and each row's code. If they are `partly_known`, as for a semi-supervised model, that may be −1."""
     if labels.levels is None:
         labels = categorise(labels.values.tolist(), name)
     assert labels.levels is not None
-    partly_known = isinstance(model, SemiSupervised)
+    partly_known = isinstance(model, SemiSupervised) if partly_known is None else partly_known
     classes = [level for level in labels.levels if not (partly_known and level == UNKNOWN)]
     if numbers := [level for level in classes if isinstance(level, float)]:
         if fractional := [number for number in numbers if not number.is_integer()]:

@@ -155,16 +155,19 @@ class FrameFit(FitRecord):
         data = jax.tree.map(lambda leaf: FrameRows.of(leaf, origin) if isinstance(leaf, Named) else leaf, rows.data)
         return data, rows.weights
 
-    def predict(self, frame: Any, loss: Any = None, *, random: bool = True) -> np.ndarray:
+    def predict(self, frame: Any, loss: Any = None, *, random: bool = True, prior: Any = None) -> np.ndarray:
         """For each row: a classifier's label, a GLM's mean, or a mixture's component. A row uses its group's fit.
 
         Random effects are at their modes, so each level must have been fitted; `random=False` sets them to 0.
         """
-        return plain_predictions.predict(self, frame, loss, random)
+        return plain_predictions.predict(self, frame, loss, random, prior)
 
-    def predict_proba(self, frame: Any, *, random: bool = True) -> np.ndarray:
-        """(n, K): the probability of each of `classes`, or of each component."""
-        return np.exp(plain_predictions.log_proba(self, frame, random))
+    def predict_proba(self, frame: Any, *, random: bool = True, prior: Any = None) -> np.ndarray:
+        """(n, K): the probability of each of `classes`, or of each component.
+
+        `prior` is the classes' shares among these rows, in that order or by label, if it is not that of the fitted rows.
+        """
+        return np.exp(plain_predictions.log_proba(self, frame, random, prior=prior))
 
     def random_effects(self) -> "pandas.DataFrame":
         """`group, level, term, estimate, stderr`: each effect's mode and deviation, given the rows and the estimates.

@@ -20,7 +20,7 @@ from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
 from likelihax.frames import encoding
 from likelihax.frames.naming import with_class_names
-from likelihax.models.classifier import decide
+from likelihax.models.classifier import as_prior, decide, reweighted
 from likelihax.models.regression.glm import GLM
 from likelihax.models.regression.regression import Regression
 from likelihax.support.inputs.alignment import aligned
@@ -178,17 +178,27 @@ class Classifier(ClassifierMixin, _Estimator):
         self._fit(X, codes, weights)
         self.result_, self._order = with_class_names(self.result_, self.model_, classes), np.argsort(classes)
         self.classes_ = classes[self._order]  # scikit-learn's scores take them to be sorted, and an ordinal's are not.
+        totals = np.bincount(codes[codes >= 0], weights[codes >= 0], len(classes))
+        self.class_prior_ = totals[self._order] / totals.sum()
         return self
 
-    def predict_log_proba(self, X: Any) -> np.ndarray:
+    def predict_log_proba(self, X: Any, prior: Any = None) -> np.ndarray:
+        """`prior` is the classes' shares among these rows, in the order of `classes_` or by label, if it has changed."""
         inputs = self._inputs(X, reset=False)
-        return np.array(encoding.class_log_proba(self.model_, self.result_.params, inputs))[:, self._order]
+        logs = np.array(encoding.class_log_proba(self.model_, self.result_.params, inputs))[:, self._order]
+        if prior is None:
+            return logs
+        is_generative = encoding.is_generative(self.model_)
+        if not is_generative and not hasattr(self, "class_prior_"):
+            raise ValueError("This estimator was saved without its classes' shares, which prior= needs. Fit it again.")
+        trained = np.asarray(self.result_.params.prior)[self._order] if is_generative else self.class_prior_
+        return np.array(reweighted(logs, as_prior(prior, logs.shape[1], "prior", self.classes_), trained))
 
-    def predict_proba(self, X: Any) -> np.ndarray:
-        return np.exp(self.predict_log_proba(X))
+    def predict_proba(self, X: Any, prior: Any = None) -> np.ndarray:
+        return np.exp(self.predict_log_proba(X, prior))
 
-    def predict(self, X: Any) -> np.ndarray:
-        return encoding.to_labels(decide(self.predict_log_proba(X), self.loss), self.classes_)  # type: ignore[arg-type]
+    def predict(self, X: Any, prior: Any = None) -> np.ndarray:
+        return encoding.to_labels(decide(self.predict_log_proba(X, prior), self.loss), self.classes_)  # type: ignore[arg-type]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy."""

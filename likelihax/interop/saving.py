@@ -49,6 +49,7 @@ _FIT_ARRAYS = {name: name for name in ("cov", "loglik", "objective", "n_obs", "n
 }
 _LEARNED = {
     "classes": "classes_",
+    "class_prior": "class_prior_",
     "schema": "_schema",
     "n_columns": "n_features_in_",
     "columns": "feature_names_in_",

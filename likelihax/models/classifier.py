@@ -16,6 +16,7 @@ from likelihax.support.inputs.settings import whole_number
 from likelihax.support.inputs.values import Allowed, blocks_of, codes_below, count_codes
 from likelihax.support.numerics.linalg import matmul
 from likelihax.support.trees import Tree, is_traced
+from likelihax.support.warning import shown
 
 RECODE = "Recode the labels with np.unique(y, return_inverse=True)[1]."
 
@@ -59,26 +60,101 @@ class ClassifierModel(Supervised):
         labels_below(self.n_classes).require(data[1], "y", used)
 
     @reads_rows
-    def predict_log_proba(self, params: Tree, X: Any) -> Array:
-        """(n, K): log p(y = k | x). A row that has no defined posterior is NaN, with a warning."""
-        return self._predicted("_posterior", params, self._checked(params, X))
+    def predict_log_proba(self, params: Tree, X: Any, *, prior: Any = None, trained_prior: Any = None) -> Array:
+        """(n, K): log p(y = k | x). A row that has no defined posterior is NaN, with a warning.
+
+        `prior` is the classes' shares among these rows, if they differ from those in training. The posterior is then
+        multiplied by prior/trained_prior. A generative model knows the second, and any other must be given it.
+        """
+        return self._under(
+            prior, trained_prior, params, self._predicted("_posterior", params, self._checked(params, X))
+        )
+
+    def _own_prior(self, params: Tree) -> Array | None:
+        """The shares of the classes that its posterior holds, if the parameters say."""
+        return None
+
+    def _trained_prior(self, params: Tree, given: Any, n_classes: int) -> Any:
+        if (own := self._own_prior(params)) is not None and given is not None:
+            raise ValueError("A generative model has its own prior, in params.prior. Leave out trained_prior=.")
+        if own is None and given is None:
+            raise ValueError(
+                f"{type(self).__name__} does not know the classes' shares among the rows that it was fitted to. "
+                "Pass them as trained_prior=, as in np.bincount(y) / len(y)."
+            )
+        return as_prior(given, n_classes, "trained_prior", allows_zero=False) if own is None else own
+
+    def _under(self, prior: Any, trained_prior: Any, params: Tree, log_proba: Array) -> Array:
+        if prior is None and trained_prior is not None:
+            raise ValueError("trained_prior= changes nothing by itself. Give the new shares too, as prior=.")
+        if prior is None:
+            return log_proba
+        count = log_proba.shape[1]
+        return reweighted(log_proba, as_prior(prior, count, "prior"), self._trained_prior(params, trained_prior, count))
+
+    def _log_densities(self, params: Tree, X: Any, trained_prior: Any) -> Array:
+        """(n, K): log p(x | k); for a discriminative model, up to a constant in each row."""
+        logs = self.predict_log_proba(params, X) if self._own_prior(params) is None else self._log_joint(params, X)
+        trained = self._trained_prior(params, trained_prior, logs.shape[1])
+        return numpy_if_few(lambda logs, trained: xp.where(trained > 0, logs - xp.log(trained), -np.inf), logs, trained)
+
+    @reads_rows
+    def _log_joint(self, params: Tree, X: Any) -> Array:
+        return self._evaluated("_scores_of", params, self._checked(params, X))
+
+    def _scores_of(self, params: Tree, x: Any) -> Array:
+        return self._scores(params, self._converted(params, x))
 
     def _posterior(self, params: Tree, x: Any) -> tuple[Array, Array]:
         log_proba = xp.log_softmax(self._log_odds(params, self._converted(params, x)), axis=1)
         return log_proba, xp.isnan(log_proba).any(axis=1)
 
     @reads_rows
-    def predict_proba(self, params: Tree, X: Any) -> Array:
-        """(n, K): p(y = k | x)."""
-        return numpy_if_few(lambda logs: xp.exp(logs), self.predict_log_proba(params, X))
+    def predict_proba(self, params: Tree, X: Any, *, prior: Any = None, trained_prior: Any = None) -> Array:
+        """(n, K): p(y = k | x); with a `prior`, as `predict_log_proba` has it."""
+        return numpy_if_few(
+            lambda logs: xp.exp(logs), self.predict_log_proba(params, X, prior=prior, trained_prior=trained_prior)
+        )
 
     @reads_rows
-    def predict(self, params: Tree, X: Any, loss: Any = None) -> Array:
+    def predict(self, params: Tree, X: Any, loss: Any = None, *, prior: Any = None, trained_prior: Any = None) -> Array:
         """The class c with the least expected loss Σₖ p(k | x)·loss[k, c]; by default the most probable one.
 
         A row that has no defined posterior gets −1.
         """
-        return decide(self.predict_log_proba(params, X), loss)
+        return decide(self.predict_log_proba(params, X, prior=prior, trained_prior=trained_prior), loss)
+
+
+def as_prior(given: Any, n_classes: int, name: str, classes: Any = None, allows_zero: bool = True) -> Any:
+    """Checked shares. Where the `classes` are known, they may come as a dict or a series, by label."""
+    if classes is not None and hasattr(given, "keys"):
+        if set(given.keys()) != set(labels := np.asarray(classes).tolist()):
+            raise ValueError(f"{name} must have a share for each of the classes {shown(labels)}, and for no other.")
+        given = [given[label] for label in labels]
+    elif hasattr(given, "keys") and set(given.keys()) == set(range(n_classes)):
+        given = [given[code] for code in range(n_classes)]
+    if (shares := as_array(given, name)).shape != (n_classes,):
+        raise ValueError(f"{name} must have a share for each of the {n_classes} classes, but has shape {shares.shape}.")
+    if is_traced(shares):
+        return shares
+    shares = np.asarray(shares, float)
+    if not (np.all(shares >= 0 if allows_zero else shares > 0) and abs(shares.sum() - 1) < 1e-3):
+        least = "at least 0" if allows_zero else "above 0"
+        raise ValueError(f"{name} must hold shares that are {least} and sum to 1, but it is {shares.tolist()}.")
+    return shares / shares.sum()
+
+
+def reweighted(log_proba: Any, prior: Any, trained: Any) -> Array:
+    """The posterior, with `prior` in the place of `trained`. A class that was never seen keeps its probability of 0."""
+
+    def of(logs: Array, prior: Array, trained: Array) -> Array:
+        change = xp.where(trained > 0, xp.log(prior) - xp.log(trained), 0)
+        return xp.log_softmax(logs + change.astype(logs.dtype), axis=-1)
+
+    dtype = log_proba.dtype
+    return numpy_if_few(
+        of, log_proba, *(part if is_traced(part) else np.asarray(part, dtype) for part in (prior, trained))
+    )
 
 
 def decide(log_proba: Array, loss: Any) -> Array:

@@ -102,7 +102,9 @@ def test_the_written_derivatives_are_the_automatic_ones(name):
         found, scores = model.expansion(params, prepared, weights, directions), model.row_scores(params, prepared)
     close(flat(found[:2]), flat(gradient(theta)), 1e-7, 1e-7)
     close(found[2], bends, 1e-5, 1e-6)
-    close(weights @ scores, found[1], 1e-9)
+    # REML's part belongs to no group, and moves only the variances.
+    are_scored = np.arange(len(theta)) < (2 if model.reml else len(theta))
+    assert np.isclose(weights @ scores, found[1], 0, 1e-9).tolist() == are_scored.tolist()
 
 
 def test_laplaces_approximation_with_effects_in_two_predictors():

@@ -7,7 +7,7 @@ from jax import Array
 
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.parameters.penalties import Ridge
-from likelihax.support.execution.control import count_up, each, xp
+from likelihax.support.execution.control import count_up, each, may_hold, xp
 from likelihax.support.execution.kernels import long_loop
 from likelihax.support.numerics.linalg import epsilon
 from likelihax.support.numerics.special import scrambled
@@ -62,8 +62,11 @@ class _Conjugate(NamedTuple):
     done: Array
 
 
-def _conjugate_gradients(objective: Objective, u: Array, first: Array, scale: Array, enough: Array) -> tuple[Any, Any]:
+def _conjugate_gradients(
+    objective: Objective, u: Array, first: Array, scale: Array, enough: Array, left: Array
+) -> tuple[Any, Any]:
     eps, product, least = epsilon(u), objective.linearised(u), _least_curvature(objective)
+    is_bounded, goal = (least > 0) & (enough < np.inf), left * (first @ first) + eps**2
 
     def advance(state: _Conjugate) -> _Conjugate:
         bent = product(state.direction * scale) * scale
@@ -71,13 +74,14 @@ def _conjugate_gradients(objective: Objective, u: Array, first: Array, scale: Ar
         curvature = xp.maximum(state.direction @ bent, eps * length)
         decrement = state.decrement + size * (size / curvature) / 2
         residual = state.residual - size / curvature * bent
-        exhausted = (curvature <= eps * length) | (residual @ residual <= eps * (first @ first) + eps**2)
-        exhausted |= decrement + xp.sum((residual / scale) ** 2) / (2 * least) <= enough
+        exhausted = (curvature <= eps * length) | ((remaining := residual @ residual) <= goal)
+        if may_hold(is_bounded):
+            exhausted |= is_bounded & (decrement + xp.sum((residual / scale) ** 2) / (2 * least) <= enough)
         return _Conjugate(
             decrement=decrement,
             step=state.step + size / curvature * state.direction,
             residual=residual,
-            direction=residual + residual @ residual / size * state.direction,
+            direction=residual + remaining / size * state.direction,
             products=state.products + 1,
             done=~(decrement <= enough) | exhausted | (state.products >= min(2 * len(u), _MOST_PRODUCTS)),
         )
@@ -85,9 +89,16 @@ def _conjugate_gradients(objective: Objective, u: Array, first: Array, scale: Ar
     return lambda state: ~state.done, advance
 
 
-def newton_step(objective: Objective, u: Array, gradient: Array, scale: Array, enough: Array) -> tuple[Array, Array]:
-    """H⁻¹g, and its decrement. Conjugate gradients only add to that, so they stop once it passes `enough`."""
-    first = gradient * scale
+def newton_step(
+    objective: Objective, u: Array, gradient: Array, scale: Array, enough: Array, left: Any = None
+) -> tuple[Array, Array]:
+    """H⁻¹g, and its decrement. Conjugate gradients only add to that, so they stop once it passes `enough`.
+
+    They also stop when the share `left` of the squared residual remains, which by default is rounding.
+    """
+    first, left = gradient * scale, xp.asarray(epsilon(u) if left is None else left, u.dtype)
     start = _Conjugate(xp.zeros((), u.dtype), 0 * first, first, first, np.int32(0), first @ first <= epsilon(u) ** 2)
-    end = long_loop(_conjugate_gradients, start, objective, u, first, scale, enough, compilable=objective.compilable)
+    end = long_loop(
+        _conjugate_gradients, start, objective, u, first, scale, enough, left, compilable=objective.compilable
+    )
     return end.step * scale, end.decrement

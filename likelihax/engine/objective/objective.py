@@ -236,6 +236,12 @@ class Objective:
 
     def linearised(self, u: Array) -> Callable[[Array], Array]:
         """The product of the information with a vector, for a method that takes many at one point."""
+        whole, is_plain = self.likelihood.prepared.whole, self.transform.is_identity and self.held is None
+        is_plain = is_plain and self.likelihood.prepared.origin is None
+        if is_wholly_in_numpy() and self.hooks.linearised and whole and is_plain and self.has_plain_penalties:
+            product = self.likelihood.model.linearised(self.transform.layout.unravel(u), *whole[:2])
+            ridge, weight = self.strengths(Ridge), self.total_weight
+            return lambda direction: (product(direction) + ridge * direction) / weight
         if is_on_host() or self.likelihood.prepared.whole is None or not self.likelihood.differentiation.twice:
             return lambda direction: self.products(u, direction[None])[0]
         return jax.linearize(lambda v: -self.gradient(v)[1], u)[1]

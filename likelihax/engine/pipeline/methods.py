@@ -17,6 +17,7 @@ from likelihax.engine.solvers.first_order import Bfgs, Lbfgs, Optax
 from likelihax.engine.solvers.minibatch import Epochs
 from likelihax.engine.solvers.newton import newton
 from likelihax.engine.solvers.proximal import Fista, ProximalNewton
+from likelihax.engine.solvers.truncated_newton import TruncatedNewton
 from likelihax.engine.status import PENDING, Status
 from likelihax.engine.verdict.careful import careful
 from likelihax.engine.verdict.outcome import Outcome, conclude
@@ -93,3 +94,4 @@ _TABLE = (
 )
 METHODS = {method.name: method for method in _TABLE}
 ELIMINATION = Method("newton", 1000, solve_by_elimination, judge_carefully, in_numpy=True, eliminates=True)
+TRUNCATED_NEWTON = Method("newton-cg", 200, driven(lambda _: TruncatedNewton(), True), judge_carefully, in_numpy=True)

@@ -9,6 +9,7 @@ from likelihax.engine.data import members
 from likelihax.engine.data.devices import mesh_of
 from likelihax.engine.data.problem import Plan, Problem
 from likelihax.engine.objective.derived import MOST_PARAMETERS_IN_NUMPY
+from likelihax.engine.pipeline.methods import TRUNCATED_NEWTON
 from likelihax.engine.setup.limits import FEW_NUMBERS, MOST_NUMBERS_UNCHUNKED
 from likelihax.support.inputs.sparse import sparse_parts
 from likelihax.support.trees import arrays_of
@@ -78,7 +79,7 @@ def suits_numpy(problem: Problem) -> bool:
     plan, rows, size = problem.plan, problem.rows, problem.transform.size
     if plan.platform != "cpu" or not plan.hooks.in_numpy or plan.has_user_code or not plan.method.in_numpy:
         return False
-    if plan.wide:
+    if plan.wide or (plan.method is TRUNCATED_NEWTON and not (plan.hessian or rows.stream)):
         return True
     if rows.stream or not all(penalty.has_products for penalty in problem.penalties_of(object)):
         return False

@@ -14,9 +14,9 @@ from likelihax.engine.data.rows import Rows
 from likelihax.engine.hooks import Hooks, added_penalties, all_penalties
 from likelihax.engine.parameters.constraints import Constraint
 from likelihax.engine.parameters.layout import Layout, is_under
-from likelihax.engine.parameters.penalties import Lasso, Penalty
+from likelihax.engine.parameters.penalties import Lasso, Penalty, Ridge
 from likelihax.engine.parameters.transform import transform_of
-from likelihax.engine.pipeline.methods import ELIMINATION
+from likelihax.engine.pipeline.methods import ELIMINATION, METHODS, TRUNCATED_NEWTON
 from likelihax.engine.protocol import ColumnNames
 from likelihax.engine.setup import limits, validation
 from likelihax.engine.setup.method import added_constraints, can_eliminate, choose_method
@@ -27,6 +27,7 @@ from likelihax.support.inputs.sparse import sparse_parts
 from likelihax.support.trees import Tree, arrays_of, is_array, map_arrays, replaced, trace
 
 _MAX_EPOCHS = 200
+_MOST_ENTRIES_IN_NUMPY = 2**20
 _WIDER_IF_HIDDEN = 3  # An E step holds a row once for each hidden class.
 
 
@@ -88,6 +89,8 @@ def _plan(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
     wide = model.wide_entries(data) if hooks.wide_entries else None
     if wide and can_eliminate(request.method, added_constraints(hooks, layout).values(), added):
         method = ELIMINATION
+    elif method is METHODS["lbfgs"] and request.method == "auto" and _suits_truncated_newton(hooks, added, data):
+        method = TRUNCATED_NEWTON if transform.is_identity and request.platform == "cpu" else method
     hessian, keeps_cov = limits.choose_hessian(layout, method, request.stderr, added, request.n_fits)
 
     if request.chunk_size is not None:
@@ -122,6 +125,15 @@ def _plan(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
         is_mean=is_mean,
     )
     return plan, Naming(layout, request.columns), rows
+
+
+def _suits_truncated_newton(hooks: Hooks, penalties: tuple[Penalty, ...], data: Tree) -> bool:
+    """Whether NumPy is through with a sparse ridge regression before L-BFGS would have compiled."""
+    is_ridge = bool(penalties) and all(isinstance(penalty, Ridge) for penalty in penalties)
+    n_entries = sum(matrix.values.size for matrix in sparse_parts(data))
+    return (
+        is_ridge and hooks.concave and hooks.linearised and hooks.in_numpy and 0 < n_entries <= _MOST_ENTRIES_IN_NUMPY
+    )
 
 
 def row_width(data: Tree, n_rows: int) -> int:

@@ -14,7 +14,7 @@ from likelihax.frames.after.predictions import warn_if_arbitrary
 from likelihax.frames.after.random_effects import at_modes
 from likelihax.frames.after.surfaces import surface_of
 from likelihax.frames.record import FitRecord
-from likelihax.models.classifier import decide
+from likelihax.models.classifier import as_prior, decide, reweighted
 from likelihax.models.latent.mixture import Mixture
 from likelihax.models.supervised import warn_where_undefined
 from likelihax.support.execution.control import on_host
@@ -22,24 +22,46 @@ from likelihax.support.execution.control import on_host
 _ROWS_AT_ONCE = 1024
 
 
-def predict(fitted: FitRecord, frame: Any, loss: Any, random: bool) -> np.ndarray:
+def predict(fitted: FitRecord, frame: Any, loss: Any, random: bool, prior: Any) -> np.ndarray:
     model = fitted._design.model
     if has(model, "predict_log_proba") or isinstance(model, Mixture):
-        codes = decide(log_proba(fitted, frame, random, needs_all=True), loss)
+        codes = decide(log_proba(fitted, frame, random, needs_all=True, prior=prior), loss)
         return np.asarray(codes) if fitted.classes is None else encoding.to_labels(codes, fitted.classes)
-    if not has(model, "predict") or loss is not None:
-        raise TypeError(f"This model has no predict({'loss=' * (loss is not None)}). Its estimates are in .result.")
+    if not has(model, "predict") or loss is not None or prior is not None:
+        option = "loss=" if loss is not None else "prior=" * (prior is not None)
+        raise TypeError(f"This model has no predict({option}). Its estimates are in .result.")
     cases = _cases(fitted, frame, random)
     if not fitted._design.groupings:
         return _applied(fitted, model.predict, cases)
     return _of_distribution(fitted, lambda family, parameters: family.mean(*parameters), cases)
 
 
-def log_proba(fitted: FitRecord, frame: Any, random: bool, needs_all: bool = False) -> Any:
+def log_proba(fitted: FitRecord, frame: Any, random: bool, needs_all: bool = False, prior: Any = None) -> Any:
     model = fitted._design.model
     if not isinstance(model, Mixture) and not encoding.is_classifier(model):
         raise TypeError("predict_proba needs a classifier or a mixture. For a GLM's mean, call predict.")
-    cases = _cases(fitted, frame, random, needs_all)
+    logs = _as_fitted(fitted, cases := _cases(fitted, frame, random, needs_all))
+    if prior is None:
+        return logs
+    shares = as_prior(prior, logs.shape[1], "prior", fitted.classes)
+    members = np.nan_to_num(cases.filled(cases.members * 1.0)).astype(int)
+    return np.asarray(reweighted(logs, shares, _trained_priors(fitted, logs.shape[1])[members]))
+
+
+def _trained_priors(fitted: FitRecord, n_classes: int) -> np.ndarray:
+    """(fits, K): a generative model's own, and otherwise the shares among the fitted rows."""
+    model, params = fitted._design.model, fitted.result.params
+    if encoding.is_generative(model) or isinstance(model, Mixture):
+        return np.reshape(params[0], (-1, n_classes))
+    kept = fitted._kept("prior=")
+    y, trials = kept.rows.data[1] if isinstance(kept.rows.data[1], tuple) else (kept.rows.data[1], 1)
+    counts = np.column_stack([trials - y, y]) if n_classes == 2 else np.eye(n_classes)[np.asarray(y, int)]
+    totals = np.column_stack([np.bincount(kept.members, kept.weights * column) for column in counts.T])
+    return totals / totals.sum(axis=1, keepdims=True)
+
+
+def _as_fitted(fitted: FitRecord, cases: Cases) -> Any:
+    model = fitted._design.model
     if fitted._design.groupings and encoding.is_regression(model):
         return _of_distribution(fitted, lambda _, own: np.column_stack([own[0].log_complement, own[0].log]), cases)
     if isinstance(model, Mixture):

@@ -3,9 +3,11 @@
 The groups of `by` lie side by side, as one set of rows. Everything here runs on the host, in float64.
 """
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import scipy
 
@@ -20,6 +22,8 @@ from likelihax.linalg.blocks import Codes
 from likelihax.linalg.crossed import Crossed
 from likelihax.models.regression.core import RegressionRows
 from likelihax.models.regression.data import parts
+from likelihax.support.execution.control import off_host
+from likelihax.support.execution.tracing import has_user_code
 from likelihax.support.inputs.frames import numbered
 from likelihax.support.numerics.links import LINKS, Parameter
 
@@ -47,7 +51,13 @@ def working_weights(fitted: FitRecord, parameters: tuple[Parameter, ...]) -> np.
     if isinstance(model._family, MeanFamily) and rows.censored is None:
         found = weights * model._family.information(*parameters, trials=rows.response.trials)
     else:
-        found = np.asarray(model._jet(rows, parameters, weights).curvatures[0][0])
+        links, etas = zip(*parameters, strict=True)
+
+        def curvatures(etas: Any, rows: RegressionRows, weights: Any) -> Any:
+            return model._jet(rows, tuple(map(Parameter, links, etas)), weights).curvatures[0][0]
+
+        with off_host() if has_user_code(model) else contextlib.nullcontext():
+            found = np.asarray((jax.jit(curvatures) if has_user_code(model) else curvatures)(etas, rows, weights))
     return np.where((found > 0) & (found < np.inf), found, 0)
 
 

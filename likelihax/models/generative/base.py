@@ -118,6 +118,12 @@ class Generative(PerClass, ClassifierModel):
     def class_view(self, params: Tree, statistics: ClassStatistics) -> tuple[Tree, Tree]:
         return self._of_density(params), statistics.density
 
+    def _own_prior(self, params: Tree) -> Array:
+        return params.prior
+
+    def _allowing_missing(self) -> Self:
+        return self._with_density(self.density.allowing_missing())
+
     def _scores(self, params: Tree, x: Any) -> Array:
         params = jax.tree.map(xp.asarray, params)
         return safe_log(params.prior) + self.density.class_log_prob(self._of_density(params), x)

@@ -110,6 +110,12 @@ class SemiSupervised(Wrapper):
     def degenerate(self, params: Tree, statistics: ClassStatistics) -> tuple[Tree, Tree]:
         return self.model.degenerate(params, statistics)
 
+    def _own_prior(self, params: Tree) -> Array:
+        return params.prior
+
+    def _allowing_missing(self) -> Self:
+        return replaced(self, model=self.model._allowing_missing())
+
     def _joint(self, params: Tree, data: Any) -> Array:
         """(n, K): log p(x, k), or −∞ where the label rules k out."""
         x, y = self._split(data, params)

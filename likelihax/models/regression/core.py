@@ -4,7 +4,7 @@ A model is a view of it. It says what its family is, and how its own parameters 
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -27,6 +27,7 @@ from likelihax.support.execution.control import xp
 from likelihax.support.execution.tracing import has_user_code
 from likelihax.support.inputs.arrays import as_matrix, working_dtype
 from likelihax.support.inputs.by_name import reads_rows
+from likelihax.support.inputs.sparse import in_scipy, is_sparse
 from likelihax.support.inputs.values import FINITE, Allowed
 from likelihax.support.numerics.links import LINKS, Parameter
 from likelihax.support.trees import Tree, map_arrays, replaced
@@ -227,6 +228,15 @@ class RegressionCore:
         rows = self._rows(data, params)
         chain, jet = self._chain_rule(params, rows), self._jet(rows, self._parameters(params, rows), weights)
         return None, *chain.products(jet, directions, chain.moves(directions))
+
+    def linearised(self, params: Tree, data: Tree, weights: Array) -> Callable[[Array], Array]:
+        rows = self._rows(data, params)
+        chain, jet = self._chain_rule(params, rows), self._jet(rows, self._parameters(params, rows), weights)
+        if len(chain.blocks) == 1 and is_sparse(chain.blocks[0].x):
+            z, curvatures = in_scipy(chain.blocks[0].whole()).tocsr(), jet.curvatures[0][0]
+            transposed = z.T
+            return lambda direction: transposed @ (curvatures * (z @ direction))
+        return lambda direction: chain.products(jet, direction[None], chain.moves(direction[None]))[1][0]
 
     def curvatures(self, params: Tree, data: Tree, weights: Array) -> Array:
         rows = self._rows(data, params)

@@ -75,22 +75,42 @@ class LinearClassifier(OneMatrix, ClassifierModel):
         raise NotImplementedError
 
     @reads_rows
-    def predict_log_proba(self, params: Tree, X: Any, offset: Any = None) -> Array:
-        """(n, K): log p(y = k | x). A row that has no defined posterior is NaN, with a warning."""
-        return self._predicted("_posterior", params, *self._new_rows(params, X, offset))
+    def predict_log_proba(
+        self, params: Tree, X: Any, offset: Any = None, *, prior: Any = None, trained_prior: Any = None
+    ) -> Array:
+        """(n, K): log p(y = k | x). A row that has no defined posterior is NaN, with a warning.
+
+        With the classes' shares among these rows as `prior`, the posterior is multiplied by prior/trained_prior.
+        """
+        logs = self._predicted("_posterior", params, *self._new_rows(params, X, offset))
+        return self._under(prior, trained_prior, params, logs)
 
     @reads_rows
-    def predict_proba(self, params: Tree, X: Any, offset: Any = None) -> Array:
+    def predict_proba(
+        self, params: Tree, X: Any, offset: Any = None, *, prior: Any = None, trained_prior: Any = None
+    ) -> Array:
         """(n, K): p(y = k | x)."""
-        return numpy_if_few(lambda logs: xp.exp(logs), self.predict_log_proba(params, X, offset))
+        return numpy_if_few(
+            lambda logs: xp.exp(logs),
+            self.predict_log_proba(params, X, offset, prior=prior, trained_prior=trained_prior),
+        )
 
     @reads_rows
-    def predict(self, params: Tree, X: Any, loss: Any = None, offset: Any = None) -> Array:
+    def predict(
+        self,
+        params: Tree,
+        X: Any,
+        loss: Any = None,
+        offset: Any = None,
+        *,
+        prior: Any = None,
+        trained_prior: Any = None,
+    ) -> Array:
         """The class c with the least expected loss Σₖ p(k | x)·loss[k, c]; by default the most probable one.
 
         A row that has no defined posterior gets −1.
         """
-        return decide(self.predict_log_proba(params, X, offset), loss)
+        return decide(self.predict_log_proba(params, X, offset, prior=prior, trained_prior=trained_prior), loss)
 
     @reads_rows
     def sample(self, params: Tree, key: Array, X: Any, offset: Any = None) -> Array:

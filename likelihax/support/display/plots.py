@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MOST_COEFFICIENTS = 100
-_MOST_BANDS, _MOST_WRITTEN = 4, 10
+_MOST_WRITTEN = 10
 _LEAST_VISIBLE = 1 / 25  # An interval that is a smaller share of the axis hides behind its own point.
 _MARKERS = "osD^vP*X<>h"
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -34,41 +34,8 @@ def legend(ax: "Axes", handles: Sequence[Any], names: Sequence[str], **options: 
         text.set(text=name, **PLAIN)
 
 
-def _style(number: int) -> dict[str, Any]:
+def style(number: int) -> dict[str, Any]:
     return {"color": f"C{number}", "marker": _MARKERS[number % len(_MARKERS)]}
-
-
-def learning_curves(
-    sizes: np.ndarray, losses: Mapping[str, np.ndarray], baseline: float, label: str, ax: "Axes | None"
-) -> "Axes":
-    """Each model's losses are (size, split). One that has none is left out, and the others keep their colours."""
-    ax, lines = axes_or_new(ax), {}
-    for number, (name, values) in enumerate(losses.items()):
-        if not np.isnan(values).all():
-            (lines[name],) = ax.plot(sizes, values.mean(axis=1), markersize=4, label=name, **_style(number))
-            if len(losses) <= _MOST_BANDS:
-                quartiles = np.quantile(values, [0.25, 0.75], axis=1)
-                ax.fill_between(sizes, *quartiles, color=f"C{number}", alpha=0.12, linewidth=0)
-    mark, note = _mark_baseline(ax, baseline)
-    ticker = optional("matplotlib.ticker")
-    ax.set_xscale("log")
-    span = sizes[-1] / sizes[0]
-    ax.xaxis.set_major_locator(ticker.LogLocator(subs=(1,) if span > 1000 else (1, 3) if span > 50 else (1, 2, 5)))
-    if span < 5:
-        ax.set_xticks(sizes)
-    ax.xaxis.set_major_formatter("{x:,.0f}")
-    ax.xaxis.set_minor_formatter(ticker.NullFormatter())
-    legend(ax, [*lines.values(), mark], [*lines, note])
-    return labelled(ax, "training rows", label)
-
-
-def _mark_baseline(ax: "Axes", baseline: float) -> tuple[Any, str]:
-    """Its entry in the legend. One that is far from the curves is only named, so that it does not flatten them."""
-    (low, high), text = ax.get_ylim(), f"majority class: {baseline:.3g}"
-    if not 1.5 * low - high / 2 < baseline < 1.5 * high - low / 2:
-        return optional("matplotlib.lines").Line2D([], [], linestyle=""), f"{text},\noff the scale"
-    ax.set_ylim(min(low, baseline - (high - low) / 20), max(high, baseline + (high - low) / 20))
-    return ax.hlines(baseline, 0, 1, transform=ax.get_yaxis_transform(), color="0.5", linestyle="--", linewidth=1), text
 
 
 def coefficients(table: Mapping[str, np.ndarray], level: float, status: str, ax: "Axes | None") -> "Axes":
@@ -164,7 +131,7 @@ def regions(
     for code in range(len(classes)):
         ax.contourf(*axes, decisions == code, levels=[0.5, 1.5], colors=[f"C{code}"], alpha=0.2)
         own = X[:0] if y is None else X[y == code]
-        handles.append(ax.scatter(own[:, 0], own[:, 1], s=14, linewidths=0, **_style(code)))
+        handles.append(ax.scatter(own[:, 0], own[:, 1], s=14, linewidths=0, **style(code)))
     if y is None:
         ax.scatter(X[:, 0], X[:, 1], s=8, color="0.3", linewidths=0)
     ax.set(xlim=axes[0][[0, -1]], ylim=axes[1][[0, -1]])
