@@ -63,9 +63,7 @@ def cls_limit():
     theirs = once(lambda: np.array(list(map(cls_at, values))))
     limit = np.polyval(np.polyfit(np.log(theirs.value), values, 1), np.log(0.05))
     n_values = len(ours.value.values)
-    print(
-        f"  ours: {high:.2f} ± {doubt:.2f}, from {n_values} values, in {ours.seconds:.3g} s warm and {first:.3g} s at first"
-    )
+    print(f"  ours: {high:.2f} ± {doubt:.2f}, from {n_values} values: {ours.seconds:.3g} s, and {first:.3g} s at first")
     print(f"  pyhf: {limit:.2f}, from 3 values, in {theirs.seconds:.3g} s")
     met = check("their difference, in its Monte Carlo errors", abs(limit - high) / doubt / 2**0.5, at_most=3)
     check("times as fast, on the first call", theirs.seconds / first, at_least=0)

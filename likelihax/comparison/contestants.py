@@ -63,7 +63,8 @@ class BuiltIn:
         n_fits, is_apart = len(splits.train) * len(splits.sizes), is_sparse(self.x) and suits_numpy(self._ready(whole))
         self.rows_apart = in_scipy(self.x).tocsr() if is_apart else None
         in_turn = is_apart or (suits_numpy(self.whole) and n_fits <= MOST_SMALL_FITS)
-        self.run: Any = controlled if in_turn else functools.partial(compiled, n_fits=n_fits)
+        self.compiled = functools.partial(compiled, n_fits=n_fits)
+        self.run: Any = controlled if in_turn else self.compiled
         self.whole = self._ready(self.whole)
 
     def _ready(self, problem: Problem) -> Problem:
@@ -95,12 +96,14 @@ class BuiltIn:
         return run_batch(self._ready(batch), progress=False, repeats=repeats)
 
     def _predict(self, params: Tree, train: np.ndarray, hidden: np.ndarray | None) -> Predicted:
-        fills = None
+        fills, run = None, self.run
         if hidden is not None:
             hidden = self.table.hidden_inputs(self.model, hidden)
             if not encoding.is_generative(self.model):
                 fills = self.table.filling_inputs(self.model, train).astype(self.whole.rows.dtype)
-        return Predicted(np.asarray(self.run(_log_proba, self.whole, params, hidden, fills), float))
+            elif not is_in_numpy(self.model._allowing_missing()):
+                run = self.compiled
+        return Predicted(np.asarray(run(_log_proba, self.whole, params, hidden, fills), float))
 
     def fits(self, tests: Mapping[str, Test]) -> Iterator[Fitted]:
         splits, count, n_classes = self.splits, len(self.splits.train), self.y.max() + 1

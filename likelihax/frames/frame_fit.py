@@ -165,7 +165,7 @@ class FrameFit(FitRecord):
     def predict_proba(self, frame: Any, *, random: bool = True, prior: Any = None) -> np.ndarray:
         """(n, K): the probability of each of `classes`, or of each component.
 
-        `prior` is the classes' shares among these rows, in that order or by label, if it is not that of the fitted rows.
+        `prior` is the classes' shares among these rows, in that order or by label, if they have changed.
         """
         return np.exp(plain_predictions.log_proba(self, frame, random, prior=prior))
 

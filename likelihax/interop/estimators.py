@@ -183,7 +183,7 @@ class Classifier(ClassifierMixin, _Estimator):
         return self
 
     def predict_log_proba(self, X: Any, prior: Any = None) -> np.ndarray:
-        """`prior` is the classes' shares among these rows, in the order of `classes_` or by label, if it has changed."""
+        """`prior` is the classes' shares among these rows, in the order of `classes_` or by label, if they differ."""
         inputs = self._inputs(X, reset=False)
         logs = np.array(encoding.class_log_proba(self.model_, self.result_.params, inputs))[:, self._order]
         if prior is None:

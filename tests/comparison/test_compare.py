@@ -35,7 +35,7 @@ def test_the_errors_are_those_of_scikit_learns_learning_curve():
     labels = np.where(Y, "yes", "no")
     curves = lhx.compare(X, labels, {"bayes": GAUSSIAN, "ridge": RIDGE}, train_sizes=[12, 0.25, 90], splits=5)
     table = curves.to_frame()
-    assert list(table) == ["model", "train_size", "split", "error", "log_loss", "status"]
+    assert list(table) == ["model", "train_size", "split", "error", "log_loss", "status", "test"]
     assert set(table.status) == {"CONVERGED"} and curves.classes.tolist() == ["no", "yes"]
     for name, peer in (("bayes", GaussianNB(var_smoothing=0)), ("ridge", EXACT)):
         accuracy = learning_curve(peer, X, labels, train_sizes=[12, 30, 90], cv=curves.splits)[2]
