@@ -14,6 +14,7 @@ from likelihax.comparison.scoring import Fitted, Predicted
 from likelihax.comparison.shifts import Test
 from likelihax.comparison.splits import Splits
 from likelihax.engine.data.problem import Problem
+from likelihax.engine.hooks import is_in_numpy
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.run.batch.fit_batch import run_batch
 from likelihax.engine.run.dispatch import compiled, controlled

@@ -49,7 +49,8 @@ def _losses(predicted: Predicted, y: np.ndarray) -> tuple[np.ndarray, np.ndarray
     """(2, splits, n): each row's error and log loss; and whether it has a decision."""
     logs, decisions = predicted
     if logs is None:
-        return np.array([decisions != y, np.full(np.shape(decisions), np.nan)]), np.asarray(decisions) >= 0
+        assert decisions is not None
+        return np.array([decisions != y, np.full(decisions.shape, np.nan)]), decisions >= 0
     own = logs[:, np.arange(len(y)), y]
     decisions = np.where(np.isnan(own), -1, np.argmax(logs, axis=2) if decisions is None else decisions)
     return np.array([decisions != y, np.fmin(-own, LARGEST_LOG_LOSS)]), decisions >= 0

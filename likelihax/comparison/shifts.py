@@ -13,6 +13,7 @@ from likelihax.models.classifier import as_prior
 from likelihax.models.shares import Densities, Shares
 from likelihax.support.execution.control import on_host
 from likelihax.support.inputs.settings import setting
+from likelihax.support.inputs.sparse import is_scipy_sparse, is_sparse
 
 PLAIN = "plain"
 
@@ -68,7 +69,7 @@ def as_tests(given: Any, classes: np.ndarray, X: Any, seed: int) -> dict[str, Te
         )
     draws = None
     if any(shift.missing for shift in given.values()):
-        if hasattr(X, "tocsr") or hasattr(X, "fold"):
+        if is_sparse(X) or is_scipy_sparse(X):
             raise ValueError("Hiding cells makes a sparse matrix dense. Pass X.toarray(), or leave out missing=.")
         if not hasattr(X, "columns") and np.asarray(X).dtype.kind not in "biuf":
             raise ValueError(

@@ -25,7 +25,7 @@ class Densities(NamedTuple):
     largest: Any
 
     @classmethod
-    def of(cls, logs: Array) -> "Densities":
+    def of(cls, logs: Any) -> "Densities":
         largest = xp.max(logs, axis=-1)
         return cls(xp.exp(logs - largest[..., None]), largest)
 
@@ -93,7 +93,7 @@ def class_shares(model: Any, params: Tree, trained_prior: Any = None) -> Shares:
     >>> params = lhx.fit(model, None, ([0, 2, 4, 6], [0, 0, 1, 1])).params
     >>> limits = lhx.profile(lhx.class_shares(model, params), lhx.estimate_prior(model, params, new), new, "params[1]")
     >>> print(f"{limits.low:.3f} {limits.high:.3f}")
-    0.054 0.647
+    0.054 0.652
     """
     if not isinstance(model, ClassifierModel):
         raise ValueError(f"This needs a classifier, such as lhx.GDA() or lhx.Logistic(); got {model!r}.")

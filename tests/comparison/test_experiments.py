@@ -10,6 +10,7 @@ import scipy.sparse
 from scipy.stats import norm
 from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression, Perceptron
+from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
@@ -86,7 +87,7 @@ def test_rows_without_a_label_are_never_tested_and_reach_the_semi_supervised_mod
     counts, labels = rng.poisson(np.where(y[:, None], [1, 2, 3, 1], [2, 2, 1, 1])), np.where(np.arange(90) < 50, y, -1)
     X = scipy.sparse.csr_array(counts) if form == "sparse" else counts
     given = pd.Series(labels).map({0: "a", 1: "b"}) if form == "gaps" else labels
-    plain = lhx.NaiveBayes(lhx.Multinomial(smoothing=1.0))
+    plain = lhx.NaiveBayes(lhx.Multinomial())
     models = {"plain": plain, "partly": lhx.semi_supervised(plain)}
     curves = lhx.compare(X, given, models, train_sizes=[6, 20], splits=1, unlabelled=True)
     ((train, test),) = curves.splits
@@ -160,10 +161,8 @@ def test_a_prior_weights_the_rows_for_every_metric_and_the_calibration_error_is_
 
 
 def test_the_pictures_show_the_frequencies_and_leave_out_the_fits_that_failed(large):
-    from sklearn.neighbors import KNeighborsClassifier
-
     ax = large.plot_calibration(test="gaps")
-    right, wrong = (np.abs(np.subtract(*bars.lines[0].get_data())).max() for bars in ax.containers)
+    right, wrong = (np.abs(np.subtract(*line.get_data())).max() for line in ax.lines[:2])
     assert right < 0.03 and wrong > 0.08
     with pytest.warns(lhx.FitWarning, match="failed"):
         curves = lhx.compare(*gaussian_classes(60), {"five": KNeighborsClassifier()}, train_sizes=[4, 30], splits=2)

@@ -40,7 +40,7 @@ def test_a_discriminative_model_is_reweighted_and_must_be_told_from_what():
 def test_a_formulas_fit_and_an_estimator_know_their_own_shares_also_after_saving(model, tmp_path):
     weights = np.array([1, 1, 2, 1, 1, 1, 1])
     estimator = lhx.Classifier(model).fit(FRAME[["x"]], FRAME.y, sample_weight=weights)
-    lhx.save(estimator, tmp_path / "model.npz")
+    lhx.save(tmp_path / "model.npz", estimator)
     formula = lhx.fit_frame(model, "y ~ x", FRAME, weights=weights)
     for fitted in (formula, estimator, lhx.load(tmp_path / "model.npz")):
         expected = reweighted(fitted.predict_proba(FRAME[["x"]]), [3 / 8, 5 / 8], [0.97, 0.03])
@@ -79,8 +79,8 @@ def test_a_discriminative_model_recovers_the_shares_of_three_classes():
 
 
 def test_a_class_that_is_absent_ends_on_its_bound():
-    with pytest.warns(lhx.FitWarning, match="AT_BOUND"):
-        shares = lhx.estimate_prior(GDA, lhx.fit(GDA, None, G4).params, [0, 1, 2])
+    shares = lhx.estimate_prior(GDA, lhx.fit(GDA, None, G4).params, [0, 1, 2])
+    assert shares.status == lhx.Status.AT_BOUND
     close(shares.params, [1, 0], atol=1e-8)
 
 

@@ -24,7 +24,7 @@ def learning_curves(
     ax: "Axes | None",
 ) -> "Axes":
     """Each model's losses are (size, split), and its failures a count at each size. One with no losses is left out."""
-    ax, lines, crosses = axes_or_new(ax, 4.8), {}, {}
+    ax, lines, crosses = axes_or_new(ax, 4.8), {}, dict[str, Any]()
     for number, (name, given) in enumerate(losses.items()):
         values, has_any = np.ma.masked_invalid(given), ~np.isnan(given).all(axis=1)
         if has_any.any():
