@@ -46,6 +46,10 @@ class Multinomial(Table):
         totals, visible = row_sums(x)[:, None], product_outside(absent, params.prob.T)
         return logs - totals * xp.log(xp.where((totals == 0) | (visible <= 0), 1, visible))
 
+    def class_log_odds(self, params: Tree, x: Matrix) -> Array:
+        cells, absent = self._cells(x, params)
+        return count_logs(cells, safe_log(params.prob)) if absent is None else self.log_prob(params, cells, absent)
+
     def summarise(self, x: Matrix, absent: Matrix | None, groups: Groups) -> Counts:
         weights = groups.weights
         constant = xp.sum(weights * log_factorial(row_sums(x))) - weighted_total(weights, x, log_factorial)

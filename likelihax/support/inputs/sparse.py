@@ -1,6 +1,7 @@
 """A sparse matrix as a pytree, and the few operations that treat dense and sparse matrices alike."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
 
@@ -65,6 +66,11 @@ class Sparse:
 
         return self.fold(visit, xp.zeros(len(self) * lanes, dtype)).reshape(len(self), lanes).sum(axis=1)
 
+    @functools.cached_property
+    def _both_ways(self) -> tuple[Any, Any]:
+        """SciPy's views of the matrix and of its transpose, which take longer to make than a small product does."""
+        return (matrix := in_scipy(self)), matrix.T
+
     def _times(self, dense: Any, transposed: bool) -> Array:
         dense = xp.asarray(dense)
         n_out, n_in = self.shape[::-1] if transposed else self.shape
@@ -73,7 +79,7 @@ class Sparse:
 
         dtype = xp.result_type(self.values, dense)
         if is_on_host():
-            return (in_scipy(self).T if transposed else in_scipy(self)) @ dense
+            return self._both_ways[transposed] @ dense
         if dense.ndim == 1 and not transposed:
             return self.sum_by_row(lambda values, columns: values * pick(dense, columns), dtype)
 
