@@ -3,8 +3,6 @@
 import collections
 import os
 import pathlib
-import subprocess
-import tempfile
 import tracemalloc
 import warnings
 
@@ -12,17 +10,7 @@ import numpy as np
 import pandas as pd
 
 import likelihax as lhx
-from benchmarks.timing import agree, check, once, warm
-
-
-def in_r(package, family, formula, frame):
-    """The seconds and the log-likelihood for each set, with one BLAS thread."""
-    with tempfile.TemporaryDirectory() as folder:
-        rows, results = (pathlib.Path(folder, name) for name in ("rows.csv", "results.csv"))
-        frame.assign(set=frame.get("set", 0)).to_csv(rows, index=False)
-        command = ["Rscript", pathlib.Path(__file__).with_suffix(".R"), package, family, formula, rows, results]
-        subprocess.run(command, check=True, env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"})
-        return pd.read_csv(results)
+from benchmarks.timing import agree, check, in_r, once, warm
 
 
 def draw(rng, family, eta):
@@ -40,7 +28,7 @@ def clustered(family, groups, seed=0, sd=0.7):
 
 def beside_r(packages, family, formula, frame, at_least, first_at_least=None, **options):
     timed = warm(lambda: lhx.fit_frame(lhx.GLM(family), formula, frame, nodes=1, **options).result.check(), 3)
-    peers = {package: in_r(package, family, formula, frame) for package in packages}
+    peers = {package: in_r(__file__, frame, package, family, formula) for package in packages}
     first, theirs = timed.seconds + timed.compile_seconds, min(own.seconds.sum() for own in peers.values())
     times = ", ".join(f"{package} {own.seconds.sum():.3g} s" for package, own in peers.items())
     print(f"  ours: {timed.seconds:.3g} s warm, and {first:.3g} s on the first call; {times}")
@@ -118,7 +106,7 @@ def mixed_maxima():
         frames, formula = _small_sets(family, term, 250, rng), f"y ~ x + {term}"
         with warnings.catch_warnings(action="ignore", category=lhx.FitWarning):
             fits = once(lambda: [lhx.fit_frame(lhx.GLM(family), formula, own, nodes=1).result for own in frames])
-        theirs = in_r("lme4", family, formula, pd.concat(frames))
+        theirs = in_r(__file__, pd.concat(frames), "lme4", family, formula)
         gaps = np.array([float(own.loglik) for own in fits.value]) - theirs.loglik
         verdicts.update(lhx.Status(int(own.status)).name for own in fits.value)
         below += (own := [np.sum(gaps < -1e-4), np.sum(gaps > 1e-4)])

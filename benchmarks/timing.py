@@ -1,9 +1,12 @@
 """How time and memory are measured."""
 
 import json
+import os
+import pathlib
 import resource
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -74,3 +77,15 @@ def agree(label: str, gap: float, limit: float) -> bool:
 def in_working_precision(arrays: Any) -> Any:
     """As a user who works in float32 would hold them."""
     return jax.tree.map(lambda array: np.asarray(array, jax.dtypes.canonicalize_dtype(array.dtype)), arrays)
+
+
+def in_r(beside: str, frame: Any, *arguments: str) -> Any:
+    """The table that the R script of the same name as the file `beside` makes of these rows, with one BLAS thread."""
+    import pandas as pd
+
+    with tempfile.TemporaryDirectory() as folder:
+        rows, results = (pathlib.Path(folder, name) for name in ("rows.csv", "results.csv"))
+        frame.assign(set=frame.get("set", 0)).to_csv(rows, index=False)
+        command = ["Rscript", pathlib.Path(beside).with_suffix(".R"), *arguments, rows, results]
+        subprocess.run(command, check=True, env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"})
+        return pd.read_csv(results)

@@ -12,7 +12,7 @@ SECTIONS = {
     "Fitting": "fit fit_batch fit_stream pad minibatch Fit Status FitWarning FitError",
     "Constraints": "positive interval simplex sum_to_zero positive_definite ordered fixed",
     "Penalties": "ridge lasso firth pseudocounts",
-    "Models": "Logistic Softmax Ordinal GLM Regression MaxEnt GDA NaiveBayes Mixture HMM CRF",
+    "Models": "Logistic Softmax Ordinal GLM Regression Cox MaxEnt GDA NaiveBayes Mixture HMM CRF",
     "Densities": ("Gaussian MultivariateGaussian Bernoulli Categorical Multinomial Poisson Exponential Gamma Columns"),
     "Families": "family zero_inflated hurdle truncated",
     "Random effects and latent variables": "marginal grouped laplace gmrf_logpdf",

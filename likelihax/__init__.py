@@ -69,6 +69,7 @@ from likelihax.models.regression.mixed.marginal import marginal
 from likelihax.models.regression.ordinal import Ordinal
 from likelihax.models.regression.regression import Regression
 from likelihax.models.shares import class_shares, estimate_prior
+from likelihax.models.survival.cox import Cox
 from likelihax.support.extras import optional as _optional
 from likelihax.support.inputs.grouped import grouped
 from likelihax.support.inputs.sequences import sequences
@@ -93,6 +94,7 @@ __all__ = [
     "Categorical",
     "Classifier",
     "Columns",
+    "Cox",
     "Exponential",
     "Fit",
     "FitError",

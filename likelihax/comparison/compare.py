@@ -9,8 +9,10 @@ import numpy as np
 from likelihax.comparison import from_sklearn
 from likelihax.comparison.contestants import BuiltIn, majority_class
 from likelihax.comparison.curves import Comparison
+from likelihax.comparison.from_formula import FromFormula
 from likelihax.comparison.from_sklearn import FromSklearn
 from likelihax.comparison.imputation import Table
+from likelihax.comparison.in_turn import InTurn
 from likelihax.comparison.metrics import ALWAYS, as_metrics
 from likelihax.comparison.scoring import collect
 from likelihax.comparison.shifts import Shift, as_tests
@@ -42,7 +44,8 @@ def compare(
     Args:
         X: An array, a sparse matrix, or a pandas or polars frame, which may have text and categorical columns.
         y: A label for each row, as numbers, booleans or text.
-        models: Names for built-in classifiers, and for scikit-learn classifiers or pipelines.
+        models: Names for built-in classifiers, for scikit-learn classifiers or pipelines, and for pairs such as
+            `(lhx.Logistic(), "y ~ s(x)")`, whose response is y whatever the formula calls it.
         train_sizes: Numbers of rows, or fractions of all rows; by default ten, up to four fifths.
         splits: How many stratified splits to draw; or a scikit-learn splitter, or pairs of (train, test) positions.
         seed: For the splits.
@@ -74,7 +77,9 @@ def compare(
             f"{drawn.sizes[0]:,}. Add a larger size to train_sizes, or rows whose label is -1."
         )
 
-    def enter(name: str, model: Any) -> BuiltIn | FromSklearn:
+    def enter(name: str, model: Any) -> BuiltIn | InTurn:
+        if isinstance(model, tuple | list):
+            return FromFormula(name, model, table, codes, drawn)
         if encoding.is_classifier(model):
             if len(encoding.as_classes(model, labels, "y", partly_known=bool(unlabelled) or None)[0]) < len(classes):
                 raise ValueError("Some labels are -1. Pass unlabelled=True to take those rows as unlabelled ones.")

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from likelihax.frames import encoding
+from likelihax.support.extras import optional
 from likelihax.support.inputs.arrays import is_frame
 from likelihax.support.inputs.frames import Column, Frame
 
@@ -51,6 +52,18 @@ class Table:
             name: Column(np.where(is_hidden, filling[name].values, column.values[rows]), column.levels)
             for (name, column), is_hidden in zip(self.columns.items(), hidden[rows].T, strict=True)
         }
+
+    def filled_frame(self, rows: np.ndarray, hidden: np.ndarray, filling: dict[str, Column]) -> Any:
+        """The same, in the user's kind of frame. A category is copied from a row that has it, to keep its type."""
+        narwhals, columns = optional("narwhals"), self.filled(rows, hidden, filling)
+        frame, filled = narwhals.from_native(self.X, eager_only=True), []
+        for name, (text, column), is_hidden in zip(frame.columns, columns.items(), hidden[rows].T, strict=True):
+            if column.levels is None:
+                filled.append(narwhals.new_series(name, column.values, backend=frame.implementation))
+            else:
+                donor = np.argmax(self.columns[text].values == filling[text].values)
+                filled.append(frame.get_column(name)[np.where(is_hidden, donor, rows).tolist()])
+        return frame[rows.tolist()].with_columns(*filled).to_native()
 
     def filling_inputs(self, model: Any, train: np.ndarray) -> np.ndarray:
         """(sets, inputs): the filling, as a built-in model reads its rows."""

@@ -4,9 +4,11 @@ import numpy as np
 
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.results.report import Shown
+from likelihax.frames.design.smooths import curves_in
 from likelihax.frames.record import FitRecord
 from likelihax.models.regression.core import RegressionCore
 from likelihax.models.regression.mixed.mixed import RANDOM
+from likelihax.models.survival.cox import Cox
 from likelihax.support.numerics.links import LINKS
 
 VARIANCES, OTHERS = "Variances, as standard deviations", "Other parameters"
@@ -15,7 +17,7 @@ VARIANCES, OTHERS = "Variances, as standard deviations", "Other parameters"
 def arranged(fitted: FitRecord, result: Fit) -> list[Shown]:
     """A row for each entry of `result`, which is the fit as it is shown. Only a regression has sections."""
     model, layout = fitted._design.model, result._labels.layout
-    if not isinstance(model, RegressionCore):
+    if not isinstance(model, RegressionCore | Cox):
         return [Shown(entry, name) for entry, name in enumerate(result.names)]
     leaves = {leaf.path: leaf for leaf in layout.leaves}
 
@@ -36,7 +38,7 @@ def arranged(fitted: FitRecord, result: Fit) -> list[Shown]:
                 others += rows(f"{name}.intercept", OTHERS, name, form)
             continue
         title = ("Fixed effects" if fitted._mixed else "Effects") + f" on {name}" * (not is_glm)
-        title += f" ({link} scale)" * (link != "identity")
+        title += " on the hazard" * isinstance(model, Cox) + f" ({link} scale)" * (link != "identity")
         effects += rows(f"{prefix}intercept", title, "Intercept") + rows(f"{prefix}coef", title)
     if is_gaussian:
         variances += rows("dispersion", VARIANCES, "sd(residual)", (np.sqrt, lambda variance: 0.5 / np.sqrt(variance)))
@@ -44,6 +46,9 @@ def arranged(fitted: FitRecord, result: Fit) -> list[Shown]:
         others += rows("dispersion", OTHERS, "dispersion")
     found = effects + others + variances
     listed = {row.entry for row in found}
+    if smooths := fitted._design.smooths:  # Each has one row in a table of its own.
+        hidden = curves_in(layout, smooths).entries.any(axis=0)
+        found = [row for row in found if not hidden[row.entry]]
     return found + [Shown(entry, name, OTHERS) for entry, name in enumerate(result.names) if entry not in listed]
 
 

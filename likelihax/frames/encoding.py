@@ -18,6 +18,7 @@ from likelihax.models.regression.core import RegressionCore
 from likelihax.models.regression.glm import GLM
 from likelihax.models.regression.logistic import Logistic
 from likelihax.models.regression.ordinal import Ordinal
+from likelihax.models.survival.cox import Cox
 from likelihax.support.inputs.arrays import Named
 from likelihax.support.inputs.frames import (
     Column,
@@ -141,12 +142,12 @@ def _by_position(density: Columns, names: list[str], levels: list[Levels]) -> Co
 
 
 def is_regression(model: Any) -> bool:
-    """Whether it gives a number's distribution, in the family `model._family` with the links `model._links`."""
-    return isinstance(model, RegressionCore) and not isinstance(model, Ordinal)
+    """Whether it has a predictor for each parameter of `model._family`, with the links `model._links`."""
+    return isinstance(model, RegressionCore | Cox) and not isinstance(model, Ordinal)
 
 
 def takes_wide_factor(model: Any) -> bool:
-    return is_regression(model) and is_in_numpy(model)
+    return is_regression(model) and isinstance(model, RegressionCore) and is_in_numpy(model)
 
 
 def is_generative(model: Any) -> bool:

@@ -1,5 +1,7 @@
 """Fit a formula to a data frame, whole or in groups."""
 
+import dataclasses
+import functools
 import re
 import sys
 from collections import ChainMap
@@ -7,18 +9,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from likelihax.densities.censoring import Censored
 from likelihax.engine.hooks import Inputs, added_penalties
-from likelihax.engine.parameters.penalties import Firth
+from likelihax.engine.parameters.penalties import Firth, Ridge
 from likelihax.engine.results.assembly import merged
 from likelihax.engine.results.fit import Fit
-from likelihax.engine.run.batch.fit_batch import fit_members
-from likelihax.engine.run.fit import fit, warn_unless_converged
+from likelihax.engine.run.batch.fit_batch import fit_members, run_batch
+from likelihax.engine.run.fit import fit, require_options_of_fit, run_fit, warn_unless_converged
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.method import can_eliminate
 from likelihax.frames.after.errors import with_default_errors
+from likelihax.frames.after.smooths import with_bayesian_errors
 from likelihax.frames.design.absorbed import set_aside
 from likelihax.frames.design.assembly import assembled, members_of
 from likelihax.frames.design.design import Design, Roles, Rows
@@ -30,6 +34,7 @@ from likelihax.frames.design.random_terms import (
     mixed_model,
     warn_of_pure_levels,
 )
+from likelihax.frames.design.smooths import curves_in
 from likelihax.frames.design.wide import expanded
 from likelihax.frames.formula import parse_all
 from likelihax.frames.frame_fit import FrameFit, weights_beside
@@ -39,6 +44,8 @@ from likelihax.inference.weights import WEIGHT_KINDS
 from likelihax.models.regression.absorbed import Absorbed
 from likelihax.models.regression.mixed.accuracy import AUTO
 from likelihax.models.regression.mixed.mixed import RANDOM, Mixed
+from likelihax.models.smoothing.prior import Wiggliness
+from likelihax.models.smoothing.search import Smoothness, with_smoothness
 from likelihax.support.inputs.frames import Frame
 from likelihax.support.inputs.settings import one_of
 from likelihax.support.inputs.values import RowError
@@ -71,6 +78,7 @@ def fit_frame(
             a list, whose later formulas are of other parameters: ["y ~ x", "sd ~ x"]. A regression may have
             random terms: (1 | g), (x | g), (0 + x | g), (x || g), (1 | a/b) and (1 | a:b). Or it may absorb the
             factors after a bar, whose levels are then in no table: "y ~ x | firm + year:region".
+            s(x), s(x, k=10) and s(x, by=g) are smooths, and strata(g) is for `Cox`.
         by: One column or several. Each group gets its own fit, in one batch, in sorted order.
         missing: "raise", or "drop" to leave out the rows that miss a value that the fit needs.
         weights: A column's name, or one weight for each row.
@@ -122,7 +130,10 @@ def fit_frame(
     if mixed is not None:
         options["names"] = {RANDOM: entry_names(design.randoms, as_factor=True), **(options.get("names") or {})}
     whole = mixed or (Absorbed(design.model) if design.absorbed else design.model)
-    if grouping is None:
+    smoothness = None
+    if design.smooths:
+        result, smoothness = _fit_smooths(whole, params, design, kept, grouping, options)
+    elif grouping is None:
         data, weights = assembled(design, rows, None)
         result = fit(whole, params, data, weights=weights, **options)
     else:
@@ -136,6 +147,9 @@ def fit_frame(
     formula = formula if isinstance(formula, str) else list(formula)
     mixed = mixed and mixed.chosen(result._labels.choice)
     fitted = FrameFit(result, formula, rows.n_dropped, design, grouping, given, kept, _mixed=mixed, _aside=aside)
+    if smoothness is not None:
+        fitted = with_bayesian_errors(dataclasses.replace(fitted, _smoothness=smoothness))
+        warn_unless_converged(fitted.result, groups=grouping)
     return with_default_errors(fitted)
 
 
@@ -155,6 +169,28 @@ def _fit_groups(
         why = why or reason
     warn_unless_converged(result := merged(parts), why, grouping)
     return result
+
+
+def _fit_smooths(
+    model: Any, params: Tree, design: Design, kept: Snapshot, grouping: Grouping | None, options: Mapping[str, Any]
+) -> tuple[Fit, Smoothness]:
+    options, parts = {"method": "newton", **options, "stderr": True}, []
+    batching = {name: options.pop(name) for name in ("batch_size", "progress") if grouping and name in options}
+    require_options_of_fit("fit_frame", options)
+    given = added_penalties(None, options.pop("penalty", None))
+    if not all(isinstance(own, Ridge) for own in added_penalties(model, given)) or getattr(model, "reml", False):
+        raise ValueError(
+            "A smooth is fitted by the restricted likelihood already. Leave out reml= and any penalty but ridge."
+        )
+    run = run_fit if grouping is None else functools.partial(run_batch, **batching | {"progress": False})
+    for chosen in [np.zeros(1, int)] if grouping is None else kept.size_classes(design, grouping):
+        own = kept if grouping is None else kept.of_members(chosen)
+        data, weights = assembled(design, own.rows, grouping and grouping.part(chosen))
+        penalty, over = (*given, Wiggliness(np.ones((3, 1)))), grouping and "data"
+        problem = take_in(model, params, data, weights=weights, penalty=penalty, over=over, **options)
+        validation.check_start(problem)
+        parts.append((chosen, with_smoothness(problem, curves_in(problem.naming.layout, design.smooths), run)))
+    return parts[0][1] if len(parts) == 1 else merged(parts)
 
 
 def _keeps_codes(model: Any, options: Mapping[str, Any]) -> bool:

@@ -66,6 +66,7 @@ class Formula(NamedTuple):
     scope: Scope
     bars: tuple[Bar, ...] = ()
     absorbed: tuple[tuple[str, ...], ...] = ()  # the factors after a bar, each as its columns
+    strata: tuple[str, ...] = ()  # columns
 
 
 def parse_all(
@@ -95,11 +96,12 @@ def parse(text: Any, names: tuple[str, ...], reserved: Collection[str], variable
     scope = Scope(names, {name: _snapshot(value) for name, value in used.items() if _may_serve(name, value)})
     code, bars = _without_bars(code, scope, variables)
     code, absorbed = _without_absorbed(code, scope, variables)
+    code, strata = _without_strata(code, scope)
     outline, has_offsets = _outline(code), not callable(scope.variables.get("offset"))
     offsets = [code[slice(*found.span())] for found in re.finditer(r"\boffset\(#*\)", outline) if has_offsets]
     taken = {
         *reserved,
-        *itertools.chain(*(bar.keys for bar in bars), *absorbed),
+        *itertools.chain(*(bar.keys for bar in bars), *absorbed, strata),
         *scope.columns_in(code[: max(outline.find("~"), 0)], *offsets),
     }
     rest = " + ".join(f"_column{position}_" for position, name in enumerate(names) if name not in taken) or "1 - 1"
@@ -131,6 +133,7 @@ def parse(text: Any, names: tuple[str, ...], reserved: Collection[str], variable
         scope=scope,
         bars=bars,
         absorbed=absorbed,
+        strata=strata,
     )
 
 
@@ -177,6 +180,25 @@ def _without_absorbed(code: str, scope: Scope, variables: Mapping[str, Any]) -> 
             '"y ~ x | firm + year:region", and a random term is added in brackets, as in "y ~ x + (1 | g)".'
         )
     return code[: len(before)], factors
+
+
+def _without_strata(code: str, scope: Scope) -> tuple[str, tuple[str, ...]]:
+    """And the columns that its terms strata(...) named."""
+    outline, columns = _outline(code), list[str]()
+    for found in re.finditer(r"(?<![\w.])strata\(#*\)", outline) if "strata" not in scope.variables else ():
+        start, end = found.span()
+        keys = [key.strip() for key in code[start + len("strata(") : end - 1].split(",")]
+        for name in (key for key in keys if key.isidentifier() and not STAND_IN.match(key)):
+            raise unknown_column(name, scope.columns)
+        is_added = outline[:start].rstrip()[-1:] in ("+", "~") and outline[end:].lstrip()[:1] in ("+", "-", "")
+        if not is_added or not all(map(_KEY.fullmatch, keys)):
+            raise ValueError(
+                f"{scope.restore(code[start:end])} must be a term of its own that names columns, as in "
+                '"+ strata(sex, centre)". For a slope in each stratum, add x:sex.'
+            )
+        columns += scope.columns_in(*keys)
+        code = code[:start] + "(1-1)".ljust(end - start) + code[end:]
+    return code, tuple(dict.fromkeys(columns))
 
 
 def _groupings(side: Formula) -> tuple[tuple[str, ...], ...]:
@@ -247,6 +269,7 @@ def _terms(side: Any) -> list[Term]:
 def _may_serve(name: str, value: Any) -> bool:
     """Functions and settings may come from the caller's scope. Data may not: they would hide a misspelt column."""
     transforms = {**optional("formulaic.transforms").TRANSFORMS, "censored": censored, "between": between}
+    transforms |= {"strata": None}
     is_data = is_frame(value) or (hasattr(value, "__array__") and np.ndim(value) == 1)
     return value is not transforms.get(name) if callable(value) else not (name in transforms or is_data)
 

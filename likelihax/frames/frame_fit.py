@@ -22,9 +22,11 @@ from likelihax.frames.after import (
     pictures,
     plain_predictions,
     predictions,
+    proportionality,
     random_effects,
     resampling,
     residuals,
+    smooths,
     terms,
 )
 from likelihax.frames.after.deviations import as_shown
@@ -82,18 +84,20 @@ class FrameFit(FitRecord):
 
     @property
     def loglik(self) -> Any:
-        """That of `result`: a float, or with `by=` an array."""
-        return np.asarray(self.result.loglik)[()]
+        """That of `result`: a float, or with `by=` an array. With smooths, it is the restricted marginal one."""
+        return np.asarray(self.result.loglik if self._smoothness is None else self._smoothness.marginal)[()]
 
     @property
     def aic(self) -> Any:
-        """Likewise."""
-        return np.asarray(self.result.aic)[()]
+        """That of `result`. With smooths, 2·edf − 2ℓ for the log-likelihood ℓ given the curves."""
+        return np.asarray(self.result.aic)[()] if self._smoothness is None else smooths.criterion(self, 2)
 
     @property
     def bic(self) -> Any:
         """Likewise."""
-        return np.asarray(self.result.bic)[()]
+        if self._smoothness is None:
+            return np.asarray(self.result.bic)[()]
+        return smooths.criterion(self, np.log(np.asarray(self.result.n_obs)))
 
     @property
     def categories(self) -> dict[str, tuple[Any, ...]]:
@@ -139,6 +143,8 @@ class FrameFit(FitRecord):
             _member=own,
             _saved_modes=modes,
             _observed=None if self._observed is None else self._observed[member],
+            _smoothness=self._smoothness and rows_of(self._smoothness, member),
+            _baseline=self._baseline and self._baseline.of_member(member),
         )
 
     __iter__ = None  # Python would otherwise try the labels 0, 1, 2 ...
@@ -212,6 +218,7 @@ class FrameFit(FitRecord):
         *,
         parameter: str | None = None,
         random: str = "average",
+        at: Any = None,
     ) -> "pandas.DataFrame":
         """`estimate, stderr, low, high` for each row, with the limits link⁻¹(η ± z·stderr of η).
 
@@ -219,6 +226,8 @@ class FrameFit(FitRecord):
 
         Args:
             of: The distribution's "mean" or "median"; or "observation", for the interval of a new response.
+                "survival" is P(Y > t), with a row for each `time` in `at`. The "mean" of `Cox` is the hazard over that
+                of the mean fitted row.
             parameter: One of the family's, in place of those.
             random: In a mixed model, "average" is the mean over the population of groups, or a row of a new group.
                 "zero" sets the effects to 0. "modes" is for the groups that were fitted, with their uncertainty.
@@ -228,7 +237,7 @@ class FrameFit(FitRecord):
         >>> fitted.predictions().iloc[0].tolist()
         [2.0, 1.0, 0.7506, 5.3288]
         """
-        return predictions.predictions(self, frame, of, level, parameter, random)
+        return predictions.predictions(self, frame, of, level, parameter, random, at)
 
     def distribution(self, frame: Any = None, *, random: bool = True) -> Distribution:
         """Each row's, at the estimates: with `logpdf(y)`, `cdf(y)`, `quantile(q)` and `sample(key)`.
@@ -319,6 +328,31 @@ class FrameFit(FitRecord):
         """
         return terms.drop1(self)
 
+    def smooths(self) -> "pandas.DataFrame":
+        """`term, edf, statistic, pvalue`: each curve's effective degrees of freedom, and Wood's test that it is 0.
+
+        The statistic is F where a dispersion scales the variance, and otherwise χ².
+
+        >>> import numpy as np, pandas as pd
+        >>> x = np.linspace(0, 6, 60)
+        >>> frame = pd.DataFrame({"x": x, "y": np.sin(x) + np.resize([-0.3, 0.3], 60)})
+        >>> lhx.fit_frame(lhx.GLM("gaussian"), "y ~ s(x)", frame).smooths().edf.round().tolist()
+        [6.0]
+        """
+        return smooths.table(self)
+
+    def proportionality(self) -> "pandas.DataFrame":
+        """`term, statistic, df, pvalue`, and a last row "all": the score test that `Cox`'s coefficients are constant.
+
+        Its alternative is coef + slope·g(t), where g is 1 less the Kaplan–Meier curve of all the rows.
+
+        >>> import pandas as pd
+        >>> frame = pd.DataFrame({"x": [1, 0, 1, 0, 0, 1], "t": [1, 2, 3, 4, 5, 6]})
+        >>> lhx.fit_frame(lhx.Cox(), "t ~ x", frame).proportionality().term.tolist()
+        ['x', 'all']
+        """
+        return proportionality.proportionality(self)
+
     def residuals(self, kind: str = "quantile", key: Any = None) -> "pandas.Series":
         """The kind "quantile" is Φ⁻¹(P(Y ≤ y)), drawn within its step for a count or a censored row, by `key`.
 
@@ -393,6 +427,12 @@ class FrameFit(FitRecord):
         `by` draws a line for each level of other columns, or for the quartiles of a number.
         """
         return pictures.plot_effect(self, column, of, level, parameter, by, random, ax)
+
+    def plot_survival(
+        self, frame: Any, level: float = 0.95, *, random: str = "average", ax: "Axes | None" = None
+    ) -> "Axes":
+        """`predictions(of="survival")` over time, with a curve for each of a few rows."""
+        return pictures.plot_survival(self, frame, level, random, ax)
 
     def plot_random_effects(self, group: str | None = None, level: float = 0.95, *, axes: Any = None) -> list["Axes"]:
         """A caterpillar plot: the modes in order, with their limits, in a panel for each term of each `group`."""

@@ -20,6 +20,7 @@ from likelihax.inference.refit import HoldsFit
 from likelihax.inference.spread import Spread
 from likelihax.models.regression.absorbed import Absorbed
 from likelihax.models.regression.mixed.mixed import Mixed
+from likelihax.models.smoothing.search import Smoothness
 from likelihax.support.trees import Tree, replaced
 
 T = TypeVar("T")
@@ -33,6 +34,21 @@ class Modes(NamedTuple):
     estimate: np.ndarray  # (levels, columns)
     stderr: Any  # None if it is absorbed
     null: Any = None  # (levels,): with the other absorbed factors', effects that change no fitted row
+
+
+class Baseline(NamedTuple):
+    """Cox's cumulative hazard at the mean row, by fit and stratum and then back in time. It is in the saved format."""
+
+    member: np.ndarray
+    stratum: np.ndarray
+    time: np.ndarray  # of each event, and the stratum's last
+    hazard: np.ndarray
+    variance: np.ndarray  # given the coefficients
+    moments: np.ndarray  # (times, p): how fast it falls with each of them
+
+    def of_member(self, member: int) -> "Baseline":
+        rows = self.member == member
+        return Baseline(0 * self.member[rows], *(field[rows] for field in self[1:]))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -52,6 +68,8 @@ class FitRecord(HoldsFit):
     _saved_modes: list[Modes] | None = None
     _aside: SetAside | None = None  # the rows of absorbed levels that are fitted perfectly; in a file, their number
     _observed: Fit | None = None  # `result` as the engine made it, if it now has other errors
+    _smoothness: Smoothness | None = None
+    _baseline: Baseline | None = None  # from a file
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the answers that `once_for_each` keeps."""

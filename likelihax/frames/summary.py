@@ -12,6 +12,7 @@ from likelihax.engine.results import report
 from likelihax.engine.results.intervals import pvalue_text
 from likelihax.engine.status import Status
 from likelihax.frames import encoding
+from likelihax.frames.after import smooths
 from likelihax.frames.after.deviations import as_shown
 from likelihax.frames.after.dispersion import has_intercept
 from likelihax.frames.after.means import RATIO_LINKS, is_logged
@@ -24,6 +25,7 @@ from likelihax.models.linear.softmax import Softmax
 from likelihax.models.regression.mixed.mixed import Mixed
 from likelihax.models.regression.ordinal import Ordinal
 from likelihax.models.regression.regression import Regression
+from likelihax.models.survival.cox import Cox
 from likelihax.support.display.group_labels import with_groups
 from likelihax.support.display.tables import Table
 from likelihax.support.execution.control import on_host
@@ -105,15 +107,39 @@ def summary(fitted: FitRecord, level: float) -> Table:
         lines.append(f"Absorbed: {_levels(fitted)}{rank}.")
     if fitted._aside and fitted._aside.n_rows and fitted._member is None:
         lines.append(f"Rows set aside, as an absorbed level fits them perfectly: {fitted._aside.n_rows:,}.")
+    if isinstance(fitted._design.model, Cox):
+        lines.append(f"The likelihood is Cox's partial one, with {fitted._design.model.ties.title()}'s rule for ties.")
     if fitted._design.weight_kind in _WEIGHTS:
         lines.append(_WEIGHTS[fitted._design.weight_kind])
     grouping, result = fitted._grouping, as_shown(fitted)
     rows = arranged(fitted, result)
     n_spare = max(len(rows) - report.MOST_ROWS, 0)  # The last effects give way, so that the variances are shown.
     spare = {row.entry for row in [row for row in rows if is_effect(row) or not row.section][::-1][:n_spare]}
+    is_smooth = fitted._smoothness is not None and grouping is None
     with on_host(float):
-        table = report.summary(result, level, _hints(fitted), [row for row in rows if row.entry not in spare])
+        shown_rows, figures = (
+            [row for row in rows if row.entry not in spare],
+            _of_smooth_fit(fitted) if is_smooth else None,
+        )
+        table = report.summary(result, level, _hints(fitted), shown_rows, figures, len(rows))
+    table = Table.joined(table, _smooth_table(fitted)) if is_smooth and result.cov is not None else table
     return (table if grouping is None else Table.joined(_group_table(result, grouping), table)).under(lines)
+
+
+def _of_smooth_fit(fitted: FitRecord) -> str:
+    result, smoothness = fitted.result, fitted._smoothness
+    assert smoothness is not None
+    return (
+        f"restricted marginal log-likelihood {smoothness.marginal:.8g}   observations {result.n_obs:.8g}   "
+        f"edf {int(result.n_free) - smoothness.shrinkage:.4g}   conditional AIC {smooths.criterion(fitted, 2):.8g}"
+    )
+
+
+def _smooth_table(fitted: FitRecord) -> Table:
+    columns = {name: values[0].tolist() for name, values in smooths.columns_of(fitted).items()}
+    columns["pvalue"] = list(map(pvalue_text, columns["pvalue"]))
+    notes = [f"The edf of {name} is near its limit. Raise its k." for name in smooths.cramped(fitted)]
+    return Table.of(["Smooths"], list(columns), list(zip(*columns.values(), strict=True)), notes)
 
 
 def _of_random_terms(fitted: FitRecord, model: Mixed) -> str:
@@ -138,7 +164,7 @@ def _hints(fitted: FitRecord) -> list[str]:
     result = jax.device_get(fitted.result)
     if result.status.ndim:
         return []
-    if fitted._mixed is not None:
+    if fitted._mixed is not None and fitted._smoothness is None:
         return ["To test a random effect, use lhx.lr_test."]
     if result._is_adjusted and np.isnan(result._df).any():
         return ['No row is left to estimate the dispersion from. with_errors("observed") takes it as known.']

@@ -49,7 +49,7 @@ def bootstrap(
     """A batch of fits, each to Σ weights rows drawn with replacement: its weights are Multinomial(Σw, w/Σw).
 
     Resamples that fail stay in the batch with their status, and one warning counts them. `penalty` is needed only if
-    the fit had a function as one. The terms must be independent, which those of a partial likelihood are not.
+    the fit had a function as one. The terms must be independent, so for a partial likelihood use `Cox`.
     Given a label for each row as `clusters`, it draws as many whole clusters as there are. Where `weight_kind` says, as
     for `sandwich`, that the weights do not count rows, it draws as many rows as there are, each with its weight.
     Each part's rows are drawn apart.

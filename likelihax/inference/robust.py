@@ -65,7 +65,7 @@ def sandwich(
 ) -> Fit:
     """The fit with errors that hold when the likelihood is wrong: cov = H⁻¹ (Σᵢ wᵢ sᵢsᵢ') H⁻¹, for scores sᵢ.
 
-    The terms, or the clusters, must be independent, which those of a partial likelihood are not. A scalar part is a
+    The terms, or the clusters, must be independent, so for a partial likelihood use `Cox`. A scalar part is a
     measurement, and adds its curvature to the middle.
 
     Args:

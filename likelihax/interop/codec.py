@@ -42,6 +42,8 @@ from likelihax.models.latent import hmm, mixture
 from likelihax.models.linear import crf, maxent, predictor, softmax
 from likelihax.models.regression import glm, logistic, ordinal, regression
 from likelihax.models.regression.mixed.mixed import MixedOrdinalParams, MixedParams
+from likelihax.models.smoothing.prior import Wiggliness
+from likelihax.models.survival.cox import Cox
 from likelihax.support.extras import optional
 
 _BUILT_IN = (
@@ -65,7 +67,7 @@ _BUILT_IN = (
     *(mixture.Mixture, mixture.MixtureParams, hmm.HMM, hmm.HMMParams, crf.CRF, crf.CRFParams),
     *(constraints.UpToInfinity, constraints.Linked, regression.Regression, ordinal.Ordinal, ordinal.OrdinalParams),
     *(*map(type, FAMILIES.values()), FamilyDensity, CustomFamily, ZeroInflated, WithoutZero, Truncated),
-    *(constraints.Folded, MixedParams, MixedOrdinalParams),
+    *(constraints.Folded, MixedParams, MixedOrdinalParams, Cox, Wiggliness),
     *(blend.Blend, twin.StepFeatures, twin.SufficientFeatures, twin.SufficientMaxEnt, twin.SufficientCRF),
 )
 _CLASSES: dict[str, Any] = {kind.__name__: kind for kind in _BUILT_IN}

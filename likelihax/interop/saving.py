@@ -13,6 +13,7 @@ from likelihax.engine.results.fit import Choice, Fit, Labels, Pearson
 from likelihax.engine.results.freedom import Freedom
 from likelihax.engine.status import Status
 from likelihax.frames.after.spreads import aliased_spread
+from likelihax.frames.after.survival import baseline_of
 from likelihax.frames.design.absorbed import SetAside
 from likelihax.frames.design.design import Design, Roles
 from likelihax.frames.design.groups import Grouping
@@ -22,11 +23,13 @@ from likelihax.frames.factors.columns import Categories
 from likelihax.frames.factors.factor import Factor
 from likelihax.frames.formula import Scope, Term
 from likelihax.frames.frame_fit import FrameFit
-from likelihax.frames.record import Modes
+from likelihax.frames.record import Baseline, Modes
 from likelihax.inference.spread import Spread
 from likelihax.interop import archive
 from likelihax.interop.codec import Decoder, Encoder, LikeNeeded
 from likelihax.interop.migration import design_from_format_1
+from likelihax.models.smoothing.search import Smoothness
+from likelihax.models.survival.cox import Cox
 from likelihax.support.extras import optional
 from likelihax.support.trees import Tree, arrays_of, is_traced, map_arrays, replaced
 
@@ -243,6 +246,10 @@ def _describe_frame_fit(fitted: FrameFit, encode: Encoder) -> dict[str, Any]:
         "member": None if fitted._member is None else fitted._member.keys,
         "aliases": aliases and tuple(aliases),
         "weight_kind": design.weight_kind,
+        "strata": design.strata,
+        "origin": design.origin,
+        "baseline": tuple(baseline_of(fitted)) if isinstance(design.model, Cox) else None,
+        "smoothness": fitted._smoothness and tuple(fitted._smoothness),
     }
     return {
         "formula": fitted.formula,
@@ -279,6 +286,8 @@ def _rebuild_frame_fit(content: dict[str, Any], decode: Decoder, like: Mapping[s
         _saved_modes=[Modes(*table) for table in saved["modes"]] if design.groupings else None,
         _aside=SetAside(saved["n_aside"], [], []) if design.absorbed else None,
         _observed=fit("observed") if content.get("observed") else None,
+        _smoothness=Smoothness(*saved["smoothness"]) if saved.get("smoothness") else None,
+        _baseline=Baseline(*saved["baseline"]) if saved.get("baseline") else None,
     )
 
 
@@ -301,6 +310,8 @@ def _rebuild_design(saved: dict[str, Any]) -> Design:
         **{name: saved[name] for name in ("drops", "schema", "classes")},
         absorbed=saved.get("absorbed", ()),
         weight_kind=saved.get("weight_kind"),
+        strata=saved.get("strata", ()),
+        origin=saved.get("origin"),
     )
     design.randoms = [
         RandomTerm(**own | {"predictor": predictor(own["predictor"])}) for own in saved.get("randoms", ())

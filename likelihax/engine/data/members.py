@@ -112,7 +112,7 @@ def mark(arguments: dict[str, Tree], over: str | Sequence[str]) -> dict[str, Tre
     def covers(path: str, words: list[str], leaf: Any) -> bool:
         if words[0] in ("penalty", "model"):
             ours = words[0] == "penalty" or Inputs.of(arguments["model"]).declared
-            return path == "penalty" and ours and words[-1] in STRENGTHS and leaf.ndim > 0
+            return path == "penalty" and ours and words[-1] in (*STRENGTHS, "strengths") and leaf.ndim > 0
         return words[: len(_words(path))] == _words(path) or (path, words[0]) == ("data", "weights")
 
     def visit(keys: Any, leaf: Any) -> Any:

@@ -31,6 +31,7 @@ ERRORS = {
     "unadjusted": "from the observed information",  # where `fit` gave others
     "firth": "from the observed information",
     "gls": "by generalised least squares, for the fixed effects",
+    "bayesian": "Bayesian, given the smoothness",
     "lasso": "none",
     "sandwich": "robust (sandwich)",
     "clustered": "robust (sandwich), by cluster",
@@ -161,16 +162,24 @@ class Shown(NamedTuple):
         return list(map(float, (estimate, stderr, *limits)))
 
 
-def summary(result: "Fit", level: float, hints: Sequence[str] = (), shown: Sequence[Shown] | None = None) -> Table:
-    """`shown` arranges the entries of a single fit."""
+def summary(
+    result: "Fit",
+    level: float,
+    hints: Sequence[str] = (),
+    shown: Sequence[Shown] | None = None,
+    figures: str | None = None,
+    n_due: int | None = None,
+) -> Table:
+    """`shown` arranges the entries of a single fit, out of `n_due`. `figures` replace the line of its likelihood."""
     members, sections = as_members(result), []
     if result.status.ndim:
         heading, names, rows, notes = _batch_parts(members, level)
     else:
         shown = list(itertools.starmap(Shown, enumerate(result.names[:MOST_ROWS]))) if shown is None else shown
         (heading, names, rows, notes), sections = _single_parts(result, level, shown), [row.section for row in shown]
-    if len(result.names) > len(rows):
-        notes.insert(0, f"The first {len(rows)} of {len(result.names):,} entries are shown; to_frame() has all.")
+        heading[1] = figures or heading[1]
+    if (n_due := len(result.names) if n_due is None or result.status.ndim else n_due) > len(rows):
+        notes.insert(0, f"The first {len(rows)} of {n_due:,} entries are shown; to_frame() has all.")
     errors, reasons = result._labels.errors, [Pseudo(code) for code in np.unique(members._pseudo) if code]
     words = _IN_PLACE_OF_OBSERVED.get(reasons[0]) if reasons and errors == "observed" else None
     heading.append(f"standard errors: {words or ERRORS.get(errors, errors)}")

@@ -100,10 +100,12 @@ class Cases(NamedTuple):
     def series(self, values: np.ndarray, name: str) -> "pandas.Series":
         return optional("pandas").Series(self.filled(values), self.index, name=name)
 
-    def table(self, fitted: FitRecord, columns: Mapping[str, np.ndarray], classes: Any = None) -> "pandas.DataFrame":
-        """The columns are (n, 1); or (n, K), and then each row is repeated for the `classes`."""
+    def table(
+        self, fitted: FitRecord, columns: Mapping[str, np.ndarray], classes: Any = None, label: str = "class"
+    ) -> "pandas.DataFrame":
+        """The columns are (n, 1); or (n, K), and then each row is repeated for the `classes`, or times."""
         count = 1 if classes is None else len(classes)
-        named = {} if classes is None else {"class": np.tile(classes, len(self.index))}
+        named = {} if classes is None else {label: np.tile(classes, len(self.index))}
         flat = {name: self.filled(values).ravel() for name, values in columns.items()}
         table = optional("pandas").DataFrame(named | flat, self.index.repeat(count))
         if fitted._grouping is None:

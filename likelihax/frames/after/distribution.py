@@ -13,7 +13,7 @@ from likelihax.frames import encoding
 from likelihax.frames.after.cases import Cases
 from likelihax.frames.after.predictions import arbitrary_rows, trials_of
 from likelihax.frames.after.random_effects import at_modes, drawn_anew
-from likelihax.frames.after.surfaces import surface_of
+from likelihax.frames.after.surfaces import require_distribution, surface_of
 from likelihax.frames.record import FitRecord
 from likelihax.support.execution.control import on_host
 from likelihax.support.execution.draws import open_uniforms
@@ -114,6 +114,7 @@ def simulate(fitted: FitRecord, key: Any, frame: Any) -> np.ndarray:
 
 
 def _of_cases(fitted: FitRecord, cases: Cases) -> Distribution:
+    require_distribution(fitted, "This")
     surface = surface_of(fitted, "distribution", with_errors=False)
     with on_host(float):
         family, parameters = surface.distribution(cases.inputs, cases.members)

@@ -18,6 +18,7 @@ from likelihax.frames.after.parts import parts_of
 from likelihax.frames.after.residuals import Observed
 from likelihax.frames.after.robust_errors import takes_cr2, with_robust
 from likelihax.frames.after.spreads import by_rows, from_information
+from likelihax.frames.after.surfaces import require_distribution
 from likelihax.frames.design.wide import Wide
 from likelihax.frames.encoding import is_regression
 from likelihax.frames.record import FitRecord, Record
@@ -99,6 +100,7 @@ def pearson_of(fitted: FitRecord, warns: bool = True) -> Pearson:
     if rows.censored is not None:
         raise ValueError('A censored response has no Pearson residuals. Use "HC1".')
     df = total(np.greater(rows.trials, 0)) - count_coefficients(hooks, result._labels.layout, result.n_free)
+    df += 0 if fitted._smoothness is None else fitted._smoothness.shrinkage
     if fitted._grouping is None and df[0] <= 0:
         raise ValueError("There are no more rows than coefficients, so nothing is left to estimate a dispersion from.")
     df, nothing = np.where(df > 0, df, np.nan), np.full(len(df), np.nan)
@@ -116,6 +118,7 @@ def pearson_of(fitted: FitRecord, warns: bool = True) -> Pearson:
 def leverage(fitted: FitRecord) -> "pandas.Series":
     if fitted._mixed is not None:
         raise TypeError("With random effects the likelihood's terms are groups, not rows. lhx.influence has theirs.")
+    require_distribution(fitted, "leverage")
     kept = fitted._kept("leverage")
     found = np.empty(len(kept.members))
     for chosen, part in parts_of(fitted, "leverage"):

@@ -18,6 +18,7 @@ from likelihax.frames.encoding import is_regression, require_room
 from likelihax.frames.record import FitRecord
 from likelihax.models.regression.core import RegressionCore
 from likelihax.models.regression.data import parts
+from likelihax.models.survival.cox import Cox
 from likelihax.support.display.group_labels import with_groups
 from likelihax.support.display.tables import captioned
 from likelihax.support.execution.control import on_host
@@ -47,8 +48,8 @@ class _Grid(NamedTuple):
     @classmethod
     def of(cls, fitted: FitRecord, column: Any, by: Any, caller: str) -> "_Grid":
         design = fitted._design
-        if not isinstance(design.model, RegressionCore):
-            raise TypeError(f"{caller} needs GLM, Logistic, Ordinal or Regression. For this model, see effects().")
+        if not isinstance(design.model, RegressionCore | Cox):
+            raise TypeError(f"{caller} needs GLM, Logistic, Ordinal, Regression or Cox. For this model, see effects().")
         variations, estimates = fitted_variations(fitted, caller), Estimates.of(fitted, caller, True, True)
         levels = {name: variations.levels(name) for name in design.scope.columns_in(*design.inputs)}
         factors = {name: found for name in design.predictors[0].terms_of_inputs if (found := levels[name])}

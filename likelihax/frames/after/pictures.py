@@ -9,16 +9,19 @@ import numpy as np
 from likelihax.densities.labels import LabelFamily
 from likelihax.engine.results.intervals import normal_quantile
 from likelihax.frames.after import random_effects
-from likelihax.frames.after.cases import RANDOM_EFFECTS
+from likelihax.frames.after.cases import RANDOM_EFFECTS, Cases
 from likelihax.frames.after.predictions import predictions
 from likelihax.frames.after.reference import as_names, fitted_variations, typical
 from likelihax.frames.after.residuals import Observed, residuals
+from likelihax.frames.after.survival import baseline_of, follow_up
 from likelihax.frames.after.variations import Variations
 from likelihax.frames.encoding import is_regression
 from likelihax.frames.record import FitRecord
+from likelihax.models.survival.cox import Cox
 from likelihax.support.display import fit_plots
 from likelihax.support.execution.control import on_host
 from likelihax.support.extras import optional
+from likelihax.support.inputs.frames import Frame
 from likelihax.support.inputs.settings import as_key, one_of
 
 if TYPE_CHECKING:
@@ -49,6 +52,8 @@ def plot_effect(
     design, grouping, kept = fitted._design, fitted._grouping, fitted._kept("plot_effect")
     is_mixed = one_of("random", random, RANDOM_EFFECTS) != "zero" and fitted._mixed is not None
     variations = fitted_variations(fitted, "plot_effect", is_mixed)
+    if of == "survival":
+        raise ValueError("Survival is a curve over time. Draw it for some rows with plot_survival().")
     one_of("column", column, variations.columns)
     keys_of_levels = [name for _, keys in design.groupings for name in keys] * (is_mixed and random == "modes")
     choices = [name for name in dict.fromkeys([*variations.columns, *keys_of_levels]) if name != column]
@@ -88,12 +93,52 @@ def plot_effect(
         for label, curve in zip([None] if len(by_class) == 1 else fitted.classes.tolist(), by_class, strict=True):  # type: ignore[union-attr]
             curves[", ".join(str(own) for own in (*key, label) if own is not None)] = curve
     title = ", ".join(titles)
-    at = [f"{name} = {own:.4g}" if isinstance(own, float) else f"{name} = {own}" for name, own in held.items()]
+    at = list(itertools.starmap(_equation, held.items()))
     at += [f"random effects {RANDOM_EFFECTS[random]}"] * (fitted._mixed is not None)
     rug = None if levels else values.to_numpy(float)
     return fit_plots.effect(
         grid, curves, rug, (column, f"{_subject(fitted, parameter or of)}, with {100 * level:g}% limits", title), at, ax
     )
+
+
+def plot_survival(fitted: FitRecord, frame: Any, level: float, random: str, ax: Any) -> "Axes":
+    design, rows = fitted._design, Frame(frame)
+    if not 0 < len(rows) <= _MOST_GROUPS:
+        raise ValueError(
+            f"plot_survival draws a curve for each row, up to {_MOST_GROUPS}; got {len(rows):,}. Pass a few."
+        )
+    if is_stepped := isinstance(design.model, Cox):
+        times = np.unique(np.append(0, baseline_of(fitted).time))
+        times = np.unique(np.quantile(times, np.linspace(0, 1, 20 * _POINTS), method="nearest"))
+        ends = follow_up(fitted, Cases.new(fitted, frame, needs_all=True))
+    else:
+        y = Observed.of(fitted, "plot_survival").y
+        times, ends = np.linspace(min(0, y.min()), y.max(), _POINTS), np.full(len(rows), y.max())
+    names = dict.fromkeys([*design.roles.by, *design.scope.columns_in(*design.inputs), *design.strata])
+    values = {name: rows.series(name).to_list() for name in names}
+    texts = {name: [_equation(name, value) for value in own] for name, own in values.items()}
+    curves = {}
+    for row, end in enumerate(ends):
+        label = ", ".join(own[row] for own in texts.values() if len(set(own)) > 1) or f"row {row}"
+        one, at = (
+            optional("pandas").DataFrame({name: own[row : row + 1] for name, own in values.items()}, [0]),
+            times[times <= end],
+        )
+        table = predictions(fitted, one, "survival", level, None, random, at)[["estimate", "low", "high"]]
+        curves[label] = np.pad(table.to_numpy(), ((0, len(times) - len(at)), (0, 0)), constant_values=np.nan)
+    held = [own[0] for own in texts.values() if len(set(own)) == 1]
+    labels = _response_name(fitted), f"survival, with {100 * level:g}% limits", ""
+    ax = fit_plots.effect(times, curves, np.zeros(0), labels, held, ax, is_stepped)
+    ax.set_ylim(0, 1.02)
+    return ax
+
+
+def _equation(name: str, value: Any) -> str:
+    return f"{name} = {value:.4g}" if isinstance(value, float) else f"{name} = {value}"
+
+
+def _response_name(fitted: FitRecord) -> str:
+    return re.sub(r"^censored\((\w+)\b.*", r"\1", fitted._design.response_name)
 
 
 def plot_random_effects(fitted: FitRecord, group: str | None, level: float, axes: Any) -> list["Axes"]:
@@ -114,7 +159,9 @@ def plot_random_effects(fitted: FitRecord, group: str | None, level: float, axes
 
 
 def _subject(fitted: FitRecord, what: str) -> str:
-    name = re.sub(r"^censored\((\w+)\b.*", r"\1", fitted._design.response_name)
+    name = _response_name(fitted)
+    if isinstance(fitted._design.model, Cox):
+        return "hazard over that of the mean row"
     if fitted.classes is None:
         return f"{what} of {name}"
     return f"probability of {name}" + f" = {fitted.classes[1]}" * is_regression(fitted._design.model)

@@ -15,8 +15,10 @@ from likelihax.frames.after.surfaces import (
     ClassifierSurface,
     RegressionSurface,
     Surface,
+    require_distribution,
     surface_of,
 )
+from likelihax.frames.after.survival import as_times, survival_of
 from likelihax.frames.record import FitRecord
 from likelihax.inference.spread import any_aliased
 from likelihax.support.execution.control import on_host
@@ -31,10 +33,16 @@ COLUMNS = ("estimate", "stderr", "low", "high")
 
 
 def predictions(
-    fitted: FitRecord, frame: Any, of: str, level: float, parameter: str | None, random: str
+    fitted: FitRecord, frame: Any, of: str, level: float, parameter: str | None, random: str, at: Any = None
 ) -> "pandas.DataFrame":
     one_of("random", random, RANDOM_EFFECTS)
-    one_of("of", of, ("mean", "median", "observation"))
+    one_of("of", of, ("mean", "median", "observation", "survival"))
+    if of in ("median", "observation"):
+        require_distribution(fitted, f"of={of!r}")
+    if at is not None and of != "survival":
+        raise ValueError('at= gives the times of a survival curve. Add of="survival".')
+    if of == "survival" and fitted._mixed is not None and random != "zero":
+        raise ValueError('A mixed model has survival curves only for a typical group. Ask for them with random="zero".')
     surface, cases = surface_of(fitted, "predictions"), Cases.of(fitted, frame, "predictions")
     if parameter is not None and of != "mean":
         raise ValueError(f"Ask for of={of!r} or for parameter={parameter!r}, not for both.")
@@ -65,12 +73,17 @@ def predictions(
 
     # The population's median is taken to be that of a group whose effects are 0.
     is_plain = fitted._mixed is None or random == "zero" or (random, of) == ("average", "median")
-    of_block = at_zero if is_plain else of_mixed(fitted, surface, cases, (of, parameter, random), level, trials)
+    of_block: Any = at_zero if is_plain else of_mixed(fitted, surface, cases, (of, parameter, random), level, trials)
+    outputs, label = surface.classes, "class"
+    if of == "survival" and isinstance(surface, RegressionSurface):
+        outputs, label = as_times(at), "time"
+        of_block = survival_of(fitted, surface, cases, outputs, level, trials)
+    blocks = surface.estimates.blocks(len(cases.members), 1 if outputs is None else len(outputs))
     with on_host(float):
-        columns = [np.concatenate(parts) for parts in zip(*map(of_block, _blocks(surface, cases)), strict=True)]
+        columns = [np.concatenate(parts) for parts in zip(*map(of_block, blocks), strict=True)]
         arbitrary = arbitrary_rows(surface, cases, parameter)[:, None]
     blanked = {name: np.where(arbitrary, np.nan, column) for name, column in zip(COLUMNS, columns, strict=True)}
-    table = with_random_note(fitted, cases.table(fitted, blanked, surface.classes), random)
+    table = with_random_note(fitted, cases.table(fitted, blanked, outputs, label), random)
     is_first = parameter is None or parameter == next(iter(fitted._design.model._links))
     return without_errors(table) if fitted._design.absorbed and is_first else table
 

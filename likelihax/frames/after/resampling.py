@@ -11,6 +11,7 @@ from likelihax.engine.setup.limits import require_memory
 from likelihax.engine.status import FitWarning
 from likelihax.frames.after.clustering import cluster_labels
 from likelihax.frames.after.parts import in_parts
+from likelihax.frames.after.surfaces import require_distribution
 from likelihax.frames.record import FitRecord
 from likelihax.inference.bootstrap import UNDERSTATED, resampled
 from likelihax.inference.clusters import cluster_codes
@@ -28,6 +29,7 @@ def bootstrap(fitted: FitRecord, key: Any, n_resamples: int, clusters: Any, simu
     if simulate and clusters is not None:
         raise ValueError("A simulation draws no clusters. Give clusters= or simulate=, not both.")
     if simulate:
+        require_distribution(fitted, "A simulation")
         require_single_rows(kept.weights)
 
     def labels_of(part: FitRecord) -> Any:

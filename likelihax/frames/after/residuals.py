@@ -13,7 +13,7 @@ from likelihax.engine.hooks import Hooks
 from likelihax.frames.after.cases import Cases
 from likelihax.frames.after.projection import Projection
 from likelihax.frames.after.random_effects import at_modes, shifted
-from likelihax.frames.after.surfaces import surface_of
+from likelihax.frames.after.surfaces import require_distribution, surface_of
 from likelihax.frames.record import FitRecord
 from likelihax.models.regression.data import parts
 from likelihax.models.regression.ordinal import Ordinal
@@ -40,6 +40,7 @@ class Observed(NamedTuple):
     @classmethod
     def of(cls, fitted: FitRecord, caller: str, warns: bool = True, key: Any = None) -> "Observed":
         """Random effects are at their modes; or with a key, at one draw from their distribution given the responses."""
+        require_distribution(fitted, caller)
         surface = surface_of(fitted, caller, with_errors=False, warns=warns)
         cases = at_modes(fitted, Cases.of(fitted, None, caller))
         if key is not None and fitted._mixed is not None:

@@ -14,6 +14,7 @@ from likelihax.frames.after.adjusted import as_part_of
 from likelihax.frames.after.clustering import cluster_labels, cluster_numbers, fitted_labels
 from likelihax.frames.after.leverages import Leverages, absorbed_within
 from likelihax.frames.after.parts import in_parts, parts_of
+from likelihax.frames.after.smooths import smoothing_bias
 from likelihax.frames.after.spreads import by_rows
 from likelihax.frames.after.working import first_coefficients, first_matrix, grams
 from likelihax.frames.design.wide import Wide
@@ -51,6 +52,9 @@ def with_robust(fitted: Record, kind: str, clusters: Any, lags: Any) -> Record:
         result, spread = in_parts(fitted, "with_errors", lambda part: _sandwich(part, recipe, None, weight_kind))
     else:
         result, spread = _by_cluster(fitted, kind, recipe, clusters, weight_kind)
+    if fitted._smoothness is not None:
+        spread = spread._replace(cov=spread.cov + smoothing_bias(fitted))
+        result = replaced(with_spread(result, spread, result._labels.errors), _freedom=result._freedom)
     return fitted._with_errors(result, jax.device_get(spread) if any_aliased(result) else None)
 
 

@@ -19,6 +19,7 @@ from likelihax.frames.design.wide import Wide
 from likelihax.frames.encoding import is_regression
 from likelihax.frames.record import FitRecord
 from likelihax.models.regression.regression import Regression
+from likelihax.models.survival.cox import Cox
 from likelihax.support.execution.control import off_host
 from likelihax.support.execution.platforms import cheap_options
 from likelihax.support.execution.tracing import has_user_code
@@ -218,13 +219,21 @@ def surface_of(fitted: FitRecord, caller: str, with_errors: bool = True, warns: 
     return ClassifierSurface(model, layout, fitted.classes, Estimates.of(fitted, caller, with_errors, warns))
 
 
+def require_distribution(fitted: FitRecord, caller: str) -> None:
+    if isinstance(fitted._design.model, Cox):
+        raise TypeError(
+            f"{caller} needs the response's distribution, which Cox's model leaves open. See proportionality() and "
+            'predictions(of="survival", at=...), or fit lhx.Regression("weibull").'
+        )
+
+
 def regression_surface(fitted: FitRecord, caller: str, with_errors: bool, warns: bool) -> RegressionSurface:
     model, layout = fitted._design.model, fitted.result._labels.layout
     estimates = Estimates.of(fitted, caller, with_errors, warns)
     family, links = model._family, model._links
     positions, none = {leaf.path: leaf.positions.ravel() for leaf in layout.leaves}, np.zeros(0, int)
     if not isinstance(model, Regression):
-        positions = {f"mean.{path}": own for path, own in positions.items()}
+        positions = {f"{next(iter(links))}.{path}": own for path, own in positions.items()}
         if "mean.dispersion" in positions:
             entry = positions[f"{list(links)[1]}.intercept"] = positions["mean.dispersion"]
             estimates = _with_log(estimates, entry[0], model._family.dispersion_power)

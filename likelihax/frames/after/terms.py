@@ -13,6 +13,7 @@ from likelihax.engine.parameters.penalties import Penalty, Point
 from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.status import FitWarning
+from likelihax.frames.after import smooths
 from likelihax.frames.after.adjusted import as_part_of
 from likelihax.frames.after.errors import pearson_of
 from likelihax.frames.after.hypotheses import type_2, type_3
@@ -58,9 +59,12 @@ class TermEntries(NamedTuple):
 def anova(fitted: FitRecord, kind: Any) -> "pandas.DataFrame":
     if kind not in (2, 3):
         raise ValueError(f"type must be 2 or 3; got {kind!r}.")
-    hypothesis, terms = type_2 if kind == 2 else type_3, _terms(fitted, "anova")
-    tests = []
+    hypothesis, terms = type_2 if kind == 2 else type_3, terms_of(fitted, "anova")
+    tests, of_smooths = [], _of_smooths(fitted)
     for term in terms:
+        if own := of_smooths.get((term.predictor.parameter, term.term)):
+            tests.append(own)
+            continue
         rows = hypothesis(fitted, term.predictor, term.term, term.labels)  # (..., conditions, columns)
         jacobian = np.zeros((*rows.shape[:-2], len(term.positions), rows.shape[-2], len(term.entries)))
         for number, positions in enumerate(term.positions):
@@ -70,8 +74,24 @@ def anova(fitted: FitRecord, kind: Any) -> "pandas.DataFrame":
     return titled(table, f"type {'I' * int(kind)} {tests[0]._name}s")
 
 
+def _of_smooths(fitted: FitRecord) -> dict[Any, ChiSquaredTest]:
+    """By parameter and term. The curves of one term's levels share no rows, so their statistics add up."""
+    if fitted._smoothness is None:
+        return {}
+    (statistic, df, residual), tests = smooths.wald_statistics(fitted), {}
+    keys = [(own.predictor.parameter, own.term) for own in fitted._design.smooths]
+    for key in dict.fromkeys(keys):
+        own = np.array([other == key for other in keys])
+        sums = statistic[:, own].sum(axis=1), df[:, own].sum(axis=1), residual[:, own].min(axis=1)
+        scaled, pvalue = smooths.tested(*sums)
+        tests[key] = named((scaled, sums[1], pvalue), "Wald", sums[2], fitted._grouping)
+    return tests
+
+
 def drop1(fitted: FitRecord) -> "pandas.DataFrame":
-    result, terms = fitted.result, [term for term in _terms(fitted, "drop1") if term.is_highest]
+    result, terms = fitted.result, [term for term in terms_of(fitted, "drop1") if term.is_highest]
+    if fitted._smoothness is not None:
+        raise ValueError("With a smooth, a likelihood ratio is not χ². Use anova(), or compare the fits' aic.")
     if result._labels.is_robust:
         tests, aics = (
             [_wald_of_entries(fitted, term) for term in terms],
@@ -125,7 +145,7 @@ def _table(
     return with_groups(table, grouping, np.repeat(np.arange(shape[0]), shape[1]))
 
 
-def _terms(fitted: FitRecord, caller: str) -> list[TermEntries]:
+def terms_of(fitted: FitRecord, caller: str) -> list[TermEntries]:
     """Those of every predictor that have columns, but the intercepts."""
     layout, found = fitted.result._labels.layout, []
     if fitted._design.response is None or isinstance(fitted.model, Generative | Wrapper):

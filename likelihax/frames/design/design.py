@@ -1,6 +1,7 @@
 """From a frame's rows to a model's data, in the same way for training and for new rows."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,11 +10,13 @@ import jax
 import numpy as np
 
 from likelihax.densities.base import Density
+from likelihax.densities.censoring import Censored
 from likelihax.engine.hooks import Inputs, has
 from likelihax.frames import encoding
 from likelihax.frames.design.predictor import INTERCEPT, Predictor
 from likelihax.frames.design.random_terms import RandomRows, RandomTerm, check_model
 from likelihax.frames.design.selection import Evaluated
+from likelihax.frames.design.smooths import Smooth, has_smooth, smooths_of
 from likelihax.frames.design.weights import with_mean_one, with_precisions
 from likelihax.frames.factors.factor import Factor, labels_of
 from likelihax.frames.factors.values import Values
@@ -25,8 +28,9 @@ from likelihax.models.regression.core import RegressionCore
 from likelihax.models.regression.ordinal import Ordinal
 from likelihax.models.regression.regression import Regression
 from likelihax.models.sequential import Sequential
+from likelihax.models.survival.cox import Cox
 from likelihax.support.inputs.arrays import Named, rows_of
-from likelihax.support.inputs.frames import Column, Frame, Levels, warn_of_spellings
+from likelihax.support.inputs.frames import Column, Frame, Levels, require_finite, warn_of_spellings
 from likelihax.support.trees import Tree, replaced
 from likelihax.support.warning import shown
 
@@ -95,6 +99,9 @@ class Design:
         None  # "auto" until the first rows decide; None if there are no weights, or in an old file
     )
 
+    strata: tuple[str, ...] = ()  # columns
+    origin: np.ndarray | None = None  # Cox's hazards are relative to this row of X, the mean of the fitted ones.
+
     @classmethod
     def of(
         cls,
@@ -106,7 +113,12 @@ class Design:
         frame: Frame | None = None,
     ) -> "Design":
         """`others` are the formulas of a regression's other parameters. `frame` shows whether y holds shares."""
-        response, terms, offsets, scope, _, absorbed = formula
+        response, terms, offsets, scope, _, absorbed, strata = formula
+        _check_strata(model, [formula, *(others or {}).values()])
+        if isinstance(model, Cox):  # The baseline hazard stands for an intercept.
+            terms = tuple(dict.fromkeys([INTERCEPT, *terms]))
+            if len(terms) == 1:
+                raise ValueError("The formula has no term, and Cox's model has no intercept to fit. Add one.")
         if absorbed:  # The levels span an intercept, so the terms are coded as beside one.
             _check_absorbing(model, [formula, *(others or {}).values()])
             terms = tuple(dict.fromkeys([INTERCEPT, *terms]))
@@ -130,7 +142,7 @@ class Design:
             is_numeric = frame is not None and frame.series(name).dtype.is_numeric()
             are_labels = _takes_labels(model, roles, frame.column(name) if frame and is_numeric else None)
             response = labels_of(scope, name) if are_labels else scope.stand_in(name)
-        design = cls(model, scope, {}, response, predictors, roles, drops, absorbed=absorbed)
+        design = cls(model, scope, {}, response, predictors, roles, drops, absorbed=absorbed, strata=strata)
         for predictor, own in zip(predictors, (formula, *(others or {}).values()), strict=True):
             for bar in own.bars:
                 check_model(model)
@@ -141,6 +153,7 @@ class Design:
         codes = [*filter(None, [response]), *design.inputs, *beside, *design.keys.values()]
         codes += design.random_inputs
         codes += [labels_of(scope, name) for _, keys in design.groupings for name in keys]
+        codes += [labels_of(scope, name) for name in strata]
         design.factors = {code: Factor(scope, code) for code in codes}
         return design
 
@@ -164,6 +177,25 @@ class Design:
         """The name and the columns of each random term's factor, or of each absorbed one. No design has both."""
         return [(term.group, term.keys) for term in self.randoms] + [(":".join(keys), keys) for keys in self.absorbed]
 
+    @property
+    def smooths(self) -> list[Smooth]:
+        return list(smooths_of(self.factors, self.predictors))
+
+    @property
+    def n_strata(self) -> int:
+        return math.prod(map(len, self.levels_of(self.strata)))
+
+    def strata_in(self, frame: Frame, rows: np.ndarray) -> Any:
+        """The codes of these rows' strata, in any frame."""
+        factors = (self.factors[labels_of(self.scope, name)] for name in self.strata)
+        return self._strata_of({own.code: own.recoded(own.values(frame).take(rows)) for own in factors})
+
+    def _strata_of(self, values: Mapping[str, Values]) -> Any:
+        columns = {name: values[labels_of(self.scope, name)].column for name in self.strata}
+        require_finite(columns, "Each row needs its stratum: fill them in, or drop those rows.")
+        codes = [column.values.astype(int) for column in columns.values()]
+        return np.ravel_multi_index(codes, list(map(len, self.levels_of(self.strata)))) if codes else 0
+
     def levels_of(self, keys: tuple[str, ...]) -> list[tuple[Any, ...]]:
         return [self.factors[labels_of(self.scope, name)].levels or () for name in keys]
 
@@ -184,16 +216,22 @@ class Design:
         if first:
             self._fix_levels(whole, fitted)
             whole.warn_of_lags_across(self.keys.values())
+            self._check_smooths()
 
         if self.weight_kind == "auto":
             self.weight_kind = None if weights is None else "frequency" if are_whole(counts[fitted]) else "sampling"
         kept = fitted if self.weight_kind == "precision" else whole.rows_like(fitted, self.keys.values())
         values = whole.taken(kept)
         data, *offset = self._inputs(values, int(kept.sum()), first)
+        if first and isinstance(self.model, Cox):
+            self.origin = np.average(data.values, axis=0, weights=counts[kept])
+            data = replaced(data, values=data.values - self.origin)
         if self.response is not None:
             y: Tree = self._outcomes(values[self.response], frame if first else None)
             if self.roles.trials is not None:
                 y = y, _numbers(self.roles.trials, values[self.scope.stand_in(self.roles.trials)].column)
+            if self.strata:
+                y = y if isinstance(y, Censored) else Censored(y), self._strata_of(values)
             data = data, y, *offset
         keys = {name: values[code].column for name, code in self.keys.items()}
         n_dropped = int(np.sum(~fitted & (counts != 0)))
@@ -244,6 +282,16 @@ class Design:
         """A density may take only whole ones."""
         return encoding.takes_fractions(self.model)
 
+    def _check_smooths(self) -> None:
+        smooth = [code for code, factor in self.factors.items() if has_smooth(factor)]
+        terms = [code for predictor in self.predictors for code in predictor.factors]
+        if smooth and not isinstance(self.model, RegressionCore | Cox):
+            raise ValueError(
+                "A smooth needs GLM, Logistic, Ordinal, Regression or Cox. For this model, use cr(x, df=4)."
+            )
+        if misplaced := [code for code in smooth if code not in terms or code in self.random_inputs]:
+            raise ValueError(f"{self.factors[misplaced[0]].name} must be a term, outside any random one or offset.")
+
     def _levels(self, column: str) -> Levels:
         return (self.schema or {})[column]
 
@@ -289,6 +337,7 @@ class Design:
             if own.offsets
         }
         as_codes = encoding.takes_wide_factor(self.model) and not (self.roles.by or self.groupings)
+        as_codes = as_codes and not any(map(has_smooth, self.factors.values()))
         if isinstance(self.model, Regression):
             matrices = {
                 predictor.parameter: predictor.matrix(values, n_rows, False, as_codes and not position)
@@ -304,13 +353,15 @@ class Design:
                 self.model = encoding.suited(self.model, {name: column.levels for name, column in coded.items()})
         else:
             X = predictor.matrix(values, n_rows, not Inputs.of(self.model).declared, as_codes)
-        return X, *offsets.values()
+        return X if self.origin is None else replaced(X, values=X.values - self.origin), *offsets.values()
 
     def _outcomes(self, values: Values, first_frame: Frame | None) -> Tree:
         """y. The first frame that is read fixes the classes."""
         if values.censoring is not None:
-            if Inputs.of(self.model).declared and not isinstance(self.model, Regression):
-                raise ValueError('A censored response needs lhx.Regression, as in lhx.Regression("weibull").')
+            if Inputs.of(self.model).declared and not isinstance(self.model, Regression | Cox):
+                raise ValueError(
+                    'A censored response needs lhx.Cox() or lhx.Regression, as in lhx.Regression("weibull").'
+                )
             return jax.tree.unflatten(values.censoring, values.table.T)
         column = _single(values, "The response")
         are_labels = _takes_labels(self.model, self.roles, column) if first_frame else self.classes is not None
@@ -336,6 +387,8 @@ def _takes_labels(model: Any, roles: Roles, y: Column | None) -> bool:
 
 
 def _check_absorbing(model: Any, formulas: list[Formula]) -> None:
+    if isinstance(model, Cox):
+        raise ValueError('Cox absorbs no factor. Give each level a baseline hazard of its own, as in "+ strata(firm)".')
     if not encoding.is_regression(model):
         raise ValueError(
             'Only GLM, Logistic and Regression absorb the factors after a bar. Write each as a term, as in "y ~ x + '
@@ -343,6 +396,18 @@ def _check_absorbing(model: Any, formulas: list[Formula]) -> None:
         )
     if any(formula.bars for formula in formulas):
         raise ValueError('Beside a random term no factor can be absorbed. Write it as a term, as in "+ C(year)".')
+
+
+def _check_strata(model: Any, formulas: list[Formula]) -> None:
+    if any(formula.strata for formula in formulas) and not isinstance(model, Cox):
+        raise ValueError('strata() is for lhx.Cox(). In a Weibull regression, add a formula such as "shape ~ g".')
+    scope, strata = formulas[0].scope, formulas[0].strata
+    for term in formulas[0].terms:
+        if (read := scope.columns_in(*term.factors)) and {*read} <= {*strata}:
+            raise ValueError(
+                f"{read[0]} is both a stratum and a term. Each stratum's baseline hazard takes up all of its effect, "
+                "so keep one of the two."
+            )
 
 
 def _check_form(
@@ -367,7 +432,7 @@ def _check_form(
         encoding.is_binomial(model) or getattr(getattr(model, "family", None), "has_trials", False)
     ):
         raise ValueError('trials= needs lhx.GLM("binomial"), or a Regression on that family.')
-    if offsets and (response is None or (declared and not isinstance(model, RegressionCore))):
+    if offsets and (response is None or (declared and not isinstance(model, RegressionCore | Cox))):
         raise ValueError("offset= needs GLM, Logistic, Ordinal or Regression, as does offset().")
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from likelihax.frames.factors import transforms
 from likelihax.frames.factors.columns import Categories, as_categorical, as_exact, as_floats, is_whole
-from likelihax.frames.factors.transforms import Lesson
+from likelihax.frames.factors.lesson import Lesson
 from likelihax.frames.factors.values import Values, as_values
 from likelihax.frames.formula import Scope
 from likelihax.support.extras import optional

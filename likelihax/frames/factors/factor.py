@@ -19,7 +19,7 @@ _COLUMN_IN_C = re.compile(rf"C\({STAND_IN.pattern}(,((?!{STAND_IN.pattern}).)*)?
 _COLUMN = re.compile(rf"{STAND_IN.pattern}|_labels_\({STAND_IN.pattern}\)")
 _FOR_FUNCTIONS_OF_R = {
     "cbind": ' For successes out of trials, put the successes left of the tilde, and add trials="column".',
-    "Surv": ' Write censored(time, observed), with a model such as lhx.Regression("weibull").',
+    "Surv": ' Write censored(time, observed), with lhx.Cox() or lhx.Regression("weibull").',
     "factor": " Write C(column).",
     "ns": ' For a natural spline, write cr(x, df=4, constraints="center").',
 }

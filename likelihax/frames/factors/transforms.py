@@ -4,44 +4,18 @@ They have formulaic's names and arguments. Each learns once, from the observed v
 rows were repeated. The keys of what they learn are part of the saved format.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from likelihax.densities.censoring import between, censored
+from likelihax.frames.factors.lesson import Declared, Lesson, as_numbers
+from likelihax.frames.factors.smooth import s
 from likelihax.support.extras import optional
 from likelihax.support.inputs.settings import one_of
-
-
-@dataclasses.dataclass
-class Lesson:
-    """For one call in a formula. It learns if `state` is empty."""
-
-    state: dict[str, Any] = dataclasses.field(default_factory=dict)
-    weights: np.ndarray | None = None
-    faults: list[str] = dataclasses.field(default_factory=list)  # why some rows came out as NaN
-
-    def sample(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The values that count, in order, with weights of at least 1 on average, since shares are no counts."""
-        weights = self.weights if self.weights is not None and len(self.weights) == len(x) else np.ones(len(x))
-        rows = np.flatnonzero(np.isfinite(x) & (weights > 0))
-        if not rows.size:
-            return np.zeros(1), np.ones(1)  # The gaps are reported, by their columns.
-        rows = rows[np.argsort(x[rows], kind="stable")]
-        return x[rows], weights[rows] / min(1, weights[rows].mean())
-
-
-class Declared(NamedTuple):
-    """Values that are categories, whatever they hold."""
-
-    data: Any
-    levels: tuple[Any, ...] | None
-    encoder: Callable[..., Any] | None  # formulaic's, for contrasts other than the default
-    spans_intercept: bool
 
 
 def _formulaic() -> Any:
@@ -52,15 +26,9 @@ def _labelled(columns: Any, **metadata: Any) -> Any:
     return optional("formulaic").FactorValues(columns, **metadata)
 
 
-def _floats(data: Any) -> np.ndarray:
-    if str(getattr(data, "dtype", "")) in ("str", "string", "category") or hasattr(data, "dt"):
-        raise TypeError(f"numbers are needed, and these are of the type {data.dtype}")
-    return data.to_numpy(float, na_value=np.nan) if hasattr(data, "iloc") else np.asarray(data, float)
-
-
 def scale(data: Any, center: Any = True, scale: Any = True, ddof: float = 1, *, _lesson: Lesson | None = None) -> Any:
     lesson = _lesson or Lesson()
-    x = np.column_stack([_floats(own) for own in data.values()]) if isinstance(data, Mapping) else _floats(data)
+    x = np.column_stack([as_numbers(own) for own in data.values()]) if isinstance(data, Mapping) else as_numbers(data)
 
     def of_columns(values: np.ndarray, statistic: Callable[..., float]) -> np.ndarray:
         return np.apply_along_axis(lambda column: statistic(*lesson.sample(column)), 0, values)
@@ -86,7 +54,7 @@ def standardize(
 
 def poly(x: Any, degree: int = 1, raw: bool = False, *, _lesson: Lesson | None = None) -> Any:
     """Pₖ₊₁ = (x − alphaₖ)·Pₖ − (normsₖ/normsₖ₋₁)·Pₖ₋₁, each divided by the root of its norm."""
-    lesson, x = _lesson or Lesson(), _floats(x)
+    lesson, x = _lesson or Lesson(), as_numbers(x)
     if raw:
         return x[:, None] ** np.arange(1, degree + 1)
 
@@ -166,7 +134,7 @@ def bs(
     *,
     _lesson: Lesson | None = None,
 ) -> Any:
-    lesson, x = _lesson or Lesson(), _floats(x)
+    lesson, x = _lesson or Lesson(), as_numbers(x)
     if not lesson.state:
         count = df - degree - include_intercept if df else None
         lesson.state["knots"] = np.pad(
@@ -191,7 +159,7 @@ def _cubic(
     _lesson: Lesson | None = None,
 ) -> Any:
     """Its knots are quantiles of the distinct values, so weights enter only its centring."""
-    lesson, x = _lesson or Lesson(), _floats(x).ravel()
+    lesson, x = _lesson or Lesson(), as_numbers(x).ravel()
     basis = _formulaic().cyclic_cubic_spline if cyclic else _formulaic().natural_cubic_spline
     if not lesson.state:
         if df is None and knots is None:
@@ -222,7 +190,7 @@ def hashed(data: Any, levels: int, contrasts: Any = None, *, spans_intercept: bo
 
 _natural = functools.partial(_cubic, False)
 LEARNERS: dict[str, Any] = {"center": center, "scale": scale, "standardize": standardize, "poly": poly, "bs": bs}
-LEARNERS |= {"cr": _natural, "cs": _natural, "cc": functools.partial(_cubic, True)}
+LEARNERS |= {"s": s, "cr": _natural, "cs": _natural, "cc": functools.partial(_cubic, True)}
 
 
 def functions(for_format_1: bool) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from likelihax.densities.censoring import Censored
 from likelihax.frames.encoding import require_room
-from likelihax.frames.factors.transforms import Declared
+from likelihax.frames.factors.lesson import Declared
 from likelihax.support.extras import optional
 from likelihax.support.inputs.frames import Column, Frame, Levels, codes_among, recoded, require_distinct
 from likelihax.support.warning import shown

@@ -53,6 +53,7 @@ def effect(
     names: tuple[str, str, str],  # of the axes, and of the legend
     held: Sequence[str],
     ax: "Axes | None",
+    is_stepped: bool = False,
 ) -> "Axes":
     """Each curve is (points, 3): the estimate and its limits. Without a rug of values, the grid holds categories."""
     ax, handles = axes_or_new(ax), []
@@ -62,13 +63,15 @@ def effect(
             handles += ax.plot(places, estimate, "o", color=f"C{number}")
             ax.vlines(places, low, high, color=f"C{number}")
         else:
-            handles += ax.plot(grid, estimate, color=f"C{number}")
-            ax.fill_between(grid, low, high, color=f"C{number}", alpha=0.2, linewidth=0)
+            handles += ax.plot(grid, estimate, color=f"C{number}", drawstyle="steps-post" if is_stepped else "default")
+            ax.fill_between(
+                grid, low, high, color=f"C{number}", alpha=0.2, linewidth=0, step="post" if is_stepped else None
+            )
     if rug is None:
         texts = list(map(str, grid))
         ax.set_xticks(range(len(grid)), texts, rotation=90 * (len(texts) * max(map(len, texts)) > 60), **PLAIN)
         ax.set_xlim(-0.5, len(grid) - 0.5)
-    else:
+    elif len(rug):
         marks = np.unique(np.quantile(rug, np.linspace(0, 1, 500), method="nearest"))
         ax.vlines(marks, 0, 0.025, transform=ax.get_xaxis_transform(), color="0.4", linewidth=0.5)
     if len(curves) > 1:

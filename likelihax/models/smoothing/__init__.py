@@ -1,0 +1,1 @@
+"""Smooths: a Gaussian prior on some coefficients, whose strength the data choose."""

@@ -1,0 +1,43 @@
+"""The prior of a model's smooths, as a penalty."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from likelihax.engine.parameters.penalties import Penalty, Point
+from likelihax.support.execution.control import xp
+from likelihax.support.trees import node
+
+
+class Curves(NamedTuple):
+    """Over the flat parameters."""
+
+    entries: np.ndarray  # (curves, p): a mask of each one's
+    roughness: np.ndarray  # (p,): 0 but for their wiggles
+
+    @property
+    def wiggles(self) -> np.ndarray:
+        return self.entries & (self.roughness > 0)
+
+
+@node
+class Wiggliness(Penalty):
+    """Σ precision·θ²/2 − slope·θ − power·log θ.
+
+    The last two act on a dispersion or shape alone. They are the tangent of the −log|H|/2 that integrating the
+    coefficients out adds to its likelihood, so the maximum is the restricted one.
+    """
+
+    strengths: Any  # (3, p): the precisions, slopes and powers
+
+    def value(self, point: Point) -> Array:
+        (precision, slope, power), theta = self.strengths, point.theta
+        linear = xp.where((precision != 0) | (slope != 0), theta, 0)  # Another entry may be infinite.
+        return xp.sum((precision * linear / 2 - slope) * linear - power * xp.log(xp.where(power != 0, theta, 1)))
+
+    def products(self, point: Point, directions: Array) -> tuple[Array, Array]:
+        (precision, slope, power), theta = self.strengths, point.theta
+        inverse = 1 / xp.where(power != 0, theta, 1)
+        gradient = precision * xp.where(precision != 0, theta, 0) - slope - power * inverse
+        return gradient, -(precision + power * inverse**2) * directions

@@ -1,0 +1,73 @@
+"""The likelihood near a fit as a quadratic, where smoothness is cheap to choose. Arrays have an axis for the fits."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+_JITTER = 1e-11  # for columns that repeat others
+# The logs of the strengths that are tried, over a curve's largest information. At the last it is a straight line.
+_WEAKEST, _STRONGEST = -40.0, 18.0
+_POINTS, _ZOOMS, _SWEEPS = 61, 4, 3
+
+
+class Quadratic(NamedTuple):
+    """Over the coefficients, with any dispersion held."""
+
+    information: np.ndarray  # of the likelihood alone
+    target: np.ndarray  # its gradient where the wiggles are 0
+    roughness: np.ndarray  # (curves, coefficients): 0 outside each curve's wiggles
+
+    def penalised(self, strengths: np.ndarray) -> np.ndarray:
+        return self.information + (strengths @ self.roughness)[:, None] * np.eye(self.roughness.shape[1])
+
+    def best(self, strengths: np.ndarray, prices: np.ndarray, must_bend: bool) -> tuple[np.ndarray, ...]:
+        """The strengths that maximise the marginal likelihood, a curve at a time, each over its whole range.
+
+        `prices` multiply each curve's log-determinant. With the strengths come whether each curve is then a straight
+        line, and for each fit how many degrees of freedom have moved.
+        """
+        strengths, are_lines, moved = strengths.copy(), np.zeros(strengths.shape, bool), np.zeros(len(strengths))
+        for curve in [*range(len(self.roughness))] * (_SWEEPS if len(self.roughness) > 1 else 1):
+            sizes, signals = self._alone(curve, strengths)
+            found, are_lines[:, curve] = _maximum(sizes, signals, prices[:, curve])
+            if must_bend:  # by about two degrees of freedom
+                second = sizes[:, -2:].min(axis=1)
+                found = np.where(second > 0, np.minimum(found, second), found)
+            before, after = (sizes / (sizes + own[:, None]) for own in (strengths[:, curve], found))
+            moved += np.abs(after - before).sum(axis=1)
+            strengths[:, curve] = found
+        return strengths, are_lines, moved
+
+    def _alone(self, curve: int, strengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """One curve's information and target with all else integrated out, along axes that make it diagonal."""
+        own = self.roughness[curve] > 0
+        across, scale = self.information[:, own][..., ~own], self.roughness[curve, own] ** -0.5
+        explained = across @ inverse_of(self.penalised(strengths)[:, ~own][..., ~own])
+        information = (self.information[:, own][..., own] - explained @ across.mT) * scale * scale[:, None]
+        sizes, axes = np.linalg.eigh(information)
+        target = self.target[:, own] - np.vecdot(explained, self.target[:, None, ~own])
+        signals = np.vecdot(axes.mT, (target * scale)[:, None])
+        is_seen = sizes > 1e-15 * np.abs(sizes[:, -1:])
+        return sizes * is_seen, signals * is_seen
+
+
+def inverse_of(matrices: np.ndarray) -> np.ndarray:
+    diagonal = np.abs(np.diagonal(matrices, 0, -2, -1))
+    scale = np.where(diagonal > 0, diagonal, 1) ** -0.5
+    scales = scale[:, None] * scale[..., None]
+    return np.linalg.inv(matrices * scales + _JITTER * np.eye(scale.shape[1])) * scales
+
+
+def _maximum(sizes: np.ndarray, signals: np.ndarray, prices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of Σ signal²/(size + λ) − price·log(1 + size/λ), by ever finer grids; and whether that is at infinity."""
+    unit, fits = np.where(sizes[:, -1:] > 0, sizes[:, -1:], 1), np.arange(len(sizes))
+    sizes, squares = (sizes / unit)[:, None], (signals**2 / unit)[:, None]
+    low, high = np.full(len(fits), _WEAKEST), np.full(len(fits), _STRONGEST)
+    for _ in range(_ZOOMS):
+        logs = np.linspace(low, high, _POINTS, axis=1)
+        tried = np.exp(logs)[..., None]
+        gains = np.sum(squares / (sizes + tried) - prices[:, None, None] * np.log1p(sizes / tried), axis=2)
+        best = np.argmax(gains, axis=1)
+        low, high = (logs[fits, np.clip(best + side, 0, _POINTS - 1)] for side in (-1, 1))
+    is_line = gains[fits, best] < 1e-6
+    return unit[:, 0] * np.exp(np.where(is_line, _STRONGEST, logs[fits, best])), is_line

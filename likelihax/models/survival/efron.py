@@ -1,0 +1,50 @@
+"""Efron's rule for m tied events: the k-th sees the risk set less k/m of theirs.
+
+Whole weights can make m a million, so the means over k take a time that does not depend on it.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from likelihax.support.execution.control import may_hold, xp
+
+_SUMMED = 8  # The last terms are near the pole. Beyond so many, Euler and Maclaurin's series is good to 1e-9.
+_SERIES = {1: -1 / 24, 3: 7 / 5760, 5: -31 / 967680}  # by the order of the derivative, for midpoints
+
+
+def efron_means(share: Array, count: Array) -> tuple[Array, Array, Array]:
+    """The means of log y, 1/y and 1/y² over y = 1 − share·k/count, for k from 0 to count − 1."""
+    step = xp.maximum(share / count, np.finfo(share.dtype).tiny ** 0.25)
+    product, first, second = xp.ones_like(step), xp.ones_like(step), xp.ones_like(step)  # with the term k = 0
+    for back in range(1, _SUMMED + 1):
+        if may_hold(is_due := count > back):
+            y = xp.where(is_due, 1 - step * (count - back), 1)
+            product, first, second = product * xp.sqrt(xp.sqrt(y)), first + is_due / y, second + is_due / y**2
+    sums: Any = 4 * xp.log(product), first, second
+    if may_hold(count > _SUMMED + 1):
+        sums = map(xp.add, sums, _early_sums(step, xp.maximum(count - _SUMMED - 1, 0)))
+    logs, first, second = (total / count for total in sums)
+    return logs, first, second
+
+
+def _early_sums(step: Array, count: Array) -> tuple[Array, Array, Array]:
+    """Over k from 1 to count."""
+    falls = step / 2, step * (count + 0.5)
+    (top, bottom), (log_top, log_bottom) = (1 - fall for fall in falls), (xp.log1p(-fall) for fall in falls)
+
+    def correction(power: int) -> Array:
+        """For y to minus this power; and for 0, for −log y."""
+        factors = {order: factor * math.factorial(order + power - 1) for order, factor in _SERIES.items()}
+        at_bottom, at_top = (
+            sum(factor * (step / y) ** order for order, factor in factors.items()) / y**power for y in (bottom, top)
+        )
+        return at_bottom - at_top
+
+    return (
+        (top * log_top - bottom * log_bottom) / step - count - correction(0),
+        (log_top - log_bottom) / step + correction(1),
+        count / (top * bottom) + correction(2),
+    )

@@ -1,0 +1,180 @@
+"""Sums over risk sets, in one sweep from the last time to the first. No risk set is ever listed."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from likelihax.densities.censoring import Censored
+from likelihax.models.survival.efron import efron_means
+from likelihax.support.execution.control import may_hold, xp
+from likelihax.support.numerics.linalg import epsilon, matmul
+from likelihax.support.numerics.running import remaining_sum, running_max, running_sum
+
+
+class RiskSets(NamedTuple):
+    """A row has a slot at its exit, where it joins the sweep, and with late entry another, where it leaves.
+
+    Slots are in the order of their strata, and then back in time. What belongs to a time stands in its last slot.
+    """
+
+    x: Array  # (columns, slots)
+    offset: Array
+    time: Array
+    stratum: Array  # counted off from 0
+    is_event: Array  # 1 or 0
+    sign: Array  # −1 for an entry
+    weights: Array  # with that sign
+    is_tied: Array  # 1 where the slot before has the same time
+    last: Array  # of the slot's time
+    n_events: Array  # weighted
+    n_terms: Array  # in Efron's rule; at least 1
+    places: Array  # (1 or 2, n): each row's slots
+
+    @classmethod
+    def of(cls, x: Array, y: Censored, strata: Any, offset: Any, weights: Array) -> "RiskSets":
+        def used(values: Any) -> Array:
+            return xp.where(weights == 0, 0, values).astype(x.dtype)
+
+        count, ends = len(weights), [y.y] if y.entry is None else [y.y, y.entry]
+        time = xp.concatenate([xp.asarray(end, x.dtype) for end in ends])
+        strata = xp.tile(xp.zeros(count, np.int32) if strata is None else xp.asarray(strata), len(ends))
+        order = xp.lexsort((-time, strata))
+        rows, time, strata, slots = order % count, time[order], strata[order], xp.arange(len(order), dtype=np.int32)
+        is_new = strata != xp.roll(strata, 1)
+        is_tied = ~is_new & (time == xp.roll(time, 1)) & (slots > 0)
+        is_last = ~xp.roll(is_tied, -1)
+        sign, is_tied = xp.where(order < count, 1, -1).astype(x.dtype), is_tied.astype(x.dtype)
+        gaps = 0 * sum(xp.asarray(field, x.dtype) for field in (y.y, y.above, y.entry) if field is not None)
+        is_event, signed = used(y.range(False)[0] + gaps)[rows] * (sign > 0), weights[rows] * sign
+        n_events, n_rows = running_sum(is_tied, xp.stack([is_event * signed, is_event])) * is_last
+        n_terms = xp.maximum(xp.where(xp.all(weights == xp.floor(weights)), xp.stop_gradient(n_events), n_rows), 1)
+        return cls(
+            xp.where(signed == 0, 0, x[rows].T),
+            used(0 if offset is None else offset)[rows],
+            time,
+            xp.cumsum(is_new & (slots > 0), dtype=np.int32),
+            is_event,
+            sign,
+            signed,
+            is_tied,
+            -running_max(xp.where(is_last, -slots, -len(slots))[::-1])[::-1],
+            n_events,
+            n_terms,
+            xp.put(slots, order, slots).reshape(len(ends), count),
+        )
+
+    @property
+    def continues(self) -> Array:
+        """Whether the slot before is of the same stratum."""
+        return xp.diff(self.stratum, prepend=-1) == 0
+
+    def centred(self) -> "RiskSets":
+        """It changes no likelihood. A column that is constant within each stratum becomes exactly 0."""
+        is_used, slots = self.weights != 0, xp.arange(len(self.time))
+        latest = running_max(xp.where(is_used, slots, -1))
+        before = xp.where(slots > 0, xp.roll(latest, 1), -1)
+        is_first = is_used & ((before < 0) | (self.stratum[before] != self.stratum))
+        x = xp.where(is_used, self.x - self.x[:, running_max(xp.where(is_first, slots, 0))], 0)
+        return self._replace(x=x - xp.sum(x, axis=1, keepdims=True) / xp.maximum(xp.sum(is_used, dtype=x.dtype), 1))
+
+    def lifted(self, values: Array) -> tuple[Array, Array]:
+        """The values, raised by stratum so that no maximum passes from one to the next; and by how much."""
+        low, high = xp.min(values, axis=-1, keepdims=True), xp.max(values, axis=-1, keepdims=True)
+        lift = 2 * (high - low) * self.stratum.astype(values.dtype)
+        return xp.where(self.weights == 0, low, values) + lift, lift
+
+    def by_row(self, values: Array) -> Array:
+        """The sum over each row's slots."""
+        return xp.sum(values[..., self.places], axis=-2)
+
+
+class Sweep:
+    """At some coefficients. Risks are relative to the largest so far, and hazards the inverse, so none overflows."""
+
+    def __init__(self, sets: RiskSets, coef: Array, is_efron: bool) -> None:
+        self.sets, eta, self.has_events = sets, matmul(coef, sets.x) + sets.offset, sets.n_events > 0
+        lifted, lift = sets.lifted(xp.stop_gradient(eta))
+        self.level = (running_max(lifted) - lift)[sets.last]
+        self.log_risk = xp.where(sets.weights == 0, 0, eta - self.level)
+        self.risk = xp.exp(self.log_risk)
+        self.carry = xp.exp(xp.where(sets.continues, xp.roll(self.level, 1) - self.level, -np.inf))
+        total = running_sum(self.carry, sets.weights * self.risk)
+        if len(sets.places) > 1:  # Rows that have left take their digits with them.
+            passed = running_sum(self.carry, xp.abs(sets.weights) * self.risk)
+            total = xp.where(total > epsilon(eta) ** 0.75 * passed, total, np.nan)
+        self.total = xp.where(self.has_events, total, 1)
+        self.splits_ties = is_efron and may_hold(sets.n_terms > 1)
+        self.log_mean, self.first, self.second = 0 * self.total, 1 + 0 * self.total, 1 + 0 * self.total
+        self.of_events = xp.ones_like(total)
+        if self.splits_ties:
+            of_events = running_sum(sets.is_tied, sets.is_event * sets.weights * self.risk)
+            is_seen = self.has_events & (of_events > np.finfo(eta.dtype).tiny ** 0.25)
+            self.of_events = xp.where(is_seen, of_events, 1)
+            means = efron_means(xp.where(is_seen, of_events / self.total, 0), sets.n_terms)
+            self.log_mean, self.first, self.second = (
+                xp.where(is_seen, mean, alone) for mean, alone in zip(means, (0, 1, 1), strict=True)
+            )
+
+    def exposure(self, hazards: Array, spared: Array) -> Array:
+        """Each slot's risk times the sum of `hazards` up to its time, of which a tied event is `spared` some."""
+        sets = self.sets
+        own = sets.is_event * (sets.n_events * spared / self.of_events)[..., sets.last] if self.splits_ties else 0
+        return self.risk * (self.cumulative(hazards) - own)
+
+    def cumulative(self, hazards: Array) -> Array:
+        return remaining_sum(self.carry, self.sets.n_events / self.total * hazards)
+
+    @functools.cached_property
+    def expected(self) -> Array:
+        """The number of events."""
+        return self.exposure(self.first, self.first - 1)
+
+    def terms(self) -> Array:
+        """Each row's partial likelihood plus its martingale residual.
+
+        The residuals add up to 0. With them, a term's gradient is the row's score residual, as a sandwich needs.
+        """
+        sets = self.sets
+        partial = sets.is_event * (self.log_risk - (xp.log(self.total) + self.log_mean)[sets.last])
+        return sets.by_row(partial + sets.sign * (sets.is_event - self.expected))
+
+    def gradient(self) -> Array:
+        return matmul(self.sets.x, self.sets.weights * (self.sets.is_event - self.expected))
+
+    def means(self, x: Array) -> tuple[Array, Any]:
+        """At each time, the risk set's mean of the columns; and by how much that exceeds the events' own."""
+        sets, weighted = self.sets, x * (self.sets.weights * self.risk)
+        mean = running_sum(self.carry, weighted) / self.total
+        if not self.splits_ties:
+            return mean, 0
+        return mean, mean - running_sum(sets.is_tied, weighted * sets.is_event) / self.of_events
+
+    def information(self, directions: Array | None = None, factors: Any = 1) -> Array:
+        """The sum over the events of the columns' covariance in the risk set, times `factors` for each time."""
+        sets, excess = self.sets, self.first - 1
+        left = sets.x if directions is None else matmul(directions, sets.x)
+        mean, gap = self.means(sets.x)
+        left_mean, left_gap = (mean, gap) if directions is None else self.means(left)
+        expected, counts = self.exposure(factors * self.first, factors * excess), factors * sets.n_events
+        squares = matmul(left * (sets.weights * expected), sets.x.T)
+        if not self.splits_ties:
+            return squares - matmul(left_mean * counts, mean.T)
+        squares = squares - matmul((left_mean + excess * left_gap) * counts, (mean + excess * gap).T)
+        return squares - matmul(left_gap * (counts * (self.second - self.first**2)), gap.T)
+
+    def surprises(self) -> Array:
+        """(columns, slots): Schoenfeld's residuals, which are an event's columns less their mean in its risk set."""
+        mean, gap = self.means(self.sets.x)
+        return self.sets.is_event * (self.sets.x - (mean + (self.first - 1) * gap)[:, self.sets.last])
+
+    def moments(self) -> tuple[Array, Array]:
+        """What `exposure` takes, for the hazards times the risk sets' means."""
+        (mean, gap), first, second = self.means(self.sets.x), self.first, self.second
+        return first * mean + (second - first) * gap, (first - 1) * mean + (second - 2 * first + 1) * gap
+
+    def score_residuals(self) -> Array:
+        """(n, columns)"""
+        sets = self.sets
+        return sets.by_row(self.surprises() - sets.sign * (sets.x * self.expected - self.exposure(*self.moments()))).T
