@@ -87,6 +87,12 @@ def test_a_straight_line_is_on_the_bound_and_is_least_squares():
     close(smooth.loglik, -((len(x) - 2) * (1 + np.log(2 * np.pi * variance)) + np.linalg.slogdet(x.T @ x)[1]) / 2, 1e-3)
 
 
+def test_a_column_beside_its_own_smooth_is_singular_and_predicts_the_same():
+    with pytest.warns(lhx.FitWarning, match="SINGULAR"):
+        fitted = lhx.fit_frame(GAUSSIAN, "y ~ x + s(x)", FRAME)
+    close(fitted.predict(GRID), lhx.fit_frame(GAUSSIAN, "y ~ s(x)", FRAME).predict(GRID), 1e-3)
+
+
 def test_too_few_knots_are_pointed_out():
     assert "Raise its k" in str(lhx.fit_frame(GAUSSIAN, "y ~ s(x, k=4)", FRAME))
     assert "Raise its k" not in str(lhx.fit_frame(GAUSSIAN, "y ~ s(x)", FRAME))

@@ -9,6 +9,7 @@ import numpy as np
 import scipy
 
 from likelihax.frames.factors.lesson import Declared, Lesson, as_numbers
+from likelihax.support.execution.cores import one_blas_thread
 from likelihax.support.extras import optional
 from likelihax.support.inputs.settings import whole_number
 from likelihax.support.warning import shown
@@ -74,7 +75,8 @@ def _basis(x: np.ndarray, weights: np.ndarray, k: Any) -> dict[str, np.ndarray]:
     unit = (knots - knots[0]) / (knots[-1] - knots[0])
     values = np.column_stack([np.ones(k), unit, np.eye(k)[:, 1:-1]])
     rows = _extended(knots, values, distinct) * np.sqrt(np.bincount(owners, weights) / weights.sum())[:, None]
-    factor = np.linalg.qr(rows, "r")
+    with one_blas_thread():
+        factor = np.linalg.qr(rows, "r")
     _, line, *_ = (values := values @ np.linalg.inv(factor * np.sign(np.diag(factor))[:, None])).T
     # f″ is linear between the knots, so the integral of its square is a tridiagonal form in its values there.
     bends, gaps = scipy.interpolate.CubicSpline(unit, values[:, 2:], bc_type="natural")(unit[1:-1], 2), np.diff(unit)

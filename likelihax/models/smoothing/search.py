@@ -19,8 +19,10 @@ from likelihax.engine.setup.user_code import examined
 from likelihax.inference.refit import Refit
 from likelihax.models.regression.mixed.mixed import RANDOM
 from likelihax.models.smoothing.prior import Curves, Wiggliness
-from likelihax.models.smoothing.working import Quadratic, inverse_of
+from likelihax.models.smoothing.working import Quadratic
 from likelihax.support.execution.control import each, xp
+from likelihax.support.execution.cores import one_blas_thread
+from likelihax.support.numerics.linalg import epsilon
 from likelihax.support.trees import replaced
 
 STRAIGHT = 1e18  # The first fit is of lines, which needs no idea of the response's units.
@@ -65,8 +67,8 @@ class _Near:
         self.wiggles = np.nan_to_num(np.where(roughness.any(axis=0), self.theta[:, effects], 0))
         information = self.information[:, is_effect][..., is_effect]
         target = gradient[:, 0, is_effect] + np.vecdot(information, self.wiggles[:, None])
-        self.quadratic, self.strengths = Quadratic(information, target, roughness), strengths
-        self.cov = inverse_of(self.quadratic.penalised(strengths))
+        self.quadratic, self.strengths = Quadratic(information, target, roughness, epsilon(result.loglik)), strengths
+        self.cov, self.log_det = self.quadratic.inverse_of(self.quadratic.penalised(strengths))
         self.influence = self.cov @ information
 
     def _expanded(self, steps: np.ndarray) -> list[np.ndarray]:
@@ -83,7 +85,7 @@ class _Near:
         moves = np.zeros((*pulls.shape[:2], len(is_effect)))
         moves[..., is_effect], moves[:, count + np.arange(len(self.tilted)), self.tilted] = -pulls @ self.cov, 1
         lengths = np.sqrt(np.abs(np.sum(moves @ self.information * moves, axis=2)))  # in standard errors
-        steps = 10 * np.finfo(self.fits.loglik.dtype).eps ** 0.25 / np.where(lengths > 0, lengths, np.inf)
+        steps = 10 * self.quadratic.eps**0.25 / np.where(lengths > 0, lengths, np.inf)
         steps[:, count:] = np.minimum(steps[:, count:], 0.01)
         ahead = self._expanded(moves * steps[..., None])[1][:, :, is_effect][..., is_effect]
         traces = np.sum((ahead - self.quadratic.information[:, None]) * self.cov[:, None], axis=(2, 3))
@@ -101,7 +103,7 @@ class _Near:
         own, roughness = np.diagonal(self.influence, 0, 1, 2), self.quadratic.roughness
         precisions, is_wiggle = self.strengths @ roughness, roughness.any(axis=0)
         marginal = self.fits.loglik - np.sum(precisions * self.wiggles**2, axis=1) / 2
-        marginal += (np.log(precisions[:, is_wiggle]).sum(axis=1) + np.linalg.slogdet(self.cov)[1]) / 2
+        marginal += (np.log(precisions[:, is_wiggle]).sum(axis=1) - self.log_det) / 2
         marginal += np.sum(~is_wiggle) * np.log(2 * np.pi) / 2
         reference = 2 * own - np.sum(self.influence * self.influence.mT, axis=2)
         shrinkage = np.sum(1 - own[:, is_wiggle], axis=1)
@@ -126,7 +128,7 @@ def with_smoothness(problem: Problem, curves: Curves, run: Callable[[Problem], F
         prior = Wiggliness(marked(numbers.astype(dtype) if is_batch else numbers[0].astype(dtype)))
         current = replaced(problem, start=start, penalty=(*problem.penalty[:-1], prior))
         result = run(current)
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), one_blas_thread():
             near = _Near(current, result, curves, strengths)
             changes = near.changes()
             # H moves with the coefficients, which makes each degree of freedom dearer or cheaper.

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-_JITTER = 1e-11  # for columns that repeat others
 # The logs of the strengths that are tried, over a curve's largest information. At the last it is a straight line.
 _WEAKEST, _STRONGEST = -40.0, 18.0
 _POINTS, _ZOOMS, _SWEEPS = 61, 4, 3
@@ -16,9 +15,19 @@ class Quadratic(NamedTuple):
     information: np.ndarray  # of the likelihood alone
     target: np.ndarray  # its gradient where the wiggles are 0
     roughness: np.ndarray  # (curves, coefficients): 0 outside each curve's wiggles
+    eps: float  # of the fit
 
     def penalised(self, strengths: np.ndarray) -> np.ndarray:
         return self.information + (strengths @ self.roughness)[:, None] * np.eye(self.roughness.shape[1])
+
+    def inverse_of(self, matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """And the log-determinant; both without the flat axes of columns that repeat others."""
+        diagonal = np.abs(np.diagonal(matrices, 0, -2, -1))
+        scale = np.where(diagonal > 0, diagonal, 1) ** -0.5
+        sizes, axes = np.linalg.eigh(matrices * scale[:, None] * scale[..., None])
+        axes = axes * scale[..., None] * (is_kept := sizes > self.eps**0.75)[:, None]
+        sizes = np.where(is_kept, sizes, 1)
+        return axes / sizes[:, None] @ axes.mT, np.sum(np.log(sizes / scale**2), axis=1)
 
     def best(self, strengths: np.ndarray, prices: np.ndarray, must_bend: bool) -> tuple[np.ndarray, ...]:
         """The strengths that maximise the marginal likelihood, a curve at a time, each over its whole range.
@@ -42,20 +51,13 @@ class Quadratic(NamedTuple):
         """One curve's information and target with all else integrated out, along axes that make it diagonal."""
         own = self.roughness[curve] > 0
         across, scale = self.information[:, own][..., ~own], self.roughness[curve, own] ** -0.5
-        explained = across @ inverse_of(self.penalised(strengths)[:, ~own][..., ~own])
+        explained = across @ self.inverse_of(self.penalised(strengths)[:, ~own][..., ~own])[0]
         information = (self.information[:, own][..., own] - explained @ across.mT) * scale * scale[:, None]
         sizes, axes = np.linalg.eigh(information)
         target = self.target[:, own] - np.vecdot(explained, self.target[:, None, ~own])
         signals = np.vecdot(axes.mT, (target * scale)[:, None])
         is_seen = sizes > 1e-15 * np.abs(sizes[:, -1:])
         return sizes * is_seen, signals * is_seen
-
-
-def inverse_of(matrices: np.ndarray) -> np.ndarray:
-    diagonal = np.abs(np.diagonal(matrices, 0, -2, -1))
-    scale = np.where(diagonal > 0, diagonal, 1) ** -0.5
-    scales = scale[:, None] * scale[..., None]
-    return np.linalg.inv(matrices * scales + _JITTER * np.eye(scale.shape[1])) * scales
 
 
 def _maximum(sizes: np.ndarray, signals: np.ndarray, prices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -22,7 +22,8 @@ def efron_means(share: Array, count: Array) -> tuple[Array, Array, Array]:
     for back in range(1, _SUMMED + 1):
         if may_hold(is_due := count > back):
             y = xp.where(is_due, 1 - step * (count - back), 1)
-            product, first, second = product * xp.sqrt(xp.sqrt(y)), first + is_due / y, second + is_due / y**2
+            inverse = is_due / y
+            product, first, second = product * xp.sqrt(xp.sqrt(y)), first + inverse, second + inverse * inverse
     sums: Any = 4 * xp.log(product), first, second
     if may_hold(count > _SUMMED + 1):
         sums = map(xp.add, sums, _early_sums(step, xp.maximum(count - _SUMMED - 1, 0)))
@@ -35,16 +36,15 @@ def _early_sums(step: Array, count: Array) -> tuple[Array, Array, Array]:
     falls = step / 2, step * (count + 0.5)
     (top, bottom), (log_top, log_bottom) = (1 - fall for fall in falls), (xp.log1p(-fall) for fall in falls)
 
-    def correction(power: int) -> Array:
-        """For y to minus this power; and for 0, for −log y."""
-        factors = {order: factor * math.factorial(order + power - 1) for order, factor in _SERIES.items()}
-        at_bottom, at_top = (
-            sum(factor * (step / y) ** order for order, factor in factors.items()) / y**power for y in (bottom, top)
-        )
-        return at_bottom - at_top
+    def series(inverse: Array, power: int) -> Array:
+        """At one end, for y to minus this power; and for 0, for −log y."""
+        first, third, fifth = (factor * math.factorial(order + power - 1) for order, factor in _SERIES.items())
+        ratio = step * inverse
+        return ratio * (first + ratio**2 * (third + ratio**2 * fifth)) * inverse**power
 
+    logs, first, second = (series(1 / bottom, power) - series(1 / top, power) for power in range(3))
     return (
-        (top * log_top - bottom * log_bottom) / step - count - correction(0),
-        (log_top - log_bottom) / step + correction(1),
-        count / (top * bottom) + correction(2),
+        (top * log_top - bottom * log_bottom) / step - count - logs,
+        (log_top - log_bottom) / step + first,
+        count / (top * bottom) + second,
     )

@@ -8,7 +8,8 @@ from jax import Array
 
 from likelihax.densities.censoring import Censored
 from likelihax.models.survival.efron import efron_means
-from likelihax.support.execution.control import may_hold, xp
+from likelihax.support.execution.control import is_on_host, may_hold, xp
+from likelihax.support.execution.cores import one_blas_thread
 from likelihax.support.numerics.linalg import epsilon, matmul
 from likelihax.support.numerics.running import remaining_sum, running_max, running_sum
 
@@ -51,7 +52,7 @@ class RiskSets(NamedTuple):
         n_events, n_rows = running_sum(is_tied, xp.stack([is_event * signed, is_event])) * is_last
         n_terms = xp.maximum(xp.where(xp.all(weights == xp.floor(weights)), xp.stop_gradient(n_events), n_rows), 1)
         return cls(
-            xp.where(signed == 0, 0, x[rows].T),
+            xp.take(xp.where(weights[:, None] == 0, 0, x).T, rows, axis=1),
             used(0 if offset is None else offset)[rows],
             time,
             xp.cumsum(is_new & (slots > 0), dtype=np.int32),
@@ -76,7 +77,7 @@ class RiskSets(NamedTuple):
         latest = running_max(xp.where(is_used, slots, -1))
         before = xp.where(slots > 0, xp.roll(latest, 1), -1)
         is_first = is_used & ((before < 0) | (self.stratum[before] != self.stratum))
-        x = xp.where(is_used, self.x - self.x[:, running_max(xp.where(is_first, slots, 0))], 0)
+        x = xp.where(is_used, self.x - xp.take(self.x, running_max(xp.where(is_first, slots, 0)), axis=1), 0)
         return self._replace(x=x - xp.sum(x, axis=1, keepdims=True) / xp.maximum(xp.sum(is_used, dtype=x.dtype), 1))
 
     def lifted(self, values: Array) -> tuple[Array, Array]:
@@ -108,13 +109,15 @@ class Sweep:
         self.splits_ties = is_efron and may_hold(sets.n_terms > 1)
         self.log_mean, self.first, self.second = 0 * self.total, 1 + 0 * self.total, 1 + 0 * self.total
         self.of_events = xp.ones_like(total)
+        self.times: Any = np.flatnonzero(self.has_events) if is_on_host() else slice(None)  # the slots that matter
         if self.splits_ties:
             of_events = running_sum(sets.is_tied, sets.is_event * sets.weights * self.risk)
             is_seen = self.has_events & (of_events > np.finfo(eta.dtype).tiny ** 0.25)
             self.of_events = xp.where(is_seen, of_events, 1)
-            means = efron_means(xp.where(is_seen, of_events / self.total, 0), sets.n_terms)
+            means = efron_means(xp.where(is_seen, of_events / self.total, 0)[self.times], sets.n_terms[self.times])
             self.log_mean, self.first, self.second = (
-                xp.where(is_seen, mean, alone) for mean, alone in zip(means, (0, 1, 1), strict=True)
+                xp.where(is_seen, xp.put(alone, self.times, mean), alone)
+                for mean, alone in zip(means, (self.log_mean, self.first, self.second), strict=True)
             )
 
     def exposure(self, hazards: Array, spared: Array) -> Array:
@@ -143,26 +146,26 @@ class Sweep:
     def gradient(self) -> Array:
         return matmul(self.sets.x, self.sets.weights * (self.sets.is_event - self.expected))
 
-    def means(self, x: Array) -> tuple[Array, Any]:
+    def means(self, x: Array, slots: Any = slice(None)) -> tuple[Array, Any]:
         """At each time, the risk set's mean of the columns; and by how much that exceeds the events' own."""
         sets, weighted = self.sets, x * (self.sets.weights * self.risk)
-        mean = running_sum(self.carry, weighted) / self.total
+        mean = running_sum(self.carry, weighted)[:, slots] / self.total[slots]
         if not self.splits_ties:
             return mean, 0
-        return mean, mean - running_sum(sets.is_tied, weighted * sets.is_event) / self.of_events
+        return mean, mean - running_sum(sets.is_tied, weighted * sets.is_event)[:, slots] / self.of_events[slots]
 
     def information(self, directions: Array | None = None, factors: Any = 1) -> Array:
         """The sum over the events of the columns' covariance in the risk set, times `factors` for each time."""
-        sets, excess = self.sets, self.first - 1
+        sets, times = self.sets, self.times
         left = sets.x if directions is None else matmul(directions, sets.x)
-        mean, gap = self.means(sets.x)
-        left_mean, left_gap = (mean, gap) if directions is None else self.means(left)
-        expected, counts = self.exposure(factors * self.first, factors * excess), factors * sets.n_events
-        squares = matmul(left * (sets.weights * expected), sets.x.T)
-        if not self.splits_ties:
-            return squares - matmul(left_mean * counts, mean.T)
-        squares = squares - matmul((left_mean + excess * left_gap) * counts, (mean + excess * gap).T)
-        return squares - matmul(left_gap * (counts * (self.second - self.first**2)), gap.T)
+        mean, gap = self.means(sets.x, times)
+        left_mean, left_gap = (mean, gap) if directions is None else self.means(left, times)
+        expected = self.exposure(factors * self.first, factors * (self.first - 1))
+        counts, first, second = (factors * sets.n_events)[times], self.first[times], self.second[times]
+        with one_blas_thread():  # On so thin a product, threads mostly wait for each other.
+            squares = matmul(left * (sets.weights * expected), sets.x.T)
+            squares = squares - matmul((left_mean + (first - 1) * left_gap) * counts, (mean + (first - 1) * gap).T)
+            return squares - matmul(left_gap * (counts * (second - first**2)), gap.T) if self.splits_ties else squares
 
     def surprises(self) -> Array:
         """(columns, slots): Schoenfeld's residuals, which are an event's columns less their mean in its risk set."""
