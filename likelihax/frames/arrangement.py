@@ -47,8 +47,8 @@ def arranged(fitted: FitRecord, result: Fit) -> list[Shown]:
     found = effects + others + variances
     listed = {row.entry for row in found}
     if smooths := fitted._design.smooths:  # Each has one row in a table of its own.
-        hidden = curves_in(layout, smooths).entries.any(axis=0)
-        found = [row for row in found if not hidden[row.entry]]
+        hidden = np.nonzero(curves_in(layout, smooths).entries)[1].tolist()
+        found = [row for row in found if row.entry not in hidden]
     return found + [Shown(entry, name, OTHERS) for entry, name in enumerate(result.names) if entry not in listed]
 
 

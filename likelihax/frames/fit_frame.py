@@ -175,7 +175,7 @@ def _fit_smooths(
     model: Any, params: Tree, design: Design, kept: Snapshot, grouping: Grouping | None, options: Mapping[str, Any]
 ) -> tuple[Fit, Smoothness]:
     options, parts = {"method": "newton", **options, "stderr": True}, []
-    batching = {name: options.pop(name) for name in ("batch_size", "progress") if grouping and name in options}
+    batching: Any = {name: options.pop(name) for name in ("batch_size", "progress") if grouping and name in options}
     require_options_of_fit("fit_frame", options)
     given = added_penalties(None, options.pop("penalty", None))
     if not all(isinstance(own, Ridge) for own in added_penalties(model, given)) or getattr(model, "reml", False):
@@ -186,7 +186,7 @@ def _fit_smooths(
     for chosen in [np.zeros(1, int)] if grouping is None else kept.size_classes(design, grouping):
         own = kept if grouping is None else kept.of_members(chosen)
         data, weights = assembled(design, own.rows, grouping and grouping.part(chosen))
-        penalty, over = (*given, Wiggliness(np.ones((3, 1)))), grouping and "data"
+        penalty, over = (*given, Wiggliness(np.ones((3, 1)))), None if grouping is None else "data"
         problem = take_in(model, params, data, weights=weights, penalty=penalty, over=over, **options)
         validation.check_start(problem)
         parts.append((chosen, with_smoothness(problem, curves_in(problem.naming.layout, design.smooths), run)))

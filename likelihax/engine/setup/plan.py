@@ -23,7 +23,7 @@ from likelihax.engine.setup.method import added_constraints, can_eliminate, choo
 from likelihax.support.execution.control import on_host
 from likelihax.support.execution.tracing import Signature, call, has_user_code
 from likelihax.support.inputs.sequences import is_packed
-from likelihax.support.inputs.sparse import sparse_parts
+from likelihax.support.inputs.sparse import is_sparse, sparse_parts
 from likelihax.support.trees import Tree, arrays_of, is_array, map_arrays, replaced, trace
 
 _MAX_EPOCHS = 200
@@ -153,8 +153,13 @@ def _may_centre(hooks: Hooks, layout: Layout, penalties: tuple[Penalty, ...]) ->
 
 
 def _shapes_of_init(model: Any, data: Tree, hooks: Hooks, dtype: np.dtype) -> Tree:
-    """On a few zeros, NumPy runs it in less time than JAX takes to trace it."""
-    if not hooks.in_numpy or sparse_parts(data) or sum(array.size for array in arrays_of(data)) > limits.FEW_NUMBERS:
+    """On a few zeros, NumPy runs it in less time than JAX takes to trace it. Sparse entries change no shape."""
+
+    def emptied(leaf: Any) -> Any:
+        return map_arrays(lambda entries: np.zeros(0, entries.dtype), leaf) if is_sparse(leaf) else leaf
+
+    data = jax.tree.map(emptied, data, is_leaf=is_sparse) if hooks.in_numpy else data
+    if not hooks.in_numpy or sum(array.size for array in arrays_of(data)) > limits.FEW_NUMBERS:
         return trace(lambda given: call(given[0], "init", given[1]), (model, data))[1]
     model, data = map_arrays(lambda leaf: np.zeros(leaf.shape, leaf.dtype), (model, data))
     with on_host(dtype):

@@ -27,7 +27,7 @@ def proportionality(fitted: FitRecord) -> "pandas.DataFrame":
     terms, coefs = terms_of(fitted, "proportionality"), np.atleast_2d(np.asarray(fitted.result.params.coef, float))
     masks = [*(term.entries for term in terms), np.ones(coefs.shape[1], bool)]
     order = np.split(np.argsort(kept.members, kind="stable"), np.cumsum(np.bincount(kept.members))[:-1])
-    is_sound, tests = np.ravel(np.asarray(fitted.result.converged)), []
+    is_sound, tests = np.ravel(np.asarray(fitted.result.converged)), list[tuple[float, int]]()
     with on_host(float):
         for coef, rows, is_due in zip(coefs, order, is_sound, strict=True):
             data, weights = model.convert(rows_of(kept.rows.data, rows))[0], kept.weights[rows]
@@ -41,7 +41,7 @@ def proportionality(fitted: FitRecord) -> "pandas.DataFrame":
     return with_groups(frame, fitted._grouping, np.repeat(np.arange(len(coefs)), len(masks)))
 
 
-def _kaplan_meier(y: Any, weights: np.ndarray, times: np.ndarray) -> np.ndarray:
+def _kaplan_meier(y: Any, weights: np.ndarray, times: Any) -> np.ndarray:
     """1 less the survival of all the rows together, just before these times."""
     sets = RiskSets.of(np.zeros((len(weights), 0)), y, None, None, weights)
     survival = np.cumprod((1 - sets.n_events / Sweep(sets, np.zeros(0), False).total)[::-1])

@@ -38,8 +38,8 @@ def baseline_of(fitted: FitRecord) -> Baseline:
     eta = np.sum(x * coef[kept.members], axis=1) + (0 if offset is None else offset)
     cells = kept.members * design.n_strata + (0 if strata is None else strata)
     with on_host(float):
-        sets = RiskSets.of(x, y, cells, eta, kept.weights)
-        sweep = Sweep(sets, 0 * coef[0], design.model.ties == "efron")
+        sets: Any = RiskSets.of(x, y, cells, eta, kept.weights)
+        sweep: Any = Sweep(sets, 0 * coef[0], design.model.ties == "efron")
         noise = sets.n_events
         if design.weight_kind == "sampling":
             noise = np.bincount(sets.last, sets.is_event * sets.weights**2, len(noise))

@@ -82,9 +82,9 @@ def _of_smooths(fitted: FitRecord) -> dict[Any, ChiSquaredTest]:
     keys = [(own.predictor.parameter, own.term) for own in fitted._design.smooths]
     for key in dict.fromkeys(keys):
         own = np.array([other == key for other in keys])
-        sums = statistic[:, own].sum(axis=1), df[:, own].sum(axis=1), residual[:, own].min(axis=1)
-        scaled, pvalue = smooths.tested(*sums)
-        tests[key] = named((scaled, sums[1], pvalue), "Wald", sums[2], fitted._grouping)
+        sums: Any = statistic[:, own].sum(axis=1), df[:, own].sum(axis=1), residual[:, own].min(axis=1)
+        found: Any = smooths.tested(*sums)
+        tests[key] = named((found[0], sums[1], found[1]), "Wald", sums[2], fitted._grouping)
     return tests
 
 

@@ -34,7 +34,7 @@ class RiskSets(NamedTuple):
     places: Array  # (1 or 2, n): each row's slots
 
     @classmethod
-    def of(cls, x: Array, y: Censored, strata: Any, offset: Any, weights: Array) -> "RiskSets":
+    def of(cls, x: Any, y: Censored, strata: Any, offset: Any, weights: Any) -> "RiskSets":
         def used(values: Any) -> Array:
             return xp.where(weights == 0, 0, values).astype(x.dtype)
 
@@ -94,7 +94,7 @@ class RiskSets(NamedTuple):
 class Sweep:
     """At some coefficients. Risks are relative to the largest so far, and hazards the inverse, so none overflows."""
 
-    def __init__(self, sets: RiskSets, coef: Array, is_efron: bool) -> None:
+    def __init__(self, sets: RiskSets, coef: Any, is_efron: bool) -> None:
         self.sets, eta, self.has_events = sets, matmul(coef, sets.x) + sets.offset, sets.n_events > 0
         lifted, lift = sets.lifted(xp.stop_gradient(eta))
         self.level = (running_max(lifted) - lift)[sets.last]
