@@ -181,6 +181,9 @@ def test_hazard_ratios_and_pictures():
     close(ax.lines[1].get_ydata()[[0, 3]], fitted.predictions(rows[1:], of="survival", at=[0, 3]).estimate.to_numpy())
     with pytest.warns(UserWarning, match="no row was followed"):
         fitted.predictions(rows, of="survival", at=1000)
+    quiet = lhx.fit_frame(lhx.Cox(), FORMULA, FRAME.assign(died=FRAME.died & (FRAME.site == "s")))
+    with pytest.warns(UserWarning, match="had no event"):
+        quiet.predictions(rows, of="survival", at=2)
 
 
 def test_any_family_with_tails_has_survival_curves():
