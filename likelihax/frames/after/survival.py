@@ -104,9 +104,7 @@ def _places(fitted: FitRecord, cases: Cases, times: np.ndarray) -> np.ndarray:
     """(n, times): the baseline's last step up to each time; −1 before the first."""
     known, cells = _cells(fitted, cases)
     if (is_quiet := baseline_of(fitted).hazard[np.searchsorted(known, cells)] == 0).any():
-        warn(
-            f"The stratum of row {cases.positions[np.argmax(is_quiet)]} had no event, so its limits of 1 mean nothing."
-        )
+        warn(f"The stratum of row {cases.positions[np.argmax(is_quiet)]} had no event, so its limits mean nothing.")
     if times.max() > (end := follow_up(fitted, cases).min(initial=np.inf)):
         warn(f"Some curves are flat beyond {end:g} only because no row was followed for longer. Ask for earlier times.")
     # Complex numbers sort by their real parts, and then by the others.
