@@ -532,11 +532,11 @@ ADVICE = {
         of("grade ~ x", BINOMIAL, trials="n"),
         of("grade ~ x", lhx.Softmax()),
     ),
-    'Write censored(time, observed), with a model such as lhx.Regression("weibull")': (
+    'Write censored(time, observed), with lhx.Cox() or lhx.Regression("weibull")': (
         of("Surv(time, yes) ~ x"),
         CENSORED,
     ),
-    'A censored response needs lhx.Regression, as in lhx.Regression("weibull")': (
+    'A censored response needs lhx.Cox() or lhx.Regression, as in lhx.Regression("weibull")': (
         of("censored(time, yes) ~ x"),
         CENSORED,
     ),

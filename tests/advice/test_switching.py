@@ -101,6 +101,18 @@ def survreg():
     return result.loglik, np.sum(YES * (z - np.log(float(scale) * FRAME.t)) - np.exp(z))
 
 
+def straight_smooth():
+    """One that the data do not bend is its line."""
+    y = FRAME.x + np.resize([1, -1], N)[np.argsort(np.argsort(FRAME.x))]
+    return fit_frame(GLM("gaussian"), "y ~ s(x)", FRAME.assign(y=y)).predict(FRAME), sm.OLS(y, DESIGN).fit().predict()
+
+
+def proportional_hazards():
+    frame = FRAME.assign(t=FRAME.t.round(1))
+    peer = sm.PHReg(frame.t, frame[["x", "z"]], YES, ties="efron").fit()
+    return same_table(fit_frame(lhx.Cox(), "censored(t, yes) ~ x + z", frame), peer)
+
+
 def beta_and_ordinal():
     beta = maximum(Regression("beta"), "share ~ x", BetaModel(FRAME.share, DESIGN))
     ordinal = maximum(lhx.Ordinal(), "grade ~ x", OrderedModel(GRADE, FRAME[["x"]], distr="logit"))
@@ -274,6 +286,8 @@ ROWS = {
     "R": {
         "lm": lambda: same_table(line(), ols()),
         "glm": lambda: same_table(counts(), glm()),
+        "gam": straight_smooth,
+        "coxph": proportional_hazards,
         "An ordered factor": polynomial_contrasts,
         "cbind(s, n - s) ~ x": lambda: same_table(
             fit_frame(GLM("binomial"), "count ~ x", FRAME, trials="n"),

@@ -66,7 +66,7 @@ SUMS = {
 
 @pytest.mark.parametrize("name", [*MEANS, *SUMS])
 def test_a_mean_is_told_from_a_sum(name):
-    assert count_terms((MEANS | SUMS)[name], START, X)[1] == (name in MEANS)
+    assert count_terms((MEANS | SUMS)[name], START, X)[2] == (name in MEANS)
 
 
 def test_a_mean_of_terms_gets_its_estimates_and_no_errors_or_tests():

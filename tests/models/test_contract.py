@@ -59,6 +59,7 @@ MODELS = {
         lhx.Regression("weibull"),
         ({"scale": REAL, "shape": BINARY}, lhx.censored(POSITIVE[:, 0], LABELS * 1.0 != 1)),
     ),
+    "cox": (lhx.Cox(), (REAL, lhx.censored(COUNTS[:, 0] * 1.0, LABELS * 1.0 != 1))),
     "ordinal": (lhx.Ordinal(n_classes=3), (REAL, LABELS)),
     "logistic": (lhx.Logistic(), (REAL, BINARY[:, 0])),
     "logistic without intercept": (lhx.Logistic(intercept=False), (REAL, BINARY[:, 0])),
@@ -132,7 +133,8 @@ def test_shapes_jit_vmap_and_gradients(case):
     chex.assert_trees_all_equal_shapes(result.params, result.stderr, result.flagged, model.init(data))
     rows = model(result.params, data)
     chex.assert_shape(rows, (N,))
-    close(rows @ WEIGHTS, result.loglik, 1e-9)
+    weighted = model(result.params, model.prepare(data, WEIGHTS)) if isinstance(model, lhx.Cox) else rows
+    close(weighted @ WEIGHTS, result.loglik, 1e-9)
     stacked = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), (result.params, data))
     mapped, gradients = rows_and_gradients(model, *stacked)
     close(mapped, [rows, rows], 1e-12)
@@ -268,6 +270,9 @@ def test_the_parameters_are_recovered_from_a_sample(case):
         sample = model.sample(result.params, key, [10] * (n // 10), labels=data.labels is not None)
     elif isinstance(model, lhx.CRF):
         sample = model.sample(result.params, key, lhx.sequences(STEPS * 40))
+    elif isinstance(model, lhx.Cox):
+        X = np.resize(data[0], (n, 2))
+        sample = X, jax.random.exponential(key, (n,)) / model.predict(result.params, X)
     elif hasattr(result.params, "coef") or isinstance(model, lhx.Regression):
         X = jax.tree.map(lambda x: np.resize(x, (n, 2)), data[0])
         sample = X, model.sample(result.params, key, X)

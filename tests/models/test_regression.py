@@ -197,7 +197,7 @@ def test_a_collapsing_spread_is_unbounded(formula):
         (WEIBULL, ["time ~ x", "shape ~ x", "shape ~ g"], "another parameter"),
         (WEIBULL, "x ~ censored(time)", "left of the tilde"),
         (lhx.Regression("binomial"), "count ~ x", "only 0 and 1.*trials="),
-        (lhx.GLM("gamma"), "censored(time, event) ~ x", "needs lhx.Regression"),
+        (lhx.GLM("gamma"), "censored(time, event) ~ x", "or lhx.Regression"),
         (lhx.GLM("gamma"), ["time ~ x", "dispersion ~ x"], "Only lhx.Regression"),
         (lhx.Ordinal(), "count ~ 0 + g", "cannot remove"),
     ],

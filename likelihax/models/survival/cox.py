@@ -14,7 +14,7 @@ from likelihax.engine.status import Status
 from likelihax.models.linear import predictor
 from likelihax.models.linear.predictor import LinearParams
 from likelihax.models.supervised import Reader, beside, numpy_if_few, require_one_per_row, require_single
-from likelihax.models.survival.risk_sets import RiskSets, Sweep
+from likelihax.models.survival.risk_sets import RiskSets, Sweep, are_events
 from likelihax.support.execution.control import on_host, xp
 from likelihax.support.inputs.alignment import aligned
 from likelihax.support.inputs.arrays import as_array, as_matrix, column_names, with_columns
@@ -123,7 +123,7 @@ class Cox(Reader):
             message = f"y at row {row}, {y.y[row]:g}, is not after its entry, so it is never at risk. Drop that row."
             raise RowError(message, int(row))
         with on_host(float):
-            if not np.any(y.range(False)[0] & used):
+            if not np.any(are_events(y) & used):
                 raise ValueError("There are no events: every row is censored. Check that observed is true for events.")
 
     def prepare(self, data: Tree, weights: Any) -> RiskSets:
@@ -131,7 +131,7 @@ class Cox(Reader):
             return data
         x, y, strata, offset = unpacked(data)
         x = as_matrix(x, "X", weights)
-        weights = xp.ones(len(x), x.dtype) if weights is None else weights
+        weights = xp.ones(len(x), x.dtype) if weights is None else xp.asarray(weights, x.dtype)
         return RiskSets.of(x, y, strata, offset, weights).centred()
 
     def derivatives(self, params: LinearParams, data: Tree, weights: Array) -> tuple[Array, Array]:

@@ -12,6 +12,11 @@ from likelihax.support.execution.control import is_on_host, may_hold, xp
 from likelihax.support.execution.cores import one_blas_thread
 from likelihax.support.numerics.linalg import epsilon, matmul
 from likelihax.support.numerics.running import remaining_sum, running_max, running_sum
+from likelihax.support.trees import replaced
+
+
+def are_events(y: Censored) -> Array:
+    return replaced(y, y=y.y * 1.0).range(discrete=False)[0]
 
 
 class RiskSets(NamedTuple):
@@ -48,7 +53,7 @@ class RiskSets(NamedTuple):
         is_last = ~xp.roll(is_tied, -1)
         sign, is_tied = xp.where(order < count, 1, -1).astype(x.dtype), is_tied.astype(x.dtype)
         gaps = 0 * sum(xp.asarray(field, x.dtype) for field in (y.y, y.above, y.entry) if field is not None)
-        is_event, signed = used(y.range(False)[0] + gaps)[rows] * (sign > 0), weights[rows] * sign
+        is_event, signed = used(are_events(y) + gaps)[rows] * (sign > 0), weights[rows] * sign
         n_events, n_rows = running_sum(is_tied, xp.stack([is_event * signed, is_event])) * is_last
         n_terms = xp.maximum(xp.where(xp.all(weights == xp.floor(weights)), xp.stop_gradient(n_events), n_rows), 1)
         return cls(
