@@ -69,7 +69,8 @@ def test_the_links_in_the_manual_lead_somewhere():
             target = page.parent / file if file else page
             assert target.exists(), (page.name, file)
             titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE) if anchor else [""]
-            assert anchor in [title.lower().replace(" ", "-") for title in titles], (page.name, anchor)
+            anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+            assert anchor in anchors, (page.name, anchor)
 
 
 def test_the_quickstart_runs_from_any_folder(tmp_path):

@@ -142,6 +142,9 @@ class Cox(Reader):
         sweep = self._sweep(params, data, weights)
         return None, sweep.gradient(), sweep.information(directions) if len(directions) else directions
 
+    def curvatures(self, params: LinearParams, data: Tree, weights: Array) -> LinearParams:
+        return LinearParams(self._sweep(params, data, weights).information(diagonal=True), None)
+
     def row_scores(self, params: LinearParams, data: Tree) -> Array:
         return self._sweep(params, data).score_residuals()
 

@@ -159,8 +159,12 @@ class Sweep:
             return mean, 0
         return mean, mean - running_sum(sets.is_tied, weighted * sets.is_event)[:, slots] / self.of_events[slots]
 
-    def information(self, directions: Array | None = None, factors: Any = 1) -> Array:
+    def information(self, directions: Array | None = None, factors: Any = 1, diagonal: bool = False) -> Array:
         """The sum over the events of the columns' covariance in the risk set, times `factors` for each time."""
+
+        def products(one: Array, other: Array) -> Array:
+            return xp.sum(one * other, axis=1) if diagonal else matmul(one, other.T)
+
         sets, times = self.sets, self.times
         left = sets.x if directions is None else matmul(directions, sets.x)
         mean, gap = self.means(sets.x, times)
@@ -168,9 +172,9 @@ class Sweep:
         expected = self.exposure(factors * self.first, factors * (self.first - 1))
         counts, first, second = (factors * sets.n_events)[times], self.first[times], self.second[times]
         with one_blas_thread():  # On so thin a product, threads mostly wait for each other.
-            squares = matmul(left * (sets.weights * expected), sets.x.T)
-            squares = squares - matmul((left_mean + (first - 1) * left_gap) * counts, (mean + (first - 1) * gap).T)
-            return squares - matmul(left_gap * (counts * (second - first**2)), gap.T) if self.splits_ties else squares
+            total = products(left * (sets.weights * expected), sets.x)
+            total = total - products((left_mean + (first - 1) * left_gap) * counts, mean + (first - 1) * gap)
+            return total - products(left_gap * (counts * (second - first**2)), gap) if self.splits_ties else total
 
     def surprises(self) -> Array:
         """(columns, slots): Schoenfeld's residuals, which are an event's columns less their mean in its risk set."""
