@@ -42,13 +42,11 @@ def table(fits: Mapping[str, Any]) -> "pandas.DataFrame":
     keys = sorted(dict.fromkeys(key for column in columns.values() for key in column), key=lambda key: key[0])
     (first, one), *others = zip(fits.values(), results.values(), strict=True)
     compare = all(_are_alike(first, one, *other) for other in others)
-    least = min(
-        (float(result.aic) for result in results.values() if result.converged and result.aic == result.aic),
-        default=np.nan,
-    )
+    aics = {title: float(fitted.aic) for title, fitted in fits.items()}  # A formula's counts its smooths' edf.
+    least = min((aic for title, aic in aics.items() if results[title].converged and aic == aic), default=np.nan)
     cells = {}
     for title, result in results.items():
-        figures = (result.loglik, result.aic, result.aic - least if compare else np.nan)
+        figures = (result.loglik, aics[title], aics[title] - least if compare else np.nan)
         totals = [f"{float(result.n_obs):.10g}", *("" if np.isnan(value) else f"{value:.2f}" for value in figures)]
         cells[title] = [*(columns[title].get(key, "") for key in keys), *totals]
     index = [*(name for _, name in keys), "n", "log-likelihood", "AIC", "ΔAIC"]

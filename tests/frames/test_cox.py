@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import scipy.optimize
 import scipy.stats
 
 import likelihax as lhx
@@ -219,6 +220,31 @@ def test_a_fit_without_a_maximum_says_why(terms, verdict, entry):
     frame = FRAME.assign(spared=1.0 * (~FRAME.died & (FRAME.g == 0)), north=0.1 * (FRAME.site == "n"))
     with pytest.warns(lhx.FitWarning):
         assert lhx.fit_frame(lhx.Cox(), f"censored(time, died{entry}) ~ {terms}", frame).result.status_name == verdict
+
+
+def test_small_sets_converge_just_where_a_linear_programme_finds_a_maximum():
+    rng, seen = np.random.default_rng(0), set()
+    for number in range(100):
+        n = rng.integers(5, 14)
+        x = np.column_stack(
+            [rng.normal(size=n) * 10.0 ** rng.integers(-4, 5), rng.random(n) < 0.3, rng.integers(3, size=n)]
+        )
+        time, died = (
+            np.ceil(rng.exponential(12 * np.exp(x[:, 1:] @ [-1.5, -0.7]))),
+            np.append(True, rng.random(n - 1) < 0.7),
+        )
+        start = np.floor(time * rng.random(n)) * (number % 2)
+        leads = (x[:, None] - x)[died[:, None] & (start < time[:, None]) & (time[:, None] <= time)]
+        leads /= np.abs(leads).max(axis=0) + 1e-300
+        is_monotone = scipy.optimize.linprog(-leads.sum(axis=0), -leads, 0 * leads[:, 0], bounds=(-1, 1)).fun < -1e-8
+        is_identified = np.linalg.matrix_rank(leads) == 3
+        y = lhx.censored(time, died, entry=start if number % 2 else None)
+        with quietly():
+            verdict = lhx.fit(lhx.Cox(), None, (x, y)).status_name
+        assert (verdict == "CONVERGED") == (is_identified and not is_monotone)
+        assert verdict == "UNBOUNDED" or not (is_monotone and is_identified) or number % 2
+        seen.add(verdict)
+    assert {"CONVERGED", "UNBOUNDED", "SINGULAR"} <= seen
 
 
 @pytest.mark.parametrize(

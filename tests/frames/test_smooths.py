@@ -69,6 +69,7 @@ def test_it_maximises_the_restricted_likelihood_of_a_penalised_natural_spline():
     close([fitted.smooths().edf[0], fitted.result.params.dispersion], [hat.sum() - 1, variance], 0, 1e-3)
     conditional = -np.sum((y - basis @ coef) ** 2 / variance + np.log(2 * np.pi * variance)) / 2
     close(fitted.aic, 2 * (hat.sum() + 1 - conditional), 0.01)
+    assert lhx.table({"smooth": fitted}).smooth["AIC"] == f"{fitted.aic:.2f}"
     beyond = fitted.predict(pd.DataFrame({"x": x.max() + np.array([0, 1, 50])}))
     close(beyond, spline(x.max()) @ coef + np.array([0, 1, 50]) * (spline(x.max(), 1) @ coef), 1e-3, 1e-3)
     assert "s(x, k=9)[1]" not in str(fitted) and "Smooths" in str(fitted) and list(fitted.coef.index) == ["Intercept"]

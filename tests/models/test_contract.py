@@ -115,6 +115,11 @@ def fitted(name):
     return lhx.fit(model, None, data, weights=WEIGHTS)
 
 
+def weighted(model, data):
+    """A risk set holds the weights of other rows."""
+    return model.prepare(data, WEIGHTS) if isinstance(model, lhx.Cox) else data
+
+
 def test_every_public_model_is_covered():
     public = {value for value in vars(lhx).values() if isinstance(value, type) and hasattr(value, "init")}
     assert RESPONSES.keys() == FAMILIES.keys()
@@ -133,8 +138,7 @@ def test_shapes_jit_vmap_and_gradients(case):
     chex.assert_trees_all_equal_shapes(result.params, result.stderr, result.flagged, model.init(data))
     rows = model(result.params, data)
     chex.assert_shape(rows, (N,))
-    weighted = model(result.params, model.prepare(data, WEIGHTS)) if isinstance(model, lhx.Cox) else rows
-    close(weighted @ WEIGHTS, result.loglik, 1e-9)
+    close(model(result.params, weighted(model, data)) @ WEIGHTS, result.loglik, 1e-9)
     stacked = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), (result.params, data))
     mapped, gradients = rows_and_gradients(model, *stacked)
     close(mapped, [rows, rows], 1e-12)
@@ -246,7 +250,7 @@ def test_shortcuts_match_automatic_differentiation(name):
             return two_derivatives(total, theta)[1:]
 
         def by_rows(theta):
-            return model(layout.unravel(theta), data) @ WEIGHTS
+            return model(layout.unravel(theta), weighted(model, data)) @ WEIGHTS
 
         if hasattr(model, "derivatives"):
             plain, point = derivatives(by_rows), (layout.unravel(theta), data, WEIGHTS)

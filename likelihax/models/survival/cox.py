@@ -21,6 +21,7 @@ from likelihax.support.inputs.arrays import as_array, as_matrix, column_names, w
 from likelihax.support.inputs.by_name import reads_rows
 from likelihax.support.inputs.settings import one_of
 from likelihax.support.inputs.values import FINITE, RowError
+from likelihax.support.numerics.linalg import matmul
 from likelihax.support.numerics.running import running_max
 from likelihax.support.trees import Tree, is_traced, node, static
 
@@ -135,12 +136,14 @@ class Cox(Reader):
         return RiskSets.of(x, y, strata, offset, weights).centred()
 
     def derivatives(self, params: LinearParams, data: Tree, weights: Array) -> tuple[Array, Array]:
-        sweep = self._sweep(params, data, weights)
-        return sweep.gradient(), sweep.information()
+        return self._sweep(params, data, weights).derivatives()
 
     def expansion(self, params: LinearParams, data: Tree, weights: Array, directions: Array) -> tuple[Any, ...]:
         sweep = self._sweep(params, data, weights)
-        return None, sweep.gradient(), sweep.information(directions) if len(directions) else directions
+        if not len(directions):
+            return None, sweep.gradient(), directions
+        gradient, information = sweep.derivatives()
+        return None, gradient, matmul(directions, information)
 
     def curvatures(self, params: LinearParams, data: Tree, weights: Array) -> LinearParams:
         return LinearParams(self._sweep(params, data, weights).information(diagonal=True), None)

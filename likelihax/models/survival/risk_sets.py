@@ -159,22 +159,30 @@ class Sweep:
             return mean, 0
         return mean, mean - running_sum(sets.is_tied, weighted * sets.is_event)[:, slots] / self.of_events[slots]
 
-    def information(self, directions: Array | None = None, factors: Any = 1, diagonal: bool = False) -> Array:
+    def information(self, factors: Any = 1, diagonal: bool = False) -> Array:
         """The sum over the events of the columns' covariance in the risk set, times `factors` for each time."""
 
-        def products(one: Array, other: Array) -> Array:
-            return xp.sum(one * other, axis=1) if diagonal else matmul(one, other.T)
+        def products(x: Array, weights: Array) -> Array:
+            return xp.sum(x * x * weights, axis=1) if diagonal else matmul(x * weights, x.T)
 
         sets, times = self.sets, self.times
-        left = sets.x if directions is None else matmul(directions, sets.x)
         mean, gap = self.means(sets.x, times)
-        left_mean, left_gap = (mean, gap) if directions is None else self.means(left, times)
         expected = self.exposure(factors * self.first, factors * (self.first - 1))
         counts, first, second = (factors * sets.n_events)[times], self.first[times], self.second[times]
+        mean = mean + (first - 1) * gap
         with one_blas_thread():  # On so thin a product, threads mostly wait for each other.
-            total = products(left * (sets.weights * expected), sets.x)
-            total = total - products((left_mean + (first - 1) * left_gap) * counts, mean + (first - 1) * gap)
-            return total - products(left_gap * (counts * (second - first**2)), gap) if self.splits_ties else total
+            total = products(sets.x, sets.weights * expected) - products(mean, counts)
+            return total - products(gap, counts * (second - first**2)) if self.splits_ties else total
+
+    def derivatives(self) -> tuple[Array, Array]:
+        """The gradient and the information, with zeros for any column whose variance in the risk sets is rounding.
+
+        That variance is a difference, and its noise would pass for the curvature of a maximum.
+        """
+        information, sets = self.information(), self.sets
+        squares = xp.einsum("js,js,s->j", sets.x, sets.x, xp.abs(sets.weights * self.expected))
+        varies = ~(xp.diagonal(information) <= epsilon(squares) ** 0.75 * squares)
+        return xp.where(varies, self.gradient(), 0), xp.where(varies & varies[:, None], information, 0)
 
     def surprises(self) -> Array:
         """(columns, slots): Schoenfeld's residuals, which are an event's columns less their mean in its risk set."""
