@@ -185,6 +185,9 @@ class OfRegressions(Protocol):
 class OfApproximations(Protocol):
     """For sums that are not the exact log-likelihood. These are internal too."""
 
+    _why_whole: str
+    """Why the rows cannot be taken in chunks or streams, whatever the caller declares."""
+
     _pseudo: Pseudo
     """Why the sum is no likelihood, wherever `_is_pseudo` says so. Its errors are then the sandwich's."""
 

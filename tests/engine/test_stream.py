@@ -27,12 +27,23 @@ class Chunks:
                 yield jax.tree.map(lambda leaf: leaf[slice(*span)], self.data)
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in VARIANTS])
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in {*VARIANTS, "cox"}])
 def test_a_stream_gives_the_fit_in_memory(name):
     model, data = MODELS[name]
     chunks = Chunks(data, [40, 41, 70])
     same(lhx.fit_stream(model, None, chunks, weights=WEIGHTS), fitted(name), rtol=1e-6)
     assert (chunks.passes == 1) == (name in ("hmm given its states",) or fitted(name).steps == 0)
+
+
+def test_risk_sets_are_never_cut_into_chunks():
+    model, data = MODELS["cox"]
+    for call in (
+        lambda: lhx.fit_stream(model, None, Chunks(data, [40])),
+        lambda: lhx.fit(model, None, data, chunk_size=40),
+        lambda: lhx.fit(model, None, data, method=lhx.minibatch(optax.sgd(0.1), 10)),
+    ):
+        with pytest.raises(ValueError, match="takes the rows apart"):
+            call()
 
 
 def test_newton_takes_one_pass_a_step_from_a_sample():

@@ -95,6 +95,7 @@ def _plan(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
 
     if request.chunk_size is not None:
         validation.require_rows(n_rows, "chunk_size=")
+        validation.require_separable(model, "chunk_size=")
     independent = n_rows is not None and (request.chunk_size is not None or hooks.inputs.independent_rows)
     inner_length = model._working_length if hooks.inputs.searches else 0
     rows = Rows(None, None, n_rows, request.dtype, independent, parts=parts, inner_length=inner_length)
@@ -102,6 +103,8 @@ def _plan(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
         width = row_width(data, n_rows) * (_WIDER_IF_HIDDEN if hooks.hidden else 1)
         rows = limits.choose_chunks(rows, width, request.chunk_size, request.n_devices, request.platform)
     batch_size = getattr(request.method, "batch_size", None)
+    if batch_size is not None:
+        validation.require_separable(model, "lhx.minibatch")
     validation.check_slicing(replaced(rows, data=data), draws=batch_size is not None)
 
     paths = [path for term in all_penalties(model, one["penalty"]) for path in getattr(term, "on", None) or ()]

@@ -12,7 +12,7 @@ from likelihax.engine.data.members import Batched, member_shapes
 from likelihax.engine.data.parts import Parts, joined
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.data.rows import Rows
-from likelihax.engine.hooks import Inputs
+from likelihax.engine.hooks import Inputs, has
 from likelihax.engine.objective.start import first_theta
 from likelihax.engine.parameters.layout import is_under, path_of
 from likelihax.engine.parameters.penalties import STRENGTHS, Function
@@ -188,6 +188,11 @@ def check_strengths(model: Any, penalty: Tree, declared: bool) -> None:
                 f"{name} must be one number for each fit, but has shape {leaf.shape}. "
                 'For a path of values, use lhx.fit_batch(..., over="penalty").'
             )
+
+
+def require_separable(model: Any, cause: str) -> None:
+    if has(model, "_why_whole"):
+        raise ValueError(f"{cause} takes the rows apart, but {model._why_whole}. Fit them all at once, with lhx.fit.")
 
 
 def check_slicing(rows: Rows, draws: bool) -> None:

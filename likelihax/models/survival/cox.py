@@ -64,6 +64,7 @@ class Cox(Reader):
         Status.NONFINITE: _SWAMPED,
         Status.STALLED: _SWAMPED,
     }
+    _why_whole = "a risk set of Cox's model spans them all"
     _most_in_turn = 32
     _family = _base_family = RelativeHazard()
     _links = RelativeHazard.links

@@ -18,6 +18,7 @@ from likelihax.engine.run.stream.survey import Survey, survey
 from likelihax.engine.setup import validation
 from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.setup.plan import default_max_steps
+from likelihax.engine.setup.validation import require_separable
 from likelihax.support.execution.tracing import Signature
 from likelihax.support.trees import Tree, is_traced, replaced
 
@@ -42,6 +43,7 @@ def fit_stream(
     >>> lhx.fit_stream(lhx.GDA(), None, chunks).params.mean.tolist()
     [[1.0], [5.0]]
     """
+    require_separable(model, "fit_stream")
     require_options_of_fit("fit_stream", options)
     if not callable(chunks):
         raise ValueError(
