@@ -11,7 +11,7 @@ from likelihax.engine.setup.arguments import take_in
 from likelihax.engine.status import Status
 from likelihax.models.classifier import as_prior
 from likelihax.models.shares import Densities, Shares
-from likelihax.support.execution.control import on_host
+from likelihax.support.execution.control import on_host, xp
 from likelihax.support.inputs.settings import setting
 from likelihax.support.inputs.sparse import is_scipy_sparse, is_sparse
 
@@ -98,5 +98,4 @@ def adapted(log_proba: np.ndarray, trained: np.ndarray, weights: np.ndarray, rep
     has_estimate = np.asarray(result.status) <= Status.AT_BOUND
     with on_host(float):
         logs = logs + np.log(np.where(has_estimate[:, None], np.asarray(result.params), trained))[:, None]
-        logs = logs - np.max(logs, axis=2, keepdims=True)
-        return logs - np.log(np.sum(np.exp(logs), axis=2, keepdims=True))
+        return xp.log_softmax(logs, axis=2)

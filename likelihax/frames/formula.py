@@ -137,6 +137,11 @@ def parse(text: Any, names: tuple[str, ...], reserved: Collection[str], variable
     )
 
 
+def _is_added(outline: str, start: int, end: int) -> bool:
+    """Whether this span is a term of its own, and no part of a product."""
+    return outline[:start].rstrip()[-1:] in ("+", "~") and outline[end:].lstrip()[:1] in ("+", "-", "|", "")
+
+
 def _without_bars(code: str, scope: Scope, variables: Mapping[str, Any]) -> tuple[str, tuple[Bar, ...]]:
     """And the random terms that were taken out. a/b stands for a and a:b."""
     outline, bars = _outline(code), list[Bar]()
@@ -147,13 +152,7 @@ def _without_bars(code: str, scope: Scope, variables: Mapping[str, Any]) -> tupl
             continue
         start = opened.pop()
         bar = re.fullmatch(r"\(([^|]*)(\|\|?)([^|]*)", outline[start:end])
-        is_added = outline[:start].rstrip()[-1:] in ("+", "~") and outline[end + 1 :].lstrip()[:1] in (
-            "+",
-            "-",
-            "|",
-            "",
-        )
-        if opened or not bar or not is_added or "~" not in outline[:start]:
+        if opened or not bar or not _is_added(outline, start, end + 1) or "~" not in outline[:start]:
             continue
         sides = (code[start + bar.start(side) : start + bar.end(side)] for side in (1, 3))
         left, right = (parse(f"~ {own}", scope.columns, (), variables) for own in sides)
@@ -190,8 +189,7 @@ def _without_strata(code: str, scope: Scope) -> tuple[str, tuple[str, ...]]:
         keys = [key.strip() for key in code[start + len("strata(") : end - 1].split(",")]
         for name in (key for key in keys if key.isidentifier() and not STAND_IN.match(key)):
             raise unknown_column(name, scope.columns)
-        is_added = outline[:start].rstrip()[-1:] in ("+", "~") and outline[end:].lstrip()[:1] in ("+", "-", "")
-        if not is_added or not all(map(_KEY.fullmatch, keys)):
+        if not _is_added(outline, start, end) or not all(map(_KEY.fullmatch, keys)):
             raise ValueError(
                 f"{scope.restore(code[start:end])} must be a term of its own that names columns, as in "
                 '"+ strata(sex, centre)". For a slope in each stratum, add x:sex.'

@@ -140,7 +140,7 @@ class Layout:
 
     def anonymous(self, paths: Sequence[str]) -> "Layout":
         """Without the labels that neither these paths nor the constraints mention, so that no new name compiles."""
-        indexes = " ".join(path for path in (*paths, *dict(self.constraints)))
+        indexes = " ".join([*paths, *dict(self.constraints)])
 
         def mentioned(labels: tuple[str, ...] | None) -> tuple[str, ...] | None:
             kept = tuple(label if label in indexes else "" for label in labels or ())

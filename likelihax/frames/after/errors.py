@@ -16,10 +16,9 @@ from likelihax.frames.after.cases import Cases
 from likelihax.frames.after.dispersion import sums_of_squares
 from likelihax.frames.after.parts import parts_of
 from likelihax.frames.after.residuals import Observed
-from likelihax.frames.after.robust_errors import takes_cr2, with_robust
+from likelihax.frames.after.robust_errors import has_wide_factor, takes_cr2, with_robust
 from likelihax.frames.after.spreads import by_rows, from_information
 from likelihax.frames.after.surfaces import require_distribution
-from likelihax.frames.design.wide import Wide
 from likelihax.frames.encoding import is_regression
 from likelihax.frames.record import FitRecord, Record
 from likelihax.inference.influence import is_at_a_maximum, leverages
@@ -40,8 +39,7 @@ def with_default_errors(fitted: Record) -> Record:
         return fitted if why_not_adjusted(fitted) else with_adjusted_errors(fitted)
     result = marked_as_quasi(result) if is_quasi else marked_as_draws(result, np.True_)
     fitted = dataclasses.replace(fitted, result=result)
-    is_wide = any(isinstance(leaf, Wide) for leaf in jax.tree.leaves(fitted._kept("").rows.data))
-    has_errors = result.cov is not None and (result.status.ndim or is_at_a_maximum(result, is_wide))
+    has_errors = result.cov is not None and (result.status.ndim or is_at_a_maximum(result, has_wide_factor(fitted)))
     return with_robust(fitted, "HC1", None, None) if has_errors and result._labels.errors != "lasso" else fitted
 
 

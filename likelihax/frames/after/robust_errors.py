@@ -30,12 +30,12 @@ from likelihax.support.trees import replaced
 from likelihax.support.warning import shown, warn
 
 
-def _is_wide(fitted: FitRecord) -> bool:
+def has_wide_factor(fitted: FitRecord) -> bool:
     return any(isinstance(leaf, Wide) for leaf in jax.tree.leaves(fitted._kept("with_errors").rows.data))
 
 
 def takes_cr2(fitted: FitRecord, clusters: Any) -> bool:
-    is_plain = not _is_wide(fitted) and not np.asarray(fitted.result._penalised).any()
+    is_plain = not has_wide_factor(fitted) and not np.asarray(fitted.result._penalised).any()
     return isinstance(fitted._design.model, RegressionCore) and is_plain and np.size(clusters) == 1
 
 
@@ -135,7 +135,7 @@ def _within_one(fitted: FitRecord, clusters: np.ndarray) -> tuple[np.ndarray, np
     lost = np.zeros((fitted.result.status.size, fitted.result._labels.layout.size), bool)
     if not isinstance(fitted._design.model, RegressionCore):
         return np.zeros(len(lost), int), lost
-    if not _is_wide(fitted):
+    if not has_wide_factor(fitted):
         nested, lost = Leverages.of(fitted, clusters, only_large=True).alone()
         return nested + (absorbed_within(fitted, clusters) if fitted._design.absorbed else 0), lost
     # Of a wide factor only the dummies are looked at. If most lie in one cluster, so does their reference level.

@@ -16,10 +16,6 @@ class Curves(NamedTuple):
     entries: np.ndarray  # (curves, p): a mask of each one's
     roughness: np.ndarray  # (p,): 0 but for their wiggles
 
-    @property
-    def wiggles(self) -> np.ndarray:
-        return self.entries & (self.roughness > 0)
-
 
 @node
 class Wiggliness(Penalty):

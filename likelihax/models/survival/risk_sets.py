@@ -151,9 +151,9 @@ class Sweep:
     def gradient(self) -> Array:
         return matmul(self.sets.x, self.sets.weights * (self.sets.is_event - self.expected))
 
-    def means(self, x: Array, slots: Any = slice(None)) -> tuple[Array, Any]:
+    def means(self, slots: Any = slice(None)) -> tuple[Array, Any]:
         """At each time, the risk set's mean of the columns; and by how much that exceeds the events' own."""
-        sets, weighted = self.sets, x * (self.sets.weights * self.risk)
+        sets, weighted = self.sets, self.sets.x * (self.sets.weights * self.risk)
         mean = running_sum(self.carry, weighted)[:, slots] / self.total[slots]
         if not self.splits_ties:
             return mean, 0
@@ -166,7 +166,7 @@ class Sweep:
             return xp.sum(x * x * weights, axis=1) if diagonal else matmul(x * weights, x.T)
 
         sets, times = self.sets, self.times
-        mean, gap = self.means(sets.x, times)
+        mean, gap = self.means(times)
         expected = self.exposure(factors * self.first, factors * (self.first - 1))
         counts, first, second = (factors * sets.n_events)[times], self.first[times], self.second[times]
         mean = mean + (first - 1) * gap
@@ -186,12 +186,12 @@ class Sweep:
 
     def surprises(self) -> Array:
         """(columns, slots): Schoenfeld's residuals, which are an event's columns less their mean in its risk set."""
-        mean, gap = self.means(self.sets.x)
+        mean, gap = self.means()
         return self.sets.is_event * (self.sets.x - (mean + (self.first - 1) * gap)[:, self.sets.last])
 
     def moments(self) -> tuple[Array, Array]:
         """What `exposure` takes, for the hazards times the risk sets' means."""
-        (mean, gap), first, second = self.means(self.sets.x), self.first, self.second
+        (mean, gap), first, second = self.means(), self.first, self.second
         return first * mean + (second - first) * gap, (first - 1) * mean + (second - 2 * first + 1) * gap
 
     def score_residuals(self) -> Array:
