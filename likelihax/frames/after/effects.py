@@ -1,6 +1,6 @@
 """Average marginal effects."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,10 +9,12 @@ import scipy
 from likelihax.densities.family import MeanFamily
 from likelihax.frames.after.cases import RANDOM_EFFECTS, Cases, with_random_note, without_errors
 from likelihax.frames.after.estimates import warn_of_arbitrary
+from likelihax.frames.after.narrowing import narrowed, numbers_in_a_row
+from likelihax.frames.after.ordinal import OrdinalSurface
 from likelihax.frames.after.population import KnownGroups, Population, mixed_inputs
 from likelihax.frames.after.predictions import trials_of
 from likelihax.frames.after.reference import as_names
-from likelihax.frames.after.surfaces import Linearised, Surface, surface_of
+from likelihax.frames.after.surfaces import Surface, surface_of
 from likelihax.frames.after.variations import NoEffect, Variations
 from likelihax.frames.design.groups import distinct
 from likelihax.frames.record import FitRecord
@@ -126,39 +128,60 @@ def _shares(cases: Cases, weights: np.ndarray) -> tuple[np.ndarray, Any]:
     return groups, scipy.sparse.csc_array((shares, (owners, rows)), (len(groups), len(weights)))
 
 
-def _averages(
-    surface: Any, variations: Variations, columns: list[str], inputs: Any, shares: Any
-) -> Iterator[tuple[str, str, Average]]:
-    count, size = 1 if surface.classes is None else len(surface.classes), surface.estimates.theta.shape[1]
-    members, known = variations.cases.members, surface if isinstance(surface, KnownGroups) else None
-    no_pulls = np.zeros((count, len(known.projection.owners) if known else 0))
+def _average(view: Any, members: np.ndarray, shares: Any, *given: Any) -> Average:
+    """The average over the rows of the mean at these inputs; or given their rates of change too, of its slope."""
+    count, size = 1 if view.classes is None else len(view.classes), view.estimates.theta.shape[1]
+    known, is_slope = view if isinstance(view, KnownGroups) else None, len(given) == 2
+    sums, pulls = np.zeros((shares.shape[0], count, 1 + 2 * size)), _no_pulls(view, count)
+    values, gradients, sizes = sums[..., 0], sums[..., 1 : 1 + size], sums[..., 1 + size :]
+    if isinstance(view, OrdinalSurface) and view.has_plain_errors:  # No effect is arbitrary, so none needs sizes.
+        factored: Any = view.slopes if is_slope else view.probabilities
+        for block in view.estimates.blocks(len(members), count, view.numbers_in_a_cell):
+            found = factored(*rows_of(given, block), members[block])
+            sums[0, :, : 1 + size] += np.column_stack(view.summed(found, shares[:, block].toarray()[0]))
+        return values, gradients, sizes, pulls
+    given = tuple(map(known.inputs, given)) if known else given
+    for block in view.estimates.blocks(len(members), count, numbers_in_a_row(view, given[0])):
+        surface, inputs, fits, positions = narrowed(view, members[block], *rows_of(given, block))
+        of_rows, gradient = (surface.slope if is_slope else surface.mean)(*inputs, fits)
+        values += shares[:, block] @ of_rows
+        if positions is not None:
+            weighted = (shares[:, block].toarray().T * gradient[:, 0]).ravel()
+            gradients += np.bincount(positions.ravel(), weighted, size)
+            sizes += np.bincount(positions.ravel(), np.abs(weighted), size)
+            continue
+        gradient, of_effects = np.split(gradient, [size], axis=-1)
+        for total, terms in ((gradients, gradient), (sizes, np.abs(gradient))):
+            total += (shares[:, block] @ terms.reshape(len(terms), -1)).reshape(total.shape)
+        if known:
+            pulls = pulls + known.pulls(of_effects * shares[:, block].sum(axis=0)[:, None, None], block)
+    return values, gradients, sizes, pulls
 
-    def average(function: Callable[..., Linearised], *given: Any) -> Average:
-        sums, pulls, given = (
-            np.zeros((shares.shape[0], count, 1 + 2 * size)),
-            no_pulls,
-            tuple(map(known.inputs, given)) if known else given,
-        )
-        for block in surface.estimates.blocks(len(members), count):
-            with on_host(float):
-                values, gradient = function(*rows_of(given, block), members[block])
-            gradient, of_effects = np.split(gradient, [size], axis=-1)
-            parts = np.concatenate([values[..., None], gradient, np.abs(gradient)], axis=-1)
-            sums += (shares[:, block] @ parts.reshape(len(parts), -1)).reshape(sums.shape)
-            if known:
-                pulls = pulls + known.pulls(of_effects * shares[:, block].sum(axis=0)[:, None, None], block)
-        return sums[..., 0], sums[..., 1 : 1 + size], sums[..., 1 + size :], pulls
+
+def _no_pulls(view: Any, n_outputs: int) -> np.ndarray:
+    return np.zeros((n_outputs, len(view.projection.owners) if isinstance(view, KnownGroups) else 0))
+
+
+def _averages(
+    view: Any, variations: Variations, columns: list[str], inputs: Any, shares: Any
+) -> Iterator[tuple[str, str, Average]]:
+    """Each column's name, what is compared, and the average: of its slope, or of each level less the first."""
+    count, size = 1 if view.classes is None else len(view.classes), view.estimates.theta.shape[1]
+
+    def average(*given: Any) -> Average:
+        with on_host(float):
+            return _average(view, variations.cases.members, shares, *given)
 
     for column in columns:
         try:
             if (levels := variations.levels(column)) is None:
-                yield column, "slope", average(surface.slope, inputs, variations.rates(column))
+                yield column, "slope", average(inputs, variations.rates(column))
                 continue
             if len(levels) > _MOST_LEVELS:
                 raise NoEffect(f"It has over {_MOST_LEVELS} levels. Compare predictions() at those that matter.")
-            first = average(surface.mean, variations.at_level(column, levels[0]))
+            first = average(variations.at_level(column, levels[0]))
             for level in levels[1:]:
-                values, gradient, sizes, pulls = average(surface.mean, variations.at_level(column, level))
+                values, gradient, sizes, pulls = average(variations.at_level(column, level))
                 yield (
                     column,
                     f"{level} - {levels[0]}",
@@ -167,4 +190,4 @@ def _averages(
         except NoEffect as reason:
             warn(f"The effect of {column!r} is NaN. {reason}")
             nothing = np.full((shares.shape[0], count, size), np.nan)
-            yield column, "slope", (nothing[..., 0], nothing, nothing, no_pulls)
+            yield column, "slope", (nothing[..., 0], nothing, nothing, _no_pulls(view, count))

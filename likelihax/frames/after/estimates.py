@@ -21,6 +21,9 @@ from likelihax.support.warning import warn
 
 _NUMBERS_AT_ONCE = 2**20
 
+Inputs = tuple[Any, ...]  # X, and the offset if there is one
+Linearised = tuple[np.ndarray, np.ndarray]  # values (n, K), and their gradients (n, K, p)
+
 
 class Uncertainty(NamedTuple):
     """Of some functions of a fit."""
@@ -122,9 +125,9 @@ class Estimates(NamedTuple):
         sizes = times_own(np.abs(gradient) if sizes is None else sizes, np.abs(self.blind), members)
         return is_arbitrary(times_own(gradient, self.blind, members), sizes, self.eps)
 
-    def blocks(self, n_rows: int, n_outputs: int) -> Iterator[slice]:
-        """Rows whose gradients are held at once."""
-        size = max(1, _NUMBERS_AT_ONCE // (n_outputs * self.theta.shape[1]))
+    def blocks(self, n_rows: int, n_outputs: int, width: int | None = None) -> Iterator[slice]:
+        """The slices of rows to work on at once, if each output takes `width` numbers: by default, a gradient."""
+        size = max(1, _NUMBERS_AT_ONCE // (n_outputs * (width or self.theta.shape[1])))
         return (slice(start, start + size) for start in range(0, max(n_rows, 1), size))
 
 
@@ -135,6 +138,8 @@ def times_own(vectors: np.ndarray, matrices: np.ndarray, members: np.ndarray) ->
         return (flat @ matrices[0]).reshape(*vectors.shape[:-1], matrices.shape[-1])
     if len(matrices) == 1:
         return np.tensordot(vectors, matrices[0], 1)
+    if len(matrices) == len(members):
+        return vectors @ matrices[members]
     return sum(vectors[..., entry, None] * matrices[members, None, entry] for entry in range(vectors.shape[-1]))
 
 

@@ -10,9 +10,8 @@ import scipy
 from likelihax.densities.family import Family
 from likelihax.engine.hooks import Hooks
 from likelihax.engine.results.intervals import Range, critical_value
-from likelihax.frames.after.estimates import Uncertainty, limits_through
+from likelihax.frames.after.estimates import Linearised, Uncertainty, limits_through
 from likelihax.frames.after.surfaces import (
-    Linearised,
     Predictors,
     RegressionSurface,
 )
@@ -29,10 +28,12 @@ def with_digits(proba: np.ndarray, gradient: np.ndarray) -> Linearised:
 
 
 def of_probabilities(proba: np.ndarray, uncertainty: Uncertainty, level: float) -> Columns:
-    """With limits on the logit scale. The other classes give 1 − p."""
-    rest, stderr = proba @ (1 - np.eye(proba.shape[1])), uncertainty.stderr
-    odds, margin = np.log(proba) - np.log(rest), np.where(stderr == 0, 0, uncertainty.margins(level) / (proba * rest))
-    return proba, stderr, scipy.special.expit(odds - margin), scipy.special.expit(odds + margin)
+    """The columns of class probabilities p, with limits on the logit scale."""
+    is_large, stderr = proba > 0.5, uncertainty.stderr
+    complement = np.where(is_large, np.sum(proba, axis=1, keepdims=True, where=~is_large), 1 - proba)  # with its digits
+    shrinkage = np.where(stderr == 0, 1, np.exp(-uncertainty.margins(level) / (proba * complement)))  # of the odds
+    lowered = proba * shrinkage
+    return proba, stderr, lowered / (lowered + complement), proba / (proba + complement * shrinkage)
 
 
 def within(ends: Any, estimate: np.ndarray, uncertainty: Uncertainty, level: float) -> Columns:
@@ -101,19 +102,21 @@ def of_discrete_median(surface: RegressionSurface, rows: Predictors, level: floa
     return median[:, None], np.full_like(cutoff, np.nan), *np.split(ends, 2, axis=1)
 
 
-def of_observation(
-    fitted: FitRecord, surface: RegressionSurface, rows: Predictors, level: float, trials: Any
-) -> Columns:
-    """The quantile at the normal score ±cutoff·√(1 + e²), where e is the error of the score at the plain quantile.
+def with_known_dispersion(fitted: FitRecord, surface: RegressionSurface) -> RegressionSurface:
+    """The surface without the error of a Pearson dispersion, for which a t quantile already allows."""
+    if fitted.result._pearson is None:
+        return surface
+    free = ~fitted.result._labels.layout.mask(Hooks.of(fitted.model).dispersions, "")
+    estimates = surface.estimates._replace(cov=surface.estimates.cov * free * free[:, None])
+    return RegressionSurface(surface.family, surface.slots, estimates)
 
-    A Pearson dispersion takes the place of the 1, and then in least squares this is the exact t interval.
+
+def of_observation(surface: RegressionSurface, rows: Predictors, level: float, trials: Any, scale: Any) -> Columns:
+    """The quantile at the normal score ±cutoff·√(scale + e²), where e is the error of the score at the plain quantile.
+
+    The scale is 1, or each row's Pearson dispersion, and then in least squares this is the exact t interval.
     """
-    family, parameters, pearson = surface.family, surface.parameters(rows.etas), fitted.result._pearson
-    scale = 1 if pearson is None else np.atleast_1d(pearson.scale)[rows.members, None]
-    if pearson is not None:  # The t quantile already allows for the dispersion's error.
-        free = ~fitted.result._labels.layout.mask(Hooks.of(fitted.model).dispersions, "")
-        estimates = surface.estimates._replace(cov=surface.estimates.cov * free * free[:, None])
-        surface = RegressionSurface(family, surface.slots, estimates)
+    family, parameters = surface.family, surface.parameters(rows.etas)
     scores = np.array([-1, 1]) * _first_cutoffs(surface, rows, level)
     errors = np.hstack([_score_error(surface, rows, y, trials) for y in at_score(family, parameters, scores, trials).T])
     ends = at_score(family, parameters, scores * np.sqrt(scale + errors**2), trials)

@@ -10,13 +10,10 @@ import numpy as np
 from likelihax.densities.family import Family
 from likelihax.frames.after import limits
 from likelihax.frames.after.cases import Cases
-from likelihax.frames.after.estimates import Uncertainty
+from likelihax.frames.after.estimates import Linearised, Uncertainty
 from likelihax.frames.after.limits import Columns
 from likelihax.frames.after.population import KnownGroups, Population, mixed_inputs
 from likelihax.frames.after.random_effects import with_effects
-from likelihax.frames.after.surfaces import (
-    Linearised,
-)
 from likelihax.frames.record import FitRecord
 from likelihax.support.inputs.arrays import rows_of
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from likelihax.densities.family import MeanFamily
 from likelihax.frames.after.cases import Cases
+from likelihax.frames.after.estimates import Inputs, Linearised
 from likelihax.frames.after.levels import with_offsets
 from likelihax.frames.after.projection import Projection
 from likelihax.frames.after.random_effects import (
@@ -22,7 +23,7 @@ from likelihax.frames.after.random_effects import (
     require_mixed,
     with_effects,
 )
-from likelihax.frames.after.surfaces import Inputs, Linearised, Surface
+from likelihax.frames.after.surfaces import Surface
 from likelihax.frames.after.working import by_member
 from likelihax.frames.record import FitRecord
 from likelihax.models.regression.mixed.mixed import RANDOM

@@ -1,5 +1,7 @@
 """Predictions, with their errors and limits."""
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -7,12 +9,14 @@ import numpy as np
 from likelihax.densities.binomial import BINOMIAL
 from likelihax.frames.after import limits
 from likelihax.frames.after.cases import RANDOM_EFFECTS, Cases, with_random_note, without_errors
+from likelihax.frames.after.classifier_surface import ClassifierSurface
 from likelihax.frames.after.estimates import warn_of_arbitrary
 from likelihax.frames.after.limits import Columns
 from likelihax.frames.after.mixed_predictions import of_mixed
+from likelihax.frames.after.narrowing import narrowed, numbers_in_a_row
+from likelihax.frames.after.ordinal import OrdinalSurface
 from likelihax.frames.after.spreads import aliased_spread
 from likelihax.frames.after.surfaces import (
-    ClassifierSurface,
     RegressionSurface,
     Surface,
     require_distribution,
@@ -55,41 +59,62 @@ def predictions(
     if parameter is not None and isinstance(surface, RegressionSurface):
         one_of("parameter", parameter, surface.slots)
 
-    def at_zero(block: slice) -> Columns:
-        inputs, members = rows_of(cases.inputs, block), cases.members[block]
-        if isinstance(surface, ClassifierSurface):
-            proba, gradient = limits.with_digits(*surface.mean(inputs, members))
-            return limits.of_probabilities(proba, surface.estimates.uncertainty(gradient, members), level)
-        rows, count = surface.predictors(inputs, members), 1 if trials is None else trials[block]
-        if parameter is not None:
-            return limits.of_parameter(surface, rows, level, parameter)
-        if of == "observation":
-            return limits.of_observation(fitted, surface, rows, level, count)
-        if of == "median" and surface.family.discrete:
-            return limits.of_discrete_median(surface, rows, level, count)
-        return limits.of_centre(
-            surface, rows, level, surface.family.mean if of == "mean" else limits.median_of(surface.family, count)
-        )
-
     # The population's median is taken to be that of a group whose effects are 0.
     is_plain = fitted._mixed is None or random == "zero" or (random, of) == ("average", "median")
-    of_block: Any = at_zero if is_plain else of_mixed(fitted, surface, cases, (of, parameter, random), level, trials)
-    outputs, label = surface.classes, "class"
+    outputs, label, width = surface.classes, "class", None
     if of == "survival" and isinstance(surface, RegressionSurface):
         outputs, label = as_times(at), "time"
         of_block = survival_of(fitted, surface, cases, outputs, level, trials)
-    blocks = surface.estimates.blocks(len(cases.members), 1 if outputs is None else len(outputs))
+    elif not is_plain:
+        of_block = of_mixed(fitted, surface, cases, (of, parameter, random), level, trials)
+    elif isinstance(surface, RegressionSurface):
+        of_block = _of_regression(fitted, surface, cases, (of, parameter), level, trials)
+        width = numbers_in_a_row(surface, cases.inputs)
+    else:
+        of_block = functools.partial(_of_classifier, surface, cases, level)
+        width = surface.numbers_in_a_cell if isinstance(surface, OrdinalSurface) else None
+    count = 1 if outputs is None else len(outputs)
+    columns = np.empty((len(COLUMNS), len(cases.members), count))
     with on_host(float):
-        columns = [np.concatenate(parts) for parts in zip(*map(of_block, blocks), strict=True)]
-        arbitrary = arbitrary_rows(surface, cases, parameter)[:, None]
-    blanked = {name: np.where(arbitrary, np.nan, column) for name, column in zip(COLUMNS, columns, strict=True)}
-    table = with_random_note(fitted, cases.table(fitted, blanked, outputs, label), random)
+        for block in surface.estimates.blocks(len(cases.members), count, width):
+            for column, values in zip(columns, of_block(block), strict=True):
+                column[block] = values
+        columns[:, arbitrary_rows(surface, cases, parameter)] = np.nan
+    table = cases.table(fitted, dict(zip(COLUMNS, columns, strict=True)), outputs, label)
+    table = with_random_note(fitted, table, random)
     is_first = parameter is None or parameter == next(iter(fitted._design.model._links))
     return without_errors(table) if fitted._design.absorbed and is_first else table
 
 
-def _blocks(surface: Surface, cases: Cases) -> Any:
-    return surface.estimates.blocks(len(cases.members), 1 if surface.classes is None else len(surface.classes))
+def _of_classifier(surface: ClassifierSurface, cases: Cases, level: float, block: slice) -> Columns:
+    inputs, members = rows_of(cases.inputs, block), cases.members[block]
+    if isinstance(surface, OrdinalSurface) and surface.has_plain_errors:
+        found = surface.probabilities(inputs, members)
+        return limits.of_probabilities(found.values, surface.uncertainty(found), level)
+    proba, gradient = limits.with_digits(*surface.mean(inputs, members))
+    return limits.of_probabilities(proba, surface.estimates.uncertainty(gradient, members), level)
+
+
+def _of_regression(
+    fitted: FitRecord, whole: RegressionSurface, cases: Cases, asked: tuple[str, Any], level: float, trials: Any
+) -> Callable[[slice], Columns]:
+    """A function from a block of rows to their columns, with any random effects at 0."""
+    (of, parameter), pearson, family = asked, fitted.result._pearson, whole.family
+    whole = limits.with_known_dispersion(fitted, whole) if of == "observation" else whole
+
+    def of_block(block: slice) -> Columns:
+        surface, (inputs,), members, _ = narrowed(whole, cases.members[block], rows_of(cases.inputs, block))
+        rows, count = surface.predictors(inputs, members), 1 if trials is None else trials[block]
+        if parameter is not None:
+            return limits.of_parameter(surface, rows, level, parameter)
+        if of == "observation":
+            scale = 1 if pearson is None else np.atleast_1d(pearson.scale)[cases.members[block], None]
+            return limits.of_observation(surface, rows, level, count, scale)
+        if of == "median" and family.discrete:
+            return limits.of_discrete_median(surface, rows, level, count)
+        return limits.of_centre(surface, rows, level, family.mean if of == "mean" else limits.median_of(family, count))
+
+    return of_block
 
 
 def trials_of(fitted: FitRecord, cases: Cases) -> np.ndarray:
@@ -106,13 +131,15 @@ def arbitrary_rows(surface: Surface, cases: Cases, parameter: str | None = None)
         inputs, members = rows_of(cases.inputs, block), cases.members[block]
         if isinstance(surface, ClassifierSurface):
             return surface.estimates.is_arbitrary(surface.mean(inputs, members)[1], members).any(axis=1)
-        x, names = surface.predictors(inputs, members).x, list(surface.slots)
-        gradients = (surface.gradient_of_eta(x, name) for name in names if parameter in (None, name))
-        return surface.estimates.is_arbitrary(np.concatenate(list(gradients), axis=1), members).any(axis=1)
+        narrow, (inputs,), members, _ = narrowed(surface, members, inputs)
+        x, names = narrow.predictors(inputs, members).x, list(surface.slots)
+        gradients = (narrow.gradient_of_eta(x, name) for name in names if parameter in (None, name))
+        return narrow.estimates.is_arbitrary(np.concatenate(list(gradients), axis=1), members).any(axis=1)
 
     if surface.estimates.blind is None:
         return np.zeros(len(cases.members), bool)
-    arbitrary = np.concatenate(list(map(of_block, _blocks(surface, cases))))
+    blocks = surface.estimates.blocks(len(cases.members), 1 if surface.classes is None else len(surface.classes))
+    arbitrary = np.concatenate(list(map(of_block, blocks)))
     if arbitrary.any():
         warn_of_arbitrary(arbitrary, "predictions", f"at row {cases.positions[np.argmax(arbitrary)]}")
     return arbitrary
