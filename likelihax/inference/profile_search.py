@@ -19,6 +19,7 @@ from likelihax.inference.refit import Refit
 from likelihax.inference.springs import STIFFNESS, Quantity, Spring, is_usable, with_springs
 from likelihax.support.execution.control import count_up, each, loop, select, update_if, xp
 from likelihax.support.numerics.linalg import epsilon
+from likelihax.support.trees import replaced
 
 _ENOUGH_FITS, _MOST_FITS = 10, 60
 POINTS_A_SIDE = 10
@@ -147,6 +148,8 @@ def search(again: Refit, z: Array, asked: Quantity) -> tuple[Array, Array]:
 def with_curve(again: Refit, found: tuple[Array, Array], asked: Quantity) -> tuple[Array, ...]:
     problem, (ends, reaches), limits, question = again.problem, found, asked.limits, _Question(asked, again.result)
     theta, origin, centre = _origin(problem, asked)
+    if problem.plan.method.takes_hessian:  # Newton's last step squares this error, and it spares a Hessian in four.
+        problem = replaced(problem, tol=xp.maximum(problem.tol, epsilon(theta) ** 0.5))
 
     def draw(reach: Array) -> Array:
         """Values, evenly spaced in natural units, and their deviances."""

@@ -23,6 +23,12 @@ def product(left: Array, right: Array) -> Array:
     return sum(left[:, inner, None] * right[inner] for inner in range(len(right)))  # type: ignore[return-value]
 
 
+@on_the_host(lambda values, index: np.take(values, index, axis=-1))
+def gathered(values: Array, index: Any) -> Array:
+    """`values[..., index]`. NumPy's indexing would put the rows first in memory, which slows its products."""
+    return values[..., index]
+
+
 def flipped(matrices: Array) -> Array:
     return matrices.swapaxes(0, 1)
 

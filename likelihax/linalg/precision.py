@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from likelihax.linalg.by_row import flipped, identity, inverse_roots, product, summed, times
+from likelihax.linalg.by_row import flipped, gathered, identity, inverse_roots, product, summed, times
 from likelihax.linalg.effects import Effects
 from likelihax.linalg.ties import Ties
 from likelihax.support.execution.control import on_the_host, xp
@@ -51,7 +51,7 @@ class Precision:
         if not effects.bin_size:
             return
         self.ties = ties or Ties(effects)
-        self.pulls = product(self.inverse[..., self.level], across)
+        self.pulls = product(gathered(self.inverse, self.level), across)
         self.with_pulls = self.ties.products(self.pulls)
         schur = self.ties.binned(rest) - self.with_pulls.gram(across) + xp.eye(effects.bin_size, dtype=rows.dtype)
         if effects.bin_size <= _LARGEST_UNROLLED:
@@ -68,7 +68,7 @@ class Precision:
             return times(self.inverse, own).ravel()
         places = self.ties.places
         rest = target[effects.n_first :]
-        rest = rest - summed(times(flipped(self.pulls), own[:, self.level]), places, len(rest))
+        rest = rest - summed(times(flipped(self.pulls), gathered(own, self.level)), places, len(rest))
         rest = matmul(matmul(self.whiten, rest.reshape(len(self.whiten), -1, 1)).mT, self.whiten).ravel()
         own = times(self.inverse, own) - self._by_level(times(self.pulls, rest[places]))
         return xp.concatenate([own.ravel(), rest])
@@ -77,7 +77,7 @@ class Precision:
     def covariances(self) -> Array:
         """(slots, slots, n): H⁻¹ at each row's effects."""
         if self.ties is None:
-            return self.inverse[..., self.level]
+            return gathered(self.inverse, self.level)
         own = self.inverse + self._by_level(product(self._spread_pulls, flipped(self.pulls)))
         return self._joined(own, -self._spread_pulls, self.ties.taken(self._schur_inverse))
 
@@ -87,14 +87,14 @@ class Precision:
         moved = self._by_level(own)
         change = -product(product(self.inverse, moved), self.inverse)
         if self.ties is None:
-            return change[..., self.level]
+            return gathered(change, self.level)
         if is_rough:
             nearby = self._joined(moved, across, self.ties.taken(self.ties.binned(rest)))
             return -product(product(self.covariances, nearby), self.covariances)
-        dragged, inverse = product(moved[..., self.level], self.pulls), self._schur_inverse
+        dragged, inverse = product(gathered(moved, self.level), self.pulls), self._schur_inverse
         half = self.with_pulls.gram(across - dragged / 2) - self.ties.binned(rest / 2)
         of_inverse = matmul(matmul(inverse, half + half.mT), inverse)
-        of_pulls = product(self.inverse[..., self.level], across - dragged)
+        of_pulls = product(gathered(self.inverse, self.level), across - dragged)
         of_spread = self.ties.products(of_pulls).times(inverse) + self.with_pulls.times(of_inverse)
         change += self._by_level(
             product(of_spread, flipped(self.pulls)) + product(self._spread_pulls, flipped(of_pulls))
@@ -116,10 +116,15 @@ class Precision:
     def _parts(self, rows: Array) -> tuple[Array, Any, Any]:
         if not self.effects.bin_size:
             return rows, None, None
-        first, rest = np.array(self.effects.first), np.array(self.effects.rest)
-        return rows[first[:, None], first], rows[first[:, None], rest], rows[rest[:, None], rest]
+        ordered, count = _reordered(rows, [*self.effects.first, *self.effects.rest]), len(self.effects.first)
+        return ordered[:count, :count], ordered[:count, count:], ordered[count:, count:]
 
     def _joined(self, own: Array, across: Array, rest: Array) -> Array:
-        halves = [own[..., self.level], across], [flipped(across), rest]
-        order = np.argsort([*self.effects.first, *self.effects.rest])
-        return xp.concatenate([xp.concatenate(half, axis=1) for half in halves])[order[:, None], order]
+        halves = [gathered(own, self.level), across], [flipped(across), rest]
+        joined = xp.concatenate([xp.concatenate(half, axis=1) for half in halves])
+        return _reordered(joined, np.argsort([*self.effects.first, *self.effects.rest]).tolist())
+
+
+def _reordered(matrices: Array, order: list[int]) -> Array:
+    """With their rows and columns in this order."""
+    return matrices if order == sorted(order) else matrices[np.array(order)[:, None], np.array(order)]

@@ -16,6 +16,8 @@ from likelihax.linalg.effects import Effects
 from likelihax.support.execution.control import is_on_host, xp
 
 _NUMBERS_AT_ONCE, _MOST_PAIRS = 2**20, 2**24
+# A dense product does about this many multiplications in the time that a sparse one takes for one.
+_DENSE_SPEED = 20
 
 
 class Products(NamedTuple):
@@ -65,11 +67,15 @@ class SparseTies(Ties):
 
     def __init__(self, effects: Effects) -> None:
         super().__init__(effects)
-        cells, self._cell_of = np.unique(self.rows.astype(np.int64) * self.n_rest + self.columns, return_inverse=True)
+        self._in_table = self.rows.astype(np.int64) * self.n_rest + self.columns
+        cells, self._cell_of = np.unique(self._in_table, return_inverse=True)
         self._rows, self._columns = np.divmod(cells, self.n_rest)
         self._starts, self._within = np.searchsorted(self._rows, np.arange(self.n_first + 1)), self._columns % self.size
         self._pairs, counts = None, np.diff(self._starts)[self._rows]
-        if counts.sum() <= _MOST_PAIRS:
+        self._is_dense = self.n_first * self.n_rest * self.size <= _DENSE_SPEED * counts.sum()
+        if self._is_dense:
+            self._in_its_bin = self.rows * self.size + self.columns % self.size
+        elif counts.sum() <= _MOST_PAIRS:
             starts = np.append(0, np.cumsum(counts))
             partners = np.arange(starts[-1]) + np.repeat(self._starts[self._rows] - starts[:-1], counts)
             places = np.repeat(self._columns * self.size, counts) + self._within[partners]
@@ -77,6 +83,8 @@ class SparseTies(Ties):
             self._pairs = partners, places.astype(kind), starts.astype(kind)
 
     def products(self, entries: Array) -> Products:
+        if self._is_dense:
+            return self._as_tables(entries)
         if self._pairs is None:
             return self._row_by_row(entries)
         partners, places, starts = self._pairs
@@ -85,6 +93,19 @@ class SparseTies(Ties):
         return Products(
             lambda left: self._as_bins(pairs.T @ self._of_cells(left)),
             lambda bins: (pairs @ bins.ravel())[self._cell_of].reshape(entries.shape),
+        )
+
+    def _as_tables(self, entries: Array) -> Products:
+        """By BLAS, for factors that are crossed almost completely."""
+
+        def table(entries: Array) -> Any:
+            return summed(entries, self._in_table, self.n_first * self.n_rest).reshape(self.n_first, self.n_rest)
+
+        whole = table(entries)
+        within = whole.reshape(self.n_first, -1, self.size).sum(axis=1)
+        return Products(
+            lambda left: self._as_bins(table(left).T @ within),
+            lambda bins: (whole @ bins.reshape(-1, self.size)).ravel()[self._in_its_bin],
         )
 
     def _row_by_row(self, entries: Array) -> Products:

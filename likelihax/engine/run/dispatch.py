@@ -12,7 +12,7 @@ from likelihax.engine.data.devices import device_of, on_device
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.run import route
 from likelihax.engine.run.programs import Call, executable, traced
-from likelihax.support.execution.buffers import to_device
+from likelihax.support.execution.buffers import reuse_freed_memory, to_device
 from likelihax.support.execution.control import current_trace, in_numpy, on_host
 from likelihax.support.execution.cores import one_blas_thread
 from likelihax.support.trees import Tree, map_arrays, replaced
@@ -55,6 +55,7 @@ def hosted(function: Callable[..., Tree], chosen: route.Route, device: Any, prob
     def uploaded(array: Any) -> Any:
         return jax.device_put(array, device) if array.ndim else np.asarray(array)
 
+    reuse_freed_memory()
     ready, trees = in_numpy((problem if chosen.in_numpy else replaced(problem, model=None, rows=None), trees))
     if not chosen.in_numpy:
         model, rows = map_arrays(uploaded, (problem.model, problem.rows))

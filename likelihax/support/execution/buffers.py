@@ -30,6 +30,15 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return buffer[-buffer.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
+@functools.cache
+def reuse_freed_memory() -> None:
+    """Have glibc's allocator keep the pages of NumPy's temporaries, where it would fetch fresh ones for each.
+
+    It keeps twice the largest block that was ever freed, up to 32 MB. That takes a quarter off a crossed mixed fit.
+    """
+    np.empty(31 * 2**20, np.uint8)
+
+
 def aligned_copy(array: Any, dtype: Any = None) -> np.ndarray:
     copy = aligned_empty(array.shape, dtype or array.dtype)
     if copy.nbytes < _MANY_BYTES:

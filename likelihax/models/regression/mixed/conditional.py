@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from likelihax.linalg.by_row import flipped, summed
+from likelihax.linalg.by_row import flipped, summed, times
 from likelihax.linalg.effects import Effects
 from likelihax.linalg.precision import Precision
 from likelihax.models.regression.core import RegressionCore, RegressionRows
@@ -69,9 +69,20 @@ class Conditional(NamedTuple):
         """Each slot's numbers times those of its predictor."""
         return slots * self.at_slots(self.of_varying(predictors))
 
-    def between_slots(self, varying: Array) -> Array:
-        """From (varying, predictors, n) to (slots, slots, n)."""
-        return self.at_slots(flipped(self.at_slots(self.of_varying(flipped(varying)))))
+    def of_pairs(self, varying: Array) -> Array:
+        """From (varying, predictors, n) to (varying, varying, n)."""
+        return flipped(self.of_varying(flipped(varying)))
+
+    def between_slots(self, pairs: Array) -> Array:
+        """From (varying, varying, n) to (slots, slots, n). A lone pair is left to broadcast."""
+        return flipped(self.at_slots(flipped(self.at_slots(pairs))))
+
+    def times_each(self, matrices: Array, slots: Array) -> Array:
+        """(slots, varying, n): each row's matrix times its numbers in the slots of one varying predictor at a time."""
+        if len(self.varying) == 1:
+            return times(matrices, slots)[:, None]
+        parts = (slots * np.equal(self.targets, target)[:, None] for target in self.varying)
+        return xp.stack([times(matrices, part) for part in parts], axis=1)
 
     def scattered(self, slots: Array) -> Array:
         """From each row's slots, added up by effect."""
@@ -109,5 +120,5 @@ class Conditional(NamedTuple):
 
     def precision(self, curvatures: Array) -> Precision:
         """Its negated Hessian, H = I + Σ a'Wa."""
-        between = self.between_slots(self.of_varying(curvatures))
+        between = self.between_slots(self.of_pairs(self.of_varying(curvatures)))
         return Precision(self.effects, between * self.loadings * self.loadings[:, None], self.ties)

@@ -17,7 +17,7 @@ from likelihax.linalg.by_row import flipped, summed, times
 from likelihax.models import modes
 from likelihax.models.regression.mixed.conditional import Conditional, Rates
 from likelihax.support.execution.control import is_on_host, xp
-from likelihax.support.numerics.linalg import epsilon
+from likelihax.support.numerics.linalg import epsilon, sum_across
 from likelihax.support.numerics.links import IDENTITY
 
 
@@ -132,11 +132,11 @@ class Laplace:
         a, u, s, C = given.loadings, self.at_rows, self.slopes, mean.covariances
         index, collected, pulled = given.effects.index, given.collected, given.pulled
         (T, fourth), W_varying = self._higher_derivatives(), given.of_varying(self.curvatures)
-        W_slots, T_pairs = given.between_slots(W_varying), given.of_varying(flipped(T))
+        W_pairs, T_pairs = given.of_pairs(W_varying), given.of_varying(flipped(T))
 
-        def spread(between: Array) -> Array:
-            """To pairs of varying predictors."""
-            return collected(flipped(collected(between)))
+        def weighted(pairs: Array, by_predictor: Array) -> Array:
+            """(slots, n), from numbers for each pair of varying predictors, and for each slot and such a predictor."""
+            return sum_across((given.at_slots(pairs) * by_predictor).swapaxes(1, 2))
 
         def of_volume(variances: Array) -> Array:
             """The integral's slope in each predictor, through W and so through H."""
@@ -144,13 +144,13 @@ class Laplace:
 
         # The mode moves with the parameters, and the volume with the mode: v is the adjoint of that.
         # The gradient in the effects is 0 but for rounding, which would drown the slopes where the rows pin them down.
-        outer = a * a[:, None]
-        V = spread(C * outer)
+        Ca = given.times_each(C, a)
+        V = collected(a[:, None] * Ca)  # the covariances of the varying predictors
         t = of_volume(V)
         v = solve(given.scattered(pulled(a, mean.slopes + t)) - mean.effects)[index]
         delta = collected(a * v)
         e = t - times(flipped(W_varying), delta)
-        scores = Rates(mean.slopes + e, mean.moments + pulled(u, e) + pulled(v, s) - times(C * W_slots, a))
+        scores = Rates(mean.slopes + e, mean.moments + pulled(u, e) + pulled(v, s) - weighted(W_pairs, Ca))
         Q = functools.cache(lambda: -fourth(V) / 2)
 
         # From here on, a name that starts with d is the derivative of the one without.
@@ -161,16 +161,17 @@ class Laplace:
             du = d_mode[index]
             d_eta = direct + given.into_all(collected(a * du))
             ds, dW = -times(self.curvatures, d_eta), times(T, d_eta)
-            dW_slots, d_outer = given.between_slots(dW), da * a[:, None] + a * da[:, None]
-            dh = dW_slots * outer + W_slots * d_outer
+            dW_pairs = given.of_pairs(dW)
+            half = (given.between_slots(dW_pairs) * (a / 2) + given.between_slots(W_pairs) * da) * a[:, None]
+            dh = half + flipped(half)
             d_mean = change_of_averages(Motion(rates, d_mode, du, ds, dh))
-            dC = d_mean.covariances
-            dt = of_volume(spread(dC * outer + C * d_outer)) + times(Q(), d_eta)
+            dCa = given.times_each(d_mean.covariances, a) + given.times_each(C, da)
+            dt = of_volume(collected(a[:, None] * dCa + da[:, None] * Ca)) + times(Q(), d_eta)
             d_pulls = pulled(da, mean.slopes + t) + pulled(a, d_mean.slopes + dt) - times(dh, v)
             dv = solve(given.scattered(d_pulls) - d_mean.effects)[index]
             de = dt - times(flipped(dW), delta) - times(flipped(W_varying), collected(da * v + a * dv))
             of_loadings = d_mean.moments + pulled(u, de) + pulled(du, e) + pulled(dv, s) + pulled(v, ds)
-            of_loadings = of_loadings - times(dC * W_slots + C * dW_slots, a) - times(C * W_slots, da)
+            of_loadings = of_loadings - weighted(W_pairs, dCa) - weighted(dW_pairs, Ca)
             return Rates(d_mean.slopes + de, of_loadings)
 
         if not is_on_host():

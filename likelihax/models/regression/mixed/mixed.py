@@ -1,5 +1,6 @@
 """A regression with random effects in its predictors, as a formula makes it."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Mapping
@@ -29,12 +30,15 @@ from likelihax.models.regression.mixed.rival import find_rival
 from likelihax.models.regression.mixed.start import start
 from likelihax.models.regression.mixed.valleys import careful_of_valleys
 from likelihax.models.regression.with_effects import WithEffects
-from likelihax.support.execution.control import each, synchronous, xp
+from likelihax.support.execution.control import each, is_on_host, synchronous, xp
+from likelihax.support.execution.cores import one_blas_thread
 from likelihax.support.execution.draws import uniforms
 from likelihax.support.numerics.linalg import matmul
 from likelihax.support.trees import Tree, node, replaced, static
 
 RANDOM = "random"
+# NumPy takes 15 to 30 ms for a small fit, and a batch's program compiles for 7 to 10 s.
+MOST_MIXED_IN_TURN = 128
 _LARGEST_BIN_IN_A_BATCH, _LARGEST_BIN_WITH_EXACT_STEPS = 16, 300
 _NO_MODE = "A term is NaN wherever the search for its random effects finds no strict maximum. Try other starts=."
 _AT_BOUND = (
@@ -149,7 +153,7 @@ class Mixed(WithEffects, ChoosesNodes):
     @property
     def _most_in_turn(self) -> float:
         """XLA has no sparse products, and is slow to compile what the verdict may need."""
-        return np.inf if self.bin_size > _LARGEST_BIN_IN_A_BATCH else 32
+        return np.inf if self.bin_size > _LARGEST_BIN_IN_A_BATCH else MOST_MIXED_IN_TURN
 
     @property
     def intercepts(self) -> tuple[str, ...]:
@@ -205,7 +209,14 @@ class Mixed(WithEffects, ChoosesNodes):
         return (lambda: replaced(self, is_rough=True)) if self.bin_size > _LARGEST_BIN_WITH_EXACT_STEPS else None
 
     def expansion(self, params: Tree, data: Tree, weights: Array, directions: Array) -> tuple[Array, Array, Array]:
-        rows = self._rows(data, weights)
+        # BLAS's threads gain nothing on such bins, and if another process has a core they take 7 times as long.
+        is_modest = is_on_host() and _LARGEST_BIN_IN_A_BATCH < self.bin_size <= _LARGEST_BIN_WITH_EXACT_STEPS
+        with one_blas_thread() if is_modest else contextlib.nullcontext():
+            return self._expansion(params, self._rows(data, weights), weights, directions)
+
+    def _expansion(
+        self, params: Tree, rows: MixedRows, weights: Array, directions: Array
+    ) -> tuple[Array, Array, Array]:
         parts, chain = self._approximations(params, rows), _MixedChainRule(self, params, rows, weights)
         scores, changes = zip(*(part.expansion() for part in parts), strict=True)
 

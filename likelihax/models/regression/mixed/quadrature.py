@@ -12,7 +12,7 @@ from typing import Any, cast
 import numpy as np
 from jax import Array
 
-from likelihax.linalg.by_row import flipped, identity, product, summed
+from likelihax.linalg.by_row import flipped, gathered, identity, product, summed
 from likelihax.models.regression.mixed.conditional import Rates
 from likelihax.models.regression.mixed.laplace import Averages, Laplace, Motion
 from likelihax.support.execution.control import each, xp
@@ -46,7 +46,7 @@ class Quadrature:
         self.centre, self.given, self.level = centre, given, given.effects.index[0]
         self.xi = cast(Array, np.column_stack([np.ones_like(logs), points]))
         self.U = self._frame(centre.mode, roots)
-        self.U_rows, self.nodes = self.U[..., self.level], matmul(self.xi, self.U)
+        self.U_rows, self.nodes = gathered(self.U, self.level), matmul(self.xi, self.U)
         self.B = given.collected(given.loadings[:, None] * self.U_rows)
         (heights,) = self._over_nodes(lambda parameters: (self._by_level(given.logs(parameters)),))
         self.heights = heights - xp.sum(self.nodes**2, axis=0) / 2 + logs[:, None]
@@ -67,7 +67,7 @@ class Quadrature:
         a, size = given.loadings[:, None], xi.shape[1]
         pairs = (xi[:, :, None] * xi[:, None]).reshape(len(xi), -1).T
         shares = xp.softmax(self.heights, axis=0)
-        row_shares = shares[:, self.level]
+        row_shares = gathered(shares, self.level)
         # A node that is too far out to count may have overflowed.
         slopes, curvatures = (xp.where(row_shares > 0, part, 0) for part in self._over_nodes(given.jet))
 
@@ -87,7 +87,7 @@ class Quadrature:
             S[:, 0],
             xp.sum(U_rows * at_slots(S), axis=1),
             product(U, Xi)[:, 0].ravel(),
-            product(product(R, M), flipped(R))[..., self.level],
+            gathered(product(product(R, M), flipped(R)), self.level),
         )
 
         # A name that starts with d is the derivative of the one without.
@@ -95,13 +95,13 @@ class Quadrature:
             da, whitened = motion.rates.loadings[:, None], product(flipped(R), product(self._by_level(motion.dh), R))
             dR = -product(R, whitened * (_upper(R) - identity(len(R), R) / 2))
             dU = self._frame(motion.d_mode, dR)
-            dU_rows = dU[..., self.level]
+            dU_rows = gathered(dU, self.level)
             dB = given.into_all(given.collected(da * U_rows + a * dU_rows))
             dB = dB + motion.rates.fixed[:, None] * (np.arange(size) == 0)[:, None]
             d_heights = self._by_level(xp.sum(slopes * matmul(xi, dB), axis=0))
             d_heights = d_heights - xp.sum(self.nodes * matmul(xi, dU), axis=0)
             d_shares = shares * (d_heights - xp.sum(shares * d_heights, axis=0))
-            dS = matmul(xi.T, d_shares[:, self.level] * slopes) - xp.sum(W * dB[:, None], axis=(1, 3))
+            dS = matmul(xi.T, gathered(d_shares, self.level) * slopes) - xp.sum(W * dB[:, None], axis=(1, 3))
             d_means = product(dU, Xi) + product(U, second_moments(d_shares))
             dG = self._by_level(da * at_slots(S) + a * at_slots(dS)) - d_means
             dM = _mirrored(product(flipped(dR), G[:, 1:]) + product(flipped(R), dG[:, 1:]))
@@ -110,7 +110,7 @@ class Quadrature:
                 dS[:, 0],
                 xp.sum(dU_rows * at_slots(S) + U_rows * at_slots(dS), axis=1),
                 d_means[:, 0].ravel(),
-                (half + flipped(half))[..., self.level],
+                gathered(half + flipped(half), self.level),
             )
 
         return averages, change

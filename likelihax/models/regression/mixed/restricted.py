@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from likelihax.linalg.by_row import summed, times
+from likelihax.linalg.by_row import gathered, summed, times
 from likelihax.linalg.precision import Precision
 from likelihax.models.regression.mixed.conditional import Rates
 from likelihax.models.regression.mixed.laplace import Laplace
@@ -40,7 +40,7 @@ def fitted_by_effects(precision: Precision, loadings: Array, weights: Array, x: 
         return precision.solve(summed(loadings * weights * column, effects.index, len(effects.owners)))
 
     modes = each(solve, x)
-    return modes, x - times(modes[:, effects.index], loadings)
+    return modes, x - times(gathered(modes, effects.index), loadings)
 
 
 class Restriction:
@@ -60,7 +60,7 @@ class Restriction:
         )
         factor, whiten = cholesky(information + xp.diag(~kept))
         self.value = xp.sum(kept).astype(x.dtype) * LOG_TAU / 2 - xp.sum(xp.log(xp.diagonal(factor)))
-        self.modes, self.left = matmul(whiten, modes)[:, effects.index], matmul(whiten, left)
+        self.modes, self.left = gathered(matmul(whiten, modes), effects.index), matmul(whiten, left)
 
     def expansion(self) -> tuple[Rates, Callable[[Rates], Rates]]:
         """As `Laplace` has it. Without working weights, the second predictor is the log of the deviation."""
@@ -78,7 +78,7 @@ class Restriction:
             growth = -2 * xp.sum(in_log_sd * rates.fixed, axis=0)  # of w, in proportion
             direct = times(U, da)
             pulls = w * (da * R[:, None] + a * (growth * R - direct)[:, None])
-            dU = each(lambda pull: self.precision.solve(given.scattered(pull)), pulls)[:, given.effects.index]
+            dU = gathered(each(lambda pull: self.precision.solve(given.scattered(pull)), pulls), given.effects.index)
             dR = -direct - times(dU, a)
             half = matmul(R * w * self.shares, (growth * R / 2 - direct).T)
             rest = growth * R + dR - matmul(half + half.T, R)

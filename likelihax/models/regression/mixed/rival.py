@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from likelihax.linalg.blocks import solve_with_a_trace_of_ridge
-from likelihax.linalg.by_row import summed
+from likelihax.linalg.by_row import gathered, summed
 from likelihax.models.regression.mixed.laplace import Laplace
 from likelihax.support.execution.control import xp
 from likelihax.support.numerics.linalg import matmul
@@ -45,7 +45,7 @@ def _within(at: Laplace, x: Array, factor: Array, shares: Array, slot: int) -> R
     sizes, totals = summed(xp.stack([weights * z, pulls]) * z, level, len(of_levels))
     per_size = xp.where(sizes > 0, 1 / xp.where(sizes > 0, sizes, 1), 0)
     means, residuals = summed(x * (weights * z), level, len(sizes)) * per_size, totals * per_size
-    within = x - z * means[:, level]
+    within = x - z * gathered(means, level)
     gram, moments = matmul(within * (weights * of_rows), within.T), matmul(within, pulls * of_rows)
     precisions = of_levels * sizes / (1 + xp.sum(factor[slot] ** 2) * sizes)  # of the levels' mean residuals
     between = means * (_SHARE_BETWEEN * precisions)
