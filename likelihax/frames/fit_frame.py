@@ -49,7 +49,7 @@ from likelihax.models.smoothing.search import Smoothness, with_smoothness
 from likelihax.support.inputs.frames import Frame
 from likelihax.support.inputs.settings import one_of
 from likelihax.support.inputs.values import RowError
-from likelihax.support.trees import Tree
+from likelihax.support.trees import Tree, replaced
 
 
 def fit_frame(
@@ -161,13 +161,24 @@ def _refuse_firth(model: Any, options: Mapping[str, Any], what: str) -> None:
 def _fit_groups(
     model: Any, params: Tree, design: Design, kept: Snapshot, grouping: Grouping, options: Mapping[str, Any]
 ) -> Fit:
-    parts, why = [], ""
-    for chosen in kept.size_classes(design, grouping):
-        data, weights = assembled(design, kept.of_members(chosen).rows, own := grouping.part(chosen))
-        result, reason = fit_members(own, model, params, data, weights=weights, **options)
-        parts.append((chosen, result))
-        why = why or reason
-    warn_unless_converged(result := merged(parts), why, grouping)
+    """The batch of all the groups, which are fitted in sets of like sizes."""
+
+    def fit_set(model: Any, chosen: np.ndarray) -> tuple[Fit, str]:
+        data, weights = assembled(design, kept.of_members(chosen).rows, part := grouping.part(chosen))
+        return fit_members(part, model, params, data, weights=weights, **options)
+
+    sets = kept.size_classes(design, grouping)
+    results, reasons = map(list, zip(*(fit_set(model, chosen) for chosen in sets), strict=True))
+    if choices := [result._labels.choice for result in results if result._labels.choice]:
+        # A batch has one number of nodes: the most that any of its sets needs.
+        finest = max(choices)._replace(is_accurate=all(choice.is_accurate for choice in choices))
+        caveat = max(result._labels.caveat for result in results)
+        for at, chosen in enumerate(sets):
+            if choices[at].setting < finest.setting:
+                results[at], reasons[at] = fit_set(model.chosen(finest), chosen)
+            results[at] = replaced(results[at], _labels=replaced(results[at]._labels, choice=finest, caveat=caveat))
+    result = merged(list(zip(sets, results, strict=True)))
+    warn_unless_converged(result, next(filter(None, reasons), ""), grouping)
     return result
 
 

@@ -11,6 +11,7 @@ from likelihax.frames.design.assembly import members_of
 from likelihax.frames.design.design import Design, Rows
 from likelihax.frames.design.groups import Grouping, size_classes
 from likelihax.inference.weights import are_whole
+from likelihax.models.regression.mixed.mixed import MOST_MIXED_IN_TURN
 from likelihax.support.inputs.arrays import owned
 from likelihax.support.inputs.frames import Frame
 
@@ -49,8 +50,9 @@ class Snapshot(NamedTuple):
     def size_classes(self, design: Design, grouping: Grouping) -> list[np.ndarray]:
         """The groups stay together if anything but their rows has their axis, or depends on them all."""
         inputs, counts = Inputs.of(design.model), np.bincount(self.members, minlength=len(grouping.keys))
-        is_whole = design.groupings or self.options.get("over", "data") != "data" or inputs.bind > inputs.check_data
-        return [np.arange(len(counts))] if is_whole else size_classes(counts * (self.rows.width + 1))
+        if self.options.get("over", "data") != "data" or inputs.bind > inputs.check_data:
+            return [np.arange(len(counts))]
+        return size_classes(counts * (self.rows.width + 1), MOST_MIXED_IN_TURN if design.groupings else 0)
 
     def of_members(self, chosen: np.ndarray) -> "Snapshot":
         """They are in order."""

@@ -44,6 +44,34 @@ def test_every_answer_is_that_of_one_batch(monkeypatch, tmp_path):
     pd.testing.assert_frame_equal(lhx.load(tmp_path / "groups.npz", frame=frame).leverage().to_frame(), whole[-1])
 
 
+@pytest.mark.parametrize(
+    "family, terms", [("gaussian", "x + (1 | site)"), ("binomial", "x + (1 | pair)"), ("poisson", "x | site")]
+)
+def test_random_and_absorbed_effects_split_too_and_share_their_nodes(family, terms, monkeypatch):
+    frame, rng = counts([60, 900, 50]), np.random.default_rng(1)
+    frame["pair"] = np.where(frame.g == 1, frame.site, frame.groupby("g").cumcount() // 3)
+    frame["y"] += frame.site * 2
+    if family == "binomial":  # Laplace's approximation serves the large group, and not the triples of the others.
+        frame["y"] = rng.logistic(size=len(frame)) < rng.normal(0, 1.5, 30)[frame.pair] / (1 + 3 * (frame.g == 1))
+
+    def of_groups():
+        fitted = lhx.fit_frame(lhx.GLM(family), f"y ~ {terms}", frame, by="g")
+        tables = fitted.to_frame(), fitted.drop1(), fitted.with_errors("HC1").to_frame(), fitted.predictions()
+        return (
+            len(fitted._snapshot.size_classes(fitted._design, fitted._grouping)),
+            fitted.result._labels.choice,
+            tables,
+        )
+
+    whole = of_groups()
+    monkeypatch.setattr(groups, "_CELLS_WORTH_A_CALL", 10)
+    split = of_groups()
+    assert (whole[0], split[0]) == (1, 2) and whole[1] == split[1]
+    assert family != "binomial" or split[1].setting > 1
+    for one, other in zip(split[2], whole[2], strict=True):
+        pd.testing.assert_frame_equal(one, other, rtol=1e-5)
+
+
 def test_memory_follows_the_rows():
     frame = counts([10_000, *[10] * 2000])
     tracemalloc.start()

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 from likelihax.engine.results.fit import Fit
+from likelihax.frames.after.parts import in_parts
 from likelihax.frames.record import FitRecord
 from likelihax.support.inputs.frames import numbered
 from likelihax.support.trees import replaced
@@ -63,5 +64,6 @@ def _by_laplace(fitted: FitRecord) -> Fit:
     result = fitted.result
     if result._labels.choice and result._labels.choice.setting == 1:
         return result
-    again = fitted._fitted_again(replaced(fitted._mixed, nodes=1), *fitted._data("lr_test"), {})
+    model = replaced(fitted._mixed, nodes=1)
+    again = in_parts(fitted, "lr_test", lambda part: part._fitted_again(model, *part._data("lr_test"), {}))
     return replaced(again, _group=result._group, _freedom=result._freedom)

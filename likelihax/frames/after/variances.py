@@ -9,8 +9,11 @@ import numpy as np
 
 from likelihax.densities.family import MeanFamily
 from likelihax.engine.results import report
+from likelihax.engine.results.assembly import merged
+from likelihax.engine.results.fit import Fit
 from likelihax.engine.results.freedom import Freedom
 from likelihax.engine.status import FitWarning, Status
+from likelihax.frames.after.parts import parts_of
 from likelihax.frames.after.projection import Projection, is_exact, parameters_at_modes
 from likelihax.frames.after.random_effects import all_effects, require_mixed
 from likelihax.frames.after.surfaces import regression_surface
@@ -135,7 +138,19 @@ def _expand(
 
 
 def _restricted_fit(fitted: FitRecord, weights: np.ndarray, exact: bool) -> FitRecord:
-    """From the estimates. No deviation starts at 0, which is a saddle if the maximum has left the bound."""
+    """The record with the restricted likelihood's maximum as its result, at these working weights."""
+    members = fitted._kept("This").members
+    parts = [
+        (chosen, _restricted_result(part, weights[np.isin(members, chosen)], exact))
+        for chosen, part in parts_of(fitted, "This")
+    ]
+    restricted = dataclasses.replace(fitted, result=merged(parts), _aliases=None, _saved_modes=None)
+    vars(restricted).update(_all_effects=all_effects(fitted), _aliased_spread=None)
+    return restricted
+
+
+def _restricted_result(fitted: FitRecord, weights: np.ndarray, exact: bool) -> Fit:
+    """It starts from the estimates, but with no deviation at 0, which is a saddle if the maximum has left the bound."""
     model, kept, result = require_mixed(fitted, "This"), fitted._kept("This"), fitted.result
     (*data, effects), shares = fitted._data("This")
     taken, real = (np.s_[:], True) if fitted._grouping is None else fitted._grouping.slots(kept.members)
@@ -152,10 +167,7 @@ def _restricted_fit(fitted: FitRecord, weights: np.ndarray, exact: bool) -> FitR
     found = fitted._fitted_again(replaced(model, reml=True), tuple(data), shares, changes)
     # Where one variance dwarfs another, rounding stalls the last steps. The point is then as good as the digits allow.
     found = jax.device_get(found)
-    found = replaced(found, cov=np.where((found.status == Status.STALLED)[..., None, None], result.cov, found.cov))
-    restricted = dataclasses.replace(fitted, result=found, _aliases=None, _saved_modes=None)
-    vars(restricted).update(_all_effects=all_effects(fitted), _aliased_spread=None)
-    return restricted
+    return replaced(found, cov=np.where((found.status == Status.STALLED)[..., None, None], result.cov, found.cov))
 
 
 def _at_variances_of(restricted: FitRecord, fitted: FitRecord, parameters: tuple[Parameter, ...]) -> Any:

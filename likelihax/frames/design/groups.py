@@ -18,7 +18,7 @@ from likelihax.support.inputs.arrays import rows_of
 from likelihax.support.inputs.frames import Column, Frame, numbered, require_finite
 from likelihax.support.trees import Tree, replaced
 
-_CELLS_WORTH_A_PROGRAM = 2**21
+_CELLS_WORTH_A_PROGRAM, _CELLS_WORTH_A_CALL = 2**21, 2**16
 
 
 def distinct(keys: Mapping[str, Column]) -> tuple[list[tuple[Any, ...]], np.ndarray]:
@@ -96,13 +96,18 @@ class _Part(Grouping):
         return int(self.chosen[member])
 
 
-def size_classes(cells: np.ndarray) -> list[np.ndarray]:
-    """Sets of groups, the largest first. Each set is compiled for, so they split only where that saves many cells."""
+def size_classes(cells: np.ndarray, n_in_turn: int = 0) -> list[np.ndarray]:
+    """Sets of groups of like sizes, the largest first.
+
+    Each set is compiled for, so they split only where that saves many cells. Up to `n_in_turn` groups are fitted one
+    at a time without compiling, and split off sooner.
+    """
 
     def split(order: np.ndarray) -> list[np.ndarray]:
         saved = (cells[order[0]] - cells[order]) * np.arange(len(order), 0, -1)
         cut = int(np.argmax(saved))
-        is_worthwhile = saved[cut] > max(_CELLS_WORTH_A_PROGRAM, cells[order].sum() / 2)
+        least = _CELLS_WORTH_A_CALL if cut <= n_in_turn else _CELLS_WORTH_A_PROGRAM
+        is_worthwhile = saved[cut] > max(least, cells[order].sum() / 2)
         return [*split(order[:cut]), *split(order[cut:])] if is_worthwhile else [np.sort(order)]
 
     return split(np.argsort(-cells))
