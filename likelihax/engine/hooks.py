@@ -1,4 +1,4 @@
-"""The adapter: what a model can do, read once from the hooks of `protocol.py`. Nothing else looks for them."""
+"""Which of the optional hooks in `protocol.py` a model has, read once. The engine looks for them only here."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -10,17 +10,19 @@ from likelihax.support.execution.tracing import has_user_code
 
 
 def has(model: Any, *hooks: str) -> bool:
+    """Whether the model has every one of these hooks. One that is set to None counts as absent."""
     return all(getattr(model, hook, None) is not None for hook in hooks)
 
 
 def is_in_numpy(model: Any) -> bool:
-    """A subclass inherits the flag, but not the promise. Derivatives from spoilt statistics would be wrong."""
-    is_spoilt = getattr(model, "insufficient", None) and has(model, "total_change")
-    return getattr(model, "in_numpy", False) and not is_spoilt and not has_user_code(model)
+    """Whether the model can run in NumPy. Only our own classes can: a user's subclass may need JAX arrays."""
+    # The written-out derivatives read the statistics, and are wrong where those are not sufficient.
+    has_wrong_derivatives = getattr(model, "insufficient", None) and has(model, "total_change")
+    return getattr(model, "in_numpy", False) and not has_wrong_derivatives and not has_user_code(model)
 
 
 class Inputs(NamedTuple):
-    """How a model takes its arguments. It is known before `bind`, unlike the rest."""
+    """The hooks by which a model takes its arguments. They are known before `bind`, unlike the rest of `Hooks`."""
 
     # As in the built-in models: it converts its own data, `params` must have the shapes of `init` (so a list is a
     # vector), and its settings that are named like strengths are strengths.
@@ -35,14 +37,14 @@ class Inputs(NamedTuple):
 
     @classmethod
     def of(cls, model: Any) -> "Inputs":
-        offered = (has(model, hook) for hook in ("convert", "init", "n_rows", "bind", "check_data", "_search"))
+        flags = (has(model, hook) for hook in ("convert", "init", "n_rows", "bind", "check_data", "_search"))
         mergeable = has(model, "merge") or not (has(model, "statistics") or has(model, "expect"))
-        return cls._make([*offered, bool(getattr(model, "independent_rows", False)), mergeable])
+        return cls._make([*flags, bool(getattr(model, "independent_rows", False)), mergeable])
 
 
 @dataclasses.dataclass(frozen=True)
 class Hooks:
-    """A flag that is named like a hook says that the model has it. Programs are keyed by this record."""
+    """What a model offers: a flag for each optional method, and the values of its attributes. It keys the programs."""
 
     # The model and its data
     inputs: Inputs
@@ -99,7 +101,7 @@ class Hooks:
 
     @classmethod
     def of(cls, model: Any) -> "Hooks":
-        read: dict[str, Any] = {
+        fields: dict[str, Any] = {
             "inputs": Inputs.of(model),
             "may_cancel": has_user_code(model),
             "choose": has(model, "choose", "chosen"),
@@ -114,8 +116,8 @@ class Hooks:
             "pseudo": getattr(model, "_pseudo", Pseudo.NO),
             **{name: bool(getattr(model, name, False)) for name in ("hidden", "concave")},
         }
-        read |= {name: has(model, name) for name in cls.__annotations__.keys() - read.keys()}
-        return cls(**read)
+        fields |= {name: has(model, name) for name in cls.__annotations__.keys() - fields.keys()}
+        return cls(**fields)
 
     @property
     def is_plain_function(self) -> bool:
@@ -134,4 +136,5 @@ def added_penalties(model: Any, given: Any) -> tuple[Penalty, ...]:
 
 
 def all_penalties(model: Any, given: Any) -> tuple[Penalty, ...]:
+    """The model's `own_penalties`, and then the added ones."""
     return as_penalties([getattr(model, "own_penalties", ()), added_penalties(model, given)])

@@ -21,10 +21,10 @@ class Model(Protocol):
     """Every hook that the engine looks for."""
 
     constraints: Mapping[str, Constraint]
-    """Applied before the caller's."""
+    """The constraint on each path. They are applied first, so the caller's override them."""
 
     penalty: Any
-    """Added to the caller's."""
+    """A penalty, or a list of them, that is added to the caller's."""
 
     own_penalties: tuple[Any, ...]
     """Penalties that are part of the model, and that its closed form honours."""
@@ -39,7 +39,7 @@ class Model(Protocol):
     """The paths that `shift` changes."""
 
     freed_by_lasso: tuple[str, ...]
-    """Paths whose constraint only picks one of many equal fits, and gives way where lasso picks another."""
+    """Paths whose constraint only makes the model identifiable, and is dropped where lasso does that instead."""
 
     insufficient: str | None
     """Why `closed_form` and `total` do not hold for these data, if they do not."""
@@ -147,8 +147,10 @@ class InNumpy(Protocol):
     """All of its code is written against `xp`."""
 
     def expansion(self, params: Tree, data: Tree, weights: Array, directions: Array) -> tuple[Any, Array, Array]:
-        """The summed log-likelihood, or None unless it comes for nothing; and then what `derivatives` gives, with
-        the matrix times each row of `directions`."""
+        """The summed log-likelihood, its gradient, and its negated Hessian times each row of `directions`.
+
+        The first may be None, where it would take extra work.
+        """
 
     def linearised(self, params: Tree, data: Tree, weights: Array) -> Callable[[Array], Array]:
         """The negated Hessian's product with one direction, for a method that takes many at one point."""
@@ -192,7 +194,7 @@ class OfApproximations(Protocol):
     """Why the sum is no likelihood, wherever `_is_pseudo` says so. Its errors are then the sandwich's."""
 
     def _is_pseudo(self, data: Tree, weights: Array) -> Array:
-        """Whether that holds for these rows."""
+        """Whether the sum over these rows is no likelihood."""
 
     def choose(self, problem: Any, run: Callable[[Any], Any]) -> Any:
         """The `Fit`, by whichever of the model's settings is accurate enough. Its labels record that `Choice`."""
@@ -214,10 +216,10 @@ class OfEffects(Protocol):
     """Errors other than the information's inverse: their `name`, their `covariance` and a sandwich's `bread`."""
 
     _restated: Callable[..., Any]
-    """From the objective, a point and its verdict: those two in the form that is reported."""
+    """Takes the objective, a point and its verdict, and returns the last two in the form that is reported."""
 
     _careful_test: Callable[..., Any]
-    """In place of the engine's."""
+    """A test to run in place of the engine's `careful`."""
 
     _is_restricted: bool
     """The likelihood is REML's, which compares only between fits with the same fixed effects."""

@@ -1,4 +1,4 @@
-"""The verdicts, and what each tells the user."""
+"""The status of a fit, with the cause and the remedy that the user is told."""
 
 import enum
 from typing import Any
@@ -6,6 +6,16 @@ from typing import Any
 
 class Status(enum.IntEnum):
     """What the likelihood says about the point that a fit returned. The first three count as converged.
+
+    Attributes:
+        CONVERGED: A strict local maximum.
+        AT_BOUND: A maximum on the edge of a constraint. The entries on it are flagged.
+        UNCERTIFIED: The gradient vanishes, but there are too many parameters to check the Hessian.
+        UNBOUNDED: The likelihood keeps rising, as under separation or when a variance collapses.
+        SINGULAR: The likelihood is flat in some direction, so not every parameter is identified.
+        MAX_STEPS: The method ran out of steps.
+        STALLED: No step improves the likelihood, yet this is no smooth maximum.
+        NONFINITE: The objective or its derivatives are NaN or infinite at the start.
 
     >>> lhx.Status(0).name
     'CONVERGED'
@@ -26,6 +36,7 @@ PENDING = -1
 
 
 def is_converged(status: Any) -> Any:
+    """Whether each status is `CONVERGED`, `AT_BOUND` or `UNCERTIFIED`."""
     return (status >= Status.CONVERGED.value) & (status <= Status.UNCERTIFIED.value)
 
 
@@ -40,6 +51,7 @@ class Pseudo(enum.IntEnum):
 
 
 def is_likelihood(pseudo: Any) -> Any:
+    """Whether each `Pseudo` code says that the sum of the terms is a true log-likelihood."""
     return pseudo == Pseudo.NO.value
 
 

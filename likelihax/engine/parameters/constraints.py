@@ -14,12 +14,15 @@ from jax import Array
 from likelihax.support.execution.control import xp
 from likelihax.support.numerics.linalg import cholesky, epsilon
 
+_START_TOLERANCE = 1e-4  # by how much a start may miss its sum, or symmetry
+
 
 @dataclasses.dataclass(frozen=True)
 class Constraint:
-    """The identity, and the interface. `x` is (groups, entries) and `u` is (groups, coordinates).
+    """The interface of a constraint, and itself the absence of one: the identity map.
 
-    `spent` is the sum of each group's fixed entries, and `anchor` is `x` at a nearby point.
+    The natural values `x` are (groups, entries), and the free coordinates `u` are (groups, coordinates). `anchor` is
+    `x` at a nearby point, and `fixed_sum` is the sum of each group's fixed entries, which `x` leaves out.
     """
 
     requirement: ClassVar[str] = "be finite"
@@ -33,18 +36,19 @@ class Constraint:
         """For each coordinate of a group, whether it is the log or logit of a distance to a bound."""
         return np.zeros(entries, bool)
 
-    def to_natural(self, u: Array, anchor: Array, spent: Array) -> Array:
+    def to_natural(self, u: Array, anchor: Array, fixed_sum: Array) -> Array:
+        """The natural values `x` at the free coordinates `u`."""
         return u
 
-    def to_free(self, x: Array, anchor: Array, spent: Array) -> Array:
+    def to_free(self, x: Array, anchor: Array, fixed_sum: Array) -> Array:
         """The inverse of `to_natural`: infinite on a bound, and NaN beyond it."""
         return x
 
-    def jacobian(self, u: Array, anchor: Array, spent: Array) -> Array:
+    def jacobian(self, u: Array, anchor: Array, fixed_sum: Array) -> Array:
         """(groups, entries, coordinates): the derivatives of `to_natural`."""
         return xp.ones_like(u)[:, None]
 
-    def bending(self, u: Array, anchor: Array, spent: Array, gradient: Array) -> Array:
+    def bending(self, u: Array, anchor: Array, fixed_sum: Array, gradient: Array) -> Array:
         """(groups, coordinates, coordinates): the Hessian of gradient·to_natural(u)."""
         return xp.zeros_like(u)[:, None]
 
@@ -61,14 +65,14 @@ class Constraint:
         return -2 * math.log(epsilon(u))
 
     def touching(self, on_bound: Array) -> Array:
-        """The entries involved when the coordinates of these entries are on their bounds."""
+        """The mask `on_bound`, widened to all the entries that those bounds involve, such as both sides of a gap."""
         return on_bound
 
     def limits(self, entries: int) -> tuple[np.ndarray | float, np.ndarray | float]:
-        """The range of each entry taken alone."""
+        """The lower and upper limit of each entry taken alone."""
         return -np.inf, np.inf
 
-    def holds(self, x: np.ndarray, spent: np.ndarray) -> np.ndarray:
+    def holds(self, x: np.ndarray, fixed_sum: np.ndarray) -> np.ndarray:
         """Whether each group lies strictly inside the constraint."""
         low, high = self.limits(x.shape[1])
         return np.all((x > low) & (x < high), axis=1)
@@ -96,25 +100,25 @@ class Interval(Constraint):
     def bounded(self, entries: int) -> np.ndarray:
         return np.ones(entries, bool)
 
-    def to_natural(self, u: Array, anchor: Array, spent: Array) -> Array:
+    def to_natural(self, u: Array, anchor: Array, fixed_sum: Array) -> Array:
         if not self._two_sided:
             return self.low + xp.exp(u) if math.isfinite(self.low) else self.high - xp.exp(u)
         # Measured from the nearer bound, so that a wide interval costs no digits near either end.
         slack = (self.high - self.low) * xp.sigmoid(xp.where(u < 0, u, -u))
         return xp.where(u < 0, self.low + slack, self.high - slack)
 
-    def to_free(self, x: Array, anchor: Array, spent: Array) -> Array:
+    def to_free(self, x: Array, anchor: Array, fixed_sum: Array) -> Array:
         if self._two_sided:
             return xp.log(x - self.low) - xp.log(self.high - x)
         return xp.log(x - self.low if math.isfinite(self.low) else self.high - x)
 
-    def jacobian(self, u: Array, anchor: Array, spent: Array) -> Array:
+    def jacobian(self, u: Array, anchor: Array, fixed_sum: Array) -> Array:
         if self._two_sided:
             return ((self.high - self.low) * xp.sigmoid(u) * xp.sigmoid(-u))[:, None]
         return (xp.exp(u) if math.isfinite(self.low) else -xp.exp(u))[:, None]
 
-    def bending(self, u: Array, anchor: Array, spent: Array, gradient: Array) -> Array:
-        return self.jacobian(u, anchor, spent) * (gradient * (-xp.tanh(u / 2) if self._two_sided else 1))[:, None]
+    def bending(self, u: Array, anchor: Array, fixed_sum: Array, gradient: Array) -> Array:
+        return self.jacobian(u, anchor, fixed_sum) * (gradient * (-xp.tanh(u / 2) if self._two_sided else 1))[:, None]
 
     def inward(self, u: Array) -> Array:
         return xp.where(u > 0, -1, xp.ones_like(u)) if self._two_sided else xp.ones_like(u)
@@ -129,7 +133,7 @@ class Interval(Constraint):
 class UpToInfinity(Interval):
     """A half-line whose bound is its infinite end, as for the degrees of freedom of Student's t."""
 
-    side = 1  # as for `Linked`
+    side = 1  # the bound is at +∞, as for a `Linked` with this side
 
     def inward(self, u: Array) -> Array:
         return -xp.ones_like(u)
@@ -141,7 +145,7 @@ class Linked(Constraint):
 
     link: str
     side: int  # where the bound is: −1, 1, or 0 if there is none
-    meaning: str  # of an estimate on that bound
+    meaning: str  # what an estimate on that bound means, for the summary
 
     def bounded(self, entries: int) -> np.ndarray:
         return np.full(entries, self.side != 0)
@@ -157,7 +161,7 @@ class Folded(Constraint):
     So a variance of 0 is reached in a few steps, where its log would have to run to −∞.
     """
 
-    column: tuple[int, ...]  # how far after it each entry of that column lies
+    column: tuple[int, ...]  # the offsets in θ, from this entry, of the entries of its column
 
     requirement = "be above 0"
 
@@ -167,6 +171,8 @@ class Folded(Constraint):
 
 @dataclasses.dataclass(frozen=True)
 class _AlongAxis(Constraint):
+    """A constraint whose groups run along one axis, or over the whole array if that is None."""
+
     axis: int | None
 
     def group(self, index: np.ndarray) -> np.ndarray:
@@ -178,7 +184,7 @@ class _AlongAxis(Constraint):
 
 
 class Simplex(_AlongAxis):
-    """Log-ratios to the anchor's largest entry, which is the one entry that cannot be on its bound."""
+    """Probabilities, as log-ratios to the anchor's largest entry, which is the one that cannot be on its bound."""
 
     requirement = "be positive and sum to 1"
 
@@ -189,60 +195,60 @@ class Simplex(_AlongAxis):
         positions = xp.arange(anchor.shape[1] - 1)
         return positions + (positions >= xp.argmax(anchor, axis=1, keepdims=True))
 
-    def to_natural(self, u: Array, anchor: Array, spent: Array) -> Array:
+    def to_natural(self, u: Array, anchor: Array, fixed_sum: Array) -> Array:
         zero = xp.zeros((len(u), 1), u.dtype)
         side = xp.arange(anchor.shape[1]) - xp.argmax(anchor, axis=1, keepdims=True)
         before, after = xp.concatenate([u, zero], axis=1), xp.concatenate([zero, u], axis=1)
-        return (1 - spent) * xp.softmax(xp.where(side < 0, before, xp.where(side > 0, after, 0)), axis=1)
+        return (1 - fixed_sum) * xp.softmax(xp.where(side < 0, before, xp.where(side > 0, after, 0)), axis=1)
 
-    def to_free(self, x: Array, anchor: Array, spent: Array) -> Array:
+    def to_free(self, x: Array, anchor: Array, fixed_sum: Array) -> Array:
         largest = xp.argmax(anchor, axis=1, keepdims=True)
         others = xp.where(xp.arange(x.shape[1] - 1) < largest, x[:, :-1], x[:, 1:])
         return xp.log(others / xp.take_along_axis(x, largest, axis=1))
 
-    def jacobian(self, u: Array, anchor: Array, spent: Array) -> Array:
-        x, owners = self.to_natural(u, anchor, spent), self.owners(anchor)
+    def jacobian(self, u: Array, anchor: Array, fixed_sum: Array) -> Array:
+        x, owners = self.to_natural(u, anchor, fixed_sum), self.owners(anchor)
         is_owner = xp.arange(x.shape[1])[:, None] == owners[:, None]
-        return x[:, :, None] * (is_owner - xp.take_along_axis(x / (1 - spent), owners, axis=1)[:, None])
+        return x[:, :, None] * (is_owner - xp.take_along_axis(x / (1 - fixed_sum), owners, axis=1)[:, None])
 
-    def bending(self, u: Array, anchor: Array, spent: Array, gradient: Array) -> Array:
-        shares = xp.take_along_axis(self.to_natural(u, anchor, 0 * spent), self.owners(anchor), axis=1)
-        slopes = gradient[:, None] @ self.jacobian(u, anchor, spent)
+    def bending(self, u: Array, anchor: Array, fixed_sum: Array, gradient: Array) -> Array:
+        shares = xp.take_along_axis(self.to_natural(u, anchor, 0 * fixed_sum), self.owners(anchor), axis=1)
+        slopes = gradient[:, None] @ self.jacobian(u, anchor, fixed_sum)
         crossed = shares[:, :, None] * slopes
         return slopes * xp.eye(u.shape[1]) - crossed - crossed.mT
 
     def limits(self, entries: int) -> tuple[float, float]:
         return 0.0, 1.0
 
-    def holds(self, x: np.ndarray, spent: np.ndarray) -> np.ndarray:
-        return np.all(x > 0, axis=1) & (np.abs(x.sum(axis=1) + spent[:, 0] - 1) < 1e-4)
+    def holds(self, x: np.ndarray, fixed_sum: np.ndarray) -> np.ndarray:
+        return np.all(x > 0, axis=1) & (np.abs(x.sum(axis=1) + fixed_sum[:, 0] - 1) < _START_TOLERANCE)
 
 
 class SumToZero(_AlongAxis):
-    """An orthonormal basis, each of whose axes is mostly one entry's. A skewed one would slow gradient methods."""
+    """Entries that sum to 0, in an orthonormal basis with one axis near each entry's. A skewed one would be slow."""
 
     requirement = "sum to 0"
 
     def bounded(self, entries: int) -> np.ndarray:
         return np.zeros(entries - 1, bool)
 
-    def to_natural(self, u: Array, anchor: Array, spent: Array) -> Array:
+    def to_natural(self, u: Array, anchor: Array, fixed_sum: Array) -> Array:
         size, total = anchor.shape[1], u.sum(axis=1, keepdims=True)
-        return xp.concatenate([u - total / (size + size**0.5), -total / size**0.5], axis=1) - spent / size
+        return xp.concatenate([u - total / (size + size**0.5), -total / size**0.5], axis=1) - fixed_sum / size
 
-    def to_free(self, x: Array, anchor: Array, spent: Array) -> Array:
+    def to_free(self, x: Array, anchor: Array, fixed_sum: Array) -> Array:
         size = x.shape[1]
         return x[:, :-1] - x[:, :-1].sum(axis=1, keepdims=True) / (size + size**0.5) - x[:, -1:] / size**0.5
 
-    def jacobian(self, u: Array, anchor: Array, spent: Array) -> Array:
-        return self.to_natural(xp.eye(u.shape[1]), anchor, 0 * spent[:1]).T
+    def jacobian(self, u: Array, anchor: Array, fixed_sum: Array) -> Array:
+        return self.to_natural(xp.eye(u.shape[1]), anchor, 0 * fixed_sum[:1]).T
 
-    def holds(self, x: np.ndarray, spent: np.ndarray) -> np.ndarray:
-        return np.abs(x.sum(axis=1) + spent[:, 0]) <= 1e-4 * np.abs(x).sum(axis=1)
+    def holds(self, x: np.ndarray, fixed_sum: np.ndarray) -> np.ndarray:
+        return np.abs(x.sum(axis=1) + fixed_sum[:, 0]) <= _START_TOLERANCE * np.abs(x).sum(axis=1)
 
 
 class Ordered(_AlongAxis):
-    """The first entry, then the logs of the gaps."""
+    """Increasing entries, as the first and then the logs of the gaps."""
 
     requirement = "increase strictly"
     allows_fixed_entries = False
@@ -250,27 +256,27 @@ class Ordered(_AlongAxis):
     def bounded(self, entries: int) -> np.ndarray:
         return np.arange(entries) > 0
 
-    def to_natural(self, u: Array, anchor: Array, spent: Array) -> Array:
+    def to_natural(self, u: Array, anchor: Array, fixed_sum: Array) -> Array:
         return xp.cumsum(xp.concatenate([u[:, :1], xp.exp(u[:, 1:])], axis=1), axis=1)
 
-    def to_free(self, x: Array, anchor: Array, spent: Array) -> Array:
+    def to_free(self, x: Array, anchor: Array, fixed_sum: Array) -> Array:
         return xp.concatenate([x[:, :1], xp.log(xp.diff(x, axis=1))], axis=1)
 
-    def jacobian(self, u: Array, anchor: Array, spent: Array) -> Array:
+    def jacobian(self, u: Array, anchor: Array, fixed_sum: Array) -> Array:
         return xp.tri(u.shape[1]) * xp.where(self.bounded(u.shape[1]), xp.exp(u), 1)[:, None]
 
-    def bending(self, u: Array, anchor: Array, spent: Array, gradient: Array) -> Array:
-        return gradient[:, None] @ self.jacobian(u, anchor, spent) * xp.diag(self.bounded(u.shape[1]))
+    def bending(self, u: Array, anchor: Array, fixed_sum: Array, gradient: Array) -> Array:
+        return gradient[:, None] @ self.jacobian(u, anchor, fixed_sum) * xp.diag(self.bounded(u.shape[1]))
 
     def touching(self, on_bound: Array) -> Array:
         return on_bound | xp.roll(on_bound, -1, axis=1)
 
-    def holds(self, x: np.ndarray, spent: np.ndarray) -> np.ndarray:
+    def holds(self, x: np.ndarray, fixed_sum: np.ndarray) -> np.ndarray:
         return np.all(np.diff(x, axis=1) > 0, axis=1)
 
 
 class PositiveDefinite(Constraint):
-    """The lower triangle of the Cholesky factor, with the log of its squared diagonal."""
+    """A matrix LL', as the lower triangle of its Cholesky factor L, with the log of the squared diagonal."""
 
     requirement = "be symmetric and positive definite"
     allows_fixed_entries = False
@@ -294,27 +300,29 @@ class PositiveDefinite(Constraint):
         source[np.tril_indices(size)] = np.arange(u.shape[1])
         return xp.tril(packed[:, source]), xp.where(on_diagonal, packed / 2, 1)
 
-    def to_natural(self, u: Array, anchor: Array, spent: Array) -> Array:
+    def to_natural(self, u: Array, anchor: Array, fixed_sum: Array) -> Array:
         factor, _ = self._factor(u, anchor.shape[1])
         return (factor @ factor.mT).reshape(anchor.shape)
 
-    def jacobian(self, u: Array, anchor: Array, spent: Array) -> Array:
+    def jacobian(self, u: Array, anchor: Array, fixed_sum: Array) -> Array:
         factor, slopes = self._factor(u, anchor.shape[1])
         rows, columns = np.tril_indices(factor.shape[1])
         half = (np.arange(factor.shape[1])[:, None, None] == rows) * (factor[:, :, columns] * slopes[:, None])[:, None]
         return (half + half.swapaxes(1, 2)).reshape(*anchor.shape, -1)
 
-    def bending(self, u: Array, anchor: Array, spent: Array, gradient: Array) -> Array:
+    def bending(self, u: Array, anchor: Array, fixed_sum: Array, gradient: Array) -> Array:
         factor, slopes = self._factor(u, anchor.shape[1])
         rows, columns = np.tril_indices(factor.shape[1])
         square = gradient.reshape(factor.shape)
-        both = square + square.mT
-        between = both[:, rows[:, None], rows] * (columns[:, None] == columns) * slopes[:, None] * slopes[:, :, None]
-        return between + ((both @ factor)[:, rows, columns] * slopes / 2)[:, None] * np.diag(rows == columns)
+        symmetrised = square + square.mT
+        between = (
+            symmetrised[:, rows[:, None], rows] * (columns[:, None] == columns) * slopes[:, None] * slopes[:, :, None]
+        )
+        return between + ((symmetrised @ factor)[:, rows, columns] * slopes / 2)[:, None] * np.diag(rows == columns)
 
-    def to_free(self, x: Array, anchor: Array, spent: Array) -> Array:
+    def to_free(self, x: Array, anchor: Array, fixed_sum: Array) -> Array:
         size, on_diagonal = math.isqrt(x.shape[1]), self.bounded(x.shape[1])
-        packed = _cholesky_to_the_edge(x.reshape(-1, size, size)).reshape(x.shape)[:, _lower_triangle(x.shape[1])]
+        packed = _jittered_cholesky(x.reshape(-1, size, size)).reshape(x.shape)[:, _lower_triangle(x.shape[1])]
         return xp.where(on_diagonal, 2 * xp.log(xp.where(on_diagonal, packed, 1)), packed)
 
     def touching(self, on_bound: Array) -> Array:
@@ -325,25 +333,26 @@ class PositiveDefinite(Constraint):
     def limits(self, entries: int) -> tuple[np.ndarray, float]:
         return np.where(np.eye(math.isqrt(entries), dtype=bool).ravel(), 0, -np.inf), np.inf
 
-    def holds(self, x: np.ndarray, spent: np.ndarray) -> np.ndarray:
+    def holds(self, x: np.ndarray, fixed_sum: np.ndarray) -> np.ndarray:
         size = math.isqrt(x.shape[1])
         with np.errstate(all="ignore"):
-            spread = np.sqrt(x[:, :: size + 1])
-            correlation = np.nan_to_num(x.reshape(-1, size, size) / spread[:, None] / spread[:, :, None])
-        symmetric = np.abs(correlation - correlation.mT).max(axis=(1, 2)) < 1e-4
+            sd = np.sqrt(x[:, :: size + 1])
+            correlation = np.nan_to_num(x.reshape(-1, size, size) / sd[:, None] / sd[:, :, None])
+        symmetric = np.abs(correlation - correlation.mT).max(axis=(1, 2)) < _START_TOLERANCE
         return symmetric & (np.linalg.eigvalsh(correlation)[:, 0] > 0)
 
 
 def _lower_triangle(entries: int) -> np.ndarray:
+    """The flat positions on and below the diagonal of a square matrix with this many entries."""
     return np.flatnonzero(np.tri(math.isqrt(entries)))
 
 
-def _cholesky_to_the_edge(matrices: Array) -> Array:
-    """An estimate on the bound is singular to rounding, and must still have coordinates."""
+def _jittered_cholesky(matrices: Array) -> Array:
+    """Cholesky factors, with the diagonal raised slightly where an estimate on the bound is singular to rounding."""
     size = matrices.shape[-1]
     plain = cholesky(xp.stop_gradient(matrices))[0]
-    lift = xp.where(xp.isnan(plain).any(axis=(1, 2), keepdims=True), 4 * size * epsilon(matrices), 0)
-    return cholesky(matrices * (1 + lift * xp.eye(size, dtype=matrices.dtype)))[0]
+    jitter = xp.where(xp.isnan(plain).any(axis=(1, 2), keepdims=True), 4 * size * epsilon(matrices), 0)
+    return cholesky(matrices * (1 + jitter * xp.eye(size, dtype=matrices.dtype)))[0]
 
 
 def positive() -> Constraint:
@@ -361,6 +370,12 @@ def positive() -> Constraint:
 def interval(low: float, high: float) -> Constraint:
     """low < x < high, fitted as x = low + (high − low)·sigmoid(u). One bound may be infinite.
 
+    With an infinite bound, the distance to the other is fitted as exp(u).
+
+    Args:
+        low: The lower bound: one number for all the entries, or `-math.inf`.
+        high: The upper bound, or `math.inf`.
+
     >>> def coin(p, heads):
     ...     return jnp.where(heads, jnp.log(p), jnp.log1p(-p))
     >>> print(f"{lhx.fit(coin, 0.5, [1, 0, 0, 0], constraints=lhx.interval(0, 1)).params:.3f}")
@@ -375,6 +390,9 @@ def interval(low: float, high: float) -> Constraint:
 
 def simplex(axis: int | None = -1) -> Constraint:
     """xₖ > 0 and Σₖ xₖ = 1 along `axis`, fitted as K − 1 log-ratios.
+
+    Args:
+        axis: The axis of each probability vector, or None if all the entries make one.
 
     >>> def die(p, face):
     ...     return jnp.log(p[face])

@@ -21,6 +21,8 @@ ROOT = "params"
 
 
 class Leaf(NamedTuple):
+    """One array of the parameters, and where it starts in the flat vector."""
+
     path: str
     shape: tuple[int, ...]
     offset: int
@@ -36,7 +38,7 @@ class Leaf(NamedTuple):
 
 
 def path_of(keys: Sequence[Any], root: str = ROOT) -> str:
-    """'mix.mean' or 'layers[0]'; a tree that starts with no name takes `root`."""
+    """The path of a pytree's keys, as in 'mix.mean' or 'layers[0]'. One that starts with no name begins with `root`."""
     names = [getattr(key, "name", getattr(key, "key", getattr(key, "idx", None))) for key in keys]
     path = "".join(f".{name}" if isinstance(name, str) else f"[{name}]" for name in names)
     return path[1:] if path.startswith(".") else root + path
@@ -47,6 +49,7 @@ def join_path(parent: str, child: str) -> str:
 
 
 def is_under(path: str, prefix: str) -> bool:
+    """Whether `path` is `prefix` itself, or a field or an entry of it."""
     return path == prefix or path.startswith((prefix + ".", prefix + "["))
 
 
@@ -78,17 +81,21 @@ class Layout:
         return xp.concatenate([xp.ravel(leaf) for leaf in arrays_of(params)])
 
     def ravel_each(self, stacked: Tree) -> Array:
-        """The inverse of `unravel` for a matrix."""
+        """(batch, p): the flat vector of each member, from leaves with a leading batch axis."""
         return xp.concatenate([leaf.reshape(len(leaf), -1) for leaf in arrays_of(stacked)], axis=1)
 
     def products_of(
         self, change: Callable[[Tree], tuple[Tree, Tree]], theta: Array
     ) -> Callable[[Array], tuple[Array, Array]]:
-        """A flat gradient, and the negated Hessian times rows of directions, from its `change` along each."""
+        """A function from rows of directions to the flat gradient, and the negated Hessian times each row.
+
+        `change(direction)` returns the gradient and its derivative along that direction, as trees.
+        """
 
         def products(directions: Array) -> tuple[Array, Array]:
-            found = [change(self.unravel(row)) for row in (directions if len(directions) else [xp.zeros_like(theta)])]
-            return self.ravel(found[0][0]), -xp.stack([self.ravel(pair[1]) for pair in found])[: len(directions)]
+            rows = directions if len(directions) else [xp.zeros_like(theta)]  # The gradient is needed even with none.
+            gradients, changes = zip(*(change(self.unravel(row)) for row in rows), strict=True)
+            return self.ravel(gradients[0]), -xp.stack(list(map(self.ravel, changes)))[: len(directions)]
 
         return products
 
@@ -102,6 +109,7 @@ class Layout:
         return [(slice(leaf.offset, leaf.offset + leaf.size), leaf.shape) for leaf in self.leaves]
 
     def assemble(self, arrays: Sequence[Any]) -> Tree:
+        """The parameter tree with these arrays as its leaves."""
         supply = iter(arrays)
         return self.structure.unflatten([next(supply) if leaf is None else leaf for leaf in self.statics])
 
@@ -110,6 +118,7 @@ class Layout:
 
     @functools.cached_property
     def names(self) -> tuple[str, ...]:
+        """The name of each flat entry, such as "coef[age]"."""
         names = []
         for leaf in self.leaves:
             axes = [labels or map(str, range(size)) for labels, size in zip(leaf.labels, leaf.shape, strict=True)]
@@ -117,7 +126,7 @@ class Layout:
         return tuple(names)
 
     def labelled(self, names: Mapping[str, Any]) -> "Layout":
-        """With labels for the entries: one list for a leaf's last axis, or one list (or None) for each axis."""
+        """The layout with labelled entries. Each path gets a list for its last axis, or a list or None for each."""
         leaves = {leaf.path: leaf for leaf in self.leaves}
         for path, given in names.items():
             leaf = leaves.get(path) or leaves.get(ROOT + path)
@@ -139,11 +148,11 @@ class Layout:
         return dataclasses.replace(self, leaves=tuple(leaves[leaf.path] for leaf in self.leaves))
 
     def anonymous(self, paths: Sequence[str]) -> "Layout":
-        """Without the labels that neither these paths nor the constraints mention, so that no new name compiles."""
-        indexes = " ".join([*paths, *dict(self.constraints)])
+        """The layout with only the labels that these paths or the constraints use, so that a new name won't compile."""
+        all_paths = " ".join([*paths, *dict(self.constraints)])
 
         def mentioned(labels: tuple[str, ...] | None) -> tuple[str, ...] | None:
-            kept = tuple(label if label in indexes else "" for label in labels or ())
+            kept = tuple(label if label in all_paths else "" for label in labels or ())
             return kept if any(kept) else None
 
         leaves = tuple(leaf._replace(labels=tuple(map(mentioned, leaf.labels))) for leaf in self.leaves)
@@ -165,7 +174,7 @@ class Layout:
         return self._select_by_label(path, argument)
 
     def _select_by_label(self, label: str, argument: str) -> list[np.ndarray]:
-        """A formula's own name for an entry: "Days" for "coef[Days]", and "Intercept" for "intercept"."""
+        """The positions that a formula's name selects: "Days" for "coef[Days]", and "Intercept" for "intercept"."""
         found = [leaf for leaf in self.leaves if leaf.labels and label in (leaf.labels[-1] or ())]
         if label == "Intercept" and not found:
             found = [leaf for leaf in self.leaves if leaf.path in ("intercept", "mean.intercept")]
@@ -179,6 +188,7 @@ class Layout:
         return [np.asarray(found[0].positions[..., (found[0].labels[-1] or ()).index(label)])]
 
     def mask(self, paths: Sequence[str], argument: str) -> np.ndarray:
+        """A mask of the flat entries that these paths select. An error blames the user's `argument`."""
         mask = np.zeros(self.size, bool)
         for path in paths:
             for positions in self.select(path, argument):
@@ -186,6 +196,7 @@ class Layout:
         return mask
 
     def _unknown(self, path: str, argument: str) -> ValueError:
+        """The error for a path that selects nothing, with the nearest name that exists."""
         paths = [leaf.path for leaf in self.leaves]
         known = [*paths, *(label for leaf in self.leaves if leaf.labels for label in leaf.labels[-1] or ())]
         guess = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(str(path), known, 1))
@@ -193,6 +204,7 @@ class Layout:
 
 
 def _parse_index(leaf: Leaf, text: str, context: str) -> tuple[int | slice, ...]:
+    """The index that the text between a path's brackets stands for: labels, integers and slices."""
     is_one_label = bool(leaf.shape) and text in (leaf.labels[0] or ())
     tokens = [text] if is_one_label else [token.strip() for token in text.replace("][", ",").split(",")]
     if len(tokens) > len(leaf.shape):

@@ -41,6 +41,7 @@ class Penalty:
     is_kept: ClassVar[bool] = True  # in the `Fit`, which holds no code
 
     def value(self, point: Point) -> Array:
+        """The amount that is subtracted from the summed log-likelihood."""
         raise NotImplementedError
 
     def products(self, point: Point, directions: Array) -> tuple[Array, Array]:
@@ -49,7 +50,7 @@ class Penalty:
 
     @property
     def is_zero(self) -> Any:
-        """Whether its strength is, wherever it is evaluated."""
+        """Whether its strength is 0, so that it vanishes at every point."""
         return False
 
     @property
@@ -57,9 +58,10 @@ class Penalty:
         return type(self).products is not Penalty.products
 
     def has_effect(self, point: Point) -> Any:
+        """Whether it changes the fit at this point. The AIC and BIC are then withheld."""
         return True
 
-    def check(self, transform: Transform, spared: tuple[str, ...]) -> None:
+    def check(self, transform: Transform, unpenalised: tuple[str, ...]) -> None:
         """Raise `ValueError` if the penalty makes no sense for these parameters."""
 
     def __add__(self, other: Any) -> tuple["Penalty", ...]:
@@ -71,6 +73,8 @@ class Penalty:
 
 @node
 class Function(Penalty):
+    """A penalty that the user wrote, as a function of the parameters."""
+
     function: Callable[[Tree], Array]
 
     is_kept: ClassVar[bool] = False
@@ -93,11 +97,12 @@ class OnEntries(Penalty):
     strength: Any
     on: tuple[str, ...] | None = static(default=None)
 
-    def mask(self, transform: Transform, spared: tuple[str, ...]) -> np.ndarray:
+    def mask(self, transform: Transform, unpenalised: tuple[str, ...]) -> np.ndarray:
+        """The entries of θ that it acts on."""
         paths = self.on
         if paths is None:
             leaves = transform.layout.leaves
-            paths = tuple(leaf.path for leaf in leaves if not any(is_under(leaf.path, path) for path in spared))
+            paths = tuple(leaf.path for leaf in leaves if not any(is_under(leaf.path, path) for path in unpenalised))
         return transform.layout.mask(paths, "on=")
 
     @property
@@ -107,12 +112,14 @@ class OnEntries(Penalty):
     def has_effect(self, point: Point) -> Any:
         return (self.strength != 0) & (self.mask(point.transform, point.spared) & ~point.transform.fixed).any()
 
-    def check(self, transform: Transform, spared: tuple[str, ...]) -> None:
-        self.mask(transform, spared)
+    def check(self, transform: Transform, unpenalised: tuple[str, ...]) -> None:
+        self.mask(transform, unpenalised)
 
 
 @node
 class Ridge(OnEntries):
+    """strength/2 · Σ w²."""
+
     def value(self, point: Point) -> Array:
         return self.strength / 2 * xp.sum(xp.where(self.mask(point.transform, point.spared), point.theta, 0) ** 2)
 
@@ -123,15 +130,16 @@ class Ridge(OnEntries):
 
 @node
 class Lasso(OnEntries):
-    """`value` leaves out the entries that can cross zero, because proximal steps handle those."""
+    """strength · Σ |w|. `value` leaves out the entries that can cross zero, because proximal steps handle those."""
 
     def value(self, point: Point) -> Array:
         smooth = self.mask(point.transform, point.spared) & ~point.transform.unconstrained
         return self.strength * xp.sum(xp.where(smooth, xp.abs(point.theta), 0))
 
-    def check(self, transform: Transform, spared: tuple[str, ...]) -> None:
+    def check(self, transform: Transform, unpenalised: tuple[str, ...]) -> None:
         low, high = transform.limits
-        impossible = self.mask(transform, spared) & ~transform.unconstrained & ~transform.fixed & (low < 0) & (high > 0)
+        constrained = ~transform.unconstrained & ~transform.fixed
+        impossible = self.mask(transform, unpenalised) & constrained & (low < 0) & (high > 0)
         if impossible.any():
             raise ValueError(
                 f"lasso cannot give {transform.layout.names[np.argmax(impossible)]} an exact zero while it is "
@@ -141,8 +149,10 @@ class Lasso(OnEntries):
 
 @node
 class Pseudocounts(OnEntries):
-    def mask(self, transform: Transform, spared: tuple[str, ...]) -> np.ndarray:
-        return super().mask(transform, spared) & transform.probabilities
+    """−strength · Σ log p, where a binary probability adds log(1 − p) too."""
+
+    def mask(self, transform: Transform, unpenalised: tuple[str, ...]) -> np.ndarray:
+        return super().mask(transform, unpenalised) & transform.probabilities
 
     def value(self, point: Point) -> Array:
         mask = self.mask(point.transform, point.spared)
@@ -154,12 +164,13 @@ class Pseudocounts(OnEntries):
 
     def products(self, point: Point, directions: Array) -> tuple[Array, Array]:
         mask = self.mask(point.transform, point.spared) & (self.strength != 0)
-        of_p = xp.where(mask, 1 / point.theta, 0)
-        of_q = xp.where(mask & point.transform.binary_probabilities, 1 / (1 - point.theta), 0)  # q = 1 − p
-        return self.strength * (of_q - of_p), -self.strength * (directions * of_p * of_p + directions * of_q * of_q)
+        over_p = xp.where(mask, 1 / point.theta, 0)
+        over_q = xp.where(mask & point.transform.binary_probabilities, 1 / (1 - point.theta), 0)  # q = 1 − p
+        curvatures = directions * over_p * over_p + directions * over_q * over_q
+        return self.strength * (over_q - over_p), -self.strength * curvatures
 
-    def check(self, transform: Transform, spared: tuple[str, ...]) -> None:
-        if not self.mask(transform, spared).any():
+    def check(self, transform: Transform, unpenalised: tuple[str, ...]) -> None:
+        if not self.mask(transform, unpenalised).any():
             raise ValueError(
                 "pseudocounts found no probabilities to act on. They need the constraint lhx.simplex() or "
                 'lhx.interval(0, 1), and a class prior has to be named: pseudocounts(1, on="prior").'
@@ -168,11 +179,14 @@ class Pseudocounts(OnEntries):
 
 @node
 class Firth(Penalty):
+    """−½ log det I, with I the observed information."""
+
     def value(self, point: Point) -> Array:
         return -xp.sum(xp.log(xp.diagonal(cholesky(point.information())[0])))
 
 
 def as_penalties(penalty: Any) -> tuple[Penalty, ...]:
+    """A flat tuple of penalties, from None, a penalty, a function, or nested lists of those."""
     if penalty is None:
         return ()
     if isinstance(penalty, Penalty):
@@ -194,6 +208,12 @@ def _paths(on: Paths) -> tuple[str, ...] | None:
 def ridge(strength: Any, on: Paths = None) -> Penalty:
     """strength/2 · Σ w², over the paths in `on`; by default over every parameter but a built-in intercept or prior.
 
+    It is subtracted from the summed log-likelihood, so it acts as a normal prior with variance 1/strength.
+
+    Args:
+        strength: A number that is at least 0; or an array of them, for `fit_batch(..., over="penalty")`.
+        on: A path such as "coef" or "coef[1:]", or a list of paths.
+
     >>> result = lhx.fit(lambda mean, y: -((y - mean) ** 2) / 2, 0.0, [2.0, 4.0], penalty=lhx.ridge(1.0))
     >>> print(f"{result.params:.3f}")
     2.000
@@ -203,6 +223,10 @@ def ridge(strength: Any, on: Paths = None) -> Penalty:
 
 def lasso(strength: Any, on: Paths = None) -> Penalty:
     """strength · Σ |w|, over the same entries as `ridge`. Estimates can be exactly zero, and have no standard errors.
+
+    Args:
+        strength: A number that is at least 0; or an array of them, for `fit_batch(..., over="penalty")`.
+        on: A path such as "coef" or "coef[1:]", or a list of paths.
 
     >>> result = lhx.fit(lambda mean, y: -((y - mean) ** 2) / 2, jnp.ones(2), [0.5, 4.0], penalty=lhx.lasso(1.0))
     >>> result.params.tolist()
@@ -215,6 +239,10 @@ def pseudocounts(count: Any, on: Paths = None) -> Penalty:
     """−count · Σ log p over probabilities: as if every outcome had been seen `count` more times.
 
     It acts on entries under `simplex()`, and under `interval(0, 1)`, where 1 − p counts too.
+
+    Args:
+        count: What is added to each outcome's count. 1 is Laplace smoothing.
+        on: A path, or a list of paths. By default it takes every probability but a built-in model's class prior.
 
     >>> result = lhx.fit(lhx.Bernoulli(), None, [0, 0, 0], penalty=lhx.pseudocounts(1))
     >>> result.params.prob.tolist()

@@ -17,7 +17,7 @@ from likelihax.support.trees import Tree
 
 
 class Block(NamedTuple):
-    """Groups of one size, in one leaf, under one constraint."""
+    """Groups of entries that have one size, lie in one leaf, and share one constraint."""
 
     path: str
     constraint: Constraint
@@ -26,6 +26,7 @@ class Block(NamedTuple):
 
     @property
     def bounded(self) -> np.ndarray:
+        """(groups, coordinates): whether each is the log or logit of a distance to a bound."""
         return np.tile(self.constraint.bounded(self.entries.shape[1]), (len(self.entries), 1))
 
     def context(self, theta: Any) -> tuple[Any, Any]:
@@ -34,7 +35,10 @@ class Block(NamedTuple):
 
 
 class Transform:
-    """`anchor` is a natural point nearby. It supplies the fixed values, and each simplex's reference entry."""
+    """The bijection between θ and u for one layout.
+
+    Its methods take an `anchor`: a θ nearby, which supplies the fixed values and each simplex's reference entry.
+    """
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -48,9 +52,9 @@ class Transform:
         self._order = np.argsort(entries)
         self.unconstrained = self.where(lambda constraint: type(constraint) is Constraint)
         self.is_identity = bool(self.unconstrained.all())
-        alone = self.where(lambda constraint: type(constraint) in (Constraint, Folded, Interval, Linked))
-        # Coordinate i then stands for entry i, and for no other.
-        self.is_entrywise = alone.all() and np.array_equal(entries, np.arange(layout.size))
+        uncoupled = self.where(lambda constraint: type(constraint) in (Constraint, Folded, Interval, Linked))
+        # Whether coordinate i stands for entry i, and for no other
+        self.is_entrywise = uncoupled.all() and np.array_equal(entries, np.arange(layout.size))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Transform) and self.layout == other.layout
@@ -79,9 +83,8 @@ class Transform:
         """The `Folded` entries, and for each a mask of its column's free entries."""
         folded = [(b.entries[0, 0], b.constraint.column) for b in self.blocks if isinstance(b.constraint, Folded)]
         columns = [np.isin(np.arange(self.layout.size) - entry, column) & ~self.fixed for entry, column in folded]
-        return np.array([entry for entry, _ in folded], int), np.array(columns, bool).reshape(
-            len(folded), self.layout.size
-        )
+        entries = np.array([entry for entry, _ in folded], int)
+        return entries, np.array(columns, bool).reshape(len(folded), self.layout.size)
 
     @functools.cached_property
     def binary_probabilities(self) -> np.ndarray:
@@ -93,6 +96,7 @@ class Transform:
 
     @functools.cached_property
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
+        """The lower and upper limit of each entry of θ."""
         low, high = np.full(self.layout.size, -np.inf), np.full(self.layout.size, np.inf)
         for block in self.blocks:
             low[block.entries], high[block.entries] = block.constraint.limits(block.entries.shape[1])
@@ -119,7 +123,7 @@ class Transform:
         return self._gather([b.constraint.to_natural(part, *b.context(anchor)) for b, part in self._parts(u)], anchor)
 
     def to_free(self, theta: Array, anchor: Array) -> Array:
-        """Infinite on a bound, and NaN beyond it."""
+        """The coordinates u of θ: infinite on a bound, and NaN beyond it."""
         return theta if self.is_identity else self._to_free(theta, anchor)
 
     @functools.partial(traced_once, static_argnums=(0,))
@@ -127,25 +131,25 @@ class Transform:
         return _join([b.constraint.to_free(_take(theta, b.entries), *b.context(anchor)) for b in self.blocks])
 
     def jacobian(self, u: Array, anchor: Array, is_sparse: bool = False) -> Array:
-        """Of `to_natural`. This and `bending` are for the host, where automatic derivatives would have to compile."""
+        """∂θ/∂u. This and `bending` are for the host, where automatic derivatives would have to compile."""
         if self.is_identity and not is_sparse:
             return xp.eye(self.size, dtype=u.dtype)
         pieces = [
-            (block.entries, places, block.constraint.jacobian(part, *block.context(anchor)))
-            for (block, part), (_, places) in zip(self._parts(u), self._parts(np.arange(self.size)), strict=True)
+            (block.entries, coordinates, block.constraint.jacobian(part, *block.context(anchor)))
+            for (block, part), (_, coordinates) in zip(self._parts(u), self._parts(np.arange(self.size)), strict=True)
         ]
         return _assembled(pieces, (self.layout.size, self.size), u.dtype, is_sparse)
 
     def bending(self, u: Array, anchor: Array, gradient: Array, is_sparse: bool = False) -> Array:
         """The Hessian of gradient·to_natural(u)."""
         pieces = [
-            (places, places, block.constraint.bending(part, *block.context(anchor), gradient[block.entries]))
-            for (block, part), (_, places) in zip(self._parts(u), self._parts(np.arange(self.size)), strict=True)
+            (coordinates, coordinates, block.constraint.bending(part, *block.context(anchor), gradient[block.entries]))
+            for (block, part), (_, coordinates) in zip(self._parts(u), self._parts(np.arange(self.size)), strict=True)
         ]
         return _assembled(pieces, (self.size, self.size), u.dtype, is_sparse)
 
     def inside(self, u: Array) -> Array:
-        """Move coordinates that are on a bound to the nearest finite value."""
+        """`u`, with the infinite coordinates of entries on their bounds replaced by large finite values."""
         if not self.bounded.any():
             return u
         farthest = _join([xp.full_like(part, block.constraint.farthest(part)) for block, part in self._parts(u)])
@@ -160,6 +164,7 @@ class Transform:
         return xp.where(xp.any(away != 0), self.to_natural(u - 0.45 * math.log(epsilon(u)) * away, theta), theta)
 
     def inward(self, u: Array) -> Array:
+        """For each coordinate, the sign of a move away from its nearest bound."""
         return _join([block.constraint.inward(part) for block, part in self._parts(u)])
 
     def owners(self, anchor: Array) -> Array:
@@ -174,6 +179,7 @@ class Transform:
         return xp.put(xp.zeros(self.layout.size, bool), self.owners(anchor), coordinates)
 
     def touching(self, on_bound: Array) -> Array:
+        """A mask over θ of the entries on their bounds, widened to all that those bounds involve."""
         return self._gather([b.constraint.touching(_take(on_bound, b.entries)) for b in self.blocks], on_bound)
 
     def as_tree(self, u: Array) -> Tree:
@@ -187,8 +193,8 @@ class Transform:
     def check(self, theta: np.ndarray) -> None:
         """Refuse a start that is not strictly inside the constraints."""
         for block in self.blocks:
-            values, spent = block.context(theta)
-            holds = block.constraint.holds(values, spent)
+            values, fixed_sum = block.context(theta)
+            holds = block.constraint.holds(values, fixed_sum)
             if not holds.all():
                 group = np.argmin(holds)
                 name = self.layout.names[block.entries[group, 0]] if values.shape[1] == 1 else block.path
@@ -204,7 +210,7 @@ def transform_of(layout: Layout) -> Transform:
 
 
 def _assembled(pieces: list[tuple[Any, Any, Any]], shape: tuple[int, int], dtype: Any, is_sparse: bool) -> Any:
-    """Each piece has the rows, the columns and the values of a block's groups."""
+    """A block matrix, dense or sparse, from the rows, the columns and the values of each block's groups."""
     cells = [(rows[:, :, None], columns[:, None], values) for rows, columns, values in pieces]
     if is_sparse:
         flat = ([part.ravel() for part in np.broadcast_arrays(*piece)] for piece in cells)
@@ -238,9 +244,9 @@ def _resolve(layout: Layout) -> tuple[np.ndarray, list[Block]]:
                 fixed[positions] = True
             else:
                 claims.append((path, constraint, positions))
-    owner = np.empty(layout.size, int)
+    last_claim = np.empty(layout.size, int)
     for number, (_, _, positions) in enumerate(claims):
-        owner[positions] = number
+        last_claim[positions] = number
     leaf_of = np.repeat(np.arange(len(layout.leaves)), [leaf.size for leaf in layout.leaves])
 
     blocks = []
@@ -248,8 +254,10 @@ def _resolve(layout: Layout) -> tuple[np.ndarray, list[Block]]:
         if not positions.size:
             continue
         try:
-            for entries, held in _split_groups(constraint, constraint.group(positions), owner == number, fixed):
-                blocks.append(Block(layout.leaves[leaf_of[entries[0, 0]]].path, constraint, entries, held))
+            for entries, fixed_entries in _split_groups(
+                constraint, constraint.group(positions), last_claim == number, fixed
+            ):
+                blocks.append(Block(layout.leaves[leaf_of[entries[0, 0]]].path, constraint, entries, fixed_entries))
         except ValueError as error:
             raise ValueError(f"The constraint on {path!r} cannot apply: {error}.") from None
     return fixed, sorted(blocks, key=lambda block: block.entries[0, 0])
@@ -258,7 +266,7 @@ def _resolve(layout: Layout) -> tuple[np.ndarray, list[Block]]:
 def _split_groups(
     constraint: Constraint, groups: np.ndarray, owned: np.ndarray, fixed: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The free and the fixed positions of the groups that a constraint keeps, sorted by how many are free."""
+    """The free and the fixed positions of the groups that a constraint owns, for each number of free entries."""
     if (owned[groups].any(axis=1) != owned[groups].all(axis=1)).any():
         raise ValueError(
             "it ties entries together, and some of them have another constraint. Only lhx.fixed() combines"
