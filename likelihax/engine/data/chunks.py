@@ -23,7 +23,7 @@ from likelihax.support.trees import Tree, blank, replaced, split_arrays
 
 
 def borrowing(rows: Rows) -> Rows:
-    """With tall NumPy arrays left where they are, for a concrete fit on a CPU."""
+    """The rows with their tall NumPy arrays read in place and not copied, for a concrete fit on a CPU."""
     size = rows.chunk_size
     if size is None or rows.stream is not None or rows.n_shards > 1:
         return rows
@@ -31,7 +31,7 @@ def borrowing(rows: Rows) -> Rows:
 
 
 def _in_each_shard(rows: Rows, function: Callable[[Rows], Tree]) -> Tree:
-    """The results for each shard's own rows, stacked."""
+    """`function` of each shard's rows, stacked along a leading axis."""
     if rows.n_shards == 1:
         return jax.tree.map(lambda leaf: leaf[None], function(rows))
     assert rows.count
@@ -54,14 +54,14 @@ def _slice(array: Any, start: Any, count: int) -> Array:
 
 
 def _replace_removed(rows: Rows, data: Tree, weights: Array, filler: Tree) -> Tree:
-    """With the filler's first row wherever the weight is 0. Masking the terms is not enough: 0·NaN is NaN."""
+    """`data`, with the filler's first row wherever the weight is 0. Masking the terms is not enough: 0·NaN is NaN."""
     if rows.weights is None or not may_hold(weights == 0):
         return data
 
-    def replace(whole: Any, part: Any, spare: Any) -> Any:
+    def replace(whole: Any, part: Any, filler_leaf: Any) -> Any:
         if not rows.has_rows(whole):
             return part
-        return xp.where(xp.expand_dims(weights != 0, range(1, part.ndim)), part, spare[0])
+        return xp.where(xp.expand_dims(weights != 0, range(1, part.ndim)), part, filler_leaf[0])
 
     return jax.tree.map(replace, rows.data, data, filler, is_leaf=is_borrowed)
 
@@ -73,9 +73,9 @@ def reduce_chunks(
     filler: Tree,
     span: Any = None,
 ) -> Tree:
-    """The results for every chunk, or for a `span` of their numbers, merged or else added.
+    """`function` of every chunk, or of a `span` of their numbers, combined by `merge` or else added.
 
-    Merging with zeros must change nothing.
+    Merging with zeros must change nothing. The first row of `filler` stands in for any row of weight 0.
     """
     combine = merge or (lambda one, other: jax.tree.map(xp.add, one, other))
 
@@ -100,10 +100,10 @@ def reduce_chunks(
 
     def of_shard(shard: Rows) -> Tree:
         # A derivative would otherwise keep the intermediates of every chunk.
-        at, first = jax.checkpoint(functools.partial(of_chunk, shard)), jnp.zeros((), int)
-        zeros = blank(lambda: at(first))
+        of_number, first = jax.checkpoint(functools.partial(of_chunk, shard)), jnp.zeros((), int)
+        zeros = blank(lambda: of_number(first))
         low, high = (0, shard.n_chunks) if span is None else span
-        return jax.lax.fori_loop(low, high, lambda step, total: combine(total, at(first + step)), zeros)
+        return jax.lax.fori_loop(low, high, lambda step, total: combine(total, of_number(first + step)), zeros)
 
     stacked = _in_each_shard(rows, of_shard)
     if merge is None or rows.n_shards == 1:
@@ -113,7 +113,7 @@ def reduce_chunks(
 
 
 def subsample(rows: Rows) -> Rows:
-    """Rows that can be held at once: all if they are not chunked, and else some that count, from all over the data."""
+    """Rows that can be held at once: all if they are not chunked, and else a sample from all over the data."""
     if rows.chunk_size is None or rows.stream is not None:
         return rows.whole()
     size = rows.sample_size // rows.n_shards
@@ -123,15 +123,14 @@ def subsample(rows: Rows) -> Rows:
         assert shard.count
         if shard.weights is None:
             firsts = xp.arange(size)
-            return firsts + size * (
-                (scrambled(firsts.astype(np.uint32)) >> 8).astype(firsts.dtype)
-                % ((shard.count - 1 - firsts) // size + 1)
-            )
+            hashes = (scrambled(firsts.astype(np.uint32)) >> 8).astype(firsts.dtype)
+            n_candidates = (shard.count - 1 - firsts) // size + 1
+            return firsts + size * (hashes % n_candidates)
         depth = math.ceil(shard.count / size)
         grid = size * xp.arange(depth, dtype=np.uint32)[:, None] + xp.arange(size, dtype=np.uint32)
-        counts = xp.pad(shard.weights != 0, (0, grid.size - shard.count))
-        merit = ((scrambled(grid) >> 2) + 1) | counts.reshape(grid.shape).astype(np.uint32) << 31
-        return size * xp.argmax(xp.where(grid < shard.count, merit, 0), axis=0) + xp.arange(size)
+        has_weight = xp.pad(shard.weights != 0, (0, grid.size - shard.count))
+        priority = ((scrambled(grid) >> 2) + 1) | has_weight.reshape(grid.shape).astype(np.uint32) << 31
+        return size * xp.argmax(xp.where(grid < shard.count, priority, 0), axis=0) + xp.arange(size)
 
     def drawn_from(shard: Rows) -> tuple[list[Array], Array]:
         data, weights = take(shard, positions_in(shard))

@@ -23,6 +23,7 @@ def on_device(device: Any) -> AbstractContextManager[Any]:
 
 
 def platform_of(tree: Tree) -> str:
+    """The kind of device, such as "cpu", that a computation on these arrays would run on."""
     return platforms.name_of(device_of(tree) or platforms.current_device())
 
 

@@ -1,4 +1,4 @@
-"""Which arrays of a batch carry its axis, as `over` says."""
+"""The members of a batch: which arrays carry its axis, as `over` says, and how to take some members out."""
 
 import dataclasses
 import re
@@ -27,7 +27,7 @@ class Batched:
 
 
 def member_shapes(tree: Tree) -> Tree:
-    """One member of the batch, with shapes in place of its own arrays."""
+    """One member of the batch, with shapes in place of the batched arrays."""
 
     def shape(leaf: Any) -> Any:
         return jax.ShapeDtypeStruct(leaf.array.shape[1:], leaf.array.dtype) if isinstance(leaf, Batched) else leaf
@@ -36,6 +36,7 @@ def member_shapes(tree: Tree) -> Tree:
 
 
 def unmarked(tree: Tree) -> Tree:
+    """The tree with plain arrays in place of its `Batched` marks."""
     return jax.tree.map(lambda leaf: leaf.array if isinstance(leaf, Batched) else leaf, tree)
 
 
@@ -66,7 +67,7 @@ def batch_size_of(tree: Tree) -> int:
 
 
 def take(tree: Tree, positions: Any) -> Tree:
-    """Of a concrete batch: one member, or a batch of those at an array of positions. A GPU's arrays stay there."""
+    """One member of a concrete batch, or a batch of those at an array of positions. A GPU's arrays stay there."""
     if np.ndim(positions) and np.all(np.diff(positions) == 1):
         positions = slice(positions[0], positions[-1] + 1)  # which copies nothing
 
@@ -95,6 +96,7 @@ def split(tree: Tree, axes: tuple[bool, ...]) -> tuple[list[Any], Callable[[list
 
 
 def _words(path: str) -> list[str]:
+    """The fields and indices in a path: ["data", "1"] for "data[1]"."""
     return re.findall(r"[^.\[\]'\"]+", path)
 
 
@@ -111,8 +113,8 @@ def mark(arguments: dict[str, Tree], over: str | Sequence[str]) -> dict[str, Tre
 
     def covers(path: str, words: list[str], leaf: Any) -> bool:
         if words[0] in ("penalty", "model"):
-            ours = words[0] == "penalty" or Inputs.of(arguments["model"]).declared
-            return path == "penalty" and ours and words[-1] in (*STRENGTHS, "strengths") and leaf.ndim > 0
+            has_strengths = words[0] == "penalty" or Inputs.of(arguments["model"]).declared
+            return path == "penalty" and has_strengths and words[-1] in (*STRENGTHS, "strengths") and leaf.ndim > 0
         return words[: len(_words(path))] == _words(path) or (path, words[0]) == ("data", "weights")
 
     def visit(keys: Any, leaf: Any) -> Any:
@@ -135,7 +137,7 @@ def mark(arguments: dict[str, Tree], over: str | Sequence[str]) -> dict[str, Tre
         lengths[name] = len(leaf)
         return Batched(leaf)
 
-    found = jax.tree.map_with_path(visit, arguments, is_leaf=is_sparse)
+    marked = jax.tree.map_with_path(visit, arguments, is_leaf=is_sparse)
     if missed := [path for path in paths if path not in matched]:
         hint = " Give an array of strengths, as in lhx.ridge(jnp.array([0.1, 1.0]))." if "penalty" in missed else ""
         raise ValueError(f"over names {missed[0]!r}, but no array was given there.{hint}")
@@ -147,4 +149,4 @@ def mark(arguments: dict[str, Tree], over: str | Sequence[str]) -> dict[str, Tre
         )
     if 0 in lengths.values():
         raise ValueError("The batch is empty. Pass at least one fit.")
-    return found
+    return marked

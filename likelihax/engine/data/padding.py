@@ -16,13 +16,13 @@ T = TypeVar("T")
 
 
 class Padded(np.ndarray):
-    """An array that knows which of its entries only fill it up. Its parts and its elementwise functions know too."""
+    """An array that records which of its entries are padding. Its slices and elementwise functions keep that record."""
 
     is_filler: np.ndarray | None = None
 
     @classmethod
     def of(cls, array: np.ndarray, is_filler: Any) -> "Padded":
-        """`is_filler` has the array's leading axes."""
+        """A view of the array, marked by a mask `is_filler` over its leading axes."""
         padded = array.view(cls)
         padded.is_filler = np.broadcast_to(is_filler.T, array.shape[::-1]).T
         return padded
@@ -59,8 +59,8 @@ def require_weights(data: Any, weights: Any) -> None:
         )
     if not fillers or isinstance(data, Sequences | Grouped) or isinstance(weights, dict | tuple) or is_traced(weights):
         return
-    counts = np.asarray(as_array(weights, "weights")) != 0
-    if any(mask.shape[: counts.ndim] == counts.shape and mask[counts].any() for mask in fillers):
+    has_weight = np.asarray(as_array(weights, "weights")) != 0
+    if any(mask.shape[: has_weight.ndim] == has_weight.shape and mask[has_weight].any() for mask in fillers):
         raise ValueError(
             "weights is above 0 in rows that lhx.pad added, so they would be fitted. Multiply your weights by its own."
         )
@@ -71,6 +71,12 @@ def pad(datasets: Iterable[Any]) -> tuple[Tree, np.ndarray]:
 
     Every array of a set has its rows along the first axis; a single number is stacked as it is. A set may also be
     made by `sequences` or `grouped`. Fitting the data without the weights is an error.
+
+    Args:
+        datasets: Data sets of one structure, which differ only in their numbers of rows.
+
+    Returns:
+        The data, stacked along a new first axis, and (sets, rows) weights that are 1 for a real row and 0 for padding.
 
     >>> data, weights = lhx.pad([[1.0, 2.0, 6.0], [4.0, 6.0]])
     >>> data.tolist(), weights.tolist()
@@ -90,7 +96,7 @@ def pad(datasets: Iterable[Any]) -> tuple[Tree, np.ndarray]:
     if all(isinstance(data, Grouped) for data in sets):
         return _pad_grouped(sets)
     for number, data in enumerate(sets):
-        if _form(data) != _form(sets[0]) or headers[number] != headers[0]:
+        if _structure_of(data) != _structure_of(sets[0]) or headers[number] != headers[0]:
             raise ValueError(
                 f"Data set {number} differs from data set 0 in more than its number of rows. "
                 "Give every set the same structure, and the same columns in the same order."
@@ -110,7 +116,7 @@ def pad(datasets: Iterable[Any]) -> tuple[Tree, np.ndarray]:
 
 
 def _pad_sequences(sets: list[Sequences]) -> tuple[Sequences, np.ndarray]:
-    """The steps that fill each set make one more sequence, at weight 0."""
+    """`pad` for sequences. The steps that fill each set make one more sequence, at weight 0."""
     if len({data.columns for data in sets}) > 1:
         raise ValueError("These sets of sequences have different columns. Give all the same ones in the same order.")
     (steps, labels, owners), real = pad([(data.steps, data.labels, data.owners) for data in sets])
@@ -121,18 +127,19 @@ def _pad_sequences(sets: list[Sequences]) -> tuple[Sequences, np.ndarray]:
 
 
 def _pad_grouped(sets: list[Grouped]) -> tuple[Grouped, np.ndarray]:
-    """The weights are those of the groups."""
+    """`pad` for grouped rows, with a weight for each group."""
     (rows, codes), real = pad([(data._rows, data._codes) for data in sets])
     counts = np.array([[data.n_groups] for data in sets])
     return _marked(Grouped(rows, codes, real > 0, int(counts.max())), np.arange(counts.max()) < counts)
 
 
 def _marked(data: T, is_real: np.ndarray) -> tuple[T, np.ndarray]:
-    """Data whose terms are not the rows of their arrays, marked as a whole in each set that has added terms."""
+    """The data and the weights, where terms are not the arrays' rows: a set with any added term is marked whole."""
     return map_arrays(lambda leaf: Padded.of(np.asarray(leaf), ~is_real.all(axis=1)), data), is_real.astype(float)
 
 
-def _form(data: Tree) -> Any:
+def _structure_of(data: Tree) -> Any:
+    """What the data sets must share: their structure, their shapes but for the rows, and their other leaves."""
     leaves, structure = jax.tree.flatten(data)
     return structure, [np.shape(leaf)[1:] if is_array(leaf) or isinstance(leaf, float) else leaf for leaf in leaves]
 

@@ -25,6 +25,8 @@ def joined(terms: Tree) -> Array:
 
 
 class Parts(NamedTuple):
+    """The name and the number of terms of each part."""
+
     names: tuple[str, ...]
     lengths: tuple[int | None, ...]  # None for a scalar: a measurement that belongs to no row
 
@@ -42,15 +44,16 @@ class Parts(NamedTuple):
 
     @property
     def spans(self) -> list[slice]:
+        """Where each part lies in the joined vector."""
         return list(itertools.starmap(slice, itertools.pairwise(itertools.accumulate(self.sizes, initial=0))))
 
     @property
     def are_rows(self) -> np.ndarray:
-        """For each term."""
+        """For each term, whether it belongs to a row, and not to a scalar part."""
         return np.repeat([length is not None for length in self.lengths], self.sizes)
 
     def term_at(self, position: int) -> str:
-        """In words."""
+        """The term at this position of the joined vector, in words for an error message."""
         name, length, span = next(part for part in zip(*self, self.spans, strict=True) if position < part[2].stop)
         return f"The part {name}" if length is None else f"Row {position - span.start} of the part {name}"
 
@@ -66,12 +69,14 @@ class Parts(NamedTuple):
         return [found.get(name) for name in self.names]
 
     def weights(self, given: Tree, dtype: np.dtype) -> Any:
-        """One for each term, from those by part, which may be marked as a batch's. A part without any has ones."""
-        found = self.by_name(given, "weights")
-        batch = next((leaf.array.shape[:1] for leaf in found if isinstance(leaf, Batched)), ())
-        library, pieces = xp if is_traced(unmarked(found)) else np, []
-        for name, length, size, leaf in zip(*self, self.sizes, found, strict=True):
-            array, shape = np.ones((), dtype) if leaf is None else unmarked(leaf), () if length is None else (length,)
+        """A weight for each term, from weights by part, which may be `Batched`. A part without any has ones."""
+        by_part = self.by_name(given, "weights")
+        batch = next((leaf.array.shape[:1] for leaf in by_part if isinstance(leaf, Batched)), ())
+        library = xp if is_traced(unmarked(by_part)) else np
+        pieces = []
+        for name, length, size, leaf in zip(*self, self.sizes, by_part, strict=True):
+            array = np.ones((), dtype) if leaf is None else unmarked(leaf)
+            shape = () if length is None else (length,)
             if leaf is not None and array.shape[isinstance(leaf, Batched) :] != shape:
                 raise ValueError(
                     f"The weights of the part {name} have shape {array.shape}, but its terms have {shape}."

@@ -24,13 +24,13 @@ class Method(NamedTuple):
     max_steps: int  # by default
     first_pass: Callable[..., Any]  # (problem) -> outcome
     second_pass: Callable[..., Any]  # (problem, the first's outcome) -> outcome
-    on_statistics: bool = False  # The others see the rows, so that they can check a shortcut.
+    on_statistics: bool = False  # It may use sufficient statistics. The others see the rows, and so check those.
     dense: bool = False  # It holds some other matrix as large as the Hessian.
-    takes_hessian: bool = False  # so the verdict has one at any size
+    takes_hessian: bool = False  # Its steps form the Hessian, so the verdict has one at any size.
     by_closed_form: bool = False  # Its steps are the model's M step.
     iterative: bool = True
     in_numpy: bool = False  # Its steps need nothing of JAX.
-    eliminates: bool = False  # a wide factor, so it has errors and a verdict without a dense Hessian
+    eliminates: bool = False  # It eliminates a wide factor, so its errors and verdict need no dense Hessian.
 
 
 class Differentiation(NamedTuple):
@@ -44,7 +44,7 @@ class Differentiation(NamedTuple):
 
     @property
     def takes_batches(self) -> bool:
-        """Code without second derivatives may hold a callback, which need not. jaxlib's batched LAPACK can deadlock."""
+        """Whether it is safe under `vmap`: a callback may have no batching rule, and batched LAPACK can deadlock."""
         return self.twice and not self.calls_lapack
 
 
@@ -71,6 +71,7 @@ class Plan:
 
     @property
     def wide_coordinates(self) -> np.ndarray:
+        """A mask over u of the coordinates that the method eliminates."""
         entries = np.concatenate([block.entries.ravel() for block in self.transform.blocks])
         return np.isin(entries, np.arange(*self.wide or (0, 0)))
 
@@ -85,7 +86,7 @@ class Naming:
 
 @node
 class Problem:
-    """Leaves that are not arrays (a function, a string) are static. In a batch, some arrays have a leading axis."""
+    """All that one fit needs. Leaves that are not arrays are static; in a batch, some arrays have a leading axis."""
 
     model: Any
     start: Tree  # None: the model's `init`
@@ -119,14 +120,17 @@ class Problem:
         return replaced(self, start=self.layout.unravel(theta))
 
     def with_whole_rows(self) -> "Problem":
-        """Without chunks, for work whose result has an entry for each row anyway. A stream leaves its sample."""
+        """The problem unchunked, for work whose result has an entry for each row anyway. A stream leaves its sample."""
         return replaced(self, rows=self.rows.whole())
 
     def on_rows_in_memory(self) -> "Problem":
+        """The problem itself, or for a stream the problem on its sample."""
         return self if self.rows.stream is None else self.with_whole_rows()
 
     def by(self, method: Method) -> "Problem":
+        """The problem with another method, and that method's default `max_steps`."""
         return replaced(self, max_steps=np.int32(method.max_steps)).replanned(method=method)
 
     def replanned(self, **changes: Any) -> "Problem":
+        """The problem with these fields of its plan changed."""
         return replaced(self, plan=dataclasses.replace(self.plan, **changes))

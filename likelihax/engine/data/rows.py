@@ -25,6 +25,8 @@ class Chunk(NamedTuple):
 
 
 class Totals(NamedTuple):
+    """What is summed over the rows once, since it does not depend on the parameters."""
+
     weight: Any
     n_obs: Any
     statistics: Tree
@@ -39,6 +41,8 @@ class Stream:
 
 @node
 class Rows:
+    """The data and the weights of one fit, with their division into chunks and shards."""
+
     data: Tree
     weights: Any
     count: int | None = static()  # None for a scalar log-likelihood
@@ -53,6 +57,7 @@ class Rows:
     stream: Stream | None = None  # With one, `data` and `weights` are a sample of it.
 
     def has_rows(self, leaf: Any) -> bool:
+        """Whether this leaf has one entry for each row."""
         return (is_array(leaf) or _is_compound(leaf)) and leaf.shape[:1] == (self.count,)
 
     def map(self, function: Callable[[Any], Any], data: Tree) -> Tree:
@@ -63,13 +68,8 @@ class Rows:
     def working_length(self) -> int:
         """How many rows, steps or sparse entries one evaluation of the log-likelihood holds at once."""
         packed = [leaf for leaf in jax.tree.leaves(self.data, is_leaf=is_packed) if is_packed(leaf)]
-        return max(
-            [
-                self.chunk_size or self.count or 1,
-                self.inner_length,
-                *(leaf.shape[0] for leaf in jax.tree.leaves(packed)),
-            ]
-        )
+        packed_lengths = [leaf.shape[0] for leaf in jax.tree.leaves(packed)]
+        return max(self.chunk_size or self.count or 1, self.inner_length, *packed_lengths)
 
     def row_weights(self) -> Array:
         """The weights, with NaN for any that is negative or infinite."""
@@ -78,7 +78,7 @@ class Rows:
         return xp.where((self.weights >= 0) & xp.isfinite(self.weights), self.weights, np.nan)
 
     def as_chunk(self, kept: Array | None = None) -> Chunk:
-        """All the rows, with those of weight 0 replaced by another, unless `kept` names them."""
+        """All the rows as one chunk. Independent ones of weight 0 are replaced by another, unless `kept` names them."""
         weights, data = self.row_weights(), self.data
         if self.weights is None:
             return Chunk(data, weights)
@@ -88,15 +88,17 @@ class Rows:
         return Chunk(data, weights, kept)
 
     def others(self, data: Tree, weights: Any, count: int | None) -> "Rows":
-        """Rows of the same kind, which are evaluated whole."""
+        """`Rows` of other data with the same settings, which are evaluated whole."""
         return Rows(
             data, weights, count, self.dtype, self.independent, parts=self.parts, inner_length=self.inner_length
         )
 
     def whole(self) -> "Rows":
+        """The same rows without chunks, shards or a stream."""
         return self.others(self.data, self.weights, self.count)
 
     def in_chunks(self, size: int, n_shards: int, sample_size: int = 0) -> "Rows":
+        """The same rows, to be evaluated `size` at a time in each of `n_shards` shards."""
         assert self.count
         size = min(size, length := self.count // n_shards)
         return replaced(self, chunk_size=size, n_chunks=-(-length // size), n_shards=n_shards, sample_size=sample_size)

@@ -23,9 +23,10 @@ def merged(parts: Sequence[tuple[np.ndarray, Tree]]) -> Tree:
 
     def join(*leaves: Any) -> Any:
         if isinstance(leaves[0], Fit):
-            like = next((part for part in leaves if part.cov is None), leaves[0])
+            template = next((part for part in leaves if part.cov is None), leaves[0])
             alike = (
-                replaced(part, cov=None if like.cov is None else part.cov, _labels=like._labels) for part in leaves
+                replaced(part, cov=None if template.cov is None else part.cov, _labels=template._labels)
+                for part in leaves
             )
             return jax.tree.map(join, *alike)
         whole = np.concatenate(leaves)[order]
@@ -35,7 +36,7 @@ def merged(parts: Sequence[tuple[np.ndarray, Tree]]) -> Tree:
 
 
 def unlabelled_fit(problem: Problem, outcome: Outcome) -> Fit:
-    """The arrays alone, so that no program depends on a name."""
+    """The `Fit` of an outcome with only its arrays, so that no program depends on a name."""
     split = problem.layout.split
     variances = xp.full_like(outcome.theta, np.nan) if outcome.cov is None else xp.diagonal(outcome.cov)
     n_free, n_absorbed = problem.transform.size - xp.maximum(outcome.n_aliased, 0), problem.n_absorbed
@@ -65,17 +66,18 @@ def unlabelled_fit(problem: Problem, outcome: Outcome) -> Fit:
 
 
 def labelled(problem: Problem, result: Fit) -> Fit:
+    """The `Fit` with its `Labels`: the names, the method and the kind of standard error."""
     plan, rows = problem.plan, problem.rows
     kinds = set(map(type, problem.penalties_of(Penalty)))
     errors = (
         "lasso" if Lasso in kinds else "firth" if Firth in kinds else getattr(plan.hooks.errors, "name", "observed")
     )
-    declared = rows.independent and not plan.hooks.inputs.independent_rows
+    declared_independent = rows.independent and not plan.hooks.inputs.independent_rows
     labels = Labels(
         layout=problem.naming.layout,
         method=plan.method.name,
         errors=errors if plan.stderr else "none",
-        chunk_size=(rows.chunk_size or rows.count) if declared else None,
+        chunk_size=(rows.chunk_size or rows.count) if declared_independent else None,
         had_function_penalty=any(isinstance(penalty, Function) for penalty in problem.penalty),
         remedies=plan.hooks.remedies,
         is_restricted=bool(plan.hooks.is_restricted),

@@ -58,7 +58,7 @@ class Labels:
 
     @property
     def has_own_errors(self) -> bool:
-        """Whether they are those that `fit` gave."""
+        """Whether the standard errors are those that `fit` gave, and not another kind that replaced them."""
         return not self.is_robust and self.errors not in ("adjusted", "pearson", "unadjusted")
 
     @property
@@ -68,9 +68,9 @@ class Labels:
 
 
 class Pearson(NamedTuple):
-    """Of a regression whose errors take the dispersion from its Pearson residuals."""
+    """What is reported of a regression whose errors take the dispersion from its Pearson residuals."""
 
-    scale: Any  # by which that multiplies the covariance
+    scale: Any  # the factor on the covariance
     df: Any  # n − k
     dispersion: Any
     deviance: Any  # NaN unless the likelihood has a dispersion of its own that only scales the variance
@@ -102,7 +102,9 @@ class Fit(Printed):
     n_free: Array
     """How many parameters are free. In a built-in regression, those of columns that repeat others do not count."""
     steps: Array
+    """How many steps the method took."""
     status: Array
+    """The verdict, as the value of a `Status`."""
     _penalised: Array
     _on_bound: Array
     _penalty: tuple[Penalty, ...]
@@ -122,20 +124,22 @@ class Fit(Printed):
 
     @property
     def stderr(self) -> Tree:
-        """NaN wherever an error would mislead, or was not computed; 0 for a fixed entry."""
+        """The standard errors, as a tree like `params`: NaN where one would mislead or was not computed; 0 if fixed."""
         return self._labels.layout.assemble(self._stderr)
 
     @property
     def flagged(self) -> Tree:
-        """Which entries are at fault, or on a bound."""
+        """A tree like `params` of booleans: the entries that are on a bound, or to blame for a failed fit."""
         return self._labels.layout.assemble(self._flagged)
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The name of each entry, such as "coef[age]", in the order of `cov`."""
         return self._labels.layout.names
 
     @property
     def converged(self) -> Array:
+        """Whether `status` is `CONVERGED`, `AT_BOUND` or `UNCERTIFIED`."""
         return without_compiling(is_converged, self.status)
 
     @property
@@ -155,6 +159,8 @@ class Fit(Printed):
         return self._criterion(lambda n_obs: xp.log(n_obs))
 
     def _criterion(self, price: Callable[[Array], Any]) -> Array:
+        """price(n_obs)·n_free − 2·loglik, or NaN where an information criterion would mislead."""
+
         def of(penalised: Array, pseudo: Array, n_obs: Array, n_free: Array, loglik: Array) -> Array:
             return xp.where(penalised | ~is_likelihood(pseudo), np.nan, price(n_obs) * n_free - 2 * loglik)
 
@@ -171,12 +177,12 @@ class Fit(Printed):
 
     @property
     def _rank(self) -> Any:
-        """`n_free`, of the parameters that it holds."""
+        """`n_free`, less the parameters that the model absorbed."""
         return self.n_free if self._n_absorbed is None else self.n_free - self._n_absorbed
 
     @property
     def _df(self) -> Any:
-        """Of each entry's t; None if it is normal."""
+        """The degrees of freedom of each entry's t statistic; None if its tests are normal ones."""
         return self._freedom and without_compiling(Freedom.of_entries, self._freedom)
 
     @property
@@ -185,6 +191,7 @@ class Fit(Printed):
         return self._freedom is not None and self._freedom.inflation is not None
 
     def _with_cov(self, cov: Array, errors: str, freedom: Freedom | None = None) -> "Fit":
+        """The fit with another covariance and its standard errors. `errors` names their kind."""
         split = self._labels.layout.split
         stderr = without_compiling(lambda cov: split(standard_errors(xp.diagonal(cov, 0, -2, -1))), cov)
         labels = replaced(self._labels, errors=errors)
@@ -202,17 +209,35 @@ class Fit(Printed):
 
         After a formula, z may be a quantile of Student's t. A bound of the user's at which the likelihood is finite
         does not enter h, and a limit may lie on it.
+
+        Args:
+            level: The confidence level, between 0 and 1.
+
+        Returns:
+            The lower and the upper limits, each as a tree like `params`.
+
+        >>> result = lhx.fit(lambda mean, y: -((y - mean) ** 2) / 2, 0.0, [1.0, 2.0, 3.0, 6.0])
+        >>> print("{:.2f} {:.2f}".format(*result.conf_int()))
+        2.02 3.98
         """
         layout = self._labels.layout
         low, high = (without_compiling(layout.split, limit) for limit in self._flat_interval(level))
         return layout.assemble(low), layout.assemble(high)
 
     def summary(self, level: float = 0.95) -> Table:
-        """The verdict and the estimates: text when printed, a table in a notebook. A batch's counts its verdicts."""
+        """The verdict, and each estimate with its error, test and Wald limits at `level`.
+
+        It is text when printed, and a table in a notebook. For a batch it counts the verdicts, and gives the mean, the
+        standard deviation and the quantiles of each entry over the fits.
+        """
         return report.summary(self._concrete("summary"), level)
 
     def to_frame(self, level: float = 0.95) -> "pandas.DataFrame":
-        """One row for each entry, and in a batch for each fit too."""
+        """A pandas frame with one row for each entry, and in a batch for each fit too.
+
+        Its columns are name, estimate, stderr, z, pvalue, the Wald limits low and high at `level`, flagged and df. A
+        batch adds fit and status.
+        """
         return optional("pandas").DataFrame(report.columns(self._concrete("to_frame"), level))
 
     def plot(self, paths: str | Sequence[str] = "", level: float = 0.95, *, ax: "Axes | None" = None) -> "Axes":
@@ -234,24 +259,34 @@ class Fit(Printed):
         return plots.correlations(cov / errors / errors[:, None], [self.names[entry] for entry in chosen], ax)
 
     def _to_plot(self, method: str, paths: str | Sequence[str]) -> np.ndarray:
+        """The flat positions of the entries under `paths`. It raises for a batch."""
         if self._concrete(method).status.ndim:
             raise ValueError(f"{method}() draws one fit. Take it with result[i], or plot the batch's to_frame().")
         return np.flatnonzero(self._labels.layout.mask([paths] if isinstance(paths, str) else paths, method))
 
     def check(self) -> "Fit":
-        """Raise `FitError` unless every fit converged."""
+        """The fit itself, if every member converged. Otherwise it raises `FitError`, with the cause and a remedy.
+
+        >>> result = lhx.fit(lambda mean, y: -((y - mean) ** 2) / 2, 0.0, [1.0, 3.0])
+        >>> print(f"{result.check().params:.1f}")
+        2.0
+        """
         if not is_converged(np.asarray(self._concrete("check").status)).all():
             raise FitError(report.failure(self))
         return self
 
     def best(self) -> "Fit":
-        """The converged member with the highest `objective`. With none: `FitError`, or under `jit` a failed one."""
+        """The converged member of a batch with the highest `objective`.
+
+        If none converged it raises `FitError`, or under `jit` returns a failed member.
+        """
         len(self)  # which raises for a single fit
         if not is_traced(self) and not is_converged(np.asarray(self.status)).any():
             raise FitError(report.failure(self))
         return self[without_compiling(best_index, self.status, self.objective)]
 
     def _concrete(self, method: str) -> "Fit":
+        """The fit itself. Under a trace it raises, and names the `method` that needs values."""
         if is_traced(self):
             raise TypeError(f"{method} needs concrete values. Return the Fit from jit or vmap, and ask for it there.")
         return self

@@ -8,7 +8,7 @@ from likelihax.support.execution.control import xp
 
 
 class Freedom(NamedTuple):
-    """Each array has the fit's batch axis first. Its fields are part of the saved format."""
+    """What the degrees of freedom are computed from, with the batch axis first. Its fields are in saved files."""
 
     df: Any  # (p,): of each entry, or infinite. A function has the least of those that it depends on.
     # (p,): by how much each entry's variance exceeds the likelihood's own; None unless the errors are the adjusted ones
@@ -21,35 +21,37 @@ class Freedom(NamedTuple):
     clusters: Any = None
 
     def of(self, gradients: Any) -> Any:
-        """(..., m), for the gradients (..., m, p)."""
-        plain = xp.min(xp.where(gradients != 0, self.df[..., None, :], np.inf), axis=-1, initial=np.inf)
+        """(..., m): the degrees of freedom of m functions, from their gradients (..., m, p)."""
+        least = xp.min(xp.where(gradients != 0, self.df[..., None, :], np.inf), axis=-1, initial=np.inf)
         if self.satterthwaite is not None:
             forms = xp.sum((gradients[..., None, :, :] @ self.satterthwaite) * gradients[..., None, :, :], axis=-1)
             variance = forms[..., 0, :]
-            found = 2 / xp.sum((forms[..., 1:, :] / variance[..., None, :]) ** 2, axis=-2)
+            df = 2 / xp.sum((forms[..., 1:, :] / variance[..., None, :]) ** 2, axis=-2)
         elif self.clusters is not None:
-            *batch, count, _, width, size = self.clusters.shape
+            *batch, n_clusters, _, width, size = self.clusters.shape
             parts = gradients @ self.clusters.reshape(*batch, -1, size).mT
-            own, common = xp.moveaxis(parts.reshape(*parts.shape[:-1], count, 2, width), -2, 0)
-            alone, shared = xp.sum(own**2, axis=-1), xp.sum(common**2, axis=-1)
-            variance, overlaps = xp.sum(alone - shared, axis=-1), common.mT @ common
-            found = variance**2 / (xp.sum(alone * (alone - 2 * shared), axis=-1) + xp.sum(overlaps**2, axis=(-2, -1)))
+            a, b = xp.moveaxis(parts.reshape(*parts.shape[:-1], n_clusters, 2, width), -2, 0)  # Aᵢg and Bᵢg
+            a_squares, b_squares = xp.sum(a**2, axis=-1), xp.sum(b**2, axis=-1)
+            variance, overlaps = xp.sum(a_squares - b_squares, axis=-1), b.mT @ b
+            from_diagonal = xp.sum(a_squares * (a_squares - 2 * b_squares), axis=-1)
+            df = variance**2 / (from_diagonal + xp.sum(overlaps**2, axis=(-2, -1)))
         else:
-            return plain
-        return xp.where(variance > 0, found, plain)
+            return least
+        return xp.where(variance > 0, df, least)
 
     def of_entries(self) -> Any:
-        """(..., p)"""
+        """(..., p): the degrees of freedom of each parameter."""
         is_plain = self.satterthwaite is None and self.clusters is None
         return self.df if is_plain else self.of(xp.eye(self.df.shape[-1], dtype=self.df.dtype))
 
     def of_test(self, axes: Any, counts: Any) -> Any:
-        """Of F, for the uncorrelated functions with the gradients `axes`, of which a mask `counts`.
+        """The denominator's degrees of freedom in an F test of uncorrelated functions, whose gradients are `axes`.
 
-        As in Fai and Cornelius's rule, it gives F the mean of the sum of their squared t.
+        Only those in the mask `counts` are tested. As in Fai and Cornelius's rule, F gets the mean of the sum of their
+        squared t statistics.
         """
-        each = self.of(axes)
-        least, count = xp.min(xp.where(counts, each, np.inf), axis=-1), xp.sum(counts, axis=-1)
-        excess = xp.sum(xp.where(counts, 2 / (each - 2), 0), axis=-1)
-        is_shared = xp.all(~counts | (each == least[..., None]), axis=-1)
-        return xp.where(is_shared | (least <= 2), least, 2 + 2 * count / excess).astype(each.dtype)
+        dfs = self.of(axes)
+        least, count = xp.min(xp.where(counts, dfs, np.inf), axis=-1), xp.sum(counts, axis=-1)
+        excess = xp.sum(xp.where(counts, 2 / (dfs - 2), 0), axis=-1)
+        is_shared = xp.all(~counts | (dfs == least[..., None]), axis=-1)
+        return xp.where(is_shared | (least <= 2), least, 2 + 2 * count / excess).astype(dfs.dtype)

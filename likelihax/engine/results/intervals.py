@@ -15,7 +15,7 @@ from likelihax.support.trees import is_traced
 
 
 class Range(NamedTuple):
-    """Limits for each entry: logit between two of them, log from one, and the identity with none."""
+    """Each entry's bounds, and a map h to the real line: a logit between two, a log from one, or else the identity."""
 
     low: Any
     high: Any
@@ -27,29 +27,31 @@ class Range(NamedTuple):
         return has_low, has_high, low.astype(like.dtype), high.astype(like.dtype)
 
     def to_line(self, x: Array) -> Array:
+        """h(x)."""
         has_low, has_high, low, high = self._ends(x)
         logs = xp.log(xp.where(has_low, x - low, 1)) - xp.log(xp.where(has_high, high - x, 1))
         return xp.where(has_low | has_high, logs, x)
 
     def slope(self, x: Array) -> Array:
-        """Of `to_line`."""
+        """h′(x)."""
         has_low, has_high, low, high = self._ends(x)
         slopes = has_low / xp.where(has_low, x - low, 1) + has_high / xp.where(has_high, high - x, 1)
         return xp.where(has_low | has_high, slopes, 1)
 
     def log_slope_change(self, x: Array) -> Array:
-        """The derivative of the log of `slope`."""
+        """h″(x)/h′(x)."""
         has_low, has_high, low, high = self._ends(x)
         return has_high / xp.where(has_high, high - x, 1) - has_low / xp.where(has_low, x - low, 1)
 
     def from_line(self, t: Array) -> Array:
+        """h⁻¹(t)."""
         has_low, has_high, low, high = self._ends(t)
         above, below = xp.exp(xp.where(has_low & ~has_high, t, 0)), xp.exp(xp.where(has_high & ~has_low, -t, 0))
         between = low + (high - low) * xp.sigmoid(t)
         return xp.select([has_low & has_high, has_low, has_high], [between, low + above, high - below], t)
 
     def wald(self, estimate: Array, stderr: Array, level: float, df: Any = None) -> tuple[Array, Array]:
-        """The limits; with `df`, which is like `estimate`, those of Student's t."""
+        """The limits h⁻¹(h(x) ± z·h′(x)·stderr). With `df`, shaped like `estimate`, z is a quantile of Student's t."""
         cutoff = critical_value(level, df)
         cutoff = cutoff if df is None else cutoff.astype(estimate.dtype)
 
@@ -61,7 +63,7 @@ class Range(NamedTuple):
 
 
 # A `Linked` parameter of these names is held as its log. A test of that against 0 would depend on the units.
-_SPREADS = ("sd", "sigma", "scale", "dispersion", "precision")
+_SCALE_NAMES = ("sd", "sigma", "scale", "dispersion", "precision")
 
 
 class WaldScale(NamedTuple):
@@ -71,9 +73,10 @@ class WaldScale(NamedTuple):
     """
 
     layout: Layout
-    reachable: Any  # (..., 2, p), or None if no bound is
+    reachable: Any  # (..., 2, p): the bounds at which the likelihood is finite; or None
 
     def _free(self) -> Range:
+        """Each entry's range, without the bounds that a limit may reach."""
         low, high = transform_of(self.layout).limits
         if self.reachable is None:
             return Range(low, high)
@@ -87,6 +90,7 @@ class WaldScale(NamedTuple):
             return opened(np.asarray(self.reachable))
 
     def limits(self, estimate: Array, stderr: Array, level: float, df: Any) -> tuple[Array, Array]:
+        """The Wald limits, cut at the constraints' bounds."""
         low, high = self._free().wald(estimate, stderr, level, df)
         bounds = np.array(transform_of(self.layout).limits, estimate.dtype)
         return without_compiling(lambda low, high: (xp.maximum(low, bounds[0]), xp.minimum(high, bounds[1])), low, high)
@@ -94,12 +98,12 @@ class WaldScale(NamedTuple):
     def from_zero(self, estimate: Any) -> tuple[Any, Any]:
         """How far each entry is from 0 on the scale, or NaN if it cannot be 0; and the scale's slope there."""
         free, (low, high) = self._free(), transform_of(self.layout).limits
-        spreads = [
+        scales = [
             path
             for path, constraint in self.layout.constraints
-            if isinstance(constraint, Linked) and constraint.side and path.partition(".")[0] in _SPREADS
+            if isinstance(constraint, Linked) and constraint.side and path.partition(".")[0] in _SCALE_NAMES
         ]
-        is_allowed = (low <= 0) & (high >= 0) & ~self.layout.mask(spreads, "")
+        is_allowed = (low <= 0) & (high >= 0) & ~self.layout.mask(scales, "")
 
         def of(estimate: Array) -> tuple[Array, Array]:
             distance = free.to_line(estimate) - free.to_line(xp.zeros_like(estimate))
@@ -116,7 +120,7 @@ def normal_quantile(level: float) -> float:
 
 
 def critical_value(level: float, df: Any) -> Any:
-    """The same of Student's t, if there are degrees of freedom."""
+    """The two-sided critical value at `level`: of Student's t with `df` degrees of freedom, or normal without."""
     z = normal_quantile(level)
     if df is None:
         return z
@@ -127,19 +131,19 @@ def critical_value(level: float, df: Any) -> Any:
 
 
 def two_sided(z: np.ndarray, df: Any) -> np.ndarray:
-    """The p-value of an estimate that is z errors from 0."""
+    """The two-sided p-value of an estimate that is z standard errors from 0."""
     z = -np.abs(np.asarray(z, float))
     with on_host(np.float64):
         return above_zero(2 * (scipy.special.ndtr(z) if df is None else scipy.special.stdtr(np.asarray(df), z)))
 
 
 def above_zero(pvalue: Any) -> Any:
-    """One that has underflowed becomes the smallest float, which is an upper bound. No data are impossible."""
+    """The p-value, or the smallest float if it has underflowed. That is an upper bound, where 0 would be false."""
     return xp.maximum(pvalue, np.finfo(pvalue.dtype).tiny)
 
 
 def pvalue_text(pvalue: Any) -> str:
-    """To three digits, and as a bound where it has underflowed."""
+    """A p-value to three digits, or as an upper bound where it has underflowed."""
     smallest = np.finfo(np.asarray(pvalue).dtype).tiny
     return f"<1e{math.ceil(math.log10(smallest))}" if pvalue <= smallest else f"{pvalue:.3g}"
 

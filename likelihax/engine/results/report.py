@@ -62,24 +62,25 @@ def as_members(result: "Fit") -> "Fit":
 
 
 def _linked(result: "Fit") -> dict[str, Linked]:
+    """The paths of the constant parameters that are held on the scale of a link, with their constraints."""
     return {path: linked for path, linked in result._labels.layout.constraints if isinstance(linked, Linked)}
 
 
 def _in_natural_units(result: "Fit", table: dict[str, Any], skipped: set[int]) -> list[str]:
-    """A line for each constant parameter that is held on the scale of its link, with its value and limits off it."""
+    """A line for each parameter that is held on the scale of a link, with its value and limits in natural units."""
     lines = []
     for path, constraint in _linked(result).items():
         with on_host(np.float64):
             entry = table["name"].index(path)
             value, *ends = (LINKS[constraint.link].value(table[name][entry]) for name in ("estimate", "low", "high"))
         limits = "" if np.isnan(ends).any() else f", from {min(ends):.6g} to {max(ends):.6g}"
-        lines += [f"{path.partition('.')[0]} = {value:.6g}{limits}."] * (
-            constraint.link != "identity" and entry not in skipped
-        )
+        if constraint.link != "identity" and entry not in skipped:
+            lines.append(f"{path.partition('.')[0]} = {value:.6g}{limits}.")
     return lines
 
 
 def _explain(members: "Fit", index: int) -> str:
+    """One member's status in words: its cause, the flagged entries and a remedy."""
     status = Status(int(members.status[index]))
     flagged = [leaf[index] for leaf in members._flagged]
     text = f"{status.name}: {CAUSES[status]}."
@@ -97,6 +98,7 @@ def _explain(members: "Fit", index: int) -> str:
 
 
 def _counts(status: ArrayLike) -> str:
+    """How many fits have each status, as in "98 CONVERGED, 2 UNBOUNDED"."""
     values, counts = np.unique(status, return_counts=True)
     return ", ".join(f"{count:,} {Status(value).name}" for value, count in zip(values, counts, strict=True))
 
@@ -106,13 +108,14 @@ def _failures(members: "Fit", groups: GroupLabels | None) -> list[str]:
     lines = []
     for status in np.unique(members.status[~is_converged(members.status)]):
         fits = np.flatnonzero(members.status == status)
-        first, *rest = (called(groups, fit) for fit in fits)
-        others = f" (and so {'is fit' if len(rest) == 1 else 'are fits'} {_listed(rest, most=5)})" if rest else ""
+        first, *alike = (called(groups, fit) for fit in fits)
+        others = f" (and so {'is fit' if len(alike) == 1 else 'are fits'} {_listed(alike, most=5)})" if alike else ""
         lines.append(f"Fit {first} is " + _explain(members, fits[0]).replace(":", f"{others}:", 1))
     return lines
 
 
 def failure(result: "Fit", groups: GroupLabels | None = None) -> str:
+    """The message of the warning or the error for a fit, or a batch, that did not converge."""
     members = as_members(result)
     if not result.status.ndim:
         return f"The fit is {_explain(members, 0)}"
@@ -122,6 +125,7 @@ def failure(result: "Fit", groups: GroupLabels | None = None) -> str:
 
 
 def columns(result: "Fit", level: float) -> dict[str, Any]:
+    """The columns of `Fit.to_frame`, by name."""
     members = as_members(result)
     theta, stderr = members._flat(members._params), members._flat(members._stderr).ravel()
     estimate, distance, slope = (part.ravel() for part in (theta, *members._wald_scale.from_zero(theta)))
@@ -155,7 +159,7 @@ class Shown(NamedTuple):
     form: Any = None  # the function of the entry that is shown, and its derivative
 
     def in_form(self, estimate: Any, stderr: Any, *limits: Any) -> list[float]:
-        """The figures of the entry, as those of the function."""
+        """The estimate, its standard error and its limits, transformed by `form` if there is one."""
         if self.form is not None:
             value, slope = self.form
             estimate, stderr, limits = value(estimate), stderr * abs(slope(estimate)), tuple(sorted(map(value, limits)))
@@ -170,13 +174,18 @@ def summary(
     figures: str | None = None,
     n_due: int | None = None,
 ) -> Table:
-    """`shown` arranges the entries of a single fit, out of `n_due`. `figures` replace the line of its likelihood."""
+    """The table of `Fit.summary`.
+
+    For a single fit, `shown` chooses and names the rows, `n_due` is how many a full table would have, and `figures`
+    replaces the line with the log-likelihood. `hints` are added to the notes.
+    """
     members, sections = as_members(result), []
     if result.status.ndim:
         heading, names, rows, notes = _batch_parts(members, level)
     else:
         shown = list(itertools.starmap(Shown, enumerate(result.names[:MOST_ROWS]))) if shown is None else shown
-        (heading, names, rows, notes), sections = _single_parts(result, level, shown), [row.section for row in shown]
+        heading, names, rows, notes = _single_parts(result, level, shown)
+        sections = [row.section for row in shown]
         heading[1] = figures or heading[1]
     if (n_due := len(result.names) if n_due is None or result.status.ndim else n_due) > len(rows):
         notes.insert(0, f"The first {len(rows)} of {n_due:,} entries are shown; to_frame() has all.")
@@ -191,10 +200,11 @@ def summary(
     return Table.of(heading, names, rows, notes, sections)
 
 
-_Parts = tuple[list[str], list[str], list[list[Any]], list[str]]
+_Parts = tuple[list[str], list[str], list[list[Any]], list[str]]  # heading, column names, rows, notes
 
 
 def _single_parts(result: "Fit", level: float, shown: Sequence[Shown]) -> _Parts:
+    """The parts of one fit's summary, with a row for each entry that is `shown`."""
     status, table = Status(int(result.status)), columns(result, level)
     fixed = transform_of(result._labels.layout).fixed
     how = "closed form" if result._labels.method == "closed_form" else f"{result._labels.method}, {result.steps} steps"
@@ -214,18 +224,8 @@ def _single_parts(result: "Fit", level: float, shown: Sequence[Shown]) -> _Parts
         )
         test, df = _test_as_text(stderr, table["z"][entry], table["pvalue"][entry]), table["df"][entry]
         flag = "YES" if table["flagged"][entry] else "(fixed)" if fixed[entry] else ""
-        rows.append(
-            [
-                name,
-                estimate,
-                stderr,
-                *[f"{round(df, 1 if df < 1000 else 0):.10g}" if df < np.inf else ""] * bool(has_t),
-                *test,
-                low,
-                high,
-                flag,
-            ]
-        )
+        df_text = f"{round(df, 1 if df < 1000 else 0):.10g}" if df < np.inf else ""
+        rows.append([name, estimate, stderr, *([df_text] if has_t else []), *test, low, high, flag])
     notes = [] if status == Status.CONVERGED else [_explain(as_members(result), 0)]
     notes += [
         *_in_natural_units(result, table, {row.entry for row in shown if row.form}),
@@ -235,11 +235,12 @@ def _single_parts(result: "Fit", level: float, shown: Sequence[Shown]) -> _Parts
 
 
 def _test_as_text(stderr: float, z: float, pvalue: float) -> tuple[str, str]:
-    """Blank for an entry that has an error but cannot be 0, such as a variance."""
+    """The statistic and its p-value. Both are blank for an entry that cannot be 0, such as a variance."""
     return ("", "") if stderr > 0 and np.isnan(z) else (f"{z:.2f}", pvalue_text(pvalue))
 
 
 def _batch_parts(members: "Fit", level: float) -> _Parts:
+    """The parts of a batch's summary, with each entry's distribution over the fits."""
     converged = is_converged(members.status)
     estimates, errors, flagged = map(members._flat, (members._params, members._stderr, members._flagged))
     # A regression that lacks a level, as many resamples do, still determines the entries that are not flagged.

@@ -1,1 +1,1 @@
-"""What is decided before anything runs."""
+"""From a fit's arguments to a checked problem and its plan: all that is decided before anything runs."""

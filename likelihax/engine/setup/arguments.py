@@ -27,6 +27,7 @@ from likelihax.support.warning import warn
 
 
 def convert_data(model: Any, inputs: Inputs, data: Any) -> tuple[Tree, ColumnNames]:
+    """The user's data as arrays, and the names of their columns if the model reads any."""
     if inputs.declared:
         return model.convert(data)
     require_one_order(data)
@@ -47,9 +48,9 @@ def take_in(
     extremes: Tree = None,
     **options: Any,
 ) -> Problem:
-    """The checked problem. `options` are the other ones of `fit`, and the `layout` and `columns` of a `Request`.
+    """The arguments of a fit as a checked `Problem`. `options` are fields of a `Request`.
 
-    Where `data` are converted rows of a stream, `extremes` stand for the others.
+    Where `data` are only a sample of a stream, `extremes` stand for all of its rows when the model reads its sizes.
     """
     model, request = loglik, Request(**options)
     if isinstance(model, type) or not callable(model):
@@ -57,7 +58,7 @@ def take_in(
     inputs = Inputs.of(model)
     if params is None and not inputs.init:
         raise ValueError("params is None, but this log-likelihood has no init(). Pass starting values.")
-    given, columns, starts = data, request.columns, request.starts
+    raw_data, columns, starts = data, request.columns, request.starts
     if columns is None:
         require_weights(data, weights)
         weights = weights if isinstance(weights, tuple | Mapping) else aligned(data, weights, "weights")
@@ -67,21 +68,21 @@ def take_in(
     if params is not None:
         validation.warn_of_plain_numbers(params, request.constraints)
     arguments, dtype = _as_numbers(model, inputs.declared, params, data, weights, as_penalties(penalty))
-    one, n_fits, platform = arguments, 1, platform_of(arguments)
+    member, n_fits, platform = arguments, 1, platform_of(arguments)
     if over is not None:
         arguments = members.mark(arguments, over)
-        one, n_fits = members.member_shapes(arguments), members.batch_size_of(arguments)
+        member, n_fits = members.member_shapes(arguments), members.batch_size_of(arguments)
     if dtype == np.float32:
-        validation.check_rounding(given, data, arguments["data"], columns, inputs.declared)
+        validation.check_rounding(raw_data, data, arguments["data"], columns, inputs.declared)
 
     with validation.explaining_batch_axes(arguments):
-        n_rows = model.n_rows(one["data"]) if inputs.n_rows else None
+        n_rows = model.n_rows(member["data"]) if inputs.n_rows else None
     if inputs.bind:
-        validation.check_weight_shape(one["weights"], n_rows)
-        arguments["model"] = _bind(arguments, one["params"], n_rows, extremes)
-        one["model"] = members.member_shapes(arguments["model"])
+        validation.check_weight_shape(member["weights"], n_rows)
+        arguments["model"] = _bind(arguments, member["params"], n_rows, extremes)
+        member["model"] = members.member_shapes(arguments["model"])
     if inputs.searches:
-        one["model"] = arguments["model"] = arguments["model"]._analysed(arguments["params"], arguments["data"])
+        member["model"] = arguments["model"] = arguments["model"]._analysed(arguments["params"], arguments["data"])
     several_starts = starts is not None and whole_number("starts", starts, 1) > 1
     mesh = mesh_of(arguments["data"]) if over is None else None
     request = request._replace(
@@ -95,7 +96,7 @@ def take_in(
         platform=platform,
     )
     with validation.explaining_batch_axes(arguments):
-        plan, naming, rows = plan_for(one, request)
+        plan, naming, rows = plan_for(member, request)
     if plan.is_mean and plan.stderr and request.layout is None:
         warn(WHY_PSEUDO[Pseudo.MEAN], FitWarning)
     if rows.parts and weights is not None:
@@ -119,12 +120,12 @@ def take_in(
 
 
 def _start_from_data(start: Callable[[Tree], Tree], model: Any, data: Tree, over: Any) -> tuple[Tree, Any]:
-    """What the function makes of the data, or of each member's; and `over`, with the starts if they are a batch's."""
+    """`start(data)`, for each member if the data are a batch's; and `over`, which then names "params" too."""
     paths = [over] if isinstance(over, str) else list(over or ())
-    data, of_data = cast_data(data, working_dtype(data)), [path for path in paths if str(path).startswith("data")]
-    if not of_data:
+    data, data_paths = cast_data(data, working_dtype(data)), [path for path in paths if str(path).startswith("data")]
+    if not data_paths:
         return start(data), over
-    marked = members.mark({"model": model, "data": data}, of_data)["data"]
+    marked = members.mark({"model": model, "data": data}, data_paths)["data"]
     stacked, member = members.split(members.unmarked(marked), members.axes_of(marked))
     with validation.explaining_trace_errors():
         return jax.vmap(lambda slices: start(member(slices)))(stacked), [*paths, "params"]
@@ -133,7 +134,7 @@ def _start_from_data(start: Callable[[Tree], Tree], model: Any, data: Tree, over
 def _as_numbers(
     model: Any, declared: bool, params: Tree, data: Tree, weights: Any, penalty: Tree
 ) -> tuple[dict[str, Tree], np.dtype]:
-    """Every argument in one working dtype."""
+    """The arguments by name, with their numbers cast to one working dtype; and that dtype."""
 
     def is_vector(value: Any) -> bool:
         return isinstance(value, list) and declared
@@ -150,7 +151,7 @@ def _as_numbers(
     dtype = working_dtype(params, data)
 
     def is_weights(value: Any) -> bool:
-        """Those of one part."""
+        """Whether this is the weights of one part, and not a container of several parts'."""
         return value is not None and not isinstance(value, tuple | Mapping)
 
     weights = list(weights) if isinstance(weights, tuple) and all(map(np.isscalar, weights)) else weights
@@ -170,6 +171,7 @@ def _as_numbers(
 
 
 def _bind(arguments: dict[str, Tree], params: Tree, n_rows: int | None, extremes: Tree) -> Any:
+    """The model with its open sizes, such as the number of classes, read from the data."""
     model, given = arguments["model"], (arguments["data"], arguments["weights"])
     if extremes is None and is_remote(members.unmarked(given)):
         extremes = extremes_of_shards(*given, n_rows)

@@ -16,6 +16,7 @@ from likelihax.support.trees import Tree, arrays_of, is_key, map_arrays, trace
 
 # With fewer terms than this, a constant such as the 2 of a Gaussian too often equals their number.
 _FEWEST_UNCONFIRMED = 5
+_MOST_ROWS_OF_A_MEAN = 1.001  # A mean weighs as much as one row, but for rounding.
 _COMPARISONS = ("eq", "ne", "is_finite")
 _KEEP_THEIR_VALUE = ("convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "copy")
 
@@ -53,7 +54,7 @@ class _Value(NamedTuple):
 def is_mean(loglik: Loglik, params: Tree, data: Tree, traced: Any) -> bool:
     """Whether the log-likelihood is divided by its number of rows. `traced` is its jaxpr, over `(params, data)`."""
     found = _read(traced, loglik, params)
-    if (total := found.total) is None or not 0 < total.rows < 1.001:
+    if (total := found.total) is None or not 0 < total.rows < _MOST_ROWS_OF_A_MEAN:
         return False
     # A divisor may equal the number of rows by chance, and then stays the same when there are twice as many.
     n_rows = max((leaf.shape[0] for leaf in arrays_of(data) if leaf.shape), default=0)
@@ -62,11 +63,11 @@ def is_mean(loglik: Loglik, params: Tree, data: Tree, traced: Any) -> bool:
         return jax.ShapeDtypeStruct((2 * n_rows, *leaf.shape[1:]), leaf.dtype) if leaf.shape[:1] == (n_rows,) else leaf
 
     try:
-        longer = _read(trace_terms(loglik, params, map_arrays(doubled, data))[0], loglik, params).total
+        doubled_total = _read(trace_terms(loglik, params, map_arrays(doubled, data))[0], loglik, params).total
     except (TypeError, ValueError, IndexError, AssertionError):  # Its shapes tie it to these rows.
-        longer = total
-    if longer != total:
-        return longer is not None and math.isclose(longer.rows, total.rows, rel_tol=1e-4)
+        doubled_total = total
+    if doubled_total != total:
+        return doubled_total is not None and math.isclose(doubled_total.rows, total.rows, rel_tol=1e-4)
     # The function closes over its rows, so only the plainest case counts: a scalar that is a mean, or half of one.
     is_exact = any(math.isclose(total.rows, share, rel_tol=1e-4) for share in (1, 0.5))
     return is_exact and found.is_only_total and total.length >= _FEWEST_UNCONFIRMED and not traced.out_avals[0].shape
@@ -78,7 +79,7 @@ def trace_terms(loglik: Loglik, params: Tree, data: Tree) -> tuple[Any, Any]:
 
 
 def _read(traced: Any, loglik: Loglik, params: Tree) -> _Value:
-    """Of the sum of what it returns."""
+    """What the trace shows of the sum of the terms that it returns."""
     of_model, n_params = [_Value(reads_data=True)] * len(arrays_of(loglik)), len(arrays_of(params))
     inputs = of_model + [_Value(reads_params=True)] * n_params
     inputs += [_Value(reads_data=True)] * (len(traced.in_avals) - len(inputs))
@@ -87,17 +88,20 @@ def _read(traced: Any, loglik: Loglik, params: Tree) -> _Value:
 
 
 def _summed(terms: _Value, length: int) -> _Value:
+    """What is known of the sum of `length` such terms."""
     total = _Total(length, terms.factor) if terms.reads_data and length > 1 else None
     return _Value(terms.reads_params, terms.reads_data, total=total, is_only_total=True)
 
 
 def _of_constant(value: Any) -> _Value:
+    """What is known of a constant of the trace. Any but a single number counts as data."""
     if isinstance(value, jax.core.Tracer) or np.size(value) != 1 or is_key(value):
         return _Value(reads_data=True)
     return _Value(constant=float(np.asarray(value).real.item()))
 
 
 def _follow(closed: Any, inputs: Sequence[_Value]) -> list[_Value]:
+    """What is known of a jaxpr's outputs, given what is known of its inputs."""
     jaxpr = closed.jaxpr
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(_of_constant, closed.consts), *inputs], strict=True))
 
@@ -115,6 +119,7 @@ def _follow(closed: Any, inputs: Sequence[_Value]) -> list[_Value]:
 
 
 def _apply(equation: Any, operands: list[_Value]) -> _Value:
+    """What is known of the result of one operation."""
     name = equation.primitive.name
     unknown = _Value(any(value.reads_params for value in operands), any(value.reads_data for value in operands))
     if name in _COMPARISONS:  # A count of rows, as `nanmean` takes it, does not move with the parameters.
@@ -155,5 +160,5 @@ def _quotient(value: _Value, divisor: _Value, unknown: _Value) -> _Value:
 
 
 def _is_parameter(factor: _Value) -> bool:
-    """Such a factor says nothing of the scale, whereas one that reads the data may be the number of rows."""
+    """Whether it reads the parameters alone. One that reads the data may be the number of rows."""
     return factor.reads_params and not factor.reads_data

@@ -19,23 +19,23 @@ from likelihax.support.trees import Tree, is_array, replaced
 
 
 def _of_matrix(values: Any, used: Any, xp: Any) -> Any:
-    """`used` has the leading axes of `values`, which count as rows."""
+    """The column maxima, and copies of them with NaN where rows have it. `used` masks the leading axes: the rows."""
     rows, cells = tuple(range(used.ndim)), tuple(range(used.ndim, values.ndim))
-    used, gaps = xp.expand_dims(used, cells), xp.isnan(values)
-    largest = xp.max(xp.where(used & ~gaps, values, 0), axis=rows)
+    used, is_nan = xp.expand_dims(used, cells), xp.isnan(values)
+    largest = xp.max(xp.where(used & ~is_nan, values, 0), axis=rows)
     if not xp.issubdtype(values.dtype, xp.floating):
         return largest[None]
-    whole = xp.all(gaps, axis=cells, keepdims=True)
-    partly = xp.any(used & gaps & ~whole, axis=rows)
-    # Any two columns differ in some bit, so each group of columns with a gap shows one beside a value.
+    all_nan = xp.all(is_nan, axis=cells, keepdims=True)
+    partly_nan = xp.any(used & is_nan & ~all_nan, axis=rows)
+    # Any two columns differ in some bit, so each group of columns with a NaN shows one beside a value.
     columns = np.arange(largest.size).reshape(largest.shape)
     halves = [(columns >> bit) % 2 == side for bit in range(largest.size.bit_length()) for side in (0, 1)]
-    masks = [False, xp.any(used & whole), *(partly & half for half in halves)]
+    masks = [False, xp.any(used & all_nan), *(partly_nan & half for half in halves)]
     return xp.stack([xp.where(mask, xp.nan, largest) for mask in masks])
 
 
 def extremes_of(data: Tree) -> Tree:
-    """Of rows on the host, all of which count."""
+    """The extremes of rows on the host, all of which count."""
 
     def of_leaf(leaf: Any) -> Any:
         if isinstance(leaf, Sequences):
@@ -52,7 +52,7 @@ def extremes_of(data: Tree) -> Tree:
 
 
 def widened(extremes: Tree, data: Tree) -> Tree:
-    """The extremes of both."""
+    """The extremes of earlier rows, or None, extended by those of `data`."""
     if extremes is None:
         return extremes_of(data)
     both = extremes, extremes_of(data)
@@ -60,7 +60,7 @@ def widened(extremes: Tree, data: Tree) -> Tree:
 
 
 def extremes_of_shards(data: Tree, weights: Any, n_rows: int | None) -> Tree:
-    """Of rows on several devices, with the same result in every process. Leaves may be `Batched`."""
+    """The extremes of rows on several devices, the same in every process. Leaves may be `Batched`."""
 
     def of_leaf(leaf: Any) -> Any:
         if not is_array(unmarked(leaf)):
@@ -77,6 +77,8 @@ def extremes_of_shards(data: Tree, weights: Any, n_rows: int | None) -> Tree:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _on_devices(given: list[Any], batched: bool) -> Any:
+    """The extremes of one array, given with its weights, computed where it lies."""
+
     def of_array(given: list[Any]) -> Any:
         values, used = given[0] if batched else given[0][None], jnp.atleast_2d(given[1] != 0)
         used = used if batched else jnp.any(used, axis=0, keepdims=True)

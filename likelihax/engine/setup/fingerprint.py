@@ -33,11 +33,11 @@ _LAPACK = {
 
 
 class ClosesOverTracer(Exception):
-    pass
+    """The code captures a traced value, whose content cannot be part of a key."""
 
 
 def _digest(value: Any) -> Hashable:
-    """The content of an array, or of a callback with all that it closes over."""
+    """A hashable summary of an array's content, or of a callback with all that it closes over."""
     if not isinstance(value, np.ndarray):
         fingerprint = Fingerprint()
         fingerprint.add(value)
@@ -47,6 +47,7 @@ def _digest(value: Any) -> Hashable:
 
 
 def _file_of(function: Any) -> str:
+    """The source file of the function that was traced."""
     return getattr(function, "jaxpr", function).debug_info.func_filename or ""
 
 
@@ -57,17 +58,17 @@ class Fingerprint:
         self.context = context  # in which JAX's own caches hold no outdated trace of this code
         self.has_inner_function = False  # such as the body of a scan, whose trace JAX may have remembered
         self.has_custom_rule = False  # one that can be edited, and that shows only in the trace of a derivative
-        self.calls_lapack = False  # other than through `support/linalg.py`, which takes one matrix at a time
+        self.calls_lapack = False  # other than through `support/numerics/linalg.py`, which takes one matrix at a time
         self.calls_python = False  # through a callback
         self.n_bytes = 0
         self._parts: list[Hashable] = []
         self._shared: list[tuple[Any, Hashable]] = []  # what a program reads where it lies, and its digest
         self._functions: list[Any] = []
-        self._intact = weakref.ref(self)  # the last twin that was checked
+        self._intact = weakref.ref(self)  # the last equal fingerprint that `vouches_for` found intact
 
     @functools.cached_property
     def key(self) -> tuple[int, tuple[Hashable, ...]]:
-        """With its hash, which spares most comparisons."""
+        """The hash of the parts, which spares most comparisons, and the parts themselves."""
         return hash(parts := tuple(self._parts)), parts
 
     def __eq__(self, other: object) -> bool:
@@ -77,7 +78,7 @@ class Fingerprint:
         return self.key[0]
 
     def vouches_for(self, twin: "Fingerprint") -> bool:
-        """Whether the twin's NumPy constants and callbacks, which its program uses in place, are still unedited."""
+        """Whether an equal fingerprint's NumPy constants and callbacks, which its program uses in place, are intact."""
         if twin is self or not twin._shared or self._intact() is twin:
             return True
         if intact := all(_digest(value) == digest for value, digest in twin._shared):
@@ -85,6 +86,7 @@ class Fingerprint:
         return intact
 
     def add(self, value: Any) -> None:
+        """Add a jaxpr, an array, a function or a container of those to the key."""
         if isinstance(value, jax.core.Tracer):
             raise ClosesOverTracer
         if hasattr(value, "eqns"):
@@ -119,6 +121,7 @@ class Fingerprint:
             self._parts.append(value if isinstance(value, Hashable) else object())
 
     def _add_jaxpr(self, closed: Any) -> None:
+        """Add its constants and its operations, with the variables numbered in their order."""
         self.add(tuple(getattr(closed, "consts", ())))
         jaxpr = getattr(closed, "jaxpr", closed)
         numbers = {variable: number for number, variable in enumerate([*jaxpr.constvars, *jaxpr.invars])}
@@ -133,16 +136,17 @@ class Fingerprint:
         for equation in jaxpr.eqns:
             self._parts.append(equation.primitive.name)
             add_operands(equation.invars)
-            before = self.calls_lapack
+            called_lapack = self.calls_lapack
             self._add_parameters(equation.primitive.name, equation.params)
-            is_ours = equation.params.get("branches_platforms") and _file_of(
-                equation.params["branches"][-1]
-            ).startswith(_OURS)
-            self.calls_lapack = before if is_ours else self.calls_lapack or equation.primitive.name in _LAPACK
+            # Our own factorisations branch by platform, and are safe under `vmap`.
+            by_platform = equation.params.get("branches_platforms")
+            is_ours = by_platform and _file_of(equation.params["branches"][-1]).startswith(_OURS)
+            self.calls_lapack = called_lapack if is_ours else self.calls_lapack or equation.primitive.name in _LAPACK
             numbers.update({variable: len(numbers) + offset for offset, variable in enumerate(equation.outvars)})
         add_operands(jaxpr.outvars)
 
     def _add_parameters(self, primitive: str, parameters: dict[str, Any]) -> None:
+        """Add one operation's parameters, and note any custom rule, inner function or callback among them."""
         if primitive in _CUSTOM_RULES:
             rule = _file_of(parameters.get("jvp_jaxpr_fun") or parameters["fwd_jaxpr_thunk"])
             is_jaxs = rule.startswith(_JAX) and not rule.endswith("custom_derivatives.py")  # That one wraps a user's.
@@ -153,9 +157,8 @@ class Fingerprint:
         for _, value in sorted(parameters.items()):
             for inner in value if isinstance(value, tuple) else (value,):
                 if hasattr(inner, "eqns"):
-                    self.has_inner_function |= not _file_of(inner).startswith(
-                        (_OURS, _JAX) if primitive.startswith(("jit", "scatter")) else _OURS
-                    )
+                    trusted = (_OURS, _JAX) if primitive.startswith(("jit", "scatter")) else _OURS
+                    self.has_inner_function |= not _file_of(inner).startswith(trusted)
                 inner = getattr(inner, "callback_func", inner)
                 self.add(inner)
                 if primitive.endswith("callback") and callable(inner):

@@ -12,13 +12,18 @@ from likelihax.engine.parameters.penalties import Firth, Penalty
 from likelihax.engine.parameters.transform import transform_of
 from likelihax.support.execution.platforms import current_device
 
+# Numbers of free parameters
 MOST_FOR_NEWTON = 300
 MOST_FOR_CLOSED_FORM_ERRORS = 1000
 MOST_FOR_ANY_HESSIAN = 5000
 MOST_BESIDE_A_FACTOR = 1000  # whose block is eliminated
-MOST_COVARIANCE_ENTRIES = 2**28
+
+MOST_COVARIANCE_ENTRIES = 2**28  # in a whole batch
 MOST_NUMBERS_UNCHUNKED = 2**22
 FEW_NUMBERS = 2**17  # Work on these takes less time than optimising a program for it does.
+_NARROWEST_ROW = 8  # A narrower row counts as this wide.
+_FEWEST_CHUNKS = 4  # Rows that would make fewer are evaluated whole.
+_BYTES_UNCHECKED = 2**30  # Any machine is taken to have this much memory.
 
 
 def choose_hessian(
@@ -49,32 +54,36 @@ def choose_hessian(
 
 
 def rows_at_once(width: int, platform: str) -> int:
-    """For rows of `width` numbers: a CPU wants a chunk that stays in its cache, and a GPU one that fills its cores."""
-    return max(256, 2 ** int(np.log2(max(1, (2**18 if platform == "cpu" else 2**24) // max(width, 8)))))
+    """A chunk's length, for rows of `width` numbers: to stay in a CPU's cache, or to fill a GPU's cores."""
+    n_numbers = 2**18 if platform == "cpu" else 2**24
+    return max(256, 2 ** int(np.log2(max(1, n_numbers // max(width, _NARROWEST_ROW)))))
 
 
 def sample_size(width: int) -> int:
+    """How many rows of `width` numbers are sampled from tall data, to find a start."""
     return int(np.clip(2**23 // max(width, 1), 8, 2**15))
 
 
 def choose_chunks(rows: Rows, width: int, asked: int | None, n_devices: int, platform: str) -> Rows:
-    """How independent, dense rows of `width` numbers are evaluated."""
+    """Independent, dense rows of `width` numbers, in chunks and shards if they are tall or on several devices."""
     n_rows = rows.count or 1
     n_shards = math.gcd(n_rows, n_devices)
     size = asked or rows_at_once(width, platform)
-    is_tall = size < n_rows if asked else n_rows * max(width, 8) >= MOST_NUMBERS_UNCHUNKED and n_rows >= 4 * size
+    is_large = n_rows * max(width, _NARROWEST_ROW) >= MOST_NUMBERS_UNCHUNKED
+    is_tall = size < n_rows if asked else is_large and n_rows >= _FEWEST_CHUNKS * size
     if not is_tall and n_shards == 1:
         return rows
     return rows.in_chunks(size, n_shards, n_shards * min(n_rows // n_shards, sample_size(width) // n_shards or 1))
 
 
 def memory_of() -> int:
-    """In bytes. A CPU device reports none of its own."""
+    """The bytes of memory on the current device, or on the machine for a CPU, which reports none."""
     import psutil
 
     return (current_device().memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
 
 
 def require_memory(needed: float, what: str, remedy: str) -> None:
-    if needed > 2**30 and needed > (there := memory_of()):
-        raise ValueError(f"{what} would take about {needed / 1e9:,.0f} GB, and there are {there / 1e9:,.0f}. {remedy}")
+    """Raise if `what` needs more bytes than the device has."""
+    if needed > _BYTES_UNCHECKED and needed > (total := memory_of()):
+        raise ValueError(f"{what} would take about {needed / 1e9:,.0f} GB, and there are {total / 1e9:,.0f}. {remedy}")

@@ -23,7 +23,7 @@ def added_constraints(hooks: Hooks, layout: Layout) -> dict[str, Constraint]:
 
 
 def _only_fixes_probabilities(hooks: Hooks, layout: Layout) -> bool:
-    """The others of their table then share what is left, in the proportions that the M step gives them."""
+    """Whether the caller's constraints only fix probabilities. EM honours that: the others share what is left."""
     added = added_constraints(hooks, layout)
     of_model = transform_of(dataclasses.replace(layout, constraints=hooks.constraints))
     on_probabilities = (of_model.probabilities | of_model.fixed)[layout.mask(list(added), "constraints")].all()
@@ -31,7 +31,7 @@ def _only_fixes_probabilities(hooks: Hooks, layout: Layout) -> bool:
 
 
 def _obstacle(method: str, hooks: Hooks, penalties: tuple[Penalty, ...], layout: Layout) -> str | None:
-    """Why the closed form, or EM, cannot be used."""
+    """Why the closed form, or EM, cannot be used; None if it can."""
     if method == "em" and not (hooks.hidden and hooks.expect and hooks.closed_form):
         return "this model has no hidden variables, or no E step"
     if method == "closed_form" and (hooks.hidden or not (hooks.statistics and hooks.closed_form)):
@@ -52,8 +52,8 @@ def can_eliminate(method: Any, constraints: Iterable[Constraint], penalties: tup
 
 
 def choose_method(method: Any, hooks: Hooks, penalties: tuple[Penalty, ...], layout: Layout) -> Method:
-    """`penalties` are those beyond the model's own."""
-    lasso, n_free = any(isinstance(penalty, Lasso) for penalty in penalties), transform_of(layout).size
+    """The `Method` that the user's `method` stands for. `penalties` are those beyond the model's own."""
+    has_lasso, n_free = any(isinstance(penalty, Lasso) for penalty in penalties), transform_of(layout).size
     if isinstance(method, Minibatch) or is_optimizer(method):
         method = "minibatch" if isinstance(method, Minibatch) else "optax"
     elif not isinstance(method, str) or method not in ("auto", "newton", "lbfgs", "bfgs", "closed_form", "em"):
@@ -67,10 +67,10 @@ def choose_method(method: Any, hooks: Hooks, penalties: tuple[Penalty, ...], lay
             raise ValueError(f'{name} cannot be used: {obstacle}. Use method="auto".')
         if method == "auto" and not obstacle:
             return METHODS[exact]
-    if lasso and method not in ("auto", "newton"):
+    if has_lasso and method not in ("auto", "newton"):
         raise ValueError(
             'lasso needs proximal steps for its exact zeros, and this method takes none. Use method="auto".'
         )
-    if lasso:
+    if has_lasso:
         return METHODS["proximal"]
     return METHODS[method if method != "auto" else "newton" if n_free <= MOST_FOR_NEWTON else "lbfgs"]

@@ -50,16 +50,20 @@ class Request(NamedTuple):
 
 
 def default_max_steps(plan: Plan, n_rows: int | None) -> int:
+    """The method's limit on steps, raised for minibatches so that they can take `_MAX_EPOCHS` epochs."""
     epochs = _MAX_EPOCHS * (n_rows or 0) // plan.batch_size if plan.batch_size else 0
     return min(max(plan.method.max_steps, epochs), 2**30)
 
 
-def plan_for(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
-    """For the arguments of one fit; the rows hold no arrays yet. A plain plan is kept: it costs more than a fit."""
+def plan_for(member: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
+    """The plan, the names and the rows, as yet without arrays, for the arguments of one fit.
+
+    A plan without user code, names or constraints is cached, since it costs more than a small fit.
+    """
     is_plain = isinstance(request.method, str) and isinstance(request.stderr, bool | str)
-    if is_plain and request.names is None and request.constraints is None and not has_user_code(one):
-        return _remembered_plan(Signature.of(one), request)
-    return _plan(one, request)
+    if is_plain and request.names is None and request.constraints is None and not has_user_code(member):
+        return _remembered_plan(Signature.of(member), request)
+    return _plan(member, request)
 
 
 @functools.lru_cache(maxsize=256)
@@ -67,24 +71,25 @@ def _remembered_plan(signature: Signature, request: Request) -> tuple[Plan, Nami
     return _plan(signature.filled(), request)
 
 
-def _plan(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
-    model, data, n_rows = one["model"], one["data"], request.n_rows
+def _plan(member: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
+    """Check the shapes and the options, and choose the layout, the method and the chunks."""
+    model, data, n_rows = member["model"], member["data"], request.n_rows
     hooks = Hooks.of(model)
-    validation.check_strengths(model, one["penalty"], hooks.inputs.declared)
-    template = _template(one, hooks, request.dtype)
+    validation.check_strengths(model, member["penalty"], hooks.inputs.declared)
+    template = _template(member, hooks, request.dtype)
     parts, is_mean = None, False
     if not hooks.inputs.n_rows:
         n_rows, parts, is_mean = validation.count_terms(model, template, data)
     if n_rows == 0:
         raise ValueError("The data have no rows, so there is nothing to fit.")
     if parts is None:
-        validation.check_weight_shape(one["weights"], n_rows)
+        validation.check_weight_shape(member["weights"], n_rows)
 
-    added = added_penalties(model, one["penalty"])
+    added = added_penalties(model, member["penalty"])
     layout = request.layout or _layout(model, hooks, template, request, added)
     transform, dense = transform_of(layout), not any(map(is_packed, jax.tree.leaves(data, is_leaf=is_packed)))
-    for term in added:
-        term.check(transform, hooks.unpenalised)
+    for penalty in added:
+        penalty.check(transform, hooks.unpenalised)
     method = choose_method(request.method, hooks, added, layout)
     wide = model.wide_entries(data) if hooks.wide_entries else None
     if wide and can_eliminate(request.method, added_constraints(hooks, layout).values(), added):
@@ -107,12 +112,12 @@ def _plan(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
         validation.require_separable(model, "lhx.minibatch")
     validation.check_slicing(replaced(rows, data=data), draws=batch_size is not None)
 
-    paths = [path for term in all_penalties(model, one["penalty"]) for path in getattr(term, "on", None) or ()]
+    paths = [path for penalty in all_penalties(model, member["penalty"]) for path in getattr(penalty, "on", None) or ()]
     takes_newton_steps = method.eliminates or (dense and method.takes_hessian)
     plan = Plan(
         transform=transform_of(layout.anonymous(paths)),
         hooks=hooks,
-        has_user_code=has_user_code(one) or not isinstance(request.method, str),
+        has_user_code=has_user_code(member) or not isinstance(request.method, str),
         differentiation=Differentiation(),
         platform=request.platform,
         method=method,
@@ -124,14 +129,14 @@ def _plan(one: dict[str, Tree], request: Request) -> tuple[Plan, Naming, Rows]:
         starts=request.starts if method.iterative and transform.size else None,
         wide=wide if method.eliminates else None,
         is_sparse=bool(sparse_parts(data)),
-        seeks_rival=hooks.rival and one["params"] is None,
+        seeks_rival=hooks.rival and member["params"] is None,
         is_mean=is_mean,
     )
     return plan, Naming(layout, request.columns), rows
 
 
 def _suits_truncated_newton(hooks: Hooks, penalties: tuple[Penalty, ...], data: Tree) -> bool:
-    """Whether NumPy is through with a sparse ridge regression before L-BFGS would have compiled."""
+    """Whether this is a sparse ridge regression that NumPy finishes before L-BFGS would have compiled."""
     is_ridge = bool(penalties) and all(isinstance(penalty, Ridge) for penalty in penalties)
     n_entries = sum(matrix.values.size for matrix in sparse_parts(data))
     return (
@@ -146,19 +151,19 @@ def row_width(data: Tree, n_rows: int) -> int:
 
 
 def _may_centre(hooks: Hooks, layout: Layout, penalties: tuple[Penalty, ...]) -> bool:
-    """Centring moves the intercepts, so they must be free of the caller's constraints and of lasso's kink."""
+    """Whether the columns may be centred. That moves the intercepts, so no added constraint or lasso may touch them."""
     intercepts = layout.mask(hooks.intercepts, "intercepts")
-    taken = layout.mask(list(added_constraints(hooks, layout)), "constraints")
+    touched = layout.mask(list(added_constraints(hooks, layout)), "constraints")
     for penalty in penalties:
         if isinstance(penalty, Lasso):
-            taken |= penalty.mask(transform_of(layout), hooks.unpenalised)
-    return bool(intercepts.any()) and not (taken & intercepts).any()
+            touched |= penalty.mask(transform_of(layout), hooks.unpenalised)
+    return bool(intercepts.any()) and not (touched & intercepts).any()
 
 
 def _shapes_of_init(model: Any, data: Tree, hooks: Hooks, dtype: np.dtype) -> Tree:
-    """On a few zeros, NumPy runs it in less time than JAX takes to trace it. Sparse entries change no shape."""
+    """The shapes of `model.init(data)`. For small data, running it on zeros in NumPy is quicker than tracing it."""
 
-    def emptied(leaf: Any) -> Any:
+    def emptied(leaf: Any) -> Any:  # A sparse matrix's entries change no shape.
         return map_arrays(lambda entries: np.zeros(0, entries.dtype), leaf) if is_sparse(leaf) else leaf
 
     data = jax.tree.map(emptied, data, is_leaf=is_sparse) if hooks.in_numpy else data
@@ -169,12 +174,12 @@ def _shapes_of_init(model: Any, data: Tree, hooks: Hooks, dtype: np.dtype) -> Tr
         return map_arrays(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype), model.init(data))
 
 
-def _template(one: dict[str, Tree], hooks: Hooks, dtype: np.dtype) -> Tree:
+def _template(member: dict[str, Tree], hooks: Hooks, dtype: np.dtype) -> Tree:
     """The parameters of one fit, or their shapes."""
-    given = one["params"]
+    given = member["params"]
     if given is not None and not hooks.inputs.declared:
         return given
-    expected = _shapes_of_init(one["model"], one["data"], hooks, dtype)
+    expected = _shapes_of_init(member["model"], member["data"], hooks, dtype)
     if given is None:
         return expected
     shapes = map_arrays(lambda leaf: list(leaf.shape), expected)
@@ -187,17 +192,18 @@ def _template(one: dict[str, Tree], hooks: Hooks, dtype: np.dtype) -> Tree:
 
 
 def _layout(model: Any, hooks: Hooks, template: Tree, request: Request, penalties: Tree) -> Layout:
+    """The layout of the parameters, with labels from the columns and `names`, and with all the constraints."""
     layout, columns, names, constraints = Layout.of(template), request.columns, request.names, request.constraints
     if not (layout.size or hooks.inputs.declared):
         raise ValueError(
             "params holds no numbers, so there is nothing to fit. Pass starting values such as {'mean': 0.0}."
         )
     if columns is not None and hooks.column_labels:
-        lent = {
+        from_columns = {
             path: [None] * (layout.select(path, "names")[0].ndim - len(labels)) + list(labels)
             for path, labels in model.column_labels(columns).items()
         }
-        layout = layout.labelled(lent)
+        layout = layout.labelled(from_columns)
     if names is not None and not isinstance(names, Mapping):
         raise ValueError('names must map a path to its labels, as in {"coef": ["age", "sex"]}.')
     layout = layout.labelled(names or {})
@@ -211,7 +217,8 @@ def _layout(model: Any, hooks: Hooks, template: Tree, request: Request, penaltie
     # The narrower path comes later, and so wins.
     breadth = {path: sum(positions.size for positions in layout.select(path, "constraints")) for path in given}
     ordered = sorted(given.items(), key=lambda item: -breadth[item[0]])
-    lassos = [term for term in penalties if isinstance(term, Lasso)]
+    # Lasso identifies these paths itself, so the model's constraint on them is lifted.
+    lassos = [penalty for penalty in penalties if isinstance(penalty, Lasso)]
     reached = [(path, leaf) for lasso in lassos for leaf in hooks.freed_by_lasso for path in lasso.on or (leaf,)]
     freed = [(path, Constraint()) for path, leaf in reached if is_under(path, leaf)]
     return dataclasses.replace(layout, constraints=(*hooks.constraints, *freed, *ordered))

@@ -35,7 +35,10 @@ _NO_RULE = (NotImplementedError, TypeError, ValueError)  # what JAX raises where
 
 
 def examined(problem: Problem, member: Problem | None = None) -> Problem:
-    """With its fingerprint, and what JAX can do with its code. Of a batch, `member` is one fit, perhaps as shapes."""
+    """The problem with its fingerprint, and with the derivatives that JAX can take of its code.
+
+    For a batch, `member` is one of its fits, perhaps as shapes.
+    """
     member = member or problem
     if not problem.plan.has_user_code:
         return replaced(problem, fingerprint=_NO_CODE)
@@ -69,18 +72,19 @@ def examined(problem: Problem, member: Problem | None = None) -> Problem:
 
 @functools.lru_cache(maxsize=256)
 def _cell(*key: Any) -> list[Any]:
-    """To remember something in. The key holds only numbers, which keep nothing alive."""
+    """A mutable list that is cached under this key. The key holds only numbers, which keep nothing alive."""
     return []
 
 
 def _checked(problem: Problem, modes: Differentiation) -> Differentiation:
+    """`modes`, unless the problem needs a derivative that they lack."""
     if not modes.twice and problem.penalties_of(Firth):
         raise ValueError("firth() needs higher derivatives than JAX can take of this log-likelihood. Use ridge.")
     return modes
 
 
 def _trace(function: Callable[[Problem, Objective, Array], Tree], problem: Problem) -> Any:
-    """At a symbolic point, so that a fit and whatever starts from its estimate have one fingerprint."""
+    """The jaxpr of `function` at a symbolic point, so that a fit and a refit from its estimate share a fingerprint."""
 
     def at(given: tuple[Any, ...]) -> Tree:
         problem, theta, u = given
@@ -92,8 +96,8 @@ def _trace(function: Callable[[Problem, Objective, Array], Tree], problem: Probl
 
 
 def _all_but_firth(problem: Problem) -> tuple[Penalty, ...]:
-    """It holds no code of the user's, and needs derivatives that may not exist."""
-    return tuple(term for term in problem.penalty if not isinstance(term, Firth))
+    """The caller's penalties without Firth's, which holds no user code and needs derivatives that may not exist."""
+    return tuple(penalty for penalty in problem.penalty if not isinstance(penalty, Firth))
 
 
 @explaining_trace_errors()
@@ -102,6 +106,7 @@ def _trace_everything(problem: Problem) -> Any:
 
 
 def _call_everything(problem: Problem, objective: Objective, u: Array) -> Tree:
+    """The result of every hook, penalty and optimiser that the fit may call, so that one trace holds them all."""
     plan, likelihood, hooks, theta = problem.plan, objective.likelihood, objective.hooks, objective.anchor
     totals = likelihood.prepared.totals
     results: list[Tree] = [totals, likelihood.shift(theta, 1), likelihood.terms(theta)]
@@ -155,6 +160,7 @@ def _try_derivatives(problem: Problem) -> tuple[Differentiation, list[Any]]:
 
 
 def _primitives_of(jaxpr: Any) -> set[str]:
+    """The names of the operations in a jaxpr, and in those nested in it."""
     equations = getattr(jaxpr, "jaxpr", jaxpr).eqns
     inner = (part for equation in equations for part in jax.extend.core.jaxprs_in_params(equation.params))
     return {equation.primitive.name for equation in equations}.union(*map(_primitives_of, inner))

@@ -27,7 +27,7 @@ from likelihax.support.inputs.values import FINITE
 from likelihax.support.trees import Tree, callable_tree, is_array, is_traced, map_arrays
 from likelihax.support.warning import warn
 
-_CHANGES = {
+_ADVICE = {
     jax.errors.TracerArrayConversionError: "calls NumPy or SciPy on a JAX array: use jax.numpy and jax.scipy instead",
     jax.errors.TracerBoolConversionError: "tests an array with if, while, and, or, min or max: use jnp.where instead",
     jax.errors.TracerIntegerConversionError: "takes an array as a Python index or a range: index a jnp.array instead",
@@ -41,9 +41,9 @@ def explaining_trace_errors() -> Iterator[None]:
     """JAX's own error, with a first line that says what to change."""
     try:
         yield
-    except tuple(_CHANGES) as error:
-        change = next(change for kind, change in _CHANGES.items() if isinstance(error, kind))
-        error.args = (f"Your log-likelihood or penalty {change}.\n{error}",)
+    except tuple(_ADVICE) as error:
+        advice = next(advice for kind, advice in _ADVICE.items() if isinstance(error, kind))
+        error.args = (f"Your log-likelihood or penalty {advice}.\n{error}",)
         raise
     except (TypeError, AttributeError) as error:
         error.add_note(
@@ -76,7 +76,7 @@ def warn_of_plain_numbers(params: Tree, constraints: Any) -> None:
 
 
 def check_rounding(given: Any, converted: Tree, marked: Tree, columns: ColumnNames, is_built_in: bool) -> None:
-    """Raise if float32 would ruin a column. It takes the data as they were given, as arrays, and marked."""
+    """Raise if float32 would ruin a column. The data come as `given`, `converted` to arrays, and `marked` by batch."""
     headers = {keys: column_names(leaf) for keys, leaf in jax.tree.leaves_with_path(given, is_leaf=is_array_like)}
     leaves = jax.tree.leaves_with_path(converted, is_leaf=is_sparse)
     for (keys, leaf), mark in zip(leaves, jax.tree.leaves(marked, is_leaf=is_sparse), strict=True):
@@ -111,10 +111,11 @@ def count_terms(loglik: Loglik, params: Tree, data: Tree) -> tuple[int | None, P
         )
 
     parts = Parts.of(terms)
-    averages = any(
-        is_mean(one, params, data, trace_terms(one, params, data)[0]) for one in map(part, range(len(leaves)))
+    has_mean = any(
+        is_mean(single_part, params, data, trace_terms(single_part, params, data)[0])
+        for single_part in map(part, range(len(leaves)))
     )
-    return sum(parts.sizes), parts, averages
+    return sum(parts.sizes), parts, has_mean
 
 
 @contextlib.contextmanager
@@ -151,6 +152,7 @@ def _has_valid_shapes(arguments: dict[str, Tree], n_axes: int) -> bool:
 
 
 def require_rows(n_rows: int | None, what: str) -> int:
+    """`n_rows`. It raises if the log-likelihood is a scalar, and names `what` needs rows."""
     if n_rows is None:
         raise ValueError(
             f"{what} needs one term for each row, but loglik returns a scalar. Leave out its final sum. If it has "
@@ -160,6 +162,7 @@ def require_rows(n_rows: int | None, what: str) -> int:
 
 
 def check_weight_shape(weights: Any, n_rows: int | None) -> None:
+    """Raise unless the weights are None, or one array with an entry for each row."""
     if weights is not None and not is_array(weights):
         raise ValueError("weights go by part, but loglik returns a single array. Give one array of weights.")
     if weights is not None and weights.shape != (require_rows(n_rows, "weights="),):
@@ -170,6 +173,7 @@ def check_weight_shape(weights: Any, n_rows: int | None) -> None:
 
 
 def check_weight_values(weights: Any) -> None:
+    """Raise unless concrete weights are finite, at least 0, and not all 0."""
     if weights is None or is_traced(weights) or not is_local(weights):
         return
     weights = np.asarray(weights)
@@ -180,7 +184,7 @@ def check_weight_values(weights: Any) -> None:
 
 
 def check_strengths(model: Any, penalty: Tree, declared: bool) -> None:
-    """The settings of one fit must be single numbers."""
+    """Raise unless each strength of one fit, in its model or its penalties, is a single number."""
     for keys, leaf in jax.tree.leaves_with_path((model, [term for term in penalty if not isinstance(term, Function)])):
         name = path_of(keys).rpartition(".")[2]
         if name in STRENGTHS and is_array(leaf) and leaf.ndim and (keys[0].idx == 1 or declared):
@@ -191,12 +195,13 @@ def check_strengths(model: Any, penalty: Tree, declared: bool) -> None:
 
 
 def require_separable(model: Any, cause: str) -> None:
+    """Raise if the model's rows cannot be taken apart, as `cause` would take them."""
     if has(model, "_why_whole"):
         raise ValueError(f"{cause} takes the rows apart, but {model._why_whole}. Fit them all at once, with lhx.fit.")
 
 
 def check_slicing(rows: Rows, draws: bool) -> None:
-    """`rows` are those of one fit, and a minibatch `draws` from them."""
+    """Raise if one fit's rows cannot be cut into chunks or, where a minibatch `draws` from them, be sampled."""
     if not (draws or rows.independent):
         return
     cause = "lhx.minibatch" if draws else "chunk_size"
@@ -210,6 +215,7 @@ def check_slicing(rows: Rows, draws: bool) -> None:
 
 
 def check_start(problem: Problem) -> None:
+    """Raise if a concrete start for an iterative method is not strictly inside the constraints."""
     if problem.start is not None and problem.plan.method.iterative and not is_traced(problem.start):
         leaves = [np.ravel(np.asarray(leaf)) for leaf in jax.tree.leaves(problem.start) if is_array(leaf)]
         transform_of(problem.naming.layout).check(np.concatenate(leaves))
@@ -237,11 +243,8 @@ def check_data(problem: Problem) -> None:
     if is_traced(terms):
         return
     broken = ~np.isfinite(joined(terms))
-    removable = (
-        ""
-        if problem.rows.count is None or problem.rows.parts
-        else " If rows are independent, chunk_size= lets weight 0 remove a row."
-    )
+    has_plain_rows = problem.rows.count is not None and not problem.rows.parts
+    removable = " If rows are independent, chunk_size= lets weight 0 remove a row." if has_plain_rows else ""
     remedy = "Drop that row or fill it in."
     _raise_for_first(problem, suspects, broken & used, remedy)
     if not problem.rows.independent:
@@ -251,13 +254,11 @@ def check_data(problem: Problem) -> None:
 
 
 def _raise_for_first(problem: Problem, suspects: list[tuple[Any, np.ndarray]], rows: np.ndarray, remedy: str) -> None:
+    """Raise for the first value of the `suspects` that is not finite and lies in the mask `rows`."""
     for keys, leaf in suspects:
-        counts = (
-            np.expand_dims(rows, tuple(range(1, leaf.ndim)))
-            if problem.rows.has_rows(leaf) and not problem.rows.parts
-            else rows.any()
-        )
-        if len(found := np.argwhere(~np.isfinite(leaf) & counts)):
+        goes_by_row = problem.rows.has_rows(leaf) and not problem.rows.parts
+        in_rows = np.expand_dims(rows, tuple(range(1, leaf.ndim))) if goes_by_row else rows.any()
+        if len(found := np.argwhere(~np.isfinite(leaf) & in_rows)):
             index = tuple(found[0])
             value = "NaN" if np.isnan(leaf[index]) else leaf[index]
             raise ValueError(
