@@ -14,25 +14,29 @@ from likelihax.support.numerics.linalg import eigh, epsilon, matmul
 
 
 class Eliminated(NamedTuple):
+    """F, and its curvature with the wide coordinates eliminated, whose block of the information is diagonal."""
+
     value: Array
-    own: Array  # the variance of each wide coordinate, given the others
-    rest: Quadratic  # along the axes that are left, on each of which the wide coordinates follow
+    own: Array  # the variance of each wide coordinate given all the others; 0 for a narrow one
+    rest: Quadratic  # the Schur complement: along each of its axes, the wide coordinates follow to their best
 
     @classmethod
     def at(cls, objective: Objective, u: Array, wide: np.ndarray) -> "Eliminated":
+        """The curvature at `u`, from one Hessian-vector product for all of `wide` and one for each other coordinate."""
         directions = probes(wide, u.dtype)
         parts = in_blocks(functools.partial(objective.along, u), directions, objective.likelihood.columns_at_once)
         value, gradient, _ = parts[0]
-        diagonal, own, through, schur = Arrow.of(xp.vstack([part.information for part in parts]), wide)
+        diagonal, wide_variances, through, schur = Arrow.of(xp.vstack([part.information for part in parts]), wide)
         sizes = xp.abs(diagonal[~wide])
         scale = xp.where(sizes > np.finfo(u.dtype).tiny ** 0.5, xp.rsqrt(sizes), 1)
         scaled = schur * scale * scale[:, None]
-        curvatures, turn = xp.diagonal(scaled), scaled
+        curvatures, rotation = xp.diagonal(scaled), scaled
         if len(scaled):
-            curvatures, turn = eigh(xp.nan_to_num(scaled, posinf=0, neginf=0))
+            curvatures, rotation = eigh(xp.nan_to_num(scaled, posinf=0, neginf=0))
         curvatures = xp.where(xp.all(xp.isfinite(scaled)), curvatures, np.nan)
-        rest = Quadratic(u, None, gradient, diagonal, xp.ones_like(u), matmul(through * scale, turn), curvatures)  # type: ignore[arg-type]
-        return cls(value, own, remeasured(objective, rest) if len(scaled) else rest)
+        axes = matmul(through * scale, rotation)
+        reduced = Quadratic(u, None, gradient, diagonal, xp.ones_like(u), axes, curvatures)  # type: ignore[arg-type]
+        return cls(value, wide_variances, remeasured(objective, reduced) if len(scaled) else reduced)
 
     @property
     def u(self) -> Array:
@@ -44,10 +48,12 @@ class Eliminated(NamedTuple):
 
     @property
     def step(self) -> Array:
+        """The Newton step H⁻¹g, which does not move along flat axes."""
         return self.own * self.rest.gradient + matmul(self.rest.axes, self._slopes / self.rest.stiffness)
 
     @property
     def decrement(self) -> Array:
+        """The increase g'H⁻¹g/2 that the Newton step predicts."""
         return (xp.sum(self.own * self.rest.gradient**2) + xp.sum(self._slopes**2 / self.rest.stiffness)) / 2
 
     @property
@@ -60,22 +66,23 @@ class Eliminated(NamedTuple):
         return self.own + xp.sum(self.roots**2, axis=1)
 
     def vacant(self, wide: np.ndarray) -> Array:
-        """The levels that no row tells anything about."""
+        """A mask of the wide factor's levels on which the data hold no information."""
         return wide & (self.own == 0)
 
     def arbitrary(self) -> Array:
-        """The coordinates that a flat axis moves."""
+        """A mask of the coordinates that a flat axis moves, which are not identified."""
         sizes = xp.abs(self.rest.diagonal)
         moves = xp.abs(self.rest.axes) * xp.where((sizes > 0) | (self.own != 0), xp.sqrt(sizes), 1)[:, None]
         return xp.any(self.rest.flat & (moves > epsilon(self.u) ** 0.4), axis=1)
 
 
 def in_natural_units(objective: Objective, local: Eliminated) -> tuple[Array, Array]:
-    """`own` and `roots` over θ, for the summed information."""
+    """`own` and `roots` over θ and not u, and for the summed log-likelihood and not its mean."""
     moves = objective.likelihood.moves(local.u, xp.column_stack([xp.sqrt(local.own), local.roots]))
     return moves[:, 0] ** 2 / objective.total_weight, moves[:, 1:] * xp.rsqrt(objective.total_weight)
 
 
-def covariance(own: Array, roots: Array) -> Array:
-    diagonal = np.arange(len(own))
-    return xp.added(matmul(roots, roots.T), (diagonal, diagonal), own)
+def covariance(wide_variances: Array, roots: Array) -> Array:
+    """diag(wide_variances) + roots·roots'."""
+    diagonal = np.arange(len(wide_variances))
+    return xp.added(matmul(roots, roots.T), (diagonal, diagonal), wide_variances)

@@ -54,6 +54,8 @@ def _least_curvature(objective: Objective) -> Array:
 
 
 class _Conjugate(NamedTuple):
+    """The state of conjugate gradients, in scaled coordinates."""
+
     decrement: Array
     step: Array
     residual: Array
@@ -65,23 +67,25 @@ class _Conjugate(NamedTuple):
 def _conjugate_gradients(
     objective: Objective, u: Array, first: Array, scale: Array, enough: Array, left: Array
 ) -> tuple[Any, Any]:
-    eps, product, least = epsilon(u), objective.linearised(u), _least_curvature(objective)
-    is_bounded, goal = (least > 0) & (enough < np.inf), left * (first @ first) + eps**2
+    """The condition and the body of the loop in `newton_step`. `first` is the first residual: the scaled gradient."""
+    eps, product, floor = epsilon(u), objective.linearised(u), _least_curvature(objective)
+    is_bounded, goal = (floor > 0) & (enough < np.inf), left * (first @ first) + eps**2
 
     def advance(state: _Conjugate) -> _Conjugate:
-        bent = product(state.direction * scale) * scale
-        size, length = state.residual @ state.residual, state.direction @ state.direction
-        curvature = xp.maximum(state.direction @ bent, eps * length)
-        decrement = state.decrement + size * (size / curvature) / 2
-        residual = state.residual - size / curvature * bent
-        exhausted = (curvature <= eps * length) | ((remaining := residual @ residual) <= goal)
-        if may_hold(is_bounded):
-            exhausted |= is_bounded & (decrement + xp.sum((residual / scale) ** 2) / (2 * least) <= enough)
+        h_direction = product(state.direction * scale) * scale
+        residual_square, direction_square = state.residual @ state.residual, state.direction @ state.direction
+        curvature = xp.maximum(state.direction @ h_direction, eps * direction_square)
+        length = residual_square / curvature
+        decrement = state.decrement + residual_square * length / 2
+        residual = state.residual - length * h_direction
+        exhausted = (curvature <= eps * direction_square) | ((remaining := residual @ residual) <= goal)
+        if may_hold(is_bounded):  # The residual r can add at most r'r/(2·floor) to the decrement.
+            exhausted |= is_bounded & (decrement + xp.sum((residual / scale) ** 2) / (2 * floor) <= enough)
         return _Conjugate(
             decrement=decrement,
-            step=state.step + size / curvature * state.direction,
+            step=state.step + length * state.direction,
             residual=residual,
-            direction=residual + remaining / size * state.direction,
+            direction=residual + remaining / residual_square * state.direction,
             products=state.products + 1,
             done=~(decrement <= enough) | exhausted | (state.products >= min(2 * len(u), _MOST_PRODUCTS)),
         )

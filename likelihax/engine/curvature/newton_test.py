@@ -1,4 +1,4 @@
-"""The quick test, which costs nothing beyond the Newton steps. It only ever accepts."""
+"""The quick test for a strict maximum, which costs nothing beyond the Newton steps. It accepts, or cannot tell."""
 
 import numpy as np
 from jax import Array
@@ -6,23 +6,25 @@ from jax import Array
 from likelihax.support.execution.control import xp
 from likelihax.support.numerics.linalg import Inverse, epsilon
 
+_QUADRATIC_FALL = 100  # A step that divides the decrement by this much shows quadratic convergence.
 
-def is_strict_maximum(decrement: Array, a_step_ago: Array, steady: Array) -> Array:
-    """Where the Newton decrement, g'H⁻¹g/2, has vanished: whether a full step left the information's pivots `steady`.
 
-    That tells a maximum from a slope that flattens out for ever. On the way to infinity the decrement vanishes
+def is_strict_maximum(decrement: Array, last_decrement: Array, steady: Array) -> Array:
+    """Whether a point where the Newton decrement, g'H⁻¹g/2, has vanished is a maximum.
+
+    The last full step must have left the information's pivots `steady`. On the way to infinity the decrement vanishes
     too, but each step divides the curvature along it by about e, however small it already is. The decrement must also
     have fallen as fast as it does only if the Hessian is right, which it is not where a derivative has underflowed.
     """
-    quadratic = decrement <= xp.maximum(a_step_ago / 100, epsilon(decrement) ** 1.5)
+    quadratic = decrement <= xp.maximum(last_decrement / _QUADRATIC_FALL, epsilon(decrement) ** 1.5)
     return quadratic & xp.all(steady)
 
 
 def is_safely_definite(inverse: Inverse, sharpest: Array, bounded: np.ndarray, exact: bool) -> Array:
-    """No curvature may be mere rounding, of which a Hessian from differences has more than an `exact` one.
+    """Whether the information is positive definite by more than rounding, which is larger unless it is `exact`.
 
-    Scaling to a unit diagonal would hide that on a flat ridge. So each is also measured against its own earlier size,
-    and for a log or logit coordinate, which has no units, against 1.
+    Scaling to a unit diagonal would hide a flat ridge. So each pivot is also measured against its largest earlier size,
+    `sharpest`, and for a log or logit coordinate, which has no units, against 1.
     """
     eps = epsilon(sharpest)
     flattened = xp.any(inverse.pivots < eps**0.75 * xp.maximum(sharpest, bounded))

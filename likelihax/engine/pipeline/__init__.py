@@ -1,1 +1,1 @@
-"""From a problem to its outcome: the passes, the finish and the implicit gradient."""
+"""From a problem to its outcome: each method's two passes, and the derivatives of the result."""

@@ -27,7 +27,10 @@ T = TypeVar("T")
 
 
 def without_derivatives(function: Callable[[Any], T], inputs: Tree, refuses: bool = False) -> T:
-    """`function(inputs)` as a constant, even with respect to values that the user's code closes over."""
+    """`function(inputs)` as a constant, even with respect to values that the user's code closes over.
+
+    If it `refuses`, asking for a derivative raises, where otherwise that is 0.
+    """
     arrays, rebuild = split_arrays(inputs)
     # `jax.closure_convert` would do this too, but its cache keeps the function, and all that it refers to, alive.
     closed, shapes = jax.make_jaxpr(lambda arrays: function(rebuild(arrays)), return_shape=True)(arrays)
@@ -67,36 +70,38 @@ def with_derivatives(problem: Problem, outcome: Outcome) -> Outcome:
         u = _root(objective, u, problem.plan.hessian)
         theta = objective.natural(u)
 
-    poison = jnp.where(is_converged(outcome.status), 1, jnp.nan).astype(u.dtype)
+    one_or_nan = jnp.where(is_converged(outcome.status), 1, jnp.nan).astype(u.dtype)
     loglik = objective.likelihood.value(objective.inner(u))
     outcome = outcome._replace(
-        theta=follow(outcome.theta, theta, poison),
-        loglik=follow(outcome.loglik, loglik, poison),
-        objective=follow(outcome.objective, objective.value(u) * objective.total_weight, poison),
-        n_obs=follow(outcome.n_obs, count_observations(objective), jnp.ones_like(poison)),
+        theta=follow(outcome.theta, theta, one_or_nan),
+        loglik=follow(outcome.loglik, loglik, one_or_nan),
+        objective=follow(outcome.objective, objective.value(u) * objective.total_weight, one_or_nan),
+        n_obs=follow(outcome.n_obs, count_observations(objective), jnp.ones_like(one_or_nan)),
     )
     if outcome.cov is None or not transform.size:
         return outcome
     cov = objective.covariance(u, invert(objective.error_information(u)).matrix)
     return outcome._replace(
-        cov=follow(outcome.cov, robust_if_pseudo(problem, objective, u, cov, outcome.pseudo), poison)
+        cov=follow(outcome.cov, robust_if_pseudo(problem, objective, u, cov, outcome.pseudo), one_or_nan)
     )
 
 
 def _rows_with_derivatives(problem: Problem, theta: Array) -> Array | None:
-    """A row of weight 0 stays in if it can, since the derivative with respect to that weight needs the real row."""
+    """The rows to evaluate. One of weight 0 stays in if its term is finite, for the derivative in that weight."""
     if problem.rows.weights is None:
         return None
-    rows = joined(problem.model(problem.layout.unravel(theta), problem.rows.data))
-    return (problem.rows.weights != 0) | jnp.isfinite(rows)
+    terms = joined(problem.model(problem.layout.unravel(theta), problem.rows.data))
+    return (problem.rows.weights != 0) | jnp.isfinite(terms)
 
 
-def follow(value: Array, recomputed: Array, poison: Array) -> Array:
-    """`value`, with the derivatives of `recomputed` times `poison`."""
-    return jax.lax.custom_root(lambda x: x - recomputed, value, lambda _, x: x, lambda _, tangent: tangent * poison)
+def follow(value: Array, recomputed: Array, factor: Array) -> Array:
+    """`value`, with the derivatives of `recomputed` times `factor`, which is NaN for a fit that did not converge."""
+    return jax.lax.custom_root(lambda x: x - recomputed, value, lambda _, x: x, lambda _, tangent: tangent * factor)
 
 
 def _root(objective: Objective, u: Array, hessian: bool) -> Array:
+    """`u`, with the derivatives of a root of the gradient: by a dense `hessian`, or else by conjugate gradients."""
+
     def residual(point: Array) -> Array:
         return jnp.where(objective.moving, -objective.gradient(point)[1], point - u)
 
@@ -109,8 +114,8 @@ def _root(objective: Objective, u: Array, hessian: bool) -> Array:
             x, _ = jax.scipy.sparse.linalg.cg(
                 lambda v: scale * product(scale * v), scale * target, tol=epsilon(u) ** 0.75
             )
-            missed = jnp.linalg.norm(scale * (product(scale * x) - target))
-            return jnp.where(missed <= epsilon(u) ** 0.4 * jnp.linalg.norm(scale * target), scale * x, jnp.nan)
+            error = jnp.linalg.norm(scale * (product(scale * x) - target))
+            return jnp.where(error <= epsilon(u) ** 0.4 * jnp.linalg.norm(scale * target), scale * x, jnp.nan)
 
         return jax.lax.custom_linear_solve(product, target, conjugate_gradients, symmetric=True)
 

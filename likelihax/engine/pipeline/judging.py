@@ -19,10 +19,12 @@ STEPS_TO_JUDGE = np.int32(100)
 
 
 def _unfinished(problem: Problem, steps: Array) -> Array:
+    """The status of a fit that stopped short of a maximum."""
     return xp.where(steps >= problem.max_steps, Status.MAX_STEPS, Status.STALLED)
 
 
 def falls_short(objective: Objective, u: Array, optimum: Array, tol: Array) -> Array:
+    """Whether F is lower at `u` than at `optimum` by more than the tolerance."""
     gap = xp.sum(objective.terms(optimum) - objective.terms(u))
     return ~(gap <= rounding_tolerance(objective.value(u), tol))
 
@@ -42,6 +44,7 @@ def quick_verdict(objective: Objective, end: Solution) -> Outcome:
 
 
 def judge_quickly(problem: Problem, objective: Objective, end: Solution) -> Outcome:
+    """The first pass's verdict on a method's end: by the quick test on a copy, or else without a Hessian."""
     if not problem.plan.hessian:
         return conclude(problem, objective, end.u, _judge_without_hessian(problem, objective, end))
     smooth = objective.on_orthant(end.u)
@@ -57,6 +60,7 @@ def judge_quickly(problem: Problem, objective: Objective, end: Solution) -> Outc
 
 
 def _judge_without_hessian(problem: Problem, objective: Objective, end: Solution) -> Outcome:
+    """The verdict from the decrement and the model's hooks. Without a proof of concavity it is `UNCERTIFIED`."""
     tolerance = rounding_tolerance(objective.value(end.u), problem.tol)
     settled, strict = end.decrement <= tolerance, without_hessian.is_strictly_concave(objective)
     redundant = without_hessian.find_redundant(objective, end.u)
@@ -66,7 +70,7 @@ def _judge_without_hessian(problem: Problem, objective: Objective, end: Solution
         start = objective.transform.inside(objective.free(first_theta(problem)))
         return without_hessian.find_joint_runaways(objective, end.u, start, tolerance)
 
-    if not objective.hooks.hidden:  # Their entries go to bounds and collapse, but the data keep them from receding.
+    if not objective.hooks.hidden:  # A hidden class may reach a bound or collapse, but cannot recede.
         runaway = update_if(settled & ~strict & ~xp.any(runaway), search, runaway)
     status = xp.select(
         [xp.isnan(end.decrement) & (end.steps == 0), xp.any(runaway), xp.any(redundant), ~settled, strict],
@@ -77,22 +81,27 @@ def _judge_without_hessian(problem: Problem, objective: Objective, end: Solution
 
 
 def judge_carefully(problem: Problem, first: Outcome, finishes: bool = False) -> Outcome:
-    """A method that these steps `finish` takes their end as its own, if it has that many to spare."""
+    """The second pass's verdict on a method's end, by the careful test on a copy.
+
+    With `finishes`, the fit takes the copy's end as its own, if it has that many steps to spare.
+    """
     objective, u = Objective.at(problem, first.theta)
-    smooth, spare = objective.on_orthant(u), problem.max_steps - first.steps
-    copy = careful(smooth, u, xp.maximum(finishes * spare, STEPS_TO_JUDGE))
-    short = falls_short(smooth, u, objective.transform.inside(smooth.free(copy.theta)), problem.tol)
+    smooth, steps_left = objective.on_orthant(u), problem.max_steps - first.steps
+    copy = careful(smooth, u, xp.maximum(finishes * steps_left, STEPS_TO_JUDGE))
+    is_short = falls_short(smooth, u, objective.transform.inside(smooth.free(copy.theta)), problem.tol)
     # With its signs frozen, a lasso problem can have a flat or rising direction that the real one lacks.
     fault_is_real = ~xp.any(copy.flagged & objective.entries_of(objective.thresholds() > 0))
-    stands = xp.select(
+    keeps_status = xp.select(
         [copy.status == Status.NONFINITE, (copy.status == Status.UNBOUNDED) | (copy.status == Status.SINGULAR)],
-        [True, fault_is_real | ~short],
-        is_converged(copy.status) & ~short,
+        [True, fault_is_real | ~is_short],
+        is_converged(copy.status) & ~is_short,
     )
-    status = xp.where(stands, copy.status, Status.MAX_STEPS if finishes else _unfinished(problem, first.steps))
-    verdict = copy._replace(theta=first.theta, status=status, cov=xp.where(short, np.nan, copy.cov), steps=first.steps)
+    status = xp.where(keeps_status, copy.status, Status.MAX_STEPS if finishes else _unfinished(problem, first.steps))
+    verdict = copy._replace(
+        theta=first.theta, status=status, cov=xp.where(is_short, np.nan, copy.cov), steps=first.steps
+    )
     if not finishes:
-        verdict = verdict._replace(n_aliased=xp.where(short, UNKNOWN, verdict.n_aliased))
+        verdict = verdict._replace(n_aliased=xp.where(is_short, UNKNOWN, verdict.n_aliased))
         return conclude(problem, objective, u, verdict)
-    verdict = select(copy.steps <= spare, copy._replace(steps=first.steps + copy.steps), verdict)
+    verdict = select(copy.steps <= steps_left, copy._replace(steps=first.steps + copy.steps), verdict)
     return conclude(problem, *objective.moved_to(verdict.theta), verdict)

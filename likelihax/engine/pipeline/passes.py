@@ -17,12 +17,14 @@ from likelihax.support.execution.kernels import kernel
 
 
 def may_need_second_pass(problem: Problem) -> bool:
+    """Whether the first pass can leave this problem pending."""
     plan = problem.plan
     is_proven = plan.hooks.degenerate and not plan.method.iterative
     return plan.hessian and plan.transform.size > 0 and plan.starts is None and not is_proven
 
 
 def solve(problem: Problem) -> Outcome:
+    """The outcome of one fit: the first pass, and the second if that leaves it pending."""
     outcome = first_pass(problem)
     if not may_need_second_pass(problem):
         return outcome
@@ -30,6 +32,7 @@ def solve(problem: Problem) -> Outcome:
 
 
 def first_pass(problem: Problem) -> Outcome:
+    """The method's search and quick verdict. With several starts, or no free parameter, that is the whole fit."""
     if problem.plan.starts is not None:
         return _best_of_starts(problem, problem.plan.starts)
     if problem.transform.size or not problem.plan.method.iterative:
@@ -40,12 +43,13 @@ def first_pass(problem: Problem) -> Outcome:
 
 
 def second_pass(problem: Problem, first: Outcome) -> Outcome:
+    """The method's careful verdict on a fit that the first pass left pending."""
     return problem.plan.method.second_pass(problem, first)
 
 
 @kernel
 def _random_starts(problem: Problem, *, count: int) -> Array:
-    """The model's own, or points about one row's standard deviation, or their own size, from the given start."""
+    """`count` starts: from the model's `init`, or around the given one by its size or one row's standard deviation."""
     keys = jax.random.split(problem.key, count)
     if problem.start is None:
         return each(functools.partial(first_theta, problem), keys)
@@ -56,6 +60,7 @@ def _random_starts(problem: Problem, *, count: int) -> Array:
 
 
 def _best_of_starts(problem: Problem, count: int) -> Outcome:
+    """The best outcome from the default start and `count` − 1 random ones."""
     single = problem.replanned(starts=None)
     thetas = xp.vstack([first_theta(single), _random_starts(single.on_rows_in_memory(), count=count - 1)])
     outcomes = each(lambda theta: solve(single.starting_at(theta)), thetas)
@@ -64,7 +69,7 @@ def _best_of_starts(problem: Problem, count: int) -> Outcome:
 
 
 def best_index(status: Array, objective: Array) -> Array:
-    """The converged fit with the highest objective, or the highest of all if none converged."""
+    """The index of the converged fit with the highest objective, or of the highest of all if none converged."""
     converged = is_converged(status)
     eligible = (converged | ~xp.any(converged)) & ~xp.isnan(objective)
     return xp.argmax(xp.where(eligible, objective, -np.inf))

@@ -17,17 +17,20 @@ from likelihax.support.numerics.linalg import epsilon
 def beside_rival(
     problem: Problem, judge: Callable[..., Outcome], objective: Objective, start: Array, max_steps: Array
 ) -> Outcome:
-    """`judge` from the start, and then from its end's rival; the higher of the two. A loop compiles it only once."""
+    """The better of two outcomes of `judge`: from `start`, and from the model's rival start if that is promising.
+
+    The two are turns of one loop, so that `judge` compiles only once.
+    """
 
     def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        best, height, u, is_first, _ = state
-        found = judge(objective, u, max_steps - best.steps)
-        end = objective.transform.inside(objective.free(found.theta))
+        best, best_value, u, is_first, _ = state
+        outcome = judge(objective, u, max_steps - best.steps)
+        end = objective.transform.inside(objective.free(outcome.theta))
         loglik, rival, is_promising = objective.likelihood.with_rival(objective.inner(end))
         value = (loglik - objective.smooth_penalty(end)) / objective.total_weight
         rival = objective.transform.inside(objective.transform.to_free(rival, objective.anchor))
-        is_better = is_first | ((value > height + epsilon(u) ** 0.5) & (found.status < Status.NONFINITE))
-        best = select(is_better, found, best)._replace(steps=best.steps + found.steps)
+        is_better = is_first | ((value > best_value + epsilon(u) ** 0.5) & (outcome.status < Status.NONFINITE))
+        best = select(is_better, outcome, best)._replace(steps=best.steps + outcome.steps)
         return best, value, rival, np.False_, is_first & is_promising & (best.steps < max_steps) & (problem.tol > 0)
 
     theta, zero = objective.anchor, np.int32(0)

@@ -21,7 +21,9 @@ from likelihax.engine.verdict.outcome import UNKNOWN, Outcome, conclude
 from likelihax.support.execution.control import loop, select, update_if, xp
 from likelihax.support.numerics.linalg import epsilon
 
-_GROWING = 1.25
+_GROWING = 1.25  # A variance that one more step multiplies by this is on its way to infinity.
+_SHORTEST_STEP = 1e-8  # as a fraction of Newton's
+_PINCHED = 1e-3  # what a coordinate's last digit is worth in F, once a variance has collapsed
 
 
 class _State(NamedTuple):
@@ -31,22 +33,25 @@ class _State(NamedTuple):
 
 
 def _is_pinched(local: Eliminated) -> Array:
-    return resolution(local.rest) > 1e-3
+    """A mask of the coordinates that are determined to their last digits, as by a collapsing variance."""
+    return resolution(local.rest) > _PINCHED
 
 
 def _climb(problem: Problem, objective: Objective, first: Eliminated) -> _State:
+    """Newton's steps from `first`, each shortened until it raises F, for as long as an increase is left."""
     eps, wide = epsilon(first.u), problem.plan.wide_coordinates
 
     def unfinished(state: _State) -> Array:
         rises = (problem.tol == 0) | (state.local.decrement > rounding_tolerance(state.local.value, 0 * problem.tol))
-        return rises & (state.steps < problem.max_steps) & (state.length > 1e-8) & ~xp.any(_is_pinched(state.local))
+        may_step = (state.steps < problem.max_steps) & (state.length > _SHORTEST_STEP)
+        return rises & may_step & ~xp.any(_is_pinched(state.local))
 
     def advance(state: _State) -> _State:
         old = state.local
         new = Eliminated.at(objective, old.u + state.length * allowed_fraction(objective, old.step) * old.step, wide)
         # Where terms cancel, the last increases drown in the values' rounding, and only the gradient shows them.
-        homing = (old.decrement < eps**0.5) & (new.decrement < old.decrement / 2)
-        better = xp.isfinite(new.value + new.decrement) & (homing | (new.value >= old.value))
+        converging = (old.decrement < eps**0.5) & (new.decrement < old.decrement / 2)
+        better = xp.isfinite(new.value + new.decrement) & (converging | (new.value >= old.value))
         return select(
             better,
             _State(new, xp.ones_like(state.length), state.steps + 1),
@@ -57,14 +62,15 @@ def _climb(problem: Problem, objective: Objective, first: Eliminated) -> _State:
 
 
 def solve_by_elimination(problem: Problem) -> Outcome:
+    """The whole fit in one pass: the climb, one more step to test its end, and the verdict."""
     objective, start = Objective.at(problem, first_theta(problem))
     wide, bounded, eps = problem.plan.wide_coordinates, problem.transform.bounded, epsilon(start)
     first = Eliminated.at(objective, start, wide)
     local, length, steps = _climb(problem, objective, first)
 
     collapsed = xp.any(_is_pinched(local))
-    allowed = xp.maximum(rounding_tolerance(local.value, problem.tol), xp.where(length < 1, eps**0.75, 0))
-    levelled = (local.decrement <= allowed) & ~collapsed
+    tolerance = xp.maximum(rounding_tolerance(local.value, problem.tol), xp.where(length < 1, eps**0.75, 0))
+    levelled = (local.decrement <= tolerance) & ~collapsed
     onward = local.u + allowed_fraction(objective, local.step) * local.step
     ahead = update_if(levelled, lambda _: Eliminated.at(objective, onward, wide), local)
 
@@ -72,8 +78,8 @@ def solve_by_elimination(problem: Problem) -> Outcome:
     grows = (ahead.variances > _GROWING * local.variances) & (ahead.variances * xp.abs(ahead.rest.diagonal) > 0.5)
     on_bound = grows & bounded & (local.step < 0)
     # An estimate that has run off ahead of the others has lost all its curvature, which an aliased one never had.
-    n_flat, n_first = (xp.sum(own.rest.flat) + xp.sum(own.vacant(wide)) for own in (local, first))
-    recedes = xp.any(grows & ~on_bound) | (n_flat > n_first)
+    n_flat, n_flat_at_start = (xp.sum(point.rest.flat) + xp.sum(point.vacant(wide)) for point in (local, first))
+    recedes = xp.any(grows & ~on_bound) | (n_flat > n_flat_at_start)
     suspect = grows | local.vacant(wide) | local.arbitrary()
     suspect |= recedes & (local.variances * eps**0.5 > first.variances) & (first.variances > 0)
     is_concave = xp.all(local.rest.flat | (local.rest.curvatures > 0)) & xp.all(~wide | (local.rest.diagonal >= 0))
@@ -92,8 +98,8 @@ def solve_by_elimination(problem: Problem) -> Outcome:
     polish = levelled & ~recedes & ~xp.any(on_bound) & xp.isfinite(ahead.decrement) & (steps < problem.max_steps)
     end, cov = select(polish, ahead, local), None
     if problem.plan.stderr:
-        own, roots = in_natural_units(objective, end)
-        cov = covariance(own, xp.where(collapsed, np.nan, roots))
+        wide_variances, roots = in_natural_units(objective, end)
+        cov = covariance(wide_variances, xp.where(collapsed, np.nan, roots))
     verdict = Outcome(
         theta=objective.natural(end.u),
         status=status,
@@ -101,6 +107,6 @@ def solve_by_elimination(problem: Problem) -> Outcome:
         on_bound=objective.entries_of(levelled & on_bound),
         cov=cov,
         steps=steps + polish,
-        n_aliased=xp.where(levelled, xp.minimum(n_flat, n_first), UNKNOWN),
+        n_aliased=xp.where(levelled, xp.minimum(n_flat, n_flat_at_start), UNKNOWN),
     )
     return conclude(problem, objective, end.u, verdict)

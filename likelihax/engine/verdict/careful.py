@@ -17,9 +17,12 @@ from likelihax.support.execution.control import loop, select, update_if, xp
 from likelihax.support.numerics.linalg import epsilon, scaled_eigh
 
 _MOST_ROUNDS = 20
+_MOST_ROUNDS_TO_REANCHOR = 3  # After these, a simplex's new reference entry alone starts no other round.
 
 
 class _Round(NamedTuple):
+    """The state after one climb and its probes."""
+
     verdict: Outcome
     anchor: Array
     resume_from: Array
@@ -28,21 +31,22 @@ class _Round(NamedTuple):
 
 
 def careful(objective: Objective, start: Array, max_steps: Array) -> Outcome:
+    """The verdict at the end of a climb from `start`, which resumes whenever a probe finds a better point."""
     transform = objective.transform
 
     def advance(state: _Round) -> _Round:
-        here, steps = objective.anchored(state.anchor), state.verdict.steps
-        end = climb(here, state.resume_from, max_steps - steps)
+        anchored, steps = objective.anchored(state.anchor), state.verdict.steps
+        end = climb(anchored, state.resume_from, max_steps - steps)
         steps += end.steps
-        verdict, better = _judge(here, end, start, steps >= max_steps)
+        verdict, better = _judge(anchored, end, start, steps >= max_steps)
         improves = (better.increase > end.local.delta / 2) & ~end.collapsed & end.local.is_finite
         next_u = xp.where(improves, better.u, end.local.u)
 
         # A simplex's reference entry may have shrunk on the way, and only the other entries can be seen on a bound.
         anchor = transform.to_natural(next_u, state.anchor)
         has_new_reference = xp.any(transform.owners(anchor) != transform.owners(state.anchor))
-        stale = has_new_reference & (verdict.status != Status.CONVERGED)
-        next_u = xp.where(stale, transform.inside(transform.to_free(anchor, anchor)), next_u)
+        needs_new_anchor = has_new_reference & (verdict.status != Status.CONVERGED)
+        next_u = xp.where(needs_new_anchor, transform.inside(transform.to_free(anchor, anchor)), next_u)
         may_go_on = (state.rounds < _MOST_ROUNDS) & end.local.is_finite & ~end.collapsed
         resumes = improves & may_go_on & (steps < max_steps)
         unfinished = xp.where(steps >= max_steps, Status.MAX_STEPS, Status.STALLED)
@@ -50,11 +54,11 @@ def careful(objective: Objective, start: Array, max_steps: Array) -> Outcome:
         # A probe's point may lie where the derivatives overflow, which says nothing against the last verdict.
         overflowed = ~end.local.is_finite & (state.rounds > 0)
         return _Round(
-            select(overflowed, state.verdict, verdict._replace(status=status, steps=steps + resumes)),
-            xp.where(stale, anchor, state.anchor),
-            next_u,
-            resumes | (stale & may_go_on & ~improves & (state.rounds < 3)),
-            state.rounds + 1,
+            verdict=select(overflowed, state.verdict, verdict._replace(status=status, steps=steps + resumes)),
+            anchor=xp.where(needs_new_anchor, anchor, state.anchor),
+            resume_from=next_u,
+            resume=resumes | (needs_new_anchor & may_go_on & ~improves & (state.rounds < _MOST_ROUNDS_TO_REANCHOR)),
+            rounds=state.rounds + 1,
         )
 
     theta, zero = objective.anchor, np.int32(0)
@@ -67,7 +71,7 @@ def careful(objective: Objective, start: Array, max_steps: Array) -> Outcome:
 
 
 def _count_aliased(objective: Objective, like: Array, n_flat: Array) -> Array:
-    """A regression's axis may be flat because it has run off to infinity. An aliased one is flat at the origin too."""
+    """How many of a regression's flat axes are aliased: flat at the origin too, unlike one that ran off to infinity."""
     information = objective.derivatives(xp.zeros_like(like))[2]
     sizes = xp.abs(xp.diagonal(information))
     curvatures, _ = scaled_eigh(information, xp.where(sizes > 0, xp.rsqrt(sizes), 0))
@@ -75,6 +79,7 @@ def _count_aliased(objective: Objective, like: Array, n_flat: Array) -> Array:
 
 
 def _judge(objective: Objective, end: Climb, start: Array, out_of_steps: Array) -> tuple[Outcome, probes.Better]:
+    """The verdict on the end of one climb, and the best point that its probes saw."""
     local, transform = end.local, objective.transform
     edges = probes.walk_edges(objective, local)
     errors = probes.try_errors(objective, local, edges)
@@ -86,8 +91,9 @@ def _judge(objective: Objective, end: Climb, start: Array, out_of_steps: Array) 
     suspect = (errors.flagged | escaped) & ~at_edge
 
     # The share of a component that repeats another is flat, and rounding can make that look like a bound.
-    spare = at_edge & find_redundant(objective, local.u)
+    redundant = at_edge & find_redundant(objective, local.u)
 
+    # The climb has levelled off if no real increase is left along the stiff axes, and little along any.
     stiff = xp.abs(local.curvatures) > epsilon(local.u) ** 0.5
     levelled = xp.sum(xp.where(stiff, local.slopes**2 / local.stiffness, 0)) / 2 <= local.delta
     levelled &= (local.decrement <= local.delta) | (~out_of_steps & (local.decrement < xp.sqrt(local.delta)))
@@ -96,7 +102,7 @@ def _judge(objective: Objective, end: Climb, start: Array, out_of_steps: Array) 
         lambda _: probes.runs_away(objective, local, suspect),
         (xp.asarray(False), probes.Better(xp.zeros_like(local.delta), local.u)),
     )
-    blew_up = end.collapsed | (~levelled & _left_the_range(objective, local, start))
+    blew_up = end.collapsed | (~levelled & _is_near_overflow(objective, local, start))
     blew_up &= ~is_far_from_optimum(objective, local)
     # The walk found nothing to gain along a coordinate on its bound, whose slope there is mere rounding.
     remaining = local._replace(gradient=xp.where(edges.on_bound, 0, local.gradient)).decrement
@@ -106,7 +112,7 @@ def _judge(objective: Objective, end: Climb, start: Array, out_of_steps: Array) 
         [
             ~local.is_finite,
             blew_up | (levelled & (recedes | xp.any(escaped))),
-            levelled & xp.any(suspect | spare),
+            levelled & xp.any(suspect | redundant),
             is_maximum & xp.any(at_edge),
             is_maximum,
             out_of_steps,
@@ -114,15 +120,15 @@ def _judge(objective: Objective, end: Climb, start: Array, out_of_steps: Array) 
         [Status.NONFINITE, Status.UNBOUNDED, Status.SINGULAR, Status.AT_BOUND, Status.CONVERGED, Status.MAX_STEPS],
         Status.STALLED,
     )
-    flagged = xp.where(blew_up, _still_paying(objective, end), suspect | at_edge)
+    flagged = xp.where(blew_up, _collapsing_entries(objective, end), suspect | at_edge)
     cov = inside.covariance(local.u, xp.eye(transform.size, dtype=local.u.dtype), errors.whitened_axes)
     candidates = jax.tree.map(lambda *parts: xp.stack(parts), edges.better, errors.better, off_plateau)
     better = jax.tree.map(lambda parts: parts[xp.argmax(candidates.increase)], candidates)
     verdict = Outcome(objective.natural(local.u), status, flagged, on_bound, xp.where(blew_up, np.nan, cov), end.steps)
     if objective.hooks.rays:
         # A dispersion that is suspect is on its way to 0, and the likelihood to infinity.
-        is_top = levelled & ~blew_up & ~xp.any(suspect & objective.entries_of(xp.asarray(transform.bounded)))
-        verdict = verdict._replace(n_aliased=xp.where(is_top, xp.sum(local.flat), UNKNOWN))
+        at_supremum = levelled & ~blew_up & ~xp.any(suspect & objective.entries_of(xp.asarray(transform.bounded)))
+        verdict = verdict._replace(n_aliased=xp.where(at_supremum, xp.sum(local.flat), UNKNOWN))
     return verdict, better
 
 
@@ -134,10 +140,11 @@ def entries_at_edge(objective: Objective, inside: Objective, on_bound: Array, u:
 
 
 def _can_move(objective: Objective, u: Array) -> Array:
+    """A mask of the entries of θ that some coordinate moves."""
     return xp.any(objective.jacobian(u) != 0, axis=1)
 
 
-def _left_the_range(objective: Objective, local: Quadratic, start: Array) -> Array:
+def _is_near_overflow(objective: Objective, local: Quadratic, start: Array) -> Array:
     """Whether a climb that is still rising has taken a parameter or its curvature to the end of the floats."""
 
     def log_size(u: Array) -> Array:
@@ -149,7 +156,7 @@ def _left_the_range(objective: Objective, local: Quadratic, start: Array) -> Arr
     return xp.any(too_far | too_sharp)
 
 
-def _still_paying(objective: Objective, end: Climb) -> Array:
+def _collapsing_entries(objective: Objective, end: Climb) -> Array:
     """The entries behind a collapse: those that earned the last step's increase, and those that it pinched."""
     earned = xp.abs(end.local.gradient * end.step)
     culprits = (earned >= xp.max(earned) / 100) | is_pinched(end.local)

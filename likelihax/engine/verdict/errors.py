@@ -30,7 +30,10 @@ def _count_pseudo(likelihood: Likelihood, chunk: Chunk) -> Array:
 
 
 def robust_if_pseudo(problem: Problem, objective: Objective, u: Array, cov: Array, pseudo: Any) -> Array:
-    """`cov`; or cov·(Σ w s s')·cov with the rows' scores s, and for a quasi-likelihood times n/(n − k): HC1."""
+    """`cov`, or where the sum is no likelihood the sandwich cov·(Σ w s s')·cov, with s the rows' scores.
+
+    For a quasi-likelihood that is multiplied by n/(n − k), which makes it HC1.
+    """
     if not objective.hooks.pseudo:
         return cov
     if problem.plan.wide:  # Its formula makes these errors without a matrix of scores.
@@ -38,19 +41,18 @@ def robust_if_pseudo(problem: Problem, objective: Objective, u: Array, cov: Arra
     likelihood = objective.likelihood
     natural = transform_of(dataclasses.replace(objective.transform.layout, constraints=()))
     squares = replaced(likelihood, transform=natural).reduce(_score_squares, objective.inner(u))
-    moves = xp.diagonal(cov) > 0  # An entry that is fixed, or on its bound, may have an infinite score.
-    bread, middle = (xp.where(moves & moves[:, None], matrix, 0) for matrix in (cov, squares))
+    varies = xp.diagonal(cov) > 0  # An entry that is fixed, or on its bound, may have an infinite score.
+    bread, meat = (xp.where(varies & varies[:, None], matrix, 0) for matrix in (cov, squares))
     bread = bread @ derived.shift_matrix(likelihood, 1)  # The scores are those of the centred columns.
     if objective.hooks.pseudo == Pseudo.QUASI:
-        n, k = (
-            objective.total_weight,
-            problem.transform.size + (problem.n_absorbed if objective.hooks.n_absorbed else 0),
-        )
-        middle = middle * xp.where(n > k, n / (n - xp.asarray(k, n.dtype)), np.nan)
-    return xp.where(xp.isnan(cov) | (pseudo == 0), cov, bread @ middle @ bread.T)
+        n = objective.total_weight
+        k = problem.transform.size + (problem.n_absorbed if objective.hooks.n_absorbed else 0)
+        meat = meat * xp.where(n > k, n / (n - xp.asarray(k, n.dtype)), np.nan)
+    return xp.where(xp.isnan(cov) | (pseudo == 0), cov, bread @ meat @ bread.T)
 
 
 def _score_squares(likelihood: Likelihood, chunk: Chunk, theta: Array) -> Array:
+    """Σ w s s' over a chunk, with s each row's score."""
     scores = per_chunk.scores_of(likelihood, chunk, theta)
     return (scores.T * chunk.weights) @ scores
 
@@ -88,9 +90,9 @@ def reachable_bounds(problem: Problem, objective: Objective, u: Array, theta: Ar
         point = xp.where(positions == entry, bound, theta)
         if (groups != positions).any():  # The others share what is left.
             others = (groups == group) & (positions != entry)
-            held = xp.sum(xp.where(others, theta, 0))
-            left = xp.where(bound == 0, held + theta[entry], 0)
-            point = xp.where(others, theta * left / xp.maximum(held, np.finfo(theta.dtype).tiny), point)
+            others_sum = xp.sum(xp.where(others, theta, 0))
+            new_sum = xp.where(bound == 0, others_sum + theta[entry], 0)
+            point = xp.where(others, theta * new_sum / xp.maximum(others_sum, np.finfo(theta.dtype).tiny), point)
         return xp.isfinite(likelihood.value(likelihood.shift(point, 1)) - objective.smooth_penalty(u, point))
 
     sides, entries = np.nonzero(tried)

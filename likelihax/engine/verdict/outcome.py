@@ -16,7 +16,7 @@ UNKNOWN = np.int32(-1)
 
 
 class Outcome(NamedTuple):
-    """A test gives the first six, and `conclude` the next six."""
+    """A fit's estimate and verdict. A test gives the first six fields, and `conclude` adds the next six."""
 
     theta: Array
     status: Any
@@ -35,12 +35,16 @@ class Outcome(NamedTuple):
 
     @classmethod
     def plain(cls, theta: Array, status: Any, steps: Any, cov: Array | None) -> "Outcome":
+        """An outcome with no entry flagged or on a bound."""
         nowhere = xp.zeros(theta.shape, bool)
         return cls(theta, xp.asarray(status), nowhere, nowhere, cov, xp.asarray(steps))
 
 
 def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome, seeks_rival: bool = False) -> Outcome:
-    """Measure the point, and blank every standard error that would mislead. A promising rival leaves it pending."""
+    """The verdict with the log-likelihood and the other figures of a `Fit`, and NaN for any error that would mislead.
+
+    With `seeks_rival`, the fit is left pending if the model has a promising second start.
+    """
     if objective.hooks.restated:
         u, verdict = objective.hooks.restated(objective, u, verdict)
     likelihood, theta, status = objective.likelihood, verdict.theta, verdict.status
@@ -61,7 +65,8 @@ def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome,
     lacks_maximum = (status == Status.SINGULAR.value) | (status == Status.UNBOUNDED.value)
     flagged = ((status == Status.NONFINITE.value) | verdict.flagged) & ~problem.transform.fixed
 
-    cov, pseudo = verdict.cov if problem.plan.stderr else None, why_pseudo(problem, objective)
+    cov = verdict.cov if problem.plan.stderr else None
+    pseudo = why_pseudo(problem, objective)
     if cov is not None:
         cov = robust_if_pseudo(problem, objective, u, cov, pseudo)
         variances = xp.diagonal(cov)
@@ -86,6 +91,7 @@ def conclude(problem: Problem, objective: Objective, u: Array, verdict: Outcome,
 
 
 def count_observations(objective: Objective) -> Array:
+    """The model's `n_obs`, or else the sum of the weights; NaN if the log-likelihood has no rows."""
     n_obs, rows = objective.likelihood.prepared.totals.n_obs, objective.likelihood.rows
     is_scalar = rows.count is None or (rows.parts is not None and not rows.parts.are_rows.any())
     return xp.full_like(n_obs, np.nan) if is_scalar and not objective.hooks.n_obs else n_obs

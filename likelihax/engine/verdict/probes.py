@@ -10,6 +10,10 @@ from likelihax.engine.objective.objective import Objective
 from likelihax.support.execution.control import each, loop, xp
 from likelihax.support.numerics.linalg import svd
 
+_ABOVE_NOISE = 30  # A change far from the estimate is real only if it is this many times the noise there.
+_LONGEST_WALK = 40  # in a log coordinate, beyond its own size
+_COSTLY = 1e3  # A loss of this many times δ is a large one.
+
 
 class Better(NamedTuple):
     """The best point that a probe saw."""
@@ -24,10 +28,13 @@ def _best_of(increases: Array, points: Array) -> Better:
 
 
 def _changes(objective: Objective, local: Quadratic, points: Array) -> Array:
+    """The change in F from `local` to each of the points."""
     return each(lambda u: xp.sum(objective.terms(u) - local.level.terms), points)
 
 
 class Edges(NamedTuple):
+    """What `walk_edges` found."""
+
     on_bound: Array  # over u
     escaped: Array  # gone to the infinite end of a half-line
     better: Better
@@ -47,16 +54,18 @@ def walk_edges(objective: Objective, local: Quadratic) -> Edges:
     def moved(coordinate: Array, distance: Array) -> Array:
         return xp.put(u, coordinate, u[coordinate] + distance)
 
-    def walk(route: tuple[Array, Array]) -> tuple[Array, Array]:
-        coordinate, stride = route
+    def walk(path: tuple[Array, Array]) -> tuple[Array, Array]:
+        """How far one coordinate went in such strides, and the real change in F there, or 0 if there was none."""
+        coordinate, stride = path
 
         def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             distance = state[0] + stride
             level = level_at(objective, moved(coordinate, distance), local.diagonal)
             change = xp.sum(level.terms - local.level.terms)
             # A formula that cancels towards a limit gets noisier on the way, and then says nothing more.
-            real = xp.abs(change) > local.delta + 30 * level.noise
-            lost = ~xp.isfinite(change) | (level.noise > local.delta) | (xp.abs(distance) > xp.abs(u[coordinate]) + 40)
+            real = xp.abs(change) > local.delta + _ABOVE_NOISE * level.noise
+            lost = ~xp.isfinite(change) | (level.noise > local.delta)
+            lost |= xp.abs(distance) > xp.abs(u[coordinate]) + _LONGEST_WALK
             return distance, xp.where(real & xp.isfinite(change), change, 0), ~real & ~lost
 
         return loop(lambda state: state[2], advance, (0 * stride, 0 * stride, idle[coordinate]))[:2]
@@ -71,6 +80,8 @@ def walk_edges(objective: Objective, local: Quadratic) -> Edges:
 
 
 class Errors(NamedTuple):
+    """What `try_errors` found."""
+
     flagged: Array  # over θ
     concave: Array
     whitened_axes: Array  # columns along which the information is the identity; flat axes are left out
@@ -78,8 +89,11 @@ class Errors(NamedTuple):
 
 
 def try_errors(objective: Objective, local: Quadratic, edges: Edges) -> Errors:
-    """Step both ways along each parameter's column of the covariance, far enough to lose δ if F is the parabola that
-    its standard error assumes. Flag it if either loss is off by a factor of 2, or if flat axes carry its variance."""
+    """Test each standard error against the likelihood, and flag the entries that fail.
+
+    It steps both ways along each entry's column of the covariance, far enough to lose δ if F is the parabola that the
+    error assumes. An entry fails if either loss is off by a factor of 2, or if flat axes carry its variance.
+    """
     held = edges.on_bound | edges.escaped  # A step along either is huge, and may end where the formula is all noise.
     inside = local._replace(scale=xp.where(held, 0, local.scale))
     loadings = (objective.jacobian(local.u) * inside.scale) @ local.axes
@@ -93,18 +107,18 @@ def try_errors(objective: Objective, local: Quadratic, edges: Edges) -> Errors:
     # One more row leads off a saddle, along the most convex axis that is not a coordinate on its bound.
     free_part = xp.sum(xp.where(held[:, None], 0, local.axes**2), axis=0)
     convex = (local.curvatures < -local.flat_below) & (free_part > 0.5)
-    escape = (convex & (xp.cumsum(convex) == 1)).astype(columns.dtype)
-    steps = inside.direction(xp.vstack([columns, 4 * escape]))
+    off_saddle = (convex & (xp.cumsum(convex) == 1)).astype(columns.dtype)
+    steps = inside.direction(xp.vstack([columns, 4 * off_saddle]))
     along = (steps / xp.where(local.scale > 0, local.scale, 1)) @ local.axes
-    loss = xp.sum(along**2 * local.stiffness, axis=1) / 2
-    length = xp.sqrt(local.delta / xp.where(loss > 0, loss, 1))
+    predicted_loss = xp.sum(along**2 * local.stiffness, axis=1) / 2
+    length = xp.sqrt(local.delta / xp.where(predicted_loss > 0, predicted_loss, 1))
     length = xp.put(length, -1, 2 * length[-1])
     # Nearer to the bounds, an entry that only their slack identifies, such as an empty component's mean, loses less.
     base = local.u - xp.where(edges.on_bound, objective.transform.inward(local.u), 0)
     points = base + xp.vstack([0 * base, steps * length[:, None], -steps * length[:, None]])
     changes = _changes(objective, local, points)
     losses = (changes[0] - changes[1:]).reshape(2, -1)[:, :-1] / local.delta
-    misfit = (loss[:-1] != 0) & ~xp.all((losses > 0.5) & (losses < 2), axis=0)
+    misfit = (predicted_loss[:-1] != 0) & ~xp.all((losses > 0.5) & (losses < 2), axis=0)
 
     root = inside.direction(xp.diag(xp.where(local.flat, 0, local.stiffness**-0.5)))
     return Errors(misfit | unidentified, ~xp.any(convex), root.T, _best_of(changes, points))
@@ -115,13 +129,13 @@ def runs_away(objective: Objective, local: Quadratic, flagged: Array) -> tuple[A
     theta = objective.natural(local.u)
     part = xp.where(flagged, theta, 0)
     to_coordinates = xp.nan_to_num(objective.likelihood.inverse_jacobian(theta), posinf=0, neginf=0)
-    # The singular vectors are the ways to rescale the flagged entries, from the dearest to the cheapest.
+    # The singular vectors are the ways to rescale the flagged entries, from the costliest to the cheapest.
     scaled = to_coordinates * part / xp.where(local.scale > 0, local.scale, np.inf)[:, None]
     cost = xp.where(local.flat, 0, xp.sqrt(local.stiffness))[:, None] * (local.axes.T @ scaled)
-    _, sizes, ways = svd(xp.nan_to_num(cost, posinf=0, neginf=0))
-    cheap_below = xp.stack([1e3 * local.delta, xp.sqrt(local.delta), np.inf])
-    dear = xp.where(sizes**2 > cheap_below[:, None], xp.sum(ways * flagged, axis=1), 0)
-    directions = part * (1 - dear @ ways)
+    _, sizes, rescalings = svd(xp.nan_to_num(cost, posinf=0, neginf=0))
+    cheap_below = xp.stack([_COSTLY * local.delta, xp.sqrt(local.delta), np.inf])
+    costly_parts = xp.where(sizes**2 > cheap_below[:, None], xp.sum(rescalings * flagged, axis=1), 0)
+    directions = part * (1 - costly_parts @ rescalings)
 
     factors = xp.array([0.25, -0.5, -0.9, -0.99, -0.9999], theta.dtype)
     moves = (directions[:, None] * factors[:, None]).reshape(-1, len(theta))
@@ -132,12 +146,13 @@ def runs_away(objective: Objective, local: Quadratic, flagged: Array) -> tuple[A
     levels = each(lambda u: _change_and_noise(objective, local, u), points)
     changes, noises = (values.reshape(len(directions), -1) for values in levels)
     grows_freely = changes[:, 0] > -local.delta - 4 * noises[:, 0]
-    resists = xp.any(changes[:, 1:] < -1e3 * local.delta, axis=1)
+    resists = xp.any(changes[:, 1:] < -_COSTLY * local.delta, axis=1)
     # Growth that gains is the recession itself. Only pulling back, off a plateau, is worth resuming from.
-    increases = xp.where((factors < 0) & (changes > 30 * noises), changes, 0)
+    increases = xp.where((factors < 0) & (changes > _ABOVE_NOISE * noises), changes, 0)
     return xp.any(grows_freely & resists), _best_of(increases.ravel(), points)
 
 
 def _change_and_noise(objective: Objective, local: Quadratic, u: Array) -> tuple[Array, Array]:
+    """The change in F from `local` to `u`, and the noise at `u`."""
     level = level_at(objective, u)
     return xp.sum(level.terms - local.level.terms), level.noise

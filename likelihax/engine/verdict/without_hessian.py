@@ -14,12 +14,12 @@ from likelihax.support.numerics.linalg import epsilon
 
 
 def is_strictly_concave(objective: Objective) -> Any:
-    """Whether a point with no increase left is the one maximum."""
+    """Whether F is known to be strictly concave, so that a point with no increase left is its one maximum."""
     transform = objective.transform
     if not (objective.hooks.concave and objective.has_plain_penalties) or transform.bounded.any():
         return np.False_
-    spared = transform.layout.mask(objective.hooks.unpenalised, "unpenalised")
-    return xp.all((objective.strengths(Ridge) > 0) | spared | transform.fixed)
+    unpenalised = transform.layout.mask(objective.hooks.unpenalised, "unpenalised")
+    return xp.all((objective.strengths(Ridge) > 0) | unpenalised | transform.fixed)
 
 
 def find_redundant(objective: Objective, u: Array) -> Array:
@@ -50,8 +50,8 @@ def find_joint_runaways(objective: Objective, u: Array, start: Array, tolerance:
     """
     inside, estimate = objective.holding(objective.transform.bounded, u), xp.where(objective.transform.bounded, 0, u)
     slack = xp.clip(xp.sqrt(tolerance) / 100, tolerance, 1e4 * tolerance)
-    scale, pull = equilibrate(objective, start), inside.products(u, estimate[None])[0]
-    flat = estimate - newton_step(inside, u, pull, scale, (estimate @ pull - slack) / 2)[0]
+    scale, target = equilibrate(objective, start), inside.products(u, estimate[None])[0]
+    flat = estimate - newton_step(inside, u, target, scale, (estimate @ target - slack) / 2)[0]
     sizes = xp.abs(flat / scale)
     return _receding(objective, u, flat, slack) & objective.entries_of(sizes > xp.max(sizes) / 100)
 
