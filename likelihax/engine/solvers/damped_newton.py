@@ -11,21 +11,24 @@ from likelihax.engine.solvers.newton import allowed_fraction
 from likelihax.support.execution.control import loop, select, xp
 from likelihax.support.numerics.linalg import epsilon
 
-_MOST_OVERFLOWS = 6
+_MOST_REJECTIONS = 6  # of steps that overflow, land in noise, or lose
+_FAR_BELOW = 30  # F must be below minus this for a fit to count as far from its optimum.
 
 
 class Climb(NamedTuple):
+    """The end of a climb, with the quadratic model there."""
+
     local: Quadratic
     step: Array  # the last one taken
     steps: Any
-    collapsed: Any
+    collapsed: Any  # whether it still gained when a coordinate `is_pinched`
 
 
 class _Search(NamedTuple):
     step: Array  # the best so far
     change: Array  # what it gains
-    damping: Array
-    stretch: Array
+    damping: Array  # added to every curvature
+    stretch: Array  # the multiple of the step to try next
     done: Any
 
 
@@ -61,11 +64,11 @@ def is_far_from_optimum(objective: Objective, local: Quadratic) -> Array:
     """Whether F is so low, and so steep, that it shows how far off the start was and nothing of the maximum."""
     depth, sizes = -xp.sum(local.level.terms), xp.where(objective.transform.bounded, 1, xp.abs(local.u))
     within_reach = xp.minimum(xp.abs(local.gradient) * sizes, (local.gradient * local.scale) ** 2)
-    return (depth > 30) & (xp.max(within_reach) > depth / 10)
+    return (depth > _FAR_BELOW) & (xp.max(within_reach) > depth / 10)
 
 
 def _search(objective: Objective, local: Quadratic, may_stretch: Array) -> _Search:
-    """Along Newton's direction, and if the fit is far from the optimum along each coordinate too.
+    """The best line search: along Newton's direction, and far from the optimum along each coordinate too.
 
     F can then be all but kinked in one coordinate, whose damping would hold back the others.
     """
@@ -74,8 +77,8 @@ def _search(objective: Objective, local: Quadratic, may_stretch: Array) -> _Sear
 
     def advance(state: tuple[Any, _Search]) -> tuple[Any, _Search]:
         coordinate, best = state
-        alone = local._replace(gradient=local.gradient * identity[coordinate], axes=identity, curvatures=ones)
-        found = _line_search(objective, select(coordinate < 0, local, alone), may_stretch)
+        one_coordinate = local._replace(gradient=local.gradient * identity[coordinate], axes=identity, curvatures=ones)
+        found = _line_search(objective, select(coordinate < 0, local, one_coordinate), may_stretch)
         return coordinate + 1, select(found.change > best.change, found, best)
 
     count = xp.where(is_far_from_optimum(objective, local), len(identity), 0)
@@ -84,7 +87,7 @@ def _search(objective: Objective, local: Quadratic, may_stretch: Array) -> _Sear
 
 
 def resolution(local: Quadratic) -> Array:
-    """What each coordinate's last digit is worth."""
+    """For each coordinate, about how much F changes with its last digit."""
     return local.diagonal * (epsilon(local.u) * local.u) ** 2
 
 
@@ -100,37 +103,41 @@ class _State(NamedTuple):
     climb: Climb
     next_step: Array
     rising: Any  # whether that step gains more than noise
-    overflows: Any
+    overflows: Any  # how many steps were rejected, for that or another reason
     done: Any
 
 
 def climb(objective: Objective, start: Array, max_steps: Array) -> Climb:
+    """Take damped Newton steps from `start` until none gains more than noise, or a variance collapses."""
+
     def advance(state: _State) -> _State:
         old, first = state.climb, state.climb.steps < 0
         new = examine(objective, xp.where(first, start, old.local.u + state.next_step))
         change = xp.sum(new.level.terms - old.local.level.terms)
         # A formula that cancels towards a bound gets noisier on the way, and there the noise passes for a gain.
-        far = xp.max(xp.where(objective.transform.bounded, xp.abs(state.next_step), 0))
-        drowns = (far > 0.5) & (new.level.noise > 2 * old.local.level.noise)
-        drowns &= new.level.noise > old.local.decrement * xp.exp(-far)
-        moves = first | (new.is_finite & ~drowns & (state.rising | (change > -old.local.delta / 10)))
+        log_move = xp.max(xp.where(objective.transform.bounded, xp.abs(state.next_step), 0))
+        in_noise = (log_move > 0.5) & (new.level.noise > 2 * old.local.level.noise)
+        in_noise &= new.level.noise > old.local.decrement * xp.exp(-log_move)
+        moves = first | (new.is_finite & ~in_noise & (state.rising | (change > -old.local.delta / 10)))
         local = select(moves, new, old.local)
-        overflows = state.overflows + ~moves
+        rejections = state.overflows + ~moves
         collapsed = moves & ~first & (change > 1e-3) & xp.any(is_pinched(local))
         now = Climb(local, xp.where(moves, state.next_step, old.step), old.steps + moves, collapsed)
 
-        search = _search(objective, local, overflows == 0)
+        search = _search(objective, local, rejections == 0)
         rising = search.change > 0
-        # Below the noise a search is blind, but one more full step still adds digits.
+        # Below the noise a search sees nothing, but one more full step still adds digits.
         polish = ~rising & state.rising & (local.decrement < local.delta)
         full_step = local.direction(xp.where(local.flat, 0, local.slopes / local.stiffness))
         step = xp.where(rising, search.step, full_step * allowed_fraction(objective, full_step))
-        spent = (now.steps >= max_steps) | (overflows >= _MOST_OVERFLOWS) | collapsed | ~local.is_finite
+        must_stop = (now.steps >= max_steps) | (rejections >= _MOST_REJECTIONS) | collapsed | ~local.is_finite
         retry = ~moves & state.rising
         next_step = xp.where(retry, state.next_step / 4, step)
-        return _State(now, next_step, rising | retry, overflows, done=spent | ~(rising | polish | retry))
+        return _State(now, next_step, rising | retry, rejections, done=must_stop | ~(rising | polish | retry))
 
     zero, zeros, no, yes = xp.zeros((), start.dtype), xp.zeros_like(start), np.False_, np.True_
     level = Level(xp.zeros(objective.n_terms, start.dtype), zero)
-    unborn = Climb(Quadratic(zeros, level, zeros, zeros, zeros, xp.outer(zeros, zeros), zeros), zeros, np.int32(-1), no)
-    return loop(lambda state: ~state.done, advance, _State(unborn, zeros, yes, np.int32(0), no)).climb
+    before_start = Climb(
+        Quadratic(zeros, level, zeros, zeros, zeros, xp.outer(zeros, zeros), zeros), zeros, np.int32(-1), no
+    )
+    return loop(lambda state: ~state.done, advance, _State(before_start, zeros, yes, np.int32(0), no)).climb

@@ -1,5 +1,6 @@
 """The loop that runs every method but Newton's, and stops it on the Newton decrement rather than on its own word."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -12,8 +13,12 @@ from likelihax.support.execution.control import loop, select, update_if, xp
 from likelihax.support.execution.kernels import long_loop
 from likelihax.support.numerics.linalg import epsilon
 
+SUFFICIENT_INCREASE = 1e-4  # Armijo's rule: the share of its predicted increase that a step must win
+
 
 class Move(NamedTuple):
+    """Where a method has got to, and what it carries to its next step."""
+
     u: Array
     memory: Any
     steps: Any
@@ -31,6 +36,7 @@ class Stepper:
         return ()
 
     def move(self, objective: Objective, u: Array, scale: Array, memory: Any, budget: Array) -> Move:
+        """One move from `u`, of at most `budget` steps."""
         raise NotImplementedError
 
 
@@ -52,6 +58,21 @@ def rounding_tolerance(value: Array, tol: Array) -> Array:
     return xp.maximum(tol, 100 * epsilon(value) * xp.maximum(1, xp.abs(value)))
 
 
+def backtrack(
+    evaluate: Callable[[Array], tuple[Array, Array]], climbs: Callable[..., Array], value: Array, gradient: Array
+) -> tuple[Array, tuple[Array, Array]]:
+    """The first of the step lengths 1, 1/2, 1/4, … that `climbs`, and F and its gradient there by `evaluate`.
+
+    It gives up at a length of ε. `value` and `gradient` are those at the start.
+    """
+
+    def halve(state: tuple[Array, Any]) -> tuple[Array, Any]:
+        return state[0] / 2, evaluate(state[0] / 2)
+
+    untried = xp.asarray(2, gradient.dtype), (value - np.inf, gradient)
+    return loop(lambda state: ~climbs(*state) & (state[0] > epsilon(gradient)), halve, untried)
+
+
 def measure(objective: Objective, u: Array, scale: Array, tol: Array) -> tuple[Array, Array, Array]:
     """F, the Newton step, and its decrement: a lower bound, which is exact enough if it is under the tolerance."""
     smooth = objective.on_orthant(u)
@@ -60,6 +81,8 @@ def measure(objective: Objective, u: Array, scale: Array, tol: Array) -> tuple[A
 
 
 def _round(objective: Objective, stepper: Stepper, scale: Array, last_step: Array, patience: Array) -> tuple[Any, Any]:
+    """The condition and the body of a loop of moves, until `last_step` or a predicted increase below `patience`."""
+
     def advance(old: Move) -> Move:
         new = stepper.move(objective, old.u, scale, old.memory, last_step - old.steps)
         return new._replace(u=select(xp.isnan(new.predicted), old.u, new.u), steps=old.steps + new.steps)
@@ -70,12 +93,16 @@ def _round(objective: Objective, stepper: Stepper, scale: Array, last_step: Arra
 def drive(
     objective: Objective, stepper: Stepper, start: Array, tol: Array, max_steps: Array, ends_by_newton: bool = False
 ) -> Solution:
-    """Measuring the decrement finds the Newton step, so a method that `ends_by_newton` saves dozens of its own."""
+    """Run the stepper in rounds, until the Newton decrement is under `tol`, or it stalls or runs out of steps.
+
+    Measuring the decrement finds the Newton step, so a method that `ends_by_newton` takes it and saves dozens of steps.
+    """
     target, stops_early = xp.maximum(tol, epsilon(start)) / 2, tol > 0
 
     def run_round(state: _State, scale: Array) -> _State:
         old = state.move
-        limits = xp.minimum(max_steps, old.steps + stepper.steps_per_round), xp.where(stops_early, state.patience, -1)
+        last_step = xp.minimum(max_steps, old.steps + stepper.steps_per_round)
+        limits = last_step, xp.where(stops_early, state.patience, -1)
         first = old._replace(memory=stepper.begin(objective, old.u, scale, old.memory), predicted=target + np.inf)
         move = long_loop(_round, first, objective, stepper, scale, *limits, compilable=objective.compilable)
         stalled = xp.isnan(move.predicted) | xp.all(move.u == old.u)
@@ -88,11 +115,12 @@ def drive(
         move = state.move
         scale = equilibrate(objective, move.u)
         value, step, decrement = measure(objective, move.u, scale, tol)
-        spent = move.steps >= max_steps
-        done = spent | state.stalled | xp.isnan(decrement) | (stops_early & (decrement <= target))
+        out_of_steps = move.steps >= max_steps
+        done = out_of_steps | state.stalled | xp.isnan(decrement) | (stops_early & (decrement <= target))
         if ends_by_newton:
-            takes = stops_early & ~spent & (decrement <= tol) & (objective.value(move.u + step) > value)
-            move, done = move._replace(u=xp.where(takes, move.u + step, move.u), steps=move.steps + takes), done | takes
+            takes_step = stops_early & ~out_of_steps & (decrement <= tol) & (objective.value(move.u + step) > value)
+            move = move._replace(u=xp.where(takes_step, move.u + step, move.u), steps=move.steps + takes_step)
+            done = done | takes_step
         state = state._replace(move=move, decrement=decrement, done=done)
         return update_if(~done, lambda state: run_round(state, scale), state)
 

@@ -12,15 +12,15 @@ from jax.flatten_util import ravel_pytree
 
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.parameters.transform import Transform
-from likelihax.engine.solvers.driver import Move, Stepper
-from likelihax.support.execution.control import cast_like, each, loop, xp
+from likelihax.engine.solvers.driver import SUFFICIENT_INCREASE, Move, Stepper, backtrack
+from likelihax.support.execution.control import cast_like, each, xp
 from likelihax.support.execution.kernels import jax_kernel, small_program
 from likelihax.support.numerics.linalg import epsilon
 from likelihax.support.trees import Tree, node
 
 
 def _optax() -> Any:
-    """Most fits never use it, and it would add a third to the time that importing this package takes."""
+    """optax, imported on first use. Most fits never need it, and it would add a third to our import time."""
     return importlib.import_module("optax")
 
 
@@ -29,6 +29,7 @@ def is_optimizer(method: Any) -> bool:
 
 
 def _scaled_loss(objective: Objective, origin: Array, scale: Array) -> Callable[[Array], Array]:
+    """−F as a function of a scaled offset from `origin`, and +∞ wherever F is not finite."""
     function = objective.differentiable()
 
     def loss(offset: Array) -> Array:
@@ -45,7 +46,7 @@ def _empty_history(offset: Array) -> Tree:
 
 @node
 class Lbfgs(Stepper):
-    """Each round starts afresh, in coordinates scaled to the curvature, so the units of a column do not matter."""
+    """optax's L-BFGS. Each round starts afresh, in coordinates scaled to the curvature, so units do not matter."""
 
     def begin(self, objective: Objective, u: Array, scale: Array, memory: Any) -> Any:
         offset = xp.zeros_like(u)
@@ -64,6 +65,7 @@ class Lbfgs(Stepper):
 
 @small_program
 def _preconditioned(gradient: Array, offset: Array, history: Tree) -> tuple[Array, Tree]:
+    """L-BFGS's inverse Hessian times the gradient, and the updated history."""
     return _optax().scale_by_lbfgs().update(gradient, history, offset)
 
 
@@ -86,13 +88,13 @@ class BacktrackingLbfgs(Lbfgs):
         promised, rounding = -(gradient * scale) @ descent, 16 * epsilon(u) * (1 + xp.abs(value))
 
         def climbs(length: Array, reached: tuple[Array, Array]) -> Array:
-            return reached[0] + 0 * xp.sum(reached[1]) >= value + 1e-4 * length * promised - rounding
+            new_value = reached[0] + 0 * xp.sum(reached[1])  # NaN unless the gradient is finite too
+            return new_value >= value + SUFFICIENT_INCREASE * length * promised - rounding
 
-        def halve(state: tuple[Array, Any]) -> tuple[Array, Any]:
-            return state[0] / 2, objective.gradient(origin + scale * (offset - state[0] / 2 * descent))
+        def evaluate(length: Array) -> tuple[Array, Array]:
+            return objective.gradient(origin + scale * (offset - length * descent))
 
-        untried = xp.asarray(2, u.dtype), (value - np.inf, gradient)
-        length, reached = loop(lambda state: ~climbs(*state) & (state[0] > epsilon(u)), halve, untried)
+        length, reached = backtrack(evaluate, climbs, value, gradient)
         offset = offset - length * descent
         predicted = xp.where(climbs(length, reached) & (promised >= 0), promised, np.nan)
         return Move(origin + scale * offset, (origin, offset, history, reached), np.int32(1), predicted)
@@ -132,12 +134,14 @@ class Optax(Stepper):
 
 
 def predicted_increase(value: Array, gradient: Array, scale: Array) -> Array:
+    """The Newton decrement if the scaled information were the identity; NaN unless F and its gradient are finite."""
     predicted = xp.sum((gradient * scale) ** 2) / 2 + 0 * value
     return xp.where(xp.isfinite(predicted), predicted, np.nan)
 
 
 @jax_kernel
 def first_state(optimizer: Any, u: Array, *, on: Transform) -> Tree:
+    """The optimiser's initial state, for coordinates in the structure of the parameters."""
     return optimizer.init(on.as_tree(u))
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -28,6 +29,8 @@ _EPOCHS_PER_ROUND = 10
 
 @dataclasses.dataclass(frozen=True)
 class Minibatch:
+    """What `minibatch` returns."""
+
     optimizer: "optax.GradientTransformation"
     batch_size: int
 
@@ -37,6 +40,10 @@ def minibatch(optimizer: "optax.GradientTransformation", batch_size: int) -> Min
 
     A step at θ follows g_batch(θ) − g_batch(θ₀) + g_all(θ₀), where θ₀ is the start of the epoch. That noise vanishes at
     the maximum, so a constant learning rate reaches it. `steps` counts minibatches; the verdict uses all the rows.
+
+    Args:
+        optimizer: An optax optimiser, such as `optax.adam(0.01)`.
+        batch_size: How many rows each step draws, with replacement.
 
     >>> import optax
     >>> x, method = jnp.arange(1000.0) / 1000, lhx.minibatch(optax.sgd(0.5), batch_size=100)
@@ -56,7 +63,7 @@ class _Walk(NamedTuple):
 
 @node
 class Epochs(Stepper):
-    """One move is an epoch, and a pass for the full gradient at its end."""
+    """Variance-reduced minibatch steps. One move is an epoch, and a pass for the full gradient at its end."""
 
     optimizer: "optax.GradientTransformation"
     rows: Rows
@@ -75,7 +82,9 @@ class Epochs(Stepper):
 
     def move(self, objective: Objective, u: Array, scale: Array, memory: Any, budget: Array) -> Move:
         (state, taken, full_gradient), stream = memory, self.rows.stream
-        parts = [self.rows] if stream is None else (self.rows.others(*c[:2], len(c.weights)) for c in stream.read())
+        parts: Iterable[Rows] = [self.rows]
+        if stream is not None:
+            parts = (self.rows.others(chunk.data, chunk.weights, len(chunk.weights)) for chunk in stream.read())
         walk = _Walk(u, state, taken)
         for rows in parts:
             last = xp.minimum(taken + budget, walk.steps + math.ceil((rows.count or 1) / self.batch_size))
@@ -86,19 +95,20 @@ class Epochs(Stepper):
 
 
 def _steps(epochs: Epochs, objective: Objective, origin: Array, full_gradient: Array, last: Array) -> tuple[Any, Any]:
+    """The condition and the body of a loop of steps, up to number `last`, in an epoch that began at `origin`."""
     rows, likelihood = epochs.rows, objective.likelihood
     stand_in = 0 if rows.weights is None else jnp.argmax(rows.weights)  # A row of weight 0 may hold anything.
 
     def draw(key: Array) -> Chunk:
-        """With weights that add up to those of all the rows."""
+        """A random minibatch, with weights that add up to those of all the rows."""
         positions = jax.random.randint(key, (epochs.batch_size,), 0, rows.count or 1)
         weights = take(rows, positions)[1]
         share = likelihood.prepared.totals.weight / jnp.where(jnp.any(weights > 0), jnp.sum(weights), 1)
         return Chunk(take(rows, jnp.where(weights != 0, positions, stand_in))[0], share * weights, weights != 0)
 
     def advance(walk: _Walk) -> _Walk:
-        rough = replaced(objective, likelihood=likelihood.on_chunk(draw(jax.random.fold_in(epochs.key, walk.steps))))
-        estimate = replaced(rough, linear=full_gradient - rough.gradient(origin)[1])
+        on_batch = replaced(objective, likelihood=likelihood.on_chunk(draw(jax.random.fold_in(epochs.key, walk.steps))))
+        estimate = replaced(on_batch, linear=full_gradient - on_batch.gradient(origin)[1])
         here = walk.u, walk.state, *estimate.gradient(walk.u)
         u, state = optax_step(epochs.optimizer, objective.transform, estimate.differentiable(), *here)
         return _Walk(u, state, walk.steps + 1)
