@@ -28,9 +28,11 @@ def fit_stream(
 ) -> Fit:
     """`fit` on the sum of the log-likelihoods of chunks that are read one at a time, with the same verdict and errors.
 
-    A closed signature takes one pass. Otherwise the first pass checks and counts the rows, and each step takes another.
+    A closed form takes one pass. Otherwise the first pass checks and counts the rows, and each step takes another.
 
     Args:
+        model: A built-in model, or a function `loglik(params, data)` of one chunk.
+        params: The start, or None for the model's own.
         chunks: A function that returns an iterable of data, such as a generator function. It is called for each pass,
             and must give the same chunks each time.
         weights: One for each row of the whole stream, or a function like `chunks` that gives an array for each chunk.
@@ -55,7 +57,7 @@ def fit_stream(
     if not Inputs.of(model).mergeable:
         raise ValueError("This model has statistics but no merge(one, other) to put those of chunks together. Add it.")
 
-    def pose(rows: HostRows, extremes: Tree) -> Problem:
+    def problem_on(rows: HostRows, extremes: Tree) -> Problem:
         given = None if weights is None else rows.weights
         problem = take_in(model, params, rows.data, weights=given, extremes=extremes, columns=reader.columns, **options)
         validation.check_start(problem)
@@ -66,27 +68,29 @@ def fit_stream(
         return problem.replanned(centred=problem.plan.centred and not problem.plan.hooks.statistics)
 
     reader = ChunkReader(model, chunks, weights, _row_counter(model, params))
-    found = survey(reader, pose, options.get("chunk_size"))
-    result = run_fit(replaced(_streamed(found, options.get("max_steps")), fingerprint=None))
+    surveyed = survey(reader, problem_on, options.get("chunk_size"))
+    result = run_fit(replaced(_streamed(surveyed, options.get("max_steps")), fingerprint=None))
     warn_unless_converged(result)
     return result
 
 
-def _streamed(found: Survey, max_steps: int | None) -> Problem:
-    problem, tally = found.problem, found.tally
+def _streamed(surveyed: Survey, max_steps: int | None) -> Problem:
+    """The problem on the survey's sample, with the whole stream attached to its rows."""
+    problem, tally = surveyed.problem, surveyed.tally
     weight, n_obs = (np.asarray(total, problem.rows.dtype) for total in tally.totals[:2])
     rows = replaced(
         problem.rows,
-        stream=Stream(found.chunks, Totals(weight, n_obs, tally.totals.statistics), tally.n_rows),
+        stream=Stream(surveyed.chunks, Totals(weight, n_obs, tally.totals.statistics), tally.n_rows),
         chunk_size=tally.longest,
         n_chunks=2 ** (tally.n_pieces.bit_length() - 1),  # rounded, so that most other streams compile nothing
-        sample_size=len(found.sample.weights) if found.sample.is_dense else 0,
+        sample_size=len(surveyed.sample.weights) if surveyed.sample.is_dense else 0,
     )
     steps = np.int32(default_max_steps(problem.plan, tally.n_rows)) if max_steps is None else problem.max_steps
     return replaced(problem, rows=rows, max_steps=steps)
 
 
 def _row_counter(model: Any, params: Tree) -> Callable[[Tree], int | None]:
+    """A function from a chunk to its number of terms, which is None for a scalar log-likelihood."""
     if Inputs.of(model).n_rows:
         return model.n_rows
 

@@ -26,6 +26,8 @@ CHANGED = (
 
 
 class HostRows(NamedTuple):
+    """Rows of a stream in NumPy, with their weights."""
+
     data: Tree
     weights: np.ndarray  # one for each term
     has_rows: tuple[bool, ...]  # for each of `leaves`
@@ -36,20 +38,23 @@ class HostRows(NamedTuple):
         return jax.tree.leaves(self.data, is_leaf=is_packed)
 
     def mapped(self, function: Callable[..., Any], weights: np.ndarray, *others: Iterable[Any]) -> "HostRows":
-        """With `function` of each leaf that has rows, and of the matching entries of `others`."""
+        """New rows with these weights: `function` of each leaf that has rows, and of its entry in each of `others`."""
         entries = zip(self.has_rows, self.leaves, *others, strict=True)
-        leaves = [function(leaf, *rest) if has_rows else leaf for has_rows, leaf, *rest in entries]
+        leaves = [function(leaf, *matching) if has_rows else leaf for has_rows, leaf, *matching in entries]
         return self._replace(
             data=jax.tree.unflatten(jax.tree.structure(self.data, is_leaf=is_packed), leaves), weights=weights
         )
 
     def keeping(self, keep: np.ndarray) -> "HostRows":
+        """The rows in the mask `keep`."""
         return self if keep.all() else self.mapped(lambda leaf: take_rows(leaf, keep), self.weights[keep])
 
     def counted(self) -> "HostRows":
+        """The rows whose weight is above 0."""
         return self.keeping(self.weights != 0)
 
     def require_constants_of(self, first: "HostRows") -> None:
+        """Raise unless each leaf has an entry for each row, or else equals that of the `first` chunk."""
         for has_rows, leaf, original in zip(self.has_rows, self.leaves, first.leaves, strict=True):
             if not (len(leaf) == len(self.weights) if has_rows else np.array_equal(leaf, original)):
                 raise ValueError(
@@ -57,6 +62,7 @@ class HostRows(NamedTuple):
                 )
 
     def joined(self, *others: "HostRows") -> "HostRows":
+        """These rows and then the others', in new arrays."""
         weights = np.concatenate([rows.weights for rows in (self, *others)])
         return self.mapped(join_rows, weights, *(rows.leaves for rows in others))
 
@@ -70,7 +76,7 @@ class HostRows(NamedTuple):
         return not any(map(is_packed, self.leaves))
 
     def split(self, most: int) -> Iterator["HostRows"]:
-        """In nearly equal parts. Sparse rows and sequences stay as they came."""
+        """Nearly equal pieces of at `most` so many rows. Sparse rows and sequences stay as they came."""
         n_rows = len(self.weights)
         size = math.ceil(n_rows / math.ceil(n_rows / most))
         if not self.is_dense:
@@ -91,11 +97,13 @@ class Room:
         return max(int(room[0]) for room in self.extents)
 
     def make_for(self, piece: HostRows) -> None:
+        """Grow until this piece fits."""
         needed = self._needed(piece)
         pairs = zip(self.extents or needed, needed, strict=True)
         self.extents = [np.where(need > old, np.maximum(need, old + old // 4), old) for old, need in pairs]
 
     def fill(self, piece: HostRows) -> HostRows:
+        """The piece padded to this shape, with rows of weight 0."""
         if any(np.any(need > room) for need, room in zip(self._needed(piece), self.extents, strict=True)):
             raise ValueError(CHANGED)
         count = self.count
@@ -109,6 +117,7 @@ class Room:
 
 @contextlib.contextmanager
 def naming_chunk(number: int) -> Iterator[None]:
+    """Begin the message of any `ValueError` with the chunk's number."""
     try:
         yield
     except ValueError as error:
@@ -117,6 +126,8 @@ def naming_chunk(number: int) -> Iterator[None]:
 
 @dataclasses.dataclass
 class ChunkReader:
+    """Reads the caller's chunks and weights, and checks that they agree from chunk to chunk and pass to pass."""
+
     model: Any
     chunks: Callable[[], Iterable[Any]]
     weights: Any
@@ -127,15 +138,15 @@ class ChunkReader:
     _checksum: Any = None
 
     def read(self) -> Iterator[tuple[int, HostRows]]:
-        """One pass, without the chunks that have no weight. Every pass must give what the first did."""
-        beside = iter(self.weights()) if callable(self.weights) else None
+        """One pass: each chunk's number and rows, but for those without weight. It must give what the first did."""
+        weight_chunks = iter(self.weights()) if callable(self.weights) else None
         n_rows = checksum = 0
         if (chunks := self.chunks()) is None:
             raise ValueError("chunks() returned None. It must yield the chunks, or return an iterable of them.")
         for number, chunk in enumerate(chunks):
             with naming_chunk(number):
-                given = self.weights if beside is None else next(beside, ())
-                rows = self._checked(chunk, given, None if beside is not None else n_rows)
+                given = self.weights if weight_chunks is None else next(weight_chunks, ())
+                rows = self._checked(chunk, given, None if weight_chunks is not None else n_rows)
             if rows is not None:
                 n_rows += len(rows.weights)
                 checksum += sum(map(_sum_of_bits, arrays_of(rows[:2])))
@@ -144,14 +155,15 @@ class ChunkReader:
         if self._checksum not in (None, (n_rows, checksum % 2**64)):
             raise ValueError(CHANGED)
         self._checksum = n_rows, checksum % 2**64
-        if beside is None:
+        if weight_chunks is None:
             left_over = self.weights is not None and len(self.weights) != n_rows
         else:
-            left_over = next(beside, None) is not None
+            left_over = next(weight_chunks, None) is not None
         if left_over:
             raise ValueError(f"There are more weights than the stream's {n_rows:,} rows. Give one for each row.")
 
     def _checked(self, chunk: Any, weights: Any, first_row: int | None) -> HostRows | None:
+        """One chunk as rows, or None if it is empty. With a `first_row`, `weights` are those of the whole stream."""
         data, columns = convert_data(self.model, Inputs.of(self.model), chunk)
         data = map_arrays(np.asarray, data)
         leaves, structure = jax.tree.flatten(data, is_leaf=is_packed)

@@ -23,6 +23,8 @@ from likelihax.support.inputs.arrays import cast_data
 from likelihax.support.trees import Tree, is_array, replaced
 
 MOST_CHUNK_SHAPES = 8
+# The reservoir is cut back to its size once it has this many parts, or is this many times too large.
+_MOST_PARTS, _MOST_OVERFILL = 256, 1.5
 
 
 @dataclasses.dataclass
@@ -36,14 +38,16 @@ class Reservoir:
     random: np.random.Generator = dataclasses.field(default_factory=lambda: np.random.default_rng(0))
 
     def offer(self, rows: HostRows) -> None:
+        """Give each row a uniform draw, and keep those whose draws may be among the `size` smallest."""
         draws = self.random.random(len(rows.weights))
         keep = draws <= min(self.threshold, self._cut(draws))
         self.parts.append(rows.keeping(keep).joined())  # A copy, since a generator may reuse its buffer.
         self.draws.append(draws[keep])
-        if len(self.parts) > 256 or sum(map(len, self.draws)) > 1.5 * self.size:
+        if len(self.parts) > _MOST_PARTS or sum(map(len, self.draws)) > _MOST_OVERFILL * self.size:
             self.sample()
 
     def sample(self) -> HostRows:
+        """The rows with the `size` smallest draws so far. The others are dropped."""
         draws = np.concatenate(self.draws)
         self.threshold = self._cut(draws)
         keep = draws <= self.threshold
@@ -51,6 +55,7 @@ class Reservoir:
         return self.parts[0]
 
     def _cut(self, draws: np.ndarray) -> float:
+        """The largest draw that is among the `size` smallest."""
         return np.partition(draws, self.size - 1)[self.size - 1] if len(draws) >= self.size else 1
 
 
@@ -65,9 +70,11 @@ class Tally:
         self.shapes: set[Signature] = set()
 
     def pieces(self, rows: HostRows) -> Iterator[HostRows]:
+        """A chunk as it is evaluated: whole, or for independent rows in pieces without those of weight 0."""
         return iter([rows]) if self.room is None else rows.counted().split(self.piece_rows)
 
     def add(self, rows: HostRows) -> None:
+        """Check a chunk, and add its pieces to the totals."""
         validation.check_data(self._on(rows))
         for piece in self.pieces(rows):
             self.n_rows, self.n_pieces = self.n_rows + len(piece.weights), self.n_pieces + 1
@@ -91,24 +98,28 @@ class Tally:
             self.totals = Totals(self.totals.weight + weight, self.totals.n_obs + n_obs, statistics)
 
     def _on(self, rows: HostRows) -> Problem:
+        """The problem on these rows alone."""
         data, weights = cast_data(rows.data, self.problem.rows.dtype), rows.weights.astype(self.problem.rows.dtype)
         given = (data, None, None) if rows.scalar else (data, weights, len(weights))
         return replaced(self.problem, rows=self.problem.rows.others(*given))
 
 
 def _merged(piece: Problem, statistics: Tree) -> tuple[Any, Tree]:
+    """A piece's number of observations, and the statistics so far merged with its own."""
     _, n_obs, added = Likelihood.of(piece).prepared.totals
     return n_obs, added if statistics is None else piece.model.merge(statistics, added)
 
 
 class Survey(NamedTuple):
+    """What the first pass found."""
+
     reader: ChunkReader
     problem: Problem  # on the sample
     sample: HostRows
     tally: Tally
 
     def chunks(self) -> Iterator[Chunk]:
-        """A later pass."""
+        """The chunks of a later pass, ready to be evaluated."""
         pieces = (piece for _, rows in self.reader.read() for piece in self.tally.pieces(rows))
         chunks = map(self._chunk, pieces, itertools.count())
         while True:
@@ -119,6 +130,7 @@ class Survey(NamedTuple):
             yield chunk
 
     def _chunk(self, piece: HostRows, number: int) -> Chunk:
+        """A piece, padded to the common shape and cast to the sample's dtypes."""
         data, weights = piece[:2]
         if self.tally.room is not None:
             data, weights = self.tally.room.fill(piece)[:2]
@@ -130,11 +142,15 @@ class Survey(NamedTuple):
 
 
 def survey(
-    reader: ChunkReader, pose: Callable[[HostRows, Tree], Problem], chunk_size: int | None, known: Tree = None
+    reader: ChunkReader,
+    problem_on: Callable[[HostRows, Tree], Problem],
+    chunk_size: int | None,
+    known_extremes: Tree = None,
 ) -> Survey:
-    """`pose(rows, extremes)` is the problem on those rows, with the model's open sizes read from the extremes.
+    """Read the stream once. `problem_on(rows, extremes)` makes a problem, with the model's sizes from the extremes.
 
-    Sizes, such as the number of classes, are first read from one chunk. If later ones differ, the pass starts over.
+    Sizes, such as the number of classes, are first read from one chunk. If later ones differ, the pass starts over
+    with the `known_extremes` of all.
     """
     inputs = Inputs.of(reader.model)
     independent = chunk_size is not None or inputs.independent_rows
@@ -151,21 +167,21 @@ def survey(
         try:
             if not outgrown:
                 if tally is None:
-                    problem = pose(rows, extremes if known is None else known)
+                    problem = problem_on(rows, extremes if known_extremes is None else known_extremes)
                     tally = Tally(problem, chunk_size or limits.rows_at_once(rows.width, problem.plan.platform))
                 with naming_chunk(number):
                     tally.add(rows)
         except ValueError:
-            if known is not None or extremes is None:
+            if known_extremes is not None or extremes is None:
                 raise
             outgrown = True
     if first is None:
         raise ValueError("The stream has no rows with a weight above 0, so there is nothing to fit.")
     sample = first if reservoir is None else reservoir.sample()
-    problem = pose(sample, extremes)
+    problem = problem_on(sample, extremes)
     sizes = Signature.of(problem.model).structure
     if tally is None or outgrown or sizes != Signature.of(tally.problem.model).structure:
-        return survey(reader, pose, chunk_size, extremes)
+        return survey(reader, problem_on, chunk_size, extremes)
     if problem.rows.dtype != tally.problem.rows.dtype:
         raise ValueError("Some chunks are in float32 and others in float64. Give all the same dtype.")
     return Survey(reader, problem, sample, tally)
