@@ -21,22 +21,25 @@ def probes(wide: np.ndarray, dtype: Any) -> Array:
 
 
 def in_blocks(times: Callable[[Array], T], rows: Array, at_once: int) -> list[T]:
+    """`times` of each block of `at_once` rows."""
     return [times(rows[start : start + at_once]) for start in range(0, len(rows), at_once)]
 
 
 class Arrow(NamedTuple):
+    """The matrix with its wide block eliminated."""
+
     diagonal: Array
     own: Array  # 1/|diagonal| on the wide entries; 0 on the others, and where it has underflowed
-    through: Array  # (p, k): each narrow entry's unit move, with the wide ones' best answer to it
-    schur: Array  # (k, k): the matrix along those
+    through: Array  # (p, k): each narrow entry's unit move, with the move of the wide ones that is best given it
+    schur: Array  # (k, k): the Schur complement, which is the matrix along those moves
 
     @classmethod
     def of(cls, products: Array, wide: np.ndarray) -> "Arrow":
-        """From the products with `probes`."""
+        """The elimination, from the matrix's products with the rows of `probes`."""
         narrow, border = np.flatnonzero(~wide), products[1:]
         diagonal = xp.put(products[0], narrow, xp.diagonal(border[:, narrow]))
-        counts = wide & (xp.abs(diagonal) > np.finfo(diagonal.dtype).tiny ** 0.5)
-        own = xp.where(counts, 1 / xp.where(counts, xp.abs(diagonal), 1), 0)
-        through = probes(wide, diagonal.dtype)[1:].T - own[:, None] * border.T
+        is_invertible = wide & (xp.abs(diagonal) > np.finfo(diagonal.dtype).tiny ** 0.5)
+        reciprocals = xp.where(is_invertible, 1 / xp.where(is_invertible, xp.abs(diagonal), 1), 0)
+        through = probes(wide, diagonal.dtype)[1:].T - reciprocals[:, None] * border.T
         schur = matmul(border, through)
-        return cls(diagonal, own, through, (schur + schur.T) / 2)
+        return cls(diagonal, reciprocals, through, (schur + schur.T) / 2)

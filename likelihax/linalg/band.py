@@ -20,6 +20,7 @@ WIDEST_WRITTEN_OUT = 4
 
 
 def _product(left: Array, right: Array) -> Array:
+    """`left @ right`, written out for narrow blocks."""
     if not 0 < left.shape[-1] <= WIDEST_WRITTEN_OUT:
         return matmul(left, right)
     return functools.reduce(jnp.add, (left[..., k, None] * right[..., k, None, :] for k in range(left.shape[-1])))
@@ -46,6 +47,7 @@ def _whitening_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array
 
 
 def _change_of_whitening(root: Array, change: Array) -> Array:
+    """The derivative of `root` = L⁻¹ along a symmetric `change` of the matrix LL'."""
     halved = (np.tri(root.shape[-1]) - np.eye(root.shape[-1]) / 2).astype(root.dtype)
     return -_product(_product(_product(root, change), root.mT) * halved, root)
 
@@ -64,7 +66,7 @@ class Band:
 
     @classmethod
     def of(cls, rows: np.ndarray, columns: np.ndarray, ranks: np.ndarray, width: int, border: int) -> "Band":
-        """For variables in the order of their `ranks`, of which the last are the border."""
+        """The band for these pairs, with the variables in the order of their `ranks`. The last `border` are dense."""
         size = len(ranks)
         n_blocks = -(-(size - border) // width)
         length = n_blocks * width
@@ -83,7 +85,7 @@ class Band:
 
     @property
     def length(self) -> int:
-        """Of the band, with its padding."""
+        """The number of places in the blocks, with their padding."""
         return self.n_blocks * self.width
 
     @property
@@ -98,7 +100,7 @@ class Band:
 
     @property
     def _shapes(self) -> list[tuple[int, ...]]:
-        """Of the diagonal blocks, those to their left, the border's columns beside them, and the corner."""
+        """The shapes of the diagonal blocks, those to their left, the border's columns beside them, and the corner."""
         blocks = self.n_blocks, self.width
         return [(*blocks, self.width), (*blocks, self.width), (*blocks, self.border), (self.border, self.border)]
 
@@ -107,16 +109,17 @@ class Band:
         return sum(int(np.prod(shape)) for shape in self._shapes)
 
     def quadratic(self, entries: Array, vector: Array) -> Array:
-        """v'Av"""
+        """The quadratic form v'Av."""
         products = jnp.concatenate([vector**2, 2 * vector[self.rows] * vector[self.columns]])
         return jnp.sum(entries * products)
 
     def off_diagonal_sums(self, entries: Array) -> Array:
-        """Of each row's absolute values."""
+        """The sum of each row's absolute values off the diagonal."""
         sizes = jnp.abs(entries[self.size :])
         return jnp.zeros(self.size, entries.dtype).at[self.rows].add(sizes).at[self.columns].add(sizes)
 
     def factor(self, entries: Array) -> "Factor":
+        """The block Cholesky factorisation of the matrix with these entries."""
         stored = jnp.zeros(self.n_stored, entries.dtype).at[self.slots].set(entries, unique_indices=True)
         parts = jnp.split(stored, np.cumsum([np.prod(shape) for shape in self._shapes[:-1]]))
         diagonal, left, beside, corner = map(jnp.reshape, parts, self._shapes)
@@ -135,12 +138,13 @@ class Band:
 
 @jax.custom_jvp
 def _eliminated(diagonal: Array, left: Array) -> tuple[Array, Array, Array]:
-    """For each block: the `whitening` of its Schur complement S, S⁻¹, and the block to its left over the last S."""
+    """For each block: the `whitening` of its Schur complement S, S⁻¹, and its gain: the left block over the last S."""
 
-    def eliminate(before: Array, blocks: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-        link = _product(blocks[1], before.T)
-        root = whitening(blocks[0] - _product(link, link.T))
-        return root, (root, _product(link, before))
+    def eliminate(last_root: Array, blocks: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        block, left_block = blocks
+        link = _product(left_block, last_root.T)
+        root = whitening(block - _product(link, link.T))
+        return root, (root, _product(link, last_root))
 
     roots, gains = jax.lax.scan(eliminate, jnp.zeros_like(diagonal[0]), (diagonal, left))[1]
     return roots, _product(roots.mT, roots), gains
@@ -149,20 +153,21 @@ def _eliminated(diagonal: Array, left: Array) -> tuple[Array, Array, Array]:
 @_eliminated.defjvp
 def _eliminated_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Any, Any]:
     """A linear recursion, with half the products that differentiating the factorisation would take."""
-    roots, inverses, gains = found = _eliminated(*primals)
+    roots, inverses, gains = outputs = _eliminated(*primals)
 
-    def advance(before: Array, blocks: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
-        gain, of_diagonal, of_left = blocks
-        carried = _product(gain, before)
-        half = _product(of_left - carried / 2, gain.T)
-        return (of_schur := of_diagonal - half - half.T), (of_schur, of_left - carried)
+    def advance(last_d_schur: Array, blocks: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+        gain, d_diagonal, d_left = blocks
+        carried = _product(gain, last_d_schur)
+        half = _product(d_left - carried / 2, gain.T)
+        return (d_schur := d_diagonal - half - half.T), (d_schur, d_left - carried)
 
-    of_schur, unscaled = jax.lax.scan(advance, jnp.zeros_like(roots[0]), (gains, *tangents))[1]
-    of_inverses = -_product(_product(inverses, of_schur), inverses)
-    return found, (_change_of_whitening(roots, of_schur), of_inverses, _product(unscaled, jnp.roll(inverses, 1, 0)))
+    d_schur, unscaled = jax.lax.scan(advance, jnp.zeros_like(roots[0]), (gains, *tangents))[1]
+    d_inverses = -_product(_product(inverses, d_schur), inverses)
+    return outputs, (_change_of_whitening(roots, d_schur), d_inverses, _product(unscaled, jnp.roll(inverses, 1, 0)))
 
 
 def _mirrored(lower: Array) -> Array:
+    """The symmetric matrices with these lower triangles."""
     return lower + jnp.tril(lower, -1).mT if lower.shape[-1] > 1 else lower
 
 
@@ -185,8 +190,12 @@ class Factor(NamedTuple):
         return -2 * jnp.sum(jnp.log(jnp.where(is_definite, roots, np.nan)))
 
     def _backward(self, blocks: Array) -> Array:
+        """(I + G)'⁻¹ times (blocks, width, k), by back substitution."""
+
         def substitute(passed: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-            return _product(row[0].T, found := row[1] - passed), found
+            gain, target = row
+            solved = target - passed
+            return _product(gain.T, solved), solved
 
         return jax.lax.scan(substitute, jnp.zeros_like(blocks[0]), (self.gains, blocks), reverse=True)[1]
 
@@ -194,13 +203,15 @@ class Factor(NamedTuple):
         """The inverse of the band alone, times (blocks, width, k)."""
 
         def substitute(before: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-            return (found := row[1] - _product(row[0], before)), found
+            gain, target = row
+            solved = target - _product(gain, before)
+            return solved, solved
 
         forward = jax.lax.scan(substitute, jnp.zeros_like(blocks[0]), (self.gains, blocks))[1]
         return self._backward(_product(self.inverses, forward))
 
     def _joined(self, blocks: Array, whitened_border: Array) -> Array:
-        """(size, k), in the variables' order, once the blocks have followed the border."""
+        """(size, k) in the variables' order: the border's solution, and the band's less what that takes from it."""
         border = _product(self.corner.T, whitened_border) if self.band.border else whitened_border
         blocks = blocks - _product(self.beside, border) if self.band.border else blocks
         return jnp.concatenate([blocks.reshape(-1, blocks.shape[-1]), border])[self.band.places]
@@ -224,24 +235,26 @@ class Factor(NamedTuple):
         """The entries of A⁻¹ where A has any, by Takahashi's recursion from the last block to the first."""
 
         def invert(passed: Array, row: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-            pushed = _product(row[1], block := row[0] + passed)
-            return _product(pushed, row[1].T), (block, -pushed)
+            inverse, gain_transposed = row
+            block = inverse + passed
+            pushed = _product(gain_transposed, block)
+            return _product(pushed, gain_transposed.T), (block, -pushed)
 
         nothing = jnp.zeros_like(self.gains[0])
         # The gains are transposed first, since XLA takes four times as long over A'B as over AB'.
         diagonal, above = jax.lax.scan(invert, nothing, (self.inverses, self.gains.mT), reverse=True)[1]
         left, beside, corner = above.mT, self.beside, self.corner
         if self.band.border:
-            spread = _product(beside, corner.T)
-            diagonal += _product(spread, spread.mT)
-            left += _product(spread, jnp.roll(spread, 1, 0).mT)
-            beside, corner = -_product(spread, corner), _product(corner.T, corner)
+            border_root = _product(beside, corner.T)
+            diagonal += _product(border_root, border_root.mT)
+            left += _product(border_root, jnp.roll(border_root, 1, 0).mT)
+            beside, corner = -_product(border_root, corner), _product(corner.T, corner)
         return jnp.concatenate([part.ravel() for part in (diagonal, left, beside, corner)])[self.band.slots]
 
 
 @jax.custom_jvp
 def log_determinant(band: Band, entries: Array) -> Array:
-    """Its derivative needs only the inverse's entries on the pattern, and no pass backwards through the factor."""
+    """log det A. Its derivative needs only the inverse's entries on the pattern, and no reverse pass."""
     return band.factor(entries).log_determinant
 
 

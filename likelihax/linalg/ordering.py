@@ -15,6 +15,8 @@ _NARROWEST_FOR_LAPACK = 12
 
 
 class TooDense(ValueError):
+    """The factor would hold more than `MOST_NUMBERS`."""
+
     def __init__(self, size: int, numbers: float) -> None:
         super().__init__(
             f"These {size:,} latent variables are so closely linked that their factor would hold {numbers:,.0f} "
@@ -30,26 +32,28 @@ def graph_of(size: int, rows: np.ndarray, columns: np.ndarray) -> Any:
 
 
 class _Ordering(NamedTuple):
+    """An order of the variables, with the bandwidth that it gives, and how many at its end are the border."""
+
     order: np.ndarray
     bandwidth: int
     border: int
 
     @property
     def cost(self) -> int:
-        """The root of the work for each variable."""
+        """About the square root of a factorisation's work for each variable."""
         return 2 * self.bandwidth + self.border
 
 
 def _ordered(graph: Any, in_border: np.ndarray) -> _Ordering:
-    """The others stay as they are, unless the reverse Cuthill–McKee order has a narrower band."""
+    """This border last, and the others first: as they are, or by reverse Cuthill–McKee if that narrows the band."""
     others = np.flatnonzero(~in_border)
     inner = graph[others][:, others] if in_border.any() else graph
     rows, columns = inner.nonzero()
     order, bandwidth = np.arange(len(others)), np.abs(rows - columns).max(initial=0)
     if bandwidth > 1:
         ranks = np.argsort(reordered := scipy.sparse.csgraph.reverse_cuthill_mckee(inner, symmetric_mode=True))
-        if (narrower := np.abs(ranks[rows] - ranks[columns]).max()) < bandwidth:
-            order, bandwidth = reordered, narrower
+        if (new_bandwidth := np.abs(ranks[rows] - ranks[columns]).max()) < bandwidth:
+            order, bandwidth = reordered, new_bandwidth
     return _Ordering(np.append(others[order], np.flatnonzero(in_border)), int(bandwidth), int(in_border.sum()))
 
 
@@ -74,9 +78,10 @@ def band_of(size: int, rows: np.ndarray, columns: np.ndarray, groups: Sequence[n
 
 
 def colouring(band: Band) -> tuple[np.ndarray, np.ndarray]:
-    """A colour for each variable; and for each entry, its index in the flat (colours, size) products with those.
+    """A colour for each variable; and for each entry, its index in the flat (colours, size) matrix-vector products.
 
-    No row of the band meets two columns of one colour, so a product with all of a colour's columns has each apart.
+    No row of the band meets two columns of one colour, so one product with the sum of a colour's unit vectors shows
+    each of those columns' entries apart.
     """
     size, length = band.size, band.length
     is_first = band.places[band.rows] < band.places[band.columns]
@@ -84,6 +89,7 @@ def colouring(band: Band) -> tuple[np.ndarray, np.ndarray]:
     inside = band.places[late] < length
     graph = graph_of(size, early[inside], late[inside])
     period = 2 * (band.places[late] - band.places[early])[inside].max(initial=0) + 1
+    # In a band that is nearly full, colours that repeat with this period are about as few as greedy ones.
     is_full = period <= 1.5 * (np.diff(graph.indptr).max() + 1)
     colours = band.places % period if is_full else _greedy_colours(graph)
     in_band = band.places < length

@@ -16,48 +16,52 @@ BUCKETS_AT_ONCE = 32
 # From each column's bucket: for each row, a bit for each of the buckets 0 to 31 that reaches it.
 Reach: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
-_SPLIT = 4
+_SPLIT = 4  # into how many each surviving class is split in a round
 # With so many buckets for each entry of a row, a false candidate survives one round in eight, and they do not pile up.
 _BUCKETS_FOR_AN_ENTRY = 8
+_QUIET_ROUNDS = 2  # The search ends after so many rounds running in which every candidate survives.
 
 
 def find_pattern(reach: Reach, size: int) -> tuple[np.ndarray, np.ndarray]:
     """The rows and columns of the entries below the diagonal."""
-    random, count = np.random.default_rng(0), size
-    if size > 4 * BUCKETS_AT_ONCE:
-        sampled = np.bincount(_of_columns(reach, size, random.choice(size, BUCKETS_AT_ONCE, replace=False))[1])
-        sampled = np.sort(np.append(sampled[sampled > 0], 1))
-        if (numbers := size * np.median(sampled)) > MOST_NUMBERS:
+    random, n_buckets = np.random.default_rng(0), size
+    if size > 4 * BUCKETS_AT_ONCE:  # A sample of the columns shows how many buckets are needed.
+        degrees = np.bincount(_of_columns(reach, size, random.choice(size, BUCKETS_AT_ONCE, replace=False))[1])
+        degrees = np.sort(np.append(degrees[degrees > 0], 1))
+        if (numbers := size * np.median(degrees)) > MOST_NUMBERS:
             raise TooDense(size, numbers)
-        count = BUCKETS_AT_ONCE * -(-_BUCKETS_FOR_AN_ENTRY * int(sampled[3 * len(sampled) // 4]) // BUCKETS_AT_ONCE)
-    while (found := _by_buckets(reach, size, count, random)) is None:
-        count *= 4
+        upper_quartile = int(degrees[3 * len(degrees) // 4])
+        n_buckets = BUCKETS_AT_ONCE * -(-_BUCKETS_FOR_AN_ENTRY * upper_quartile // BUCKETS_AT_ONCE)
+    while (found := _by_buckets(reach, size, n_buckets, random)) is None:
+        n_buckets *= 4
     rows, columns = found
     return np.divmod(np.unique((np.maximum(rows, columns) * size + np.minimum(rows, columns))[rows != columns]), size)
 
 
 def _ask(reach: Reach, buckets: np.ndarray, count: int) -> np.ndarray:
-    """(words, size): the bits of all the buckets."""
+    """(words, size): for each row, a bit for each of the `count` buckets that reaches it."""
     return np.stack([reach((buckets - first).astype(np.int32)) for first in range(0, count, BUCKETS_AT_ONCE)])
 
 
 def _bits_of(words: np.ndarray) -> np.ndarray:
+    """The 32 bits of each word along a new last axis, lowest first."""
     return np.unpackbits(words.astype("<u4").view(np.uint8).reshape(*words.shape, 4), axis=-1, bitorder="little")
 
 
 def _set_bits(words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Their rows and their buckets."""
+    """The row and the bucket of each bit that is set."""
     word, rows = np.nonzero(words)
     which, bit = np.nonzero(_bits_of(words[word, rows]))
     return rows[which], word[which] * BUCKETS_AT_ONCE + bit
 
 
 def _is_set(words: np.ndarray, rows: np.ndarray, buckets: np.ndarray) -> np.ndarray:
+    """Whether each of these buckets reaches its row."""
     return (words[buckets >> 5, rows] >> (buckets & 31).astype(np.uint32) & 1).astype(bool)
 
 
 def _of_columns(reach: Reach, size: int, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The entries of these columns, which each have a bucket to themselves."""
+    """The rows and columns of the entries in the `chosen` columns, each of which gets a bucket to itself."""
     buckets = np.full(size, -1)
     buckets[chosen] = np.arange(len(chosen))
     rows, places = _set_bits(_ask(reach, buckets, max(1, len(chosen))))
@@ -71,7 +75,7 @@ def _by_buckets(reach: Reach, size: int, count: int, random: np.random.Generator
         return _of_columns(reach, size, everything)
     rows, classes = _set_bits(_ask(reach, everything % count, count))
     is_crowded, quiet_rounds = np.zeros(size, bool), 0
-    while quiet_rounds < 2:
+    while quiet_rounds < _QUIET_ROUNDS:
         if modulus < size:
             is_crowded |= np.bincount(rows, minlength=size) > count / 3
             if is_crowded.sum() > 8 * count:
