@@ -22,6 +22,7 @@ RECODE = "Recode the labels with np.unique(y, return_inverse=True)[1]."
 
 
 def labels_below(n_classes: int) -> Allowed:
+    """The allowed labels 0 … n_classes − 1, with their wording for an error."""
     return codes_below(
         n_classes, "the labels 0 and 1" if n_classes == 2 else f"labels from 0 to {n_classes - 1}", RECODE
     )
@@ -30,8 +31,8 @@ def labels_below(n_classes: int) -> Allowed:
 def at_labels(scores: Array, y: Array) -> Array:
     """Each row's score for its own label, and NaN where that is no label. Indexing alone would clamp it."""
     valid = labels_below(scores.shape[1]).contains(y)
-    own = xp.take_along_axis(scores, xp.where(valid, y, 0).astype(int)[:, None], axis=1)[:, 0]
-    return xp.where(valid, own, np.nan)
+    picked = xp.take_along_axis(scores, xp.where(valid, y, 0).astype(int)[:, None], axis=1)[:, 0]
+    return xp.where(valid, picked, np.nan)
 
 
 def known_groups(y: Any, weights: Array, n_classes: int) -> Groups:
@@ -41,6 +42,8 @@ def known_groups(y: Any, weights: Array, n_classes: int) -> Groups:
 
 
 class ClassifierModel(Supervised):
+    """A model of labels 0 … K − 1. A subclass gives `_scores`, and gets the predictions."""
+
     n_classes: Any
 
     def _scores(self, params: Tree, x: Any) -> Array:
@@ -48,7 +51,7 @@ class ClassifierModel(Supervised):
         raise NotImplementedError
 
     def _log_odds(self, params: Tree, x: Any) -> Array:
-        """The same for a prediction, where a model may leave out what its classes share."""
+        """`_scores` for a prediction, where a model may leave out the terms that its classes share."""
         return self._scores(params, x)
 
     def _check_n_classes(self) -> None:
@@ -63,28 +66,33 @@ class ClassifierModel(Supervised):
     def predict_log_proba(self, params: Tree, X: Any, *, prior: Any = None, trained_prior: Any = None) -> Array:
         """(n, K): log p(y = k | x). A row that has no defined posterior is NaN, with a warning.
 
-        `prior` is the classes' shares among these rows, if they differ from those in training. The posterior is then
-        multiplied by prior/trained_prior. A generative model knows the second, and any other must be given it.
+        Args:
+            params: The parameters of one fit.
+            X: New rows, with the columns that were fitted.
+            prior: The classes' shares among these rows, if they differ from those in training. The posterior is then
+                multiplied by prior/trained_prior.
+            trained_prior: The classes' shares in training. A generative model knows them, and any other needs them.
         """
-        return self._under(
-            prior, trained_prior, params, self._predicted("_posterior", params, self._checked(params, X))
-        )
+        log_proba = self._predicted("_posterior", params, self._checked(params, X))
+        return self._under(prior, trained_prior, params, log_proba)
 
     def _own_prior(self, params: Tree) -> Array | None:
-        """The shares of the classes that its posterior holds, if the parameters say."""
+        """The classes' prior probabilities if they are among the parameters, and otherwise None."""
         return None
 
     def _trained_prior(self, params: Tree, given: Any, n_classes: int) -> Any:
-        if (own := self._own_prior(params)) is not None and given is not None:
+        """The classes' shares in training: a generative model's fitted prior, or else those `given`."""
+        if (fitted := self._own_prior(params)) is not None and given is not None:
             raise ValueError("A generative model has its own prior, in params.prior. Leave out trained_prior=.")
-        if own is None and given is None:
+        if fitted is None and given is None:
             raise ValueError(
                 f"{type(self).__name__} does not know the classes' shares among the rows that it was fitted to. "
                 "Pass them as trained_prior=, as in np.bincount(y) / len(y)."
             )
-        return as_prior(given, n_classes, "trained_prior", allows_zero=False) if own is None else own
+        return as_prior(given, n_classes, "trained_prior", allows_zero=False) if fitted is None else fitted
 
     def _under(self, prior: Any, trained_prior: Any, params: Tree, log_proba: Array) -> Array:
+        """The log posterior under a new `prior`, or unchanged without one."""
         if prior is None and trained_prior is not None:
             raise ValueError("trained_prior= changes nothing by itself. Give the new shares too, as prior=.")
         if prior is None:
@@ -100,33 +108,35 @@ class ClassifierModel(Supervised):
 
     @reads_rows
     def _log_joint(self, params: Tree, X: Any) -> Array:
+        """(n, K): the scores of new rows, which for a generative model are log p(x, k)."""
         return self._evaluated("_scores_of", params, self._checked(params, X))
 
     def _scores_of(self, params: Tree, x: Any) -> Array:
         return self._scores(params, self._converted(params, x))
 
     def _posterior(self, params: Tree, x: Any) -> tuple[Array, Array]:
+        """(n, K): log p(y = k | x); and a mask of the rows where that is undefined."""
         log_proba = xp.log_softmax(self._log_odds(params, self._converted(params, x)), axis=1)
         return log_proba, xp.isnan(log_proba).any(axis=1)
 
     @reads_rows
     def predict_proba(self, params: Tree, X: Any, *, prior: Any = None, trained_prior: Any = None) -> Array:
-        """(n, K): p(y = k | x); with a `prior`, as `predict_log_proba` has it."""
-        return numpy_if_few(
-            lambda logs: xp.exp(logs), self.predict_log_proba(params, X, prior=prior, trained_prior=trained_prior)
-        )
+        """(n, K): p(y = k | x). The arguments are those of `predict_log_proba`."""
+        log_proba = self.predict_log_proba(params, X, prior=prior, trained_prior=trained_prior)
+        return numpy_if_few(lambda logs: xp.exp(logs), log_proba)
 
     @reads_rows
     def predict(self, params: Tree, X: Any, loss: Any = None, *, prior: Any = None, trained_prior: Any = None) -> Array:
         """The class c with the least expected loss Σₖ p(k | x)·loss[k, c]; by default the most probable one.
 
-        A row that has no defined posterior gets −1.
+        `loss[k, c]` is the cost of choosing c where the truth is k, and the other arguments are those of
+        `predict_log_proba`. A row that has no defined posterior gets −1.
         """
         return decide(self.predict_log_proba(params, X, prior=prior, trained_prior=trained_prior), loss)
 
 
 def as_prior(given: Any, n_classes: int, name: str, classes: Any = None, allows_zero: bool = True) -> Any:
-    """Checked shares. Where the `classes` are known, they may come as a dict or a series, by label."""
+    """The classes' shares as a checked vector. Where the `classes` are known, a dict or a series may give them."""
     if classes is not None and hasattr(given, "keys"):
         if set(given.keys()) != set(labels := np.asarray(classes).tolist()):
             raise ValueError(f"{name} must have a share for each of the classes {shown(labels)}, and for no other.")
@@ -158,6 +168,7 @@ def reweighted(log_proba: Any, prior: Any, trained: Any) -> Array:
 
 
 def decide(log_proba: Array, loss: Any) -> Array:
+    """Each row's class of least expected `loss`, or its most probable one if that is None."""
     if loss is None:
         return numpy_if_few(best_labels, log_proba)
     loss, n_classes = as_array(loss, "loss"), log_proba.shape[1]
@@ -172,14 +183,17 @@ def decide(log_proba: Array, loss: Any) -> Array:
 
 @traced_once
 def best_labels(merit: Array) -> Array:
+    """Each row's class of the highest merit, or −1 if any merit is NaN."""
     return xp.where(xp.isnan(merit).any(axis=1), -1, xp.argmax(merit, axis=1))
 
 
 def draw_labels(log_proba: Array, key: Array) -> Array:
+    """A random label for each row, or −1 if its probabilities are NaN."""
     return xp.where(xp.isnan(log_proba).any(axis=1), -1, jax.random.categorical(key, log_proba))
 
 
 def count_classes(y: Any, used: np.ndarray) -> int:
+    """The number of classes among the used labels. It raises if one below the largest has no row."""
     if is_traced(y):
         raise ValueError("The number of classes cannot be read from traced labels. Give the model n_classes=.")
     y, used = (array.T for array in np.broadcast_arrays(y, used))

@@ -11,7 +11,7 @@ from likelihax.support.warning import warn
 
 
 def flagged(result: Fit, entries: np.ndarray, reason: str) -> Fit:
-    """The fit with these `entries`, (fits, p), flagged and without errors. It warns."""
+    """The fit with the (fits, p) mask `entries` flagged and left without errors. It warns, and gives the `reason`."""
     reason += " The flagged estimates have no errors or limits."
     warn(f"In {entries.any(axis=1).sum():,} of the fits: {reason}" if result.status.ndim else reason, FitWarning)
     marks = np.asarray(result._flat(result._flagged)) | entries.reshape(*result.status.shape, -1)

@@ -12,7 +12,7 @@ from likelihax.support.execution.control import is_on_host, loop, xp
 from likelihax.support.numerics.linalg import epsilon
 
 _MOST_STEPS = 100
-_SHARES = (0, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1)
+_SHARES = (0, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1)  # of the `ridge` in `climbing_step`, tried in turn
 
 
 class Trial(NamedTuple):
@@ -28,12 +28,15 @@ class _Search(NamedTuple):
     best: Trial
     length: Array  # the fraction of the step to try next
     cautious: Any  # whether the next step is to be made without the curvatures that are negative
-    found: Any
+    found: Any  # whether each block is at its mode
     steps: Any
 
 
 def search(evaluate: Callable[[Array, Array], Trial], start: Array, owners: Any, count: int) -> Array:
-    """Newton's method with a step length for each block, which is NaN if it fails. `owners` are the effects'."""
+    """The mode, by Newton's method with a step length for each of `count` blocks; NaN in a block where that fails.
+
+    `owners` gives each effect's block. `evaluate(effects, cautious)` returns the `Trial` at those effects.
+    """
     eps = epsilon(start)
 
     def advance(state: _Search) -> _Search:
@@ -50,10 +53,10 @@ def search(evaluate: Callable[[Array, Array], Trial], start: Array, owners: Any,
         )
         is_rounding = (trial.decrement < eps**0.5) & (trial.decrement >= state.best.decrement)
         is_small = trial.decrement < eps**0.8 * (1 + xp.abs(trial.value) / 1e3)
-        is_still = gains & usable & ~state.cautious & (is_small | is_rounding | state.found)
+        converged = gains & usable & ~state.cautious & (is_small | is_rounding | state.found)
         length = xp.where(gains, 1, xp.where(xp.isfinite(best.value), state.length / 4, 0))
         kept = xp.where(gains[owners], effects, state.effects)
-        return _Search(kept, best, length, gains & ~usable, is_still, state.steps + 1)
+        return _Search(kept, best, length, gains & ~usable, converged, state.steps + 1)
 
     def unfinished(state: _Search) -> Array:
         return xp.any(~state.found & (state.length > eps**2)) & (state.steps < _MOST_STEPS)
@@ -65,21 +68,23 @@ def search(evaluate: Callable[[Array, Array], Trial], start: Array, owners: Any,
 
 
 def climbing_step(solve: Callable[[Array], Array], diagonal: Array, off_diagonal_sums: Array, gradient: Array) -> Array:
-    """Newton's step, which `solve` gives for the information with that diagonal, or NaN unless it is definite.
+    """Newton's step, with the information's diagonal raised if it is not positive definite.
 
-    Then the diagonal is raised by the least share that will do of what makes it dominant, which always does.
+    `solve(diagonal)` is the step for the information with that diagonal, and NaN unless that is definite. The whole
+    `ridge` makes it diagonally dominant, which always suffices, and the least share of it that works is added.
     """
 
     def attempt(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        tries, lacking, _ = state
-        return tries + 1, lacking, solve(diagonal + xp.asarray(_SHARES, diagonal.dtype)[tries] * lacking)
+        tries, ridge, _ = state
+        return tries + 1, ridge, solve(diagonal + xp.asarray(_SHARES, diagonal.dtype)[tries] * ridge)
 
     def fails(state: tuple[Any, ...]) -> Array:
-        return (state[0] < len(_SHARES)) & xp.all(xp.isfinite(diagonal + gradient)) & ~xp.all(xp.isfinite(state[2]))
+        tries, _, step = state
+        return (tries < len(_SHARES)) & xp.all(xp.isfinite(diagonal + gradient)) & ~xp.all(xp.isfinite(step))
 
     # Where a density is linear, as in the tail of a robust one, the step is at most 1.
-    lacking = 2 * xp.maximum(off_diagonal_sums - diagonal, 0) + xp.abs(diagonal) / 100 + xp.abs(gradient)
-    return loop(fails, attempt, (np.int32(0), lacking, gradient * np.nan))[2]
+    ridge = 2 * xp.maximum(off_diagonal_sums - diagonal, 0) + xp.abs(diagonal) / 100 + xp.abs(gradient)
+    return loop(fails, attempt, (np.int32(0), ridge, gradient * np.nan))[2]
 
 
 def with_derivatives(
@@ -93,7 +98,7 @@ def with_derivatives(
         return find()
     mode = without_derivatives(lambda _: find(), ())
 
-    def along(bend: Callable[[Array], Array], target: Array) -> Array:
-        return jax.lax.custom_linear_solve(bend, target, lambda _, right: -solve(mode, right), symmetric=True)
+    def solve_tangent(hessian_times: Callable[[Array], Array], target: Array) -> Array:
+        return jax.lax.custom_linear_solve(hessian_times, target, lambda _, right: -solve(mode, right), symmetric=True)
 
-    return jax.lax.custom_root(gradient, mode, lambda _, effects: effects, along)
+    return jax.lax.custom_root(gradient, mode, lambda _, effects: effects, solve_tangent)

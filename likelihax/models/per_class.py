@@ -15,7 +15,7 @@ from likelihax.support.trees import Tree, replaced
 
 
 class PerClass(Reader):
-    """The first of the parameters is a probability for each class."""
+    """A model with one density for each class. The first of its parameters is a probability for each class."""
 
     density: Density
     missing: bool
@@ -23,14 +23,17 @@ class PerClass(Reader):
     merge = staticmethod(merge_statistics)
 
     def _take_density(self) -> None:
+        """Make the `density` field a `Density`, which allows missing values if the model does."""
         object.__setattr__(self, "density", as_density(self.density, type(self).__name__))
         if self.missing:
             object.__setattr__(self, "density", self.density.allowing_missing())
 
     def _path(self, density_path: str) -> str:
+        """The path among the model's parameters of one of the density's."""
         return join_path("density", density_path)
 
     def _of_density(self, params: Tree) -> Tree:
+        """The density's part of the model's parameters."""
         return params.density
 
     def _with_density(self, density: Density) -> Self:

@@ -20,6 +20,8 @@ from likelihax.support.trees import Tree, is_traced, map_arrays
 
 
 class Sequential(Reader):
+    """A chain of states over the steps of sequences. A subclass gives `_step_scores`, and gets the predictions."""
+
     allowed: Any
 
     @property
@@ -64,25 +66,26 @@ class Sequential(Reader):
         return xp.sum(weights * data.lengths)
 
     def check_data(self, data: Sequences, used: Any, columns: ColumnNames, params: Tree = None) -> None:
-        counts = np.broadcast_to(used, len(data))[data.owners]
+        used_steps = np.broadcast_to(used, len(data))[data.owners]
         try:
-            self._check_inputs(with_columns(data.steps), counts, columns, params)
+            self._check_inputs(with_columns(data.steps), used_steps, columns, params)
             if data.labels is not None:
-                labels_below(self._n_classes).require(data.labels, "labels", counts)
+                labels_below(self._n_classes).require(data.labels, "labels", used_steps)
         except RowError as error:
             raise ValueError(
                 str(error).replace(f"row {error.row}", _locate(data, error.row), 1).replace("that row", "that sequence")
             ) from None
         if data.labels is not None:
-            codes = np.where(counts, data.labels, 0).astype(int)
-            inner = counts[1:] & (np.diff(data.owners) == 0)
-            if (bad := np.flatnonzero(inner & ~self._allowed[codes[:-1], codes[1:]])).size:
+            codes = np.where(used_steps, data.labels, 0).astype(int)
+            used_transitions = used_steps[1:] & (np.diff(data.owners) == 0)
+            if (bad := np.flatnonzero(used_transitions & ~self._allowed[codes[:-1], codes[1:]])).size:
                 raise ValueError(
                     f"labels goes from {codes[bad[0]]} to {codes[bad[0] + 1]} at {_locate(data, bad[0] + 1)}, which "
                     "`allowed` forbids. Correct the labels, or allow that transition."
                 )
 
     def _take_allowed(self) -> None:
+        """Check the `allowed` field, and store it as tuples so that it can be hashed."""
         if self.allowed is None:
             return
         mask, size = np.asarray(self.allowed), self._n_classes
@@ -95,8 +98,9 @@ class Sequential(Reader):
         return np.ones((self._n_classes,) * 2, bool) if self.allowed is None else np.array(self.allowed)
 
     def _potentials(self, params: Tree, data: Sequences) -> tuple[Array, Array]:
-        scores, start, links = self._step_scores(jax.tree.map(xp.asarray, params), data)
-        return scores + xp.where(data.firsts[:, None], start, 0), links.astype(scores.dtype)
+        """The (T, K) scores of the steps, with the start's added to each first one, and the (K, K) of transitions."""
+        scores, start, transitions = self._step_scores(jax.tree.map(xp.asarray, params), data)
+        return scores + xp.where(data.firsts[:, None], start, 0), transitions.astype(scores.dtype)
 
     def _marginals(self, params: Tree, data: Sequences) -> tuple[Array, Array]:
         return chain.marginals(*self._potentials(params, data), data.holding(None))
@@ -105,6 +109,7 @@ class Sequential(Reader):
         return chain.find_paths(*self._potentials(params, data), data.holding(None), key)
 
     def _for_each_step(self, recursion: str, params: Tree, data: Any, *options: Any) -> Sequences:
+        """The result of the method named `recursion` on checked sequences, as sequences of the same lengths."""
         require_single(params.start, 1)
         data, columns = self.convert(data)
         self.n_rows(data)
@@ -118,13 +123,16 @@ class Sequential(Reader):
 
 
 def as_static(mask: np.ndarray) -> Any:
+    """A boolean array as nested tuples."""
     return tuple(map(as_static, mask)) if mask.ndim else bool(mask)
 
 
 def held_where(path: str, mask: np.ndarray) -> dict[str, Constraint]:
+    """Constraints that fix the entries of `path` in the mask."""
     return {f"{path}[{','.join(map(str, index))}]": fixed() for index in np.argwhere(mask)}
 
 
 def _locate(data: Sequences, position: int) -> str:
+    """The step at this position among all the steps, in words for an error message."""
     sequence = data.owners[position]
     return f"sequence {sequence}, step {position - np.searchsorted(data.owners, sequence)}"

@@ -46,6 +46,8 @@ class Shares:
     }
 
     def __call__(self, shares: Array, data: Any) -> Array:
+        """log Σₖ sharesₖ·p(x | k) for each row."""
+
         def terms(shares: Array, rows: Densities) -> Array:
             return xp.log(matmul(rows.relative, xp.asarray(shares, rows.relative.dtype))) + rows.largest
 
@@ -59,9 +61,8 @@ class Shares:
     def convert(self, data: Any) -> tuple[Densities, ColumnNames]:
         if isinstance(data, Densities):
             return data, None
-        return numpy_if_few(
-            Densities.of, self._classifier._log_densities(self._params, data, self._trained_prior)
-        ), None
+        logs = self._classifier._log_densities(self._params, data, self._trained_prior)
+        return numpy_if_few(Densities.of, logs), None
 
     def n_rows(self, data: Densities) -> int:
         return data.relative.shape[0]
@@ -89,6 +90,11 @@ def class_shares(model: Any, params: Tree, trained_prior: Any = None) -> Shares:
     It is what `estimate_prior` maximises, and what `profile`, `sandwich` and `bootstrap` then take. For a
     discriminative model, p(x | k) is p(k | x)/trained_priorₖ, up to a factor that all classes share.
 
+    Args:
+        model: A classifier.
+        params: Its fitted parameters.
+        trained_prior: For a discriminative model, the classes' shares among the rows that it was fitted to.
+
     >>> model, new = lhx.GDA(), [0, 1, 2, 1, 0, 3, 5, 6]
     >>> params = lhx.fit(model, None, ([0, 2, 4, 6], [0, 0, 1, 1])).params
     >>> limits = lhx.profile(lhx.class_shares(model, params), lhx.estimate_prior(model, params, new), new, "params[1]")
@@ -107,6 +113,9 @@ def estimate_prior(model: Any, params: Tree, X: Any, trained_prior: Any = None, 
     apart make it `SINGULAR`. Give its `params` to `predict` as `prior=`.
 
     Args:
+        model: A classifier.
+        params: Its fitted parameters.
+        X: The unlabelled rows.
         trained_prior: For a discriminative model, the classes' shares among the rows that it was fitted to.
         **options: As for `fit`.
 

@@ -38,19 +38,23 @@ class Reader:
     independent_rows: ClassVar[bool] = True
 
     def _n_columns(self, params: Tree) -> int | None:
-        """None if the parameters do not say."""
+        """The number of columns that the parameters were fitted on, or None if they do not say."""
         raise NotImplementedError
 
     def _read(self, X: Any) -> tuple[Any, ColumnNames]:
+        """X as an array or a sparse matrix, and the names of its columns."""
         return as_array_or_sparse(X, "X"), column_names(X)
 
     def _check_inputs(self, x: Any, used: Any, columns: ColumnNames, params: Tree = None) -> None:
+        """Raise for a value in the used rows that the model cannot take."""
         FINITE.require(x, "X", used, columns)
 
     def _why_undefined(self) -> str:
+        """The likely cause of an undefined posterior, for the warning."""
         return "The parameters are not finite; check the fit's status."
 
     def _checked(self, params: Tree, X: Any) -> Any:
+        """New rows as an array. It raises if their columns or their values do not suit the parameters."""
         array, columns = self._read(X)
         given, n_columns = matrix_shape(array, "X")[1], self._n_columns(params)
         if n_columns not in (None, given):
@@ -61,16 +65,16 @@ class Reader:
         if not is_on_host() and not is_traced((array, params)) and not _is_sound_on_a_gpu(array):
             if working_dtype(array, params) == np.float32:
                 require_spread(array, "X", columns)
-            in_numpy, params = map_arrays(np.asarray, (array, params))
-            self._check_inputs(with_columns(in_numpy), True, columns, params)
+            concrete, params = map_arrays(np.asarray, (array, params))
+            self._check_inputs(with_columns(concrete), True, columns, params)
         return array
 
     def _inputs(self, params: Tree, X: Any) -> Any:
-        """New rows, checked against the parameters."""
+        """New rows, checked against the parameters and converted."""
         return self._converted(params, self._checked(params, X))
 
     def _evaluated(self, method: str, params: Tree, *inputs: Tree) -> Tree:
-        """A method of the parameters and new rows, as one program, or for a few rows in NumPy."""
+        """The named method's result for the parameters and new rows: from one program, or for a few rows from NumPy."""
         dtype = working_dtype(inputs, params)
         model = jax.tree.map(lambda leaf: np.asarray(leaf, dtype) if isinstance(leaf, float) else leaf, self)
         given = model, params, *cast_data(inputs, dtype)
@@ -81,17 +85,18 @@ class Reader:
         return numpy_if_few(evaluate, *given) if is_in_numpy(model) and not sparse_parts(inputs) else evaluate(*given)
 
     def _predicted(self, method: str, params: Tree, *inputs: Tree, rows: str = "rows") -> Array:
-        """For a method that also returns the rows that have no posterior."""
+        """The values of a named method that returns them with a mask of undefined rows, of which this warns."""
         values, undefined = self._evaluated(method, params, *inputs)
         warn_where_undefined(undefined, rows, self._why_undefined())
         return values
 
     def _converted(self, params: Tree, x: Any) -> Any:
+        """Checked rows in the form that the model computes with."""
         return as_matrix(x, "X", params)
 
 
 def _is_sound_on_a_gpu(array: Any) -> bool:
-    """Such rows are not downloaded to be checked. A finite value that the model cannot take then gives NaN."""
+    """Whether the array is finite and on a GPU. It is then not fetched to be checked, so a bad value gives NaN."""
     return isinstance(array, jax.Array) and platform_of(array) != "cpu" and bool(jax.numpy.isfinite(array).all())
 
 
@@ -103,6 +108,8 @@ def _is_ready(data: Any) -> bool:
 
 
 class Supervised(Reader):
+    """A model whose data are the pair (X, y)."""
+
     def convert(self, data: Any) -> tuple[Tree, ColumnNames]:
         if not isinstance(data, tuple | list) or len(data) != 2:
             raise ValueError(
@@ -145,6 +152,7 @@ def beside(X: Any, values: Any, name: str) -> Any:
 
 
 def require_one_per_row(X: Any, values: Any, name: str) -> int:
+    """The number of rows of X. It raises unless `values` is a vector of that length."""
     n_rows = matrix_shape(X, "X")[0]
     if len(values.shape) != 1:
         raise ValueError(
@@ -157,12 +165,14 @@ def require_one_per_row(X: Any, values: Any, name: str) -> int:
 
 
 def warn_where_undefined(undefined: Array, rows: str, why: str) -> None:
+    """Warn if a concrete mask marks any of the `rows`, a word such as "sequences", as having no posterior."""
     if not is_on_host() and not is_traced(undefined) and (found := np.flatnonzero(undefined)).size:
         count = f"{found.size} of {len(undefined)} {rows}, first at row {found[0]}"
         warn(f"The posterior is undefined (NaN) for {count}. {why}", FitWarning)
 
 
 def require_single(leaf: Any, ndim: int) -> None:
+    """Raise unless this leaf has the `ndim` axes of a single fit's parameter."""
     if np.ndim(leaf) != ndim:
         raise ValueError(
             "params belongs to a batch of fits. Take one with result[i].params, or map over them with jax.vmap."

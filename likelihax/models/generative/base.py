@@ -22,6 +22,8 @@ from likelihax.support.trees import Tree, replaced
 
 
 class ClassStatistics(NamedTuple):
+    """Each class's total weight, and its density's sufficient statistics."""
+
     weight: Array
     density: Tree
     reference: Tree = None  # where rows are shared between classes, the statistics that shrinkage reads
@@ -34,10 +36,12 @@ class Generative(PerClass, ClassifierModel):
     unpenalised: ClassVar[tuple[str, ...]] = ("prior",)
 
     def _join(self, prior: Array, of_density: Tree) -> Tree:
+        """The model's parameters, from the prior and the density's."""
         raise NotImplementedError
 
     @reads_rows
     def __call__(self, params: Tree, data: Any) -> Array:
+        """log p(x, y) for each row."""
         x, y = self._split(data, params)
         return at_labels(self._scores(params, x), y)
 
@@ -82,9 +86,8 @@ class Generative(PerClass, ClassifierModel):
         X, y = data
         given = self._of_density(params) if hasattr(params, "prior") else None
         density = self.density.sized(with_columns(X, batched=True), used, given)
-        n_classes = self.n_classes or (
-            len(params.prior) if given and params.prior.ndim == 1 else count_classes(y, used)
-        )
+        has_prior = given and params.prior.ndim == 1
+        n_classes = self.n_classes or (len(params.prior) if has_prior else count_classes(y, used))
         return replaced(self._with_density(density), n_classes=n_classes)
 
     def statistics(self, data: Tree, weights: Array) -> ClassStatistics:
@@ -101,9 +104,8 @@ class Generative(PerClass, ClassifierModel):
         return self._join(statistics.weight / xp.sum(statistics.weight), self.density.estimate(statistics.density))
 
     def total(self, params: Tree, statistics: ClassStatistics) -> Array:
-        return total_logs(statistics.weight, params.prior) + self.density.log_total(
-            *self.class_view(params, statistics)
-        )
+        of_prior = total_logs(statistics.weight, params.prior)
+        return of_prior + self.density.log_total(*self.class_view(params, statistics))
 
     def total_change(self, params: Tree, statistics: ClassStatistics, direction: Tree) -> tuple[Tree, Tree]:
         of_prior = total_logs_change(statistics.weight, params.prior, direction.prior)
@@ -112,10 +114,11 @@ class Generative(PerClass, ClassifierModel):
 
     def degenerate(self, params: Tree, statistics: ClassStatistics) -> tuple[Tree, Tree]:
         collapsed, unidentified = self.density.faults(*self.class_view(params, statistics))
-        sound = xp.zeros(params.prior.shape, bool)
-        return self._join(sound, collapsed), self._join(sound, unidentified)
+        none_flagged = xp.zeros(params.prior.shape, bool)
+        return self._join(none_flagged, collapsed), self._join(none_flagged, unidentified)
 
     def class_view(self, params: Tree, statistics: ClassStatistics) -> tuple[Tree, Tree]:
+        """The density's part of the parameters, and of the statistics."""
         return self._of_density(params), statistics.density
 
     def _own_prior(self, params: Tree) -> Array:

@@ -18,6 +18,8 @@ _COVARIANCES = ("full", "tied", "diag", "tied_diag")
 
 @remembers_columns
 class GDAParams(NamedTuple):
+    """The classes' probabilities (K,), their means (K, d), and the covariance in the shape that `GDA` gives."""
+
     prior: Array
     mean: Array
     cov: Array
@@ -27,9 +29,16 @@ class GDAParams(NamedTuple):
 class GDA(Generative):
     """log p(x, y) = log prior[y] + log N(x; mean[y], cov[y]), for data (X, y) with labels 0 … K − 1.
 
-    `cov` has shape (K, d, d) for `covariance="full"` (QDA), (d, d) for "tied" (LDA), (K, d) for "diag" and (d,) for
-    "tied_diag". `shrinkage` s gives (1 − s)·S + s·T, where T is the diagonal of the variances over all rows.
-    With `missing`, a NaN in X is a value that was not observed, and is integrated out.
+    This is Gaussian discriminant analysis.
+
+    Args:
+        covariance: "full" (QDA) gives `cov` the shape (K, d, d), "tied" (LDA) (d, d), "diag" (K, d), and
+            "tied_diag" (d,).
+        shrinkage: s, from 0 to below 1. A covariance S becomes (1 − s)·S + s·T, where T is the diagonal of the
+            variances over all rows.
+        n_classes: K; by default it is read from the labels.
+        missing: Whether a NaN in X is a missing value, which is then integrated out.
+        penalty: Added to any that `fit` is given.
 
     >>> model = lhx.GDA()
     >>> result = lhx.fit(model, None, ([0, 2, 4, 6], [0, 0, 1, 1]))

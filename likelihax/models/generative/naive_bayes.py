@@ -15,6 +15,8 @@ from likelihax.support.trees import Tree, node, static
 
 @remembers_columns
 class NaiveBayesParams(NamedTuple):
+    """The classes' probabilities, and the density's parameters for all the classes."""
+
     prior: Array
     density: Tree
 
@@ -23,9 +25,13 @@ class NaiveBayesParams(NamedTuple):
 class NaiveBayes(Generative):
     """log p(x, y) = log prior[y] + log density(x; y), for data (X, y) with labels 0 … K − 1.
 
-    `smoothing` adds that many pseudocounts to each outcome in the density's tables, if it has any. The prior is not
-    smoothed unless you add `penalty=lhx.pseudocounts(1, on="prior")`. With `missing`, a NaN in X is a value that was
-    not observed, and is integrated out.
+    Args:
+        density: The distribution of a row within each class, such as `lhx.Bernoulli()`, or a family.
+        smoothing: The pseudocounts added to each outcome in the density's tables, if it has any. The prior is not
+            smoothed unless you add `penalty=lhx.pseudocounts(1, on="prior")`.
+        n_classes: K; by default it is read from the labels.
+        missing: Whether a NaN in X is a missing value, which is then integrated out.
+        penalty: Added to any that `fit` is given.
 
     >>> model = lhx.NaiveBayes(lhx.Bernoulli())
     >>> result = lhx.fit(model, None, ([1, 1, 0, 0], [0, 0, 1, 1]))

@@ -43,17 +43,20 @@ def _candidates(y: Array, n_classes: int) -> Array:
 
 @node
 class SemiSupervised(Wrapper):
+    """What `semi_supervised` returns."""
+
     model: Generative
 
     hidden: ClassVar[bool] = True
 
     @reads_rows
     def __call__(self, params: Tree, data: Any) -> Array:
+        """For each row log p(x, y), or log Σₖ p(x, k) if it has no label."""
         return jax.nn.logsumexp(self._joint(params, data), axis=1)
 
     @synchronous
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> Tree:
-        """From the labelled rows; with a key, from a random reweighting of them."""
+        """A start from the labelled rows; with a key, from a random reweighting of them."""
         x, y = self._split(data)
         model = self.bind(with_batch_axis(self.convert(data)[0]), used_rows(weights, len(x)), None).model
         weights = row_weights(weights, x) * (y != UNKNOWN)
@@ -127,7 +130,8 @@ class SemiSupervised(Wrapper):
 def semi_supervised(model: Any) -> SemiSupervised:
     """The classifier whose rows are log p(x, y), or log Σₖ p(x, k) where y is −1. It is fitted by EM.
 
-    `model` is `GDA` or `NaiveBayes`, and the parameters, smoothing and predictions are its own.
+    Args:
+        model: A `GDA` or a `NaiveBayes`, whose parameters, smoothing and predictions the result shares.
 
     >>> model = lhx.semi_supervised(lhx.GDA("tied"))
     >>> lhx.fit(model, None, ([0, 2, 20, 21, 25], [0, -1, 1, -1, -1])).params.mean.tolist()

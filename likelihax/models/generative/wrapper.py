@@ -15,7 +15,7 @@ from likelihax.support.trees import Tree, replaced
 
 
 class Wrapper(ClassifierModel):
-    """It has the generative model's parameters, penalties and predictions, and none of its shortcuts."""
+    """A model with a generative one's parameters, penalties and predictions, but not its closed form."""
 
     model: Generative
 
@@ -54,7 +54,7 @@ class Wrapper(ClassifierModel):
         return self.model.column_labels(columns)
 
     def statistics(self, data: Tree, weights: Array) -> Tree:
-        """Shrinkage reads its target from them."""
+        """The generative model's statistics, from which shrinkage reads its target."""
         return self.model.statistics(data, weights)
 
     def class_view(self, params: Tree, statistics: Tree) -> tuple[Tree, Tree]:
@@ -80,6 +80,7 @@ class Wrapper(ClassifierModel):
 
 
 def generative_part(model: Any, caller: str) -> Generative:
+    """The generative classifier that `model` is or wraps. An error names the `caller`."""
     inner = model.model if isinstance(model, Wrapper) else model
     if not isinstance(inner, Generative):
         raise ValueError(f"{caller} takes a generative classifier, such as GDA or NaiveBayes; got {model!r}.")

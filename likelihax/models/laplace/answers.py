@@ -37,7 +37,7 @@ class Gap(Printed):
     gap: Array
     stderr: Array
     effective: Array
-    """How many independent draws the weights are worth."""
+    """The effective sample size: how many independent draws the weights are worth."""
 
     @classmethod
     def of(cls, sample: Sample) -> "Gap":
@@ -46,6 +46,7 @@ class Gap(Printed):
 
     @property
     def reason(self) -> str:
+        """Why the gap is NaN, or "" if it is not."""
         lost = np.isnan(np.asarray(self.gap))
         if not lost.any():
             return ""
@@ -70,7 +71,7 @@ def _at_estimate(again: Refit) -> tuple[Any, Tree, Array]:
 
 
 def _spread_of(again: Refit) -> Spread:
-    """A fit without a covariance leaves every error unknown."""
+    """The fit's covariance, and which of its errors are unknown: all, if it has none."""
     cov, size = again.result.cov, again.problem.layout.size
     cov = xp.full((size, size), np.nan, again.problem.rows.dtype) if cov is None else cov
     return Spread(xp.nan_to_num(cov), xp.isnan(xp.diagonal(cov)))
@@ -83,7 +84,10 @@ def estimates(again: Refit, *_: None) -> tuple[Array, Array]:
 
 @kernel
 def _estimates(model: Any, data: Tree, theta: Array, spread: Spread, *, layout: Layout) -> tuple[Array, Array]:
-    """The variance is g_u·H⁻¹·g_u' given the parameters, and J·cov·J' for them, where J follows the mode."""
+    """The reported function g at the mode, and its standard errors.
+
+    The variance is g_u·H⁻¹·g_u' given the parameters, plus J·cov·J', where J is g's slope in them as the mode follows.
+    """
     joint = model._joint(layout.unravel(theta), data)
     factor = joint.factor(mode := model._mode)
     mode = jnp.where(jnp.isfinite(factor.log_determinant), mode, np.nan)
@@ -103,15 +107,18 @@ def _estimates(model: Any, data: Tree, theta: Array, spread: Spread, *, layout: 
 
 
 def _given_parameters(function: Any, mode: Array, factor: Factor, variances: Array, structure: Any) -> Array:
-    """The variance of each value of a function of u. That takes a solve for each, unless each reads one variable."""
-    value, push = jax.linearize(function, mode)
-    pull = jax.linear_transpose(push, mode)
+    """The variance of each value of a function of u, at fixed parameters.
+
+    That takes a solve for each value, unless each reads only one variable.
+    """
+    value, jvp = jax.linearize(function, mode)
+    vjp = jax.linear_transpose(jvp, mode)
     # (Σ a·w)² = (Σ a)·(Σ a·w²) for random w only if the sum has a single term.
-    plain, once, twice = (push(jnp.sqrt(variances) * structure.witness**power) for power in range(3))
+    plain, once, twice = (jvp(jnp.sqrt(variances) * structure.witness**power) for power in range(3))
     reads_one = jnp.all(jnp.abs(once**2 - plain * twice) <= 100 * epsilon(mode) * once**2)
 
     def solved(index: Array) -> Array:
-        (slope,) = pull((jnp.arange(len(value)) == index).astype(value.dtype))
+        (slope,) = vjp((jnp.arange(len(value)) == index).astype(value.dtype))
         return jnp.sum(slope * factor.solve(slope))
 
     return jax.lax.cond(reads_one, lambda: plain**2, lambda: jax.lax.map(solved, jnp.arange(len(value))))
@@ -129,5 +136,5 @@ def _draws(model: Any, data: Tree, theta: Array, key: Array, *, layout: Layout, 
 
 
 def weights(again: Refit, _: None, shared: tuple[Array, Any]) -> Sample:
-    """`shared` is the key, and the number of turns."""
+    """The importance sample at the estimate. `shared` is the key, and the number of turns."""
     return sampled(*_at_estimate(again), *shared, layout=again.problem.layout)

@@ -27,22 +27,23 @@ def with_constants_computed(function: Callable[[Array], Array], like: Array) -> 
     """The same function, with all that does not depend on its argument worked out now, such as a determinant."""
     closed = jax.make_jaxpr(function)(like)
     program, varying = closed.jaxpr, set(closed.jaxpr.invars)
-    early: list[Any] = []
-    late: list[Any] = []
+    constant_equations: list[Any] = []
+    varying_equations: list[Any] = []
     for equation in program.eqns:
         varies = any(not hasattr(operand, "val") and operand in varying for operand in equation.invars)
-        (late if varies else early).append(equation)
+        (varying_equations if varies else constant_equations).append(equation)
         varying.update(equation.outvars if varies else ())
-    operands = [operand for equation in late for operand in equation.invars] + program.outvars
+    operands = [operand for equation in varying_equations for operand in equation.invars] + program.outvars
     shared = list(dict.fromkeys(x for x in operands if not hasattr(x, "val") and x not in varying))
     nameless = program.debug_info._replace(arg_names=None, result_paths=None)
-    first = program.replace(invars=[], outvars=shared, eqns=early, debug_info=nameless)
-    constants, rest = jax.core.eval_jaxpr(first, closed.consts), program.replace(constvars=shared, eqns=late)
-    return lambda u: jax.core.eval_jaxpr(rest, constants, u)[0]
+    constant_program = program.replace(invars=[], outvars=shared, eqns=constant_equations, debug_info=nameless)
+    constants = jax.core.eval_jaxpr(constant_program, closed.consts)
+    varying_program = program.replace(constvars=shared, eqns=varying_equations)
+    return lambda u: jax.core.eval_jaxpr(varying_program, constants, u)[0]
 
 
 def _entries(gradient: Callable[[Array], Array], structure: Structure, u: Array) -> Array:
-    """Of the information −f″(u), from one product for each colour."""
+    """The entries of the information −f″(u), as a `Band` takes them, from one product for each colour."""
 
     def product(colour: Array) -> Array:
         return -jax.jvp(gradient, (u,), ((structure.colours == colour).astype(u.dtype),))[1]
@@ -52,6 +53,8 @@ def _entries(gradient: Callable[[Array], Array], structure: Structure, u: Array)
 
 
 class Joint:
+    """f(u), with its gradient and the entries of its sparse information."""
+
     def __init__(self, density: Callable[[Array], Array], structure: Structure) -> None:
         self.structure, self.band = structure, structure.band
         # Each is called several times, and so traced only once.
@@ -60,6 +63,7 @@ class Joint:
         self.entries = jax.jit(functools.partial(_entries, self.gradient, structure))
 
     def factor(self, u: Array) -> Factor:
+        """The factorisation of the information at `u`."""
         return self.band.factor(self.entries(u))
 
     def search(self, start: Array) -> Array:
@@ -98,7 +102,7 @@ class Joint:
 
 
 def approximation(joint: Joint, mode: Array) -> Array:
-    """Laplace's, with derivatives of every order."""
+    """Laplace's approximation to log ∫ exp f(u) du, with derivatives of every order."""
     entries = joint.entries(u := joint.following(mode))
     return joint.normalised(joint.value(u), u, entries, log_determinant(joint.band, entries))
 
@@ -112,29 +116,32 @@ def expansion(density: Density, structure: Structure, theta: Array, mode: Array)
     """
     joint = Joint(functools.partial(density, theta), structure)
     band, u = joint.band, joint.following(mode)
-    slopes = jax.jit(jax.grad(density, 1))
-    entries_at = jax.jit(lambda theta, u: _entries(functools.partial(slopes, theta), structure, u))
+    df_du = jax.jit(jax.grad(density, 1))
+    entries_at = jax.jit(lambda theta, u: _entries(functools.partial(df_du, theta), structure, u))
 
     def inverted(entries: Array) -> tuple[Array, Factor]:
+        """The derivatives of t in the entries of H, and the factor."""
         factor = band.factor(entries)
         return -band.copies * factor.inverse_entries() / 2, factor
 
-    (peak, (of_f, _)), change_of_f = jax.linearize(jax.value_and_grad(density, (0, 1)), theta, u)
-    entries, pull = jax.vjp(entries_at, theta, u)
+    (peak, (df_dtheta, _)), change_of_f = jax.linearize(jax.value_and_grad(density, (0, 1)), theta, u)
+    entries, entries_vjp = jax.vjp(entries_at, theta, u)
     weights, change_of_weights, factor = jax.linearize(inverted, entries, has_aux=True)
-    of_t, pressure = pull(weights)
-    multiplier = factor.solve(pressure)
+    dt_dtheta, dt_du = entries_vjp(weights)
+    multiplier = factor.solve(dt_du)
 
     def added(theta: Array, u: Array) -> tuple[Array, Array]:
         """λ'f′ + t, and the entries."""
         entries = entries_at(theta, u)
-        return jnp.sum(multiplier * slopes(theta, u)) + jnp.sum(weights * entries), entries
+        return jnp.sum(multiplier * df_du(theta, u)) + jnp.sum(weights * entries), entries
 
     def along(axis: Array) -> tuple[Array, ...]:
-        move = factor.solve(jax.jvp(lambda theta: slopes(theta, u), (theta,), (axis,))[1])
+        """The mode's move along one parameter, and the parts of that row of the Hessian."""
+        move = factor.solve(jax.jvp(lambda theta: df_du(theta, u), (theta,), (axis,))[1])
         (in_theta, in_u), change = jax.jvp(jax.grad(added, (0, 1), has_aux=True), (theta, u), (axis, move))[1]
         return move, in_theta + change_of_f(axis, move)[1][0], in_u, change, change_of_weights(change)
 
     moves, in_theta, in_u, changes, reweighed = jax.lax.map(along, jnp.eye(len(theta), dtype=theta.dtype))
     hessian = in_theta + matmul(in_u, moves.T) + matmul(changes, reweighed.T)
-    return joint.normalised(peak, u, entries, factor.log_determinant), of_f + of_t + matmul(moves, pressure), -hessian
+    value = joint.normalised(peak, u, entries, factor.log_determinant)
+    return value, df_dtheta + dt_dtheta + matmul(moves, dt_du), -hessian

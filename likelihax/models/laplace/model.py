@@ -53,6 +53,7 @@ class Laplace:
 
     @synchronous
     def __call__(self, params: Tree, data: Tree) -> Array:
+        """Laplace's approximation to log p(data | params), as a scalar."""
         model = self
         if self._structure is None:
             dtype = working_dtype(params, data := as_data(data))
@@ -70,7 +71,11 @@ class Laplace:
 
     @synchronous
     def latent(self, result: Fit, data: Any, *, penalty: Any = None, over: Over = "data") -> Latent:
-        """`.mode` and `.stderr`, trees like u. The variance is H⁻¹ + J·cov·J', where J is the mode's slope in p."""
+        """The latent variables' `.mode` at the estimate and their `.stderr`, as trees like u.
+
+        The variance is H⁻¹ + J·cov·J', where H is the negated Hessian in u, and J the mode's derivative in the
+        parameters.
+        """
         found = self._refit("latent", result, data, penalty, over).run(answers.estimates)
         return Latent(*map(self._unravel, found))
 
@@ -85,18 +90,23 @@ class Laplace:
         penalty: Any = None,
         over: Over = "data",
     ) -> Derived:
-        """As `lhx.delta`, for `function(params, u)` at the mode. Its error has the uncertainty of both."""
-        again, constraint = self._refit("delta", result, data, penalty, over), range_of(constraint)
-        problem = replaced(again.problem, model=replaced(again.problem.model, _reported=callable_tree(function)))
-        value, stderr = again._replace(problem=examined(problem, members.member_shapes(problem))).run(answers.estimates)
-        return Derived(value, stderr, None, value.shape[again.is_batch :], constraint)
+        """`function(params, u)` at the estimate and the mode, with its standard error by the delta method.
+
+        The error includes the uncertainty of both. The result and `constraint` are as in `lhx.delta`.
+        """
+        refitted, constraint = self._refit("delta", result, data, penalty, over), range_of(constraint)
+        problem = replaced(refitted.problem, model=replaced(refitted.problem.model, _reported=callable_tree(function)))
+        value, stderr = refitted._replace(problem=examined(problem, members.member_shapes(problem))).run(
+            answers.estimates
+        )
+        return Derived(value, stderr, None, value.shape[refitted.is_batch :], constraint)
 
     @synchronous
     def sample(self, result: Fit, data: Any, key: Array, n: int, *, penalty: Any = None, over: Over = "data") -> Tree:
         """n draws of u from the Gaussian approximation at the estimate: a tree like u, with an axis for the draws."""
-        count, again = np.zeros((whole_number("n", n, 1), 0)), self._refit("sample", result, data, penalty, over)
-        keys = jax.random.split(as_key(key), len(again.result)) if again.is_batch else as_key(key)
-        return self._unravel(again.run(answers.draws, jax.random.key_data(keys), count))
+        count, refitted = np.zeros((whole_number("n", n, 1), 0)), self._refit("sample", result, data, penalty, over)
+        keys = jax.random.split(as_key(key), len(refitted.result)) if refitted.is_batch else as_key(key)
+        return self._unravel(refitted.run(answers.draws, jax.random.key_data(keys), count))
 
     @synchronous
     def check(
@@ -107,8 +117,8 @@ class Laplace:
         Both are NaN where the weights degenerate, and `.reason` says so.
         """
         turns = np.int32(ROUNDS * -(-whole_number("n", n, 1) // (ROUNDS * DRAWS_A_TURN)))
-        again = self._refit("check", result, data, penalty, over)
-        return without_compiling(Gap.of, again.run(answers.weights, None, (jax.random.key_data(as_key(key)), turns)))
+        refitted = self._refit("check", result, data, penalty, over)
+        return without_compiling(Gap.of, refitted.run(answers.weights, None, (jax.random.key_data(as_key(key)), turns)))
 
     def _refit(self, caller: str, result: Fit, data: Any, penalty: Any, over: Over) -> Refit:
         return refit(caller, self, as_fit(result, caller), data, None, penalty, over)
@@ -117,12 +127,14 @@ class Laplace:
         return self._layout.assemble(without_compiling(self._layout.split, flat))
 
     def _density(self, params: Tree, data: Tree, u: Array) -> Array:
+        """f at the flat u: the sum of all that the user's function returns."""
         parts = jax.tree.leaves(self._function(params, self._layout.unravel(u), data))
         if not parts:
             raise ValueError("The function given to laplace returned nothing. Return log p(data, u | p), in any parts.")
         return functools.reduce(jnp.add, map(jnp.sum, parts)).astype(u.dtype)
 
     def _report(self, params: Tree, u: Array) -> Array:
+        """The function that `delta` was given, at the flat u."""
         return jnp.asarray(self._reported(params, self._layout.unravel(u)), u.dtype)
 
     def _joint(self, params: Tree, data: Tree) -> Joint:
@@ -148,8 +160,8 @@ class Laplace:
     def expansion(self, params: Tree, data: Tree, weights: Array, directions: Array) -> tuple[Array, Array, Array]:
         layout = Layout.of(params)
         density = jax.jit(lambda theta, u: self._density(layout.unravel(theta), data, u))
-        found = expansion(density, self._structure, layout.ravel(params), self._mode)
-        return *found[:2], matmul(directions, found[2])
+        value, gradient, information = expansion(density, self._structure, layout.ravel(params), self._mode)
+        return value, gradient, matmul(directions, information)
 
     def _search(self, params: Tree, data: Tree, start: Array) -> Array:
         return self._joint(params, data).search(start)

@@ -33,6 +33,8 @@ _MOST_COMPILED_CHEAPLY = 2**10
 
 @node
 class Structure:
+    """The sparsity of the Hessian in the latent variables, and how to compute its entries."""
+
     band: Band
     colours: Any
     sources: Any  # each entry's place in the products with the colours
@@ -43,7 +45,7 @@ class Structure:
 
 
 def find_structure(joint: Callable[[Tree, Array], Array], inputs: Tree, start: Any, layout: Layout) -> Structure:
-    """Of the Hessian of `joint(inputs, u)` in the flat u. The inputs may be traced, or marked as a batch's."""
+    """The structure of the Hessian of `joint(inputs, u)` in the flat u. The inputs may be traced, or `Batched`."""
     closed = trace(lambda given: joint(*given), (members.member_shapes(inputs), start))[0]
     arrays = [leaf for leaf in jax.tree.leaves(inputs) if is_array(members.unmarked(leaf))]
     random, size, fingerprint = np.random.default_rng(0), layout.size, Fingerprint()
@@ -65,6 +67,7 @@ def find_structure(joint: Callable[[Tree, Array], Array], inputs: Tree, start: A
 
 
 def _every_pair(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and columns of a dense pattern, for when the true one cannot be known."""
     if 2 * size**2 > MOST_NUMBERS:
         raise ValueError(
             f"Which of these {size:,} latent variables meet depends on indices that are traced, or that differ between "
@@ -75,7 +78,7 @@ def _every_pair(size: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _points(leaf: Any, random: np.random.Generator) -> Any:
-    """An array at each point, or once for all. A batch gives some of its members, and a tracer made-up values."""
+    """An input's value at each trial point, or once for all: some members of a batch, or made up for a tracer."""
     array, count = members.unmarked(leaf), len(_SCALES)
     is_batched = isinstance(leaf, members.Batched)
     if not is_traced(array):
@@ -109,7 +112,7 @@ def _reach(program: Any, points: list[Array], chosen: Array, buckets: Array) -> 
     at_points, dtype = jax.lax.map(linearised, jnp.arange(len(_SCALES))), points[-1].dtype
     kinds = {leaf.dtype.kind for leaf in jax.tree.leaves(at_points)}
 
-    def settled(branch: Array, values: Array) -> Array:
+    def structural(branch: Array, values: Array) -> Array:
         """Ones for the numbers. A condition that changes from point to point takes one side, and then the other."""
         if values.dtype == bool:
             return jnp.where(jnp.any(values != values[0]), branch, values[0])
@@ -117,7 +120,7 @@ def _reach(program: Any, points: list[Array], chosen: Array, buckets: Array) -> 
 
     def add_bucket(turn: Array, bits: Array) -> Array:
         branch, bucket = jnp.divmod(turn, BUCKETS_AT_ONCE)
-        product = jax.tree.map(functools.partial(settled, branch > 0), at_points)
+        product = jax.tree.map(functools.partial(structural, branch > 0), at_points)
         reached = jnp.isnan(product(jnp.where(buckets == bucket, np.nan, 0).astype(dtype)))
         return bits | reached.astype(np.uint32) << bucket.astype(np.uint32)
 

@@ -29,6 +29,8 @@ from likelihax.support.trees import Tree, callable_tree, node, static
 
 @remembers_columns
 class CRFParams(NamedTuple):
+    """A CRF's scores: `coef` is (labels, features), `transition` is (from, to), and `start` is (labels,)."""
+
     coef: Array
     transition: Array
     start: Array
@@ -36,7 +38,7 @@ class CRFParams(NamedTuple):
 
 @node
 class _Featured(Sequences):
-    """Its steps are the matrix of features."""
+    """Sequences whose steps are already the matrix of features."""
 
 
 @node
@@ -46,6 +48,12 @@ class CRF(Sequential):
     The inputs are dense or sparse features, or `features` maps one step's input to its vector, in `jax.numpy`. There is
     no intercept, since `start` and `transition` hold one. A transition is impossible where `allowed[from, to]` is
     False. `coef` sums to zero over the labels, and the other two over their allowed entries.
+
+    Args:
+        n_labels: The number of labels, which run from 0.
+        features: A function from one step's input to its vector of features; None if the inputs are the features.
+        allowed: A square boolean matrix of the transitions that may occur; None allows all.
+        penalty: Added to any that `fit` is given.
 
     >>> model = lhx.CRF(2, allowed=[[True, True], [False, True]], penalty=lhx.ridge(1.0))
     >>> params = lhx.fit(model, None, lhx.sequences([[-2, -1, 3], [-1, 2]], [[0, 0, 1], [0, 1]])).params
@@ -82,6 +90,7 @@ class CRF(Sequential):
 
     @reads_rows
     def __call__(self, params: CRFParams, data: Any) -> Array:
+        """log p(y | x) for each sequence."""
         data = self.prepare(data, params)
         self._require_labels(data)
         potentials = self._potentials(params, data)
@@ -120,14 +129,14 @@ class CRF(Sequential):
         return _Featured(FINITE.or_nan(as_matrix(steps, "X", alongside)), data.labels, data.owners, data.count)
 
     def curvatures(self, params: CRFParams, data: Sequences, weights: Array) -> CRFParams:
-        """As if the steps were independent."""
+        """The information's diagonal, estimated as if the steps were independent."""
         data = self.prepare(data, params)
         _, (membership, transitions) = chain.expected_counts(*self._potentials(params, data), data, weights)
         variances = membership * (1 - ratio(membership, jnp.sum(membership, axis=1, keepdims=True), 1))
-        doubt = jnp.sum(variances, axis=0) / jnp.sum(membership, axis=0)
+        uncertainty = jnp.sum(variances, axis=0) / jnp.sum(membership, axis=0)
         coef = predictor.diagonal(LinearParams(params.coef, None), data.steps, variances).coef
         starts = data.firsts.astype(variances.dtype) @ variances
-        return CRFParams(coef, transitions * jnp.maximum(doubt, doubt[:, None]), starts)
+        return CRFParams(coef, transitions * jnp.maximum(uncertainty, uncertainty[:, None]), starts)
 
     def rays(self, params: CRFParams, data: Sequences, weights: Array) -> tuple[Tree, Tree]:
         data = self.prepare(data, params)
@@ -137,9 +146,8 @@ class CRF(Sequential):
             LinearParams(params.coef, None), data.steps, weights, membership == 0, membership > 0
         )
         unseen, unstarted = chain.transition_counts(membership, data) == 0, data.firsts @ membership == 0
-        return CRFParams(up.coef, unseen & jnp.all(unseen), jnp.zeros_like(unstarted)), CRFParams(
-            down.coef, unseen, unstarted
-        )
+        may_rise = CRFParams(up.coef, unseen & jnp.all(unseen), jnp.zeros_like(unstarted))
+        return may_rise, CRFParams(down.coef, unseen, unstarted)
 
     @property
     def _n_classes(self) -> int:
@@ -156,7 +164,7 @@ class CRF(Sequential):
             raise ValueError("A CRF's likelihood is of the labels. Pass lhx.sequences(list_of_inputs, list_of_labels).")
 
     def _apply_features(self, steps: Any, alongside: Tree) -> Array:
-        """Integers stay integers, since features may index with them."""
+        """The features of each step. Integer inputs stay integers, since `features` may index with them."""
         if is_sparse(steps):
             raise ValueError("features takes dense inputs. Sparse inputs are the features themselves: leave it out.")
         dtype = working_dtype(steps, alongside)

@@ -22,16 +22,20 @@ from likelihax.support.trees import Tree, callable_tree, node, static
 
 @remembers_columns
 class MaxEntParams(NamedTuple):
+    """One coefficient for each feature."""
+
     coef: Array
 
 
 class Expectations(NamedTuple):
+    """Each feature's mean at the observed labels, and under the model."""
+
     empirical: Array
     model: Array
 
 
 class _Contrasts(NamedTuple):
-    values: Array  # (n, K, m): each class's features less those of the row's own
+    values: Array  # (n, K, m): each class's features less those of the row's label
     y: Array
 
 
@@ -41,6 +45,11 @@ class MaxEnt(ClassifierModel):
 
     `features` is written in `jax.numpy`. It gets one row of X and one label, and returns a vector. Of all conditional
     distributions under which the features have their empirical means, the fitted one has the most entropy.
+
+    Args:
+        features: The function `features(x, y)`.
+        n_classes: The number of classes.
+        penalty: Added to any that `fit` is given.
 
     >>> model = lhx.MaxEnt(lambda x, y: jnp.array([y == 0]), n_classes=3)
     >>> data = jnp.zeros(4), [0, 0, 1, 1]
@@ -73,6 +82,7 @@ class MaxEnt(ClassifierModel):
 
     @reads_rows
     def __call__(self, params: MaxEntParams, data: Any) -> Array:
+        """log p(y | x) for each row."""
         contrasts = self.prepare(data, params)
         return at_labels(_log_proba(params, contrasts.values), contrasts.y)
 
@@ -95,9 +105,9 @@ class MaxEnt(ClassifierModel):
         (X, y), _ = self.convert(data)
         self.n_rows((X, y))
         table = self._table(self._inputs(params, X), params)
-        own = jax.vmap(at_labels, (2, None), 1)(table, jnp.asarray(y))
+        observed = jax.vmap(at_labels, (2, None), 1)(table, jnp.asarray(y))
         expected = jnp.sum(jnp.exp(_log_proba(params, table))[:, :, None] * table, axis=1)
-        return Expectations(_mean_over_rows(own, weights), _mean_over_rows(expected, weights))
+        return Expectations(_mean_over_rows(observed, weights), _mean_over_rows(expected, weights))
 
     @reads_rows
     def entropy(self, params: MaxEntParams, X: Any, weights: Any = None) -> Array:
@@ -132,7 +142,7 @@ class MaxEnt(ClassifierModel):
         return mean, jax.lax.collapse(values - mean[:, None], 0, 2), (weights[:, None] * proba).ravel()
 
     def _table(self, X: Any, alongside: Tree) -> Array:
-        """(n, K, m). Integers in X stay integers, since features may index with them."""
+        """(n, K, m): the features of each row and class. Integers in X are kept, as `features` may index with them."""
         dtype = working_dtype(X, alongside)
 
         def vector(x: Array, y: Array) -> Array:
@@ -167,6 +177,7 @@ def feature_vector(returned: Any, x: Array, dtype: Any) -> Array:
 
 
 def _log_proba(params: MaxEntParams, table: Array) -> Array:
+    """(n, K): log p(y = k | x), from the (n, K, m) table of features."""
     coef = jnp.asarray(params.coef, table.dtype)
     if coef.shape != table.shape[-1:]:
         raise ValueError(
@@ -177,5 +188,6 @@ def _log_proba(params: MaxEntParams, table: Array) -> Array:
 
 
 def _mean_over_rows(values: Array, weights: Any) -> Array:
+    """The weighted mean of each column. A row of weight 0 may hold NaN."""
     weights = row_weights(weights, values)
     return matmul(weights, jnp.where(weights[:, None] == 0, 0, values)) / jnp.sum(weights)

@@ -27,12 +27,14 @@ COLLINEAR = "The flagged columns are collinear or constant. Drop one, or add pen
 
 @remembers_columns
 class LinearParams(NamedTuple):
+    """The coefficients of the columns, and the intercept."""
+
     coef: Array
     intercept: Array | None  # None in a model without one
 
 
 class Linear(Supervised):
-    """The parameters start with `coef` and `intercept`, which may have a leading axis over classes."""
+    """A model whose parameters start with `coef` and `intercept`, which may have a leading axis over classes."""
 
     intercept: bool
     in_numpy = True
@@ -72,11 +74,13 @@ class Linear(Supervised):
 
 
 def eta(params: Tree, x: Any) -> Array:
+    """The linear predictor X·coef' + intercept."""
     eta = product(x, xp.asarray(params.coef, getattr(x, "dtype", None)).T)
     return eta if params.intercept is None else eta + params.intercept
 
 
 def block_of(params: Tree, x: Any) -> Block:
+    """The design matrix: X, with a column of ones if the model has an intercept."""
     return Block(x, params.intercept is not None)
 
 
@@ -86,10 +90,13 @@ def diagonal(params: Tree, x: Matrix, curvature: Array) -> Tree:
     return params._replace(coef=column_sums(curvature.T, entrywise(xp.square, x)), intercept=intercept)
 
 
-def one_sided(params: Tree, x: Matrix, weights: Array, fears_up: Array, fears_down: Array) -> tuple[Tree, Tree]:
-    """The entries that can run alone to +∞ and to −∞, given the rows that lose in the end as η goes up, or down."""
-    counted = xp.expand_dims(weights > 0, range(1, fears_up.ndim))
-    up, down = ((fears & counted).astype(x.dtype).T for fears in (fears_up, fears_down))
+def one_sided(params: Tree, x: Matrix, weights: Array, loses_up: Array, loses_down: Array) -> tuple[Tree, Tree]:
+    """Masks of the entries that can run alone to +∞, and to −∞, without lowering any row's likelihood.
+
+    `loses_up` marks the rows whose likelihood falls in the end as η goes up, and `loses_down` as it goes down.
+    """
+    counted = xp.expand_dims(weights > 0, range(1, loses_up.ndim))
+    up, down = ((loses & counted).astype(x.dtype).T for loses in (loses_up, loses_down))
     above, below = (entrywise(lambda cells: (sign * cells > 0).astype(x.dtype), x) for sign in (1, -1))
 
     def unopposed(opposing: Array, others: Array) -> Tree:

@@ -28,8 +28,14 @@ from likelihax.support.trees import Tree, node, replaced, static
 class Softmax(Linear, ClassifierModel):
     """p(y = k | x) ∝ exp(x·coef[k] + intercept[k]), for data (X, y) with labels 0 … K − 1.
 
-    The parameters sum to zero over the classes, unless `reference` names a class whose own are held at zero. Without a
-    reference, lasso leaves `coef` free, since it picks the sparsest of the equal fits itself.
+    By default the parameters sum to zero over the classes. Lasso then leaves `coef` free, since it picks the sparsest
+    of the equal fits itself.
+
+    Args:
+        reference: A class whose parameters are held at zero instead.
+        n_classes: K; by default it is read from the labels.
+        intercept: Whether each class has an intercept.
+        penalty: Added to any that `fit` is given.
 
     >>> model = lhx.Softmax(reference=0)
     >>> result = lhx.fit(model, None, ([0, 0, 0, 1, 1, 1, 1], [0, 1, 2, 0, 1, 2, 2]))
@@ -56,6 +62,7 @@ class Softmax(Linear, ClassifierModel):
 
     @reads_rows
     def __call__(self, params: LinearParams, data: Any) -> Array:
+        """log p(y | x) for each row."""
         x, y = self._split(data, params)
         return at_labels(log_normalise(self._scores(params, x)), y)
 
@@ -101,22 +108,19 @@ class Softmax(Linear, ClassifierModel):
         proba, complement = self._proba_and_complement(params, x)
         n_classes, z = len(params.coef), predictor.block_of(params, x).whole()
         residuals = _residuals(proba, complement, y)
-        spread = (proba[:, :, None] * z[:, None]).reshape(len(z), -1)
-        between = matmul(spread.T * weights, spread).reshape(n_classes, z.shape[1], n_classes, z.shape[1])
+        weighted_rows = (proba[:, :, None] * z[:, None]).reshape(len(z), -1)
+        between = matmul(weighted_rows.T * weights, weighted_rows).reshape(n_classes, z.shape[1], n_classes, z.shape[1])
         # A class's own block is not found as a difference, which would cancel where its probability is nearly 1.
         within = each(lambda curvature: matmul(z.T * curvature, z), weights * (proba * complement).T, n_classes)
-        own = np.eye(n_classes, dtype=bool)[:, None, :, None]
-        information = xp.where(own, within[:, :, None], -between).reshape(spread.shape[1], -1)
+        is_same_class = np.eye(n_classes, dtype=bool)[:, None, :, None]
+        information = xp.where(is_same_class, within[:, :, None], -between).reshape(weighted_rows.shape[1], -1)
         order = _order(params)
         return matmul(residuals.T * weights, z).ravel()[order], information[order][:, order]
 
     def expansion(self, params: Tree, data: Tree, weights: Array, directions: Array) -> tuple[None, Array, Array]:
         x, y = self._split(data, params)
-        (proba, complement), z, order = (
-            self._proba_and_complement(params, x),
-            predictor.block_of(params, x).whole(),
-            _order(params),
-        )
+        proba, complement = self._proba_and_complement(params, x)
+        z, order = predictor.block_of(params, x).whole(), _order(params)
         moves = z @ directions[:, np.argsort(order)].reshape(-1, len(params.coef), z.shape[1]).mT
         # Measured from the likeliest class's move, their mean does not cancel where its probability is nearly 1.
         moves = moves - xp.take_along_axis(moves, xp.argmax(proba, axis=1)[None, :, None], axis=2)
@@ -126,10 +130,8 @@ class Softmax(Linear, ClassifierModel):
 
     def row_scores(self, params: LinearParams, data: Tree) -> Array:
         x, y = self._split(data, params)
-        scores = (
-            _residuals(*self._proba_and_complement(params, x), y)[:, :, None]
-            * predictor.block_of(params, x).whole()[:, None]
-        )
+        residuals = _residuals(*self._proba_and_complement(params, x), y)
+        scores = residuals[:, :, None] * predictor.block_of(params, x).whole()[:, None]
         return scores.reshape(len(x), -1)[:, _order(params)]
 
     def curvatures(self, params: LinearParams, data: Tree, weights: Array) -> LinearParams:
@@ -139,10 +141,11 @@ class Softmax(Linear, ClassifierModel):
 
     def rays(self, params: LinearParams, data: Tree, weights: Array) -> tuple[Tree, Tree]:
         x, y = self._split(data, params)
-        own = y[:, None] == xp.arange(len(params.coef))
-        return predictor.one_sided(params, x, weights, ~own, own)
+        is_label = y[:, None] == xp.arange(len(params.coef))
+        return predictor.one_sided(params, x, weights, ~is_label, is_label)
 
     def _proba_and_complement(self, params: LinearParams, x: Matrix) -> tuple[Array, Array]:
+        """(n, K) each: p, and 1 − p without cancellation."""
         log_proba = log_normalise(self._scores(params, x))
         return xp.exp(log_proba), -xp.expm1(log_proba)
 
@@ -155,12 +158,12 @@ class Softmax(Linear, ClassifierModel):
 
 
 def _residuals(proba: Array, complement: Array, y: Array) -> Array:
+    """(n, K): [y = k] − p(k | x), and NaN in a row whose y is no label."""
     return xp.where(y[:, None] == xp.arange(proba.shape[1]), complement, -proba) + 0 * at_labels(proba, y)[:, None]
 
 
 def _order(params: LinearParams) -> np.ndarray:
     """Where each flat parameter lies among those of one class after another, with each intercept last."""
     n_classes, n_columns = params.coef.shape
-    return np.argsort(
-        np.tile(np.arange(n_columns + (params.intercept is not None)) == n_columns, n_classes), kind="stable"
-    )
+    is_intercept = np.arange(n_columns + (params.intercept is not None)) == n_columns
+    return np.argsort(np.tile(is_intercept, n_classes), kind="stable")
