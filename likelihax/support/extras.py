@@ -7,6 +7,7 @@ _EXTRAS = {"formulaic": "frames", "narwhals": "frames", "pandas": "frames", "mat
 
 
 def optional(module: str) -> Any:
+    """The imported module, or an `ImportError` that says which extra installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -32,17 +32,17 @@ def node(cls: type[T]) -> type[T]:
     """
     cls = dataclasses.dataclass(frozen=True, repr=not hasattr(cls, "_repr_html_"))(cls)
     fields = dataclasses.fields(cls)  # type: ignore[arg-type]
-    fixed = [field.name for field in fields if field.metadata.get("static")]
-    dynamic = [field.name for field in fields if field.name not in fixed]
+    static_names = [field.name for field in fields if field.metadata.get("static")]
+    child_names = [field.name for field in fields if field.name not in static_names]
 
-    names, children_of, structure_of = fixed + dynamic, _getter(dynamic), _getter(fixed)
+    names, children_of, structure_of = static_names + child_names, _getter(child_names), _getter(static_names)
 
     def flatten(self: T) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         return children_of(self), structure_of(self)
 
     def flatten_with_keys(self: T) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         children, structure = flatten(self)
-        return list(zip(map(jax.tree_util.GetAttrKey, dynamic), children, strict=True)), structure
+        return list(zip(map(jax.tree_util.GetAttrKey, child_names), children, strict=True)), structure
 
     def unflatten(structure: Any, children: Iterable[Any]) -> T:
         self = object.__new__(cls)
@@ -54,7 +54,7 @@ def node(cls: type[T]) -> type[T]:
 
 
 def replaced(instance: T, **changes: Any) -> T:
-    """`dataclasses.replace` without `__post_init__`, which would refuse the placeholders of a batch."""
+    """A copy with these changes. Unlike `dataclasses.replace` it skips `__post_init__`, which refuses placeholders."""
     changed = object.__new__(type(instance))
     vars(changed).update(vars(instance), **changes)
     return changed
@@ -100,7 +100,7 @@ def split_arrays(tree: T) -> tuple[list[Any], Callable[[list[Any]], T]]:
 
 
 def shapes_of(tree: T) -> T:
-    """Shapes and dtypes in place of the arrays, and nothing of how they are sharded."""
+    """The tree with shapes and dtypes in place of its arrays, and nothing of how they are sharded."""
     return map_arrays(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
 
 

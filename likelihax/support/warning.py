@@ -42,5 +42,6 @@ def warnings_of_this_thread() -> Iterator[list[str]]:
 
 
 def shown(values: Collection[Any], most: int = 12, form: Callable[[Any], str] = repr) -> str:
+    """The first `most` values as a list in words, with a count of the others."""
     listed = ", ".join(map(form, list(values)[:most]))
     return listed if len(values) <= most else f"{listed} and {len(values) - most:,} more"

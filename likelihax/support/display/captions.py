@@ -1,4 +1,4 @@
-"""A data frame that says what it holds."""
+"""A data frame that prints with a caption."""
 
 import html
 
@@ -6,7 +6,7 @@ import pandas
 
 
 class Captioned(pandas.DataFrame):
-    """It prints under `attrs["caption"]`. Whatever is made from it is a plain frame."""
+    """A frame that prints under `attrs["caption"]`. Whatever is made from it is a plain frame."""
 
     def __repr__(self) -> str:
         return f"{self.attrs['caption']}\n{super().__repr__()}"

@@ -18,6 +18,8 @@ _MOST_ROWS_PRINTED = 30
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GroupLabels:
+    """The values of the `by=` columns that name each member of a batch."""
+
     names: tuple[str, ...]  # of the columns of `by`
     keys: list[tuple[Any, ...]]  # their values, for each member
 
@@ -30,7 +32,7 @@ class GroupLabels:
         return dict(zip(self.names, zip(*self.keys, strict=True), strict=True))
 
     def position(self, member: Any) -> int:
-        """In the batch that the user has."""
+        """The member's position in the batch that the user has."""
         return int(member)
 
     def described(self, key: tuple[Any, ...]) -> str:
@@ -38,12 +40,12 @@ class GroupLabels:
 
 
 def called(groups: GroupLabels | None, member: Any) -> str:
-    """For after the word "fit"."""
+    """How a message names a member after the word "fit": its position, and its labels if it has any."""
     return str(member) if groups is None else f"{groups.position(member)} ({groups.described(groups.keys[member])})"
 
 
 def with_groups(table: "pandas.DataFrame", groups: GroupLabels | None, members: Any) -> "pandas.DataFrame":
-    """With the columns of `by` first. One whose name is taken gets a final underscore."""
+    """The table, with the columns of `by` inserted first. One whose name is taken gets a final underscore."""
     for position, (name, values) in enumerate({} if groups is None else groups.columns.items()):
         column = optional("pandas").Series(list(values)).array[np.asarray(members)]
         table.insert(position, name + "_" * (name in table), column)
@@ -72,10 +74,11 @@ def batch_summary(
     first = next(iter(arrays.values()))
     positions = [",".join(map(str, index)) for index in itertools.islice(np.ndindex(first.shape), _MOST_ROWS_PRINTED)]
     labels = groups.columns if groups else {counter: positions} if first.ndim else {}
+    formatters = {name: (forms or {}).get(name, lambda cell: cell.item()) for name in arrays}
     rows = [
         [
             *(str(values[row]) for values in labels.values()),
-            *((forms or {}).get(name, lambda cell: cell.item())(array.flat[row]) for name, array in arrays.items()),
+            *(formatters[name](array.flat[row]) for name, array in arrays.items()),
         ]
         for row in range(len(positions))
     ]

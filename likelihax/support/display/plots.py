@@ -1,4 +1,4 @@
-"""Pictures of plain arrays. Users' text is never read as mathematics."""
+"""Plots of plain arrays, and the helpers that all plots share. Users' text is never typeset as mathematics."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MOST_COEFFICIENTS = 100
-_MOST_WRITTEN = 10
+_MOST_WRITTEN = 10  # A larger correlation matrix has no room for its numbers.
+_DARK_CELL = 0.6  # A stronger correlation has its number in white.
 _LEAST_VISIBLE = 1 / 25  # An interval that is a smaller share of the axis hides behind its own point.
 _MARKERS = "osD^vP*X<>h"
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -35,10 +36,12 @@ def legend(ax: "Axes", handles: Sequence[Any], names: Sequence[str], **options: 
 
 
 def style(number: int) -> dict[str, Any]:
+    """The colour and marker of the series with this number."""
     return {"color": f"C{number}", "marker": _MARKERS[number % len(_MARKERS)]}
 
 
 def coefficients(table: Mapping[str, np.ndarray], level: float, status: str, ax: "Axes | None") -> "Axes":
+    """Plot each estimate with its Wald limits: on one axis, or each on its own scale if some would be too narrow."""
     names, estimate, flagged = table["name"], table["estimate"], table["flagged"]
     if len(names) > MOST_COEFFICIENTS:
         raise ValueError(
@@ -69,7 +72,10 @@ def coefficients(table: Mapping[str, np.ndarray], level: float, status: str, ax:
 
 
 def _on_own_scales(ax: "Axes", estimate: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """The three, as they lie when each interval runs from −1 to 1. It writes their values, and marks 0 within it."""
+    """The estimate and limits, rescaled so that each interval runs from −1 to 1.
+
+    It also writes their true values on the plot, and marks 0 where an interval holds it.
+    """
     has_limits = (high > low) & np.isfinite(high - low)
     centres, units = np.where(has_limits, (low + high) / 2, estimate), np.where(has_limits, (high - low) / 2, np.nan)
     with np.errstate(all="ignore"):
@@ -88,7 +94,7 @@ def _on_own_scales(ax: "Axes", estimate: np.ndarray, low: np.ndarray, high: np.n
 
 
 def correlations(matrix: np.ndarray, names: Sequence[str], ax: "Axes | None") -> "Axes":
-    """An entry without an error stays grey."""
+    """Plot the correlations of the estimates as a heat map. An entry without a standard error stays grey."""
     if len(names) > MOST_COEFFICIENTS:
         raise ValueError(
             f"{len(names):,} entries are too many to draw (the limit is {MOST_COEFFICIENTS}). "
@@ -101,7 +107,7 @@ def correlations(matrix: np.ndarray, names: Sequence[str], ax: "Axes | None") ->
     ax.set_xticks(places, names, rotation=90, fontsize=size, **PLAIN)
     ax.set_yticks(places, names, fontsize=size, **PLAIN)
     for (row, column), value in np.ndenumerate(matrix) if len(names) <= _MOST_WRITTEN else ():
-        text, colour = "" if np.isnan(value) else f"{value:.2f}", "white" if abs(value) > 0.6 else "0.1"
+        text, colour = "" if np.isnan(value) else f"{value:.2f}", "white" if abs(value) > _DARK_CELL else "0.1"
         ax.text(column, row, text, ha="center", va="center", fontsize="small", color=colour)
     return ax
 
@@ -109,6 +115,7 @@ def correlations(matrix: np.ndarray, names: Sequence[str], ax: "Axes | None") ->
 def profile(
     values: np.ndarray, deviances: np.ndarray, limits: np.ndarray, cutoff: float, name: str, level: float, ax: Any
 ) -> "Axes":
+    """Plot a profile's deviance, with the cutoff and the confidence limits at which the two cross."""
     ax, found = axes_or_new(ax), np.isfinite(values + deviances)
     ax.plot(values[found], deviances[found], color="C0", marker=".")
     line = ax.axhline(cutoff, color="0.4", linestyle="--", linewidth=1)
@@ -126,12 +133,12 @@ def regions(
     classes: Sequence[str],
     ax: "Axes | None",
 ) -> "Axes":
-    """Where the decision is −1, the page stays blank."""
+    """Plot a classifier's decisions on a grid, under the rows. Where the decision is −1, the page stays blank."""
     ax, (X, y), handles = axes_or_new(ax), rows, []
     for code in range(len(classes)):
         ax.contourf(*axes, decisions == code, levels=[0.5, 1.5], colors=[f"C{code}"], alpha=0.2)
-        own = X[:0] if y is None else X[y == code]
-        handles.append(ax.scatter(own[:, 0], own[:, 1], s=14, linewidths=0, **style(code)))
+        members = X[:0] if y is None else X[y == code]
+        handles.append(ax.scatter(members[:, 0], members[:, 1], s=14, linewidths=0, **style(code)))
     if y is None:
         ax.scatter(X[:, 0], X[:, 1], s=8, color="0.3", linewidths=0)
     ax.set(xlim=axes[0][[0, -1]], ylim=axes[1][[0, -1]])
@@ -148,7 +155,7 @@ def densities(
     discrete: bool,
     ax: Any,
 ) -> "Axes":
-    """The joint densities are scaled to lie under the posterior, and a second axis reads them."""
+    """Plot each class's posterior along one input, over its joint density, which a second axis reads."""
     ax, scale = axes_or_new(ax), 0.45 / np.max(joint, where=np.isfinite(joint), initial=np.finfo(float).tiny)
     handles, names = [], []
     for code, label in enumerate(classes):

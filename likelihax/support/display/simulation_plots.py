@@ -10,10 +10,12 @@ from likelihax.support.display.plots import PLAIN, axes_or_new, labelled, legend
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_PULLS, _WIDEST_PULL = 10, 5
+_MOST_PULLS = 10  # histograms in one plot
+_WIDEST_PULL = 5
 
 
 def regions(curves: Sequence[Any], levels: Sequence[float], estimate: Any, names: Sequence[str], ax: Any) -> "Axes":
+    """Plot the boundary of a confidence region at each level, and the estimate."""
     ax, handles = axes_or_new(ax), []
     for rank, curve in zip(np.argsort(np.argsort(levels)), curves, strict=True):
         if np.isfinite(curve).all():
@@ -25,6 +27,7 @@ def regions(curves: Sequence[Any], levels: Sequence[float], estimate: Any, names
 
 
 def tail(simulated: np.ndarray, observed: float, pvalue: float, null: str, ax: "Axes | None") -> "Axes":
+    """Plot the survival function of the simulated likelihood-ratio statistics, and mark the observed one."""
     ax, ordered = axes_or_new(ax), np.sort(simulated[~np.isnan(simulated)])
     (steps,) = ax.step(
         ordered, np.arange(len(simulated), len(simulated) - len(ordered), -1) / len(simulated), color="C0"
@@ -39,6 +42,7 @@ def tail(simulated: np.ndarray, observed: float, pvalue: float, null: str, ax: "
 def scan(
     values: np.ndarray, pvalues: np.ndarray, limits: np.ndarray, level: float, name: str, is_cls: bool, ax: Any
 ) -> "Axes":
+    """Plot the p-value of each tested value of a parameter, with the limits at which it crosses 1 − level."""
     ax = axes_or_new(ax)
     ax.plot(values, pvalues, color="C0", marker=".")
     line = ax.axhline(1 - level, color="0.4", linestyle="--", linewidth=1)
@@ -49,7 +53,7 @@ def scan(
 
 
 def pulls(values: np.ndarray, names: Sequence[str], ax: "Axes | None") -> "Axes":
-    """A column for each name. The outermost bins hold all that lie beyond them."""
+    """Plot a histogram of each column of pulls over the standard normal. The outer bins hold all beyond them."""
     ax, edges, texts = axes_or_new(ax), np.linspace(-_WIDEST_PULL, _WIDEST_PULL, 41), []
     handles: list[Any] = []
     for number, (name, column) in enumerate(zip(names[:_MOST_PULLS], values.T, strict=False)):

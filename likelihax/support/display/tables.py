@@ -26,7 +26,7 @@ class Table(str):
         notes: Sequence[str] = (),
         sections: Sequence[str] = (),
     ) -> "Table":
-        """`sections` has a title for each row, which stands above the first of a run."""
+        """The table with these cells. `sections` has a title for each row, which is shown wherever it changes."""
         cells = [list(columns), *([_format(value) for value in row] for row in rows)]
         (header, *lines), body = _align(cells), [_html_row(row, "td") for row in cells[1:]]
         for number, (before, title) in enumerate(itertools.pairwise(["", *map(_format, sections)])):
@@ -56,6 +56,7 @@ class Table(str):
         return table
 
     def under(self, lines: Sequence[str]) -> "Table":
+        """The same table, with these lines above it."""
         table = Table("\n".join([*map(_format, lines), self]))
         table._html = f"<p>{'<br>'.join(_escape(_format(line)) for line in lines)}</p>{self._html}"
         return table
@@ -74,7 +75,7 @@ class Printed:
         raise NotImplementedError
 
     def _is_concrete(self) -> bool:
-        """JAX also builds these around tracers, shapes and placeholders."""
+        """Whether the leaves are real numbers. JAX also builds these around tracers, shapes and placeholders."""
         numbers = (np.ndarray, np.generic, jax.Array, float, int)
         return not is_traced(self) and all(isinstance(leaf, numbers) for leaf in jax.tree.leaves(self))
 
@@ -95,16 +96,19 @@ def captioned(table: Any, caption: str) -> Any:
 
 
 def _format(value: Any) -> str:
+    """A cell's text: six digits of a float, and escapes for characters that do not print."""
     if isinstance(value, float):
         return f"{value:.6g}"
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))
 
 
 def _width(text: str) -> int:
+    """The columns that the text takes in a terminal: two for a wide character, and none for a combining one."""
     return sum(2 if unicodedata.east_asian_width(char) in "WF" else not unicodedata.combining(char) for char in text)
 
 
 def _align(cells: list[list[str]]) -> list[str]:
+    """The rows as lines, with the first column aligned left and the others right."""
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
     lines = []
     for row in cells:

@@ -1,4 +1,4 @@
-"""Whatever comes beside a frame is checked against its index here, since rows are then paired by position."""
+"""Check that what comes beside a frame has the same pandas index, since rows are then paired by position."""
 
 from typing import Any, NamedTuple
 
@@ -40,6 +40,7 @@ def _index_of(value: Any) -> Any:
 
 
 def _tables_in(data: Any) -> list[Any]:
+    """The leaves that know which rows they hold: those with a pandas index or an `Origin`."""
     leaves = jax.tree.leaves(data, is_leaf=is_array_like)
     return [leaf for leaf in leaves if _index_of(leaf) is not None or (isinstance(leaf, FrameRows) and leaf.origin)]
 
@@ -55,22 +56,27 @@ def aligned(data: Any, values: Any, name: str) -> Any:
     """`values` for the rows of `data`. If those are some of a frame's rows, the values may be for all of them."""
     if not hasattr(values, "__len__") or not getattr(values, "ndim", 1) or not (tables := _tables_in(data)):
         return values
-    table, own = tables[0], _index_of(values)
+    table, values_index = tables[0], _index_of(values)
     index = _index_of(table)
     if isinstance(table, FrameRows) and table.origin is not None:
         index, n_rows, positions = table.origin
         if len(values) == n_rows != len(positions) and np.ndim(values) == 1:
-            if own is not None and index is not None and not index.equals(own):
+            if values_index is not None and index is not None and not index.equals(values_index):
                 raise _mismatch(name, "frame")
             return np.asarray(values, object if isinstance(values, list) else None)[positions]
         index = None if index is None else index[positions]
-    if own is not None and index is not None and len(index) == len(own) and not index.equals(own):
+    if (
+        values_index is not None
+        and index is not None
+        and len(index) == len(values_index)
+        and not index.equals(values_index)
+    ):
         raise _mismatch(name)
     return values
 
 
 def require_one_order(data: Any) -> None:
-    """For a hand-written likelihood. Its tables may be of different rows, but hardly of the same in another order."""
+    """Raise if two tables in a hand-written likelihood's data hold the same rows in different orders."""
     indexes = [index for table in _tables_in(data) if (index := _index_of(table)) is not None]
     for index in indexes[1:]:
         if len(index) == len(indexes[0]) and not index.equals(indexes[0]) and set(index) == set(indexes[0]):

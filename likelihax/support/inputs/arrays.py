@@ -34,12 +34,12 @@ class Named:
 
 
 def rows_of(tree: Tree, rows: Any) -> Tree:
-    """Of each array in a tree. A `Named` one keeps its names."""
+    """These rows of each array in a tree. A `Named` array keeps its names."""
     return jax.tree.map(lambda x: replaced(x, values=x.values[rows]) if isinstance(x, Named) else x[rows], tree)
 
 
 def column_names(value: Any) -> tuple[str, ...] | None:
-    """Those of a frame or a pyarrow table, as text; None for an array."""
+    """The names of the columns of a frame or a pyarrow table, as text; None for an array."""
     names = value.columns if is_frame(value) or isinstance(value, Named) else getattr(value, "column_names", None)
     return None if names is None else tuple(map(str, names))
 
@@ -74,7 +74,7 @@ def as_array(value: Any, name: str) -> Any:
 
 
 def owned(tree: Tree) -> Tree:
-    """With copies of its NumPy arrays, for a container that later edits of the user's must not reach."""
+    """The tree with copies of its NumPy arrays, so that the user's later edits cannot reach it."""
     return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree)
 
 
@@ -83,12 +83,14 @@ def _is_any_sparse(value: Any) -> bool:
 
 
 def as_array_or_sparse(value: Any, name: str) -> Any:
+    """`as_array`, except that a sparse matrix becomes a `Sparse`."""
     if isinstance(value, Named) and value.disjoint:
         return replaced(sparse(value.values), _disjoint=value.disjoint)
     return sparse(value) if _is_any_sparse(value) else as_array(value, name)
 
 
 def _as_columns(frame: Any, name: str) -> dict[Any, Any]:
+    """A frame as a dict of numeric arrays."""
     labels = list(frame.columns)
     if len(set(labels)) < len(labels):
         repeated = next(label for label in labels if labels.count(label) > 1)
@@ -97,6 +99,7 @@ def _as_columns(frame: Any, name: str) -> dict[Any, Any]:
 
 
 def _from_objects(cells: np.ndarray, name: str) -> np.ndarray:
+    """An array of Python objects as floats, with NaN for None and pandas' NA."""
     values = np.empty(cells.shape)
     for index, cell in np.ndenumerate(cells):
         if cell is None or type(cell).__name__ == "NAType":
@@ -124,6 +127,7 @@ def position(index: tuple[Any, ...], columns: tuple[Any, ...] | None = None) -> 
 
 
 def matrix_shape(array: Any, name: str) -> tuple[int, int]:
+    """(n, d), where a vector counts as one column."""
     if len(array.shape) not in (1, 2):
         raise ValueError(
             f"{name} must have shape (n, d), or (n,) for one column, but has shape {array.shape}. "
@@ -133,7 +137,7 @@ def matrix_shape(array: Any, name: str) -> tuple[int, int]:
 
 
 def with_columns(array: Any, batched: bool = False) -> Any:
-    """One column gets its axis."""
+    """The array with an axis for its columns: a vector of rows becomes one column."""
     return array if is_sparse(array) or array.ndim > 1 + batched else array[..., None]
 
 
@@ -149,6 +153,7 @@ def as_matrix(value: Any, name: str, alongside: Tree = None) -> Matrix:
 
 
 def is_array_like(value: Any) -> bool:
+    """Whether this is one array of data, such as a nested list of numbers, and not a container of several."""
     if isinstance(value, list):
         first: Any = value
         while isinstance(first, list) and first:
@@ -180,10 +185,12 @@ def working_dtype(*trees: Tree) -> np.dtype:
 
 
 def _has_own_precision(leaf: Any) -> bool:
+    """Whether this is an array of floats that is not weakly typed."""
     return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating) and not getattr(leaf, "weak_type", False)
 
 
 def as_floats(value: Any, dtype: np.dtype) -> Any:
+    """The value as an array of this dtype. A JAX array stays one, and anything else goes to NumPy."""
     if isinstance(value, jax.Array):
         # On a concrete array this must not be staged by a surrounding jit, or it could not be checked.
         with jax.ensure_compile_time_eval():
@@ -193,7 +200,7 @@ def as_floats(value: Any, dtype: np.dtype) -> Any:
 
 
 def cast_data(data: Tree, dtype: np.dtype) -> Tree:
-    """Floats take the working dtype. Integers may be indices, so they stay integers, wide enough not to wrap."""
+    """The data with floats in the working dtype. Integers may be indices, so they stay integers, wide ones."""
     integer = jax.dtypes.canonicalize_dtype(np.int64)
 
     def cast(leaf: Any) -> Any:

@@ -21,6 +21,8 @@ Names = tuple[str, ...] | None
 
 
 class _Remembering:
+    """A mixin that gives a named tuple the attribute `_columns`, and keeps it through `_replace`."""
+
     _columns: Names = None
 
     def _replace(self, **changes: Any) -> Self:
@@ -33,7 +35,7 @@ def remembers_columns(params_type: type[T]) -> type[T]:
 
 
 def _holders(params: Tree) -> list[_Remembering]:
-    """A `Regression` has a dict of named tuples, and `Columns` a plain tuple of them."""
+    """The named tuples that can hold column names. A `Regression` has a dict of them, and `Columns` a tuple."""
     parts = params.values() if type(params) is dict else params if type(params) is tuple else [params]
     return [part for part in parts if isinstance(part, _Remembering)]
 
@@ -46,12 +48,12 @@ def remembering(params: T, columns: Names) -> T:
 
 
 def columns_of(params: Tree) -> Names:
-    """Those of the frame that the parameters were fitted to; None if that is not known."""
+    """The columns of the frame that the parameters were fitted to; None if they are not known."""
     return next((holder._columns for holder in _holders(params) if holder._columns), None)
 
 
 def columns_by_parameter(columns: Names) -> dict[str, tuple[str, ...]]:
-    """A `Regression` has a matrix for each parameter, and calls their columns "parameter:column"."""
+    """The columns of each of a `Regression`'s matrices, from names of the form "parameter:column"."""
     pairs = [column.split(":", 1) for column in columns or ()]
     return {name: tuple(column for owner, column in pairs if owner == name) for name, _ in pairs}
 
@@ -71,6 +73,7 @@ def as_fitted(params: Tree, data: Any) -> Any:
 
 
 def _picked(X: Any, columns: Names) -> Any:
+    """These columns of X, in this order. An X whose columns have no names comes back as it is."""
     given = X.columns if isinstance(X, Sequences) else None if isinstance(X, Named) else column_names(X)
     if given is None or columns is None or given == columns:
         return X
@@ -83,7 +86,7 @@ def _picked(X: Any, columns: Names) -> Any:
 
 
 def reads_rows(method: F) -> F:
-    """For a model's public method of `params` and of `X` or `data`: it reads them `as_fitted`, and is `synchronous`."""
+    """Decorate a model's method of `params` and `X` or `data`, to read them `as_fitted` and be `synchronous`."""
     signature = inspect.signature(method)
     rows = "X" if "X" in signature.parameters else "data"
 

@@ -19,7 +19,9 @@ from likelihax.support.warning import shown, warn
 
 Levels: TypeAlias = tuple[Any, ...] | None  # None for a column of numbers
 
-MISSING = -1
+MISSING = -1  # the code of a missing category
+_MOST_PAIRS_SHOWN = 5
+_MOST_BINS_PER_ROW = 4  # up to which `numbered` counts, which is ten times as quick as sorting
 # Digits with any sign, separators, exponent, currency or percent sign.
 _LOOKS_NUMERIC = re.compile(r"\s*\(?[-+−$€£¥\s]*[.,]?\d[\d.,'’_\s]*([eE][-+]?\d+)?\s*[%$€£¥)-]?\s*")
 _MARKUP = re.compile(r"\x1b\[[\d;]*m|<(\w+)>(.+)</\1>|\*\*(\w.*)\*\*")
@@ -27,11 +29,13 @@ _NUMBERS = numbers.Real | np.bool_ | decimal.Decimal
 
 
 class Column(NamedTuple):
+    """One column of a frame: numbers, or the codes of categories with their levels."""
+
     values: np.ndarray  # floats, which are codes if there are levels; NaN where missing
     levels: Levels
 
     def take(self, rows: np.ndarray) -> "Column":
-        """With only the levels that those rows use."""
+        """These rows, recoded to keep only the levels that they use."""
         values = self.values[rows]
         if self.levels is None:
             return Column(values, None)
@@ -40,7 +44,7 @@ class Column(NamedTuple):
         return Column(codes, tuple(itertools.compress(self.levels, counts)))
 
     def dummies(self, reduced: bool) -> tuple[tuple[str, ...], np.ndarray]:
-        """The suffixes of their names, and their values, which are NaN in a gap. `reduced` leaves out the first."""
+        """The suffixes of the dummies' names, and their values: NaN if missing. `reduced` omits the first level."""
         assert self.levels is not None
         codes = self.values[:, None]
         return self.suffixes(reduced), (codes == np.arange(reduced, len(self.levels))) + 0 * codes
@@ -50,7 +54,7 @@ class Column(NamedTuple):
 
 
 class Frame:
-    """Columns by the text of their names, and rows by position."""
+    """A user's frame of any library, whose columns are found by the text of their names and rows by position."""
 
     def __init__(self, frame: Any) -> None:
         self._narwhals = optional("narwhals.stable.v2")
@@ -70,12 +74,12 @@ class Frame:
 
     @property
     def index(self) -> Any:
-        """pandas' own, or else the positions."""
+        """The pandas index, or for another library the positions."""
         index = self._narwhals.maybe_get_index(self._frame)
         return optional("pandas").RangeIndex(len(self)) if index is None else index
 
     def copied(self) -> Any:
-        """The user's kind of frame, which no later edit reaches."""
+        """A deep copy in the user's kind of frame, which no later edit reaches."""
         if not len(self):
             return self._frame.to_native()
         # A clone shares Arrow's buffers, which may be a NumPy array's, and so does taking all rows in their order.
@@ -83,16 +87,15 @@ class Frame:
         return copied.set_axis(self.index) if self._frame.implementation.is_pandas_like() else copied
 
     def with_column(self, name: str, cells: Any) -> "Frame":
-        changed, series = (
-            copy.copy(self),
-            self._narwhals.from_native(optional("pandas").Series(cells), series_only=True),
-        )
+        """A frame with these cells in place of the column of that name."""
+        series = self._narwhals.from_native(optional("pandas").Series(cells), series_only=True)
+        changed = copy.copy(self)
         changed._replaced = {**self._replaced, name: series}
-        changed._categories = {other: own for other, own in self._categories.items() if other != name}
+        changed._categories = {other: column for other, column in self._categories.items() if other != name}
         return changed
 
     def series(self, name: str) -> Any:
-        """As narwhals has it."""
+        """The column as a narwhals series."""
         if name in self._replaced:
             return self._replaced[name]
         if name not in self._labels:
@@ -149,7 +152,7 @@ class Frame:
         return columns
 
     def like(self, schema: Mapping[str, Levels]) -> dict[str, Column]:
-        """New rows, coded as the training rows were."""
+        """The columns of new rows, coded as the training rows were."""
         return {name: self._like(name, levels) for name, levels in schema.items()}
 
     def _like(self, name: str, levels: Levels) -> Column:
@@ -158,7 +161,7 @@ class Frame:
         return Column(codes_among(self.categories(name), levels, f"Column {name!r}"), levels)
 
     def numbers(self, name: str) -> Column:
-        """In new rows."""
+        """A column of new rows that held numbers in training, and must still."""
         column = self.column(name)
         if column.levels:
             raise ValueError(f"Column {name!r} held numbers in training, but now holds categories. Convert it.")
@@ -175,7 +178,7 @@ def _is_missing(cell: Any) -> bool:
 
 
 def categorise(cells: list[Any], what: str, declared: Iterable[Any] = ()) -> Column:
-    """Levels that no cell uses are left out."""
+    """The cells as codes of their levels, in the `declared` order or else sorted. Unused levels are left out."""
     try:
         present = {cell for cell in set(cells) if not _is_missing(cell)}
         levels = [level for level in declared if level in present] or sorted(present)
@@ -187,16 +190,18 @@ def categorise(cells: list[Any], what: str, declared: Iterable[Any] = ()) -> Col
 
 
 def recoded(column: Column, per_level: Iterable[float]) -> np.ndarray:
+    """Each row's entry of `per_level`, or NaN where its category is missing."""
     return np.array([*per_level, np.nan])[np.nan_to_num(column.values, nan=MISSING).astype(int)]
 
 
 def codes_among(column: Column, levels: tuple[Any, ...], what: str) -> np.ndarray:
+    """The column's codes among the levels of the fit. A level that the fit never saw is an error."""
     assert column.levels is not None
     codes = {level: code for code, level in enumerate(levels)}
     if unseen := [level for level in column.levels if level not in codes]:
         known = {_spelling(str(level)): level for level in levels}
         close = difflib.get_close_matches(_spelling(str(unseen[0])), known, 1, 0.8)
-        guess = "".join(f"Did you mean {_both(known[near], unseen[0])[0]}? " for near in close)
+        guess = "".join(f"Did you mean {_distinct_reprs(known[match], unseen[0])[0]}? " for match in close)
         raise ValueError(
             f"{what} holds {shown(unseen)}, which the fit never saw; its categories are {shown(levels)}. "
             f"{guess}Drop or recode those rows, or fit again with them."
@@ -205,7 +210,7 @@ def codes_among(column: Column, levels: tuple[Any, ...], what: str) -> np.ndarra
 
 
 def require_words(name: str, levels: tuple[Any, ...]) -> None:
-    """Text that is really numbers would otherwise become a dummy for each value."""
+    """Raise unless the levels are text, and mostly not numbers, which would each get a dummy of their own."""
     if not all(isinstance(level, str) for level in levels):
         raise ValueError(
             f"Column {name!r} holds {type(levels[0]).__name__} values such as {levels[0]}. Convert it to numbers, such "
@@ -222,6 +227,7 @@ def require_words(name: str, levels: tuple[Any, ...]) -> None:
 
 
 def require_distinct(name: str, levels: tuple[Any, ...]) -> None:
+    """Raise if two levels differ only by the spaces around them."""
     seen: dict[str, Any] = {}
     for level in levels:
         if (other := seen.setdefault(str(level).strip(), level)) != level:
@@ -232,29 +238,35 @@ def require_distinct(name: str, levels: tuple[Any, ...]) -> None:
 
 
 def _spelling(text: str) -> str:
-    """Its first line, without case, width, spacing, markup, marks that do not show, or a final stop."""
+    """A key on which spellings of one level agree.
+
+    It is the first line of the text, without case, width, spacing, markup, marks that do not show, or a final stop.
+    """
     plain = _MARKUP.sub(r"\2\3", unicodedata.normalize("NFKC", html.unescape(text)).casefold())
     line = re.split(r"[\n\t]", plain.strip())[0]
     return " ".join("".join(sign for sign in line if sign.isprintable()).split()).rstrip(".,;:!。")
 
 
-def _both(one: Any, other: Any) -> tuple[str, str]:
-    """With escapes, if they would look the same."""
+def _distinct_reprs(one: Any, other: Any) -> tuple[str, str]:
+    """The `repr` of each, with escapes if they would otherwise look the same."""
     show = ascii if unicodedata.normalize("NFC", repr(one)) == unicodedata.normalize("NFC", repr(other)) else repr
     return show(one), show(other)
 
 
 def warn_of_spellings(what: str, levels: Levels) -> None:
+    """Warn of levels that are probably one level spelt in two ways."""
     seen: dict[str, str] = {}
     twins = [(seen.setdefault(_spelling(level), level), level) for level in levels or () if isinstance(level, str)]
-    if pairs := [" and ".join(_both(one, other)) for one, other in twins if one != other]:
+    if pairs := [" and ".join(_distinct_reprs(one, other)) for one, other in twins if one != other]:
+        more = " and more" * (len(pairs) > _MOST_PAIRS_SHOWN)
         warn(
-            f"{what} holds {'; '.join(pairs[:5])}{' and more' * (len(pairs) > 5)}. Each pair is probably one level "
+            f"{what} holds {'; '.join(pairs[:_MOST_PAIRS_SHOWN])}{more}. Each pair is probably one level "
             "spelt in two ways, but is fitted as two. Recode them; or in a formula, list both in C(..., levels=[...])."
         )
 
 
 def bad_rows(name: str, rows: np.ndarray, kind: str, remedy: str) -> ValueError:
+    """The error for a column with values of this `kind` in the rows that the mask marks."""
     return ValueError(
         f"Column {name!r} has {kind} values in {rows.sum():,} of {len(rows):,} rows, first at row {np.argmax(rows)} "
         f"(counting from 0). {remedy}"
@@ -262,7 +274,7 @@ def bad_rows(name: str, rows: np.ndarray, kind: str, remedy: str) -> ValueError:
 
 
 def require_finite(columns: Mapping[str, Column], remedy: str | None) -> None:
-    """`remedy` is for a missing value, and None allows those."""
+    """Raise for an infinite value, and for a missing one unless `remedy`, the advice for that, is None."""
     for name, column in columns.items():
         if np.isinf(column.values).any():
             raise bad_rows(name, np.isinf(column.values), "infinite", "Drop or correct those rows.")
@@ -271,11 +283,11 @@ def require_finite(columns: Mapping[str, Column], remedy: str | None) -> None:
 
 
 def numbered(codes: np.ndarray) -> np.ndarray:
-    """A number from 0 for each distinct row, in their order."""
+    """A number from 0 for each row of a matrix of codes: equal for equal rows, and rising in their sorted order."""
     numbers = np.zeros(len(codes), np.int64)
     for column in codes.T:
         pairs = numbers * (column.max(initial=0) + 1) + column
-        if pairs.min(initial=0) >= 0 and pairs.max(initial=0) <= 4 * len(pairs):  # Counting is ten times as quick.
+        if pairs.min(initial=0) >= 0 and pairs.max(initial=0) <= _MOST_BINS_PER_ROW * len(pairs):
             numbers = (np.cumsum(np.bincount(pairs) > 0) - 1)[pairs]
         else:
             numbers = np.unique(pairs, return_inverse=True)[1]

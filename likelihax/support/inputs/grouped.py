@@ -10,13 +10,13 @@ from likelihax.support.inputs.frames import categorise, warn_of_spellings
 from likelihax.support.inputs.labels import as_labels
 from likelihax.support.trees import Tree, arrays_of, is_traced, node, replaced, static
 
-# In the paths of `over=`, the first is left out. The others are shared by a batch unless they have its axis.
+# The fields of `Grouped`. The paths of `over=` omit `ROWS`, and a batch shares `OF_GROUPS` unless they have its axis.
 ROWS, OF_GROUPS = "_rows", ("_codes", "_counts")
 
 
 @node
 class Grouped:
-    """What `grouped` returns."""
+    """Rows of data and the group of each, as `grouped` returns them."""
 
     _rows: Tree
     _codes: Any
@@ -25,7 +25,7 @@ class Grouped:
 
     @property
     def labels(self) -> tuple[Any, ...] | None:
-        """In sorted order, which is that of the terms and the modes. They do not pass through `jit`."""
+        """The groups' labels, sorted as the terms and the modes are. They do not pass through `jit`."""
         return vars(self).get("_labels")
 
 
@@ -33,6 +33,10 @@ def grouped(data: Any, labels: Any) -> Grouped:
     """The data of a `marginal` likelihood, with a label for each row. The groups may be of any sizes, in any order.
 
     A batch may share the labels, as in `over="data[1]"`; and `pad` stacks data sets that have their own.
+
+    Args:
+        data: An array, a frame, or a pytree of arrays, with a row for each label.
+        labels: The group of each row, as numbers or text. There must be at least two groups.
 
     >>> lhx.grouped([1.5, 0.2, 0.7], ["oak", "ash", "oak"]).labels
     ('ash', 'oak')

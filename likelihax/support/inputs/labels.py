@@ -34,7 +34,10 @@ def with_categories(series: Any) -> Any:
 
 
 def _unambiguous(label: Any) -> Any:
-    """When the clocks go back an hour comes twice, and within one zone Python takes its two times to be equal."""
+    """The label, with a fixed UTC offset if it is in the hour that comes twice when the clocks go back.
+
+    Within one time zone, Python would take the two times to be equal.
+    """
     if type(label) is datetime.datetime and label.fold and (offset := label.utcoffset()) is not None:
         return label.astimezone(datetime.timezone(offset))
     return label

@@ -18,22 +18,23 @@ _MOST_RUINED_MEMBERS = 0.1
 
 def require_spread(array: Any, name: str, columns: tuple[str, ...] | None = None, batched: bool = False) -> None:
     """Raise if float32 would ruin a column of this array, whose rows are its first axis, or in a batch its second."""
-    numbers = None
+    full_columns = None
     if isinstance(array, Sparse) and not is_traced(array):  # A column that holds a zero has that in its spread.
-        numbers = np.flatnonzero(np.bincount(array.columns) == len(array))
-        array = in_scipy(array).tocsc()[:, numbers].toarray() if numbers.size else None
+        full_columns = np.flatnonzero(np.bincount(array.columns) == len(array))
+        array = in_scipy(array).tocsc()[:, full_columns].toarray() if full_columns.size else None
     if not isinstance(array, np.ndarray) or array.ndim <= batched or not array.size:
         return
     if array.dtype != np.float64 and array.dtype.kind not in "iu":
         return
     members = array if batched else array[None]
     ends = (extreme.reduce(members, axis=1, keepdims=True) for extreme in (np.fmin, np.fmax))
-    sample = np.concatenate([members[:, :: -(-members.shape[1] // _ROWS_SAMPLED)], *ends], axis=1, dtype=float)
+    stride = -(-members.shape[1] // _ROWS_SAMPLED)  # rounded up
+    sample = np.concatenate([members[:, ::stride], *ends], axis=1, dtype=float)
     ruined = np.mean(_is_ruined(sample.reshape(*sample.shape[:2], -1)), axis=0) > _MOST_RUINED_MEMBERS
     if not ruined.any():
         return
     if members.ndim > 2:
-        column = int(np.argmax(ruined) if numbers is None else numbers[np.argmax(ruined)])
+        column = int(np.argmax(ruined) if full_columns is None else full_columns[np.argmax(ruined)])
         name = f"Column {columns[column]!r} of {name}" if columns else f"Column {column} of {name}"
     remedy = (
         "give the start and the other data as float64"
@@ -47,7 +48,10 @@ def require_spread(array: Any, name: str, columns: tuple[str, ...] | None = None
 
 
 def _is_ruined(sample: np.ndarray) -> np.ndarray:
-    """(members, columns), from (members, rows, columns). The spread is between deciles, so no outlier hides a loss."""
+    """Whether rounding swamps the spread, as (members, columns), from a sample of (members, rows, columns).
+
+    It tries both the whole range and that between the outer deciles, so that no outlier hides a loss.
+    """
     ordered = np.sort(np.where(np.isfinite(sample), sample, np.nan), axis=1)
     last = np.maximum(np.sum(~np.isnan(ordered), axis=1, keepdims=True) - 1, 0)
     with np.errstate(over="ignore", invalid="ignore"):

@@ -10,22 +10,24 @@ from likelihax.support.trees import replaced
 
 
 def take_rows(rows: Any, keep: np.ndarray) -> Any:
-    """`keep` is a mask."""
+    """The rows that the mask `keep` marks."""
     if isinstance(rows, Sparse):
-        own, shape = keep[rows.rows], (int(keep.sum()), rows.shape[1])
-        return Sparse(rows.values[own], _renumbered(keep, rows.rows[own]), rows.columns[own], shape)
+        kept, shape = keep[rows.rows], (int(keep.sum()), rows.shape[1])
+        return Sparse(rows.values[kept], _renumbered(keep, rows.rows[kept]), rows.columns[kept], shape)
     if isinstance(rows, Sequences):
-        own = keep[rows.owners]
-        steps, labels = take_rows(rows.steps, own), take_rows(rows.labels, own)
-        return Sequences(steps, labels, _renumbered(keep, rows.owners[own]), int(keep.sum()), rows.columns)
+        kept = keep[rows.owners]
+        steps, labels = take_rows(rows.steps, kept), take_rows(rows.labels, kept)
+        return Sequences(steps, labels, _renumbered(keep, rows.owners[kept]), int(keep.sum()), rows.columns)
     return None if rows is None else rows[keep]
 
 
 def _renumbered(keep: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """The positions that these rows have once only those of the mask are kept."""
     return (np.cumsum(keep) - 1).astype(positions.dtype)[positions]
 
 
 def join_rows(*parts: Any) -> Any:
+    """The rows of all the parts, one after another."""
     first = parts[0]
     if not isinstance(first, Sparse | Sequences):
         return None if first is None else np.concatenate(parts)
@@ -48,7 +50,10 @@ def extent(rows: Any) -> tuple[int, ...]:
 
 
 def padded(rows: Any, count: int, *inner: int) -> Any:
-    """With harmless rows added, which are to have weight 0. Added steps make one more sequence."""
+    """The rows, filled up to `count` with harmless ones that are to have weight 0.
+
+    `inner` holds the other sizes, in the order of `extent`. Added steps make one more sequence.
+    """
     if isinstance(rows, Sequences):
         steps, labels = padded(rows.steps, *inner), padded(rows.labels, inner[0])
         return replaced(rows, steps=steps, labels=labels, owners=_filled(rows.owners, inner[0], count - 1), count=count)
@@ -60,6 +65,7 @@ def padded(rows: Any, count: int, *inner: int) -> Any:
 
 
 def _filled(array: np.ndarray, length: int, filler: Any) -> np.ndarray:
+    """The array, lengthened with copies of `filler`."""
     if length == len(array):
         return array
     return np.concatenate([array, np.full((length - len(array), *array.shape[1:]), filler, array.dtype)])

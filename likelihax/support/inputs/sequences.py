@@ -34,6 +34,7 @@ class Sequences:
 
     @property
     def lengths(self) -> Any:
+        """The number of steps in each sequence."""
         return xp.segment_sum(xp.ones_like(self.owners), self.owners, self.count)
 
     @property
@@ -58,18 +59,19 @@ class Sequences:
         return Sequences(steps, labels, self.owners, self.count)
 
     def keeping(self, keep: Array) -> "Sequences":
-        """With harmless steps in place of those of the other sequences."""
+        """The same sequences, with harmless steps in each one that the mask `keep` leaves out."""
         kept = self.per_step(keep)
         labels = None if self.labels is None else rows_kept(self.labels, kept)
         return replaced(self, steps=rows_kept(self.steps, kept), labels=labels)
 
     def select(self, names: tuple[str, ...]) -> "Sequences":
-        """With these of its columns, in this order."""
+        """The same sequences with only these columns, in this order."""
         assert self.columns is not None
         positions = np.array([self.columns.index(name) for name in names])
         return replaced(self, steps=self.steps[..., positions], columns=names)
 
     def tolist(self) -> list[Any]:
+        """The sequences as nested lists."""
         return jax.tree.map(lambda part: part.tolist(), list(self))
 
     def __len__(self) -> int:
@@ -102,8 +104,10 @@ def is_packed(value: Any) -> bool:
 def sequences(inputs: Any, labels: Any = None, *, lengths: Any = None) -> Sequences:
     """Ragged data for `HMM` and `CRF`, in which a row is a whole sequence. Time and memory follow the total length.
 
-    `inputs` is a list with an array, a frame or a sparse matrix for each sequence, steps along its first axis. `labels`
-    is a list with each step's state. With `lengths`, both are instead the sequences already joined end to end.
+    Args:
+        inputs: A list with an array, a frame or a sparse matrix for each sequence, steps along its first axis.
+        labels: A list with an array for each sequence, which holds each step's state.
+        lengths: The number of steps in each sequence, if `inputs` and `labels` are already joined end to end.
 
     >>> data = lhx.sequences([[0, 1, 0], [1]])
     >>> len(data), data.lengths.tolist(), data[0].tolist()
@@ -140,9 +144,10 @@ def as_lengths(lengths: Any) -> np.ndarray:
 
 
 def _join(parts: Any, name: str) -> tuple[Any, np.ndarray, tuple[str, ...] | None]:
-    wrap = f"{name} must be a list with one array for each sequence. For a single sequence x, pass [x]."
+    """The sequences end to end, their lengths, and the names of their columns."""
+    not_a_list = f"{name} must be a list with one array for each sequence. For a single sequence x, pass [x]."
     if is_frame(parts) or is_scipy_sparse(parts) or is_sparse(parts) or not hasattr(parts, "__iter__"):
-        raise ValueError(wrap)
+        raise ValueError(not_a_list)
     if getattr(parts, "ndim", 0) > 1 and parts.dtype != object:
         whole = as_array(parts, name)
         return whole.reshape(-1, *whole.shape[2:]), np.full(len(whole), whole.shape[1]), None
@@ -151,18 +156,18 @@ def _join(parts: Any, name: str) -> tuple[Any, np.ndarray, tuple[str, ...] | Non
         part if is_scipy_sparse(part) else as_array(part, f"Sequence {row} of {name}") for row, part in enumerate(parts)
     ]
     if not all(array.ndim for array in arrays):
-        raise ValueError(wrap)
+        raise ValueError(not_a_list)
     sizes = np.array([array.shape[0] for array in arrays], int)
-    filled = np.flatnonzero(sizes)
-    if not filled.size:
+    nonempty = np.flatnonzero(sizes)
+    if not nonempty.size:
         return np.zeros(0), sizes, None
-    forms = [(arrays[row].shape[1:], column_names(parts[row])) for row in filled]
-    if differing := [row for row, form in zip(filled, forms, strict=True) if form != forms[0]]:
+    layouts = [(arrays[row].shape[1:], column_names(parts[row])) for row in nonempty]
+    if differing := [row for row, layout in zip(nonempty, layouts, strict=True) if layout != layouts[0]]:
         raise ValueError(
-            f"Sequence {differing[0]} of {name} has other columns than sequence {filled[0]}. "
+            f"Sequence {differing[0]} of {name} has other columns than sequence {nonempty[0]}. "
             "Give every sequence the same columns in the same order."
         )
-    arrays = [arrays[row] for row in filled]
+    arrays = [arrays[row] for row in nonempty]
     if any(map(is_scipy_sparse, arrays)):
         return as_array_or_sparse(scipy.sparse.vstack(arrays), name), sizes, None
-    return (jnp if is_traced(arrays) else np).concatenate(arrays), sizes, forms[0][1]
+    return (jnp if is_traced(arrays) else np).concatenate(arrays), sizes, layouts[0][1]

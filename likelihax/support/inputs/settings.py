@@ -25,19 +25,21 @@ def setting(name: str, value: Any, below: float = np.inf) -> Any:
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
+    """The option as an int, checked to be whole and at least `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number, at least {least}, but it is {value!r}.")
     return int(value)
 
 
 def one_of(name: str, value: Any, choices: Iterable[str]) -> str:
+    """The option, checked to be among the choices."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
     return value
 
 
 def as_key(key: Any) -> jax.Array:
-    """A JAX random key, or a seed for one."""
+    """A Threefry random key, from any JAX key or an integer seed."""
     if isinstance(key, numbers.Integral):
         return as_threefry(int(key))
     if not is_array(key):

@@ -14,11 +14,11 @@ from likelihax.support.inputs.arrays import position
 from likelihax.support.inputs.sparse import entrywise, is_sparse
 
 MOST_INFERRED_CODES = 10_000
-_BLOCK = 2**19
+_BLOCK = 2**19  # numbers that are checked at a time
 
 
 class RowError(ValueError):
-    """A bad value, whose row a caller can put in its own terms."""
+    """An error about a bad value. It carries the row, so that a caller can report that in its own numbering."""
 
     def __init__(self, message: str, row: int = 0) -> None:
         super().__init__(message)
@@ -34,12 +34,16 @@ def blocks_of(values: np.ndarray) -> list[Any]:
 
 
 class Allowed(NamedTuple):
+    """A set of allowed values, with the words that an error uses for it."""
+
     contains: Callable[[Any], Any]  # written with operators alone, so that it serves NumPy and JAX
     description: str
     remedy: str
     nan_remedy: str = ""
 
     def holds_for(self, values: np.ndarray) -> bool:
+        """Whether every value is allowed."""
+
         def holds_in(number: int) -> bool:
             return bool(self.contains(values[blocks[number]]).all())
 
@@ -48,7 +52,7 @@ class Allowed(NamedTuple):
             return reduce_on_cores(holds_in, operator.and_, len(blocks))
 
     def require(self, matrix: Any, name: str, used: Any = True, columns: tuple[Any, ...] | None = None) -> None:
-        """`matrix` is in NumPy, and may be sparse or a vector."""
+        """Raise a `RowError` for the first bad value in the used rows of a NumPy vector, matrix or sparse matrix."""
         values = matrix.values if is_sparse(matrix) else matrix
         if self.holds_for(values):
             return
@@ -68,6 +72,7 @@ class Allowed(NamedTuple):
         raise RowError(f"{name} holds {value:g}{where}, but must hold {self.description}. {self.remedy}", row)
 
     def or_nan(self, matrix: Any) -> Any:
+        """The matrix, with NaN for each value that is not allowed."""
         return entrywise(lambda values: xp.where(self.contains(values), values, np.nan), matrix)
 
 

@@ -1,4 +1,4 @@
-"""Links, each with the logs of its parameter in a form that keeps their digits in both tails."""
+"""Link functions, each with the logs of its parameter in a form that keeps their digits in both tails."""
 
 import math
 from collections.abc import Callable
@@ -12,11 +12,15 @@ from jax import Array
 from likelihax.support.execution.control import on_the_host, xp
 from likelihax.support.numerics.special import LOG_TAU, log1mexp, logistic_parts, safe_log
 
+GUMBEL_END = 7  # From this η on, exp(−exp η) is 0 in float64.
+
 
 class Link(NamedTuple):
+    """A link between a parameter's value and its linear predictor η. Each function but `of` takes η."""
+
     of: Callable[[Array], Array]  # η, from the value
     value: Callable[[Array], Array]
-    slope: Callable[[Array], Array]  # of the value
+    slope: Callable[[Array], Array]  # d value / dη
     log: Callable[[Array], Array]
     log_complement: Callable[[Array], Array]  # log(1 − value)
     low: float = -math.inf  # the range of the value
@@ -52,7 +56,7 @@ class Parameter(NamedTuple):
         return self.link.reciprocal(self.eta) if self.link.reciprocal else 1 / self.value
 
     def where_counted(self, count: Array) -> "Parameter":
-        """With ½ where the count is 0, so that count·log is 0 there with finite derivatives."""
+        """The parameter, but ½ where the count is 0, so that count·log is 0 there with finite derivatives."""
         if self.link is LOGIT:  # Its logs are always finite.
             return self
         return self._replace(eta=xp.where(count == 0, self.link.of(xp.asarray(0.5, self.eta.dtype)), self.eta))
@@ -65,9 +69,9 @@ def _log_normal_cdf(eta: Array) -> Array:
 
 
 def _log_gumbel_cdf(eta: Array) -> Array:
-    """log(1 − exp(−exp η)). Far below 0 two terms of its series are exact, and from η = 7 on it is 0."""
+    """log(1 − exp(−exp η)). Far below 0 two terms of its series are exact, and from `GUMBEL_END` on it is 0."""
     far = eta < math.log(np.finfo(eta.dtype).eps) / 2
-    hazard = xp.exp(xp.minimum(eta, 7))
+    hazard = xp.exp(xp.minimum(eta, GUMBEL_END))
     return xp.where(far, eta - hazard / 2, log1mexp(-xp.where(far, 1, hazard)))
 
 
@@ -124,5 +128,5 @@ INVERSE = Link(
 )
 LINKS = {"identity": IDENTITY, "log": LOG, "logit": LOGIT, "probit": PROBIT, "cloglog": CLOGLOG, "inverse": INVERSE}
 
-# A density's parameter, which a closed form may put on its bound.
+# The identity link for a density's parameter, which a closed form may put on its bound: its logs are safe there.
 UP_TO_THE_EDGE = IDENTITY._replace(log=safe_log, log_complement=lambda eta: safe_log(1 - eta))

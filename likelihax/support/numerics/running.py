@@ -15,7 +15,7 @@ from likelihax.support.execution.control import on_the_host, xp
 
 
 def _by_substitution(carry: np.ndarray, terms: np.ndarray) -> np.ndarray:
-    """The recurrence is a bidiagonal system."""
+    """`running_sum` in NumPy, where LAPACK solves the recurrence as a bidiagonal system."""
     if not terms.size:
         return terms
     band = np.zeros((2, len(carry)), terms.dtype, "F")
@@ -26,6 +26,8 @@ def _by_substitution(carry: np.ndarray, terms: np.ndarray) -> np.ndarray:
 
 @on_the_host(_by_substitution)
 def running_sum(carry: Array, terms: Array) -> Array:
+    """yᵢ = carryᵢ·yᵢ₋₁ + termsᵢ along the last axis: a sequential scan on a CPU, and a parallel one elsewhere."""
+
     def in_turn(carry: Array, terms: Array) -> Array:
         def add(total: Array, given: Any) -> tuple[Array, Array]:
             return (given[0] * total + given[1],) * 2
@@ -40,7 +42,7 @@ def running_sum(carry: Array, terms: Array) -> Array:
 
 
 def remaining_sum(carry: Array, terms: Array) -> Array:
-    """yᵢ = carryᵢ₊₁·yᵢ₊₁ + termsᵢ"""
+    """yᵢ = carryᵢ₊₁·yᵢ₊₁ + termsᵢ along the last axis: the transpose of `running_sum`."""
     return running_sum(xp.roll(carry[::-1], 1), terms[..., ::-1])[..., ::-1]
 
 

@@ -13,7 +13,7 @@ LOG_TAU = math.log(2 * math.pi)
 
 # From here on, seven terms of Stirling's series are exact in float64.
 _SHIFT = 8
-_SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
+_STIRLING_SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 _LOG_FACTORIALS = np.array([math.log(math.factorial(n)) for n in range(256)])
 
 
@@ -34,7 +34,7 @@ def log1mexp(t: Array) -> Array:
 
 
 def _logistic_parts_in_numpy(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """There a maximum is several times as quick as `where`."""
+    """`logistic_parts` for NumPy, in which a maximum is several times as quick as `where`."""
     odds = np.exp(-np.abs(x))
     larger = 1 / (1 + odds)
     return np.maximum(odds, x <= 0) * larger, odds * larger * larger
@@ -65,16 +65,16 @@ log_sigmoid = on_the_host(lambda x: xp.log_sigmoid(x))(_log_sigmoid)
 
 def log_normalise(scores: Array) -> Array:
     """log softmax over the last axis. The likeliest entry keeps its tiny distance from 0, which shows separation."""
-    top = xp.arange(scores.shape[-1]) == xp.argmax(scores, axis=-1, keepdims=True)
-    gaps = scores - xp.sum(xp.where(top, scores, 0), axis=-1, keepdims=True)
-    own = xp.where(top, xp.stop_gradient(gaps), gaps)  # 0 at the top, or NaN if no score is finite
-    return own - xp.log1p(xp.sum(xp.where(top, own, xp.exp(own)), axis=-1, keepdims=True))
+    is_top = xp.arange(scores.shape[-1]) == xp.argmax(scores, axis=-1, keepdims=True)
+    gaps = scores - xp.sum(xp.where(is_top, scores, 0), axis=-1, keepdims=True)
+    shifted = xp.where(is_top, xp.stop_gradient(gaps), gaps)  # 0 at the top, or NaN if no score is finite
+    return shifted - xp.log1p(xp.sum(xp.where(is_top, shifted, xp.exp(shifted)), axis=-1, keepdims=True))
 
 
-def _series(inverse: Array) -> Array:
+def _stirling_remainder(inverse: Array) -> Array:
     """log Γ(z) less Stirling's formula, from 1/z, for z ≥ 8."""
     total = xp.zeros_like(inverse)
-    for coefficient in reversed(_SERIES):
+    for coefficient in reversed(_STIRLING_SERIES):
         total = total * inverse**2 + coefficient
     return total * inverse
 
@@ -86,19 +86,18 @@ def gamma_normaliser(log_shape: Array) -> Array:
     steps = xp.sum(xp.log1p(np.arange(1, _SHIFT, dtype=shape.dtype) / shape[..., None]), axis=-1)
     lift = (shape + _SHIFT - 0.5) * xp.log1p(_SHIFT / shape) - _SHIFT - steps
     inverse = xp.where(small, 1 / (shape + _SHIFT), xp.exp(-xp.where(small, 0, log_shape)))
-    return (log_shape - LOG_TAU) / 2 - _series(inverse) - xp.where(small, lift, 0)
+    return (log_shape - LOG_TAU) / 2 - _stirling_remainder(inverse) - xp.where(small, lift, 0)
 
 
 def gamma_normaliser_derivatives(log_shape: Array) -> tuple[Array, Array]:
-    """The first two in log k, by the series at k + 8 and the steps down from there."""
+    """The first two derivatives of `gamma_normaliser` in log k, by the series at k + 8 and steps down from there."""
     shape = xp.exp(log_shape)
     inverse, steps = 1 / (shape + _SHIFT), [shape / (shape + j) for j in range(_SHIFT)]
-    terms = [(2 * j - 1, coefficient * inverse ** (2 * j - 1)) for j, coefficient in enumerate(_SERIES, 1)]
+    terms = [(2 * j - 1, coefficient * inverse ** (2 * j - 1)) for j, coefficient in enumerate(_STIRLING_SERIES, 1)]
     slope, bend = 0.5 + sum(power * term for power, term in terms), -sum(power**2 * term for power, term in terms)
     first = shape * inverse * slope - shape * xp.log1p(_SHIFT / shape) + sum(steps)
-    return first, first + (shape * inverse) ** 2 * (bend - slope) + _SHIFT * shape * inverse - sum(
-        step**2 for step in steps
-    )
+    squared_steps = sum(step**2 for step in steps)
+    return first, first + (shape * inverse) ** 2 * (bend - slope) + _SHIFT * shape * inverse - squared_steps
 
 
 def log_poisson_peak(n: Array) -> Array:
@@ -107,7 +106,7 @@ def log_poisson_peak(n: Array) -> Array:
     table = xp.asarray(small * np.log(np.maximum(small, 1)) - small - _LOG_FACTORIALS[:_SHIFT], n.dtype)
     large = xp.maximum(n, _SHIFT)
     looked_up = table[xp.fmin(xp.fmax(n, 0), _SHIFT - 1).astype(np.int32)]
-    return xp.where(n < _SHIFT, looked_up, -(LOG_TAU + xp.log(large)) / 2 - _series(1 / large))
+    return xp.where(n < _SHIFT, looked_up, -(LOG_TAU + xp.log(large)) / 2 - _stirling_remainder(1 / large))
 
 
 @jax.custom_jvp
@@ -131,11 +130,11 @@ def log_rising(count: Array, step: Array) -> Array:
     growth = xp.log1p(count * inverse)
     stirling = growth / inverse - count + (count - 0.5) * growth + count * xp.log1p(_SHIFT * step)
     shifts = (_log_shifts.fun if is_on_host() else _log_shifts)(count, step)
-    return stirling + _series(inverse / (1 + count * inverse)) - _series(inverse) - shifts
+    return stirling + _stirling_remainder(inverse / (1 + count * inverse)) - _stirling_remainder(inverse) - shifts
 
 
 def log_rising_derivatives(count: Array, step: Array) -> tuple[Array, Array]:
-    """The first two in log `step`, from differences of digamma and trigamma that are taken term by term."""
+    """The first two derivatives of `log_rising` in log `step`, with digamma and trigamma differenced term by term."""
     digammas = trigammas = xp.zeros_like(count)
     for rate in _shift_rates(step):
         later = rate / (1 + count * rate)
@@ -144,13 +143,14 @@ def log_rising_derivatives(count: Array, step: Array) -> tuple[Array, Array]:
     far = near / (1 + count * near)
     digammas = digammas + xp.log1p(count * near) + count * near * far / 2
     trigammas = trigammas + count * near * far * (1 + (near + far) / 2)
-    for k, coefficient in enumerate(_SERIES, 1):
+    for k, coefficient in enumerate(_STIRLING_SERIES, 1):
         digammas = digammas + (2 * k - 1) * coefficient * (near ** (2 * k) - far ** (2 * k))
         trigammas = trigammas + (2 * k - 1) * 2 * k * coefficient * (near ** (2 * k + 1) - far ** (2 * k + 1))
     return count - digammas / step, (digammas - trigammas / step) / step
 
 
 def _shift_rates(step: Array) -> list[Array]:
+    """1/(r + j) for each j < 8, where r = 1/step."""
     return [step / (1 + j * step) for j in range(_SHIFT)]
 
 
