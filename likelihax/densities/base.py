@@ -1,4 +1,4 @@
-"""What every density shares. It is written once, for K classes at a time; with K = 1 it is a model of its own."""
+"""The base class of the densities. Each is written for K classes at a time; with K = 1 it is a model of its own."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -29,11 +29,11 @@ from likelihax.support.inputs.sparse import Matrix, Sparse, entrywise, is_sparse
 from likelihax.support.inputs.values import FINITE, Allowed
 from likelihax.support.trees import Tree, is_array, is_traced, node, replaced, static
 
-WHOLE_ROWS = "whole rows"
+WHOLE_ROWS = "whole rows"  # a value of `missing`: each row is either complete or wholly missing
 
 
 class Natural(NamedTuple):
-    """log p(x | k) = coef[k]·T(x) + intercept[k] + a function of x alone."""
+    """A density as an exponential family: log p(x | k) = coef[k]·T(x) + intercept[k] + a function of x alone."""
 
     coef: Array
     intercept: Array
@@ -41,10 +41,11 @@ class Natural(NamedTuple):
 
 @node
 class Density:
-    """A density defines the methods of the first part, in which parameters and statistics have the class axis first.
+    """The distribution of a row of data in each of K classes. Parameters and statistics have the class axis first.
 
-    They get `x` with NaN for a value that is not allowed, and with `filler` in each cell that was not observed.
-    `absent` is 1 in those cells, or None without `missing=True`. Statistics that are not sums need a method `merged`.
+    A subclass defines the methods from `log_prob` to `faults`. They get `x` with NaN for a value that is not
+    allowed, and with `filler` in each missing cell. `absent` is 1 in those cells, or None without `missing=True`.
+    Statistics that are not sums need a method `merged`.
 
     `lhx.family` is the short way to a density. A subclass adds a closed form, and these names stay in every release:
 
@@ -93,7 +94,7 @@ class Density:
         raise NotImplementedError
 
     def estimate(self, statistics: Tree) -> Tree:
-        """The closed form."""
+        """The maximum-likelihood parameters of each class, in closed form."""
         raise NotImplementedError
 
     def start(self, statistics: Tree) -> Tree:
@@ -105,7 +106,7 @@ class Density:
         raise NotImplementedError
 
     def faults(self, params: Tree, statistics: Tree) -> tuple[Tree, Tree]:
-        """Masks of the collapsed and of the unidentified entries of `estimate`."""
+        """Two masks over the entries of `estimate`: those whose spread collapsed to 0, and the unidentified ones."""
         raise NotImplementedError
 
     def draw(self, params: Tree, key: Array, labels: Array) -> Array:
@@ -113,7 +114,7 @@ class Density:
         raise NotImplementedError(f"{type(self).__name__} defines no draw(), so it cannot be sampled.")
 
     def natural(self, params: Tree) -> Natural:
-        """Only `twin` needs it."""
+        """The natural parameters of each class. Only `twin` needs them."""
         raise NotImplementedError(f"{type(self).__name__} defines no natural(), so it has no twin.")
 
     def log_total_change(self, params: Tree, statistics: Tree, direction: Tree) -> tuple[Tree, Tree]:
@@ -123,7 +124,7 @@ class Density:
     # What most densities leave as it is.
 
     def class_constraints(self, class_index: str) -> Mapping[str, Constraint]:
-        """`class_index` is ":," where paths need an index for the class axis, and "" where there is none."""
+        """The constraints, by path. `class_index` is ":," where paths need an index for the class axis, else ""."""
         return self.ranges
 
     def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
@@ -134,7 +135,7 @@ class Density:
         return self.estimate(statistics)
 
     def start_apart(self, statistics: Tree) -> Tree:
-        """A start for hidden classes, which must not blur into each other."""
+        """A start for the components of a mixture, pooled less than `start` so that they stay distinct."""
         return self.start(statistics)
 
     def embed(self, x: Any, weights: Array) -> Matrix:
@@ -152,37 +153,42 @@ class Density:
         return True
 
     def sufficient(self, params: Tree, x: Array) -> Array:
-        """(n, m): T(x)."""
+        """(n, m): the sufficient statistic T(x) of each row."""
         return x
 
     @property
     def insufficient(self) -> str | None:
+        """Why the statistics do not determine the likelihood, so that there is no closed form; None if they do."""
         return None
 
     def n_columns(self, params: Tree) -> int:
         return params[0].shape[-1]
 
     def add_counts(self, statistics: Tree, counts: Tree) -> Tree:
+        """The statistics with pseudocounts added. Only a table of probabilities has any use for them."""
         return statistics
 
     @property
     def shrinkages(self) -> tuple[Any, ...]:
+        """The strength of each shrinkage that the density has."""
         return ()
 
     def shrinkage_penalty(self, params: Tree, statistics: Tree) -> Array:
+        """The penalty under which the shrunken closed form is the maximum."""
         return xp.zeros((), jax.tree.leaves(params)[0].dtype)
 
     def shrinkage_change(self, params: Tree, statistics: Tree, direction: Tree) -> tuple[Tree, Tree]:
+        """The gradient of `shrinkage_penalty`, and its derivative along `direction`."""
         zeros = jax.tree.map(xp.zeros_like, params)
         return zeros, zeros
 
     def sized(self, x: Any, used: Any, params: Tree) -> Self:
-        """With what was left open read from the data, which have a leading batch axis, or from `params`."""
+        """A copy whose open settings are read from the data, which have a leading batch axis, or from `params`."""
         if self.insufficient and not is_traced(x):
-            gaps = np.isnan(x.values) if is_sparse(x) else np.isnan(x) & used[..., None]
-            if not gaps.any():
+            is_missing = np.isnan(x.values) if is_sparse(x) else np.isnan(x) & used[..., None]
+            if not is_missing.any():
                 return replaced(self, missing=False)
-            if not is_sparse(x) and np.array_equal(gaps.any(axis=-1), gaps.all(axis=-1)):
+            if not is_sparse(x) and np.array_equal(is_missing.any(axis=-1), is_missing.all(axis=-1)):
                 return replaced(self, missing=WHOLE_ROWS)
         return self
 
@@ -202,6 +208,7 @@ class Density:
         return replaced(self, missing=True)
 
     def read(self, X: Any, name: str) -> tuple[Any, ColumnNames]:
+        """X as an array or a sparse matrix, and the names of its columns."""
         matrix = as_array_or_sparse(X, name)
         if is_sparse(matrix) and not self.takes_sparse:
             raise ValueError(
@@ -211,19 +218,22 @@ class Density:
         return matrix, column_names(X)
 
     def check_values(self, x: Any, name: str, used: Any, columns: tuple[Any, ...] | None, params: Tree = None) -> None:
+        """Raise an error that names the first value, in the used rows, that the density does not allow."""
         strict = self.values(params)
         lenient = strict._replace(contains=lambda cells: strict.contains(cells) | (cells != cells))
         hint = " If it is a value that was not observed, give the model missing=True."
         (lenient if self.missing else strict._replace(nan_remedy=hint)).require(x, name, used, columns)
 
     def _cells(self, x: Matrix, params: Tree = None) -> tuple[Matrix, Matrix | None]:
+        """The `x` and `absent` that `log_prob` and `summarise` take, from data in which NaN marks a missing value."""
         checked = self.values(params).or_nan(x)
         if not self.missing:
             return checked, None
         absent = entrywise(lambda cells: xp.isnan(cells).astype(cells.dtype), x)
-        return entrywise(lambda cells, gaps: xp.where(gaps == 1, self.filler, cells), checked, absent), absent
+        return entrywise(lambda cells, is_absent: xp.where(is_absent == 1, self.filler, cells), checked, absent), absent
 
     def class_log_prob(self, params: Tree, x: Matrix) -> Array:
+        """(n, K): `log_prob` of data that may hold missing or disallowed values."""
         return self.log_prob(params, *self._cells(x, params))
 
     def class_log_odds(self, params: Tree, x: Matrix) -> Array:
@@ -231,25 +241,31 @@ class Density:
         return self.class_log_prob(params, x)
 
     def class_statistics(self, x: Matrix, groups: Groups) -> Tree:
+        """`summarise` of data that may hold missing or disallowed values."""
         if not isinstance(x, Sparse) or self.missing:
             return self.summarise(*self._cells(x), groups)
         # A checked copy of the entries would cost more than the statistics do, so a bad one spoils these instead.
-        sound = x.fold(lambda sound, values, *_: sound & xp.all(self.values().contains(values)), np.True_)
-        return jax.tree.map(lambda part: xp.where(sound, part, np.nan), self.summarise(x, None, groups))
+        is_valid = x.fold(lambda so_far, values, *_: so_far & xp.all(self.values().contains(values)), np.True_)
+        return jax.tree.map(lambda part: xp.where(is_valid, part, np.nan), self.summarise(x, None, groups))
 
     def class_sufficient(self, params: Tree, x: Array) -> Array:
         return self.sufficient(params, self.values(params).or_nan(x))
 
-    # The density as a model of unlabelled rows.
+    # The density as a model of unlabelled rows. `engine/protocol.py` describes these hooks.
 
     @reads_rows
     def __call__(self, params: Tree, data: Any) -> Array:
+        """The log-density of each row."""
         x = as_matrix(self.convert(data)[0], "data", params)
         return self.class_log_prob(self.add_class_axis(params), x)[:, 0]
 
     @synchronous
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> Tree:
-        """A start for the iterative methods. The likelihood has one maximum, so `key` changes nothing."""
+        """Starting values for the iterative methods. The likelihood has one maximum, so `key` changes nothing.
+
+        >>> lhx.Poisson().init([1, 0, 4, 3]).rate.tolist()
+        [2.0]
+        """
         data = self.convert(data)[0]
         x = as_matrix(data, "data")
         model = self.bind(with_batch_axis(data), used_rows(weights, len(x)), None)
@@ -257,10 +273,16 @@ class Density:
 
     @synchronous
     def sample(self, params: Tree, key: Array, n: int, **options: Any) -> Array:
-        """`n` rows drawn from the density."""
+        """`n` rows drawn from the density, as an (n, d) array.
+
+        >>> params = lhx.fit(lhx.Poisson(), None, [1, 0, 4, 3]).params
+        >>> lhx.Poisson().sample(params, jax.random.key(0), 5).shape
+        (5, 1)
+        """
         return self.draw(self.add_class_axis(params), key, xp.zeros(n, int), **options)
 
     def _simulated(self, params: Tree, data: Tree, key: Array) -> Array:
+        """A data set like `data`, drawn under `params`."""
         return self._drawn_like(self.add_class_axis(params), key, xp.zeros(data.shape[0], int), data)
 
     def _drawn_like(self, params: Tree, key: Array, labels: Array, x: Any) -> Array:
@@ -271,6 +293,7 @@ class Density:
         return xp.where(xp.isnan(x), np.nan, drawn)
 
     def _draw_given(self, params: Tree, key: Array, labels: Array, x: Any) -> Array:
+        """`draw`, conditional on whatever of x the density does not model, such as a multinomial's totals."""
         return self.draw(params, key, labels)
 
     @property
@@ -326,6 +349,8 @@ class Density:
 
 @dataclasses.dataclass(frozen=True)
 class Shrinkage(Penalty):
+    """A density's `shrinkage_penalty`, as a penalty for the engine."""
+
     density: Density
 
     def value(self, point: Point) -> Array:
@@ -336,17 +361,15 @@ class Shrinkage(Penalty):
         if self.is_zero:
             return zeros, 0 * directions
 
-        def own_part(params: Tree) -> Tree:
-            return point.model.class_view(params, point.statistics)[0]
+        def density_part(tree: Tree) -> Tree:
+            return point.model.class_view(tree, point.statistics)[0]
 
-        view, places = (
-            point.model.class_view(point.params, point.statistics),
-            own_part(layout.unravel(np.arange(layout.size))),
-        )
+        params, statistics = point.model.class_view(point.params, point.statistics)
+        positions = density_part(layout.unravel(np.arange(layout.size)))  # in the flat parameters
 
         def change(direction: Tree) -> tuple[Tree, Tree]:
-            found = self.density.shrinkage_change(view[0], view[1], own_part(direction))
-            return tuple(xp.put(zeros, layout.ravel(places), layout.ravel(part)) for part in found)
+            derivatives = self.density.shrinkage_change(params, statistics, density_part(direction))
+            return tuple(xp.put(zeros, layout.ravel(positions), layout.ravel(part)) for part in derivatives)
 
         return layout.products_of(change, point.theta)(directions)
 
@@ -359,5 +382,5 @@ class Shrinkage(Penalty):
 
 
 def used_rows(weights: Any, n_rows: int) -> np.ndarray:
-    """The mask that `bind` takes, for one data set."""
+    """(1, n): whether each row has any weight. This is the mask that `bind` takes, for one data set."""
     return np.ones((1, n_rows), bool) if weights is None or is_traced(weights) else np.asarray(weights)[None] != 0

@@ -17,6 +17,7 @@ from likelihax.support.trees import node
 
 
 def _logs(response: Response, mean: Parameter, precision: Parameter) -> tuple[Array, Array, Array, Array]:
+    """The logs of the two shapes a and b, of y, and of 1 − y."""
     return mean.log + precision.log, mean.log_complement + precision.log, response.log_y, xp.log1p(-response.y)
 
 
@@ -41,16 +42,18 @@ class BetaFamily(Family):
 
     def written_jet(self, response: Response, *parameters: Parameter) -> Jet:
         mean, precision = parameters
-        log_a, log_b, log_y, log_rest = _logs(response, *parameters)
+        log_a, log_b, log_y, log_1my = _logs(response, *parameters)
         (a, b), (p, q) = (xp.exp(log_a), xp.exp(log_b)), (mean.value, xp.exp(mean.log_complement))
-        up, down = log_y - mean.log, log_rest - mean.log_complement
-        of_a, of_b, of_both = map(gamma_normaliser_derivatives, (log_a, log_b, precision.log))
-        # Each pair is of a first and a second derivative.
-        in_a, in_b = [own + a * up for own in of_a], [own + b * down for own in of_b]
-        in_both = [of_a[i] + of_b[i] - of_both[i] - a * excess(up) - b * excess(down) for i in (0, 1)]
+        log_ratio, log_ratio_1m = log_y - mean.log, log_1my - mean.log_complement
+        norm_a, norm_b, norm_sum = map(gamma_normaliser_derivatives, (log_a, log_b, precision.log))
+        # Each pair is of a first and a second derivative, in log a, log b or the log of the precision.
+        in_a, in_b = [term + a * log_ratio for term in norm_a], [term + b * log_ratio_1m for term in norm_b]
+        in_precision = [
+            norm_a[i] + norm_b[i] - norm_sum[i] - a * excess(log_ratio) - b * excess(log_ratio_1m) for i in (0, 1)
+        ]
         slope, cross = (q * in_a[i] - p * in_b[i] for i in (0, 1))
         curvature = p * q * (in_a[0] + in_b[0]) - q**2 * (in_a[1] - a) - p**2 * (in_b[1] - b)
-        return Jet([slope, in_both[0]], [[curvature, -cross], [-cross, -in_both[1]]])
+        return Jet([slope, in_precision[0]], [[curvature, -cross], [-cross, -in_precision[1]]])
 
     def variance(self, *parameters: Parameter, trials: Any = 1) -> Array:
         mean, precision = parameters
@@ -60,5 +63,5 @@ class BetaFamily(Family):
         return jax.random.beta(key, mean * precision, (1 - mean) * precision, dtype=mean.dtype)
 
     def rough_others(self, y: Array, first: Array, shares: Array) -> list[Array]:
-        spread = (shares @ (y - first) ** 2) / (shares @ (first * (1 - first)))
-        return [xp.maximum(1 / xp.maximum(spread, np.finfo(y.dtype).eps) - 1, 0.5)]
+        dispersion = (shares @ (y - first) ** 2) / (shares @ (first * (1 - first)))
+        return [xp.maximum(1 / xp.maximum(dispersion, np.finfo(y.dtype).eps) - 1, 0.5)]

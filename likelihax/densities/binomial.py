@@ -48,13 +48,13 @@ class BinomialFamily(MeanFamily):
         y, trials = response[:2]
         if self._is_binary(trials):
             signs = 2 * y - 1
-            doubt, variance = logistic_parts(signs * mean.eta)
-            return Jet([signs * doubt], [[variance]])
+            other_outcome, variance = logistic_parts(signs * mean.eta)
+            return Jet([signs * other_outcome], [[variance]])
         (failure, variance), success = logistic_parts(mean.eta), logistic_parts(-mean.eta)[0]
         return Jet([y * failure - (trials - y) * success], [[trials * variance]])
 
     def _is_binary(self, trials: Any) -> bool:
-        """Then a row has one outcome, and needs the probability of that alone."""
+        """Whether every row has one trial, and so needs the probability of one outcome alone."""
         return isinstance(trials, int) and trials == 1
 
     _log_peak = staticmethod(log_poisson_peak)
@@ -82,6 +82,8 @@ class BinomialFamily(MeanFamily):
 
 @node
 class QuasiBinomial(Quasi, BinomialFamily):
+    """The binomial kernel for numbers of successes that are not whole."""
+
     support = AMOUNTS
     _log_peak = staticmethod(log_peak_of_amount)
 
@@ -95,6 +97,8 @@ BINOMIAL = BinomialFamily()
 @node
 class Bernoulli(Table, Elementwise):
     """Independent binary columns: log p(x) = Σⱼ xⱼ log probⱼ + (1 − xⱼ) log(1 − probⱼ).
+
+    The data may be a sparse matrix. With `missing=True`, NaN marks a missing value.
 
     >>> lhx.fit(lhx.Bernoulli(), None, [[1, 0], [1, 1], [0, 0], [1, 0]]).params.prob.tolist()
     [0.75, 0.25]
@@ -113,9 +117,9 @@ class Bernoulli(Table, Elementwise):
         return (Parameter(UP_TO_THE_EDGE, params.prob),)
 
     def log_prob(self, params: Tree, x: Matrix, absent: Matrix | None) -> Array:
-        """The family's at each outcome, counted by matrix products, which keep sparse data sparse."""
-        zero, one = (self.family.log_density(xp.asarray(y, x.dtype), *self.parameters(params)) for y in (0, 1))
-        return count_logs(x, one) + count_logs(_not_zero(x, absent), zero, product_outside)
+        """(n, K) log-densities, summed over the columns by matrix products, which keep sparse data sparse."""
+        log_zero, log_one = (self.family.log_density(xp.asarray(y, x.dtype), *self.parameters(params)) for y in (0, 1))
+        return count_logs(x, log_one) + count_logs(_not_zero(x, absent), log_zero, product_outside)
 
     def summarise(self, x: Matrix, absent: Matrix | None, groups: Groups) -> Counts:
         # Counting the zeros too makes a column of ones give exactly 1.
@@ -145,4 +149,5 @@ class Bernoulli(Table, Elementwise):
 
 
 def _not_zero(x: Matrix, absent: Matrix | None) -> Matrix:
+    """1 in each cell that is not an observed 0."""
     return x if absent is None else entrywise(xp.add, x, absent)

@@ -24,8 +24,11 @@ from likelihax.support.trees import Tree, is_traced, node, replaced, static
 class Categorical(Table):
     """Independent columns of codes 0, 1, …: log p(x) = Σⱼ log prob[j, xⱼ].
 
-    `n_categories` is one number, or one for each column; None reads each column's from its largest code. `prob` is as
-    wide as the widest column, and holds 0 beyond a column's own range.
+    `prob` is as wide as the widest column, and holds 0 beyond a column's own range.
+
+    Args:
+        n_categories: One number, or one for each column. None reads each column's from its largest code.
+        missing: Whether NaN marks a missing value.
 
     >>> lhx.fit(lhx.Categorical(), None, [[0, 0], [2, 1], [1, 1], [2, 1]]).params.prob.tolist()
     [[0.25, 0.25, 0.5], [0.25, 0.75, 0.0]]
@@ -74,6 +77,7 @@ class Categorical(Table):
         return self._one_hot(codes, xp.isnan(codes))
 
     def _one_hot(self, x: Array, absent: Array | None) -> Sparse:
+        """(n, d·width): an indicator for each category of each column, all 0 for a missing cell."""
         rows, columns = xp.indices(x.shape, np.int32)
         width = int(np.max(self.n_categories))
         positions = columns * width + xp.nan_to_num(x).astype(np.int32)
@@ -111,6 +115,7 @@ class Categorical(Table):
         return Natural(logs[:, columns, codes] - logs[:, columns, 0], xp.sum(logs[:, :, 0], axis=1))
 
     def _indicators(self, params: Tree) -> tuple[np.ndarray, np.ndarray]:
+        """The column and the code that each entry of `sufficient` stands for."""
         sizes = np.broadcast_to(self.n_categories, self.n_columns(params))
         columns, codes = np.nonzero(np.arange(1, params.prob.shape[-1]) < sizes[:, None])
         return columns, codes + 1
@@ -127,5 +132,5 @@ def _sizes_in_use(prob: Any) -> Any:
 
 
 def _nan_rows(x: Array) -> Array:
-    """NaN for a row that holds one, and otherwise 0. Indexing would have hidden it."""
+    """NaN for a row that holds one, and otherwise 0. Adding it restores the NaN that indexing by the codes loses."""
     return xp.where(xp.isnan(x).any(axis=1), np.nan, xp.zeros((), x.dtype))

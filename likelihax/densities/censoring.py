@@ -24,7 +24,7 @@ _EVENTS = Allowed(
 
 @node
 class Censored:
-    """Each field has a value for each row, or is None if no row needs it. A row with no flag is exact."""
+    """A censored response. Each field has a value for each row, or is None if unused. A row with no flag is exact."""
 
     y: Array
     above: Array | None = None  # 1 where the value is above y
@@ -45,19 +45,19 @@ class Censored:
 
     def range(self, discrete: bool) -> tuple[Array, Array, Array]:
         """Whether each row is exact; and for the others the ends of (lower, upper]."""
-        y, no = self.y, xp.zeros(self.y.shape, bool)
+        y, none = self.y, xp.zeros(self.y.shape, bool)
         above, at_least, at_most = (
-            no if flag is None else flag == 1 for flag in (self.above, self.at_least, self.at_most)
+            none if flag is None else flag == 1 for flag in (self.above, self.at_least, self.at_most)
         )
         if self.upper is not None:
             return self.upper == y, y, self.upper
         # Just under y, so that a count, or the atom of a family with extra zeros, is included.
-        under = xp.ceil(y) - 1 if discrete else xp.where(y == 0, -np.finfo(y.dtype).tiny, y)
-        lower = xp.where(at_most, -np.inf if self.entry is None else self.entry, xp.where(at_least, under, y))
+        just_under = xp.ceil(y) - 1 if discrete else xp.where(y == 0, -np.finfo(y.dtype).tiny, y)
+        lower = xp.where(at_most, -np.inf if self.entry is None else self.entry, xp.where(at_least, just_under, y))
         return ~(above | at_least | at_most), lower, xp.where(at_most, y, np.inf)
 
     def typical(self, family: Family) -> Array:
-        """A value for each row to start from."""
+        """A value within each row's range, from which to compute starting values."""
         exact, lower, upper = self.range(family.discrete)
         low, high = family.ends
         inner = xp.where(lower <= low, upper, xp.where(upper >= high, lower, (lower + upper) / 2))
@@ -65,7 +65,10 @@ class Censored:
         return xp.where(exact, self.y, xp.where(family.support.contains(inner), inner, family.inner_value()))
 
     def log_likelihood(self, family: Family, response: Response, *parameters: Parameter) -> Array:
-        """`response` is that of the `typical` values. Only the tails that some field calls for are computed."""
+        """Each row's log-density, or the log-probability of its range, given that it is above its entry.
+
+        `response` is that of the `typical` values. Only the tails that some field calls for are computed.
+        """
         exact, lower, upper = self.range(family.discrete)
 
         def tails(at: Array, needed: Any) -> Tails:
@@ -84,39 +87,41 @@ class Censored:
         return xp.where(xp.any(xp.isnan(xp.stack(arrays_of(self))), axis=0), np.nan, logs)
 
     def check(self, family: Family, used: Any) -> None:
-        own = jax.tree.map(lambda leaf: np.asarray(leaf, float), self)
-        for name, values in {"y": own.y, "observed": own.above, "upper": own.upper, "entry": own.entry}.items():
+        """Raise a `RowError` for a used row whose value or range the family cannot have produced."""
+        data = jax.tree.map(lambda leaf: np.asarray(leaf, float), self)
+        for name, values in {"y": data.y, "observed": data.above, "upper": data.upper, "entry": data.entry}.items():
             if values is not None:
                 FINITE.require(np.where(np.isnan(values), values, 0), name, used)
-        exact, lower, upper = own.range(family.discrete)
-        family.support.require(own.y, "y", used & exact)
+        exact, lower, upper = data.range(family.discrete)
+        family.support.require(data.y, "y", used & exact)
         low, high = family.ends
-        reaches = (upper >= low if family.support.contains(np.float64(low)) else upper > low) & (lower < high)
-        holds_one = np.floor(upper) > lower if family.discrete else upper > lower
-        entry = -np.inf if own.entry is None else own.entry
+        meets_support = (upper >= low if family.support.contains(np.float64(low)) else upper > low) & (lower < high)
+        is_nonempty = np.floor(upper) > lower if family.discrete else upper > lower
+        entry = -np.inf if data.entry is None else data.entry
         faults = {
-            "is upside down. Swap its ends": ~exact & (upper < lower) & (own.upper is not None),
-            "is censored outside the support. Correct that row": (own.upper is None) & ((own.y < low) | (own.y > high)),
-            "ends before its entry. Correct that row": (own.y < entry) | ((own.y == entry) & exact & family.discrete),
-            "holds no value that the family allows. Correct that row": ~exact & ~(reaches & holds_one),
+            "is upside down. Swap its ends": ~exact & (upper < lower) & (data.upper is not None),
+            "is censored outside the support. Correct that row": (data.upper is None)
+            & ((data.y < low) | (data.y > high)),
+            "ends before its entry. Correct that row": (data.y < entry) | ((data.y == entry) & exact & family.discrete),
+            "holds no value that the family allows. Correct that row": ~exact & ~(meets_support & is_nonempty),
         }
-        for fault, rows in faults.items():
-            for row in np.flatnonzero(rows & used)[:1]:
-                value = f"{own.y[row]:g}" if exact[row] else f"({lower[row]:g}, {upper[row]:g}]"
+        for fault, is_faulty in faults.items():
+            for row in np.flatnonzero(is_faulty & used)[:1]:
+                value = f"{data.y[row]:g}" if exact[row] else f"({lower[row]:g}, {upper[row]:g}]"
                 raise RowError(f"y at row {row}, {value}, {fault}.", int(row))
 
 
-def _beside_each_other(**given: Any) -> tuple[Any, dict[str, Any]]:
-    """The first pandas index among them, and those that are not None as arrays of one shape."""
-    arrays = {name: as_array(aligned(given, own, name), name) for name, own in given.items() if own is not None}
+def _broadcast_inputs(**given: Any) -> tuple[Any, dict[str, Any]]:
+    """The first pandas index among the arguments, and those that are not None as arrays of one shape."""
+    arrays = {name: as_array(aligned(given, value, name), name) for name, value in given.items() if value is not None}
     library = jax.numpy if is_traced(arrays) else np
     try:
-        spread = owned(library.broadcast_arrays(*arrays.values()))
+        broadcast = owned(library.broadcast_arrays(*arrays.values()))
     except ValueError:
         shapes = {name: array.shape for name, array in arrays.items()}
         raise ValueError(f"These need one value for each row, or one for all, but have the shapes {shapes}.") from None
-    index = next((own.index for own in given.values() if hasattr(own, "iloc")), None)
-    return index, dict(zip(arrays, spread, strict=True))
+    index = next((value.index for value in given.values() if hasattr(value, "iloc")), None)
+    return index, dict(zip(arrays, broadcast, strict=True))
 
 
 def censored(y: Any, observed: Any = None, *, below: Any = None, above: Any = None, entry: Any = None) -> Censored:
@@ -125,6 +130,7 @@ def censored(y: Any, observed: Any = None, *, below: Any = None, above: Any = No
     A row adds log p(y), log P(Y > y) or log P(Y ≤ y); with a late entry, less log P(Y > entry).
 
     Args:
+        y: Each row's value, or the point at which it was censored.
         observed: Booleans, or 0 and 1. Where it is false, the value is above y.
         below: A y at or under it is censored there, as in a tobit model.
         above: A y at or over it is censored there.
@@ -134,7 +140,7 @@ def censored(y: Any, observed: Any = None, *, below: Any = None, above: Any = No
     >>> print(f"{jnp.exp(lhx.fit(lhx.Regression('exponential'), None, ({}, y)).params['mean'].intercept):.1f}")
     6.0
     """
-    index, given = _beside_each_other(y=y, observed=observed, below=below, above=above, entry=entry)
+    index, given = _broadcast_inputs(y=y, observed=observed, below=below, above=above, entry=entry)
     y, flags = given["y"], {}
     library = jax.numpy if is_traced(given) else np
     if observed is not None:
@@ -159,13 +165,14 @@ def censored(y: Any, observed: Any = None, *, below: Any = None, above: Any = No
 def between(lower: Any, upper: Any) -> Censored:
     """A response for `Regression` that lies in (lower, upper], and adds log P(lower < Y ≤ upper).
 
-    A missing end is open, as are infinity and the edge of the support. Equal ends are an exact value.
+    This is interval censoring. An end that is NaN, infinite or on the edge of the support leaves that side open, and
+    equal ends are an exact value.
 
     >>> y = lhx.between([0, 1], [1, jnp.inf])
     >>> print(f"{jnp.exp(lhx.fit(lhx.Regression('exponential'), None, ({}, y)).params['mean'].intercept):.4f}")
     1.4427
     """
-    index, given = _beside_each_other(lower=lower, upper=upper)
+    index, given = _broadcast_inputs(lower=lower, upper=upper)
     library = jax.numpy if is_traced(given) else np
     lower, upper = given["lower"] * 1.0, given["upper"] * 1.0
     lacks_lower, lacks_upper = library.isnan(lower), library.isnan(upper)  # With neither end, the value is missing.

@@ -25,8 +25,12 @@ from likelihax.support.trees import Tree, node, replaced, static
 class Columns(Density):
     """Independent parts, each a density over some of the columns: log p(x) = Σ log densityₚ(x[columnsₚ]).
 
-    Columns are positions or the names in a data frame, and each belongs to exactly one part. The parameters are a
-    tuple with those of each part, so a path looks like "density[0].mean".
+    The parameters are a tuple with those of each part, so a path looks like `"density[0].mean"`.
+
+    Args:
+        parts: A list of pairs `(columns, density)`. Columns are positions, or the names in a data frame, and each
+            belongs to exactly one part.
+        missing: Whether NaN marks a missing value, in every part.
 
     >>> density = lhx.Columns([([0], lhx.Gaussian()), ([1], lhx.Bernoulli())])
     >>> real, binary = lhx.fit(density, None, [[0, 1], [2, 1], [4, 0], [6, 1]]).params
@@ -42,11 +46,11 @@ class Columns(Density):
         if not self.parts or not all(isinstance(part, tuple | list) and len(part) == 2 for part in self.parts):
             raise ValueError("Columns takes a list of pairs, as in [([0, 1], lhx.Gaussian()), ([2], lhx.Bernoulli())].")
         listed = [_as_list(columns) for columns, _ in self.parts]
-        every = [column for columns in listed for column in columns]
-        if repeated := [column for column in every if every.count(column) > 1]:
+        all_columns = [column for columns in listed for column in columns]
+        if repeated := [column for column in all_columns if all_columns.count(column) > 1]:
             raise ValueError(f"Column {repeated[0]!r} is in two parts of Columns. Give each column one density.")
-        named = all(isinstance(column, str) for column in every)
-        if not named and (absent := set(range(len(every))) - set(every)):
+        named = all(isinstance(column, str) for column in all_columns)
+        if not named and (absent := set(range(len(all_columns))) - set(all_columns)):
             raise ValueError(
                 f"No part of Columns has column {min(absent)}. List every position from 0, or use names alone; "
                 "to leave a column out, drop it from the data."
@@ -54,14 +58,16 @@ class Columns(Density):
         densities = [as_density(density, "Columns") for _, density in self.parts]
         vars(self).update(
             parts=tuple(density.allowing_missing() if self.missing else density for density in densities),
-            positions=tuple(tuple(every.index(c) if named else int(c) for c in columns) for columns in listed),
-            names=tuple(every) if named else None,
+            positions=tuple(tuple(all_columns.index(c) if named else int(c) for c in columns) for columns in listed),
+            names=tuple(all_columns) if named else None,
         )
 
     def _each(self, *per_part: Any) -> Iterator[tuple[Any, ...]]:
+        """Each part, beside its entry in each of the arguments."""
         return zip(self.parts, *per_part, strict=True)
 
     def _split(self, x: Any) -> list[Any]:
+        """The columns of x that belong to each part."""
         if x.shape[-1] != self.n_columns(None):
             raise ValueError(
                 f"The data have {x.shape[-1]} columns, but Columns lists {self.n_columns(None)}. Give each a density."
@@ -69,6 +75,7 @@ class Columns(Density):
         return [x[..., np.array(columns)] for columns in self.positions]
 
     def _join(self, blocks: list[Array]) -> Array:
+        """The parts' columns side by side, in the order of the data."""
         return xp.hstack(blocks)[:, np.argsort(np.concatenate(self.positions))]
 
     def n_columns(self, params: Tree) -> int:
@@ -91,85 +98,95 @@ class Columns(Density):
 
     def sized(self, x: Any, used: Any, params: Tree) -> Self:
         given = params if isinstance(params, tuple) and len(params) == len(self.parts) else [None] * len(self.parts)
-        parts = (part.sized(cells, used, own) for part, cells, own in self._each(self._split(x), given))
+        parts = (part.sized(cells, used, part_params) for part, cells, part_params in self._each(self._split(x), given))
         return replaced(self, parts=tuple(parts))
 
     def check_values(self, x: Any, name: str, used: Any, columns: tuple[Any, ...] | None, params: Tree = None) -> None:
         given = [None] * len(self.parts) if params is None else params
-        for part, cells, positions, own in self._each(self._split(x), self.positions, given):
-            part.check_values(cells, name, used, tuple(columns[j] if columns else j for j in positions), own)
+        for part, cells, positions, part_params in self._each(self._split(x), self.positions, given):
+            part.check_values(cells, name, used, tuple(columns[j] if columns else j for j in positions), part_params)
 
     def class_log_prob(self, params: Tree, x: Any) -> Array:
-        return _sum(part.class_log_prob(own, cells) for part, own, cells in self._each(params, self._split(x)))
+        return _sum(
+            part.class_log_prob(part_params, cells) for part, part_params, cells in self._each(params, self._split(x))
+        )
 
     def class_log_odds(self, params: Tree, x: Any) -> Array:
-        return _sum(part.class_log_odds(own, cells) for part, own, cells in self._each(params, self._split(x)))
+        return _sum(
+            part.class_log_odds(part_params, cells) for part, part_params, cells in self._each(params, self._split(x))
+        )
 
     def class_statistics(self, x: Any, groups: Groups) -> Tree:
         return tuple(part.class_statistics(cells, groups) for part, cells in self._each(self._split(x)))
 
     def class_sufficient(self, params: Tree, x: Array) -> Array:
-        blocks = [part.class_sufficient(own, cells) for part, own, cells in self._each(params, self._split(x))]
+        blocks = [
+            part.class_sufficient(part_params, cells) for part, part_params, cells in self._each(params, self._split(x))
+        ]
         return self._join(blocks) if self.is_linear else xp.hstack(blocks)
 
     def natural(self, params: Tree) -> Natural:
-        coefs, intercepts = zip(*(part.natural(own) for part, own in self._each(params)), strict=True)
+        coefs, intercepts = zip(*(part.natural(part_params) for part, part_params in self._each(params)), strict=True)
         return Natural(self._join(list(coefs)) if self.is_linear else xp.hstack(coefs), _sum(intercepts))
 
     def estimate(self, statistics: Tree) -> Tree:
-        return tuple(part.estimate(own) for part, own in self._each(statistics))
+        return tuple(part.estimate(part_statistics) for part, part_statistics in self._each(statistics))
 
     def start(self, statistics: Tree) -> Tree:
-        return tuple(part.start(own) for part, own in self._each(statistics))
+        return tuple(part.start(part_statistics) for part, part_statistics in self._each(statistics))
 
     def estimate_beside(self, statistics: Tree, reference: Tree) -> Tree:
-        return tuple(part.estimate_beside(*own) for part, *own in self._each(statistics, reference))
+        return tuple(part.estimate_beside(*args) for part, *args in self._each(statistics, reference))
 
     def start_apart(self, statistics: Tree) -> Tree:
-        return tuple(part.start_apart(own) for part, own in self._each(statistics))
+        return tuple(part.start_apart(part_statistics) for part, part_statistics in self._each(statistics))
 
     def add_counts(self, statistics: Tree, counts: Tree) -> Tree:
-        return tuple(part.add_counts(*own) for part, *own in self._each(statistics, counts))
+        return tuple(part.add_counts(*args) for part, *args in self._each(statistics, counts))
 
     def log_total(self, params: Tree, statistics: Tree) -> Array:
-        return _sum(part.log_total(*own) for part, *own in self._each(params, statistics))
+        return _sum(part.log_total(*args) for part, *args in self._each(params, statistics))
 
     def shrinkage_penalty(self, params: Tree, statistics: Tree) -> Array:
-        return _sum(part.shrinkage_penalty(*own) for part, *own in self._each(params, statistics))
+        return _sum(part.shrinkage_penalty(*args) for part, *args in self._each(params, statistics))
 
     def faults(self, params: Tree, statistics: Tree) -> tuple[Tree, Tree]:
-        return _unzipped(part.faults(*own) for part, *own in self._each(params, statistics))
+        return _unzipped(part.faults(*args) for part, *args in self._each(params, statistics))
 
     def log_total_change(self, params: Tree, statistics: Tree, direction: Tree) -> tuple[Tree, Tree]:
-        return _unzipped(part.log_total_change(*own) for part, *own in self._each(params, statistics, direction))
+        return _unzipped(part.log_total_change(*args) for part, *args in self._each(params, statistics, direction))
 
     def shrinkage_change(self, params: Tree, statistics: Tree, direction: Tree) -> tuple[Tree, Tree]:
-        return _unzipped(part.shrinkage_change(*own) for part, *own in self._each(params, statistics, direction))
+        return _unzipped(part.shrinkage_change(*args) for part, *args in self._each(params, statistics, direction))
 
     def draw(self, params: Tree, key: Array, labels: Array, **for_multinomial: Any) -> Array:
         return self._join(
             [
-                part.draw(own, key, labels, **(for_multinomial if isinstance(part, Multinomial | Columns) else {}))
-                for part, own, key in self._each(params, jax.random.split(key, len(self.parts)))
+                part.draw(
+                    part_params, key, labels, **(for_multinomial if isinstance(part, Multinomial | Columns) else {})
+                )
+                for part, part_params, key in self._each(params, jax.random.split(key, len(self.parts)))
             ]
         )
 
     def _draw_given(self, params: Tree, key: Array, labels: Array, x: Array) -> Array:
-        each = self._each(params, jax.random.split(key, len(self.parts)), self._split(x))
-        return self._join([part._draw_given(own, key, labels, columns) for part, own, key, columns in each])
+        per_part = self._each(params, jax.random.split(key, len(self.parts)), self._split(x))
+        return self._join(
+            [part._draw_given(part_params, key, labels, columns) for part, part_params, key, columns in per_part]
+        )
 
     def add_class_axis(self, params: Tree) -> Tree:
-        return tuple(part.add_class_axis(own) for part, own in self._each(params))
+        return tuple(part.add_class_axis(part_params) for part, part_params in self._each(params))
 
     def drop_class_axis(self, params: Tree) -> Tree:
-        return tuple(part.drop_class_axis(own) for part, own in self._each(params))
+        return tuple(part.drop_class_axis(part_params) for part, part_params in self._each(params))
 
     def class_constraints(self, class_index: str) -> Mapping[str, Constraint]:
         return _by_path([part.class_constraints(class_index) for part in self.parts])
 
     def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
         return _by_path(
-            [part.column_labels(tuple(columns[j] for j in own)) for part, own in self._each(self.positions)]
+            [part.column_labels(tuple(columns[j] for j in positions)) for part, positions in self._each(self.positions)]
         )
 
     @property
@@ -207,6 +224,7 @@ def _unzipped(pairs: Iterable[tuple[Tree, Tree]]) -> tuple[Tree, Tree]:
 
 
 def _as_list(columns: Any) -> list[Any]:
+    """The columns of one part as a list, from one position or name, a slice, or an iterable."""
     if isinstance(columns, slice) and columns.stop is not None:
         columns = range(columns.start or 0, columns.stop, columns.step or 1)
     listed = [columns] if isinstance(columns, str | numbers.Number | slice) else list(columns)
@@ -216,4 +234,9 @@ def _as_list(columns: Any) -> list[Any]:
 
 
 def _by_path(per_part: list[Mapping[str, Any]]) -> dict[str, Any]:
-    return {join_path(f"[{number}]", path): value for number, own in enumerate(per_part) for path, value in own.items()}
+    """The parts' mappings as one, with each part's number in front of its paths."""
+    return {
+        join_path(f"[{number}]", path): value
+        for number, entries in enumerate(per_part)
+        for path, value in entries.items()
+    }

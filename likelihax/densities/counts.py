@@ -19,6 +19,8 @@ class TableParams(NamedTuple):
 
 
 class Counts(NamedTuple):
+    """The sufficient statistics of a table of probabilities."""
+
     outcomes: Array  # weighted counts, with the outcomes of one distribution along the last axis
     constant: Array  # the part of the log-likelihood that has no parameter
 
@@ -31,13 +33,14 @@ def product_outside(mask: Matrix | None, table: Array) -> Array:
 
 
 def count_logs(counts: Matrix, logs: Array, multiply: Any = product) -> Array:
-    """counts · logs', with 0·log 0 = 0."""
+    """counts @ logs.T, with 0·log 0 = 0."""
     impossible = logs == -np.inf
     possible = multiply(counts, xp.where(impossible, 0, logs).T)
     return xp.where(multiply(counts, impossible.astype(counts.dtype).T) > 0, -np.inf, possible)
 
 
 def total_logs(counts: Array, prob: Array) -> Array:
+    """Σ counts·log prob, with 0·log 0 = 0."""
     return xp.sum(counts * xp.log(xp.where((prob == 0) & (counts == 0), 1, prob)))
 
 
@@ -48,6 +51,8 @@ def total_logs_change(counts: Array, prob: Array, direction: Array) -> tuple[Arr
 
 
 class Table(Density):
+    """A density whose parameter is a table of probabilities, which the observed frequencies estimate."""
+
     Params: ClassVar[Any] = TableParams
     in_numpy = True
     zero_remedy: ClassVar[str] = "Fit with smoothing above 0, such as smoothing=1."
@@ -57,6 +62,7 @@ class Table(Density):
         return prob
 
     def _parameter(self, table: Array) -> Array:
+        """The parameter, from the probabilities of every outcome."""
         return table
 
     def _possible(self, outcomes: Array) -> Any:
@@ -69,6 +75,7 @@ class Table(Density):
         return TableParams(self._parameter(ratio(counts, xp.sum(counts, axis=-1, keepdims=True), uniform)))
 
     def start(self, statistics: Counts) -> TableParams:
+        """Halfway between the observed frequencies and the uniform distribution, if no outcome is padding."""
         counts = statistics.outcomes
         extra = xp.mean(counts, axis=-1, keepdims=True) * self._possible(counts)
         return self.estimate(statistics._replace(outcomes=counts + extra))

@@ -9,7 +9,7 @@ from jax import Array
 from likelihax.densities.family import Family, Jet, Response
 from likelihax.support.execution.control import xp
 from likelihax.support.numerics.incomplete import log_between
-from likelihax.support.numerics.links import LINKS, Parameter
+from likelihax.support.numerics.links import GUMBEL_END, LINKS, Parameter
 from likelihax.support.numerics.special import LOG_TAU
 from likelihax.support.trees import node, static
 
@@ -17,7 +17,7 @@ from likelihax.support.trees import node, static
 LOG_DENSITIES: Mapping[str, Callable[[Array], tuple[Array, Array]]] = {
     "logit": lambda z: (xp.log_sigmoid(z) + xp.log_sigmoid(-z), -xp.tanh(z / 2)),
     "probit": lambda z: (-(z**2 + LOG_TAU) / 2, -z),
-    "cloglog": lambda z: (z - xp.exp(xp.minimum(z, 7)), -xp.expm1(xp.minimum(z, 7))),  # From 7 on the density is 0.
+    "cloglog": lambda z: (z - xp.exp(xp.minimum(z, GUMBEL_END)), -xp.expm1(xp.minimum(z, GUMBEL_END))),
 }
 
 
@@ -41,13 +41,16 @@ class Cumulative(Family):
     def written_jet(self, response: Response, location: Parameter, lower: Parameter, upper: Parameter) -> Jet:
         log_probability = self.kernel(response, location, lower, upper) + response.constant
 
-        def at(threshold: Parameter, is_absent: Array) -> tuple[Array, Array]:
-            """f/P and f′/P."""
-            log_density, growth = LOG_DENSITIES[self.link](threshold.eta - location.eta)
+        def density_ratios(threshold: Parameter, is_absent: Array) -> tuple[Array, Array]:
+            """f/P and f′/P, for the latent density f at this threshold and the row's probability P."""
+            log_density, log_slope = LOG_DENSITIES[self.link](threshold.eta - location.eta)
             ratio = xp.exp(xp.where(is_absent, -np.inf, log_density) - log_probability)
-            return ratio, ratio * growth
+            return ratio, ratio * log_slope
 
-        (low, low_rate), (high, high_rate) = at(lower, response.y == 0), at(upper, response.y == self.n_classes - 1)
+        (low, low_rate), (high, high_rate) = (
+            density_ratios(lower, response.y == 0),
+            density_ratios(upper, response.y == self.n_classes - 1),
+        )
         of_lower, of_upper, across = low**2 + low_rate, high**2 - high_rate, -low * high
         # The location moves both ends the other way.
         with_lower, with_upper = low * (high - low) - low_rate, high * (low - high) + high_rate

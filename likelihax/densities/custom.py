@@ -16,13 +16,15 @@ from likelihax.support.numerics.links import LINKS, Link, Parameter
 from likelihax.support.numerics.special import log1mexp
 from likelihax.support.trees import node, static
 
-_MOST_STARTS = 1024
+_MOST_STARTS = 1024  # combinations of guesses that `start` compares
 
 
 @node
 class CustomFamily(Family):
+    """What `lhx.family` makes of a user's log-density."""
+
     functions: dict[str, Callable[..., Array]]  # "log_density", and any that `lhx.family` was given beside it
-    pairs: tuple[tuple[str, str], ...] = static()
+    pairs: tuple[tuple[str, str], ...] = static()  # each parameter's name, and that of its link
     ends: tuple[float, float] = static()
     discrete: bool = static()
 
@@ -45,6 +47,7 @@ class CustomFamily(Family):
         return bool(self.functions.keys() & ({"logcdf", "logsf"} if function == "tails" else {function}))
 
     def _call(self, name: str, parameters: tuple[Parameter, ...], *first: Array) -> Array:
+        """The user's function of this name, given `first` by position and the parameters by name, all in one shape."""
         if name not in self.functions:
             raise ValueError(f"This needs the family's {name}. Give lhx.family a function as {name}=.")
         arrays = xp.broadcast_arrays(*first, *(parameter.value for parameter in parameters))
@@ -85,16 +88,17 @@ class CustomFamily(Family):
     def start(self, y: Array, shares: Array) -> list[Array]:
         """The likeliest combination of guesses in the data's own units, since nothing says what each parameter is."""
         y = weighted_quantiles(y, shares)
-        depth = max(2, int(_MOST_STARTS ** (1 / len(self.pairs))))
-        guesses = [xp.stack(_guesses(LINKS[link], y)[:depth]) for _, link in self.pairs]
-        choices = np.array(list(itertools.product(*(range(len(own)) for own in guesses))))
-        starts = [own[chosen] for own, chosen in zip(guesses, choices.T, strict=True)]
+        per_parameter = max(2, int(_MOST_STARTS ** (1 / len(self.pairs))))
+        guesses = [xp.stack(_guesses(LINKS[link], y)[:per_parameter]) for _, link in self.pairs]
+        choices = np.array(list(itertools.product(*(range(len(values)) for values in guesses))))
+        starts = [values[chosen] for values, chosen in zip(guesses, choices.T, strict=True)]
         logliks = each(lambda start: xp.sum(self.log_density(y, *held(start))), starts)
         best = xp.argmax(xp.where(xp.isfinite(logliks), logliks, -np.inf))
-        return [own[best] for own in starts]
+        return [values[best] for values in starts]
 
 
 def _guesses(link: Link, y: Array) -> list[Array]:
+    """Plausible values for a parameter with this link, from the mean and standard deviation of y; the best first."""
     centre, sd = xp.mean(y), xp.std(y)
     size, sd, one = xp.where(centre == 0, 1, xp.abs(centre)), xp.where(sd > 0, sd, 1), xp.ones_like(sd)
     if link.high == 1:

@@ -17,12 +17,12 @@ from likelihax.support.trees import Tree
 
 
 class Elementwise(Density):
-    """The columns are independent. A subclass says how its parameters hold the family's, and may add a closed form."""
+    """Independent columns of one family. A subclass maps its parameters to the family's, and may add a closed form."""
 
     family: Family
 
     def parameters(self, params: Tree) -> tuple[Parameter, ...]:
-        """Each broadcasts to (K, d)."""
+        """The family's parameters, each of which broadcasts to (K, d)."""
         raise NotImplementedError
 
     def log_prob(self, params: Tree, x: Any, absent: Any) -> Array:

@@ -57,6 +57,8 @@ EXPONENTIAL = ExponentialFamily()
 class Exponential(Rate):
     """Independent columns of waiting times: log p(x) = Σⱼ log rateⱼ − rateⱼ·xⱼ.
 
+    The data may be a sparse matrix. With `missing=True`, NaN marks a missing value.
+
     >>> lhx.fit(lhx.Exponential(), None, [1.0, 3.0]).params.rate.tolist()
     [0.5]
     """
@@ -69,7 +71,7 @@ class Exponential(Rate):
         return (Parameter(INVERSE, params.rate),)
 
     def log_prob(self, params: Tree, x: Matrix, absent: Matrix | None) -> Array:
-        """The family's, as matrix products, which keep sparse data sparse."""
+        """(n, K) log-densities, summed over the columns by matrix products, which keep sparse data sparse."""
         (mean,) = self.parameters(params)
         return -product_outside(absent, mean.log.T) - product(x, mean.reciprocal.T)
 
@@ -78,7 +80,7 @@ class Exponential(Rate):
         return Exposure(events, time, xp.zeros((), x.dtype))
 
     def embed(self, x: Matrix, weights: Array) -> Matrix:
-        """Each column in its own unit."""
+        """The square roots of the values over their column's mean root, so that the units do not matter."""
         roots = super().embed(x, weights)
         factors = ratio(xp.sum(weights), column_sums(weights, roots), 0)
         return entrywise(

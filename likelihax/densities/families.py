@@ -51,6 +51,7 @@ Function = Callable[..., Array]
 
 
 def as_family(given: Any) -> Family:
+    """The `Family` behind a name, or behind a density that has one."""
     if isinstance(given, str):
         return FAMILIES[one_of("family", given, FAMILIES)]
     found = getattr(given, "family", None) if isinstance(given, Density) else given
@@ -60,6 +61,7 @@ def as_family(given: Any) -> Family:
 
 
 def as_density(given: Any, owner: str) -> Density:
+    """The density that a user gave, perhaps by a family's name. `owner` names the model in an error."""
     density = family(given) if isinstance(given, str) else given
     if not isinstance(density, Density):
         raise ValueError(f"{owner} needs a density such as lhx.Bernoulli() or lhx.Gaussian(); got {density!r}.")
@@ -127,7 +129,12 @@ def family(
 
 
 def zero_inflated(family: Any) -> FamilyDensity:
-    """With the parameter `zero`, the probability of an extra zero: p(y) = zero·[y = 0] + (1 − zero)·p₀(y).
+    """A family with extra zeros: p(y) = zero·[y = 0] + (1 − zero)·p₀(y).
+
+    The new parameter `zero` is the probability of an extra zero, with a logit link.
+
+    Args:
+        family: The base distribution p₀: a name such as `"poisson"`, or what `lhx.family` returns.
 
     >>> print(f"{jnp.exp(lhx.zero_inflated('poisson').logpdf(0, mean=1, zero=0.5)):.4f}")
     0.6839
@@ -139,7 +146,12 @@ def zero_inflated(family: Any) -> FamilyDensity:
 
 
 def hurdle(family: Any) -> FamilyDensity:
-    """With the parameter `zero`, the probability of any zero. Other values have (1 − zero)·p₀(y)/(1 − p₀(0)).
+    """A family that models its zeros apart: p(0) = zero, and otherwise p(y) = (1 − zero)·p₀(y)/(1 − p₀(0)).
+
+    The new parameter `zero` is the probability of any zero, with a logit link.
+
+    Args:
+        family: The base distribution p₀: a name such as `"poisson"`, or what `lhx.family` returns.
 
     >>> print(f"{lhx.fit(lhx.hurdle('poisson'), None, [0, 1, 2, 4]).params.zero[0]:.2f}")
     0.25
@@ -149,7 +161,12 @@ def hurdle(family: Any) -> FamilyDensity:
 
 
 def truncated(family: Any, low: float | None = None, high: float | None = None) -> FamilyDensity:
-    """For values that are only seen from `low` to `high`, both included: p(y) = p₀(y)/P₀(low ≤ Y ≤ high).
+    """A family for values that are only seen between two limits: p(y) = p₀(y)/P₀(low ≤ Y ≤ high).
+
+    Args:
+        family: The base distribution p₀: a name such as `"gaussian"`, or what `lhx.family` returns.
+        low: The least value that can be seen, or None for no limit.
+        high: The greatest value that can be seen, or None for no limit.
 
     >>> print(f"{lhx.truncated('gaussian', low=0).mean(mean=0, sd=1):.4f}")
     0.7979

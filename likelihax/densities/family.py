@@ -16,7 +16,7 @@ from likelihax.support.numerics.links import IDENTITY, LINKS, LOG, Parameter
 
 
 class Response(NamedTuple):
-    """What depends on y alone, so that a fit works it out once."""
+    """The response, with the functions of it alone that a kernel needs, so that a fit computes them once."""
 
     y: Array
     trials: Any  # 1 but in a binomial
@@ -39,9 +39,12 @@ class Limit(NamedTuple):
 
 
 class Family:
-    """`kernel` is all that it must have. Parameters come in the order of `links`, and broadcast against y."""
+    """A distribution of one number. A subclass needs `links` and `kernel`, and each other method adds a feature.
 
-    links: Mapping[str, str]  # each parameter's default
+    Parameters come in the order of `links`, and broadcast against y.
+    """
+
+    links: Mapping[str, str]  # each parameter's name, and that of its default link
     support: Allowed = FINITE
     ends: tuple[float, float] = (-math.inf, math.inf)  # of the support
     discrete: bool = False
@@ -54,10 +57,11 @@ class Family:
         raise NotImplementedError
 
     def constant(self, y: Array, trials: Any, log_y: Array) -> Any:
+        """The part of the log-density that has no parameter."""
         return 0
 
     def inner_tails(self, response: Response, *parameters: Any) -> Tails:
-        """For a y that has some of the distribution above it, and some at or below it."""
+        """`tails`, for a y that has some of the distribution above it, and some at or below it."""
         raise NotImplementedError
 
     def mean(self, *parameters: Any, trials: Any = 1) -> Array:
@@ -67,6 +71,7 @@ class Family:
         raise NotImplementedError
 
     def sample(self, key: Array, *values: Any, trials: Any = 1) -> Array:
+        """Random draws, given the parameters in natural units. By default it inverts the distribution function."""
         shape = np.broadcast_shapes(*map(np.shape, values))
         uniforms = jax.random.uniform(key, shape, values[0].dtype, minval=np.finfo(values[0].dtype).eps / 4)
         return self.quantile(uniforms, *held(values), trials=trials)
@@ -81,16 +86,16 @@ class Family:
         return response.y
 
     def rough_others(self, y: Array, first: Array, shares: Array) -> list[Array]:
-        """By moments, given each row's first parameter."""
+        """Moment estimates of the other parameters, given each row's first parameter."""
         return []
 
     def jet(self, response: Response, *parameters: Parameter) -> Jet | None:
-        """If it is written out for these links. An automatic one takes a while to compile."""
+        """Each row's derivatives if they are written out for these links, else None. Automatic ones compile slowly."""
         are_default = [parameter.link for parameter in parameters] == [LINKS[name] for name in self.links.values()]
         return self.written_jet(response, *parameters) if are_default else None
 
     def written_jet(self, response: Response, *parameters: Any) -> Jet | None:
-        """Under the default links."""
+        """Each row's derivatives under the default links, or None if they are not written out."""
         return None
 
     @property
@@ -99,18 +104,21 @@ class Family:
         return None
 
     def inner_value(self) -> Any:
-        """A y to compute with in rows whose own is not used."""
+        """A y inside the support, which stands in for values that are not used so that nothing becomes NaN."""
         low, high = self.ends
-        inside = 1 if low < 1 < high else (low + high) / 2 if high - low < np.inf else low + 1 if low >= 1 else high - 1
-        return 0 if self.has_trials and low == 0 else math.floor(inside) if self.discrete else inside
+        if self.has_trials and low == 0:
+            return 0
+        if low < 1 < high:
+            return 1
+        inside = (low + high) / 2 if high - low < np.inf else low + 1 if low >= 1 else high - 1
+        return math.floor(inside) if self.discrete else inside
 
     def tails(self, y: Array, *parameters: Parameter, trials: Any = 1) -> Tails:
         """log P(Y ≤ y) and log P(Y > y), for any y."""
-        y, (low, high) = xp.floor(y) if self.discrete else y, self.ends
-        under, over = (
-            y < low if self.discrete else y <= low,
-            y >= (xp.minimum(trials, high) if self.has_trials else high),
-        )
+        low, high = self.ends
+        y = xp.floor(y) if self.discrete else y
+        under = y < low if self.discrete else y <= low
+        over = y >= (xp.minimum(trials, high) if self.has_trials else high)
         inner = self.response(
             xp.where(under | over, self.inner_value(), y), xp.maximum(trials, 1) if self.has_trials else 1
         )
@@ -125,13 +133,14 @@ class Family:
         shift = 2 if self.discrete and self.ends[0] >= 0 else 0
 
         def as_rank(y: Array) -> Array:
+            """The position of y among the floats: its bits as an integer, with its sign."""
             y = xp.stop_gradient(xp.broadcast_to(y + shift, q.shape).astype(q.dtype))
             return xp.where(y < 0, -1, 1).astype(integer) * xp.abs(y).view(integer)
 
         def as_float(rank: Array) -> Array:
             return xp.where(rank < 0, -1, 1) * xp.abs(rank).view(q.dtype) - shift
 
-        def is_open(ends: tuple[Array, Array]) -> Array:
+        def is_unfinished(ends: tuple[Array, Array]) -> Array:
             low, high = map(as_float, ends)
             return xp.any((ends[0] < ends[1] - 1) & ((xp.floor(high) - xp.floor(low) > 1) | (not self.discrete)))
 
@@ -145,13 +154,13 @@ class Family:
 
         low, high = self.bracket(q, *parameters, trials=trials)
         ends = as_rank(xp.fmax(low, -1 if shift else -np.inf)), as_rank(xp.fmin(high, np.inf))
-        found = as_float(loop(is_open, halve, ends)[1])
+        found = as_float(loop(is_unfinished, halve, ends)[1])
         found = xp.where(q == 0, self.ends[0], xp.floor(found) if self.discrete else found)
-        sound = (q >= 0) & (q <= 1) & ~xp.isnan(sum(parameter.eta for parameter in parameters))
-        return xp.where(sound, found, np.nan).astype(q.dtype)
+        is_valid = (q >= 0) & (q <= 1) & ~xp.isnan(sum(parameter.eta for parameter in parameters))
+        return xp.where(is_valid, found, np.nan).astype(q.dtype)
 
     def bracket(self, q: Array, *parameters: Parameter, trials: Any = 1) -> tuple[Any, Any]:
-        """A y below that quantile, and one that is not."""
+        """Where the search for the quantile q starts: a y below it, and one that is not."""
         return -np.inf, np.inf
 
     def offers(self, function: str) -> bool:
@@ -159,7 +168,7 @@ class Family:
         return True
 
     def log_probability(self, y: Array, *parameters: Parameter, trials: Any = 1) -> Array:
-        """`log_density` for any y."""
+        """`log_density` for any y: it is −∞ outside the support."""
         inside = self.support.contains(y) & ((y <= trials) | (not self.has_trials))
         logs = self.log_density(xp.where(inside, y, self.inner_value()), *parameters, trials=trials)
         return xp.where(inside, logs, xp.where(xp.isnan(y), y, -np.inf))
@@ -169,12 +178,13 @@ class Family:
         return Response(y, trials, log_y, self.constant(y, trials, log_y))
 
     def log_density(self, y: Array, *parameters: Parameter, trials: Any = 1) -> Array:
+        """log p(y), for a y in the support."""
         response = self.response(y, trials)
         return self.kernel(response, *parameters) + response.constant
 
 
 def held(values: Iterable[Array]) -> tuple[Parameter, ...]:
-    """Parameters that are given in their natural units."""
+    """Values in their natural units, as `Parameter`s with the identity link."""
     return tuple(Parameter(IDENTITY, value) for value in values)
 
 
@@ -192,19 +202,19 @@ class MeanFamily(Family):
         return self.has_dispersion and not self.discrete
 
     def variance_at(self, mean: Array, dispersion: Any) -> Array:
-        """Of one trial."""
+        """The variance of one trial with this mean and dispersion."""
         raise NotImplementedError
 
     def variance(self, *parameters: Parameter, trials: Any = 1) -> Array:
         return trials * self.variance_at(parameters[0].value, parameters[-1].value ** self.dispersion_power)
 
     def bracket(self, q: Array, *parameters: Parameter, trials: Any = 1) -> tuple[Any, Any]:
-        """By Cantelli's inequality."""
+        """Bounds on the quantile from the mean and the variance, by Cantelli's inequality."""
         mean, variance = self.mean(*parameters, trials=trials), self.variance(*parameters, trials=trials)
         return mean - xp.sqrt(variance / q) - 1, mean + xp.sqrt(variance / (1 - q)) + 1
 
     def information(self, *parameters: Parameter, trials: Any = 1) -> Array:
-        """Fisher's, about the first parameter's η."""
+        """Each row's expected information about the linear predictor η of its mean: a GLM's working weight."""
         slope, variance = parameters[0].link.slope(parameters[0].eta), self.variance(*parameters)
         return xp.where(variance > 0, trials * slope * (slope / variance), 0)
 
@@ -214,6 +224,7 @@ class MeanFamily(Family):
 
     @property
     def means(self) -> Allowed:
+        """The values that the mean may take."""
         return Allowed(
             lambda mean: (mean >= self.low) & (mean <= self.high) & (abs(mean) < math.inf),
             f"values from {self.low:g} to {self.high:g}",
@@ -224,7 +235,7 @@ class MeanFamily(Family):
         return [self.rough_dispersion(y, first, shares) ** (1 / self.dispersion_power)] if self.has_dispersion else []
 
     def rough_dispersion(self, y: Array, mean: Array, shares: Array) -> Array:
-        """By moments, and above 0. `shares` are weights that sum to 1."""
+        """A moment estimate of φ that is always above 0. `shares` are weights that sum to 1."""
         estimate = shares @ ((y - mean) ** 2 / self.variance_at(mean, 1))
         rounding = shares @ ((np.finfo(y.dtype).eps ** 0.75 * mean) ** 2 / self.variance_at(mean, 1))
         return xp.where(estimate + rounding == 0, 1, estimate + rounding)
@@ -234,5 +245,6 @@ class MeanFamily(Family):
         return self.twice_the_gap(response, mean, *(Parameter(LOG, xp.zeros_like(other.eta)) for other in others))
 
     def twice_the_gap(self, response: Response, mean: Parameter, *others: Parameter) -> Array:
-        own_mean = Parameter(IDENTITY, response.y / xp.maximum(response.trials, 1))
-        return 2 * (self.kernel(response, own_mean, *others) - self.kernel(response, mean, *others))
+        """Each row's 2·(saturated log-likelihood − log-likelihood), at the given dispersion."""
+        saturated = Parameter(IDENTITY, response.y / xp.maximum(response.trials, 1))
+        return 2 * (self.kernel(response, saturated, *others) - self.kernel(response, mean, *others))

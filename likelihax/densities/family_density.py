@@ -24,10 +24,11 @@ from likelihax.support.trees import Tree, node
 class Quantiles(NamedTuple):
     """Enough of each class's values to choose a start from."""
 
-    seen: Array  # (K, d)
+    seen: Array  # (K, d): the weight of the observed cells
     values: Array  # (quantiles, K, d)
 
     def merged(self, other: "Quantiles") -> "Quantiles":
+        """The quantiles of whichever has more weight, which are good enough for a start."""
         return Quantiles(self.seen + other.seen, xp.where(self.seen >= other.seen, self.values, other.values))
 
 
@@ -38,6 +39,12 @@ def _params_type(names: tuple[str, ...]) -> Any:
 
 @node
 class FamilyDensity(Elementwise):
+    """A distribution of one number, as `lhx.family` returns it. As a model, its columns are independent.
+
+    `logpdf`, `logcdf`, `logsf`, `quantile`, `mean` and `variance` are elementwise, and take the parameters by name. A
+    binomial takes `trials` too.
+    """
+
     family: Family
 
     in_numpy = True  # Alone, it then compiles its derivatives and nothing else.
@@ -45,36 +52,50 @@ class FamilyDensity(Elementwise):
 
     @synchronous
     def logpdf(self, y: Any, **parameters: Any) -> Array:
-        """Elementwise, with the parameters by name, as are the next five. A binomial takes `trials` too."""
-        (y,), own, trials = self._arguments(parameters, y)
-        return self.family.log_probability(y, *own, trials=trials)
+        """log p(y), which is −∞ outside the support.
+
+        >>> print(f"{lhx.family('exponential').logpdf(3, mean=1):.1f}")
+        -3.0
+        """
+        (y,), ordered, trials = self._arguments(parameters, y)
+        return self.family.log_probability(y, *ordered, trials=trials)
 
     @synchronous
     def logcdf(self, y: Any, **parameters: Any) -> Array:
-        (y,), own, trials = self._arguments(parameters, y)
-        return self.family.tails(y, *own, trials=trials)[0]
+        """log P(Y ≤ y)."""
+        (y,), ordered, trials = self._arguments(parameters, y)
+        return self.family.tails(y, *ordered, trials=trials)[0]
 
     @synchronous
     def logsf(self, y: Any, **parameters: Any) -> Array:
-        (y,), own, trials = self._arguments(parameters, y)
-        return self.family.tails(y, *own, trials=trials)[1]
+        """log P(Y > y)."""
+        (y,), ordered, trials = self._arguments(parameters, y)
+        return self.family.tails(y, *ordered, trials=trials)[1]
 
     @synchronous
     def quantile(self, q: Any, **parameters: Any) -> Array:
-        (q,), own, trials = self._arguments(parameters, q)
-        return self.family.quantile(q, *own, trials=trials)
+        """The least y with P(Y ≤ y) ≥ q.
+
+        >>> print(f"{lhx.family('gaussian').quantile(0.975, mean=0, sd=1):.2f}")
+        1.96
+        """
+        (q,), ordered, trials = self._arguments(parameters, q)
+        return self.family.quantile(q, *ordered, trials=trials)
 
     @synchronous
     def mean(self, **parameters: Any) -> Array:
-        _, own, trials = self._arguments(parameters)
-        return self.family.mean(*own, trials=trials)
+        """The mean of Y."""
+        _, ordered, trials = self._arguments(parameters)
+        return self.family.mean(*ordered, trials=trials)
 
     @synchronous
     def variance(self, **parameters: Any) -> Array:
-        _, own, trials = self._arguments(parameters)
-        return self.family.variance(*own, trials=trials)
+        """The variance of Y."""
+        _, ordered, trials = self._arguments(parameters)
+        return self.family.variance(*ordered, trials=trials)
 
     def _arguments(self, given: dict[str, Any], *first: Any) -> tuple[list[Array], tuple[Parameter, ...], Any]:
+        """`first`, the parameters in the family's order, and the trials, all as floats of one shape."""
         trials, names = given.pop("trials", 1) if self.family.has_trials else 1, self.family.links
         if given.keys() != names.keys():
             raise TypeError(
@@ -102,10 +123,10 @@ class FamilyDensity(Elementwise):
         return {**super().remedies, Status.AT_BOUND: " ".join(meanings)}
 
     def values(self, params: Tree = None) -> Allowed:
-        own = self.family.support
+        support = self.family.support
         if not self.family.has_trials:
-            return own
-        return Allowed(lambda y: own.contains(y) & (y <= 1), "0 or 1", "For several trials, use lhx.Regression.")
+            return support
+        return Allowed(lambda y: support.contains(y) & (y <= 1), "0 or 1", "For several trials, use lhx.Regression.")
 
     def class_constraints(self, class_index: str) -> Mapping[str, Constraint]:
         upward = [name for name, limit in self.family.limits.items() if limit.side == 1]
@@ -118,8 +139,9 @@ class FamilyDensity(Elementwise):
 
     def summarise(self, x: Array, absent: Array | None, groups: Groups) -> Quantiles:
         def of_column(column: tuple[Array, Array]) -> tuple[Array, Array]:
-            weights = groups.membership.T * column[1]
-            return xp.sum(weights, axis=1), each(lambda own: weighted_quantiles(column[0], own), weights)
+            cells, is_observed = column
+            weights = groups.membership.T * is_observed
+            return xp.sum(weights, axis=1), each(lambda of_class: weighted_quantiles(cells, of_class), weights)
 
         seen, values = each(of_column, (x.T, observed(xp.ones_like(x), absent).T))
         return Quantiles(xp.stop_gradient(seen.T), values.T)
@@ -128,4 +150,4 @@ class FamilyDensity(Elementwise):
         count, *shape = statistics.values.shape
         shares = xp.full(count, 1 / count, statistics.values.dtype)
         starts = each(lambda y: self.family.start(y, shares), statistics.values.reshape(count, -1).T)
-        return self.Params(*(own.reshape(shape) for own in starts))
+        return self.Params(*(values.reshape(shape) for values in starts))

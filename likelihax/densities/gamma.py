@@ -62,6 +62,8 @@ class GammaParams(NamedTuple):
 
 
 class LogMoments(NamedTuple):
+    """The sufficient statistics of a gamma distribution, in a form that loses no digits to cancellation."""
+
     seen: Array  # the weight of the observed cells
     mean: Array
     gap: Array  # the log of the mean less the mean of the log: 0 if and only if the column is constant
@@ -69,7 +71,8 @@ class LogMoments(NamedTuple):
     def merged(self, other: "LogMoments") -> "LogMoments":
         seen, mean = self.seen + other.seen, merge_means(self.seen, self.mean, other.seen, other.mean)
         one, two = (
-            xp.where(of.seen == 0, 0, of.seen * (of.gap + excess(xp.log(of.mean / mean)))) for of in (self, other)
+            xp.where(part.seen == 0, 0, part.seen * (part.gap + excess(xp.log(part.mean / mean))))
+            for part in (self, other)
         )
         return LogMoments(seen, mean, ratio(one + two, seen, 1))
 
@@ -117,10 +120,10 @@ class Gamma(Elementwise):
 
     def log_total_change(self, params: Tree, statistics: LogMoments, direction: Tree) -> tuple[Tree, Tree]:
         (seen, mean, gap), (shape, rate) = statistics, params
-        slope, bend = gamma_normaliser_derivatives(xp.log(shape))
-        growth, tilt = direction.shape / shape, direction.rate / rate - direction.shape / shape
+        slope, second = gamma_normaliser_derivatives(xp.log(shape))
+        log_shape_move, log_mean_fall = direction.shape / shape, direction.rate / rate - direction.shape / shape
         gradient = slope / shape - gap + xp.log(mean * rate / shape), shape / rate - mean
-        change = (bend - slope) / shape * growth + tilt, -shape / rate * tilt
+        change = (second - slope) / shape * log_shape_move + log_mean_fall, -shape / rate * log_mean_fall
         return GammaParams(*(seen * part for part in gradient)), GammaParams(*(seen * part for part in change))
 
     def faults(self, params: Tree, statistics: LogMoments) -> tuple[GammaParams, GammaParams]:
@@ -146,7 +149,7 @@ def _normaliser_slope(log_shape: Array) -> Array:
 
 @elementwise
 def _solve_shape(gap: Array) -> Array:
-    """Newton's method on the logs of both sides, between which the equation is nearly linear."""
+    """The shape with log shape − ψ(shape) = gap, by Newton's method on the logs of both sides: nearly linear."""
 
     def mismatch(log_shape: Array) -> Array:
         return xp.log(_normaliser_slope(log_shape) / gap) - log_shape

@@ -58,6 +58,7 @@ GAUSSIAN = GaussianFamily()
 
 
 def _near_one(variances: Array) -> Array:
+    """The variances scaled to 1 by constants, so that their derivatives stay within the range of float32."""
     return variances * to_unit(variances) ** 2
 
 
@@ -83,8 +84,10 @@ class GaussianParams(NamedTuple):
 class Gaussian(Normal, Elementwise):
     """Independent normal columns: log p(x) = −½ Σⱼ (log 2π·varⱼ + (xⱼ − meanⱼ)²/varⱼ).
 
-    `shrinkage` s moves each variance the fraction s towards that of its column over all rows. With `tied`, the
-    classes share their variances.
+    Args:
+        shrinkage: The fraction, from 0 to below 1, by which each variance moves towards its column's over all rows.
+        tied: Whether the classes share their variances.
+        missing: Whether NaN marks a missing value.
 
     >>> params = lhx.fit(lhx.Gaussian(), None, [0, 2, 4, 6]).params
     >>> params.mean.tolist(), params.var.tolist()
@@ -99,10 +102,12 @@ class Gaussian(Normal, Elementwise):
         return Parameter(IDENTITY, params.mean), Parameter(_SQUARE, self._spread(params))
 
     def _scatter(self, x: Array, absent: Array | None, groups: Groups, mean: Array) -> Array:
-        return self._pool(groups.sums_about(_squared_gap, x, mean, absent))
+        return self._pool(groups.sums_about(_squared_deviation, x, mean, absent))
 
     def _sums_about(self, x: Array, absent: Array | None, groups: Groups, origin: Array) -> tuple[Array, Array]:
-        return groups.sums_about(xp.subtract, x, origin, absent), groups.sums_about(_squared_gap, x, origin, absent)
+        return groups.sums_about(xp.subtract, x, origin, absent), groups.sums_about(
+            _squared_deviation, x, origin, absent
+        )
 
     def _squares(self, rows: Array) -> Array:
         return xp.einsum("ij,ij->j", rows, rows)
@@ -110,12 +115,12 @@ class Gaussian(Normal, Elementwise):
     def _outer(self, one: Array, other: Array) -> Array:
         return one * other
 
-    _times = _applied = _outer  # type: ignore[assignment]
+    _times = _times_vectors = _outer  # type: ignore[assignment]
 
     def _inverse(self, spread: Array) -> Array:
         return 1 / spread
 
-    def _embed(self, variances: Array) -> Array:
+    def _from_variances(self, variances: Array) -> Array:
         return variances
 
     def _variances(self, spread: Array) -> Array:
@@ -141,5 +146,5 @@ class Gaussian(Normal, Elementwise):
         return spread == 0
 
 
-def _squared_gap(x: Array, centre: Array) -> Array:
+def _squared_deviation(x: Array, centre: Array) -> Array:
     return (x - centre) ** 2

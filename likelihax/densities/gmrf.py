@@ -16,6 +16,8 @@ from likelihax.linalg.ordering import band_of
 from likelihax.support.execution.control import each
 from likelihax.support.numerics.linalg import matmul
 
+_MOST_ASYMMETRY = 1e-10  # as a share of the largest entry
+
 
 def gmrf_logpdf(u: Any, weights: Any, matrices: Sequence[Any]) -> Array:
     """log N(u; 0, Q⁻¹) = (log det Q − u'Qu − n·log 2π)/2, for the precision Q = Σ weightsᵢ·matricesᵢ.
@@ -51,11 +53,12 @@ def gmrf_logpdf(u: Any, weights: Any, matrices: Sequence[Any]) -> Array:
     else:
         fields = field.reshape(-1, size)
         squares = each(lambda one: band.quadratic(entries, one), fields, len(fields)).reshape(field.shape[:-1])
-    return (_traced_once(band, parts, weights) - size * math.log(2 * math.pi) - squares) / 2
+    return (_jitted_log_determinant(band, parts, weights) - size * math.log(2 * math.pi) - squares) / 2
 
 
 @jax.custom_jvp
 def _log_determinant(band: Band, parts: Array, weights: Array) -> Array:
+    """log det Q, where each row of `parts` holds one matrix's entries on the band's pattern."""
     return log_determinant(band, matmul(weights, parts))
 
 
@@ -65,7 +68,7 @@ def _log_determinant_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) ->
     return value, jnp.sum(slopes * tangents[2])
 
 
-_traced_once = jax.jit(_log_determinant)  # A fit traces the user's function anew at each call.
+_jitted_log_determinant = jax.jit(_log_determinant)  # A fit traces the user's function anew at each call.
 
 
 def _value_and_slopes(band: Band, parts: Array, weights: Array) -> tuple[Array, Array]:
@@ -79,18 +82,21 @@ _with_slopes = jax.custom_jvp(_value_and_slopes)
 def _with_slopes_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
     """The Hessian in the k weights takes k − 1 passes, however many parameters they depend on.
 
-    Scaling all weights adds a constant, so Hessian·weights = −slopes, which gives the row of the weightiest.
+    Scaling all weights adds a constant, so Hessian·weights = −slopes, which gives the row of the largest term.
     """
     *fixed, weights = primals
-    (value, slopes), push = jax.linearize(functools.partial(_value_and_slopes, *fixed), weights)
+    (value, slopes), hessian_times = jax.linearize(functools.partial(_value_and_slopes, *fixed), weights)
     axes = jnp.roll(jnp.eye(len(weights), dtype=weights.dtype), -jnp.argmax(jnp.abs(weights * slopes)), axis=0)
-    others = jax.lax.map(lambda axis: push(axis)[1], axes[1:])
-    turned = matmul(axes, weights)
-    hessian = matmul(axes.T, jnp.vstack([-(slopes + matmul(turned[1:], others)) / turned[0], others]))
+    other_rows = jax.lax.map(lambda axis: hessian_times(axis)[1], axes[1:])
+    rolled_weights = matmul(axes, weights)
+    hessian = matmul(
+        axes.T, jnp.vstack([-(slopes + matmul(rolled_weights[1:], other_rows)) / rolled_weights[0], other_rows])
+    )
     return (value, slopes), (jnp.sum(slopes * tangents[2]), matmul(hessian, tangents[2]))
 
 
 def _checked(matrices: Any) -> list[Any]:
+    """The matrices in SciPy's CSR form, once they are known to be square, symmetric and of one size."""
     given = matrices if isinstance(matrices, list | tuple) else [matrices]
     if not given or not all(scipy.sparse.issparse(matrix) or isinstance(matrix, np.ndarray | list) for matrix in given):
         raise ValueError(
@@ -101,6 +107,6 @@ def _checked(matrices: Any) -> list[Any]:
     for number, matrix in enumerate(found):
         if matrix.shape != (found[0].shape[0],) * 2:
             raise ValueError(f"matrices[{number}] has shape {matrix.shape}. All must be square, and of one size.")
-        if not abs(matrix - matrix.T).max() <= 1e-10 * abs(matrix).max():
+        if not abs(matrix - matrix.T).max() <= _MOST_ASYMMETRY * abs(matrix).max():
             raise ValueError(f"matrices[{number}] is not symmetric, or not finite. Give both triangles, as in A + A.T.")
     return found

@@ -27,23 +27,27 @@ class Groups(NamedTuple):
 
     @classmethod
     def of(cls, labels: Array, weights: Array, n_classes: int) -> "Groups":
+        """Each row wholly in the class of its label."""
         return cls(((xp.arange(n_classes)[:, None] == labels) * weights).T, labels)  # NumPy wants the long axis last.
 
     @property
     def counts(self) -> Array:
+        """(K,): the total weight of each class."""
         return xp.sum(self.membership, axis=0)
 
     @property
     def weights(self) -> Array:
+        """(n,): the weight of each row."""
         if self.labels is None:
             return xp.sum(self.membership, axis=1)
         return xp.take_along_axis(self.membership, self.labels[:, None], axis=1)[:, 0]
 
     def sums(self, values: Matrix) -> Array:
+        """(K, d): the weighted sum of each column in each class."""
         if not isinstance(values, Sparse):
             return matmul(self.membership.T, values)
         n_classes, n_columns = self.membership.shape[1], values.shape[1]
-        if self.labels is None or n_classes * n_columns >= 2**31:
+        if self.labels is None or n_classes * n_columns > np.iinfo(np.int32).max:
             return self.membership.T @ values
         starts, weights = self.labels.astype(np.int32) * n_columns, self.weights
 
@@ -76,7 +80,7 @@ class Groups(NamedTuple):
         return sum_over_runs(of_run, (x, absent, self.membership), centres.size)
 
     def _heaviest_rows(self) -> Array:
-        """The first of each class. Two scatters are several times as fast as `argmax` on a CPU."""
+        """The first row with the greatest weight in each class. On a CPU two scatters beat `argmax` several times."""
         n_rows, n_classes = self.membership.shape
         if self.labels is None or is_on_host():
             return xp.argmax(self.membership, axis=0)
@@ -102,7 +106,7 @@ def observed(values: Array, absent: Array | None) -> Array:
 
 
 def merge_statistics(one: Tree, other: Tree) -> Tree:
-    """Statistics are sums, and add, unless their type has a method `merged`."""
+    """The statistics of two sets of rows together. They are sums, and add, unless their type has a method `merged`."""
 
     def merges_itself(value: Any) -> bool:
         return hasattr(value, "merged")
@@ -111,12 +115,12 @@ def merge_statistics(one: Tree, other: Tree) -> Tree:
 
 
 def merge_means(weight: Array, mean: Array, other_weight: Array, other_mean: Array) -> Array:
-    """Exact if the means are equal, or if one has no weight."""
+    """The weighted mean of two means. It is exact if they are equal, or if one has no weight."""
     return xp.where(weight == 0, other_mean, mean + ratio(other_weight, weight + other_weight, 0) * (other_mean - mean))
 
 
 def weighted_quantiles(values: Array, weights: Array, count: int = 32) -> Array:
-    """Evenly spaced ones, from the middle of each of `count` equal parts of the weight."""
+    """`count` quantiles, from the middle of each of that many equal parts of the weight."""
     order = xp.argsort(xp.stop_gradient(values))
     totals = xp.cumsum(xp.stop_gradient(weights)[order])
     levels = (xp.arange(count, dtype=totals.dtype) + 0.5) / count

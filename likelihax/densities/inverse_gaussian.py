@@ -31,10 +31,10 @@ class InverseGaussianFamily(MeanFamily):
 
     def inner_tails(self, response: Response, mean: Parameter, dispersion: Parameter) -> Tails:
         ratio, root = response.y * mean.reciprocal, xp.rsqrt(response.y * dispersion.value)
-        z, mirror = root * (ratio - 1), PROBIT.log(-root * (ratio + 1)) + 2 * mean.reciprocal * dispersion.reciprocal
-        below, above = xp.logaddexp(PROBIT.log(z), mirror), PROBIT.log(-z)
+        z, reflected = root * (ratio - 1), PROBIT.log(-root * (ratio + 1)) + 2 * mean.reciprocal * dispersion.reciprocal
+        below, above = xp.logaddexp(PROBIT.log(z), reflected), PROBIT.log(-z)
         # Far out the two agree to rounding, and their difference no longer matters beside their size.
-        above = above + log1mexp(xp.minimum(mirror - above, -epsilon(above)))
+        above = above + log1mexp(xp.minimum(reflected - above, -epsilon(above)))
         return xp.where(above < -1, log1mexp(xp.minimum(above, -1)), below), above
 
     def variance_at(self, mean: Array, dispersion: Any) -> Array:

@@ -37,6 +37,7 @@ class LabelFamily(Family):
         return _log_share(lambda code: code <= y, parameters), _log_share(lambda code: code > y, parameters)
 
 
-def _log_share(counts: Any, parameters: tuple[Parameter, ...]) -> Array:
-    logs = [xp.where(counts(code), own.log, -np.inf) for code, own in enumerate(parameters)]
+def _log_share(is_counted: Any, parameters: tuple[Parameter, ...]) -> Array:
+    """The log of the total probability of the classes whose code `is_counted`."""
+    logs = [xp.where(is_counted(code), probability.log, -np.inf) for code, probability in enumerate(parameters)]
     return xp.logsumexp(xp.stack(logs), axis=0)

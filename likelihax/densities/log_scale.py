@@ -17,7 +17,10 @@ from likelihax.support.trees import node
 
 
 class LogScaleFamily(Family):
-    """z = k·log(y/scale) has the distribution function of `standard`. k is the second parameter, or its reciprocal."""
+    """A family in which z = k·log(y/scale) has the distribution function of the link `standard`.
+
+    k is the second parameter if `power` is 1, and its reciprocal if `power` is −1.
+    """
 
     links = MappingProxyType({"scale": "log", "shape": "log"})
     support = positive_reals("values above 0", "A time of 0 is best given as an interval, with lhx.between.")
@@ -41,6 +44,7 @@ class LogScaleFamily(Family):
         return parameters[0].value ** 2 * xp.where(second == np.inf, second, second - first**2)
 
     def _steepness(self, spread: Parameter) -> Array:
+        """k, from the second parameter."""
         return spread.value if self.power == 1 else spread.reciprocal
 
     def constant(self, y: Array, trials: Any, log_y: Array) -> Any:

@@ -21,6 +21,8 @@ from likelihax.support.trees import Tree, node
 
 # Rows with missing values each need their own factorisations. This many numbers of those are held at once.
 _MARGINAL_ENTRIES = 2**13
+# A column is part of a collinearity if its squared projection on the null space of the correlations is above this.
+_LEAST_IN_NULL_SPACE = 1e-4
 
 
 @remembers_columns
@@ -33,8 +35,11 @@ class MultivariateGaussianParams(NamedTuple):
 class MultivariateGaussian(Normal):
     """Correlated normal columns: log p(x) = −½ (log det 2π·cov + (x − mean)' cov⁻¹ (x − mean)).
 
-    `shrinkage` s gives (1 − s)·S + s·T, where T is the diagonal of the variances over all rows. With `tied`, the
-    classes share their covariance. With missing values there is no closed form, and the fit is iterative.
+    Args:
+        shrinkage: A fraction s, from 0 to below 1. The estimate is (1 − s)·S + s·T, where S is the sample covariance
+            and T is the diagonal matrix of the variances over all rows.
+        tied: Whether the classes share their covariance.
+        missing: Whether NaN marks a missing value. Partly missing rows have no closed form, so the fit is iterative.
 
     >>> lhx.fit(lhx.MultivariateGaussian(), None, [[0, 0], [2, 2], [2, 4], [4, 2]]).params.cov.tolist()
     [[2.0, 1.0], [1.0, 2.0]]
@@ -98,10 +103,10 @@ class MultivariateGaussian(Normal):
     def _times(self, one: Array, other: Array) -> Array:
         return matmul(one, other)
 
-    def _applied(self, spread: Array, vectors: Array) -> Array:
+    def _times_vectors(self, spread: Array, vectors: Array) -> Array:
         return matmul(spread, vectors[..., None])[..., 0]
 
-    def _embed(self, variances: Array) -> Array:
+    def _from_variances(self, variances: Array) -> Array:
         return xp.diag(variances)
 
     def _variances(self, spread: Array) -> Array:
@@ -133,11 +138,12 @@ class MultivariateGaussian(Normal):
         scale = xp.rsqrt(xp.where(variances > 0, variances, 1))
         values, vectors = eigh(xp.nan_to_num(spread * scale[:, None] * scale[:, :, None]))
         null = values < (8 + 2 * spread.shape[-1]) * epsilon(spread)
-        involved = xp.sum(xp.where(null[:, None], vectors**2, 0), axis=-1) > 1e-4
+        involved = xp.sum(xp.where(null[:, None], vectors**2, 0), axis=-1) > _LEAST_IN_NULL_SPACE
         return involved[:, None] & xp.eye(spread.shape[-1], dtype=bool)
 
 
 def _correlations(cov: Array) -> tuple[Array, Array]:
+    """The correlation matrices, and the reciprocal standard deviations that scale `cov` to them."""
     scale = to_unit(xp.diagonal(cov, axis1=-2, axis2=-1))
     return cov * scale[:, None] * scale[:, :, None], scale
 
@@ -151,21 +157,24 @@ def _whitening(cov: Array) -> tuple[Array, Array]:
 
 
 def _marginal_log_prob(mean: Array, cov: Array, x: Array, absent: Array) -> Array:
-    """Each observed cell given the observed ones before it, by elimination that skips the others."""
+    """(n, K): the log-density of each row's observed cells, as a sum of each given the observed ones before it."""
     correlations, scale = _correlations(cov)
 
     @jax.checkpoint
     def of_row(row: tuple[Array, Array]) -> Array:
-        cells, gaps = row
+        cells, is_absent = row
 
         def condition(state: tuple[Array, Array], j: Array) -> tuple[tuple[Array, Array], Array]:
-            spread, residuals = state
-            variance, residual, seen = spread[:, j, j], residuals[:, j], 1 - gaps[j]
-            slopes = seen * spread[:, j] / variance[:, None]
+            conditional, residuals = state
+            variance, residual, seen = conditional[:, j, j], residuals[:, j], 1 - is_absent[j]
+            slopes = seen * conditional[:, j] / variance[:, None]
             term = seen * (xp.log(scale[:, j]) - (LOG_TAU + xp.log(variance) + residual**2 / variance) / 2)
-            return (spread - slopes[:, None] * spread[:, j, :, None], residuals - slopes * residual[:, None]), term
+            return (
+                conditional - slopes[:, None] * conditional[:, j, :, None],
+                residuals - slopes * residual[:, None],
+            ), term
 
-        start = correlations, xp.where(gaps == 1, 0, cells - mean) * scale
+        start = correlations, xp.where(is_absent == 1, 0, cells - mean) * scale
         return xp.sum(jax.lax.scan(condition, start, xp.arange(len(cells)))[1], axis=0)
 
     return jax.lax.map(of_row, (x, absent), batch_size=max(1, _MARGINAL_ENTRIES // cov.size))

@@ -28,23 +28,25 @@ class NegativeBinomialFamily(MeanFamily):
         return log_poisson_peak(y) - y * (log_y - 1)
 
     def kernel(self, response: Response, mean: Parameter, dispersion: Parameter) -> Array:
-        y, step = response.y, dispersion.value
-        spread = (y + dispersion.reciprocal) * xp.log1p(step * mean.value)
-        return log_rising(y, step) + y * mean.where_counted(y).log - spread
+        y, phi = response.y, dispersion.value
+        log_normaliser = (y + dispersion.reciprocal) * xp.log1p(phi * mean.value)
+        return log_rising(y, phi) + y * mean.where_counted(y).log - log_normaliser
 
     def written_jet(self, response: Response, *parameters: Parameter) -> Jet:
-        y, mean, step = response.y, *(parameter.value for parameter in parameters)
-        damping = 1 / (1 + step * mean)
+        y, mean, phi = response.y, *(parameter.value for parameter in parameters)
+        damping = 1 / (1 + phi * mean)
         damped = mean * damping  # below both μ and 1/φ
-        slope, share = (y - mean) * damping, step * damped
-        first, second = log_rising_derivatives(y, step)
+        slope, share = (y - mean) * damping, phi * damped
+        first, second = log_rising_derivatives(y, phi)
         # Near the Poisson bound these two cancel, and a mixed model takes differences of what is left.
-        excess = step * mean
-        series = mean * excess * (1 / 2 - excess * (2 / 3 - excess * 3 / 4))
-        gap = xp.where(excess < epsilon(excess) ** 0.25, series, xp.log1p(excess) / step - damped)
-        log_curvature = gap - (mean - y) * damping * share - second
-        curvature, cross = damped * (1 + step * y) * damping, slope * share
-        return Jet([slope, first + gap - y * share], [[curvature, cross], [cross, log_curvature]])
+        overdispersion = phi * mean
+        series = mean * overdispersion * (1 / 2 - overdispersion * (2 / 3 - overdispersion * 3 / 4))
+        difference = xp.where(
+            overdispersion < epsilon(overdispersion) ** 0.25, series, xp.log1p(overdispersion) / phi - damped
+        )
+        log_curvature = difference - (mean - y) * damping * share - second
+        curvature, cross = damped * (1 + phi * y) * damping, slope * share
+        return Jet([slope, first + difference - y * share], [[curvature, cross], [cross, log_curvature]])
 
     def inner_tails(self, response: Response, mean: Parameter, dispersion: Parameter) -> Tails:
         odds = mean.log + dispersion.log
@@ -65,7 +67,7 @@ class NegativeBinomialFamily(MeanFamily):
         return xp.maximum(estimate, 0.05 / (1 + shares @ mean))
 
     def deviance(self, response: Response, mean: Parameter, *others: Parameter) -> Array:
-        """Here φ is a shape and no scale, so it stays as it is."""
+        """Each row's deviance at the fitted φ, which here shapes the distribution and does not merely scale it."""
         return self.twice_the_gap(response, mean, *others)
 
 

@@ -14,16 +14,18 @@ from likelihax.support.numerics.linalg import epsilon, matmul
 from likelihax.support.numerics.special import LOG_TAU
 from likelihax.support.trees import Tree, node, static
 
-_CELLS_OF_A_CLASS = 2**11  # that repay a turn of a Python loop
+_CELLS_OF_A_CLASS = 2**11  # With fewer cells to a class, a Python loop over the classes costs more than it saves.
 
 
 class Moments(NamedTuple):
+    """The sufficient statistics of a normal distribution in each class."""
+
     seen: Array  # (K, 1), or with missing values (K, d): the weight of the observed cells
     mean: Array  # (K, d)
     scatter: Array  # centred sums of squares (K, d) or of products (K, d, d); summed over classes, with K = 1, if tied
 
     def merged(self, other: "Moments") -> "Moments":
-        """The scatters add, together with that of the two means about their own."""
+        """The moments of both sets of rows: the scatters add, together with the scatter between the two means."""
         seen = self.seen + other.seen
         gap = (other.mean - self.mean) * xp.sqrt(self.seen * ratio(other.seen, seen, 0))
         between = gap**2 if self.scatter.ndim == 2 else gap[:, None] * gap[:, :, None]
@@ -34,7 +36,11 @@ class Moments(NamedTuple):
 
 @node
 class Normal(Density):
-    """The two kinds differ only in the algebra of their spread: a vector of variances, or a matrix."""
+    """The base of `Gaussian` and `MultivariateGaussian`.
+
+    They differ only in their spread Σ, which is a vector of variances or a covariance matrix. Each gives the algebra
+    of its own kind in the private methods that are abstract here.
+    """
 
     shrinkage: Any = 0.0
     _: KW_ONLY
@@ -47,6 +53,7 @@ class Normal(Density):
         object.__setattr__(self, "shrinkage", setting("shrinkage", self.shrinkage, below=1))
 
     def _scatter(self, x: Array, absent: Array | None, groups: Groups, mean: Array) -> Array:
+        """The sums of squares or products about each class's mean, for labelled rows; pooled if tied."""
         raise NotImplementedError
 
     def _sums_about(self, x: Array, absent: Array | None, groups: Groups, origin: Array) -> tuple[Array, Array]:
@@ -68,10 +75,11 @@ class Normal(Density):
         """The product of two spreads."""
         raise NotImplementedError
 
-    def _applied(self, spread: Array, vectors: Array) -> Array:
+    def _times_vectors(self, spread: Array, vectors: Array) -> Array:
+        """Σv, for each class."""
         raise NotImplementedError
 
-    def _embed(self, variances: Array) -> Array:
+    def _from_variances(self, variances: Array) -> Array:
         """The spread of independent columns."""
         raise NotImplementedError
 
@@ -95,13 +103,15 @@ class Normal(Density):
         raise NotImplementedError
 
     def _second_order_coef(self, spread: Array) -> Array:
+        """The natural parameters that multiply `_second_order`."""
         raise NotImplementedError
 
     def _collapsed(self, spread: Array) -> Array:
+        """A mask of the entries of the spread that make it singular."""
         raise NotImplementedError
 
     def _spread(self, params: Tree) -> Array:
-        """With a class axis, of length 1 if tied."""
+        """The variances or covariances with a class axis, which has length 1 if tied."""
         return params[1][None] if self.tied else params[1]
 
     def _params(self, mean: Array, spread: Array) -> Tree:
@@ -118,18 +128,22 @@ class Normal(Density):
         return self.Params(params.mean[0], self._spread(params)[0])
 
     def class_log_odds(self, params: Tree, x: Any) -> Array:
-        """Tied classes share a square, which far from the data would swamp their differences. So each is measured
-        against the row's nearest, j: (mean − meanⱼ)'Σ⁻¹(x − (mean + meanⱼ)/2)."""
+        """`class_log_prob` up to a constant in each row, for a posterior.
+
+        Tied classes share a quadratic term, which far from the data would swamp their differences. So each is measured
+        against the row's nearest class j: (mean − meanⱼ)'Σ⁻¹(x − (mean + meanⱼ)/2).
+        """
         cells, absent = self._cells(x, params)
         if not self.tied:
             return self.log_prob(params, cells, absent)
         mean = params.mean
         coef = self._solve(self._spread(params), mean - mean[0])[0]
-        gaps = each(lambda own: xp.sum((mean - own[0]) * (coef - own[1]), axis=-1) / 2, (mean, coef))
+        # (K, K): half of the squared Mahalanobis distance between each two means.
+        distances = each(lambda other: xp.sum((mean - other[0]) * (coef - other[1]), axis=-1) / 2, (mean, coef))
 
         def against(nearest: Array) -> Array:
             slopes = matmul(cells - mean[nearest], coef.T)
-            return slopes - xp.take_along_axis(slopes, nearest[:, None], axis=1) - gaps[nearest]
+            return slopes - xp.take_along_axis(slopes, nearest[:, None], axis=1) - distances[nearest]
 
         odds = against(xp.argmax(against(xp.zeros(len(cells), int)), axis=1))
         if absent is None:
@@ -156,8 +170,8 @@ class Normal(Density):
             return super().class_statistics(x, groups)
 
         def of_class(weights: Array) -> tuple[Array, ...]:
-            own = np.flatnonzero(weights != 0)
-            rows, weights = x.take(own, axis=0), weights[own]
+            members = np.flatnonzero(weights != 0)
+            rows, weights = x.take(members, axis=0), weights[members]
             seen = xp.sum(weights, keepdims=True)
             origin = ratio(matmul(weights, rows), seen, x[0])  # An empty class near the others costs them no digits.
             rows -= origin
@@ -169,7 +183,7 @@ class Normal(Density):
         return self._corrected(*each(of_class, groups.membership.T))
 
     def _corrected(self, seen: Array, origin: Array, sums: Array, squares: Array) -> Moments:
-        """From sums about origins that are the means but for rounding."""
+        """The moments, from sums about origins that are the means but for rounding. A constant has no scatter."""
         shift = ratio(sums, seen, 0)
         excess = xp.expand_dims(seen, range(2, squares.ndim)) * self._outer(shift, shift)
         scatter = squares - excess
@@ -184,9 +198,10 @@ class Normal(Density):
         shifted = mean - xp.take_along_axis(mean, xp.argmax(seen, axis=0)[None], axis=0)
         between = xp.sum(seen * (shifted - ratio(xp.sum(seen * shifted, axis=0), total, 0)) ** 2, axis=0)
         variances = ratio(xp.sum(self._variances(moments.scatter), axis=0) + between, total, 0)
-        return self._embed(xp.where(variances == 0, 1, variances))
+        return self._from_variances(xp.where(variances == 0, 1, variances))
 
     def _shrunk(self, moments: Moments, shrinkage: Any) -> Tree:
+        """The means, and the spread (1 − shrinkage)·S + shrinkage·T."""
         target = self._target(moments)
         plain = ratio(moments.scatter, self._weight_behind(moments), target)
         return self._params(moments.mean, (1 - shrinkage) * plain + shrinkage * target)
@@ -206,6 +221,7 @@ class Normal(Density):
         return self._shrunk(statistics, 0.02)
 
     def _scatter_of(self, seen: Array, one: Array, other: Array) -> Array:
+        """seen·uv', or its diagonal, for each class; pooled if tied."""
         products = self._outer(one, other)
         return self._pool(xp.expand_dims(seen, range(2, products.ndim)) * products)
 
@@ -218,11 +234,13 @@ class Normal(Density):
     def log_total_change(self, params: Tree, statistics: Moments, direction: Tree) -> tuple[Tree, Tree]:
         seen, offset, weight = statistics.seen, statistics.mean - params.mean, self._weight_behind(statistics)
         scatter = statistics.scatter + self._scatter_of(seen, offset, offset)
-        shrinking = self._scatter_of(seen, direction.mean, offset) + self._scatter_of(seen, offset, direction.mean)
-        precision, slope, change = self._misfit_change(params, weight, scatter, direction, -shrinking)
-        pull = self._applied(precision, offset)
-        easing = self._applied(precision, direction.mean + self._applied(self._spread(direction), pull))
-        return self._params(seen * pull, -slope / 2), self._params(-seen * easing, -change / 2)
+        scatter_fall = self._scatter_of(seen, direction.mean, offset) + self._scatter_of(seen, offset, direction.mean)
+        precision, slope, change = self._misfit_change(params, weight, scatter, direction, -scatter_fall)
+        mean_slope = self._times_vectors(precision, offset)
+        mean_slope_fall = self._times_vectors(
+            precision, direction.mean + self._times_vectors(self._spread(direction), mean_slope)
+        )
+        return self._params(seen * mean_slope, -slope / 2), self._params(-seen * mean_slope_fall, -change / 2)
 
     def _misfit_change(
         self, params: Tree, weight: Array, scatter: Array, direction: Tree, scatter_change: Any
@@ -239,6 +257,7 @@ class Normal(Density):
         return (self.shrinkage,)
 
     def _shrinkage_weight(self, statistics: Moments) -> Array:
+        """ν = n·s/(1 − s): the number of rows that the target counts for."""
         return self.shrinkage / (1 - self.shrinkage) * self._weight_behind(statistics)
 
     def shrinkage_penalty(self, params: Tree, statistics: Moments) -> Array:
@@ -264,7 +283,7 @@ class Normal(Density):
         return self.tied
 
     def sufficient(self, params: Tree, x: Array) -> Array:
-        """Squares are taken about the middle of the class means: about 0, raw units would cancel away their digits."""
+        """x, or if not tied x and its squares, about the middle of the class means: about 0 they would lose digits."""
         centred = x - xp.mean(params.mean, axis=0)
         return x if self.tied else xp.hstack([centred, self._second_order(centred)])
 

@@ -33,7 +33,7 @@ class PoissonFamily(MeanFamily):
         return log_poisson_peak(y)
 
     def kernel(self, response: Response, mean: Parameter) -> Array:
-        """Measured from the peak at μ = y, so that no large terms cancel."""
+        """log p(y) less its peak, at μ = y, so that no large terms cancel."""
         y = response.y
         return -xp.where(y == 0, mean.value, y * excess(mean.where_counted(y).log - response.log_y))
 
@@ -60,6 +60,8 @@ class PoissonFamily(MeanFamily):
 
 @node
 class QuasiPoisson(Quasi, PoissonFamily):
+    """The Poisson kernel for responses that are not whole."""
+
     support = AMOUNTS
 
     def constant(self, y: Array, trials: Any, log_y: Array) -> Any:
@@ -72,6 +74,8 @@ POISSON = PoissonFamily()
 @node
 class Poisson(Rate):
     """Independent columns of counts: log p(x) = Σⱼ xⱼ log rateⱼ − rateⱼ − log xⱼ!.
+
+    The data may be a sparse matrix. With `missing=True`, NaN marks a missing value.
 
     >>> lhx.fit(lhx.Poisson(), None, [1, 0, 4, 3]).params.rate.tolist()
     [2.0]
@@ -89,7 +93,7 @@ class Poisson(Rate):
         return (Parameter(UP_TO_THE_EDGE, params.rate),)
 
     def log_prob(self, params: Tree, x: Matrix, absent: Matrix | None) -> Array:
-        """The family's, as matrix products, which keep sparse data sparse."""
+        """(n, K) log-densities, summed over the columns by matrix products, which keep sparse data sparse."""
         (mean,) = self.parameters(params)
         return count_logs(x, mean.log) - product_outside(absent, mean.value.T) - row_sums(x, log_factorial)[:, None]
 

@@ -19,7 +19,7 @@ def log_peak_of_amount(n: Array) -> Array:
 
 
 class Quasi:
-    """What such a family lacks."""
+    """A mixin that refuses whatever needs a distribution: tails, probabilities and samples."""
 
     def offers(self, function: str) -> bool:
         return function != "tails"

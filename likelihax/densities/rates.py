@@ -21,7 +21,7 @@ class RateParams(NamedTuple):
 
 
 class Exposure(NamedTuple):
-    """The log-likelihood is Σ (events·log rate − time·rate) + constant."""
+    """The sufficient statistics of a rate, whose log-likelihood is Σ (events·log rate − time·rate) + constant."""
 
     events: Array
     time: Array
@@ -29,6 +29,8 @@ class Exposure(NamedTuple):
 
 
 class Rate(Elementwise):
+    """The closed form of `Poisson` and `Exponential`: the rate is events over time."""
+
     Params: ClassVar[Any] = RateParams
     ranges: ClassVar[Mapping[str, Constraint]] = {"rate": positive()}
     takes_sparse: ClassVar[bool] = True
@@ -39,7 +41,7 @@ class Rate(Elementwise):
         return RateParams(ratio(events, time, xp.where(events > 0, np.inf, xp.ones_like(events))))
 
     def start(self, statistics: Exposure) -> RateParams:
-        """Halfway to the rate over all classes."""
+        """Each class's rate, pooled with that of an average class so that it is positive and finite."""
         events, time = (part + xp.mean(part, axis=0) for part in statistics[:2])
         return RateParams(xp.where(events == 0, 1, ratio(events, time, 1)))
 

@@ -16,6 +16,8 @@ from likelihax.support.numerics.links import Parameter
 from likelihax.support.numerics.special import LOG_TAU, gamma_normaliser, gamma_normaliser_derivatives, log1mexp
 from likelihax.support.trees import node
 
+_SERIES_BELOW = 1e-6  # the t²·(1 + 1/df) under which a series gives the distribution function
+
 
 def _log_peak(df: Parameter) -> Array:
     """The log-density at the centre, without the cancellation of two large log Γ."""
@@ -37,32 +39,34 @@ class StudentFamily(Family):
     def inner_tails(self, response: Response, location: Parameter, scale: Parameter, df: Parameter) -> Tails:
         t = (response.y - location.value) * scale.reciprocal
         # Near the centre a series takes over, since the other form has a kink there that its derivatives would feel.
-        central = t**2 * (1 + df.reciprocal) < 1e-6
+        central = t**2 * (1 + df.reciprocal) < _SERIES_BELOW
         odds, small = 2 * xp.log(xp.abs(xp.where(central, 1, t))) - df.log, xp.where(central, t, 0)
-        half = xp.full_like(odds, -math.log(2))
-        outer = half + beta_tails(df.log + half, half, xp.log_sigmoid(-odds), xp.log_sigmoid(odds))[0]
-        bend = small**2 * (1 + df.reciprocal) * (1 / 6 - small**2 * (1 + 3 * df.reciprocal) / 40)
-        mass = xp.exp(_log_peak(df)) * small * (1 - bend)
-        below, above = (xp.where(side * t < 0, outer, log1mexp(outer)) for side in (1, -1))
+        log_half = xp.full_like(odds, -math.log(2))
+        log_far_tail = (
+            log_half + beta_tails(df.log + log_half, log_half, xp.log_sigmoid(-odds), xp.log_sigmoid(odds))[0]
+        )
+        correction = small**2 * (1 + df.reciprocal) * (1 / 6 - small**2 * (1 + 3 * df.reciprocal) / 40)
+        mass = xp.exp(_log_peak(df)) * small * (1 - correction)
+        below, above = (xp.where(side * t < 0, log_far_tail, log1mexp(log_far_tail)) for side in (1, -1))
         return xp.where(central, xp.log(0.5 + mass), below), xp.where(central, xp.log(0.5 - mass), above)
 
     def written_jet(self, response: Response, *parameters: Parameter) -> Jet:
         location, scale, df = parameters
         per_scale, growth, share = scale.reciprocal, xp.log1p(df.reciprocal), xp.sigmoid(df.log)
         t = (response.y - location.value) * per_scale
-        damping, spread = 1 / (1 + t**2 * df.reciprocal), df.value * xp.log1p(t**2 * df.reciprocal) / 2
+        damping, misfit = 1 / (1 + t**2 * df.reciprocal), df.value * xp.log1p(t**2 * df.reciprocal) / 2
         weight = (1 + df.reciprocal) * damping  # of the row, in the location's mean
         change = df.reciprocal * damping * (t**2 * weight - 1)  # of that weight, with log df
         low, high = (gamma_normaliser_derivatives(df.log - math.log(2) + step) for step in (0, growth))
         peak_slope = (df.value * growth - 1) / 2 + low[0] - high[0] * share
-        peak_bend = (df.value * growth - share) / 2 + low[1] - share * (high[1] * share + high[0] * (1 - share))
+        peak_second = (df.value * growth - share) / 2 + low[1] - share * (high[1] * share + high[0] * (1 - share))
         with_scale, with_df = 2 * t * weight * damping, -t * change
         return Jet(
-            [t * weight * per_scale, t**2 * weight - 1, peak_slope - spread + t**2 * weight / 2],
+            [t * weight * per_scale, t**2 * weight - 1, peak_slope - misfit + t**2 * weight / 2],
             [
                 [weight * (2 * damping - 1) * per_scale**2, with_scale * per_scale, with_df * per_scale],
                 [with_scale * per_scale, t * with_scale, t * with_df],
-                [with_df * per_scale, t * with_df, spread - peak_bend - t**2 * (damping + change) / 2],
+                [with_df * per_scale, t * with_df, misfit - peak_second - t**2 * (damping + change) / 2],
             ],
         )
 
@@ -77,6 +81,6 @@ class StudentFamily(Family):
         return location + scale * jax.random.t(key, df, location.shape, location.dtype)
 
     def rough_others(self, y: Array, first: Array, shares: Array) -> list[Array]:
-        """The mean deviation, which an outlier moves less than it does the standard one."""
+        """5 degrees of freedom, and as the scale the mean absolute deviation, which resists outliers."""
         scale = shares @ xp.abs(y - first)
         return [xp.maximum(scale, GAUSSIAN.rough_others(y, first, shares)[0] / 1e3), xp.full_like(scale, 5)]

@@ -15,9 +15,11 @@ from likelihax.support.numerics.links import LOGIT, Parameter
 from likelihax.support.numerics.special import log1mexp, logistic_parts
 from likelihax.support.trees import node
 
+_ALL_ZEROS = 1 - 1e-6  # a share of zeros that is 1 but for rounding
+
 
 class Wrapped(Family):
-    """It is like its base, in all that a subclass does not say."""
+    """A family built on another, `base`, to which it defers in all that a subclass does not override."""
 
     base: Family
 
@@ -44,6 +46,7 @@ class Wrapped(Family):
 
 
 def has_zeros(family: Family) -> bool:
+    """Whether the family itself gives y = 0 a positive probability."""
     return family.discrete and bool(family.support.contains(np.zeros(())))
 
 
@@ -59,37 +62,40 @@ class WithoutZero(Wrapped):
 
     @property
     def support(self) -> Allowed:  # type: ignore[override]
-        own = self.base.support
-        return Allowed(lambda y: own.contains(y) & (y != 0), f"{own.description}, but not 0", "Drop the zeros.")
+        of_base = self.base.support
+        return Allowed(lambda y: of_base.contains(y) & (y != 0), f"{of_base.description}, but not 0", "Drop the zeros.")
 
-    def _zero(self, trials: Any, *parameters: Parameter) -> Array:
+    def _log_zero(self, trials: Any, *parameters: Parameter) -> Array:
+        """log p(0) under the base."""
         return self.base.log_density(xp.zeros_like(parameters[0].eta), *parameters, trials=trials)
 
     def kernel(self, response: Response, *parameters: Parameter) -> Array:
-        return self.base.kernel(response, *parameters) - log1mexp(self._zero(response.trials, *parameters))
+        return self.base.kernel(response, *parameters) - log1mexp(self._log_zero(response.trials, *parameters))
 
     def inner_tails(self, response: Response, *parameters: Parameter) -> Tails:
         y, trials = response[:2]
         tails = self.base.tails(y, *parameters, trials=trials)
-        away = xp.where(y < 0, *tails) - log1mexp(self._zero(trials, *parameters))
-        return with_other_tail(away, y < 0)
+        outer_tail = xp.where(y < 0, *tails) - log1mexp(self._log_zero(trials, *parameters))
+        return with_other_tail(outer_tail, y < 0)
 
     def mean(self, *parameters: Parameter, trials: Any = 1) -> Array:
-        return self.base.mean(*parameters, trials=trials) / -xp.expm1(self._zero(trials, *parameters))
+        return self.base.mean(*parameters, trials=trials) / -xp.expm1(self._log_zero(trials, *parameters))
 
     def variance(self, *parameters: Parameter, trials: Any = 1) -> Array:
-        rest, mean = -xp.expm1(self._zero(trials, *parameters)), self.mean(*parameters, trials=trials)
-        return self.base.variance(*parameters, trials=trials) / rest - (1 - rest) * mean**2
+        nonzero, mean = -xp.expm1(self._log_zero(trials, *parameters)), self.mean(*parameters, trials=trials)
+        return self.base.variance(*parameters, trials=trials) / nonzero - (1 - nonzero) * mean**2
 
     def jet(self, response: Response, *parameters: Parameter) -> Jet | None:
-        own = self.base.jet(response, *parameters)
-        zero = self.base.jet(self.base.response(0 * response.y, response.trials), *parameters)
-        if own is None or zero is None:
+        at_y = self.base.jet(response, *parameters)
+        at_zero = self.base.jet(self.base.response(0 * response.y, response.trials), *parameters)
+        if at_y is None or at_zero is None:
             return None
-        odds = 1 / xp.expm1(-self._zero(response.trials, *parameters))
-        pulls, span = [odds * slope for slope in zero.slopes], range(len(parameters))
-        bends = [[odds * zero.curvatures[i][j] - pulls[i] * (pulls[j] + zero.slopes[j]) for j in span] for i in span]
-        return jax.tree.map(xp.add, own, Jet(pulls, bends))
+        odds = 1 / xp.expm1(-self._log_zero(response.trials, *parameters))
+        slopes, span = [odds * slope for slope in at_zero.slopes], range(len(parameters))
+        curvatures = [
+            [odds * at_zero.curvatures[i][j] - slopes[i] * (slopes[j] + at_zero.slopes[j]) for j in span] for i in span
+        ]
+        return jax.tree.map(xp.add, at_y, Jet(slopes, curvatures))
 
 
 @node
@@ -113,40 +119,44 @@ class ZeroInflated(Wrapped):
 
     @property
     def support(self) -> Allowed:  # type: ignore[override]
-        own = self.base.support
-        description = own.description if has_zeros(self.base) else f"0, or {own.description}"
-        return own._replace(contains=lambda y: own.contains(y) | (y == 0), description=description)
+        of_base = self.base.support
+        description = of_base.description if has_zeros(self.base) else f"0, or {of_base.description}"
+        return of_base._replace(contains=lambda y: of_base.contains(y) | (y == 0), description=description)
 
     def _for_base(self, y: Array) -> Array:
+        """y, with a stand-in for each 0 if the base does not allow one."""
         return y if has_zeros(self.base) else xp.where(y == 0, self.base.inner_value(), y)
 
     def response(self, y: Array, trials: Any = 1) -> Response:
-        """The base's, apart from y."""
+        """The base's response, but with the true y in place of any stand-in."""
         return self.base.response(self._for_base(y), trials)._replace(y=y)
 
-    def _of_base(self, response: Response, *parameters: Parameter) -> Array:
+    def _base_kernel(self, response: Response, *parameters: Parameter) -> Array:
         return self.base.kernel(response._replace(y=self._for_base(response.y)), *parameters)
 
     def kernel(self, response: Response, *parameters: Parameter) -> Array:
-        *own, zero = parameters
-        drawn, extra = zero.log_complement + self._of_base(response, *own), zero.log - response.constant
+        *base_parameters, zero = parameters
+        drawn, extra = zero.log_complement + self._base_kernel(response, *base_parameters), zero.log - response.constant
         return xp.where(response.y == 0, xp.logaddexp(extra, drawn) if has_zeros(self.base) else extra, drawn)
 
     def tails(self, y: Array, *parameters: Parameter, trials: Any = 1) -> Tails:
-        *own, zero = parameters
-        below, above = (zero.log_complement + tail for tail in self.base.tails(y, *own, trials=trials))
-        away = xp.where(y < 0, below, above)
-        rest = xp.where(
-            away < -1, log1mexp(xp.minimum(away, -1)), xp.logaddexp(zero.log, xp.where(y < 0, above, below))
+        *base_parameters, zero = parameters
+        below, above = (zero.log_complement + tail for tail in self.base.tails(y, *base_parameters, trials=trials))
+        outer_tail = xp.where(y < 0, below, above)
+        tail_with_zero = xp.where(
+            outer_tail < -1, log1mexp(xp.minimum(outer_tail, -1)), xp.logaddexp(zero.log, xp.where(y < 0, above, below))
         )
-        return xp.where(y < 0, away, rest), xp.where(y < 0, rest, away)
+        return xp.where(y < 0, outer_tail, tail_with_zero), xp.where(y < 0, tail_with_zero, outer_tail)
 
     def mean(self, *parameters: Parameter, trials: Any = 1) -> Array:
         return xp.exp(parameters[-1].log_complement) * self.base.mean(*parameters[:-1], trials=trials)
 
     def variance(self, *parameters: Parameter, trials: Any = 1) -> Array:
-        *own, zero = parameters
-        mean, variance = self.base.mean(*own, trials=trials), self.base.variance(*own, trials=trials)
+        *base_parameters, zero = parameters
+        mean, variance = (
+            self.base.mean(*base_parameters, trials=trials),
+            self.base.variance(*base_parameters, trials=trials),
+        )
         return xp.exp(zero.log_complement) * (variance + zero.value * mean**2)
 
     def sample(self, key: Array, *values: Any, trials: Any = 1) -> Array:
@@ -154,34 +164,42 @@ class ZeroInflated(Wrapped):
         drawn = self.base.sample(base_key, *values[:-1], trials=trials)
         return xp.where(jax.random.bernoulli(zero_key, values[-1], drawn.shape), 0, drawn)
 
-    def _apart(self, y: Array, shares: Array) -> tuple[Array, Array, Array]:
+    def _without_zeros(self, y: Array, shares: Array) -> tuple[Array, Array, Array]:
         """The rows and their shares for the base's start, and a start for `zero`."""
         of_zeros = shares @ (y == 0)
-        others = xp.where(of_zeros < 1 - 1e-6, shares * (y != 0), shares)
+        others = xp.where(of_zeros < _ALL_ZEROS, shares * (y != 0), shares)
         return self._for_base(y), others / xp.sum(others), xp.clip(of_zeros / (1 + has_zeros(self.base)), 0.02, 0.98)
 
     def start(self, y: Array, shares: Array) -> list[Array]:
-        y, shares, zero = self._apart(y, shares)
+        y, shares, zero = self._without_zeros(y, shares)
         return [*self.base.start(y, shares), zero]
 
     def rough_first(self, response: Response) -> Array:
-        """A zero says nothing, which NaN stands for."""
+        """The base's rough first parameter, and NaN at a zero, which says nothing about it."""
         return xp.where(response.y == 0, np.nan, self.base.rough_first(response))
 
     def rough_others(self, y: Array, first: Array, shares: Array) -> list[Array]:
-        y, shares, zero = self._apart(y, shares)
+        y, shares, zero = self._without_zeros(y, shares)
         return [*self.base.rough_others(y, first, shares), zero]
 
     def jet(self, response: Response, *parameters: Parameter) -> Jet | None:
-        *own, zero = parameters
-        base = self.base.jet(response._replace(y=self._for_base(response.y)), *own)
+        *base_parameters, zero = parameters
+        base = self.base.jet(response._replace(y=self._for_base(response.y)), *base_parameters)
         if base is None or zero.link is not LOGIT:
             return None
         # The odds that a row is an extra zero, given its y.
-        odds = zero.eta - self._of_base(response, *own) - response.constant if has_zeros(self.base) else np.inf
+        odds = (
+            zero.eta - self._base_kernel(response, *base_parameters) - response.constant
+            if has_zeros(self.base)
+            else np.inf
+        )
         odds = xp.where(response.y == 0, odds, xp.full_like(zero.eta, -np.inf))
-        (drawn, doubt), extra = logistic_parts(odds), logistic_parts(-odds)[0]
-        (prior, variance), span = logistic_parts(-zero.eta), range(len(own))
-        cross = [doubt * slope for slope in base.slopes]
+        (drawn, posterior_variance), extra = logistic_parts(odds), logistic_parts(-odds)[0]
+        prior, prior_variance = logistic_parts(-zero.eta)
+        span = range(len(base_parameters))
+        cross = [posterior_variance * slope for slope in base.slopes]
         rows = [[*(drawn * base.curvatures[i][j] - cross[i] * base.slopes[j] for j in span), cross[i]] for i in span]
-        return Jet([*(drawn * slope for slope in base.slopes), extra - prior], [*rows, [*cross, variance - doubt]])
+        return Jet(
+            [*(drawn * slope for slope in base.slopes), extra - prior],
+            [*rows, [*cross, prior_variance - posterior_variance]],
+        )
