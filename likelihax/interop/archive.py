@@ -12,11 +12,12 @@ import numpy as np
 
 FORMAT_VERSION = 3
 _DOCUMENT = "likelihax.json"
-_ZIP_MAGIC, _FIRST_NAME_AT = b"PK\x03\x04", 30
+_ZIP_MAGIC = b"PK\x03\x04"
+_FIRST_NAME_AT = 30  # the offset of the first member's name in a zip file
 
 
 def write(path: str | os.PathLike[str], document: dict[str, Any], arrays: list[np.ndarray]) -> None:
-    """The file appears whole or not at all, and one that was there stays until then."""
+    """Write the archive atomically: it appears whole or not at all, and a file that was there stays until then."""
     target = pathlib.Path(path).resolve()
     if target.is_dir() or not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save to {os.fspath(path)!r}. Name a file in a folder that exists.")
@@ -45,6 +46,7 @@ def damaged(path: str | os.PathLike[str], cause: Exception) -> ValueError:
 
 
 def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], list[np.ndarray]]:
+    """The JSON document and the arrays. A foreign, damaged or newer file is a `ValueError` that says which."""
     with open(path, "rb") as file:
         # The document comes first, so even a file that has lost its end shows whose it is.
         head = file.read(_FIRST_NAME_AT + len(_DOCUMENT))
@@ -70,5 +72,5 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], list[np.ndarray]
 
 
 def _array(archive: zipfile.ZipFile, number: int) -> np.ndarray:
-    """Reading the member to its end makes zipfile check its CRC."""
+    """The array with this number. The member is read to its end, which makes zipfile check its CRC."""
     return np.lib.format.read_array(io.BytesIO(archive.read(f"{number}.npy")), allow_pickle=False)

@@ -108,7 +108,7 @@ class LikeNeeded(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class NotSaved:
-    """In place of a user's function, so that everything that does not call it still works."""
+    """A stand-in for a user's function. It raises when called, so that everything else still works."""
 
     name: str
 
@@ -119,6 +119,8 @@ class NotSaved:
 
 
 class _NotSavedModule(types.ModuleType):
+    """A stand-in for a module that a formula used, each of whose attributes is a `NotSaved`."""
+
     def __getattr__(self, name: str) -> NotSaved:
         if name.startswith("_"):
             raise AttributeError(name)
@@ -126,6 +128,7 @@ class _NotSavedModule(types.ModuleType):
 
 
 def _type_name(value: Any) -> str:
+    """The top-level package and the name of the value's type, such as "pandas.Timestamp"."""
     return f"{type(value).__module__.partition('.')[0]}.{type(value).__name__}"
 
 
@@ -137,15 +140,17 @@ def _one_level(node: Any) -> tuple[list[Any], list[str], Any]:
 
 @dataclasses.dataclass
 class Encoder:
+    """Called on a value, it returns JSON. Arrays are collected in `arrays`, and the JSON holds their numbers."""
+
     arrays: list[np.ndarray] = dataclasses.field(default_factory=list)
 
     def data(self, value: Any) -> Any:
-        """For what `like` could not give back, such as a category."""
-        return self(value, may_be_own=False)
+        """The JSON of a value that must be saved in full, since `like` could not give it back, such as a category."""
+        return self(value, may_be_users=False)
 
-    def __call__(self, value: Any, may_be_own: bool = True) -> Any:
+    def __call__(self, value: Any, may_be_users: bool = True) -> Any:
         def each(items: Any) -> list[Any]:
-            return [self(item, may_be_own) for item in items]
+            return [self(item, may_be_users) for item in items]
 
         kind = _type_name(value)
         if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
@@ -169,7 +174,7 @@ class Encoder:
                 "keys": fields,
                 "items": items,
             }
-        if not may_be_own:
+        if not may_be_users:
             raise ValueError(
                 f"{value!r} is a {name}, which cannot be saved. Use text, numbers or dates, and fit again."
             )
@@ -186,10 +191,12 @@ class Encoder:
 
 @dataclasses.dataclass
 class Decoder:
+    """Called on an `Encoder`'s JSON, it returns the value."""
+
     arrays: list[np.ndarray]
 
     def __call__(self, saved: Any, like: Any = None) -> Any:
-        """`like` is the user's value in the same place, if there is one."""
+        """The value that was saved. `like` is the user's value in the same place, if there is one."""
         if not isinstance(saved, dict):
             return saved
         kind = saved["type"]
@@ -200,7 +207,7 @@ class Decoder:
         if kind == "function":
             return NotSaved(saved["name"]) if like is None else like
         if kind == "own":
-            return self._own(saved, like)
+            return self._users_object(saved, like)
         if kind in _COMPOSITES:
             likes = like if isinstance(like, tuple | list) and len(like) == len(saved["items"]) else ()
             return _COMPOSITES[kind][1](*itertools.starmap(self, itertools.zip_longest(saved["items"], likes)))
@@ -218,7 +225,8 @@ class Decoder:
             return record._make(fields.values())
         return _built(_CLASSES[saved["name"]], fields)
 
-    def _own(self, saved: dict[str, Any], like: Any) -> Any:
+    def _users_object(self, saved: dict[str, Any], like: Any) -> Any:
+        """An object of the user's own class: `like`, with the saved children in place of its own."""
         if like is None:
             raise LikeNeeded(
                 f"The file holds your own {saved['name']}, and no code. Pass one as like=, as help(lhx.load) shows."
@@ -238,7 +246,7 @@ def _mismatch(saved: dict[str, Any], like: Any) -> LikeNeeded:
 
 
 def _built(kind: Any, fields: dict[str, Any]) -> Any:
-    """Without `__post_init__`, since the fields are those that it and `bind` left."""
+    """An instance of a built-in class. It skips `__post_init__`, since the fields are as that and `bind` left them."""
     if not dataclasses.is_dataclass(kind):
         return kind(**fields)
     defaults = {field.name: field.default for field in dataclasses.fields(kind)}

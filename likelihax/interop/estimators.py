@@ -27,26 +27,26 @@ from likelihax.support.inputs.alignment import aligned
 from likelihax.support.inputs.arrays import Named, as_array, is_frame, rows_of
 from likelihax.support.inputs.frames import Frame, Levels
 
-_FEWEST_ROWS = 256
+_LEAST_PADDING_STEP = 256  # Dense rows are padded to a multiple of at least this.
 
 
 def _settings(node: Any, prefix: str) -> dict[str, Any]:
     """The arguments of a model, and of its density and penalty, under scikit-learn's names for nested ones."""
     if not dataclasses.is_dataclass(node) or isinstance(node, type | Columns):
         return {}
-    own = {f"{prefix}__{field.name}": getattr(node, field.name) for field in dataclasses.fields(node) if field.init}
-    return own | {key: value for name, child in own.items() for key, value in _settings(child, name).items()}
+    direct = {f"{prefix}__{field.name}": getattr(node, field.name) for field in dataclasses.fields(node) if field.init}
+    return direct | {key: value for name, child in direct.items() for key, value in _settings(child, name).items()}
 
 
 def _with_setting(node: Any, path: list[str], value: Any) -> Any:
-    return (
-        dataclasses.replace(node, **{path[0]: _with_setting(getattr(node, path[0]), path[1:], value)})
-        if path
-        else value
-    )
+    """A copy of the model, with this value in the nested field that the path names."""
+    if not path:
+        return value
+    return dataclasses.replace(node, **{path[0]: _with_setting(getattr(node, path[0]), path[1:], value)})
 
 
 def _weights(given: Any, n_rows: int) -> np.ndarray:
+    """`sample_weight` as a checked array with an entry for each row."""
     if given is None or np.isscalar(given):
         given = np.full(n_rows, 1 if given is None else given)
     weights = check_array(
@@ -59,8 +59,8 @@ def _weights(given: Any, n_rows: int) -> np.ndarray:
     return weights
 
 
-def _merged(X: Any, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct rows that count, in an order that depends on their values alone, with their summed weights."""
+def _distinct_rows(X: Any, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of the distinct rows that have weight, ordered by their values alone; and their summed weights."""
     if scipy.sparse.issparse(X):
         cells = [X.indices[a:b].tobytes() + X.data[a:b].tobytes() for a, b in zip(X.indptr, X.indptr[1:], strict=False)]
     else:
@@ -72,8 +72,8 @@ def _merged(X: Any, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.
 
 
 def _fit_rows(model: Any, X: Any, y: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> Fit:
-    """Dense rows are padded to one of a few lengths, so that the folds of a search share a compiled program."""
-    step = max(_FEWEST_ROWS, 2 ** (len(y).bit_length() - 4))
+    """The fit to these rows. Dense ones are padded to one of a few lengths, so that folds share a compiled program."""
+    step = max(_LEAST_PADDING_STEP, 2 ** (len(y).bit_length() - 4))
     extra = 0 if scipy.sparse.issparse(X) else step * -(-len(y) // step) - len(rows)
     rows, weights = np.pad(rows, (0, extra), "edge"), np.pad(weights, (0, extra))
     taken = rows_of(X, rows)
@@ -83,6 +83,8 @@ def _fit_rows(model: Any, X: Any, y: np.ndarray, rows: np.ndarray, weights: np.n
 
 
 class _Estimator(BaseEstimator):
+    """What `Classifier` and `Regressor` share: scikit-learn's parameters and tags, the inputs, and the fit."""
+
     model: Any
     result_: Fit
     _schema: dict[str, Levels] | None
@@ -105,6 +107,7 @@ class _Estimator(BaseEstimator):
         return tags
 
     def _inputs(self, X: Any, reset: bool) -> Any:
+        """X as the model takes it. `reset` is true in training, when a frame's columns and levels are remembered."""
         if not reset:
             check_is_fitted(self)
         if (is_frame(X) or hasattr(X, "column_names")) and (reset or self._schema is not None):
@@ -140,16 +143,20 @@ class _Estimator(BaseEstimator):
         if not np.asarray(result.converged) and result._labels.method != "closed_form":
             # With no one maximum, where the climb stops depends on rounding: on the order of the rows, and on how
             # repeats are given.
-            result = _fit_rows(model, X, y, *_merged(X, y, weights))
+            result = _fit_rows(model, X, y, *_distinct_rows(X, y, weights))
         warn_unless_converged(result)
         self.model_, self.result_ = model, result
 
 
 class Classifier(ClassifierMixin, _Estimator):
-    """A classifier that predicts argminᶜ Σₖ p(k | x)·loss[k, c], with k and c in the order of `classes_`.
+    """A scikit-learn classifier that predicts argminᶜ Σₖ p(k | x)·loss[k, c], with k and c in the order of `classes_`.
 
-    `result_` is the `Fit`. A search can name the model's settings, as in "model__shrinkage" or
-    "model__penalty__strength".
+    After `fit`, `result_` is the `Fit`. A search can name the model's settings, as in `"model__shrinkage"` or
+    `"model__penalty__strength"`.
+
+    Args:
+        model: A classifier such as `lhx.Softmax()` or `lhx.GDA()`.
+        loss: A (K, K) matrix with the cost of predicting class c when the truth is k. None picks the likeliest class.
 
     >>> estimator = lhx.Classifier(lhx.GDA("tied")).fit([[0], [2], [4], [6]], ["low", "low", "high", "high"])
     >>> estimator.predict([[1], [7]]).tolist(), bool(estimator.result_.converged)
@@ -168,6 +175,13 @@ class Classifier(ClassifierMixin, _Estimator):
         return tags
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the model by maximum likelihood, and return the estimator. It warns if the fit does not converge.
+
+        Args:
+            X: An array, a frame, which may have categorical columns, or a sparse matrix if the model takes one.
+            y: A label for each row.
+            sample_weight: A weight of at least 0 for each row.
+        """
         if not encoding.is_classifier(self.model):
             raise ValueError(f"Classifier takes a model such as lhx.Softmax() or lhx.GDA(); got {self.model!r}.")
         X, y, weights = self._training_set(X, y, sample_weight)
@@ -183,7 +197,13 @@ class Classifier(ClassifierMixin, _Estimator):
         return self
 
     def predict_log_proba(self, X: Any, prior: Any = None) -> np.ndarray:
-        """`prior` is the classes' shares among these rows, in the order of `classes_` or by label, if they differ."""
+        """(n, K): log p(k | x), in the order of `classes_`.
+
+        Args:
+            X: Rows like those of `fit`.
+            prior: The classes' shares among these rows, if they differ from those in training: in the order of
+                `classes_`, or a dict by label.
+        """
         inputs = self._inputs(X, reset=False)
         logs = np.array(encoding.class_log_proba(self.model_, self.result_.params, inputs))[:, self._order]
         if prior is None:
@@ -195,18 +215,25 @@ class Classifier(ClassifierMixin, _Estimator):
         return np.array(reweighted(logs, as_prior(prior, logs.shape[1], "prior", self.classes_), trained))
 
     def predict_proba(self, X: Any, prior: Any = None) -> np.ndarray:
+        """(n, K): p(k | x), in the order of `classes_`. `prior` is as for `predict_log_proba`."""
         return np.exp(self.predict_log_proba(X, prior))
 
     def predict(self, X: Any, prior: Any = None) -> np.ndarray:
+        """The label with the least expected loss for each row. `prior` is as for `predict_log_proba`."""
         return encoding.to_labels(decide(self.predict_log_proba(X, prior), self.loss), self.classes_)  # type: ignore[arg-type]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The accuracy."""
+        """The accuracy: the weighted share of the rows whose label is predicted."""
         return super().score(X, aligned(X, y, "y"), aligned((X, y), sample_weight, "sample_weight"))
 
 
 class Regressor(RegressorMixin, _Estimator):
-    """A regressor that predicts a GLM's mean, link⁻¹(x·coef + intercept). `result_` is the `Fit`.
+    """A scikit-learn regressor that predicts a model's mean, which for a GLM is link⁻¹(x·coef + intercept).
+
+    After `fit`, `result_` is the `Fit`.
+
+    Args:
+        model: A regression such as `lhx.GLM("poisson")` or `lhx.Regression("weibull")`.
 
     >>> lhx.Regressor(lhx.GLM("poisson")).fit([[0], [1]], [2, 5]).predict([[2]]).tolist()
     [12.500]
@@ -223,6 +250,13 @@ class Regressor(RegressorMixin, _Estimator):
         return tags
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the model by maximum likelihood, and return the estimator. It warns if the fit does not converge.
+
+        Args:
+            X: An array, a frame, which may have categorical columns, or a sparse matrix if the model takes one.
+            y: The response; for a `Regression` it may come from `lhx.censored` or `lhx.between`.
+            sample_weight: A weight of at least 0 for each row.
+        """
         if isinstance(self.model, type) or not has(self.model, "predict") or has(self.model, "predict_log_proba"):
             raise ValueError(f'Regressor takes a model such as lhx.GLM("gaussian"); got {self.model!r}.')
         X, y, weights = self._training_set(X, y, sample_weight)
@@ -230,9 +264,10 @@ class Regressor(RegressorMixin, _Estimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
+        """The predicted mean of each row."""
         inputs = self._inputs(X, reset=False)
         return np.array(self.model_.predict(self.result_.params, inputs))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R²."""
+        """The coefficient of determination, R²."""
         return super().score(X, aligned(X, y, "y"), aligned((X, y), sample_weight, "sample_weight"))

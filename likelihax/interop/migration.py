@@ -1,4 +1,4 @@
-"""A fitted formula in format 1, whose state was formulaic's, as today's design."""
+"""Convert a fitted formula that was saved in format 1, whose state was formulaic's, to a `Design`."""
 
 import ast
 import re
@@ -16,7 +16,7 @@ from likelihax.support.inputs.frames import Column
 
 
 def design_from_format_1(saved: Mapping[str, Any]) -> Design:
-    """`saved` is decoded. Its factors keep getting floats and categoricals, as they did when they were fitted."""
+    """The design of a decoded file. Its factors keep getting floats and categoricals, as when they were fitted."""
     left, right, schema = saved["response"], saved["predictors"], saved["schema"]
     scope = Scope(right["names"], saved["scope"])
     formula = Formula(left and product(_terms(left)[0]), _terms(right), (), scope)
@@ -24,7 +24,7 @@ def design_from_format_1(saved: Mapping[str, Any]) -> Design:
     design.model, design.schema, design.classes = saved["model"], schema, saved["classes"]
 
     sides = [side["evaluated"] for side in (left, right) if side and side["evaluated"]]
-    levels = {code: own for side in sides for code, (_, own) in side["factors"].items() if own is not None}
+    levels = {code: found for side in sides for code, (_, found) in side["factors"].items() if found is not None}
     states = {text: state for side in sides for text, state in side["transforms"].items()}
     keys = dict(zip(design.keys.values(), zip(*saved["groups"] or (), strict=True), strict=True))
     for code, factor in design.factors.items():
@@ -34,9 +34,8 @@ def design_from_format_1(saved: Mapping[str, Any]) -> Design:
         known = keys.get(code) or levels.get(code) or (schema[factor.subject] if factor.is_column else None)
         factor.levels = known and tuple(dict.fromkeys(known))
 
-    if (
-        design.response and design.response in levels and design.classes is not None
-    ):  # Its classes were the names of its dummies.
+    if design.response and design.response in levels and design.classes is not None:
+        # Format 1 held the names of the response's dummies as its classes.
         labels = Column(np.zeros(0), design.factors[design.response].levels)
         design.classes = encoding.as_classes(design.model, labels, "y")[0]
     if right["evaluated"]["full_rank"]:
@@ -46,6 +45,7 @@ def design_from_format_1(saved: Mapping[str, Any]) -> Design:
 
 
 def _terms(side: Mapping[str, Any]) -> tuple[Term, ...]:
+    """The terms of one side of the formula. A term's literal factors multiply to its scale."""
     return tuple(
         Term(
             tuple(code for code, how in term if how != "literal"),
@@ -60,6 +60,7 @@ def _categories(levels: tuple[Any, ...] | None) -> Categories | None:
 
 
 def _learned(text: str, state: dict[Any, Any], scope: Scope) -> dict[str, Any]:
+    """What the transform called in `text` learned, converted from formulaic's state to ours."""
     function = ast.unparse(ast.parse(text, mode="eval").body.func)  # type: ignore[attr-defined]
     if function not in LEARNERS or function in scope.variables or not state:
         return state
@@ -69,7 +70,7 @@ def _learned(text: str, state: dict[Any, Any], scope: Scope) -> dict[str, Any]:
     if "knots" in state:
         return {"knots": np.array(state["knots"], float), "constraints": state.get("constraints")}
     if "center" not in state:  # The columns of a spline were scaled one by one.
-        parts = [_learned(text, own, scope) for own in state.values()]
+        parts = [_learned(text, column_state, scope) for column_state in state.values()]
         return {key: np.array([part[key] for part in parts]) for key in parts[0]}
     return {
         key: np.asarray(default if state[key] is None else state[key]) for key, default in (("center", 0), ("scale", 1))

@@ -66,6 +66,10 @@ def save(path: str | os.PathLike[str], fitted: Any) -> None:
 
     The file holds arrays and JSON, and no code. It appears whole or not at all, and every later release opens it.
 
+    Args:
+        path: The file to write, in a folder that exists. One that is there is replaced.
+        fitted: What to save.
+
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     lhx.save(pathlib.Path(folder, "fit.npz"), lhx.fit(lhx.Gaussian(), None, [0, 2, 4, 6]))
@@ -87,14 +91,16 @@ def save(path: str | os.PathLike[str], fitted: Any) -> None:
 
 
 def load(path: str | os.PathLike[str], like: Any = None, *, frame: Any = None, weights: Any = None) -> Any:
-    """What `save` wrote. Loading runs no code from the file; but a formula is code once you predict with it.
+    """Read what `save` wrote. Loading runs no code from the file; but a formula is code once you predict with it.
 
     Args:
+        path: The file to read.
         like: What the file could not hold, because it is your own code. For a `Fit`, parameters of your own classes,
             such as the start; named tuples load without it too. For an estimator or a fitted formula, your model, or a
             dict with any of "model", "params" and the names of your functions in the formula.
-        frame: The one that a formula was fitted to, since a file holds no rows. It must give the log-likelihood.
-        weights: Its weights, if they were no column of it.
+        frame: The frame that a formula was fitted to, since a file holds no rows. It must reproduce the fit's
+            log-likelihood.
+        weights: The fit's weights, if they were not a column of that frame.
 
     >>> import collections, tempfile
     >>> start = collections.namedtuple("Line", "slope")(0.0)
@@ -119,15 +125,16 @@ def _load(path: str | os.PathLike[str], like: Any) -> Any:
         if kind == "Fit":
             return _rebuild_fit(content, decode, like.params if isinstance(like, Fit) else like)
         if kind == "FrameFit":
-            return _rebuild_frame_fit(content, decode, _own_parts(like), document["format_version"])
-        return _rebuild_estimator(kind, content, decode, _own_parts(like))
+            return _rebuild_frame_fit(content, decode, _users_parts(like), document["format_version"])
+        return _rebuild_estimator(kind, content, decode, _users_parts(like))
     except LikeNeeded:
         raise
     except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise archive.damaged(path, error) from error
 
 
-def _own_parts(like: Any) -> Mapping[str, Any]:
+def _users_parts(like: Any) -> Mapping[str, Any]:
+    """`like` as a dict of the user's "model", "params" and functions, from any form that `load` takes."""
     if isinstance(like, Mapping):
         return like
     if like is None or callable(like):
@@ -140,6 +147,7 @@ def _own_parts(like: Any) -> Mapping[str, Any]:
 
 
 def _describe_fit(result: Fit, encode: Encoder) -> dict[str, Any]:
+    """The JSON of a `Fit`, whose arrays go to the encoder."""
     if is_traced(result):
         raise ValueError("save needs concrete values. Return the Fit from jit or vmap, and save it there.")
     labels = result._labels
@@ -158,6 +166,7 @@ def _describe_fit(result: Fit, encode: Encoder) -> dict[str, Any]:
 
 
 def _rebuild_fit(saved: dict[str, Any], decode: Decoder, like: Tree) -> Fit:
+    """The `Fit` from its JSON, with defaults for the fields that older formats lack."""
     fields = {attribute: decode(saved[name]) for name, attribute in _FIT_ARRAYS.items() if name in saved}
     batch = fields["status"].shape
     before_format_2 = {"_at_supremum": np.zeros(batch, bool), "_group": None}
@@ -216,6 +225,7 @@ def _rebuild_estimator(kind: str, saved: dict[str, Any], decode: Decoder, like: 
 
 
 def _fields(part: Any) -> dict[str, Any]:
+    """The attributes of a factor or a predictor, less the scope, which is saved once for all."""
     return {name: value for name, value in vars(part).items() if name != "scope"}
 
 
@@ -228,12 +238,12 @@ def _describe_frame_fit(fitted: FrameFit, encode: Encoder) -> dict[str, Any]:
     plain = {
         "columns": design.scope.columns,
         "factors": [
-            _fields(factor) | {"categories": {name: own and tuple(own) for name, own in factor.categories.items()}}
+            _fields(factor) | {"categories": {name: kind and tuple(kind) for name, kind in factor.categories.items()}}
             for factor in design.factors.values()
         ],
         "response": design.response,
         "predictors": list(map(_describe_predictor, design.predictors)),
-        "randoms": [vars(own) | {"predictor": _describe_predictor(own.predictor)} for own in design.randoms],
+        "randoms": [vars(term) | {"predictor": _describe_predictor(term.predictor)} for term in design.randoms],
         "mixed": fitted._mixed and {"nodes": fitted._mixed.nodes, "reml": fitted._mixed.reml},
         "modes": list(map(tuple, fitted._modes())) if design.groupings else None,
         "absorbed": design.absorbed,
@@ -292,10 +302,11 @@ def _rebuild_frame_fit(content: dict[str, Any], decode: Decoder, like: Mapping[s
 
 
 def _rebuild_design(saved: dict[str, Any]) -> Design:
+    """The `Design` of a decoded file in format 2 or later."""
     scope = Scope(saved["columns"], saved["scope"])
     factors = {fields["code"]: Factor(scope, **fields) for fields in saved["factors"]}
     for factor in factors.values():
-        factor.categories = {name: own and Categories(*own) for name, own in factor.categories.items()}
+        factor.categories = {name: kind and Categories(*kind) for name, kind in factor.categories.items()}
 
     def predictor(fields: Any) -> Predictor:
         return Predictor(scope, **fields | {"terms": tuple(map(Term._make, fields["terms"]))})
@@ -314,6 +325,6 @@ def _rebuild_design(saved: dict[str, Any]) -> Design:
         origin=saved.get("origin"),
     )
     design.randoms = [
-        RandomTerm(**own | {"predictor": predictor(own["predictor"])}) for own in saved.get("randoms", ())
+        RandomTerm(**term | {"predictor": predictor(term["predictor"])}) for term in saved.get("randoms", ())
     ]
     return design
