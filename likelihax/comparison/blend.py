@@ -19,6 +19,8 @@ from likelihax.support.trees import Tree, is_traced, node
 
 @node
 class Blend(Wrapper):
+    """A generative classifier whose term for each row is log p(y | x) + alpha·log p(x), as `blend` returns it."""
+
     model: Generative
     alpha: Any
 
@@ -47,10 +49,15 @@ class Blend(Wrapper):
 
 
 def blend(model: Any, alpha: Any) -> Blend:
-    """The classifier whose rows are log p(y | x) + alpha·log p(x): 1 is generative, and 0 discriminative.
+    """A classifier between generative and discriminative, whose term for each row is log p(y | x) + alpha·log p(x).
 
-    It keeps the model's smoothing, shrinkage and penalty. `fit_batch(..., over="penalty")` takes an array of alphas.
-    Between the two ends it is no likelihood, so its fit has sandwich errors, and no AIC, profile or ratio test.
+    It keeps the model's smoothing, shrinkage and penalty. Between the two ends it is not a likelihood, so its fit has
+    sandwich errors, and no AIC, profile or ratio test.
+
+    Args:
+        model: A generative classifier, such as `lhx.GDA()`.
+        alpha: From 0, which is discriminative, to 1, which is generative. With `fit_batch(..., over="penalty")` it may
+            be an array.
 
     >>> data = [0, 1, 2, 4, 3, 5, 6, 9], [0, 0, 0, 0, 1, 1, 1, 1]
     >>> lhx.fit(lhx.blend(lhx.GDA("tied"), 1.0), None, data).params.mean.tolist()
@@ -63,9 +70,9 @@ def blend(model: Any, alpha: Any) -> Blend:
 
 
 def conditional(model: Any) -> Blend:
-    """The classifier whose rows are log p(y | x), which is `blend(model, 0)`.
+    """A generative classifier that is fitted by its conditional likelihood, log p(y | x). It is `blend(model, 0)`.
 
-    That identifies the posterior and not the parameters, so an unpenalised fit is SINGULAR, and still predicts.
+    That identifies the posterior and not the parameters, so an unpenalised fit is `SINGULAR`, and still predicts.
 
     >>> data = [0, 2, 4, 6], [0, 0, 1, 1]
     >>> params = lhx.fit(lhx.GDA(), None, data).params

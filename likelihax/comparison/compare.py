@@ -69,15 +69,15 @@ def compare(
     if n_rows != len(codes):
         raise ValueError(f"X has {n_rows} rows but y has {len(codes)}. Give one label for each row of X.")
     drawn, metrics, table = make_splits(codes, train_sizes, splits, seed), as_metrics(metrics), Table(X)
-    ready = as_tests(tests, classes, X, seed)
-    partly = [name for name, model in models.items() if isinstance(model, SemiSupervised)]
-    if unlabelled and partly and drawn.pool.sum(axis=1).max() == drawn.sizes[0]:
+    all_tests = as_tests(tests, classes, X, seed)
+    semi_supervised = [name for name, model in models.items() if isinstance(model, SemiSupervised)]
+    if unlabelled and semi_supervised and drawn.pool.sum(axis=1).max() == drawn.sizes[0]:
         raise ValueError(
-            f"unlabelled=True gives {partly[0]} the training rows beyond each size, and there are none beyond "
+            f"unlabelled=True gives {semi_supervised[0]} the training rows beyond each size, and there are none beyond "
             f"{drawn.sizes[0]:,}. Add a larger size to train_sizes, or rows whose label is -1."
         )
 
-    def enter(name: str, model: Any) -> BuiltIn | InTurn:
+    def contestant_for(name: str, model: Any) -> BuiltIn | InTurn:
         if isinstance(model, tuple | list):
             return FromFormula(name, model, table, codes, drawn)
         if encoding.is_classifier(model):
@@ -90,14 +90,20 @@ def compare(
             )
         return FromSklearn(model, table, codes, classes, drawn)
 
-    entered = {name: enter(name, model) for name, model in models.items()}  # Each checks its input before any runs.
-    score = functools.partial(collect, y=codes, splits=drawn, tests=ready, metrics=metrics)
+    # Each checks its input before any runs.
+    contestants = {name: contestant_for(name, model) for name, model in models.items()}
+    score = functools.partial(collect, y=codes, splits=drawn, tests=all_tests, metrics=metrics)
     with progress_bar(len(models) * len(drawn.sizes) * len(drawn.train), progress) as advance:
-        curves = {name: score(name, contestant.fits(ready), advance=advance) for name, contestant in entered.items()}
-    unadapted = {name: test._replace(adapt=False) for name, test in ready.items()}  # Its rows all look alike.
-    baseline = score("", majority_class(codes, drawn, ready), tests=unadapted, advance=lambda _: None)
+        curves = {
+            name: score(name, contestant.fits(all_tests), advance=advance) for name, contestant in contestants.items()
+        }
+    # The baseline gives every row the same probabilities, from which no shares can be estimated.
+    unadapted = {name: test._replace(adapt=False) for name, test in all_tests.items()}
+    baseline = score("", majority_class(codes, drawn, all_tests), tests=unadapted, advance=lambda _: None)
     better = dict.fromkeys(ALWAYS, -1) | {name: metric.better for name, metric in metrics.items()}
-    notes = [f"{name} got no unlabelled rows. Pass unlabelled=True for those." for name in partly if not unlabelled]
+    notes = [
+        f"{name} got no unlabelled rows. Pass unlabelled=True for those." for name in semi_supervised if not unlabelled
+    ]
     if unlabelled and (count := np.sum(codes < 0)):
         notes.append(
             f"{count:,} rows have no label. They are never tested, and only a semi-supervised model gets them."

@@ -31,11 +31,11 @@ from likelihax.support.execution.tracing import has_user_code
 from likelihax.support.inputs.sparse import in_scipy, is_sparse
 from likelihax.support.trees import Tree, map_arrays, replaced
 
-_CELLS_AT_ONCE = 2**24
+_CELLS_AT_ONCE = 2**24  # about how many numbers the splits that are fitted together may take
 
 
 def _log_proba(whole: Problem, params: Tree, hidden: Array | None, fills: Array | None) -> Array:
-    """(fits, n, K). Hidden cells take each fit's `fills`; without any they are integrated out."""
+    """(fits, n, K): each fit's log posterior. Hidden cells take that fit's `fills`, or else are integrated out."""
     model, x = whole.model, whole.rows.data[0]
     model = model._allowing_missing() if hidden is not None and fills is None else model
 
@@ -48,9 +48,10 @@ def _log_proba(whole: Problem, params: Tree, hidden: Array | None, fills: Array 
 
 
 class BuiltIn:
-    """Every training set is padded to the largest with rows of weight 0, so one program serves all the sizes.
+    """A built-in classifier in a comparison, fitted to many splits in one batch.
 
-    Sparse rows that NumPy can fit are taken as they are instead, one set at a time.
+    Every training set is padded to the largest with rows of weight 0, so one program serves all the sizes. Sparse rows
+    that NumPy can fit are taken as they are instead, one set at a time.
     """
 
     def __init__(self, model: Any, table: Table, y: np.ndarray, splits: Splits, takes_unlabelled: bool) -> None:
@@ -61,15 +62,16 @@ class BuiltIn:
         validation.check_data(whole)
         self.model, self.x = whole.model, map_arrays(np.asarray, whole.rows.data[0])
         self.whole = examined(replaced(whole, rows=replaced(whole.rows, data=jax.device_put(whole.rows.data))))
-        n_fits, is_apart = len(splits.train) * len(splits.sizes), is_sparse(self.x) and suits_numpy(self._ready(whole))
-        self.rows_apart = in_scipy(self.x).tocsr() if is_apart else None
-        in_turn = is_apart or (suits_numpy(self.whole) and n_fits <= MOST_SMALL_FITS)
+        n_fits = len(splits.train) * len(splits.sizes)
+        is_unpadded = is_sparse(self.x) and suits_numpy(self._skipping_hessian(whole))
+        self.sparse_rows = in_scipy(self.x).tocsr() if is_unpadded else None
+        in_turn = is_unpadded or (suits_numpy(self.whole) and n_fits <= MOST_SMALL_FITS)
         self.compiled = functools.partial(compiled, n_fits=n_fits)
         self.run: Any = controlled if in_turn else self.compiled
-        self.whole = self._ready(self.whole)
+        self.whole = self._skipping_hessian(self.whole)
 
-    def _ready(self, problem: Problem) -> Problem:
-        """A built-in closed form knows its degenerate cases, and no errors are needed."""
+    def _skipping_hessian(self, problem: Problem) -> Problem:
+        """The problem without a Hessian if it has a built-in closed form, which knows its own degenerate cases."""
         is_closed = not problem.plan.method.iterative and not has_user_code(self.model)
         return problem.replanned(hessian=False) if is_closed else problem
 
@@ -82,10 +84,11 @@ class BuiltIn:
         return self.splits.pool[part], np.where(is_labelled, self.y, UNKNOWN)
 
     def _fit(self, part: np.ndarray, size: int, repeats: int) -> Fit:
+        """The batch of fits to these splits at this size. `repeats` is how many such batches there will be."""
         is_used, labels = self._training(part, size)
-        if self.rows_apart is not None:
-            sets = ((self.rows_apart[used], known[used]) for used, known in zip(is_used, labels, strict=True))
-            fits = [run_fit(self._ready(take_in(self.model, None, rows, stderr=False))) for rows in sets]
+        if self.sparse_rows is not None:
+            sets = ((self.sparse_rows[used], known[used]) for used, known in zip(is_used, labels, strict=True))
+            fits = [run_fit(self._skipping_hessian(take_in(self.model, None, rows, stderr=False))) for rows in sets]
             return jax.tree.map(lambda *leaves: np.stack(leaves), *fits)
         data, over = (self.x, labels), ("data[1]", "weights")
         if not is_sparse(self.x):
@@ -94,7 +97,7 @@ class BuiltIn:
             data, over = (self.x[order], labels), ("data",)  # type: ignore[assignment]
         weights = is_used.astype(self.whole.rows.dtype)
         batch = take_in(self.model, None, data, over=over, weights=weights, stderr=False)
-        return run_batch(self._ready(batch), progress=False, repeats=repeats)
+        return run_batch(self._skipping_hessian(batch), progress=False, repeats=repeats)
 
     def _predict(self, params: Tree, train: np.ndarray, hidden: np.ndarray | None) -> Predicted:
         fills, run = None, self.run
@@ -107,6 +110,7 @@ class BuiltIn:
         return Predicted(np.asarray(run(_log_proba, self.whole, params, hidden, fills), float))
 
     def fits(self, tests: Mapping[str, Test]) -> Iterator[Fitted]:
+        """The fits and their predictions, for as many splits at a time as memory allows and for each size."""
         splits, count, n_classes = self.splits, len(self.splits.train), self.y.max() + 1
         n_rows = splits.pool.sum(axis=1).max() if self.takes_unlabelled else splits.train.shape[1]
         cells = self.whole.layout.size + (len(self.y) if is_sparse(self.x) else n_rows * math.prod(self.x.shape[1:]))
@@ -114,7 +118,7 @@ class BuiltIn:
         width = math.ceil(count / min(count, math.ceil(count * cells / _CELLS_AT_ONCE)))
         for start in range(0, count, width):
             # A last, short part repeats a split.
-            real, part = min(width, count - start), np.minimum(start + np.arange(width), count - 1)
+            n_distinct, part = min(width, count - start), np.minimum(start + np.arange(width), count - 1)
             for position, size in enumerate(splits.sizes):
                 result = self._fit(part, size, len(splits.sizes) * math.ceil(count / width))
                 params, train = result.params, splits.train[part, :size]
@@ -124,13 +128,13 @@ class BuiltIn:
                     for name, test in tests.items()
                 }
                 trained = np.asarray(params.prior) if encoding.is_generative(self.model) else shares_of(self.y, train)
-                status = [Status(code).name for code in np.asarray(result.status)[:real]]
-                kept = jax.tree.map(lambda logs: logs[:real], predicted)
-                yield Fitted(position, slice(start, start + real), status, trained[:real], kept)
+                status = [Status(code).name for code in np.asarray(result.status)[:n_distinct]]
+                kept = jax.tree.map(lambda logs: logs[:n_distinct], predicted)
+                yield Fitted(position, slice(start, start + n_distinct), status, trained[:n_distinct], kept)
 
 
 def shares_of(y: np.ndarray, train: np.ndarray) -> np.ndarray:
-    """(splits, K): of the classes, among each split's training rows."""
+    """(splits, K): the share of each class among each split's training rows."""
     return np.array([np.bincount(labels, minlength=y.max() + 1) for labels in y[train]]) / train.shape[1]
 
 

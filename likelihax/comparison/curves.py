@@ -22,11 +22,12 @@ if TYPE_CHECKING:
     import pandas
     from matplotlib.axes import Axes
 
-_MOST_FOR_ALL_PAIRS = 3
+_MOST_FOR_ALL_PAIRS = 3  # With more models, the summary pairs each with the first alone.
+_LEAST_DIFFERENCE = 1e-12  # Curves that are closer than this are tied.
 
 
 class Difference(NamedTuple):
-    """One entry for each training size."""
+    """The mean difference between two models and its confidence limits, with an entry for each training size."""
 
     mean: np.ndarray
     low: np.ndarray
@@ -34,6 +35,8 @@ class Difference(NamedTuple):
 
 
 class Crossing(NamedTuple):
+    """A training size at which two learning curves cross."""
+
     size: float
     before: str  # the model that is better just below that size; for a function of your own, lower
     after: str
@@ -42,7 +45,7 @@ class Crossing(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Comparison:
-    """What `compare` returns."""
+    """The learning curves that `compare` returns, with their tables, paired differences and plots."""
 
     classes: np.ndarray
     _splits: Splits
@@ -53,6 +56,7 @@ class Comparison:
 
     @property
     def train_sizes(self) -> np.ndarray:
+        """The numbers of training rows, in ascending order."""
         return self._splits.sizes
 
     @property
@@ -62,25 +66,24 @@ class Comparison:
 
     def baseline(self, metric: str = "error", *, test: str = PLAIN) -> np.ndarray:
         """At each size, the mean for a model that knows only the training rows' majority class and shares."""
-        return self._baseline[one_of("test", test, self._baseline)].by_split[self._axis(metric)].mean(axis=1)
+        return self._baseline[one_of("test", test, self._baseline)].by_split[self._metric_index(metric)].mean(axis=1)
 
-    def _under(self, test: str) -> dict[str, Curve]:
+    def _curves_under(self, test: str) -> dict[str, Curve]:
         return {name: curves[one_of("test", test, curves)] for name, curves in self._curves.items()}
 
-    def _axis(self, metric: str) -> int:
+    def _metric_index(self, metric: str) -> int:
         return list(self._better).index(one_of("metric", metric, self._better))
 
     def to_frame(self) -> "pandas.DataFrame":
         """A row for each fit and test: `model, train_size, split, error, log_loss`, other metrics, `status, test`."""
-        curves = [curve for test in self._baseline for curve in self._under(test).values()]
+        curves = [curve for test in self._baseline for curve in self._curves_under(test).values()]
         by_split, status = np.stack([curve.by_split for curve in curves]), np.stack([curve.status for curve in curves])
-        test, model, size, split = np.indices((len(self._baseline), len(self._curves), *status.shape[1:])).reshape(
-            4, -1
-        )
+        shape = len(self._baseline), len(self._curves), *status.shape[1:]
+        test, model, size, split = np.indices(shape).reshape(4, -1)
         where = {"model": np.array(list(self._curves))[model], "train_size": self.train_sizes[size], "split": split}
-        losses = {metric: by_split[:, axis].ravel() for axis, metric in enumerate(self._better)}
-        rest = {"status": status.ravel(), "test": np.array(list(self._baseline))[test]}
-        return optional("pandas").DataFrame({**where, **losses, **rest})
+        losses = {metric: by_split[:, index].ravel() for index, metric in enumerate(self._better)}
+        labels = {"status": status.ravel(), "test": np.array(list(self._baseline))[test]}
+        return optional("pandas").DataFrame({**where, **losses, **labels})
 
     def difference(
         self, first: str, second: str, metric: str = "error", level: float = 0.95, *, test: str = PLAIN
@@ -91,18 +94,25 @@ class Comparison:
         rows, the squared error is s²/J + min(s²·t/(n − t), s²·m/n + r²/n), where r² is the variance between the rows'
         own mean differences. A metric that is no mean over rows has only the first bound.
         docs/comparing.md gives the reasons.
+
+        Args:
+            first: The name of a model.
+            second: The name of the model to subtract.
+            metric: "error", "log_loss", or one of the `metrics` that `compare` was given.
+            level: The confidence level of the limits.
+            test: "plain", or one of the `tests` that `compare` was given.
         """
-        normal_quantile(level)
-        axis = self._axis(metric)
-        one, other = (self._under(test)[one_of("A model", name, self._curves)] for name in (first, second))
-        by_split, by_row = one.by_split[axis] - other.by_split[axis], one.by_row[axis] - other.by_row[axis]
+        normal_quantile(level)  # It refuses a level outside (0, 1).
+        index = self._metric_index(metric)
+        one, other = (self._curves_under(test)[one_of("A model", name, self._curves)] for name in (first, second))
+        by_split, by_row = one.by_split[index] - other.by_split[index], one.by_row[index] - other.by_row[index]
         mean, count, n_rows = by_split.mean(axis=1), len(self._splits.test), self._splits.n_labelled
         tested = self._splits.test.sum() / count / n_rows
         if count == 1:
             return Difference(mean, mean + np.nan, mean + np.nan)
-        spread = by_split.var(axis=1, ddof=1)
-        overlap = np.fmin(spread * tested / (1 - tested), (spread * self.train_sizes + by_row.var(axis=1)) / n_rows)
-        margin = scipy.special.stdtrit(count - 1, (1 + level) / 2) * np.sqrt(spread / count + overlap)
+        variance = by_split.var(axis=1, ddof=1)
+        overlap = np.fmin(variance * tested / (1 - tested), (variance * self.train_sizes + by_row.var(axis=1)) / n_rows)
+        margin = scipy.special.stdtrit(count - 1, (1 + level) / 2) * np.sqrt(variance / count + overlap)
         return Difference(mean, mean - margin, mean + margin)
 
     def crossings(
@@ -110,15 +120,15 @@ class Comparison:
     ) -> list[Crossing]:
         """Where the two mean curves change places, interpolated in the log of the size."""
         mean, low, high = self.difference(first, second, metric, level, test=test)
-        apart = np.flatnonzero(np.abs(mean) > 1e-12)
-        logs, found = np.log(self.train_sizes), []
-        for left, right in itertools.pairwise(apart):
+        untied = np.flatnonzero(np.abs(mean) > _LEAST_DIFFERENCE)
+        logs, crossings = np.log(self.train_sizes), []
+        for left, right in itertools.pairwise(untied):
             if mean[left] * mean[right] < 0:
                 size = np.exp(logs[left] + (logs[right] - logs[left]) * mean[left] / (mean[left] - mean[right]))
                 early, late = (high < 0, low > 0) if mean[left] < 0 else (low > 0, high < 0)
                 names = (first, second) if (mean[left] < 0) == (self._better[metric] <= 0) else (second, first)
-                found.append(Crossing(float(size), *names, bool(early[:right].any() and late[right:].any())))
-        return found
+                crossings.append(Crossing(float(size), *names, bool(early[:right].any() and late[right:].any())))
+        return crossings
 
     def summary(self, metric: str = "error", level: float = 0.95, *, test: str = PLAIN) -> Table:
         """The mean curves with their verdicts, the paired differences and the crossings.
@@ -134,8 +144,8 @@ class Comparison:
 
         A fit that could predict nothing is left out of its mean, and a cross above the curves marks that size.
         """
-        axis, curves = self._axis(metric), self._under(test)
-        losses = {name: np.where(curve.has_failed, np.nan, curve.by_split[axis]) for name, curve in curves.items()}
+        index, curves = self._metric_index(metric), self._curves_under(test)
+        losses = {name: np.where(curve.has_failed, np.nan, curve.by_split[index]) for name, curve in curves.items()}
         label = f"held-out {metric.replace('_', ' ')}" + f", {test}" * (test != PLAIN)
         failures = {name: curve.has_failed.sum(axis=1) for name, curve in curves.items()}
         return curve_plots.learning_curves(
@@ -153,7 +163,7 @@ class Comparison:
         if train_size is not None and train_size not in sizes:
             raise ValueError(f"train_size must be one of {sizes}; got {train_size!r}.")
         position, z = -1 if train_size is None else sizes.index(train_size), normal_quantile(level)
-        bins = {name: curve.bins[position] for name, curve in self._under(test).items()}
+        bins = {name: curve.bins[position] for name, curve in self._curves_under(test).items()}
         if all(np.isnan(sums).all() for sums in bins.values()):
             raise ValueError("None of these models gives probabilities, so there is no calibration to draw.")
         distinct = tested.any(axis=0).sum() / tested.sum(axis=1).mean()
@@ -165,7 +175,7 @@ class Comparison:
         count, n_rows = len(self._splits.test), self._splits.n_labelled
         rows = [
             [name, size, *("–" if np.isnan(loss) else f"{loss:.4f}" for loss in losses), _counted(status)]
-            for name, curve in self._under(test).items()
+            for name, curve in self._curves_under(test).items()
             for size, losses, status in zip(self.train_sizes, curve.by_split.mean(axis=2).T, curve.status, strict=True)
         ]
         baseline = self._baseline[test].by_split[:, -1].mean(axis=1)
@@ -213,4 +223,5 @@ def _reliability(sums: np.ndarray, distinct: float, z: float) -> np.ndarray:
 
 
 def _counted(status: np.ndarray) -> str:
+    """How many fits have each status, as text such as "98 CONVERGED, 2 SINGULAR"."""
     return ", ".join(f"{count:,} {name}" for name, count in collections.Counter(status).most_common())

@@ -15,6 +15,8 @@ from likelihax.support.extras import optional
 
 
 class FromFormula(InTurn):
+    """A pair of a built-in classifier and a formula, in a comparison."""
+
     def __init__(self, name: str, pair: Any, table: Table, y: np.ndarray, splits: Splits) -> None:
         if len(pair) != 2 or not encoding.is_classifier(pair[0]) or "~" not in str(pair[1]) or not table.is_frame:
             raise ValueError(
@@ -23,7 +25,7 @@ class FromFormula(InTurn):
             )
         super().__init__(table, y, splits)
         self.model, self.formula = pair[0], pair[1].partition("~")[2]
-        self.response = "y" + "_" * max(map(len, table.columns))
+        self.response = "y" + "_" * max(map(len, table.columns))  # longer than any column's name
 
     def _rows(self, rows: np.ndarray, train: np.ndarray | None = None, hidden: np.ndarray | None = None) -> Any:
         if hidden is None or train is None:

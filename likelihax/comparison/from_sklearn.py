@@ -20,6 +20,8 @@ def is_classifier(estimator: Any) -> bool:
 
 
 class FromSklearn(InTurn):
+    """A scikit-learn classifier or pipeline in a comparison."""
+
     def __init__(self, estimator: Any, table: Table, y: np.ndarray, classes: np.ndarray, splits: Splits) -> None:
         super().__init__(table, y, splits)
         self.estimator, self.classes, self.has_proba = estimator, classes, hasattr(estimator, "predict_proba")
@@ -27,7 +29,10 @@ class FromSklearn(InTurn):
         self.X = self.encode(table.columns).values if self.encode else table.X if table.is_frame else _as_rows(table.X)
 
     def _encoding(self) -> Any:
-        """None for an array, and for a frame that is all numbers or whose columns the estimator picks for itself."""
+        """The function that turns a frame's categories into codes or dummies.
+
+        It is None for an array, and for a frame that is all numbers or whose columns the estimator picks for itself.
+        """
         parts = [
             part
             for part in (self.estimator, *self.estimator.get_params().values())
@@ -65,7 +70,7 @@ class FromSklearn(InTurn):
 
 
 def _as_rows(X: Any) -> Any:
-    """scikit-learn wants an axis for one column of numbers, none for documents, and sparse rows that it can pick."""
+    """X as scikit-learn wants it: one column of numbers with an axis, documents without, and sparse rows as CSR."""
     if hasattr(X, "tocsr"):
         return X.tocsr()
     array = np.asarray(X)

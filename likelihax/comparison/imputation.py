@@ -12,6 +12,8 @@ from likelihax.support.inputs.frames import Column, Frame
 
 
 class Table:
+    """The X of a comparison, in the forms that the contestants take, with or without imputed cells."""
+
     def __init__(self, X: Any) -> None:
         self.X, self.is_frame = X, is_frame(X)
 
@@ -24,15 +26,15 @@ class Table:
 
     def suited(self, model: Any) -> Any:
         """A built-in model, with a categorical density on each categorical column."""
-        return (
-            encoding.suited(model, {name: own.levels for name, own in self.columns.items()}) if self.is_frame else model
-        )
+        if not self.is_frame:
+            return model
+        return encoding.suited(model, {name: column.levels for name, column in self.columns.items()})
 
     def inputs(self, model: Any) -> Any:
         return encoding.as_inputs(model, self.columns) if self.is_frame else self.X
 
     def filling(self, train: np.ndarray) -> dict[str, Column]:
-        """For each column, a value from each set of training rows."""
+        """For each column, the mean or commonest level in each set of training rows. `train` is (sets, size)."""
 
         def typical(column: Column) -> Column:
             cells = column.values[train]
@@ -54,7 +56,7 @@ class Table:
         }
 
     def filled_frame(self, rows: np.ndarray, hidden: np.ndarray, filling: dict[str, Column]) -> Any:
-        """The same, in the user's kind of frame. A category is copied from a row that has it, to keep its type."""
+        """`filled`, in the user's kind of frame. A category is copied from a row that has it, to keep its type."""
         narwhals, columns = optional("narwhals"), self.filled(rows, hidden, filling)
         frame, filled = narwhals.from_native(self.X, eager_only=True), []
         for name, (text, column), is_hidden in zip(frame.columns, columns.items(), hidden[rows].T, strict=True):
@@ -70,11 +72,11 @@ class Table:
         return encoding.as_inputs(model, self.filling(train)).values
 
     def hidden_inputs(self, model: Any, hidden: np.ndarray) -> np.ndarray:
-        """(n, inputs): a hidden category hides all of its dummies."""
+        """(n, inputs): the mask of hidden cells over the model's inputs. A hidden category hides all its dummies."""
         if encoding.takes_codes(model) or not self.is_frame:
             return hidden
         marks = (np.where(is_hidden, np.nan, 0) for is_hidden in hidden.T)
-        gaps = {
+        marked = {
             name: Column(mark, column.levels) for (name, column), mark in zip(self.columns.items(), marks, strict=True)
         }
-        return np.isnan(encoding.as_dummies(gaps, getattr(model, "intercept", True)).values)
+        return np.isnan(encoding.as_dummies(marked, getattr(model, "intercept", True)).values)

@@ -15,12 +15,15 @@ from likelihax.support.warning import warnings_of_this_thread
 
 
 class InTurn(abc.ABC):
+    """The base of the contestants that have no batched fit. A fit that raises is recorded as FAILED."""
+
     has_proba = True
 
     def __init__(self, table: Table, y: np.ndarray, splits: Splits) -> None:
         self.table, self.y, self.splits = table, y, splits
 
     def fits(self, tests: Mapping[str, Test]) -> Iterator[Fitted]:
+        """The fit and its predictions, for each split and size."""
         for number, (order, tested) in enumerate(zip(self.splits.train, self.splits.test, strict=True)):
             for position, train in enumerate(order[:size] for size in self.splits.sizes):
                 with warnings_of_this_thread() as caught:
@@ -42,20 +45,20 @@ class InTurn(abc.ABC):
         }
 
     def _blank(self) -> Predicted:
-        """As of a fit that has failed."""
+        """Predictions with no probabilities and no decisions, as a failed fit has."""
         logs = np.full((1, len(self.y), self.y.max() + 1), np.nan)
         return Predicted(logs if self.has_proba else None, np.full((1, len(self.y)), -1))
 
     @abc.abstractmethod
     def _rows(self, rows: np.ndarray, train: np.ndarray | None = None, hidden: np.ndarray | None = None) -> Any:
-        """As the model takes them, with the `hidden` cells filled in from the `train` rows."""
+        """These rows as the model takes them, with the `hidden` cells filled in from the `train` rows."""
 
     @abc.abstractmethod
     def _fit(self, train: np.ndarray) -> Any: ...
 
     @abc.abstractmethod
     def _status(self, fitted: Any, caught: list[str]) -> tuple[str, str]:
-        """And the complaint that goes with it, given the fit's warnings."""
+        """The fit's status and the complaint that goes with it, given the warnings that it issued."""
 
     @abc.abstractmethod
     def _predict(self, fitted: Any, rows: np.ndarray, inputs: Any) -> Predicted: ...

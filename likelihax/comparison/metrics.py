@@ -8,8 +8,8 @@ import numpy as np
 
 from likelihax.support.inputs.settings import one_of
 
-ALWAYS = ("error", "log_loss")
-_TAKEN = ("model", "train_size", "split", "status", "test", *ALWAYS)
+ALWAYS = ("error", "log_loss")  # the metrics that every comparison has, and that come first
+_RESERVED_NAMES = ("model", "train_size", "split", "status", "test", *ALWAYS)
 N_BINS = 10
 
 
@@ -19,13 +19,13 @@ class Metric(NamedTuple):
 
 
 def _auc(y: np.ndarray, proba: np.ndarray, weights: np.ndarray) -> float:
-    """The mean over the classes, each against the rest. A tie counts half."""
+    """The area under the ROC curve, in the mean over the classes, each against the others. A tie counts half."""
     areas = []
     for code in range(proba.shape[1] == 2, proba.shape[1]):
         ranks = np.unique(proba[:, code], return_inverse=True)[1]
-        own, rest = (np.bincount(ranks, weights * side) for side in (y == code, y != code))
-        if own.any() and rest.any():
-            areas.append(own @ (np.cumsum(rest) - rest / 2) / own.sum() / rest.sum())
+        positives, negatives = (np.bincount(ranks, weights * side) for side in (y == code, y != code))
+        if positives.any() and negatives.any():
+            areas.append(positives @ (np.cumsum(negatives) - negatives / 2) / positives.sum() / negatives.sum())
     return float(np.mean(areas)) if areas else np.nan
 
 
@@ -43,13 +43,13 @@ def confidence_bins(y: np.ndarray, proba: np.ndarray, weights: np.ndarray) -> np
 
 
 def _ece(y: np.ndarray, proba: np.ndarray, weights: np.ndarray) -> float:
-    """The mean over the rows of |accuracy − confidence| in their bin."""
+    """The expected calibration error: the mean over the rows of |accuracy − confidence| in their bin."""
     totals, confidence, right, _ = confidence_bins(y, proba, weights)
     return np.abs(right - confidence).sum() / totals.sum()
 
 
-def _of_user(name: str, function: Callable[..., Any], y: np.ndarray, proba: np.ndarray, weights: np.ndarray) -> Any:
-    """It takes no weights. If it returns a single number, it gets rows that are repeated in proportion to them."""
+def _user_metric(name: str, function: Callable[..., Any], y: np.ndarray, proba: np.ndarray, weights: np.ndarray) -> Any:
+    """A user's metric, which takes no weights. If it returns one number, its rows are repeated by their weights."""
     try:
         values = np.asarray(function(y, proba.copy()), float)
         if values.ndim or np.all(weights == 1):
@@ -69,16 +69,21 @@ _NAMED = {"auc": Metric(_auc, 1), "brier": Metric(_brier, -1), "ece": Metric(_ec
 
 
 def as_metrics(given: Any) -> dict[str, Metric]:
+    """The extra metrics by name, from any form that `compare` takes."""
     several = [] if given is None else given if isinstance(given, list | tuple) else [given]
-    pairs = given.items() if isinstance(given, Mapping) else [(getattr(own, "__name__", own), own) for own in several]
+    pairs = (
+        given.items()
+        if isinstance(given, Mapping)
+        else [(getattr(choice, "__name__", choice), choice) for choice in several]
+    )
     metrics: dict[str, Metric] = {}
-    for name, own in pairs:
-        if isinstance(own, str) and own == name and own in ALWAYS:
+    for name, choice in pairs:
+        if isinstance(choice, str) and choice == name and choice in ALWAYS:
             continue
         name = "metric" if name == "<lambda>" or not isinstance(name, str) else name
-        of_user = Metric(functools.partial(_of_user, name, own), 0)
-        metric = of_user if callable(own) else _NAMED[one_of("A metric", str(own).lower(), _NAMED)]
-        if name in (*_TAKEN, *metrics):
+        of_user = Metric(functools.partial(_user_metric, name, choice), 0)
+        metric = of_user if callable(choice) else _NAMED[one_of("A metric", str(choice).lower(), _NAMED)]
+        if name in (*_RESERVED_NAMES, *metrics):
             raise ValueError(f"The name {name!r} is taken. Name the metrics in a dict, as in {{'recall': function}}.")
         metrics[name] = metric
     return metrics
@@ -87,13 +92,12 @@ def as_metrics(given: Any) -> dict[str, Metric]:
 def measure(
     metrics: Mapping[str, Metric], y: np.ndarray, proba: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Of one split's test rows: each metric's value; and (metrics, n), the rows' weighted shares of it, or NaN.
+    """Each metric's value on one split's test rows; and (metrics, n), the rows' weighted terms of it, or NaN.
 
     A row that has no posterior counts as having equal probabilities.
     """
     proba = np.where(np.isnan(proba).any(axis=1, keepdims=True), 1 / proba.shape[1], proba)
     found = [np.asarray(metric.function(y, proba, weights)) for metric in metrics.values()]
     by_row = np.array([weights * (values if values.ndim else np.nan) for values in found])
-    return np.array(
-        [rows.mean() if values.ndim else values for values, rows in zip(found, by_row, strict=True)]
-    ), by_row
+    means = [rows.mean() if values.ndim else values for values, rows in zip(found, by_row, strict=True)]
+    return np.array(means), by_row

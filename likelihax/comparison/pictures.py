@@ -17,10 +17,11 @@ from likelihax.support.trees import Tree
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_POINTS = 400
+_POINTS = 400  # along each axis of a grid
 
 
 def _read(X: Any, n_columns: int, caller: str) -> tuple[np.ndarray, Sequence[str]]:
+    """X as an (n, n_columns) array, and the names for the plot's axes."""
     x = with_columns(np.asarray(as_array(X, "X"), float))
     if x.shape[1:] != (n_columns,) or not np.isfinite(x).any(axis=0).all():
         raise ValueError(f"{caller} needs X of shape (n, {n_columns}), and a model fitted on that; got {x.shape}.")
@@ -29,6 +30,7 @@ def _read(X: Any, n_columns: int, caller: str) -> tuple[np.ndarray, Sequence[str
 
 
 def _span(values: np.ndarray) -> np.ndarray:
+    """A grid over the range of the finite values, with a margin."""
     low, high = np.min(values[np.isfinite(values)]), np.max(values[np.isfinite(values)])
     margin = (high - low) / 20 or 0.5
     return np.linspace(low - margin, high + margin, _POINTS)
@@ -50,7 +52,16 @@ def plot_regions(
     classes: Sequence[Any] | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """Where a classifier of two columns picks each class, argminᶜ Σₖ p(k | x)·loss[k, c], under the rows X.
+    """Plot the decision regions of a classifier of two columns, argminᶜ Σₖ p(k | x)·loss[k, c], under the rows X.
+
+    Args:
+        model: A classifier, such as `lhx.GDA()`.
+        params: Its fitted parameters.
+        X: The (n, 2) rows to draw, which also set the range of the plot.
+        y: Their classes as codes from 0, to colour them.
+        loss: A (K, K) matrix with the cost of predicting class c when the truth is k. None picks the likeliest class.
+        classes: A name for each class, for the legend.
+        ax: The Matplotlib axes to draw on and return; by default new ones.
 
     >>> X, y = [[0, 0], [1, 2], [2, 1], [4, 4], [5, 3], [6, 6]], [0, 0, 0, 1, 1, 1]
     >>> model = lhx.GDA("tied")
@@ -78,7 +89,14 @@ def plot_regions(
 def plot_densities(
     model: Any, params: Tree, X: Any, *, classes: Sequence[Any] | None = None, ax: "Axes | None" = None
 ) -> "Axes":
-    """Each class's prior[k]·p(x | k) under the posterior p(k | x), over the range of the one column X.
+    """Plot each class's joint density, prior[k]·p(x | k), under its posterior p(k | x), along one column.
+
+    Args:
+        model: A generative classifier, such as `lhx.GDA()`.
+        params: Its fitted parameters.
+        X: The column, which sets the range of the plot.
+        classes: A name for each class, for the legend.
+        ax: The Matplotlib axes to draw on and return; by default new ones.
 
     >>> x, model = [0, 2, 4, 6], lhx.GDA()
     >>> lhx.plot_densities(model, lhx.fit(model, None, (x, [0, 0, 1, 1])).params, x).get_ylabel()

@@ -18,14 +18,14 @@ FAILED, WARNED, UNCHECKED = "FAILED", "WARNED", "UNCHECKED"
 
 
 class Predicted(NamedTuple):
-    """Only the test rows' are read."""
+    """The predictions of several fits. They have room for all n rows, but only those of the test rows are read."""
 
     log_proba: np.ndarray | None  # (splits, n, K); NaN where a row has no posterior
     decisions: np.ndarray | None = None  # (splits, n), if they need not be the most probable classes; −1 for none
 
 
 class Fitted(NamedTuple):
-    """Some of the splits, at one size."""
+    """One model's fits to some of the splits at one size, with their predictions."""
 
     size: int  # its position among the sizes
     splits: slice
@@ -36,7 +36,7 @@ class Fitted(NamedTuple):
 
 
 class Curve(NamedTuple):
-    """Of one model under one test."""
+    """The learning curves of one model under one test. The first two metrics are the error and the log loss."""
 
     by_split: np.ndarray  # (metric, size, split): the mean over the split's test rows
     by_row: np.ndarray  # (metric, size, row): the mean over the splits that test the row; NaN for such as AUC
@@ -51,9 +51,9 @@ def _losses(predicted: Predicted, y: np.ndarray) -> tuple[np.ndarray, np.ndarray
     if logs is None:
         assert decisions is not None
         return np.array([decisions != y, np.full(decisions.shape, np.nan)]), decisions >= 0
-    own = logs[:, np.arange(len(y)), y]
-    decisions = np.where(np.isnan(own), -1, np.argmax(logs, axis=2) if decisions is None else decisions)
-    return np.array([decisions != y, np.fmin(-own, LARGEST_LOG_LOSS)]), decisions >= 0
+    log_true = logs[:, np.arange(len(y)), y]
+    decisions = np.where(np.isnan(log_true), -1, np.argmax(logs, axis=2) if decisions is None else decisions)
+    return np.array([decisions != y, np.fmin(-log_true, LARGEST_LOG_LOSS)]), decisions >= 0
 
 
 def collect(

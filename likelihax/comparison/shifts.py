@@ -44,12 +44,15 @@ class Shift:
 class Test(NamedTuple):
     """A `Shift`, made ready for one set of rows."""
 
-    hidden: np.ndarray | None  # (n, columns)
+    hidden: np.ndarray | None  # (n, columns): a mask of the cells to hide
     prior: np.ndarray | None
     adapt: bool
 
     def weights(self, y: np.ndarray, tested: np.ndarray) -> np.ndarray:
-        """(splits, n): of mean 1 over each split's test rows, and 0 elsewhere. A class that has none is left out."""
+        """(splits, n): row weights of mean 1 over each split's test rows, and 0 elsewhere, that give the `prior`.
+
+        A class that has no test rows is left out.
+        """
         if self.prior is None:
             return tested * 1.0
         counts = tested @ np.eye(len(self.prior))[y]

@@ -7,10 +7,12 @@ import numpy as np
 
 from likelihax.support.inputs.settings import whole_number
 
-MOST_POSITIONS = 2**28
+MOST_POSITIONS = 2**28  # splits times rows
 
 
 class Splits(NamedTuple):
+    """The training and test rows of every split."""
+
     sizes: np.ndarray
     train: np.ndarray  # (splits, largest size): a smaller training set is a prefix
     test: np.ndarray  # (splits, n) booleans
@@ -23,7 +25,7 @@ class Splits(NamedTuple):
 
 
 def make_splits(y: np.ndarray, train_sizes: Any, splits: Any, seed: int) -> Splits:
-    """A row whose code is negative has no label. It is never tested, and is in no split's `train`."""
+    """The splits that `compare` was asked for. A row with a negative code has no label, and is only in the `pool`."""
     n_classes = int(y.max()) + 1
     rng = np.random.default_rng(whole_number("seed", seed, 0))
     known = np.flatnonzero(y >= 0)
@@ -31,7 +33,7 @@ def make_splits(y: np.ndarray, train_sizes: Any, splits: Any, seed: int) -> Spli
         unknown = np.flatnonzero(y < 0)
         splits = [(np.append(known[train], unknown), known[test]) for train, test in splits.split(known, y[known])]
     if not isinstance(splits, numbers.Number):
-        return _given(y, n_classes, train_sizes, list(splits), rng)
+        return _from_pairs(y, n_classes, train_sizes, list(splits), rng)
     if whole_number("splits", splits, 1) * len(y) > MOST_POSITIONS:
         raise ValueError(
             f"{splits:,} splits of {len(y):,} rows are too many (the limit is {MOST_POSITIONS:,} in all). "
@@ -53,7 +55,8 @@ def _stratified_order(y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return rows[np.argsort(turns - (ranks == 0), kind="stable")]
 
 
-def _given(y: np.ndarray, n_classes: int, train_sizes: Any, pairs: list[Any], rng: np.random.Generator) -> Splits:
+def _from_pairs(y: np.ndarray, n_classes: int, train_sizes: Any, pairs: list[Any], rng: np.random.Generator) -> Splits:
+    """The splits from the user's pairs of (train, test) positions."""
     if not pairs or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise ValueError("splits must be a number, a scikit-learn splitter, or a list of (train, test) positions.")
     pool, test = np.zeros((2, len(pairs), len(y)), bool)
@@ -84,6 +87,7 @@ def _shuffled(train: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> np.
 
 
 def _sizes(train_sizes: Any, n_rows: int, n_classes: int, usual: int, largest: int) -> np.ndarray:
+    """The checked training sizes as sorted numbers of rows; by default ten, in geometric steps up to `usual`."""
     if train_sizes is None:
         usual = max(usual, n_classes)
         train_sizes = np.geomspace(max(min(5 * n_classes, usual // 2), n_classes), usual, 10).round()

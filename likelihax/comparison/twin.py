@@ -28,7 +28,7 @@ from likelihax.support.trees import Tree, is_traced, node, static
 
 @node
 class StepFeatures:
-    """T(x), for one row."""
+    """A function from one row, or one step of a sequence, to a density's sufficient statistic T(x)."""
 
     density: Density
     params: Tree
@@ -96,6 +96,10 @@ def twin(model: Any, params: Tree) -> tuple[ClassifierModel | CRF, Tree]:
     the twin is `Logistic` or `Softmax`; otherwise it is a `MaxEnt` on T(x). Fit it to get the discriminative estimate.
     An HMM's twin is a `CRF` on T(x), which forbids the transitions that are 0.
 
+    Args:
+        model: A generative classifier such as `GDA` or `NaiveBayes`, or an `HMM`.
+        params: Its parameters, in which no probability, rate or variance of a density may be 0.
+
     >>> model = lhx.NaiveBayes(lhx.Poisson())
     >>> logistic, params = lhx.twin(model, lhx.fit(model, None, ([1, 3, 5, 7], [0, 0, 1, 1])).params)
     >>> type(logistic).__name__, params.coef.tolist(), float(params.intercept)
@@ -110,14 +114,14 @@ def twin(model: Any, params: Tree) -> tuple[ClassifierModel | CRF, Tree]:
 
 
 def _classifier_twin(model: Generative, params: Tree) -> tuple[ClassifierModel, Tree]:
-    n_classes, of_density = len(params.prior), model._of_density(params)
+    n_classes, density_params = len(params.prior), model._of_density(params)
     density, coef, intercept = _natural(model, params)
     intercept += jnp.log(params.prior)
 
     # A linear model takes columns by position, and a density that knows them by name may have reordered them.
     if not density.is_linear or getattr(density, "names", None):
         blocks = jnp.column_stack([coef, intercept])
-        features = SufficientFeatures(StepFeatures(density, of_density), n_classes)
+        features = SufficientFeatures(StepFeatures(density, density_params), n_classes)
         return SufficientMaxEnt(features, n_classes), MaxEntParams((blocks[1:] - blocks[0]).ravel())
     if n_classes == 2:
         return Logistic(), LinearParams(coef[1] - coef[0], intercept[1] - intercept[0])
@@ -128,10 +132,12 @@ def _crf_twin(model: HMM, params: Tree) -> tuple[CRF, CRFParams]:
     density, coef, intercept = _natural(model, params)
     transition = params.transition
     allowed = model._allowed if is_traced(transition) else np.asarray(transition) != 0
-    links = jnp.where(allowed, jnp.log(jnp.where(allowed, transition, 1)) + intercept, 0)
+    pair_scores = jnp.where(allowed, jnp.log(jnp.where(allowed, transition, 1)) + intercept, 0)
     start = jnp.log(params.start) + intercept
     centred = CRFParams(
-        coef - jnp.mean(coef, axis=0), links - allowed * jnp.sum(links) / allowed.sum(), start - jnp.mean(start)
+        coef - jnp.mean(coef, axis=0),
+        pair_scores - allowed * jnp.sum(pair_scores) / allowed.sum(),
+        start - jnp.mean(start),
     )
     mask = None if allowed.all() else allowed
     if density.is_linear and not getattr(density, "names", None):
@@ -141,10 +147,10 @@ def _crf_twin(model: HMM, params: Tree) -> tuple[CRF, CRFParams]:
 
 def _natural(model: PerClass, params: Tree) -> tuple[Density, Array, Array]:
     """The density with its sizes filled in, and its natural parameters: NaN if traced and any is infinite."""
-    of_density, shares = model._of_density(params), params[0]
+    density_params, shares = model._of_density(params), params[0]
     no_rows = jnp.zeros((1, 0, model._n_columns(params))) * shares[0]  # traced if the parameters are
-    density = model.density.sized(no_rows, np.zeros((1, 0), bool), of_density)
-    coef, intercept = density.natural(of_density)
+    density = model.density.sized(no_rows, np.zeros((1, 0), bool), density_params)
+    coef, intercept = density.natural(density_params)
     finite = jnp.isfinite(coef).all(axis=1) & jnp.isfinite(intercept + jnp.log(shares))
     if not is_traced(finite) and not finite.all():
         remedies = " ".join(remedy for remedy in (density.zero_remedy, density.collapse_remedy) if remedy)
