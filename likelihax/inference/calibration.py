@@ -32,11 +32,11 @@ if TYPE_CHECKING:
 
 @node
 class Calibration(Printed):
-    """Fits to data whose truth is known."""
+    """The result of `calibrate`: `fits` to simulated data, and how their estimates compare with the truth."""
 
     fits: Fit
     _truths: Any  # (m,)
-    _estimates: Any  # (n, m), as are the rest
+    _estimates: Any  # (n, m), as are the next three
     _errors: Any
     _covers: Any
     _deviances: Any  # at the truth; NaN where either fit failed
@@ -45,21 +45,21 @@ class Calibration(Printed):
 
     @property
     def _columns(self) -> dict[str, Any]:
-        is_sound = np.asarray(self.fits.converged)[:, None] & ~np.isnan(self._deviances)
+        is_counted = np.asarray(self.fits.converged)[:, None] & ~np.isnan(self._deviances)
 
-        def mean(values: Any, counts: Any = is_sound) -> np.ndarray:
+        def mean(values: Any, counts: Any = is_counted) -> np.ndarray:
             return np.sum(values, axis=0, where=counts) / np.where(counts.any(axis=0), counts.sum(axis=0), np.nan)
 
-        centre, count = mean(self._estimates), is_sound.sum(axis=0)
+        centre, count = mean(self._estimates), is_counted.sum(axis=0)
         return {
             "name": list(self._names),
             "truth": self._truths,
             "bias": centre - self._truths,
             "spread": np.sqrt(mean((self._estimates - centre) ** 2) * count / np.where(count > 1, count - 1, np.nan)),
-            "stderr": mean(self._errors, is_sound & ~np.isnan(self._errors)),
+            "stderr": mean(self._errors, is_counted & ~np.isnan(self._errors)),
             "coverage": mean(self._covers),
             "profile_coverage": mean(self._deviances <= normal_quantile(self.level) ** 2),
-            "failed": 1 - count / len(is_sound),
+            "failed": 1 - count / len(is_counted),
         }
 
     def to_frame(self) -> "pandas.DataFrame":
@@ -67,13 +67,13 @@ class Calibration(Printed):
         return optional("pandas").DataFrame(self._columns)
 
     def summary(self) -> Table:
-        """That table: text when printed, a table in a notebook."""
+        """The table of `to_frame`, with notes: text when printed, a table in a notebook."""
         columns, n, level = self._columns, len(self.fits), self.level
         rows = [[name, *map(float, figures)] for name, *figures in zip(*columns.values(), strict=True)]
-        doubt = (level * (1 - level) / n) ** 0.5
+        coverage_stderr = (level * (1 - level) / n) ** 0.5
         notes = [
             "spread is the estimates' standard deviation, and stderr their mean error. Failed fits are left out.",
-            f"The coverages are of {100 * level:g}% Wald and profile limits, to ± {doubt:.3f}.",
+            f"The coverages are of {100 * level:g}% Wald and profile limits, to ± {coverage_stderr:.3f}.",
             "A fit without Wald limits, as on a bound, counts as a miss in coverage.",
         ]
         return Table.of([f"Calibration, by {n:,} simulated sets"], list(columns), rows[: report.MOST_ROWS], notes)
@@ -102,9 +102,14 @@ def calibrate(
     """Fit n data sets that are simulated at `truth`, to see each estimate's bias and how often its intervals cover.
 
     Args:
+        loglik: The log-likelihood or model, as for `fit`.
         truth: The parameters, which may lie on a bound. The fits start there.
         simulate: `simulate(params, key)` returns one data set, in JAX.
+        key: A JAX random key, or a seed.
+        n: How many data sets to simulate.
         of: A function of the parameters that returns one number, to study in place of their entries.
+        level: The confidence level of the intervals.
+        progress: As for `fit_batch`.
         **options: As for `fit`.
 
     >>> def normal(p, x):
@@ -120,7 +125,8 @@ def calibrate(
         raise ValueError(
             "calibrate has no data to go by, so simulate must be a function (params, key); and so must of."
         )
-    n, _ = whole_number("n", n, 1), normal_quantile(level)
+    n = whole_number("n", n, 1)
+    normal_quantile(level)  # It refuses a level outside (0, 1).
     as_floats = jax.tree.map(lambda leaf: leaf * 1.0 if isinstance(leaf, int) else leaf, truth)
     problem = examined(take_in(loglik, truth, simulate(as_floats, as_key(key)), **options))
     keeps_cov = limits.choose_hessian(problem.layout, problem.plan.method, "auto", problem.penalty, n)[1]
@@ -151,6 +157,7 @@ def calibrate(
 
 
 def _flat_truth(problem: Problem) -> Any:
+    """The true parameters as a flat vector, checked to lie within their constraints."""
     theta, (low, high) = np.asarray(problem.layout.ravel(problem.start)), problem.transform.limits
     for entry in np.flatnonzero(~((theta >= low) & (theta <= high)))[:1]:
         raise ValueError(
@@ -168,11 +175,11 @@ def _widths(estimates: np.ndarray, errors: np.ndarray, truths: np.ndarray) -> np
 
 def _held_at_truth(problem: Problem, toys: Toys, theta: np.ndarray, start: Any, spring: Spring) -> np.ndarray:
     """Each set's maximum with the quantity at its true value, or NaN. One program serves every entry."""
-    pulled, found = with_springs(problem, spring).replanned(stderr=False), []
+    pulled, maxima = with_springs(problem, spring).replanned(stderr=False), []
     for block in toys.blocks(theta):
         fits = toys.fit(pulled, start, block)
         # The spring's energy is part of the objective. Over what is left of the way, ℓ would fall by twice that.
         values = jax.vmap(lambda theta: spring.quantity.at(theta, problem.layout))(fits._flat(fits._params))
         energy = ((spring.target - np.asarray(values)) / spring.spread) ** 2 / 2
-        found.append(np.where(is_usable(fits), fits.objective - energy, np.nan))
-    return np.concatenate(found)
+        maxima.append(np.where(is_usable(fits), fits.objective - energy, np.nan))
+    return np.concatenate(maxima)

@@ -28,11 +28,14 @@ from likelihax.support.numerics.linalg import epsilon
 from likelihax.support.numerics.special import scrambled
 from likelihax.support.trees import node, replaced
 
-_CLIMB = METHODS["lbfgs"]._replace(first_pass=driven(lambda _: BacktrackingLbfgs(), ends_by_newton=True), in_numpy=True)
+_N_MOVES = 8  # random ones, from which the units of `param_gap` are estimated
+_LBFGS = METHODS["lbfgs"]._replace(first_pass=driven(lambda _: BacktrackingLbfgs(), ends_by_newton=True), in_numpy=True)
 
 
 @node
 class MLECheck(Printed):
+    """The result of `check_mle`: the two fits, and how far apart they are. It is true if `ok` is."""
+
     ok: Array
     """Both fits converged, and both gaps are down to rounding."""
     param_gap: Array
@@ -43,6 +46,7 @@ class MLECheck(Printed):
     gradient: Fit
 
     def summary(self) -> Table:
+        """The verdict, the gaps and the two fits: text when printed, a table in a notebook."""
         if np.ndim(self.ok):
             return batch_summary(
                 "check_mle", {name: getattr(self, name) for name in ("ok", "param_gap", "loglik_gap")}, None
@@ -60,7 +64,12 @@ class MLECheck(Printed):
 
 
 def check_mle(model: Any, data: Any, weights: Any = None) -> MLECheck:
-    """Fit `model` twice: by its closed form, and by L-BFGS on `model(params, data)` from a start away from it.
+    """Check a closed form: fit `model` by it, and again by L-BFGS on `model(params, data)` from a start away from it.
+
+    Args:
+        model: A model that has a closed form.
+        data: As for `fit`.
+        weights: As for `fit`.
 
     >>> check = lhx.check_mle(lhx.GDA(shrinkage=0.2), ([0, 2, 4, 7], [0, 0, 1, 1]))
     >>> bool(check.ok), bool(check.param_gap < 1e-6)
@@ -68,7 +77,7 @@ def check_mle(model: Any, data: Any, weights: Any = None) -> MLECheck:
     """
     closed = take_in(model, None, data, weights=weights, method="closed_form")
     validation.check_data(closed)
-    climbing = closed.by(_CLIMB).replanned(hessian=closed.transform.size <= MOST_FOR_NEWTON, stderr=False)
+    climbing = closed.by(_LBFGS).replanned(hessian=closed.transform.size <= MOST_FOR_NEWTON, stderr=False)
     climbing = examined(climbing)
     start, units = controlled(_start_away, climbing)
     exact, found = run_fit(closed), run_fit(replaced(climbing, start=climbing.layout.assemble(start)))
@@ -78,7 +87,8 @@ def check_mle(model: Any, data: Any, weights: Any = None) -> MLECheck:
 
 
 @kernel
-def _responses(objective: Objective, u: Array, moves: Array) -> Array:
+def _natural_moves(objective: Objective, u: Array, moves: Array) -> Array:
+    """Each move of the free coordinates u as a move of the natural parameters, to first order."""
     if is_on_host():
         return moves @ objective.jacobian(u).T
     return each(lambda move: jax.jvp(objective.natural, (u,), (move,))[1], moves)
@@ -89,15 +99,16 @@ def _start_away(problem: Problem) -> tuple[tuple[Array, ...], Array]:
     objective, u = Objective.at(problem, first_theta(problem))
     scale = equilibrate(objective, u)
     scale = xp.where(problem.transform.bounded, xp.minimum(scale, 1), scale)
-    uniforms = scrambled(scrambled(xp.arange(1, 1 + 8 * len(u), dtype=np.uint32))).astype(u.dtype) / 2.0**32
-    moves = scale * (2 * uniforms.reshape(8, -1) - 1) * 3**0.5
-    responses = _responses(objective, u, moves)
-    return problem.layout.split(objective.natural(u + moves[0] / 4)), xp.sqrt(xp.mean(responses**2, axis=0))
+    uniforms = scrambled(scrambled(xp.arange(1, 1 + _N_MOVES * len(u), dtype=np.uint32))).astype(u.dtype) / 2.0**32
+    moves = scale * (2 * uniforms.reshape(_N_MOVES, -1) - 1) * 3**0.5
+    natural_moves = _natural_moves(objective, u, moves)
+    return problem.layout.split(objective.natural(u + moves[0] / 4)), xp.sqrt(xp.mean(natural_moves**2, axis=0))
 
 
 def _compare(
     problem: Problem, exact: Array, found: Array, units: Array, *converged: Array
 ) -> tuple[Array, Array, Array]:
+    """The `ok`, `param_gap` and `loglik_gap` of the closed form's estimate, `exact`, and that of L-BFGS, `found`."""
     objective, u = Objective.at(problem, found)
     gap = xp.abs(xp.sum(objective.terms(u) - objective.terms(problem.transform.inside(objective.free(exact)))))
     eps, tolerance = epsilon(u), rounding_tolerance(objective.value(u), problem.tol)

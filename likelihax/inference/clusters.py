@@ -16,7 +16,10 @@ from likelihax.support.trees import is_traced
 
 
 def cluster_codes(clusters: Any, data: Any, again: Refit) -> Any:
-    """(1, n) for one column of labels. For two it is (3, n), with the cells where they cross. A batch's axis leads."""
+    """The cluster of each row: (1, n) for one column of labels, and for two (3, n), the third being their cells.
+
+    A batch's axis comes first.
+    """
     n_rows, batch = again.problem.rows.count or 1, again.result.status.shape
     if (parts := again.problem.rows.parts) is not None:
         clusters = _of_parts(parts, clusters)
@@ -39,7 +42,7 @@ def cluster_codes(clusters: Any, data: Any, again: Refit) -> Any:
 
 
 def _of_parts(parts: Parts, clusters: Any) -> np.ndarray:
-    """A label for each term. A scalar part is in no cluster, and its label is never read."""
+    """A label for each term of a likelihood in parts. A scalar part is in no cluster, and its label is never read."""
     given = zip(*parts, parts.by_name(clusters, "clusters"), strict=True)
     labels = []
     for name, length, part in (part for part in given if part[1] is not None):
@@ -50,11 +53,13 @@ def _of_parts(parts: Parts, clusters: Any) -> np.ndarray:
 
 
 def _with_cells(ways: list[Any], compact: Any, library: Any) -> Any:
+    """The codes of each way of clustering, stacked; after two ways come the codes of the cells where they cross."""
     cells = [compact(ways[0] * ways[0].shape[-1] + ways[1])] if len(ways) == 2 else []
     return library.stack([*ways, *cells], axis=-2).astype(np.int32)
 
 
 def _compact(labels: Any) -> Any:
+    """The rank of each label among the distinct ones, along the last axis."""
     return jax.vmap(_compact)(labels) if labels.ndim > 1 else xp.unique(labels, False, True, size=len(labels))[1]
 
 
@@ -67,7 +72,7 @@ def _ranks(numbers: np.ndarray) -> np.ndarray:
 
 
 def _numbered(labels: Any, used: np.ndarray) -> np.ndarray:
-    """Equal labels get equal numbers. A row that is not used may hold anything."""
+    """A number for each label, equal where the labels are. A row that is not used may hold anything."""
     labels, seen = as_labels(labels), dict[Any, int]()
     numbers = np.array([seen.setdefault(label, len(seen)) for label in labels.ravel().tolist()]).reshape(labels.shape)
     is_missing = np.array([label is None or str(label) in ("<NA>", "NaT") or label != label for label in seen])

@@ -39,6 +39,9 @@ if TYPE_CHECKING:
 _MOST_FITS_ON_A_LINE = 25
 # A last Newton step from so near the level leaves about the square of this, in the root of the deviance.
 _NEAR = 0.02
+_ON_BOUND = 1e-9  # A point that is within this many steps of a bound is put on it.
+_POINTS_FOR_AXES = 8  # From so many points on, the search measures in the region's own shape.
+_LEAST_DETERMINANT = 1e-12  # of the correlations of those points, if they are to give that shape
 
 
 @node
@@ -81,6 +84,8 @@ class Contour(Printed):
 
 
 class _Point(NamedTuple):
+    """A point in the plane of the two quantities."""
+
     place: np.ndarray  # (2,); NaN if the search failed
     start: Any  # parameters for a fit nearby
     is_inside: bool = False  # whether a bound stopped the search short of the level
@@ -90,6 +95,7 @@ class _Surface:
     """The profile over the two quantities, on the host."""
 
     def __init__(self, again: Refit, quantities: tuple[Quantity, Quantity], box: np.ndarray) -> None:
+        """`box` is (2, 2): the lower bounds of the quantities, and then the upper ones."""
         self.problem, self.result, self.quantities, self.box = again.problem, again.result, quantities, box
         layout, theta = self.problem.layout, self.problem.layout.ravel(again.result._params)
         place = np.clip([quantity.at(theta, layout) for quantity in quantities], *box)
@@ -102,7 +108,10 @@ class _Surface:
         )
 
     def at(self, target: np.ndarray, start: Any) -> tuple[_Point, float, np.ndarray]:
-        """A point near the target, the root of the deviance there, and that root's gradient."""
+        """The target with a start for fits near it, the root of the deviance there, and that root's gradient.
+
+        Springs pull the fit close to the target, and their tension gives the gradient that covers what is left.
+        """
         dtype, widths = start.dtype, np.abs(np.linalg.det(self.axes)) / np.linalg.norm(self.axes, axis=1)[::-1]
         springs = list(map(Spring, self.quantities, target.astype(dtype), (widths / STIFFNESS).astype(dtype)))
         outcome = solve(with_springs(self.problem.starting_at(start), *springs))
@@ -127,17 +136,15 @@ class _Surface:
 
         def place_at(distance: float) -> np.ndarray:
             place = np.clip(origin.place + distance * direction, *self.box)
-            is_on_bound = np.abs(place - self.box) < 1e-9 * np.abs(direction)
+            is_on_bound = np.abs(place - self.box) < _ON_BOUND * np.abs(direction)
             return np.where(is_on_bound[0], self.box[0], np.where(is_on_bound[1], self.box[1], place))
 
         for _ in range(_MOST_FITS_ON_A_LINE):
-            point, root, gradient = self.at(place_at(distance := np.clip(distance, behind, ahead)), start)
+            distance = np.clip(distance, behind, ahead)
+            point, root, gradient = self.at(place_at(distance), start)
             newton = distance + (z - root) / (gradient @ direction)
-            if (
-                abs(root - z) < _NEAR
-                and abs(newton - distance) < 1.5 * _NEAR * max(1, abs(distance))
-                and newton <= ahead
-            ):
+            is_short_step = abs(newton - distance) < 1.5 * _NEAR * max(1, abs(distance))
+            if abs(root - z) < _NEAR and is_short_step and newton <= ahead:
                 return point._replace(place=place_at(newton))
             if root < z and distance == ahead:
                 return point._replace(is_inside=True)
@@ -169,7 +176,10 @@ class _Surface:
         return (gap, np.array([chords[gap].real, chords[gap].imag])) if needs[gap] else None
 
     def curve(self, z: float, count: int) -> np.ndarray:
-        """Four points, and then one more across the middle of the worst chord, each time."""
+        """The closed curve on which the root of the deviance is z.
+
+        It starts with four points, and adds one across the middle of the worst chord until there are `count`.
+        """
         points = [self.crossing(self.centre, axis, z, z) for axis in (*self.axes.T, *-self.axes.T)]
         while len(points) < count and (chosen := self._next_gap(points)):
             (gap, chord), length = chosen, np.linalg.norm(chosen[1])
@@ -179,18 +189,19 @@ class _Surface:
             middle = _Point((before.place + after.place) / 2, before.start)
             normal = self.axes @ (chord[::-1] * [1, -1] / length)
             points.insert(gap + 1, found or self.crossing(middle, normal, z, float(length**2 / 8 / z)))
-            if len(points) == 8:
-                self._turn_to(np.array([point.place for point in points]), z)
+            if len(points) == _POINTS_FOR_AXES:
+                self._fit_axes_to(np.array([point.place for point in points]), z)
         return np.array([point.place for point in (*points, points[0])])
 
-    def _turn_to(self, places: np.ndarray, z: float) -> None:
-        """The region's own shape replaces that of the errors, which an estimate on a bound does not even have."""
+    def _fit_axes_to(self, places: np.ndarray, z: float) -> None:
+        """Take the axes from the region's own shape, in place of the covariance, which a bound may leave undefined."""
         cov = np.cov(places.T, bias=True) * 2 / z**2
-        if np.all(np.isfinite(cov)) and np.linalg.det(cov) > 1e-12 * np.prod(np.diag(cov)):
+        if np.all(np.isfinite(cov)) and np.linalg.det(cov) > _LEAST_DETERMINANT * np.prod(np.diag(cov)):
             self.axes = np.linalg.cholesky(cov)
 
 
 def _curves(again: Refit, _: None, asked: tuple[Any, ...]) -> tuple[list[np.ndarray], np.ndarray]:
+    """The curve of each level, and the estimate."""
     quantities, box, roots, count = asked
     surface = _Surface(again, quantities, box)
     return [surface.curve(float(z), count) for z in roots], surface.centre.place
@@ -207,13 +218,20 @@ def contour(
     weights: Any = None,
     penalty: Any = None,
 ) -> Contour:
-    """The pairs (a, b) for which 2·(max ℓ − max ℓ given both) is the χ²₂ quantile of each level, −2·log(1 − level).
+    """Joint confidence regions for two quantities, from their profile likelihood.
 
-    A region that reaches a bound runs along it. Only the part around the estimate is found.
+    A region's boundary holds the pairs (a, b) for which 2·(max ℓ − max ℓ given both) is the χ²₂ quantile of its level,
+    −2·log(1 − level). A region that reaches a bound runs along it. Only the part around the estimate is found.
 
     Args:
-        names: Two entries, such as ("s", "coef[0]"). Either may be a function of the parameters instead.
-        points: How many each curve has.
+        loglik: The log-likelihood or model that was fitted.
+        result: Its fit, which must be a single one.
+        data: The data that were fitted.
+        names: Two entries, such as `("s", "coef[0]")`. Either may be a function of the parameters instead.
+        levels: The confidence level of each region.
+        points: How many points each curve has, at least 8.
+        weights: The fit's weights, if it had any.
+        penalty: The fit's penalty, if that was a function.
 
     >>> def normal(p, x):
     ...     return -((x - p) ** 2) / 2
@@ -226,10 +244,8 @@ def contour(
     refuse_robust(result, "contour", "a bootstrap")
     if isinstance(names, str) or len(names) != 2 or names[0] == names[1]:
         raise ValueError(f'contour takes two different names, as in ("s", "b"); got {names!r}.')
-    layout, roots = (
-        result._labels.layout,
-        [np.sqrt(-2 * np.log1p(-level)) for level in levels if normal_quantile(level)],
-    )
+    layout = result._labels.layout
+    roots = [np.sqrt(-2 * np.log1p(-level)) for level in levels if normal_quantile(level)]  # It refuses a bad level.
     wanted = [name if callable(name) else single_entry(layout, name, "contour") for name in names]
     again = refit("contour", loglik, result, data, weights, penalty, stderr=False)
     problem, box = again.problem, np.array([[-np.inf] * 2, [np.inf] * 2])

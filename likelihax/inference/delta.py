@@ -22,7 +22,7 @@ from likelihax.support.trees import Tree, node, static
 
 @node
 class Derived(Printed):
-    """A function of the parameters, with its error."""
+    """The `value` of a function of the parameters and its `stderr`, as `delta` returns them."""
 
     value: Array
     stderr: Array
@@ -48,13 +48,13 @@ class Derived(Printed):
 
 
 def linearised(result: Fit, function: Callable[[Tree], Any]) -> tuple[Array, Array]:
-    """The value for each fit, and the slopes of its flat entries in the flat parameters."""
+    """The function's value at each fit's estimate, and its Jacobian in the flat parameters: (..., entries, p)."""
     layout, dtype = result._labels.layout, result.loglik.dtype
     units = jax.device_put(layout.split(np.eye(layout.size, dtype=dtype)))
 
     def of_fit(arrays: tuple[Array, ...]) -> tuple[Array, Array]:
         def push(tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-            return jax.jvp(lambda own: jnp.asarray(function(layout.assemble(own)), dtype), (arrays,), (tangents,))
+            return jax.jvp(lambda leaves: jnp.asarray(function(layout.assemble(leaves)), dtype), (arrays,), (tangents,))
 
         return jax.vmap(push, out_axes=(None, 0))(units)
 
@@ -66,12 +66,13 @@ def linearised(result: Fit, function: Callable[[Tree], Any]) -> tuple[Array, Arr
 
 
 def with_gaps(jacobian: Array, spread: Spread) -> Array:
-    """With NaN for a function that has no error, and 0 for the slope in an entry that cannot move."""
-    still = (xp.diagonal(spread.cov, 0, -2, -1) == 0) & ~spread.unknown
-    return xp.where(spread.misses(jacobian)[..., None], np.nan, xp.where(still[..., None, :], 0, jacobian))
+    """The Jacobian, with NaN for a function that has no standard error, and 0 for an entry that cannot move."""
+    is_fixed = (xp.diagonal(spread.cov, 0, -2, -1) == 0) & ~spread.unknown
+    return xp.where(spread.misses(jacobian)[..., None], np.nan, xp.where(is_fixed[..., None, :], 0, jacobian))
 
 
 def range_of(constraint: Constraint | None) -> Constraint:
+    """The user's constraint on a derived quantity, checked; for None, one that allows every value."""
     if not isinstance(constraint, Constraint | None):
         raise ValueError(f"constraint must be a call such as lhx.positive(); got {constraint!r}.")
     return constraint or Constraint()
@@ -79,10 +80,14 @@ def range_of(constraint: Constraint | None) -> Constraint:
 
 @synchronous
 def delta(result: Fit, function: Callable[[Tree], Any], constraint: Constraint | None = None) -> Derived:
-    """g(estimate), of any shape, with the standard error √(∇g' · cov · ∇g). It takes a batch, or a formula's fit.
+    """A function g of the estimate, with the delta method's standard error √(∇g' · cov · ∇g).
 
     The error is NaN where g depends on a flagged parameter, unless a formula's aliased columns leave g estimable.
-    `constraint` is the range of g, and keeps `conf_int` in it.
+
+    Args:
+        result: A fit, a batch of fits, or a formula's fit.
+        function: g, a JAX function of the parameters that returns an array of any shape.
+        constraint: The range of g, such as `lhx.positive()`, which `conf_int` then stays in.
 
     >>> result = lhx.fit(lhx.Logistic(), None, ([0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 1, 0, 1, 1, 1]))
     >>> odds_ratio = lhx.delta(result, lambda p: jnp.exp(p.coef[0]), lhx.positive())
@@ -100,6 +105,6 @@ def delta(result: Fit, function: Callable[[Tree], Any], constraint: Constraint |
     value, jacobian = linearised(fit, function)
     stderr = without_compiling(errors, value, jacobian, spread)
     df = fit._freedom and without_compiling(
-        lambda way, slopes: way.of(slopes).reshape(value.shape), fit._freedom, jacobian
+        lambda freedom, slopes: freedom.of(slopes).reshape(value.shape), fit._freedom, jacobian
     )
     return Derived(value, stderr, df, value.shape[fit.status.ndim :], constraint)

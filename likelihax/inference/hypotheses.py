@@ -24,6 +24,9 @@ from likelihax.support.numerics.linalg import eigh, epsilon, matmul
 from likelihax.support.trees import Tree, is_traced, replaced
 from likelihax.support.warning import warn
 
+# Each of two automatic quadrature rules is within 0.1 of the exact log-likelihood, and the statistic doubles both.
+_QUADRATURE_SLACK = 0.4
+
 
 def refuse_pseudo(result: Fit, caller: str) -> None:
     """Raise if the fit, or every fit of a batch, is of something that is no likelihood."""
@@ -42,14 +45,20 @@ def refuse_robust(result: Fit, caller: str, instead: str) -> None:
 
 
 def lr_test(null: Fit, full: Fit) -> ChiSquaredTest:
-    """2·(full.loglik − null.loglik) against χ² with the difference in `n_free`. `null` must be nested in `full`.
+    """The likelihood-ratio test: 2·(full.loglik − null.loglik) against χ² with the difference in `n_free`.
 
     It refuses failed fits, penalised fits and fits of different numbers of rows; in a batch, those members are NaN.
     A built-in regression with aliased columns counts by its rank, and one with an infinite estimate by the limit of
-    its likelihood, with a warning. The fits of `fit_frame(..., by=)` are matched by their labels, in `full`'s order.
-    Formulas' fits must be of the same responses. Where they differ only in fixed effects and have adjusted errors, the
-    p-value allows for the small sample. After `with_errors("pearson")` it is the F test of the fall in deviance.
-    One more random effect has its variance on a bound in `null`, so it is tested against ½χ²(df − 1) + ½χ²(df).
+    its likelihood, with a warning. One more random effect has its variance on a bound in `null`, so it is tested
+    against ½χ²(df − 1) + ½χ²(df).
+
+    Formulas' fits must be of the same responses, and those of `fit_frame(..., by=)` are matched by their labels, in
+    `full`'s order. Where they differ only in fixed effects and have adjusted errors, the p-value allows for the small
+    sample. After `with_errors("pearson")` it is the F test of the fall in deviance.
+
+    Args:
+        null: The fit of the smaller model, which must be nested in the other.
+        full: The fit of the larger model, to the same rows.
 
     >>> data = [0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 1, 0, 1, 1, 1]
     >>> null = lhx.fit(lhx.Logistic(), None, data, constraints={"coef": lhx.fixed()})
@@ -70,11 +79,11 @@ def lr_test(null: Fit, full: Fit) -> ChiSquaredTest:
     if (fits[0]._labels.errors == "pearson") != (fits[1]._labels.errors == "pearson"):
         raise ValueError('Only one of the fits has with_errors("pearson"). Pass both as fit_frame returned them.')
     test = ratio_test(fits[0], fits[1], groups_of(full), by_deviance=fits[1]._labels.errors == "pearson")
-    if not fits[1]._is_adjusted or np.sum(~_are_effects(fits[0])) != np.sum(~_are_effects(fits[1])):
+    if not fits[1]._is_adjusted or np.sum(~_are_fixed_effects(fits[0])) != np.sum(~_are_fixed_effects(fits[1])):
         return test
-    known = set(map(_spelt_alike, fits[0].names))
-    added = np.array([_spelt_alike(name) not in known for name in fits[1].names])
-    pvalue = calibrated(test, fits[1], added if added.any() else _are_effects(fits[1]))[0][2]
+    known = set(map(_canonical_name, fits[0].names))
+    added = np.array([_canonical_name(name) not in known for name in fits[1].names])
+    pvalue = calibrated(test, fits[1], added if added.any() else _are_fixed_effects(fits[1]))[0][2]
     return named((*test[:2], pvalue), "small-sample likelihood-ratio", None, groups_of(full))
 
 
@@ -85,11 +94,11 @@ def calibrated(test: Any, full: Fit, tested: np.ndarray) -> tuple[tuple[Array, A
     """
 
     def as_f(statistic: Array, df: Array, freedom: Freedom) -> Any:
-        each = xp.where(tested, freedom.of_entries(), np.inf)
-        residual = np.sum(tested) / xp.sum(1 / each, axis=-1)
+        entry_df = xp.where(tested, freedom.of_entries(), np.inf)
+        residual_df = np.sum(tested) / xp.sum(1 / entry_df, axis=-1)
         inflation = xp.sum(xp.where(tested, freedom.inflation, 0), axis=-1) / np.sum(tested)
-        wald = xp.where(xp.isinf(residual), statistic, residual * xp.expm1(statistic / (residual * inflation)))
-        return figures(wald, df, residual), residual
+        wald = xp.where(xp.isinf(residual_df), statistic, residual_df * xp.expm1(statistic / (residual_df * inflation)))
+        return figures(wald, df, residual_df), residual_df
 
     return without_compiling(as_f, *test[:2], full._freedom)
 
@@ -97,7 +106,10 @@ def calibrated(test: Any, full: Fit, tested: np.ndarray) -> tuple[tuple[Array, A
 def ratio_test(
     null: Fit, full: Fit, groups: GroupLabels | None, raises: bool = True, by_deviance: bool = False
 ) -> ChiSquaredTest:
-    """Against χ²; or `by_deviance`, the F test of fits that have their Pearson dispersions."""
+    """The likelihood-ratio test against χ²; or `by_deviance`, the F test of fits with Pearson dispersions.
+
+    Fits that cannot be compared are an error if `raises` and they are single, and otherwise give NaN.
+    """
     _require_comparable(null, full)
     null, full = (fit if by_deviance else replaced(fit, _pearson=None) for fit in (null, full))
     found = without_compiling(lambda null, full: _ratio_test(null, full, groups, raises), null, full)
@@ -105,27 +117,28 @@ def ratio_test(
     return named(found, name, full._pearson and full._pearson.df, groups)
 
 
-def _spelt_alike(name: str) -> str:
-    """The same for `GLM` and `Regression`, and for a:b and b:a."""
+def _canonical_name(name: str) -> str:
+    """An entry's name in a form that is the same for `GLM` and `Regression`, and for a:b and b:a."""
     path, _, label = name.removeprefix("mean.").partition("[")
     return f"{path}[{':'.join(sorted(label[:-1].split(':')))}]" if label else path
 
 
-def _are_effects(fit: Fit) -> np.ndarray:
+def _are_fixed_effects(fit: Fit) -> np.ndarray:
     """A mask of a formula's coefficients and intercepts, of any predictor."""
     return np.array([re.match(r"(\w+\.)?coef|(mean\.)?intercept|thresholds", name) is not None for name in fit.names])
 
 
 def have_other_residuals(one: Fit, other: Fit) -> bool:
-    """Whether a restricted likelihood keeps them from comparing: that of one alone, or with other fixed effects."""
+    """Whether REML keeps the likelihoods from comparing: only one fit used it, or both with other fixed effects."""
     if one._labels.is_restricted != other._labels.is_restricted:
         return True
-    spelt = (map(_spelt_alike, fit.names) for fit in (one, other))
-    effects = ({name for name in names if name.startswith(("coef", "intercept"))} for names in spelt)
+    canonical = (map(_canonical_name, fit.names) for fit in (one, other))
+    effects = ({name for name in names if name.startswith(("coef", "intercept"))} for names in canonical)
     return one._labels.is_restricted and operator.ne(*effects)
 
 
 def _require_comparable(null: Fit, full: Fit) -> None:
+    """Raise if the two likelihoods differ by REML or by their quadrature rules."""
     if null._labels.is_restricted != full._labels.is_restricted:
         raise ValueError("lr_test cannot compare a REML fit with a maximum-likelihood one. Fit both without reml=.")
     if have_other_residuals(null, full):
@@ -134,12 +147,8 @@ def _require_comparable(null: Fit, full: Fit) -> None:
             "residuals. Fit both without reml=, or use drop1(), which does."
         )
     one, other = choices = null._labels.choice, full._labels.choice
-    if (
-        one
-        and other
-        and one.setting != other.setting
-        and not all(c.is_automatic and c.is_accurate for c in choices if c)
-    ):
+    are_accurate = all(choice.is_automatic and choice.is_accurate for choice in choices if choice)
+    if one and other and one.setting != other.setting and not are_accurate:
         raise ValueError(
             f"lr_test cannot compare fits with nodes={one.setting} and nodes={other.setting}, since the ratio would "
             "hold the difference of their approximations. Fit both with the same nodes=, or pass both default fits as "
@@ -156,31 +165,32 @@ def _matched(null: Fit, full: Fit) -> tuple[Fit, Any]:
     """`null` in the order of `full`'s groups, and where the two are of different ones."""
     if null._group is None or full._group is None or null._group.ndim != full._group.ndim:
         return null, np.False_
-    fits_in_both = null._group.shape == full._group.shape
-    if fits_in_both and null.status.ndim == 1:
-        own, wanted = (xp.lexsort(fit._group.T) for fit in (null, full))
-        null = jax.tree.map(lambda leaf: xp.asarray(leaf)[own[xp.argsort(wanted)]], null)
-    differs = xp.any(null._group != full._group, axis=-1) if fits_in_both else np.True_
+    are_same_size = null._group.shape == full._group.shape
+    if are_same_size and null.status.ndim == 1:
+        null_order, full_order = (xp.lexsort(fit._group.T) for fit in (null, full))
+        null = jax.tree.map(lambda leaf: xp.asarray(leaf)[null_order[xp.argsort(full_order)]], null)
+    differs = xp.any(null._group != full._group, axis=-1) if are_same_size else np.True_
     if not is_traced(differs) and xp.any(differs):
         raise ValueError("lr_test cannot compare these fits: they are of different groups. Fit both to the same rows.")
     return null, differs
 
 
 def _slack(null: Fit, full: Fit) -> float:
-    """How far below 0 the statistic may be because each fit chose its own rule, within 0.1 of the exact integral."""
+    """How far below 0 the statistic may be because the fits chose different quadrature rules."""
     rules = {1 if fit._labels.choice is None else fit._labels.choice.setting for fit in (null, full)}
-    return 0.4 * (len(rules) > 1)
+    return _QUADRATURE_SLACK * (len(rules) > 1)
 
 
 def _ratio_test(null: Fit, full: Fit, groups: GroupLabels | None, raises: bool) -> tuple[Array, Array, Array]:
+    """The statistic, its degrees of freedom and its p-value."""
     null, differs = _matched(null, full)
     statistic, df = xp.where(differs, np.nan, 2 * (full.loglik - null.loglik)), full.n_free - null.n_free
     statistic = xp.where(is_likelihood(null._pseudo) & is_likelihood(full._pseudo), statistic, np.nan)
     rounding = 1e3 * max(epsilon(null.loglik), epsilon(full.loglik))
+    are_maxima = (null.converged | null._at_supremum) & (full.converged | full._at_supremum)
+    least_statistic = -rounding * (1 + xp.abs(null.loglik)) - _slack(null, full)
     obstacles = {
-        "one of the fits did not converge. Mend it first: its check() says how": ~(
-            (null.converged | null._at_supremum) & (full.converged | full._at_supremum)
-        ),
+        "one of the fits did not converge. Mend it first: its check() says how": ~are_maxima,
         "a penalised fit's ratio is not χ². Fit both without a penalty (and with smoothing=0, shrinkage=0)": (
             null._penalised | full._penalised
         ),
@@ -189,8 +199,7 @@ def _ratio_test(null: Fit, full: Fit, groups: GroupLabels | None, raises: bool) 
         ),
         "full has no more free parameters than null. Pass the smaller model first": df <= 0,
         "null fits better than full, so they are not nested, not of the same rows, or full is at a poor local "
-        "maximum. Check the models, or start full from null's estimate": statistic
-        < -rounding * (1 + xp.abs(null.loglik)) - _slack(null, full),
+        "maximum. Check the models, or start full from null's estimate": statistic < least_statistic,
     }
     for reason, applies in obstacles.items():
         if raises and not statistic.ndim and not is_traced(applies) and applies:
@@ -211,16 +220,21 @@ def _ratio_test(null: Fit, full: Fit, groups: GroupLabels | None, raises: bool) 
     statistic = xp.maximum(statistic, 0)
     if not _adds_one_random_effect(null, full):
         return figures(statistic, df, full._pearson and full._pearson.df)
-    fewer = xp.where(df > 1, figures(statistic, xp.maximum(df - 1, 1))[2], 0)
-    return statistic, df, above_zero((fewer + figures(statistic, df)[2]) / 2)
+    pvalue_with_one_less = xp.where(df > 1, figures(statistic, xp.maximum(df - 1, 1))[2], 0)
+    return statistic, df, above_zero((pvalue_with_one_less + figures(statistic, df)[2]) / 2)
 
 
 def wald_test(result: Fit, function: Callable[[Tree], Any] | str | Sequence[str]) -> ChiSquaredTest:
-    """Tests g(params) = 0 by g' (∇g · cov · ∇g')⁺ g against χ². It takes a batch, or a formula's fit.
+    """Wald's test of g(params) = 0: g' (∇g · cov · ∇g')⁺ g against χ².
 
-    In place of g, names such as ["coef[a]", "coef[b]"] test that those entries are 0. `df` is the rank of that
-    covariance, so a redundant condition counts once. The result is NaN where g depends on a flagged parameter, or asks
-    for something that the constraints rule out. Where a formula's fit has t tests, it is an F test.
+    `df` is the rank of that covariance, so a redundant condition counts once. The result is NaN where g depends on a
+    flagged parameter, or asks for something that the constraints rule out. Where a formula's fit has t tests, it is an
+    F test.
+
+    Args:
+        result: A fit, a batch of fits, or a formula's fit.
+        function: g, a JAX function of the parameters; or names such as `["coef[a]", "coef[b]"]`, to test that those
+            entries are 0.
 
     >>> result = lhx.fit(lhx.Logistic(), None, ([0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 1, 0, 1, 1, 1]))
     >>> print(f"{lhx.wald_test(result, lambda p: p.coef).pvalue:.3f} {lhx.wald_test(result, ['coef[0]']).pvalue:.3f}")
@@ -241,7 +255,7 @@ def wald_test(result: Fit, function: Callable[[Tree], Any] | str | Sequence[str]
 
 
 def _entries_against_zero(result: Fit, chosen: np.ndarray) -> tuple[Array, Array]:
-    """Their distances from 0 on the scale of their limits, as in the fit's table, and the Jacobian of those."""
+    """The chosen entries' distances from 0, on the scale of their Wald limits, and the Jacobian of those."""
     distance, slope = result._wald_scale.from_zero(theta := result._flat(result._params))
     if not is_traced(distance):
         lacks_test = np.isnan(np.asarray(distance)) & ~np.isnan(np.asarray(theta))
@@ -255,26 +269,32 @@ def _entries_against_zero(result: Fit, chosen: np.ndarray) -> tuple[Array, Array
 
 
 def linear_test(value: Any, jacobian: Any, spread: Spread, result: Fit, groups: GroupLabels | None) -> ChiSquaredTest:
+    """Wald's test that conditions with this value and Jacobian are all 0."""
     found, residual_df = without_compiling(_wald_test, value, jacobian, spread, result._freedom)
     return named(found, "Wald", residual_df, groups)
 
 
 def _wald_test(value: Array, jacobian: Array, spread: Spread, freedom: Freedom | None) -> tuple[Any, Any]:
-    eps, value, jacobian = epsilon(value), value.reshape(*spread.cov.shape[:-2], -1), with_gaps(jacobian, spread)
+    """The statistic, degrees of freedom and p-value; and the residual degrees of freedom, or None for χ²."""
+    eps, value = epsilon(value), value.reshape(*spread.cov.shape[:-2], -1)
+    jacobian = with_gaps(jacobian, spread)
     cov = matmul(matmul(jacobian, spread.cov), jacobian.mT)
-    own, errors = xp.diagonal(cov, 0, -2, -1), xp.sqrt(xp.diagonal(spread.cov, 0, -2, -1))
+    variances, errors = xp.diagonal(cov, 0, -2, -1), xp.sqrt(xp.diagonal(spread.cov, 0, -2, -1))
     # A variance that is only the rounding of its terms, as for the sum of a simplex, is really 0.
-    varies = own > 16 * eps * xp.sum(xp.abs(jacobian) * errors[..., None, :], axis=-1) ** 2
-    scale = xp.where(varies, xp.rsqrt(own), 0)
-    variances, axes = eigh(xp.nan_to_num(cov * scale[..., None] * scale[..., None, :]))
-    counts, z = variances > 100 * value.shape[-1] * eps, xp.sum((value * scale)[..., None] * axes, axis=-2)
-    statistic = xp.sum(xp.where(counts, z**2 / variances, 0), axis=-1)
-    impossible = ~counts & (xp.abs(z) > eps**0.25 * (1 + xp.max(xp.abs(z), axis=-1, keepdims=True)))
-    fails = xp.any(impossible | (~varies & (xp.abs(value) > eps**0.5)) | xp.isnan(own + value), axis=-1)
-    df = xp.sum(counts, axis=-1)
+    varies = variances > 16 * eps * xp.sum(xp.abs(jacobian) * errors[..., None, :], axis=-1) ** 2
+    scale = xp.where(varies, xp.rsqrt(variances), 0)
+    # The pseudo-inverse, by the principal axes of the conditions' correlations.
+    eigenvalues, axes = eigh(xp.nan_to_num(cov * scale[..., None] * scale[..., None, :]))
+    in_rank = eigenvalues > 100 * value.shape[-1] * eps
+    z = xp.sum((value * scale)[..., None] * axes, axis=-2)
+    statistic = xp.sum(xp.where(in_rank, z**2 / eigenvalues, 0), axis=-1)
+    # A condition that cannot vary must hold already.
+    impossible = ~in_rank & (xp.abs(z) > eps**0.25 * (1 + xp.max(xp.abs(z), axis=-1, keepdims=True)))
+    fails = xp.any(impossible | (~varies & (xp.abs(value) > eps**0.5)) | xp.isnan(variances + value), axis=-1)
+    df = xp.sum(in_rank, axis=-1)
     residual_df = None
     if freedom is not None:  # The rule is for the principal axes of the conditions as they stand, as in lmerTest.
-        sizes, turns = eigh(xp.nan_to_num(cov))
-        is_large = xp.arange(sizes.shape[-1]) >= sizes.shape[-1] - df[..., None]
-        residual_df = freedom.of_test(matmul(turns.mT, xp.nan_to_num(jacobian)), is_large)
+        raw_eigenvalues, raw_axes = eigh(xp.nan_to_num(cov))
+        is_large = xp.arange(raw_eigenvalues.shape[-1]) >= raw_eigenvalues.shape[-1] - df[..., None]
+        residual_df = freedom.of_test(matmul(raw_axes.mT, xp.nan_to_num(jacobian)), is_large)
     return figures(xp.where(fails | (df == 0), np.nan, statistic), df, residual_df), residual_df

@@ -27,6 +27,13 @@ def influence(loglik: Loglik, result: Fit, data: Any, *, weights: Any = None, pe
 
     A row of weight above 1 stands for several, and the effect is that of one of them. Flagged entries are NaN.
 
+    Args:
+        loglik: The log-likelihood or model that was fitted.
+        result: Its fit, which must be a single one.
+        data: The data that were fitted.
+        weights: The fit's weights, if it had any.
+        penalty: The fit's penalty, if that was a function.
+
     >>> model, x = lhx.Gaussian(), [0.0, 2.0, 4.0, 6.0]
     >>> lhx.influence(model, lhx.fit(model, None, x), x).mean.tolist()
     [[-0.75], [-0.25], [0.25], [0.75]]
@@ -39,7 +46,7 @@ def influence(loglik: Loglik, result: Fit, data: Any, *, weights: Any = None, pe
 def refit_by_rows(
     caller: str, loglik: Loglik, result: Fit, data: Any, weights: Any, penalty: Any, over: Over = "data"
 ) -> Refit:
-    """For what needs each row's term at a maximum. A batch's failed members get NaN."""
+    """`refit` for a caller that needs each row's term at a maximum. A single fit that failed is an error."""
     again = refit(caller, loglik, result, data, weights, penalty, over, stderr=True)
     validation.require_rows(again.problem.rows.count, caller)
     if not (again.is_batch or is_traced(result.status) or is_at_a_maximum(result, bool(again.problem.plan.wide))):
@@ -48,17 +55,21 @@ def refit_by_rows(
 
 
 def is_at_a_maximum(result: Fit, is_wide: bool) -> bool:
-    """Of one concrete fit. Of thousands of levels some often have no events, which takes nothing from the others."""
+    """Whether one concrete fit is at the top of its likelihood, even with aliased columns.
+
+    A wide factor may have infinite estimates too: levels without events are common, and leave the others sound.
+    """
     return bool(np.asarray(result.converged) or any_aliased(result) or (is_wide and np.asarray(result._at_supremum)))
 
 
 def _influence(again: Refit, *_: None) -> tuple[Array, ...]:
     curvature, shares = Curvature.of(again), xp.minimum(again.problem.rows.row_weights(), 1)
-    misleads = curvature.unknown | again.result._flat(again.result._flagged)
-    return again.problem.layout.split(xp.where(misleads, np.nan, shares[:, None] * curvature.effects()))
+    is_unknown = curvature.unknown | again.result._flat(again.result._flagged)
+    return again.problem.layout.split(xp.where(is_unknown, np.nan, shares[:, None] * curvature.effects()))
 
 
 def leverages(again: Refit, *_: None) -> Array:
+    """The leverage of each row, or of one of its copies if its weight is above 1."""
     weights = again.problem.rows.row_weights()
     return leverage_at(Curvature.of(again), weights, xp.minimum(weights, 1))
 
@@ -68,15 +79,18 @@ def leverage_at(curvature: Curvature, weights: Array, shares: Array) -> Array:
     objective, u = curvature[:2]
     if (rows := information_rows(objective, u)) is None:
         axes = inverse_root(curvature.inverse).T @ curvature.inverse * objective.moving
-        found = _row_curvatures(replaced(objective.likelihood, summarised=False), u, axes)
-        found = found / xp.where(weights > 0, weights, 1)
+        traces = _row_curvatures(replaced(objective.likelihood, summarised=False), u, axes)
+        traces = traces / xp.where(weights > 0, weights, 1)
     else:
-        found = xp.sum((rows[0] @ inverse_root(information_of(objective, u, rows[0], weights))) ** 2, axis=1)
-    return xp.where(xp.all(curvature.unknown), np.nan, shares * found)
+        traces = xp.sum((rows[0] @ inverse_root(information_of(objective, u, rows[0], weights))) ** 2, axis=1)
+    return xp.where(xp.all(curvature.unknown), np.nan, shares * traces)
 
 
 def information_rows(objective: Objective, u: Array) -> tuple[Array, Array] | None:
-    """The model's hook over the free coordinates, if it has one."""
+    """Rows R with information R'WR, over the free coordinates, and whether that is the expected information.
+
+    They come from the model's hook. It is None without one, or for sparse data.
+    """
     likelihood = objective.likelihood
     if not objective.hooks.information_rows or sparse_parts(likelihood.prepared.whole):
         return None
@@ -85,13 +99,15 @@ def information_rows(objective: Objective, u: Array) -> tuple[Array, Array] | No
 
 
 def information_of(objective: Objective, u: Array, rows: Array, weights: Array) -> Array:
-    """That of the rows and the penalty, in the coordinates that the rows have any in."""
+    """The information of the rows, and that of the penalty in the coordinates that the rows inform."""
     information = (rows.T * weights) @ rows
     if not objective.penalties:
         return information
-    own = xp.diagonal(information) > 0
-    added = objective.error_information(u) * objective.total_weight - objective.likelihood.derivatives(u).information
-    return information + xp.where(own & own[:, None], added, 0)
+    is_informed = xp.diagonal(information) > 0
+    of_penalty = (
+        objective.error_information(u) * objective.total_weight - objective.likelihood.derivatives(u).information
+    )
+    return information + xp.where(is_informed & is_informed[:, None], of_penalty, 0)
 
 
 def _information_rows(likelihood: Likelihood, chunk: Chunk, u: Array) -> tuple[Array, Array]:

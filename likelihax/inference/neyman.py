@@ -32,10 +32,13 @@ _TITLES = {"unified": "unified (Feldman–Cousins) interval", "cls": "upper limi
 # The first values that are tested, as shares of the way to the limit that χ² would give.
 _FIRST_SHARES = (0.6, 0.8, 1.0, 1.2, 1.4)
 _BISECTIONS, _MOST_DOUBLINGS = 3, 40
+_FEWEST_IN_THE_TAIL = 5  # simulated sets that are expected beyond the level
 _USUAL_FITS = 30  # of each simulated set, in a scan
 
 
 class _Tested(NamedTuple):
+    """The simulated test of one value: its p-value, the Monte Carlo error of that, and how many fits failed."""
+
     pvalue: float
     stderr: float
     n_failed: int
@@ -86,6 +89,7 @@ class NeymanInterval(Printed):
 
 
 def _unified(ratios: Ratios, toys: Toys, null: Held) -> _Tested:
+    """Feldman and Cousins' test: the share of the simulated likelihood ratios that are as large as the observed."""
     statistics = ratios.simulated(toys, null)
     pvalue = ratios.share_beyond(statistics, null.statistic)
     return _Tested(pvalue, np.sqrt(pvalue * (1 - pvalue) / toys.n), int(np.isnan(statistics).sum()))
@@ -119,10 +123,8 @@ class _Scan:
         (entry,) = np.flatnonzero(ratios.entries)
         self.ratios, self.test, self.side, self.estimate = ratios, test, side, float(ratios.theta[entry])
         self.bound = float(ratios.free.transform.limits[side > 0][entry])
-        self.room, self.error = (
-            abs(self.bound - self.estimate),
-            float(ratios.result._flat(ratios.result._stderr)[entry]),
-        )
+        self.room = abs(self.bound - self.estimate)
+        self.error = float(ratios.result._flat(ratios.result._stderr)[entry])
         self.tested: dict[float, _Tested] = {}
         self.held = functools.cache(lambda distance: ratios.observed(self.value(distance)))
 
@@ -130,14 +132,14 @@ class _Scan:
         return self.bound if distance >= self.room else self.estimate + self.side * distance
 
     def pvalue(self, distance: float) -> float:
-        """A bound at which the data are impossible is rejected. Elsewhere a failed fit gives NaN."""
+        """The p-value at this distance, kept in `tested`. If the observed fit fails it is 0 at the bound, else NaN."""
         if (distance := min(distance, self.room)) not in self.tested:
             null, impossible = self.held(distance), _Tested(0.0 if distance == self.room else np.nan, 0, 0)
             self.tested[distance] = impossible if np.isnan(null.statistic) else self.test(null)
         return self.tested[distance].pvalue
 
-    def usual_distance(self, z: float) -> float:
-        """Roughly where the observed statistic reaches z²."""
+    def asymptotic_distance(self, z: float) -> float:
+        """Roughly where the observed statistic reaches z², which is the limit that χ² would give."""
         distance = z * self.error if self.error > 0 else max(abs(self.estimate) / 2, 1)
         for _ in range(_MOST_DOUBLINGS):
             distance = min(distance, self.room)
@@ -151,35 +153,40 @@ class _Scan:
         """The farthest value that is accepted, and its Monte Carlo error."""
         if not self.room:
             return self.bound, 0.0
-        alpha, step = 1 - level, (usual := self.usual_distance(normal_quantile(level))) / 5
+        asymptotic = self.asymptotic_distance(normal_quantile(level))
+        alpha, step = 1 - level, asymptotic / 5
         for share in _FIRST_SHARES:
-            self.pvalue(share * usual)
+            self.pvalue(share * asymptotic)
+        # Step outwards until a value is rejected, and then bisect.
         for _ in range(_MOST_DOUBLINGS // 3):
-            if not self.pvalue(farthest := max(self.tested)) > alpha or farthest == self.room:
+            farthest = max(self.tested)
+            if not self.pvalue(farthest) > alpha or farthest == self.room:
                 break
-            self.pvalue(farthest + (step := 2 * step))
+            step = 2 * step
+            self.pvalue(farthest + step)
         if self.pvalue(max(self.tested)) > alpha:
             return self.bound, 0.0
         near, far = self._bracket(alpha)
-        while far - near > usual / 5 / 2**_BISECTIONS * 1.01:
+        while far - near > asymptotic / 5 / 2**_BISECTIONS * 1.01:
             self.pvalue((near + far) / 2)
             near, far = self._bracket(alpha)
         accepted = self.pvalue(near) if near else 1
         distance = near + (far - near) * (accepted - alpha) / (accepted - self.pvalue(far))
-        return self.estimate + self.side * distance, self._error_at(distance, usual, alpha, far)
+        return self.estimate + self.side * distance, self._error_at(distance, asymptotic, alpha, far)
 
     def _bracket(self, alpha: float) -> tuple[float, float]:
+        """The farthest distance that is accepted, and the next one that was tested."""
         near = max((distance for distance, found in self.tested.items() if found.pvalue > alpha), default=0.0)
         return near, min(distance for distance in self.tested if distance > near)
 
-    def _error_at(self, distance: float, usual: float, alpha: float, far: float) -> float:
-        """The p-value's error over its slope, which is taken from the tests nearby on the scale of normal scores."""
+    def _error_at(self, distance: float, asymptotic: float, alpha: float, far: float) -> float:
+        """A limit's Monte Carlo error: the p-value's over its slope, from the tests nearby as normal scores."""
         points = np.array(
             [(0, 0.5), *((at, found.pvalue / 2) for at, found in self.tested.items() if found.pvalue > 0)]
         )
         if len(points) < 2 or not self.pvalue(far) > 0:
             return np.nan
-        weights = np.exp(-np.minimum(((points[:, 0] - distance) / (usual / 3)) ** 2, 20) / 2)
+        weights = np.exp(-np.minimum(((points[:, 0] - distance) / (asymptotic / 3)) ** 2, 20) / 2)
         slope = np.polyfit(points[:, 0], scipy.special.ndtri(points[:, 1]), 1, w=weights)[0]
         error = self.tested[far].stderr * (alpha / self.pvalue(far)) ** 0.5
         return error / abs(2 * scipy.stats.norm.pdf(scipy.special.ndtri(alpha / 2)) * slope)
@@ -200,16 +207,25 @@ def neyman_interval(
     penalty: Any = None,
     progress: bool | str = "auto",
 ) -> NeymanInterval:
-    """The values of one entry that `bootstrap_test` accepts at 1 − level, with the others at their profiled values.
+    """A confidence interval by simulation: the values of one entry that `bootstrap_test` accepts at 1 − level.
 
-    That is Feldman and Cousins' interval, which covers near a bound and for small counts. Every value that is tested
-    takes the same random numbers.
+    That is Feldman and Cousins' interval, which covers near a bound and for small counts. The other parameters are at
+    their profiled values, and every value that is tested takes the same random numbers.
 
     Args:
+        loglik: The log-likelihood or model that was fitted.
+        result: Its fit, which must be a single one.
+        data: The data that were fitted.
+        name: The entry, such as `"s"` or `"coef[2]"`.
+        key: A JAX random key, or a seed.
         simulate: `simulate(params, key)` returns one data set, in JAX. True takes a built-in model's own sampler.
+        level: The confidence level.
         kind: "unified"; or "cls", the upper limit at which the one-sided p-value, over that of the background alone,
             falls to 1 − level. The background is the entry's lower bound.
         n: How many sets are simulated at each value.
+        weights: The fit's weights, if it had any. They must be 0 or 1.
+        penalty: The fit's penalty, if that was a function.
+        progress: As for `fit_batch`.
 
     >>> def normal(mean, x):
     ...     return -((x - mean) ** 2) / 2
@@ -220,7 +236,7 @@ def neyman_interval(
     """
     layout, kind = as_fit(result, "neyman_interval")._labels.layout, one_of("kind", kind, _TITLES)
     entry, n = single_entry(layout, name, "neyman_interval"), whole_number("n", n, 1)
-    if normal_quantile(level) and (n + 1) * (1 - level) < 5:
+    if normal_quantile(level) and (n + 1) * (1 - level) < _FEWEST_IN_THE_TAIL:
         raise ValueError(
             f"{n:,} simulated sets are too few for a level of {level:g}. Raise n to {20 / (1 - level):,.0f}."
         )
@@ -231,7 +247,8 @@ def neyman_interval(
             scans = [_Scan(ratios, functools.partial(_unified, ratios, toys), side) for side in (-1, 1)]
         else:
             scans = [_Scan(ratios, _Cls(ratios, toys, _background(ratios, floor, layout.names[entry])), 1)]
-        (low, low_stderr), (high, high_stderr) = [(floor, 0.0), *(scan.limit(level) for scan in scans)][-2:]
+        limits = [scan.limit(level) for scan in scans]
+    (low, low_stderr), (high, high_stderr) = limits if kind == "unified" else [(floor, 0.0), *limits]
     tested = sorted((scan.value(at), *found) for scan in scans for at, found in scan.tested.items())
     values, pvalues, _, failed = np.reshape(tested, (-1, 4)).T
     for note in failure_note(int(failed.sum()), n * len(values)):
@@ -245,6 +262,7 @@ def neyman_interval(
 
 
 def _background(ratios: Ratios, floor: float, name: str) -> Held:
+    """The fit to the observed data with the entry at its lower bound, which CLs takes as the background alone."""
     if np.isinf(floor):
         raise ValueError(f"CLs takes the lower bound of {name} as the background. Fit with lhx.positive() on it.")
     if np.isnan((background := ratios.observed(floor)).statistic):

@@ -22,7 +22,10 @@ class _Figures(NamedTuple):
 
 
 class ChiSquaredTest(Printed, _Figures):
-    """It unpacks as its three figures. Beside a formula's t tests it is an F test, with the numerator's `df`."""
+    """The result of a test, which unpacks as `statistic, df, pvalue`.
+
+    Where a formula's fit has t tests it is an F test, and `df` is the numerator's.
+    """
 
     statistic: Array
     df: Array
@@ -47,25 +50,25 @@ class ChiSquaredTest(Printed, _Figures):
 
 
 def named(figures: tuple[Array, ...], name: str, residual_df: Any, groups: GroupLabels | None) -> ChiSquaredTest:
+    """The figures as a `ChiSquaredTest` of this name. Any finite residual degrees of freedom make it an F test."""
     test = ChiSquaredTest(*figures)
-    residual_df = (
-        None if residual_df is None or (not is_traced(residual_df) and np.isinf(residual_df).all()) else residual_df
-    )
+    if residual_df is not None and not is_traced(residual_df) and np.isinf(residual_df).all():
+        residual_df = None
     test._name = f"{name} test" if residual_df is None else f"{name} F test"
     test._groups, test._residual_df = groups, residual_df
     return test
 
 
 def titled(table: "pandas.DataFrame", name: str) -> "pandas.DataFrame":
-    """With the name of the test as its caption."""
+    """The table, with the name of the test as its caption."""
     table.attrs["test"] = name
     return captioned(table, name[0].upper() + name[1:])
 
 
 def figures(statistic: Array, df: Array, residual_df: Any = None) -> tuple[Array, Array, Array]:
-    """Against χ²; or given the degrees of freedom of an estimated dispersion, statistic/df against F.
+    """The statistic, its degrees of freedom and its p-value against χ².
 
-    Where those are infinite it stays χ².
+    Given the finite `residual_df` of an estimated dispersion, they are instead those of statistic/df against F.
     """
     count = df.astype(statistic.dtype)
     if residual_df is None:
@@ -78,7 +81,7 @@ def figures(statistic: Array, df: Array, residual_df: Any = None) -> tuple[Array
 
 
 def q_values(pvalues: Any) -> np.ndarray:
-    """Among the tests that have a p-value."""
+    """Benjamini and Hochberg's adjusted p-values, among the tests that have a p-value."""
     pvalues = np.array(pvalues, float)
     order = np.argsort(pvalues, axis=None)[: np.sum(~np.isnan(pvalues))]
     rates = pvalues.flat[order] * len(order) / np.arange(1, len(order) + 1)

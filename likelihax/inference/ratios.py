@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     import pandas
     from matplotlib.axes import Axes
 
+_MOST_RISE = 1e-3  # If holding entries raises the log-likelihood by more, the fit was only a local maximum.
+
 
 class Held(NamedTuple):
     """The fit to the observed data with some entries held."""
@@ -47,9 +49,8 @@ class Ratios:
         layout, self.result = result._labels.layout, jax.device_get(result)
         held = dataclasses.replace(layout, constraints=(*layout.constraints, *((path, Fixed()) for path in paths)))
         self.entries = layout.mask(paths, caller)
-        self.free, self.held = (
-            refit(caller, loglik, result, data, layout=own, stderr=False, **given).problem for own in (layout, held)
-        )
+        self.free = refit(caller, loglik, result, data, layout=layout, stderr=False, **given).problem
+        self.held = refit(caller, loglik, result, data, layout=held, stderr=False, **given).problem
         if self.free.transform.fixed[self.entries].any():
             raise ValueError(f"{caller} compares with a fit in which {', '.join(paths)} is free. Fit without fixed().")
         if not is_usable(self.result):
@@ -59,12 +60,12 @@ class Ratios:
         self.rounding = epsilon(self.theta) ** 0.5 * (1 + abs(float(self.result.objective)) / 1e4)
 
     def observed(self, values: Any) -> Held:
-        """With the entries at these values, and the others at their best."""
+        """The fit to the observed data with the entries held at these values."""
         theta = start_for(self.held, self.theta, self.result._on_bound)
         theta[self.entries] = values
         fit = jax.device_get(run_fit(self.held.starting_at(theta)))
         statistic = max(2 * float(self.result.objective - fit.objective), 0) if is_usable(fit) else np.nan
-        if is_usable(fit) and fit.objective > self.result.objective + 1e-3:
+        if is_usable(fit) and fit.objective > self.result.objective + _MOST_RISE:
             raise ValueError(
                 "With those values held, the likelihood is higher than the fit's, so that is only a local maximum. "
                 "Fit again with starts=10."
@@ -72,7 +73,7 @@ class Ratios:
         return Held(fit._flat(fit._params), fit._on_bound, statistic)
 
     def maxima(self, toys: Toys, truth: Held) -> tuple[np.ndarray, np.ndarray]:
-        """Of the data simulated at `truth`: each one's maximum, or NaN; and its estimate of the first entry."""
+        """For each data set simulated at `truth`: its maximum, or NaN; and its estimate of the first entry."""
         start, found = start_for(self.free, truth.theta, truth.on_bound), []
         for block in toys.blocks(truth.theta):
             fits = toys.fit(self.free, start, block)
@@ -80,7 +81,7 @@ class Ratios:
         return tuple(np.concatenate(found, axis=1))
 
     def held_maxima(self, toys: Toys, truth: Held, null: Held) -> np.ndarray:
-        """The same, with the entries held as in `null`."""
+        """For each data set simulated at `truth`: its maximum with the entries held as in `null`, or NaN."""
         start = np.where(self.entries, null.theta, start_for(self.held, null.theta, null.on_bound))
         return np.concatenate([_objectives(toys.fit(self.held, start, block)) for block in toys.blocks(truth.theta)])
 
@@ -89,16 +90,18 @@ class Ratios:
         return np.maximum(2 * (self.maxima(toys, null)[0] - self.held_maxima(toys, null, null)), 0)
 
     def share_beyond(self, statistics: np.ndarray, observed: float, with_failures: bool = True) -> float:
-        """The share that are at least as large, counting the observed one among them."""
+        """The share of the statistics that are at least as large as the observed one, which counts among them."""
         count = np.sum(statistics >= observed - self.rounding) + with_failures * np.isnan(statistics).sum()
         return (1 + count) / (1 + len(statistics))
 
 
 def _objectives(fits: Fit) -> np.ndarray:
+    """Each fit's maximum, or NaN if it failed."""
     return np.where(is_usable(fits), fits.objective, np.nan).astype(float)
 
 
 def failure_note(n_failed: int, n: int) -> list[str]:
+    """A list with the note on failed fits, or an empty one if none failed."""
     note = f"The fits of {n_failed:,} of {n:,} simulated sets failed. They count in favour of the value that is tested."
     return [note] * bool(n_failed)
 
@@ -153,13 +156,22 @@ def bootstrap_test(
     penalty: Any = None,
     progress: bool | str = "auto",
 ) -> BootstrapTest:
-    """Tests the values in `null` by q = 2·(max ℓ − max ℓ given them), against n sets simulated at the null's own fit.
+    """A likelihood-ratio test whose p-value comes from data sets simulated at the null's own fit.
 
-    The p-value is (1 + the number whose q is as large)/(1 + n). Unlike χ², it holds on a bound and in a small sample.
+    The statistic is q = 2·(max ℓ − max ℓ given the null), and the p-value is (1 + the number of sets whose q is as
+    large)/(1 + n). Unlike χ², it holds on a bound and in a small sample.
 
     Args:
-        null: Paths such as "s" or "coef[2]", each with its value, which may lie on a bound.
+        loglik: The log-likelihood or model that was fitted.
+        result: Its fit, which must be a single one.
+        data: The data that were fitted.
+        null: Paths such as `"s"` or `"coef[2]"`, each with its value, which may lie on a bound.
+        key: A JAX random key, or a seed.
         simulate: `simulate(params, key)` returns one data set, in JAX. True takes a built-in model's own sampler.
+        n: How many data sets to simulate.
+        weights: The fit's weights, if it had any. They must be 0 or 1.
+        penalty: The fit's penalty, if that was a function.
+        progress: As for `fit_batch`.
 
     >>> model, x = lhx.Bernoulli(), [1, 1, 1, 1, 1, 1, 1, 1, 1, 0]
     >>> test = lhx.bootstrap_test(model, lhx.fit(model, None, x), x, {"prob": 0.5}, jax.random.key(0), simulate=True)

@@ -31,6 +31,8 @@ KINDS = ("HC0", "HC1", "HC2", "HC3")
 
 
 class Recipe(NamedTuple):
+    """Which sandwich estimator is asked for: its small-sample correction, and its Newey–West lags."""
+
     kind: str | None  # None has no small-sample factor at all
     lags: int | None
 
@@ -44,6 +46,7 @@ class Recipe(NamedTuple):
         return cls(None if kind is None else one_of("kind", kind, KINDS), lags)
 
     def name(self, clusters: str | None) -> str:
+        """What a summary calls these errors. `clusters` is the name of the clusters, if there are any."""
         if self.kind is None and self.lags is None:
             return "clustered" if clusters else "sandwich"
         how = f", by {clusters}" if clusters else "" if self.lags is None else f", Newey–West with {self.lags} lags"
@@ -69,8 +72,13 @@ def sandwich(
     measurement, and adds its curvature to the middle.
 
     Args:
+        loglik: The log-likelihood or model that was fitted.
+        result: Its fit, or a batch of fits.
+        data: The data that were fitted.
         clusters: A label for each row, or two columns of them. The middle becomes Σ_c S_c S_c', with S_c = Σ wᵢsᵢ over
             cluster c. With the data of a formula's fit, they may be of the whole frame, although rows were dropped.
+        weights: The fit's weights, if it had any.
+        penalty: The fit's penalty, if that was a function.
         kind: None has no small-sample factor. "HC1" has n/(n − k), and "HC2" and "HC3" divide sᵢsᵢ' by 1 − leverage
             and by its square. With G clusters, "HC0" has G/(G − 1), and "HC1" that times (n − 1)/(n − k).
         lags: For rows in order, Newey and West's: the products of scores j rows apart count 1 − j/(lags + 1).
@@ -95,7 +103,10 @@ def sandwich(
 def with_robust_errors(
     again: Refit, recipe: Recipe, codes: Any, clusters: str | None, weight_kind: str
 ) -> tuple[Fit, Spread]:
-    """`codes` are those of `cluster_codes`, and `clusters` is what to call them."""
+    """The fit with sandwich errors, and their `Spread`.
+
+    `codes` are those of `cluster_codes`, and `clusters` is what to call them.
+    """
     weights, are_draws = members.unmarked(again.problem.rows.weights), rows_are_draws(again.problem, weight_kind)
     has_copies = not (weights is None or is_traced((weights, are_draws)) or are_draws or np.isin(weights, (0, 1)).all())
     if recipe.lags is not None and again.problem.rows.parts:
@@ -105,8 +116,8 @@ def with_robust_errors(
             "lags needs one row for each time, and these weights count rows. Repeat the rows instead; "
             'or if each is one draw, call lhx.sandwich with weight_kind="sampling".'
         )
-    spread, is_exact, is_negative = again.run(_sandwich, codes, (recipe, are_draws))
-    if not is_traced(spread) and np.asarray(is_exact).any():
+    spread, has_leverage_1, is_negative = again.run(_sandwich, codes, (recipe, are_draws))
+    if not is_traced(spread) and np.asarray(has_leverage_1).any():
         warn(
             f'A row has leverage 1, so {recipe.kind} would divide by 0, and the errors are NaN. Use "HC1".', FitWarning
         )
@@ -122,9 +133,10 @@ def count_coefficients(hooks: Hooks, layout: Layout, n_free: Any) -> Any:
 
 
 def _sandwich(again: Refit, codes: Array | None, asked: tuple[Recipe, Any]) -> tuple[Spread, Array, Array]:
+    """The sandwich covariance of one fit; whether a row has leverage 1; and whether a variance is negative."""
     recipe, are_draws = asked
-    weights, is_exact, scale = again.problem.rows.row_weights(), np.False_, xp.ones((), again.problem.rows.dtype)
-    parts = again.problem.rows.parts
+    weights, parts = again.problem.rows.row_weights(), again.problem.rows.parts
+    has_leverage_1, scale = np.False_, xp.ones((), again.problem.rows.dtype)
     weights = weights if parts is None else weights * parts.are_rows
     copies, sizes = copies_and_sizes(weights, are_draws)
     if recipe.kind == "HC1":
@@ -134,24 +146,29 @@ def _sandwich(again: Refit, codes: Array | None, asked: tuple[Recipe, Any]) -> t
     ways: list[tuple[Any, Array]] = [(None, scale)]
     if codes is not None:  # Each of two ways counts the cells where they cross, which are the third row of codes.
         signed = zip(codes, (1, 1, -1), strict=False)
-        ways = [(own, sign * scale * _for_few(weights, own, recipe.kind is not None)) for own, sign in signed]
+        ways = [
+            (way, sign * scale * _cluster_correction(weights, way, recipe.kind is not None)) for way, sign in signed
+        ]
     curvature: Curvature | WideCurvature
     if again.problem.plan.wide:
-        cov: Any = (curvature := WideCurvature(again)).sandwich(copies, sizes, ways)
+        curvature = WideCurvature(again)
+        cov: Any = curvature.sandwich(copies, sizes, ways)
     else:
-        effects = sizes[:, None] * (curvature := Curvature.of(again)).effects()
+        curvature = Curvature.of(again)
+        effects = sizes[:, None] * curvature.effects()
         if recipe.kind in ("HC2", "HC3"):
-            rest = 1 - leverage_at(curvature, weights, xp.where(are_draws, weights, xp.minimum(weights, 1)))
-            is_exact = xp.any(rest < epsilon(rest) ** 0.5)
-            effects = xp.where(is_exact, np.nan, effects / (rest if recipe.kind == "HC3" else xp.sqrt(rest))[:, None])
-        cov = sum(factor * _summed_products(effects, copies, own, recipe.lags) for own, factor in ways)
+            complement = 1 - leverage_at(curvature, weights, xp.where(are_draws, weights, xp.minimum(weights, 1)))
+            has_leverage_1 = xp.any(complement < epsilon(complement) ** 0.5)
+            divisor = complement if recipe.kind == "HC3" else xp.sqrt(complement)
+            effects = xp.where(has_leverage_1, np.nan, effects / divisor[:, None])
+        cov = sum(factor * _summed_products(effects, copies, way, recipe.lags) for way, factor in ways)
         if parts is not None and not parts.are_rows.all():
-            cov = _of_measurements(curvature, ~parts.are_rows) + (cov if parts.are_rows.any() else 0)
+            cov = _scalar_parts_cov(curvature, ~parts.are_rows) + (cov if parts.are_rows.any() else 0)
     is_negative = xp.any((xp.diagonal(cov) < 0) & ~curvature.unknown)
-    return spread_of(curvature, cov), is_exact & ~xp.all(curvature.unknown), is_negative
+    return spread_of(curvature, cov), has_leverage_1 & ~xp.all(curvature.unknown), is_negative
 
 
-def _of_measurements(curvature: Curvature, are_scalars: np.ndarray) -> Array:
+def _scalar_parts_cov(curvature: Curvature, are_scalars: np.ndarray) -> Array:
     """H⁻¹CH⁻¹, for the curvature C of the scalar parts. One measurement's score cannot show its own spread."""
     objective, u = curvature[:2]
     likelihood, jacobian = objective.likelihood, objective.jacobian(u)
@@ -174,13 +191,14 @@ def _count_observations(again: Refit, copies: Array) -> Array:
     return Likelihood.of(replaced(problem, rows=replaced(problem.rows, weights=copies))).prepared.totals.n_obs
 
 
-def _for_few(weights: Array, codes: Array, corrects: bool) -> Array:
-    """The factor for the number of clusters."""
+def _cluster_correction(weights: Array, codes: Array, corrects: bool) -> Array:
+    """G/(G − 1) for G clusters if it `corrects`, and else 1. It is NaN for a single cluster."""
     count = xp.sum(xp.segment_sum(weights, codes, len(codes)) > 0).astype(weights.dtype)
     return xp.where(count < 2, np.nan, count / (count - 1) if corrects else xp.ones_like(count))
 
 
 def _summed_products(effects: Array, weights: Array, codes: Array | None, lags: int | None) -> Array:
+    """The sum of the outer products of the rows' effects: row by row, by cluster, or with Newey and West's lags."""
     if lags is not None:
         return _newey_west(effects, weights, lags)
     weighted = weights[:, None] * effects
@@ -191,7 +209,7 @@ def _summed_products(effects: Array, weights: Array, codes: Array | None, lags: 
 
 
 def _newey_west(effects: Array, weights: Array, lags: int) -> Array:
-    """Rows of weight 0 are not there, so the others close up."""
+    """Σᵢⱼ (1 − |i − j|/(lags + 1))₊·eᵢeⱼ', for the effects e. Rows of weight 0 are skipped, so the others close up."""
     effects = xp.where((weights == 0) | (weights == 1), weights, np.nan)[:, None] * effects
     effects, steps = effects[xp.argsort(weights == 0, stable=True)], xp.arange(len(weights))[:, None]
 

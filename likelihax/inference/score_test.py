@@ -25,11 +25,18 @@ from likelihax.support.trees import is_traced, replaced
 
 
 def score_test(loglik: Loglik, result: Fit, data: Any, *, weights: Any = None, over: Over = "data") -> ChiSquaredTest:
-    """Tests the values that the fit held with `fixed()`, by s' I⁻¹ s against χ², for the score s with them set free.
+    """Rao's score test of the values that the fit held with `fixed()`: s' I⁻¹ s against χ².
 
-    I is the expected information for the coefficients of a GLM, as in R. Otherwise it is the observed one; or where
-    that is not positive definite, as it may not be far from the maximum, the sum of the rows' squared scores.
-    A batch needs the `over` that fitted it, and its failed members are NaN.
+    s is the score with those entries set free. I is the expected information for the coefficients of a GLM, as in R.
+    Otherwise it is the observed one; or where that is not positive definite, as it may not be far from the maximum,
+    the sum of the rows' squared scores.
+
+    Args:
+        loglik: The log-likelihood or model that was fitted.
+        result: Its fit under the null; or a batch of them, whose failed members give NaN.
+        data: The data that were fitted.
+        weights: The fit's weights, if it had any.
+        over: For a batch, the `over` that fitted it.
 
     >>> data = [0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 1, 0, 1, 1, 1]
     >>> null = lhx.fit(lhx.Logistic(), None, data, constraints={"coef": lhx.fixed()})
@@ -63,21 +70,24 @@ def score_test(loglik: Loglik, result: Fit, data: Any, *, weights: Any = None, o
 
 
 def _set_free(layout: Layout, hooks: Hooks) -> Layout:
-    """The model's own `fixed()` stay. Freed entries lose their intervals, whose logs would bend the information."""
+    """The layout without the user's `fixed()`. Freed entries lose their intervals, whose logs bend the information."""
     kept = tuple(pair for pair in layout.constraints if not isinstance(pair[1], Fixed) or pair in hooks.constraints)
-    bounded = transform_of(dataclasses.replace(layout, constraints=kept)).where(lambda own: isinstance(own, Interval))
+    bounded = transform_of(dataclasses.replace(layout, constraints=kept)).where(
+        lambda constraint: isinstance(constraint, Interval)
+    )
     plain = [(layout.names[entry], Constraint()) for entry in np.flatnonzero(bounded & transform_of(layout).fixed)]
     return dataclasses.replace(layout, constraints=(*kept, *plain))
 
 
 def _score_test(again: Refit, _: None, shared: tuple[Array, Array]) -> tuple[Array, Array, Array]:
+    """The statistic, degrees of freedom and p-value of one fit."""
     (problem, result, matches), (freed, df) = again, shared
     objective, u = Objective.at(problem.with_whole_rows(), first_theta(problem))
     objective, weights = objective.holding_entries(result._on_bound, u), problem.rows.row_weights()
     gradient, information = objective.derivatives(u)[1:]
 
-    def of_rows(rows: Array) -> Array:
-        """An entry in which they have none is orthogonal to the others, and its score is 0."""
+    def outer_products(rows: Array) -> Array:
+        """The information from these rows. A nuisance entry that they lack gets 1: its score is 0 in any case."""
         squares = (rows.T * weights) @ rows / objective.total_weight
         return squares + xp.diag(xp.where((xp.diagonal(squares) == 0) & ~freed[objective.owners], 1, 0))
 
@@ -86,15 +96,18 @@ def _score_test(again: Refit, _: None, shared: tuple[Array, Array]) -> tuple[Arr
         return xp.all(inverse.pivots > 0) & (inverse.inflation < epsilon(u) ** -0.75)
 
     if (hook := information_rows(objective, u)) is not None:
-        covers = xp.all(xp.any(hook[0] != 0, axis=0) | ~freed[objective.owners])
-        information = xp.where(hook[1] & covers, of_rows(hook[0]), information)
+        rows, are_expected = hook
+        covers = xp.all(xp.any(rows != 0, axis=0) | ~freed[objective.owners])
+        information = xp.where(are_expected & covers, outer_products(rows), information)
     if problem.rows.count is not None:
         information = update_if(
-            ~is_definite(information), lambda _: of_rows(objective.likelihood.scores(u) * objective.moving), information
+            ~is_definite(information),
+            lambda _: outer_products(objective.likelihood.scores(u) * objective.moving),
+            information,
         )
     statistic = objective.total_weight * gradient @ invert(information).matrix @ gradient
-    is_sound = matches & result.converged & ~result._penalised & is_likelihood(result._pseudo)
-    statistic = xp.where(is_sound & is_definite(information), statistic, np.nan)
+    is_valid = matches & result.converged & ~result._penalised & is_likelihood(result._pseudo)
+    statistic = xp.where(is_valid & is_definite(information), statistic, np.nan)
     return figures(
         statistic if result._pearson is None else statistic / result._pearson.scale,
         df,

@@ -1,4 +1,4 @@
-"""What a fit knows of the errors of functions of its parameters, also where some columns repeat others."""
+"""The covariance of a fit's estimates, and which functions of them are estimable where columns are aliased."""
 
 from typing import Any, NamedTuple
 
@@ -17,15 +17,15 @@ from likelihax.support.numerics.linalg import eigh, epsilon, invert, matmul
 
 
 class Spread(NamedTuple):
-    """Over the flat parameters, with the fit's batch axis if it has one."""
+    """The covariance of the flat parameters and what it cannot say, with the fit's batch axis if it has one."""
 
     cov: Any  # finite
     unknown: Any  # the entries that have no error
-    blind: Any = None  # Columns along which the estimate is arbitrary. A function is estimable if it is flat there.
+    blind: Any = None  # The information's null space, as columns. A function is estimable if it is flat along them.
 
     @classmethod
     def of(cls, fitted: Any, caller: str) -> "Spread":
-        """Of a `Fit`, from its covariance alone. What `fit_frame` returns knows more."""
+        """That of a `Fit`, from its covariance alone; or of a formula's fit, which knows its null space too."""
         return fitted._spread(caller) if isinstance(fitted, HoldsFit) else cls.of_covariance(fitted, caller)
 
     @classmethod
@@ -35,7 +35,7 @@ class Spread(NamedTuple):
         return without_compiling(lambda cov: cls(_finite(cov), xp.isnan(xp.diagonal(cov, 0, -2, -1))), result.cov)
 
     def misses(self, jacobian: Array) -> Array:
-        """For each row of slopes: whether that function has no error."""
+        """For each row of the Jacobian, whether that function has no standard error."""
         missed = xp.any(self.unknown[..., None, :] & (jacobian != 0), axis=-1)
         if self.blind is None:
             return missed
@@ -43,7 +43,10 @@ class Spread(NamedTuple):
 
 
 def is_arbitrary(slopes: Any, sizes: Any, eps: float | None = None) -> Any:
-    """From a function's slopes along the blind axes, and what they would be if none of their terms cancelled."""
+    """Whether a function is not estimable.
+
+    `slopes` are its slopes along the null space, and `sizes` what they would be if none of their terms cancelled.
+    """
     return xp.sum(xp.abs(slopes), axis=-1) > (eps or epsilon(slopes)) ** (1 / 3) * xp.sum(sizes, axis=-1)
 
 
@@ -53,18 +56,18 @@ def has_aliases(result: Fit) -> Array:
 
 
 def any_aliased(result: Fit) -> bool:
-    """Of a concrete fit, or batch."""
+    """Whether a concrete fit, or any member of a batch, has aliased columns."""
     return bool(np.asarray(without_compiling(has_aliases, result)).any())
 
 
 class Curvature(NamedTuple):
-    """At the estimate, over the free coordinates, with those on their bounds held."""
+    """The inverse information at the estimate, over the free coordinates, with those on their bounds held."""
 
     objective: Objective
     u: Array
     inverse: Array  # of the summed information; a generalised one if some axes are flat
-    unknown: Array
-    blind: Array
+    unknown: Array  # as in `Spread`
+    blind: Array  # as in `Spread`
 
     @classmethod
     def of(cls, again: Refit) -> "Curvature":
@@ -73,16 +76,17 @@ class Curvature(NamedTuple):
         objective, u = Objective.at(problem.with_whole_rows(), theta)
         objective = objective.holding_entries(result._on_bound, u)
         information, flagged = objective.error_information(u), result._flat(result._flagged)
-        n_flat, flat = xp.where(has_aliases(result), len(u) - result._rank, 0), xp.zeros_like(information)
+        n_flat = xp.where(has_aliases(result), len(u) - result._rank, 0)
+        flat = xp.zeros_like(information)
         if objective.hooks.rays:
             flat, stiffener = update_if(n_flat > 0, lambda _: _flat_axes(information, n_flat), (flat, flat))
             information = information + stiffener
         inverse = invert(information)
-        sound = matches & (result.converged | (n_flat > 0)) & ~objective.is_penalised(u, theta, Lasso)
-        sound &= xp.all(inverse.pivots > 0) & (inverse.inflation < 1e-2 / epsilon(u))
+        is_valid = matches & (result.converged | (n_flat > 0)) & ~objective.is_penalised(u, theta, Lasso)
+        is_valid &= xp.all(inverse.pivots > 0) & (inverse.inflation < 1e-2 / epsilon(u))
         aliased = flagged & ~result._on_bound & (n_flat > 0)
-        blind = xp.where(aliased[:, None], objective.jacobian(u) @ flat, 0)
-        return cls(objective, u, inverse.matrix / objective.total_weight, ~sound | (flagged & ~aliased), blind)
+        null_space = xp.where(aliased[:, None], objective.jacobian(u) @ flat, 0)
+        return cls(objective, u, inverse.matrix / objective.total_weight, ~is_valid | (flagged & ~aliased), null_space)
 
     def effects(self) -> Array:
         """(n, p): dθ/dwᵢ for each row."""
@@ -90,6 +94,7 @@ class Curvature(NamedTuple):
 
 
 def spread_of(curvature: Curvature | WideCurvature, cov: Any) -> Spread:
+    """This covariance as a `Spread`, in which an entry whose variance is negative or NaN has no error."""
     return Spread(_finite(cov), curvature.unknown | ~(xp.diagonal(cov) >= 0), curvature.blind)
 
 
@@ -98,7 +103,7 @@ def _finite(cov: Array) -> Array:
 
 
 def _flat_axes(information: Array, count: Array) -> tuple[Array, Array]:
-    """The flattest, as columns; and a matrix that stiffens those alone."""
+    """The `count` flattest axes of the information, as columns; and a matrix that adds curvature along those alone."""
     information = xp.stop_gradient(information)
     sizes = xp.abs(xp.diagonal(information))
     scale = xp.where(sizes > 0, xp.rsqrt(sizes), 1)
@@ -108,7 +113,7 @@ def _flat_axes(information: Array, count: Array) -> tuple[Array, Array]:
 
 
 def observed_spread(again: Refit, *_: None) -> Spread:
-    """From the observed information, as the fit's own errors are."""
+    """The `Spread` from the observed information, as the fit's own errors are."""
     if again.problem.plan.wide:
         return spread_of(wide := WideCurvature(again), wide.observed())
     curvature = Curvature.of(again)
@@ -117,8 +122,10 @@ def observed_spread(again: Refit, *_: None) -> Spread:
 
 
 def with_spread(result: Fit, spread: Spread, errors: str) -> Fit:
+    """The fit with this covariance, NaN for the entries that have no error. `errors` is what to call it."""
+
     def blanked(cov: Array, unknown: Array, flagged: Array) -> Array:
-        misleads = unknown | flagged
-        return xp.where(misleads[..., None] | misleads[..., None, :], np.nan, cov)
+        has_no_error = unknown | flagged
+        return xp.where(has_no_error[..., None] | has_no_error[..., None, :], np.nan, cov)
 
     return result._with_cov(without_compiling(blanked, *spread[:2], result._flat(result._flagged)), errors)

@@ -40,6 +40,7 @@ _FEWEST_TO_OPTIMISE = 100_000
 
 
 def require_single_rows(weights: Any) -> None:
+    """Raise unless every weight is 0 or 1."""
     if weights is not None and not np.isin(weights, (0, 1)).all():
         raise ValueError(
             "A simulation draws each row once, and these weights count rows more often, or weigh them. "
@@ -48,7 +49,7 @@ def require_single_rows(weights: Any) -> None:
 
 
 class Toys:
-    """n data sets for a problem. Set i takes the same random numbers whatever the parameters."""
+    """n simulated data sets for a problem. Set i takes the same random numbers whatever the parameters."""
 
     def __init__(self, problem: Problem, simulate: Any, key: Any, n: int, repeats: int = 1) -> None:
         """`repeats` is about how often each will be fitted."""
@@ -63,11 +64,11 @@ class Toys:
         self.is_long, self.device = repeats * n >= _FEWEST_TO_OPTIMISE, device_of(problem)
 
     def _trace(self, problem: Problem, simulate: Simulate) -> None:
-        """What does not depend on the key or the parameters, such as X, is shared between the fits and not copied."""
+        """Trace the simulator once. Leaves that depend on neither key nor parameters, such as X, become `shared`."""
 
         def drawn(theta: Array, key: Array) -> list[Array]:
             data = simulate(problem.naming.layout.unravel(theta), jax.random.wrap_key_data(key, impl="threefry2x32"))
-            leaves = _like(problem, data)
+            leaves = _checked_leaves(problem, data)
             self.shared = [None if is_traced(leaf) else leaf for leaf in leaves]
             return [leaf for leaf in leaves if is_traced(leaf)]
 
@@ -95,7 +96,7 @@ class Toys:
             yield leaves, min(self.size, self.n - first)
 
     def fit(self, problem: Problem, start: np.ndarray | None, block: tuple[list[Any], int]) -> Fit:
-        """Of the members that count, in NumPy. None is the model's own start."""
+        """The fits to a block's members that count, as NumPy arrays. A `start` of None is the model's own."""
         (leaves, count), structure = block, jax.tree.structure(problem.rows.data)
         problem = replaced(problem, start=None if start is None else problem.layout.unravel(start))
         width = choose_widths(problem, None, self.size).first if self.is_long else None
@@ -106,15 +107,17 @@ class Toys:
 
 
 def _draw_block(program: Any, constants: list[Any], theta: Array, key: Array, first: Array, *, size: int) -> Any:
+    """The simulated leaves of `size` data sets, from set number `first` on."""
+
     def of_member(number: Array) -> Any:
-        own = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), number)
-        return jax.core.eval_jaxpr(program, constants, theta, jax.random.key_data(own))
+        member_key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), number)
+        return jax.core.eval_jaxpr(program, constants, theta, jax.random.key_data(member_key))
 
     return jax.vmap(of_member)(first + jnp.arange(size, dtype=np.uint32))
 
 
 def _simulator(problem: Problem, simulate: Any) -> Simulate:
-    """A function that returns converted data."""
+    """The user's simulator or the model's own, as a function that returns data converted for the model."""
     model = problem.model
     if simulate is True and hasattr(model, "_simulated"):
         return lambda params, key: model._simulated(params, problem.rows.data, key)
@@ -124,7 +127,7 @@ def _simulator(problem: Problem, simulate: Any) -> Simulate:
     return lambda params, key: convert_data(model, problem.plan.hooks.inputs, simulate(params, key))[0]
 
 
-def _like(problem: Problem, data: Tree) -> list[Any]:
+def _checked_leaves(problem: Problem, data: Tree) -> list[Any]:
     """The leaves of simulated data, which must have the places and the shapes of the fitted ones."""
     found, wanted = (
         {"data" + path_of(keys, "."): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
@@ -138,6 +141,7 @@ def _like(problem: Problem, data: Tree) -> list[Any]:
 
 
 def joined_fits(blocks: list[Fit]) -> Fit:
+    """The batches of fits as one, in order."""
     ends = np.cumsum([len(block) for block in blocks])
     return jax.device_put(
         merged([(np.arange(end - len(fit), end), fit) for end, fit in zip(ends, blocks, strict=True)])

@@ -16,7 +16,7 @@ WEIGHT_KINDS = ("auto", "frequency", "sampling", "precision")
 
 
 def are_whole(weights: Any) -> Any:
-    """Whether they can count rows. A bad one, which fails its own fit, says nothing."""
+    """Whether all weights are whole numbers, and so can count rows. NaN, which fails its own fit, is ignored."""
     library = xp if is_traced(weights) else np
     weights = library.asarray(weights)
     return ~library.any(library.floor(weights) < weights)
@@ -41,7 +41,7 @@ def copies_and_sizes(weights: Any, are_draws: Any) -> tuple[Any, Any]:
 
 
 def marked_as_draws(result: Fit, are_draws: Any) -> Fit:
-    """The fit, which has no AIC or ratio test if its weights do not count rows."""
+    """The fit, marked as having sampling weights where `are_draws`. It then has no AIC or ratio test."""
 
     def code(old: Any, are_draws: Any) -> Any:
         new = xp.where(are_draws, Pseudo.SAMPLING_WEIGHTS.value, Pseudo.NO.value).astype(old.dtype)
@@ -51,7 +51,7 @@ def marked_as_draws(result: Fit, are_draws: Any) -> Fit:
 
 
 def marked_as_quasi(result: Fit) -> Fit:
-    """Every fit of a batch, whether or not its own response happens to be whole."""
+    """The fit, marked as a quasi-likelihood: every member of a batch, even one whose response is whole."""
     return replaced(
         result, _pseudo=without_compiling(lambda old: xp.full_like(old, Pseudo.QUASI.value), result._pseudo)
     )
