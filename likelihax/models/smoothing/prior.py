@@ -11,18 +11,18 @@ from likelihax.support.trees import node
 
 
 class Curves(NamedTuple):
-    """Over the flat parameters."""
+    """Where the smooths' coefficients lie among the p flat parameters."""
 
-    entries: np.ndarray  # (curves, p): a mask of each one's
-    roughness: np.ndarray  # (p,): 0 but for their wiggles
+    entries: np.ndarray  # (curves, p): a mask of each curve's coefficients
+    roughness: np.ndarray  # (p,): the prior precision at strength 1; 0 except for the curves' wiggles
 
 
 @node
 class Wiggliness(Penalty):
-    """Σ precision·θ²/2 − slope·θ − power·log θ.
+    """The penalty Σ precision·θ²/2 − slope·θ − power·log θ, over the flat parameters θ.
 
-    The last two act on a dispersion or shape alone. They are the tangent of the −log|H|/2 that integrating the
-    coefficients out adds to its likelihood, so the maximum is the restricted one.
+    The first part is the smooths' Gaussian prior. The other two act only on a dispersion or shape. They are the tangent
+    of the −log|H|/2 that integrating out the coefficients adds to its likelihood, so the maximum is the restricted one.
     """
 
     strengths: Any  # (3, p): the precisions, slopes and powers

@@ -1,4 +1,4 @@
-"""Cox's proportional hazards."""
+"""Cox's proportional hazards model, fitted by partial likelihood."""
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY
@@ -29,7 +29,7 @@ _SWAMPED = "With entry=, rows that enter later may have risks that swamp a risk 
 
 
 class RelativeHazard(Family):
-    """All that Cox's model says of a row's distribution."""
+    """A stand-in family, since the relative hazard is all that Cox's model says of a row's distribution."""
 
     links = {"relative hazard": "log"}  # noqa: RUF012
     ends = (0.0, np.inf)
@@ -37,13 +37,17 @@ class RelativeHazard(Family):
 
 @node
 class Cox(Reader):
-    """The hazard is h₀(t)·exp(x·coef + offset), with h₀ left free: each event adds η − log Σ exp(η) over its risk set.
+    """Cox's proportional hazards model, h(t | x) = h₀(t)·exp(x·coef + offset), with the baseline h₀ left free.
 
-    The data are (X, y) or (X, y, offset). y comes from `censored`, whose `entry=` gives late entry and start–stop rows.
-    The pair (y, strata) gives each stratum an h₀ of its own, as does a term `strata(g)` in a formula.
+    It maximises the partial likelihood. For η = x·coef + offset, each event adds η − log Σ exp(η) to its log, where the
+    sum is over the rows still at risk.
+
+    The data are `(X, y)` or `(X, y, offset)`. `y` comes from `censored`, whose `entry=` gives late entry and start–stop
+    rows. The pair `(y, strata)` gives each stratum a baseline of its own, as does a term `strata(g)` in a formula.
 
     Args:
-        ties: "efron" or "breslow".
+        ties: The rule for events at the same time, "efron" or "breslow".
+        penalty: A penalty on the coefficients, such as `ridge(1.0)` or `firth()`.
 
     >>> y = lhx.censored([1, 2, 3, 4], [True, True, True, False])
     >>> print(f"{lhx.fit(lhx.Cox(), None, ([1, 0, 1, 0], y)).params.coef[0]:.4f}")
@@ -80,13 +84,13 @@ class Cox(Reader):
         return numpy_if_few(lambda params, data: self._sweep(params, data).terms(), params, ready, most=np.inf)
 
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> LinearParams:
-        """Zeros. The likelihood is concave, so `key` does nothing."""
+        """The start, with every coefficient 0. The likelihood is concave, so `key` is not used."""
         x = data.x.T if isinstance(data, RiskSets) else as_matrix(self.convert(data)[0][0], "X")
         return LinearParams(xp.zeros(x.shape[1], x.dtype), None)
 
     @reads_rows
     def predict(self, params: LinearParams, X: Any, offset: Any = None) -> Array:
-        """exp(x·coef + offset): each row's hazard over that of a row of zeros."""
+        """Each row's relative hazard, exp(x·coef + offset): its hazard over that of a row of zeros."""
         offset = np.zeros(()) if offset is None else beside(X, offset, "offset")
         return self._evaluated("_relative_hazard", params, self._checked(params, X), offset)
 
@@ -153,7 +157,11 @@ class Cox(Reader):
         return self._sweep(params, data).score_residuals()
 
     def rays(self, params: LinearParams, data: Tree, weights: Array) -> tuple[Tree, ...]:
-        """Where each event has the largest value, or the least, among all the rows that last as long."""
+        """Masks of the coefficients along which the likelihood rises without end: upwards, and downwards.
+
+        Those are of the columns in which each event has the largest value, or the least, among the rows that last as
+        long.
+        """
         sets = self.prepare(data, weights)
 
         def leads(x: Array) -> LinearParams:
@@ -185,6 +193,7 @@ def unpacked(data: Tree) -> tuple[Any, Censored, Any, Any]:
 
 
 def _as_codes(strata: Any) -> Any:
+    """The strata as numbers. Labels of any other type are numbered in the order of their text."""
     if is_traced(strata) or np.asarray(strata).dtype.kind in "biuf":
         return as_array(strata, "strata")
     labels = np.asarray(strata, object)

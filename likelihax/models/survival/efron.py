@@ -11,7 +11,9 @@ from jax import Array
 
 from likelihax.support.execution.control import may_hold, xp
 
-_SUMMED = 8  # The last terms are near the pole. Beyond so many, Euler and Maclaurin's series is good to 1e-9.
+# So many last terms, which are near the pole, are summed directly. For the others, Euler and Maclaurin's series is good
+# to 1e-9.
+_SUMMED = 8
 _SERIES = {1: -1 / 24, 3: 7 / 5760, 5: -31 / 967680}  # by the order of the derivative, for midpoints
 
 
@@ -19,6 +21,7 @@ def efron_means(share: Array, count: Array) -> tuple[Array, Array, Array]:
     """The means of log y, 1/y and 1/y² over y = 1 − share·k/count, for k from 0 to count − 1."""
     step = xp.maximum(share / count, np.finfo(share.dtype).tiny ** 0.25)
     product, first, second = xp.ones_like(step), xp.ones_like(step), xp.ones_like(step)  # with the term k = 0
+    # One log of a product serves for the sum of logs. Fourth roots keep that product from underflowing.
     for back in range(1, _SUMMED + 1):
         if may_hold(is_due := count > back):
             y = xp.where(is_due, 1 - step * (count - back), 1)
@@ -32,12 +35,12 @@ def efron_means(share: Array, count: Array) -> tuple[Array, Array, Array]:
 
 
 def _early_sums(step: Array, count: Array) -> tuple[Array, Array, Array]:
-    """Over k from 1 to count."""
+    """The sums of log y, 1/y and 1/y² over y = 1 − step·k for k from 1 to count, by Euler and Maclaurin's formula."""
     falls = step / 2, step * (count + 0.5)
     (top, bottom), (log_top, log_bottom) = (1 - fall for fall in falls), (xp.log1p(-fall) for fall in falls)
 
     def series(inverse: Array, power: int) -> Array:
-        """At one end, for y to minus this power; and for 0, for −log y."""
+        """The correction at one end, where 1/y is `inverse`: for y to minus this power, or for −log y if it is 0."""
         first, third, fifth = (factor * math.factorial(order + power - 1) for order, factor in _SERIES.items())
         ratio = step * inverse
         return ratio * (first + ratio**2 * (third + ratio**2 * fifth)) * inverse**power

@@ -16,30 +16,35 @@ from likelihax.support.trees import replaced
 
 
 def are_events(y: Censored) -> Array:
+    """A mask of the rows whose time is observed, and not censored."""
     return replaced(y, y=y.y * 1.0).range(discrete=False)[0]
 
 
 class RiskSets(NamedTuple):
-    """A row has a slot at its exit, where it joins the sweep, and with late entry another, where it leaves.
+    """The rows, sorted so that every sum over a risk set is a running sum. It does not depend on the coefficients.
 
-    Slots are in the order of their strata, and then back in time. What belongs to a time stands in its last slot.
+    A row has a slot at its exit time, where it joins the sweep. With late entry it has another, where it leaves. Slots
+    are sorted by stratum, and then from the last time to the first. What belongs to a time, such as its number of
+    events, is held in that time's last slot.
     """
 
     x: Array  # (columns, slots)
     offset: Array
     time: Array
-    stratum: Array  # counted off from 0
+    stratum: Array  # numbered from 0
     is_event: Array  # 1 or 0
     sign: Array  # −1 for an entry
     weights: Array  # with that sign
     is_tied: Array  # 1 where the slot before has the same time
-    last: Array  # of the slot's time
-    n_events: Array  # weighted
-    n_terms: Array  # in Efron's rule; at least 1
+    last: Array  # the last slot that has the same time
+    n_events: Array  # at the time, with their weights
+    n_terms: Array  # in Efron's rule at the time; at least 1
     places: Array  # (1 or 2, n): each row's slots
 
     @classmethod
     def of(cls, x: Any, y: Censored, strata: Any, offset: Any, weights: Any) -> "RiskSets":
+        """The risk sets of rows x, which are (n, columns). `strata` and `offset` may be None."""
+
         def used(values: Any) -> Array:
             return xp.where(weights == 0, 0, values).astype(x.dtype)
 
@@ -48,27 +53,29 @@ class RiskSets(NamedTuple):
         strata = xp.tile(xp.zeros(count, np.int32) if strata is None else xp.asarray(strata), len(ends))
         order = xp.lexsort((-time, strata))
         rows, time, strata, slots = order % count, time[order], strata[order], xp.arange(len(order), dtype=np.int32)
-        is_new = strata != xp.roll(strata, 1)
-        is_tied = ~is_new & (time == xp.roll(time, 1)) & (slots > 0)
+        starts_stratum = strata != xp.roll(strata, 1)
+        is_tied = ~starts_stratum & (time == xp.roll(time, 1)) & (slots > 0)
         is_last = ~xp.roll(is_tied, -1)
         sign, is_tied = xp.where(order < count, 1, -1).astype(x.dtype), is_tied.astype(x.dtype)
+        # 0, or NaN where a field is missing, so that such a row makes the likelihood NaN.
         gaps = 0 * sum(xp.asarray(field, x.dtype) for field in (y.y, y.above, y.entry) if field is not None)
         is_event, signed = used(are_events(y) + gaps)[rows] * (sign > 0), weights[rows] * sign
         n_events, n_rows = running_sum(is_tied, xp.stack([is_event * signed, is_event])) * is_last
+        # Whole weights stand for repeated rows, each of which is a term. Otherwise a row is one term.
         n_terms = xp.maximum(xp.where(xp.all(weights == xp.floor(weights)), xp.stop_gradient(n_events), n_rows), 1)
         return cls(
-            xp.take(xp.where(weights[:, None] == 0, 0, x).T, rows, axis=1),
-            used(0 if offset is None else offset)[rows],
-            time,
-            xp.cumsum(is_new & (slots > 0), dtype=np.int32),
-            is_event,
-            sign,
-            signed,
-            is_tied,
-            -running_max(xp.where(is_last, -slots, -len(slots))[::-1])[::-1],
-            n_events,
-            n_terms,
-            xp.put(slots, order, slots).reshape(len(ends), count),
+            x=xp.take(xp.where(weights[:, None] == 0, 0, x).T, rows, axis=1),
+            offset=used(0 if offset is None else offset)[rows],
+            time=time,
+            stratum=xp.cumsum(starts_stratum & (slots > 0), dtype=np.int32),
+            is_event=is_event,
+            sign=sign,
+            weights=signed,
+            is_tied=is_tied,
+            last=-running_max(xp.where(is_last, -slots, -len(slots))[::-1])[::-1],
+            n_events=n_events,
+            n_terms=n_terms,
+            places=xp.put(slots, order, slots).reshape(len(ends), count),
         )
 
     @property
@@ -77,7 +84,10 @@ class RiskSets(NamedTuple):
         return xp.diff(self.stratum, prepend=-1) == 0
 
     def centred(self) -> "RiskSets":
-        """It changes no likelihood. A column that is constant within each stratum becomes exactly 0."""
+        """The same with centred columns, which changes no likelihood.
+
+        Each stratum's first row is subtracted first, so a column that is constant within strata becomes exactly 0.
+        """
         is_used, slots = self.weights != 0, xp.arange(len(self.time))
         latest = running_max(xp.where(is_used, slots, -1))
         before = xp.where(slots > 0, xp.roll(latest, 1), -1)
@@ -86,7 +96,7 @@ class RiskSets(NamedTuple):
         return self._replace(x=x - xp.sum(x, axis=1, keepdims=True) / xp.maximum(xp.sum(is_used, dtype=x.dtype), 1))
 
     def lifted(self, values: Array) -> tuple[Array, Array]:
-        """The values, raised by stratum so that no maximum passes from one to the next; and by how much."""
+        """The values, raised in each stratum so that no running maximum passes to the next; and by how much."""
         low, high = xp.min(values, axis=-1, keepdims=True), xp.max(values, axis=-1, keepdims=True)
         lift = 2 * (high - low) * self.stratum.astype(values.dtype)
         return xp.where(self.weights == 0, low, values) + lift, lift
@@ -97,7 +107,18 @@ class RiskSets(NamedTuple):
 
 
 class Sweep:
-    """At some coefficients. Risks are relative to the largest so far, and hazards the inverse, so none overflows."""
+    """The sums over the risk sets at some coefficients, and the likelihood and derivatives that follow from them.
+
+    Risks are relative to the largest so far, and hazards are scaled inversely, so that none overflows.
+
+    Attributes:
+        level: The largest linear predictor η so far in the slot's stratum.
+        risk: exp(η − level).
+        carry: The factor that takes a running sum from the level of the slot before to this one's; 0 in a new stratum.
+        total: The risk set's total risk, at a time with events.
+        of_events: The total risk of that time's events.
+        log_mean, first, second: Efron's means of log y, 1/y and 1/y². Without ties to split they are 0, 1 and 1.
+    """
 
     def __init__(self, sets: RiskSets, coef: Any, is_efron: bool) -> None:
         self.sets, eta, self.has_events = sets, matmul(coef, sets.x) + sets.offset, sets.n_events > 0
@@ -107,7 +128,7 @@ class Sweep:
         self.risk = xp.exp(self.log_risk)
         self.carry = xp.exp(xp.where(sets.continues, xp.roll(self.level, 1) - self.level, -np.inf))
         total = running_sum(self.carry, sets.weights * self.risk)
-        if len(sets.places) > 1:  # Rows that have left take their digits with them.
+        if len(sets.places) > 1:  # Subtracting the rows that have left may cancel all the digits of a total.
             passed = running_sum(self.carry, xp.abs(sets.weights) * self.risk)
             total = xp.where(total > epsilon(eta) ** 0.75 * passed, total, np.nan)
         self.total = xp.where(self.has_events, total, 1)
@@ -128,15 +149,18 @@ class Sweep:
     def exposure(self, hazards: Array, spared: Array) -> Array:
         """Each slot's risk times the sum of `hazards` up to its time, of which a tied event is `spared` some."""
         sets = self.sets
-        own = sets.is_event * (sets.n_events * spared / self.of_events)[..., sets.last] if self.splits_ties else 0
-        return self.risk * (self.cumulative(hazards) - own)
+        spared_part = (
+            sets.is_event * (sets.n_events * spared / self.of_events)[..., sets.last] if self.splits_ties else 0
+        )
+        return self.risk * (self.cumulative(hazards) - spared_part)
 
     def cumulative(self, hazards: Array) -> Array:
+        """At each slot, the sum over the times up to its own of `hazards` times Breslow's increment, events/total."""
         return remaining_sum(self.carry, self.sets.n_events / self.total * hazards)
 
     @functools.cached_property
     def expected(self) -> Array:
-        """The number of events."""
+        """Each slot's expected number of events: its risk times the cumulative hazard."""
         return self.exposure(self.first, self.first - 1)
 
     def terms(self) -> Array:
@@ -149,10 +173,11 @@ class Sweep:
         return sets.by_row(partial + sets.sign * (sets.is_event - self.expected))
 
     def gradient(self) -> Array:
+        """The gradient of the log partial likelihood in the coefficients."""
         return matmul(self.sets.x, self.sets.weights * (self.sets.is_event - self.expected))
 
     def means(self, slots: Any = slice(None)) -> tuple[Array, Any]:
-        """At each time, the risk set's mean of the columns; and by how much that exceeds the events' own."""
+        """At each time: the risk set's mean of the columns, and by how much that exceeds the tied events' mean."""
         sets, weighted = self.sets, self.sets.x * (self.sets.weights * self.risk)
         mean = running_sum(self.carry, weighted)[:, slots] / self.total[slots]
         if not self.splits_ties:
@@ -184,17 +209,19 @@ class Sweep:
         varies = ~(xp.diagonal(information) <= epsilon(squares) ** 0.75 * squares)
         return xp.where(varies, self.gradient(), 0), xp.where(varies & varies[:, None], information, 0)
 
-    def surprises(self) -> Array:
+    def schoenfeld_residuals(self) -> Array:
         """(columns, slots): Schoenfeld's residuals, which are an event's columns less their mean in its risk set."""
         mean, gap = self.means()
         return self.sets.is_event * (self.sets.x - (mean + (self.first - 1) * gap)[:, self.sets.last])
 
     def moments(self) -> tuple[Array, Array]:
-        """What `exposure` takes, for the hazards times the risk sets' means."""
+        """The two arguments of `exposure` that weigh each time's hazard by its risk set's mean of the columns."""
         (mean, gap), first, second = self.means(), self.first, self.second
         return first * mean + (second - first) * gap, (first - 1) * mean + (second - 2 * first + 1) * gap
 
     def score_residuals(self) -> Array:
-        """(n, columns)"""
+        """(n, columns): each row's contribution to the gradient, for a weight of 1."""
         sets = self.sets
-        return sets.by_row(self.surprises() - sets.sign * (sets.x * self.expected - self.exposure(*self.moments()))).T
+        return sets.by_row(
+            self.schoenfeld_residuals() - sets.sign * (sets.x * self.expected - self.exposure(*self.moments()))
+        ).T
