@@ -25,6 +25,8 @@ RANDOM_EFFECTS = {"average": "averaged over the population", "zero": "set to 0",
 
 
 class Cases(NamedTuple):
+    """Rows of a frame, with the model's inputs for them."""
+
     frame: Frame
     positions: np.ndarray  # in the frame
     inputs: tuple[Any, ...]  # X, and the offset if there is one
@@ -34,18 +36,21 @@ class Cases(NamedTuple):
 
     @classmethod
     def of(cls, fitted: FitRecord, frame: Any, caller: str) -> "Cases":
+        """The rows of a new frame, or the fitted ones if it is None, with any absorbed effects in their offsets."""
         if frame is not None:
             return cls.new(fitted, frame)
         return cls.fitted(fitted._kept(caller), fitted._design)._warned(fitted)._with_absorbed(fitted)
 
     @classmethod
     def fitted(cls, kept: Snapshot, design: Design) -> "Cases":
+        """The fitted rows, without any absorbed effects."""
         data = kept.rows.data
         inputs = (data,) if design.response is None else (data[0], *data[2:])
         return cls(kept.frame, kept.rows.positions, inputs, kept.members, False)
 
     @classmethod
     def new(cls, fitted: FitRecord, frame: Any, needs_all: bool = False) -> "Cases":
+        """The rows of a new frame. Those for which a lag has no value are left out, or with `needs_all` refused."""
         table, grouping = Frame(frame), fitted._grouping
         inputs, known = fitted._design.new_inputs(table)
         _warn_of_lags(known, needs_all)
@@ -53,6 +58,7 @@ class Cases(NamedTuple):
         return cls(table, np.flatnonzero(known), inputs, members[known], True)._warned(fitted)._with_absorbed(fitted)
 
     def _with_absorbed(self, fitted: FitRecord) -> "Cases":
+        """The same rows, with their absorbed effects in their offsets; NaN where the fit does not determine those."""
         if not fitted._design.absorbed:
             return self
         added, is_arbitrary = absorbed_at(fitted, self)
@@ -71,7 +77,7 @@ class Cases(NamedTuple):
         return inputs if self.absorbed is None else with_offsets(design, inputs, added)
 
     def _warned(self, fitted: FitRecord) -> "Cases":
-        """Of groups that failed."""
+        """The same rows, after a warning if any is in a group whose fit did not converge."""
         if fitted._grouping is not None:
             failed = np.unique(self.members[~np.asarray(fitted.result.converged)[self.members]])
             if failed.size:
@@ -86,11 +92,11 @@ class Cases(NamedTuple):
 
     @property
     def index(self) -> "pandas.Index":
-        """Of every row of a new frame, or of the fitted ones."""
+        """The labels of all the rows of a new frame, or of the fitted ones."""
         return self.frame.index if self.are_new else self.frame.index[self.positions]
 
     def filled(self, values: np.ndarray) -> Any:
-        """With NaN in the new rows that a lag leaves out."""
+        """The values for every row of `index`, with NaN in the new rows that a lag leaves out."""
         if not self.are_new or len(self.positions) == len(self.frame):
             return values
         whole = np.full((len(self.frame), *values.shape[1:]), np.nan, values.dtype)
@@ -103,7 +109,10 @@ class Cases(NamedTuple):
     def table(
         self, fitted: FitRecord, columns: Mapping[str, np.ndarray], classes: Any = None, label: str = "class"
     ) -> "pandas.DataFrame":
-        """The columns are (n, 1); or (n, K), and then each row is repeated for the `classes`, or times."""
+        """A table of these columns, after those of `by`.
+
+        They are (n, 1); or (n, K), and then each row is repeated for the K `classes` or times, in a column `label`.
+        """
         count = 1 if classes is None else len(classes)
         named = {} if classes is None else {label: np.tile(classes, len(self.index))}
         flat = {name: self.filled(values).ravel() for name, values in columns.items()}
@@ -115,7 +124,7 @@ class Cases(NamedTuple):
 
 
 def with_random_note(fitted: FitRecord, table: "pandas.DataFrame", random: str) -> "pandas.DataFrame":
-    """Under a caption that says what was done with the random effects, if there are any."""
+    """The table with a caption that says what was done with the random effects, if there are any."""
     if fitted._mixed is None:
         return table
     table.attrs["random_effects"] = note = f"random effects {RANDOM_EFFECTS[random]}"
@@ -123,7 +132,7 @@ def with_random_note(fitted: FitRecord, table: "pandas.DataFrame", random: str) 
 
 
 def without_errors(table: "pandas.DataFrame") -> "pandas.DataFrame":
-    """For figures that depend on absorbed levels, whose own errors are not known. Its caption says so."""
+    """The table with NaN for its errors, tests and limits, as they would need the absorbed levels' own errors."""
     table = table.assign(**dict.fromkeys(table.columns.intersection(["stderr", "pvalue", "low", "high"]), np.nan))
     return captioned(table, "Without errors, as levels are absorbed")
 

@@ -20,7 +20,7 @@ def _responses(fitted: FitRecord) -> np.ndarray:
 
 
 def have_same_rows(one: FitRecord, other: FitRecord) -> bool:
-    """Whether they have the same responses and weights, in any order; True if a file lacks them."""
+    """Whether two fits have the same responses and weights, in any order; True if a loaded fit lacks its rows."""
     if one._snapshot is None or other._snapshot is None:
         return True
     first, second = _responses(one), _responses(other)
@@ -41,25 +41,34 @@ def have_same_rows(one: FitRecord, other: FitRecord) -> bool:
 
 
 def _numbers_read(fitted: FitRecord) -> list[str]:
+    """The numeric columns that the formula's terms read."""
     design, frame = fitted._design, fitted._kept("").frame
     return [name for name in design.scope.columns_in(*design.inputs) if frame.series(name).dtype.is_numeric()]
 
 
 def comparable(null: FitRecord, full: FitRecord) -> tuple[Fit, Fit]:
-    """Their results, for a likelihood ratio. Default fits that integrate differently are made alike."""
+    """The two results for a likelihood ratio test.
+
+    If nodes="auto" integrated them differently, and not both accurately, both are given by Laplace's approximation.
+    """
     if not have_same_rows(null, full):
         raise ValueError(
             "lr_test cannot compare these fits: they are of different rows or responses. Fit both to the same rows "
             "and weights; a missing value in a column that only one of them reads drops its row from that one alone."
         )
     choices = [fitted.result._labels.choice for fitted in (null, full)]
-    are_open = all(choice and choice.is_automatic for choice in choices)
-    if not are_open or len({c.setting for c in choices if c}) == 1 or all(c and c.is_accurate for c in choices):
+    are_automatic = all(choice and choice.is_automatic for choice in choices)
+    if (
+        not are_automatic
+        or len({choice.setting for choice in choices if choice}) == 1
+        or all(choice and choice.is_accurate for choice in choices)
+    ):
         return null.result, full.result
     return _by_laplace(null), _by_laplace(full)
 
 
 def _by_laplace(fitted: FitRecord) -> Fit:
+    """The result under Laplace's approximation, fitted again if it was by quadrature."""
     result = fitted.result
     if result._labels.choice and result._labels.choice.setting == 1:
         return result

@@ -40,6 +40,7 @@ def has_intercept(fitted: FitRecord) -> bool:
 
 
 def _dispersion_entry(fitted: FitRecord) -> int:
+    """The position of the dispersion among the flat parameters."""
     return int(np.argmax(fitted.result._labels.layout.mask(fitted._design.model._nuisance, "")))
 
 
@@ -54,19 +55,21 @@ def _is_glm(fitted: FitRecord) -> bool:
 
 
 def sums_of_squares(fitted: FitRecord) -> Pearson:
-    """Of least squares. An offset on `sd` weighs the rows in both sums."""
+    """The residual and total sums of squares of a least-squares fit. An offset on `sd` weighs the rows in both."""
     kept, df, n = fitted._kept("This"), residual_df(fitted), np.ravel(np.asarray(fitted.result.n_obs, float))
     _, y, offsets = parts(fitted._design.model._family, kept.rows.data)
     y, weights = y - offsets.get("mean", 0), kept.weights * np.exp(-2.0 * offsets.get("sd", 0))
     centres = np.bincount(kept.members, weights * y) / np.bincount(kept.members, weights) * has_intercept(fitted)
     residual = n * np.exp(2 * _second_eta(fitted))
-    return Pearson(
-        n / df, df, residual / df, residual, np.bincount(kept.members, weights * (y - centres[kept.members]) ** 2)
-    )
+    total = np.bincount(kept.members, weights * (y - centres[kept.members]) ** 2)
+    return Pearson(scale=n / df, df=df, dispersion=residual / df, deviance=residual, total=total)
 
 
 def at_restricted_dispersion(fitted: FitRecord) -> tuple[Callable[[np.ndarray], np.ndarray], Freedom]:
-    """The change to each fit's covariance, and its degrees of freedom. The dispersion's own error stays."""
+    """A function that takes each fit's covariance to the restricted dispersion, and the degrees of freedom.
+
+    The dispersion's own error stays as it is.
+    """
     family, result, df = fitted._design.model._family, fitted.result, residual_df(fitted)
     is_effect = np.arange(result._labels.layout.size) != _dispersion_entry(fitted)
     inflation, each_df = np.ravel(result.n_obs) / df, np.where(is_effect, df[:, None], np.inf)
@@ -84,9 +87,10 @@ def at_restricted_dispersion(fitted: FitRecord) -> tuple[Callable[[np.ndarray], 
 
 
 def _cox_reid(fitted: FitRecord, n_coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each fit: the second predictor's restricted intercept, and the factor by which it raises the rows' variances.
+    """For each fit: Cox and Reid's intercept for the second predictor, and the factor by which it raises variances.
 
-    The means are held. Then −log|M|/2 has the slope of Σ hᵢ·log(varianceᵢ)/2, for the leverages h.
+    Newton's method maximises ℓ − log|M|/2, for the coefficients' information M, with the means held. That second term
+    has the slope of Σ hᵢ·log(varianceᵢ)/2, for the leverages h.
     """
     kept, model, rows = fitted._kept("This"), fitted._design.model, fitted_rows(fitted)
     family, members, (mean, other) = model._family, kept.members, fixed_parameters(fitted)
@@ -102,10 +106,8 @@ def _cox_reid(fitted: FitRecord, n_coefficients: np.ndarray) -> tuple[np.ndarray
         if not is_moving.any():
             break
         chosen: Any = slice(None) if is_moving.all() else is_moving[members]
-        owners, parameters = (
-            members[chosen],
-            (mean._replace(eta=mean.eta[chosen]), Parameter(LOG, (eta[members] + offsets)[chosen])),
-        )
+        owners = members[chosen]
+        parameters = mean._replace(eta=mean.eta[chosen]), Parameter(LOG, (eta[members] + offsets)[chosen])
         response = jax.tree.map(lambda part: part[chosen] if np.ndim(part) else part, rows.response)
         slopes, curvatures = model._jet(rows._replace(response=response), parameters, kept.weights[chosen])
         growth = 1 if family.is_scaled else 1 - parameters[0].value / family.variance(*parameters)  # of log variance
@@ -119,7 +121,10 @@ def _cox_reid(fitted: FitRecord, n_coefficients: np.ndarray) -> tuple[np.ndarray
 
 
 def _rough_leverages(fitted: FitRecord, parameters: tuple[Parameter, ...]) -> np.ndarray:
-    """Up to a factor for each fit. Absorbed factors hold most of them, and each is taken as if it stood alone."""
+    """Each row's approximate leverage, up to a factor for each fit.
+
+    Absorbed factors hold most of the leverage, so they alone count, each as if it were the only one.
+    """
     kept, weights = fitted._kept("This"), working_weights(fitted, parameters)
     if fitted._design.absorbed:
         found = sum(weights / (weights @ factor)[factor.levels] for factor in absorbed_factors(fitted))

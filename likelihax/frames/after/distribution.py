@@ -34,7 +34,13 @@ _MOST_INVERTED = 4096
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Distribution:
-    """One for each row, at the estimates. Arguments broadcast against the rows, which are the last axis."""
+    """The fitted distribution of the response in each row, as `FrameFit.distribution` returns it.
+
+    The parameters are taken as known. Arguments broadcast against the rows, which are the last axis.
+
+    Attributes:
+        index: The rows' labels.
+    """
 
     index: "pandas.Index"
     _family: Family
@@ -43,32 +49,33 @@ class Distribution:
     _classes: np.ndarray | None
 
     def logpdf(self, y: Any) -> np.ndarray:
-        """log p(y); for counts and labels, of the probability."""
+        """The log-density at y; for counts and labels, the log-probability."""
         return self._at(self._family.log_probability, self._codes(y))
 
     def cdf(self, y: Any) -> np.ndarray:
-        """P(Y ≤ y)"""
+        """The distribution function, P(Y ≤ y)."""
         return np.exp(self._at(lambda *given, trials: self._family.tails(*given, trials=trials)[0], self._codes(y)))
 
     def quantile(self, q: Any) -> np.ndarray:
-        """The least y with P(Y ≤ y) ≥ q."""
+        """The quantile: the least y with P(Y ≤ y) ≥ q."""
         q = self._numbers(q, "q")
         if not np.all((q >= 0) & (q <= 1)):
             raise ValueError("q must hold probabilities from 0 to 1, such as 0.9.")
         return self._labels(self._at(self._family.quantile, q))
 
     def sample(self, key: Any) -> np.ndarray:
-        """A response for each row."""
+        """One random response for each row. `key` is a JAX key or an integer seed."""
         key, family, count = as_key(key), self._family, len(self.index)
         if isinstance(family, LabelFamily) or (count <= _MOST_INVERTED and not has_user_code(family)):
             return self.quantile(open_uniforms(key, count))
         with on_host(float):
-            values = np.array([own.value for own in self._parameters])
+            values = np.array([parameter.value for parameter in self._parameters])
         known = ~np.isnan(values).any(axis=0)
         drawn = family.sample(key, *jax.numpy.asarray(np.where(known, values, 0.5)), trials=np.nan_to_num(self._trials))
         return self._labels(np.where(known, drawn, np.nan))
 
     def _numbers(self, values: Any, name: str) -> np.ndarray:
+        """An argument as floats that broadcast against the rows."""
         array = np.asarray(as_array(aligned(self.index.to_series(), values, name), name), float)
         if array.shape[-1:] not in ((), (1,), (len(self.index),)) and len(self.index) != 1:
             raise ValueError(
@@ -78,7 +85,7 @@ class Distribution:
         return array
 
     def _codes(self, y: Any) -> np.ndarray:
-        """Numbers are codes, unless the classes are other numbers."""
+        """y as numbers, with labels as their codes. Numbers count as codes, unless the classes are other numbers."""
         classes, cells = self._classes, np.asarray(aligned(self.index.to_series(), y, "y"))
         if classes is None or (cells.dtype.kind in "biuf" and not _are_other_numbers(classes)):
             return self._numbers(y, "y")
@@ -91,8 +98,9 @@ class Distribution:
         return encoding.to_labels(np.nan_to_num(values, nan=-1).astype(int), self._classes)
 
     def _at(self, function: Callable[..., Any], values: np.ndarray) -> np.ndarray:
-        values, *etas = np.broadcast_arrays(values, *(own.eta for own in self._parameters))
-        parameters = map(Parameter._make, zip((own.link for own in self._parameters), etas, strict=True))
+        """A function of the family at these values, for each row; NaN where a value or a parameter is."""
+        values, *etas = np.broadcast_arrays(values, *(parameter.eta for parameter in self._parameters))
+        parameters = map(Parameter._make, zip((parameter.link for parameter in self._parameters), etas, strict=True))
         with on_host(float):
             return np.where(np.isnan(values + sum(etas)), np.nan, function(values, *parameters, trials=self._trials))
 
@@ -119,6 +127,8 @@ def _of_cases(fitted: FitRecord, cases: Cases) -> Distribution:
     with on_host(float):
         family, parameters = surface.distribution(cases.inputs, cases.members)
         arbitrary = arbitrary_rows(surface, cases)
-    parameters = tuple(own._replace(eta=cases.filled(np.where(arbitrary, np.nan, own.eta))) for own in parameters)
+    parameters = tuple(
+        parameter._replace(eta=cases.filled(np.where(arbitrary, np.nan, parameter.eta))) for parameter in parameters
+    )
     trials = cases.filled(trials_of(fitted, cases)) if fitted._design.roles.trials else 1
     return Distribution(cases.index, family, parameters, trials, fitted.classes)

@@ -1,4 +1,4 @@
-"""The same fit with other errors."""
+"""Choose a fit's kind of standard errors, and give its Pearson dispersion and leverages."""
 
 import dataclasses
 from typing import TYPE_CHECKING, Any
@@ -33,7 +33,10 @@ if TYPE_CHECKING:
 
 
 def with_default_errors(fitted: Record) -> Record:
-    """Of a fit as the engine made it: HC1 if it is of no likelihood, else the adjusted ones if it takes them."""
+    """The engine's fit with the errors that `fit_frame` gives by default.
+
+    Those are HC1 for a quasi-likelihood or sampling weights, and otherwise the adjusted ones where they apply.
+    """
     result, is_quasi = fitted.result, getattr(fitted._design.model, "quasi", False)
     if not is_quasi and fitted._design.weight_kind != "sampling":
         return fitted if why_not_adjusted(fitted) else with_adjusted_errors(fitted)
@@ -44,6 +47,7 @@ def with_default_errors(fitted: Record) -> Record:
 
 
 def with_errors(fitted: Record, kind: str | None, clusters: Any, lags: Any) -> Record:
+    """The fit with errors of this kind, as `FrameFit.with_errors` describes."""
     if kind is None:
         if clusters is None and lags is None:
             raise ValueError('with_errors needs a kind, such as "observed" or "HC3"; or clusters=, or lags=.')
@@ -68,19 +72,22 @@ def with_errors(fitted: Record, kind: str | None, clusters: Any, lags: Any) -> R
 
 
 def _with_observed(fitted: Record) -> Record:
-    """The engine's own errors, or where it gave none or robust ones, the inverse of the information."""
+    """The fit with the engine's own errors; or where it gave none or robust ones, with the inverse information."""
     result = fitted.result if fitted._observed is None else fitted._observed
     codes = np.asarray(result._pseudo)
-    has_others = np.any((codes != Pseudo.NO) & (codes != Pseudo.SAMPLING_WEIGHTS))
-    if result._labels.has_own_errors and result.cov is not None and not has_others:
+    is_pseudo = np.any((codes != Pseudo.NO) & (codes != Pseudo.SAMPLING_WEIGHTS))
+    if result._labels.has_own_errors and result.cov is not None and not is_pseudo:
         return dataclasses.replace(fitted, result=result, _observed=None, _aliases=None)
     spread = from_information(fitted, "with_errors")
-    result = with_spread(result, spread, "unadjusted" if has_others else "observed")
+    result = with_spread(result, spread, "unadjusted" if is_pseudo else "observed")
     return dataclasses.replace(fitted, result=result, _aliases=jax.device_get(spread) if any_aliased(result) else None)
 
 
 def _with_pearson(fitted: Record) -> Record:
-    """It takes sampling weights as precisions, so its F tests stand."""
+    """The fit with its covariance scaled by the Pearson dispersion.
+
+    That takes any sampling weights as precisions, so its F tests are valid.
+    """
     pearson, size = pearson_of(fitted), fitted.result._labels.layout.size
     freedom = Freedom(np.repeat(pearson.df[:, None], size, axis=1))
     scaled = with_changed_cov(fitted, lambda cov: cov * pearson.scale[:, None, None], "pearson", freedom, pearson)
@@ -88,7 +95,7 @@ def _with_pearson(fitted: Record) -> Record:
 
 
 def pearson_of(fitted: FitRecord, warns: bool = True) -> Pearson:
-    """With an axis for the fits."""
+    """The dispersion from the Pearson residuals, Σ r²/(n − k), and the figures that go with it, for each fit."""
     rows, kept, hooks = Observed.of(fitted, "with_errors", warns), fitted._kept("with_errors"), Hooks.of(fitted.model)
     result = report.as_members(fitted.result)
 
@@ -106,14 +113,13 @@ def pearson_of(fitted: FitRecord, warns: bool = True) -> Pearson:
         scale = total(rows.pearson() ** 2) / df
         if not hooks.dispersions:
             return Pearson(scale, df, scale, nothing, nothing)
-        plain, about_mean = (
-            rows.without_dispersion(),
-            sums_of_squares(fitted).total if fitted._design.model.is_linear else nothing,
-        )
+        plain = rows.without_dispersion()
+        about_mean = sums_of_squares(fitted).total if fitted._design.model.is_linear else nothing
         return Pearson(scale, df, total(plain.pearson() ** 2) / df, total(plain.deviance() ** 2), about_mean)
 
 
 def leverage(fitted: FitRecord) -> "pandas.Series":
+    """The diagonal of the hat matrix, for each fitted row."""
     if fitted._mixed is not None:
         raise TypeError("With random effects the likelihood's terms are groups, not rows. lhx.influence has theirs.")
     require_distribution(fitted, "leverage")
@@ -123,7 +129,7 @@ def leverage(fitted: FitRecord) -> "pandas.Series":
         rows = np.flatnonzero(np.isin(kept.members, chosen))
         values = np.asarray(by_rows(part, "leverage", needs_table=True).run(leverages))
         if part._grouping is not None:
-            taken, real = part._grouping.slots(part._kept("leverage").members)
-            rows, values = rows[taken[real]], values[real]
+            taken, is_real = part._grouping.slots(part._kept("leverage").members)
+            rows, values = rows[taken[is_real]], values[is_real]
         found[rows] = values
     return Cases.fitted(kept, fitted._design).series(found, "leverage")

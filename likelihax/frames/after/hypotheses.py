@@ -19,9 +19,12 @@ from likelihax.frames.formula import Term
 from likelihax.frames.record import FitRecord
 from likelihax.support.extras import optional
 
+_LEAST_PIVOT = 1e-10  # A column is aliased if the earlier ones leave at most this share of its sum of squares.
+_LEAST_ENTRY = 1e-12  # A smaller entry of a condition is rounding.
+
 
 def _numeric(fitted: FitRecord, term: Term) -> set[str]:
-    """Its factors that are neither categories nor columns of booleans."""
+    """The codes of a term's factors that are neither categories nor columns of booleans."""
     factors = (fitted._design.factors[code] for code in term.factors)
     return {factor.code for factor in factors if not factor.levels and not _is_boolean(fitted, factor)}
 
@@ -43,22 +46,25 @@ def _columns_of(predictor: Predictor, terms: list[Term]) -> np.ndarray:
 
 
 def _conditions(gram: Any, predictor: Predictor, term: Term, higher: list[Term], labels: tuple[str, ...]) -> np.ndarray:
-    """The term's rows of U in X'X = U'DU, with the unrelated columns before it and the higher ones after."""
-    is_own, is_higher = _columns_of(predictor, [term]), _columns_of(predictor, higher)
+    """The term's conditions, over the columns `labels`. Without `higher` terms, they pick its own coefficients.
+
+    Otherwise they are its rows of U in X'X = U'DU, with the unrelated columns before it and the higher ones after.
+    """
+    in_term, is_higher = _columns_of(predictor, [term]), _columns_of(predictor, higher)
     places = [(predictor.columns or ()).index(label) for label in labels]
     if not higher:
-        return (np.flatnonzero(is_own)[:, None] == places) * 1.0
-    gram, floors, rows = np.array(gram), 1e-10 * np.diagonal(gram, 0, -2, -1), []
-    for column in (*np.flatnonzero(~is_own & ~is_higher), *np.flatnonzero(is_own)):
+        return (np.flatnonzero(in_term)[:, None] == places) * 1.0
+    gram, floors, rows = np.array(gram), _LEAST_PIVOT * np.diagonal(gram, 0, -2, -1), []
+    for column in (*np.flatnonzero(~in_term & ~is_higher), *np.flatnonzero(in_term)):
         pivots = gram[..., column, column, None]
         row = gram[..., column, :] / np.where(pivots > floors[..., column, None], pivots, np.inf)
         gram -= gram[..., :, column, None] * row[..., None, :]
-        rows += [np.where((is_own | is_higher) & (np.abs(row) > 1e-12), row, 0)] * bool(is_own[column])
+        rows += [np.where((in_term | is_higher) & (np.abs(row) > _LEAST_ENTRY), row, 0)] * bool(in_term[column])
     return np.stack(rows, axis=-2)[..., places]
 
 
 def type_2(fitted: FitRecord, predictor: Predictor, term: Term, labels: tuple[str, ...]) -> np.ndarray:
-    """The higher terms count as the fitted rows weigh them."""
+    """The conditions of type II, in which the levels of the higher terms count as the fitted rows weigh them."""
     if not (higher := _containing(fitted, predictor, term)):
         return _conditions(None, predictor, term, [], labels)
     kept, columns = fitted._kept("anova"), predictor.columns or ()
@@ -78,7 +84,7 @@ def type_2(fitted: FitRecord, predictor: Predictor, term: Term, labels: tuple[st
 
 
 def type_3(fitted: FitRecord, predictor: Predictor, term: Term, labels: tuple[str, ...]) -> np.ndarray:
-    """Their levels count equally. That is type II on a design that has each cell once."""
+    """The conditions of type III, in which those levels count equally: type II on a design with each cell once."""
     if not (higher := _containing(fitted, predictor, term)):
         return _conditions(None, predictor, term, [], labels)
     frame, factors, numeric = fitted._kept("anova").frame, fitted._design.factors, _numeric(fitted, term)
@@ -92,11 +98,8 @@ def type_3(fitted: FitRecord, predictor: Predictor, term: Term, labels: tuple[st
     n_rows = len(cells[term.factors[0]])
     for code, value in values.items():  # Each column of a numeric factor takes the place of a level.
         codes = cells.get(code, np.zeros(n_rows, int))
-        values[code] = value._replace(
-            table=codes[:, None] * 1.0
-            if value.levels or _is_boolean(fitted, factors[code])
-            else np.eye(value.width(False))[codes]
-        )
+        is_coded = value.levels or _is_boolean(fitted, factors[code])
+        values[code] = value._replace(table=codes[:, None] * 1.0 if is_coded else np.eye(value.width(False))[codes])
     alike = [
         other for other in predictor.terms if _numeric(fitted, other) == numeric and {*other.factors} <= {*crossed}
     ]

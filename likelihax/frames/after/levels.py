@@ -18,8 +18,11 @@ from likelihax.support.inputs.frames import numbered, recoded, require_finite
 if TYPE_CHECKING:
     from likelihax.frames.after.cases import Cases
 
+_NO_DRIFT = 1e-6  # A row's effect is determined if a null vector of the levels moves it by less.
+
 
 def of_member(modes: list[Modes], member: int) -> list[Modes]:
+    """One group's part of each table, as that of a single fit."""
     tables = [rows_of(table, table.cells[:, 0] == member) for table in modes]
     return [table._replace(cells=table.cells * (np.arange(table.cells.shape[1]) > 0)) for table in tables]
 
@@ -35,11 +38,11 @@ def each_fit(fitted: FitRecord, caller: str) -> Iterator[tuple[np.ndarray, Any, 
 
 @once_for_each
 def absorbed_modes(fitted: FitRecord) -> list[Modes]:
-    """One of the many sets of effects that give the fitted predictors."""
+    """The effects of each absorbed factor's levels: one of the many sets that give the fitted predictors."""
     if fitted._saved_modes:
         return fitted._saved_modes
     kept, model, aside = fitted._kept("This"), fitted.model, fitted._aside
-    added, cells = np.empty(len(kept.members)), [np.column_stack([kept.members, own]) for own in kept.rows.absorbed]
+    added, cells = np.empty(len(kept.members)), [np.column_stack([kept.members, codes]) for codes in kept.rows.absorbed]
     for positions, params, rows in each_fit(fitted, "This"):
         data, _ = model.convert((*rows.data, factors_of(rows, np.zeros_like(positions), ranks=0)))
         added[positions] = model.added(params, data)
@@ -61,7 +64,10 @@ def absorbed_modes(fitted: FitRecord) -> list[Modes]:
 
 
 def cells_of(keys: tuple[str, ...], cases: "Cases", levels: list[tuple[Any, ...]] | None, remedy: str) -> np.ndarray:
-    """Each row's fit and codes: by the fit's levels, with −1 for another; or else by the frame's own."""
+    """(n, 1 + keys): each row's fit, and its codes in the columns `keys`.
+
+    The codes are by the fit's `levels`, with −1 for a new one; or if those are None, by the frame's own.
+    """
     columns = {name: cases.frame.categories(name) for name in keys}
     if cases.are_new:
         require_finite(columns, f"Give each row its level, or {remedy}.")
@@ -91,11 +97,11 @@ def absorbed_at(fitted: FitRecord, cases: "Cases") -> tuple[np.ndarray, np.ndarr
     """The sum of each row's absorbed effects, and a mask of those that the fitted rows do not determine."""
     tables = list(modes_at(fitted, absorbed_modes(fitted), cases, "fit again with them"))
     total, drift = sum(table.estimate[:, 0] for table in tables), sum(table.null for table in tables)
-    return total, (np.abs(drift) > 1e-6) & (np.abs(total) < INFINITE)  # type: ignore[return-value]
+    return total, (np.abs(drift) > _NO_DRIFT) & (np.abs(total) < INFINITE)  # type: ignore[return-value]
 
 
 def with_offsets(design: Design, inputs: tuple[Any, ...], added: Mapping[str | None, Any]) -> tuple[Any, ...]:
-    """The inputs with more in their offsets, which go by the `parameter` of each predictor."""
+    """The inputs with `added` in their offsets. Its keys are the `parameter` of each predictor."""
     x, *given = inputs
     if design.predictors[0].parameter is None and not (given and isinstance(given[0], Mapping)):
         return x, sum(given, added[None])

@@ -1,7 +1,7 @@
-"""What each cluster holds of a regression's information, and Bell and McCaffrey's correction for it.
+"""The leverages of a regression's clusters, and Bell and McCaffrey's CR2 correction for them.
 
-In coordinates in which the information is I, cluster c holds P = T'T, where the rows of T are orthogonal. Its squared
-lengths λ are its leverages. A leverage of 1 marks a function that rests on that cluster alone.
+In coordinates in which the information is I, cluster c holds P = T'T of it, where the rows of T are orthogonal. Their
+squared lengths λ are its leverages. A leverage of 1 marks a function that rests on that cluster alone.
 """
 
 from typing import Any, NamedTuple
@@ -24,38 +24,46 @@ from likelihax.frames.after.working import (
 from likelihax.frames.record import FitRecord
 from likelihax.linalg.crossed import rank
 
-_WHOLE = 1 - 1e-8
+_WHOLE = 1 - 1e-8  # A leverage above this counts as 1.
 # Up to here a fit keeps what gives any function its own degrees of freedom. With more clusters their overlaps change
 # those by about 1%, and a function takes the least of its entries'.
 _MOST_CLUSTERS_KEPT, _MOST_NUMBERS_KEPT = 100, 2**20
 
 
 class Leverages(NamedTuple):
+    """Every cluster's share of the information, for k coefficients among p flat parameters."""
+
     axes: np.ndarray  # (r, k): the rows of every cluster's T
-    clusters: np.ndarray  # (r,): whose they are
-    members: np.ndarray  # (clusters,): each one's fit; in order
+    clusters: np.ndarray  # (r,): the cluster of each
+    members: np.ndarray  # (clusters,): each cluster's fit, sorted
     moves: np.ndarray  # (fits, k, p): the flat parameters' derivatives in these coordinates
-    readings: np.ndarray  # (fits, k, p): and the reverse
+    readings: np.ndarray  # (fits, k, p): these coordinates' derivatives in the flat parameters
 
     @classmethod
     def of(cls, fitted: FitRecord, clusters: np.ndarray, only_large: bool, absorbs: bool = True) -> "Leverages":
-        """`clusters` numbers the rows, through all fits. `only_large` skips those that cannot have a leverage of 1.
+        """The leverages for `clusters`, which numbers each row's cluster through all the fits.
 
-        Unless it `absorbs`, the columns are taken as they are, without what absorbed factors explain of them.
+        `only_large` skips the clusters that cannot have a leverage of 1. Unless it `absorbs`, the columns are taken as
+        they are, and what absorbed factors explain of them is not removed.
         """
         kept, members = fitted._kept("This"), np.zeros(clusters.max() + 1, int)
         members[clusters] = kept.members
         if fitted._mixed is None:
-            columns, weights = (
-                Columns.of(fitted, kept.rows.data, kept.members),
-                working_weights(fitted, fixed_parameters(fitted)),
-            )
+            columns = Columns.of(fitted, kept.rows.data, kept.members)
+            weights = working_weights(fitted, fixed_parameters(fitted))
             rows = (without_absorbed(fitted, columns.x, weights) if absorbs else columns.x) * np.sqrt(weights)
         else:  # X'V⁻¹X = R'WR + U'U
             projection = Projection.of(fitted)
-            columns, (modes, left), of_effects = projection.columns, projection.fitted_columns, projection.owners * 0
+            columns, (modes, remainders), of_effects = (
+                projection.columns,
+                projection.fitted_columns,
+                projection.owners * 0,
+            )
             of_effects[projection.effects.index] = clusters
-            rows, clusters = np.hstack([left * np.sqrt(projection.weights), modes]), np.append(clusters, of_effects)
+            rows, clusters = (
+                np.hstack([remainders * np.sqrt(projection.weights), modes]),
+                np.append(clusters, of_effects),
+            )
         if not len(rows):
             return cls(np.zeros((0, 0)), clusters[:0], members, columns.moves, columns.readings)
         rows = np.nan_to_num(rows, posinf=0, neginf=0)
@@ -67,16 +75,16 @@ class Leverages(NamedTuple):
 
     @property
     def values(self) -> np.ndarray:
+        """The leverage λ of each axis."""
         return np.sum(self.axes**2, axis=1)
 
     def _in_entries(self, rows: np.ndarray, clusters: np.ndarray) -> np.ndarray:
-        return (
-            times_own(rows[:, None], self.moves, self.members[clusters])[:, 0]
-            if len(rows)
-            else np.zeros((0, self.moves.shape[2]))
-        )
+        """Vectors in these coordinates, each of one of `clusters`, as changes in the flat parameters."""
+        if not len(rows):
+            return np.zeros((0, self.moves.shape[2]))
+        return times_own(rows[:, None], self.moves, self.members[clusters])[:, 0]
 
-    def alone(self) -> tuple[np.ndarray, np.ndarray]:
+    def in_one_cluster(self) -> tuple[np.ndarray, np.ndarray]:
         """For each fit: how many axes rest on one cluster, and a mask of the entries that depend on one."""
         is_alone, parts = self.values > _WHOLE, np.zeros(self.moves.shape[::2])
         owners = self.members[self.clusters[is_alone]]
@@ -101,27 +109,31 @@ class Leverages(NamedTuple):
         return effects + self._in_entries(self._by_cluster(self.axes * along[:, None]), np.arange(len(effects)))
 
     def freedom(self) -> Freedom:
-        """An entry that is no coefficient of the first predictor has one less than there are clusters."""
+        """Bell and McCaffrey's degrees of freedom.
+
+        An entry that is no coefficient of the first predictor has one less than there are clusters.
+        """
         (count, width, size), sizes = self.moves.shape, np.bincount(self.members)
-        own, plain = self._in_entries(self.axes, self.clusters) * self._stretches()[:, None], sizes[:, None] - 1.0
-        variances, adding = self._by_cluster(own**2 * (1 - self.values[:, None])), by_member(self.members)
-        df = np.where(
-            self.moves.any(axis=1), np.fmin((adding @ variances) ** 2 / (adding @ variances**2), plain), plain
+        stretched, usual_df = (
+            self._in_entries(self.axes, self.clusters) * self._stretches()[:, None],
+            sizes[:, None] - 1.0,
         )
-        if not len(own) or sizes.max() > _MOST_CLUSTERS_KEPT or sizes.max() * width * size > _MOST_NUMBERS_KEPT:
+        variances, adding = self._by_cluster(stretched**2 * (1 - self.values[:, None])), by_member(self.members)
+        df = np.where(
+            self.moves.any(axis=1), np.fmin((adding @ variances) ** 2 / (adding @ variances**2), usual_df), usual_df
+        )
+        if not len(stretched) or sizes.max() > _MOST_CLUSTERS_KEPT or sizes.max() * width * size > _MOST_NUMBERS_KEPT:
             return Freedom(df)
         members = self.members[self.clusters]
-        slots, parts = (
-            self.clusters - (np.cumsum(sizes) - sizes)[members],
-            np.zeros((count, sizes.max(), 2, width, size)),
-        )
-        parts[members, slots, 0, np.arange(len(slots)) - np.searchsorted(self.clusters, self.clusters)] = own
-        np.add.at(parts[:, :, 1], (members, slots), self.axes[..., None] * own[:, None])
+        slots = self.clusters - (np.cumsum(sizes) - sizes)[members]
+        parts = np.zeros((count, sizes.max(), 2, width, size))
+        parts[members, slots, 0, np.arange(len(slots)) - np.searchsorted(self.clusters, self.clusters)] = stretched
+        np.add.at(parts[:, :, 1], (members, slots), self.axes[..., None] * stretched[:, None])
         return Freedom(df, clusters=parts)
 
 
 def _principal_rows(rows: np.ndarray, clusters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """At most k orthogonal rows for each cluster, with the same sum of squares as its own; and whose they are."""
+    """At most k orthogonal rows for each cluster, with the same cross-products as its own; and the cluster of each."""
     sizes, width = np.bincount(clusters), rows.shape[1]
     order, starts, found = np.argsort(clusters, kind="stable"), np.cumsum(sizes) - sizes, [(rows[:0], clusters[:0])]
     classes: Any = np.ceil(np.log2(sizes))  # Clusters of like sizes are filled up with zeros, and taken together.

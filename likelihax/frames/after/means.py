@@ -36,11 +36,11 @@ _MOST_CONTRASTS = 20_000  # for each fit
 
 
 class _Grid(NamedTuple):
-    """The first predictor in each cell: for each fit, combination of `by`, and level that is compared."""
+    """The reference grid: the first predictor for each fit, combination of `by`, and level that is compared."""
 
     within: dict[str, tuple[Any, ...]]  # the columns of `by`, with their levels
-    compared: dict[str, tuple[Any, ...]]
-    averaged: list[str]
+    compared: dict[str, tuple[Any, ...]]  # likewise those of `column`
+    averaged: list[str]  # the other categorical columns
     eta: np.ndarray  # (fits, within, compared)
     gradient: np.ndarray  # with a last axis for the flat parameters
     estimates: Estimates
@@ -78,7 +78,10 @@ class _Grid(NamedTuple):
     def estimated(
         self, eta: np.ndarray, gradient: np.ndarray, sizes: np.ndarray, what: str
     ) -> tuple[np.ndarray, Uncertainty]:
-        """NaN where the data do not determine them. `sizes` are those of the terms of the gradients."""
+        """The estimates and their uncertainty, with NaN for any that is not estimable.
+
+        `sizes` are those of the terms that were summed to make the gradients, by which rounding is judged.
+        """
         members, shape = np.arange(len(eta)), (len(eta), -1, gradient.shape[-1])
         arbitrary = self.estimates.is_arbitrary(gradient.reshape(shape), members, sizes.reshape(shape))
         warn_of_arbitrary(arbitrary, what, f"at row {np.argmax(arbitrary)}")
@@ -91,6 +94,7 @@ class _Grid(NamedTuple):
     def table(
         self, fitted: FitRecord, labels: dict[str, Any], figures: dict[str, np.ndarray], caption: str
     ) -> "pandas.DataFrame":
+        """A table of the `labels`, repeated for each fit, and the `figures`. Its caption says what was averaged."""
         count, size = len(self.eta), next(iter(figures.values()))[0].size
         columns = {name + "_" * (name in figures): list(values) * count for name, values in labels.items()}
         table = optional("pandas").DataFrame(columns | {name: values.ravel() for name, values in figures.items()})
@@ -100,7 +104,7 @@ class _Grid(NamedTuple):
 
 
 def _mean(fitted: FitRecord, variations: Variations, column: str) -> np.ndarray:
-    """In each fit."""
+    """A numeric column's weighted mean in each fit."""
     kept, series = fitted._kept(""), variations.series(column)
     if series.dtype.kind not in "iuf":
         raise ValueError(
@@ -112,19 +116,23 @@ def _mean(fitted: FitRecord, variations: Variations, column: str) -> np.ndarray:
 
 
 def _cells(
-    fitted: FitRecord, shown: dict[str, Any], factors: dict[str, Any], held: dict[str, Any], shape: tuple[int, ...]
+    fitted: FitRecord, in_grid: dict[str, Any], factors: dict[str, Any], held: dict[str, Any], shape: tuple[int, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The first predictor's offset, (fits, cells), and its gradient. A term is averaged over its own factors."""
+    """The first predictor's offset, (fits, cells), and its gradient, in each cell of the columns `in_grid`.
+
+    Each term is averaged over only those other categorical `factors` that it reads, which keeps the grid small. `held`
+    has the value of each column that does not vary.
+    """
     design, (count, size), (coef, rise) = fitted._design, shape, first_coefficients(fitted)
-    predictor, n_cells = design.predictors[0], math.prod(map(len, shown.values()))
+    predictor, n_cells = design.predictors[0], math.prod(map(len, in_grid.values()))
     require_room(count * n_cells, size, "These means")
     # An ordinal model's latent response is measured from the mean of its thresholds.
     gradient, offset = np.tile(rise / max(np.sum(rise**2), 1), (count, n_cells, 1)), np.zeros((count, n_cells))
     owners = np.array([owner for owner in predictor.owners or () if predictor.terms[owner].factors], int)
     reads = [design.scope.columns_in(*term.factors) for term in predictor.terms]
-    extras = [tuple(name for name in factors if name in names and name not in shown) for names in reads]
+    extras = [tuple(name for name in factors if name in names and name not in in_grid) for names in reads]
     for extra in dict.fromkeys([(), *extras]):
-        crossed = shown | {name: factors[name] for name in extra}
+        crossed = in_grid | {name: factors[name] for name in extra}
         require_room(count * math.prod(map(len, crossed.values())), len(coef), "These means")
         cells = list(itertools.product(*crossed.values()))
         frame = {
@@ -133,9 +141,9 @@ def _cells(
         }
         frame |= {name: list(values) * count for name, values in zip(crossed, zip(*cells, strict=True), strict=True)}
         inputs = design.new_inputs(Frame(optional("pandas").DataFrame(frame)))[0]
-        x, is_due = first_matrix(fitted, inputs), np.array([extras[owner] == extra for owner in owners], bool)
-        x = scipy.sparse.csc_array(x.values)[:, is_due].toarray() if isinstance(x, Wide) else np.asarray(x)[:, is_due]
-        gradient[..., coef[is_due]] = x.reshape(count, n_cells, len(cells) // n_cells, is_due.sum()).mean(axis=2)
+        x, in_pass = first_matrix(fitted, inputs), np.array([extras[owner] == extra for owner in owners], bool)
+        x = scipy.sparse.csc_array(x.values)[:, in_pass].toarray() if isinstance(x, Wide) else np.asarray(x)[:, in_pass]
+        gradient[..., coef[in_pass]] = x.reshape(count, n_cells, len(cells) // n_cells, in_pass.sum()).mean(axis=2)
         if not extra:
             offsets = parts(design.model._base_family, (inputs[0], None, *inputs[1:]))[2]
             offset += np.resize(offsets.get(next(iter(design.model._links)), 0), offset.shape)
@@ -188,7 +196,7 @@ def contrasts(
     with on_host(float):
         difference = grid.eta[..., first] - grid.eta[..., second]
         estimate, uncertainty = grid.estimated(difference, ahead - behind, np.abs(ahead) + np.abs(behind), "contrasts")
-        pvalue, cutoffs = _for_the_family(estimate, uncertainty, adjust, len(cells), level)
+        pvalue, cutoffs = _adjusted_for_multiplicity(estimate, uncertainty, adjust, len(cells), level)
         stderr, low, high = uncertainty.stderr, *(estimate + side * cutoffs * uncertainty.stderr for side in (-1, 1))
         if exponentiate:
             estimate, stderr, low, high = np.exp(estimate), np.exp(estimate) * stderr, np.exp(low), np.exp(high)
@@ -198,28 +206,27 @@ def contrasts(
     labels = dict(zip(names, zip(*itertools.product(*grid.within.values(), pairs), strict=True), strict=True))
     figures = dict(estimate=estimate, stderr=stderr, df=uncertainty.df, pvalue=pvalue, low=low, high=high)
     scale = "Ratios" if exponentiate else "Differences" + f" on the {link} scale" * (link != "identity")
-    method = f", with {str(adjust).title()}'s adjustment for {len(first)} tests" * (
-        adjust is not None and len(first) > 1
-    )
+    is_adjusted = adjust is not None and len(first) > 1
+    method = f", with {str(adjust).title()}'s adjustment for {len(first)} tests" * is_adjusted
     return grid.table(fitted, labels, figures, scale + method)
 
 
 def is_logged(fitted: FitRecord) -> bool:
-    """Whether the predictor is the mean of the response's log."""
+    """Whether the response is written as a log, under the identity link, so that exp(coef) is a ratio."""
     is_identity = is_regression(fitted._design.model) and _link_of(fitted) == "identity"
     return is_identity and bool(re.fullmatch(r"(np\.)?log\([^()]*\)", fitted._design.response_name))
 
 
-def _for_the_family(
+def _adjusted_for_multiplicity(
     estimate: np.ndarray, uncertainty: Uncertainty, adjust: str | None, n_means: int, level: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The p-values and the cutoffs of the limits, for the contrasts along the last axis as one family."""
+    """The p-values and the critical values of the limits, adjusted for the comparisons along the last axis."""
     pvalues, count = uncertainty.pvalues(estimate), estimate.shape[-1]
     if adjust is None or count == 1:
         return pvalues, uncertainty.cutoffs(level)
     if adjust == "tukey":
         pvalues = studentized_range.tail(np.sqrt(2) * np.abs(estimate / uncertainty.stderr), n_means, uncertainty.df)
-        normal_quantile(level)  # which checks it
+        normal_quantile(level)  # It raises for a level that is no probability.
         return above_zero(pvalues), studentized_range.quantile(level, n_means, uncertainty.df) / np.sqrt(2)
     order, count = np.argsort(pvalues, axis=-1), np.maximum(np.sum(~np.isnan(pvalues), axis=-1, keepdims=True), 1)
     stepped = np.maximum.accumulate(

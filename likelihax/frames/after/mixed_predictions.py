@@ -14,9 +14,7 @@ from likelihax.frames.after.estimates import Uncertainty
 from likelihax.frames.after.limits import Columns
 from likelihax.frames.after.population import KnownGroups, Population, mixed_inputs
 from likelihax.frames.after.random_effects import with_effects
-from likelihax.frames.after.surfaces import (
-    Linearised,
-)
+from likelihax.frames.after.surfaces import Linearised
 from likelihax.frames.record import FitRecord
 from likelihax.support.inputs.arrays import rows_of
 
@@ -24,7 +22,11 @@ from likelihax.support.inputs.arrays import rows_of
 def of_mixed(
     fitted: FitRecord, surface: Any, cases: Cases, asked: tuple[str, Any, str], level: float, trials: Any
 ) -> Callable[[slice], Columns]:
-    """For a block of rows: over the population of groups, or in the rows' own."""
+    """A function that gives `estimate, stderr, low, high` for a block of the rows.
+
+    `asked` holds the arguments `of`, `parameter` and `random` of `FrameFit.predictions`. The predictions are averaged
+    over the population of groups, or are for the rows' own groups.
+    """
     (of, parameter, random), whole, estimates = asked, mixed_inputs(fitted, cases), surface.estimates
     groups: Any = Population(fitted, surface) if random == "average" else KnownGroups(fitted, surface, cases)
 
@@ -32,6 +34,7 @@ def of_mixed(
         inputs, members, count = rows_of(whole, block), cases.members[block], 1 if trials is None else trials[block]
 
         def estimated(function: Callable[..., Linearised]) -> tuple[np.ndarray, Uncertainty]:
+            """The values of a function of the fixed inputs, given or averaged over the effects; and their errors."""
             if random == "average":
                 values, gradient = groups.averaged(function, inputs, members)
                 return values, estimates.uncertainty(gradient, members)
@@ -40,6 +43,7 @@ def of_mixed(
             return values, estimates.uncertainty(gradient, members, added)
 
         def of_parameters(function: Callable[..., Any]) -> tuple[np.ndarray, Uncertainty]:
+            """The same, for a function of the family's parameters."""
             return estimated(lambda fixed, members: surface.linearised(function, surface.predictors(fixed, members)))
 
         if surface.classes is not None:
@@ -54,12 +58,10 @@ def of_mixed(
             if random == "average" and groups.is_additive:
                 return limits.of_centre(surface, surface.predictors(inputs.fixed, members), level, family.mean)
             return limits.within(limits.ends_of_centre(family), *of_parameters(family.mean), level)
-        # What is unknown of the first predictor adds to what the effects give it.
+        # For a median or a new response, the first predictor's error adds to the variance that the effects give it.
         if random == "average":
-            rows, variances = (
-                surface.predictors(inputs.fixed, members),
-                groups.variances(inputs.z, inputs.z, members)[0],
-            )
+            rows = surface.predictors(inputs.fixed, members)
+            variances = groups.variances(inputs.z, inputs.z, members)[0]
             spreads = dict(zip((name or "mean" for name in groups.names), variances, strict=True))
             first = estimates.uncertainty(surface.gradient_of_eta(rows.x, next(iter(surface.slots))), members)
         else:
@@ -76,11 +78,8 @@ def of_mixed(
         )
         if of == "median":
             median = np.asarray(limits.median_of(family, count)(*parameters))[:, None]
-            return (
-                median,
-                np.nan * median if family.discrete else of_parameters(limits.median_of(family, count))[1].stderr,
-                *ends,
-            )
+            stderr = np.nan * median if family.discrete else of_parameters(limits.median_of(family, count))[1].stderr
+            return median, stderr, *ends
         centre = (
             functools.partial(family.mean, trials=count) if family.offers("mean") else limits.median_of(family, count)
         )
@@ -117,10 +116,12 @@ def _outer_quantiles(
     sines = np.sin(np.linspace(-np.pi / 2, np.pi / 2, 25 if len(varying) < 2 else 9))
     low, high = np.full((2, len(cutoff)), [[np.inf], [-np.inf]])
     for point in itertools.product(sines, repeat=len(varying)):
-        if (rest := 1 - np.sum(np.square(point))) >= 0:
+        if (left_for_noise := 1 - np.sum(np.square(point))) >= 0:
             moved = list(parameters)
             for at, sine in zip(varying, point, strict=True):
                 moved[at] = moved[at]._replace(eta=moved[at].eta + sine * cutoff * deviations[at])
-            ends = limits.at_score(family, tuple(moved), np.outer(cutoff, [-1, 1]) * np.sqrt(rest) * has_noise, trials)
+            ends = limits.at_score(
+                family, tuple(moved), np.outer(cutoff, [-1, 1]) * np.sqrt(left_for_noise) * has_noise, trials
+            )
             low, high = np.minimum(low, ends[:, 0]), np.maximum(high, ends[:, 1])
     return low[:, None], high[:, None]

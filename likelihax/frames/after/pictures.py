@@ -1,4 +1,4 @@
-"""Pictures of a formula's fit."""
+"""The plots of a formula's fit: residuals, effects, survival curves and random effects."""
 
 import itertools
 import re
@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-_POINTS, _MOST_GROUPS, _MOST_LEVELS = 101, 8, 60
+_POINTS = 101  # along a curve
+_MOST_GROUPS, _MOST_LEVELS = 8, 60  # curves in a plot, and categories along its axis
 
 
 def plot_residuals(fitted: FitRecord, key: Any, axes: Any) -> tuple["Axes", "Axes"]:
@@ -38,7 +39,8 @@ def plot_residuals(fitted: FitRecord, key: Any, axes: Any) -> tuple["Axes", "Axe
     centre: Any
     with on_host(float):
         if isinstance(family, LabelFamily):
-            name, centre = "mean class, from 0", sum(code * own.value for code, own in enumerate(rows.parameters))
+            name = "mean class, from 0"
+            centre = sum(code * probability.value for code, probability in enumerate(rows.parameters))
         elif family.offers("mean") and np.isfinite(centre := np.asarray(family.mean(*rows.parameters))).all():
             name = "probability" if family.has_trials else "mean"
         else:
@@ -49,6 +51,7 @@ def plot_residuals(fitted: FitRecord, key: Any, axes: Any) -> tuple["Axes", "Axe
 def plot_effect(
     fitted: FitRecord, column: str, of: str, level: float, parameter: Any, by: Any, random: str, ax: Any
 ) -> "Axes":
+    """Draw the predictions along a column, with a curve for each group, level of `by` and class."""
     design, grouping, kept = fitted._design, fitted._grouping, fitted._kept("plot_effect")
     is_mixed = one_of("random", random, RANDOM_EFFECTS) != "zero" and fitted._mixed is not None
     variations = fitted_variations(fitted, "plot_effect", is_mixed)
@@ -87,21 +90,22 @@ def plot_effect(
     curves = {}
     for key in cells:
         keys = dict(zip(titles, key, strict=True))
-        frame = pandas.DataFrame({name: [own] * len(grid) for name, own in (held | keys).items()} | {column: grid})
+        frame = pandas.DataFrame({name: [value] * len(grid) for name, value in (held | keys).items()} | {column: grid})
         table = predictions(fitted, frame, of, level, parameter, random)[["estimate", "low", "high"]].to_numpy()
         by_class = table.reshape(len(grid), -1, 3).swapaxes(0, 1)
-        for label, curve in zip([None] if len(by_class) == 1 else fitted.classes.tolist(), by_class, strict=True):  # type: ignore[union-attr]
-            curves[", ".join(str(own) for own in (*key, label) if own is not None)] = curve
+        labels = [None] if len(by_class) == 1 else fitted.classes.tolist()  # type: ignore[union-attr]
+        for label, curve in zip(labels, by_class, strict=True):
+            curves[", ".join(str(part) for part in (*key, label) if part is not None)] = curve
     title = ", ".join(titles)
     at = list(itertools.starmap(_equation, held.items()))
     at += [f"random effects {RANDOM_EFFECTS[random]}"] * (fitted._mixed is not None)
     rug = None if levels else values.to_numpy(float)
-    return fit_plots.effect(
-        grid, curves, rug, (column, f"{_subject(fitted, parameter or of)}, with {100 * level:g}% limits", title), at, ax
-    )
+    y_label = f"{_subject(fitted, parameter or of)}, with {100 * level:g}% limits"
+    return fit_plots.effect(grid, curves, rug, (column, y_label, title), at, ax)
 
 
 def plot_survival(fitted: FitRecord, frame: Any, level: float, random: str, ax: Any) -> "Axes":
+    """Draw a survival curve for each row. The columns that differ between the rows label the curves."""
     design, rows = fitted._design, Frame(frame)
     if not 0 < len(rows) <= _MOST_GROUPS:
         raise ValueError(
@@ -116,17 +120,15 @@ def plot_survival(fitted: FitRecord, frame: Any, level: float, random: str, ax: 
         times, ends = np.linspace(min(0, y.min()), y.max(), _POINTS), np.full(len(rows), y.max())
     names = dict.fromkeys([*design.roles.by, *design.scope.columns_in(*design.inputs), *design.strata])
     values = {name: rows.series(name).to_list() for name in names}
-    texts = {name: [_equation(name, value) for value in own] for name, own in values.items()}
+    texts = {name: [_equation(name, value) for value in column] for name, column in values.items()}
     curves = {}
     for row, end in enumerate(ends):
-        label = ", ".join(own[row] for own in texts.values() if len(set(own)) > 1) or f"row {row}"
-        one, at = (
-            optional("pandas").DataFrame({name: own[row : row + 1] for name, own in values.items()}, [0]),
-            times[times <= end],
-        )
+        label = ", ".join(column[row] for column in texts.values() if len(set(column)) > 1) or f"row {row}"
+        one = optional("pandas").DataFrame({name: column[row : row + 1] for name, column in values.items()}, [0])
+        at = times[times <= end]
         table = predictions(fitted, one, "survival", level, None, random, at)[["estimate", "low", "high"]]
         curves[label] = np.pad(table.to_numpy(), ((0, len(times) - len(at)), (0, 0)), constant_values=np.nan)
-    held = [own[0] for own in texts.values() if len(set(own)) == 1]
+    held = [column[0] for column in texts.values() if len(set(column)) == 1]
     labels = _response_name(fitted), f"survival, with {100 * level:g}% limits", ""
     ax = fit_plots.effect(times, curves, np.zeros(0), labels, held, ax, is_stepped)
     ax.set_ylim(0, 1.02)
@@ -149,16 +151,17 @@ def plot_random_effects(fitted: FitRecord, group: str | None, level: float, axes
         table = table[table["group"] == one_of("group", group, list(random_effects.covariances(fitted)))]
     panels = {
         (f"{term} | {name}\nwith {100 * level:g}% limits"): (
-            own.level.tolist(),
-            own.estimate.to_numpy(),
-            z * own.stderr.to_numpy(),
+            panel.level.tolist(),
+            panel.estimate.to_numpy(),
+            z * panel.stderr.to_numpy(),
         )
-        for (name, term), own in table.groupby(["group", "term"], sort=False)
+        for (name, term), panel in table.groupby(["group", "term"], sort=False)
     }
     return fit_plots.caterpillars(panels, axes)
 
 
 def _subject(fitted: FitRecord, what: str) -> str:
+    """What a curve shows, for the label of its axis."""
     name = _response_name(fitted)
     if isinstance(fitted._design.model, Cox):
         return "hazard over that of the mean row"

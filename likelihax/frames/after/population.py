@@ -29,6 +29,7 @@ from likelihax.models.regression.mixed.mixed import RANDOM
 from likelihax.support.execution.control import on_host
 
 OfRows = Callable[[Inputs, np.ndarray], Linearised]
+_NO_VARIANCE = 1e-16
 
 
 class MixedInputs(NamedTuple):
@@ -36,7 +37,7 @@ class MixedInputs(NamedTuple):
     z: np.ndarray  # (n, slots): the columns of the random terms
 
 
-def _rule(n_dimensions: int, largest_sd: float) -> tuple[np.ndarray, np.ndarray]:
+def _quadrature_rule(n_dimensions: int, largest_sd: float) -> tuple[np.ndarray, np.ndarray]:
     """Nodes (q, dimensions) and weights for a standard normal, which keep six digits of a mean probability or rate.
 
     Once the deviation passes 1, a link's poles near the real line make the trapezoid the better rule.
@@ -51,24 +52,24 @@ def _rule(n_dimensions: int, largest_sd: float) -> tuple[np.ndarray, np.ndarray]
 
 
 class Population:
-    """E f(η + √v·u) over standard normal u, where v = |Λ'z|² is the variance that the effects give a row's predictor.
+    """Functions of rows, averaged over the population's random effects by quadrature.
 
-    Derivatives in v need none of f: ∂ʳ/∂vʳ of the mean is E f·He₂ᵣ(u)/(2v)ʳ, for Hermite's polynomials.
+    The mean is E f(η + √v·u) over standard normal u, where v = |Λ'z|² is the variance that the effects give a row's
+    predictor. Its derivatives in v need none of f: ∂ʳ/∂vʳ of the mean is E f·He₂ᵣ(u)/(2v)ʳ, for Hermite's polynomials.
     """
 
     def __init__(self, fitted: FitRecord, surface: Surface) -> None:
         model, design = require_mixed(fitted, "random="), fitted._design
         self.design, self.surface, self.classes, self.estimates = design, surface, surface.classes, surface.estimates
         self.factors, self.places, names = factors_of(fitted), model.places, list(design.model._links)
-        self.entries, targets = (
-            np.flatnonzero(fitted.result._labels.layout.mask([RANDOM], "")),
-            sorted(set(model.targets)),
-        )
+        self.entries = np.flatnonzero(fitted.result._labels.layout.mask([RANDOM], ""))
+        targets = sorted(set(model.targets))
         self.names = [design.predictors[0].parameter and names[target] for target in targets]
         self.slots = np.equal.outer(targets, model.targets) * 1.0  # (predictors that vary, slots)
         links = [design.model._links[names[target]] for target in targets]
         if "inverse" in links:
             raise ValueError('Under the inverse link, normal effects give no mean. Pass random="zero" or "modes".')
+        # Effects that only add to the mean average to 0, so they need no quadrature.
         self.is_additive = isinstance(design.model._family, MeanFamily) and (targets, links) == ([0], ["identity"])
 
     def variances(self, z: np.ndarray, other: np.ndarray, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -78,13 +79,18 @@ class Population:
         return self.slots @ (a * b), self.slots[:, None, rows] * gradients
 
     def averaged(self, function: OfRows, inputs: MixedInputs, members: np.ndarray, rates: Any = None) -> Linearised:
-        """The mean of the function. Or given the `rates` of the columns z, that mean's rate of change through them."""
+        """The function's mean over the effects, and its gradient.
+
+        Given the `rates` of change of the columns z, it is instead that mean's rate of change through them.
+        """
         (variances, of_variances), centre = self.variances(inputs.z, inputs.z, members), function(inputs.fixed, members)
-        has_spread = variances > 1e-16
+        has_spread = variances > _NO_VARIANCE
         per_variance = np.where(has_spread, 0.5 / variances, 0)
         speeds, of_speeds = (0, 0) if rates is None else self.variances(inputs.z, 2 * rates, members)
         values, gradient = (part * (rates is None) for part in centre)
-        for node, weight in zip(*_rule(len(variances), np.sqrt(np.nanmax(variances, initial=0))), strict=True):
+        for node, weight in zip(
+            *_quadrature_rule(len(variances), np.sqrt(np.nanmax(variances, initial=0))), strict=True
+        ):
             shifts = dict(zip(self.names, np.sqrt(variances) * node[:, None], strict=True))
             there, slopes = function(with_offsets(self.design, inputs.fixed, shifts), members)
             first = (node**2 - 1)[:, None] * per_variance
@@ -104,13 +110,13 @@ class Population:
         return values, gradient
 
     def mean(self, inputs: MixedInputs, members: np.ndarray) -> Linearised:
-        return (
-            self.surface.mean(inputs.fixed, members)
-            if self.is_additive
-            else self.averaged(self.surface.mean, inputs, members)
-        )
+        if self.is_additive:
+            return self.surface.mean(inputs.fixed, members)
+        return self.averaged(self.surface.mean, inputs, members)
 
     def slope(self, inputs: MixedInputs, changes: MixedInputs, members: np.ndarray) -> Linearised:
+        """The population mean's rate of change as the inputs change at the rates `changes`, and its gradient."""
+
         def of_fixed(fixed: Inputs, members: np.ndarray) -> Linearised:
             along = changes.fixed
             if len(fixed) > len(along):  # A node has come as an offset, which does not change.
@@ -127,18 +133,15 @@ class Population:
 
 
 class KnownGroups:
-    """At the modes of the rows' own levels. Gradients have p + slots entries: the last are in each row's effects.
+    """Functions of rows, at the conditional modes of the rows' own levels.
 
-    Given the responses the effects have the covariance H⁻¹, and their modes fall by U as the fixed effects rise.
+    Gradients have p + slots entries, of which the last are in each row's effects. Given the responses, the effects have
+    the covariance H⁻¹, and their modes fall by U as the fixed effects rise. `projection` defines both.
     """
 
     def __init__(self, fitted: FitRecord, surface: Surface, cases: Cases) -> None:
-        self.design, self.surface, self.classes, self.estimates = (
-            fitted._design,
-            surface,
-            surface.classes,
-            surface.estimates,
-        )
+        self.design, self.surface = fitted._design, surface
+        self.classes, self.estimates = surface.classes, surface.estimates
         self.modes = modes_of_rows(fitted, cases, 'pass random="average" for a new group')
         with on_host(float):
             self.projection = Projection.of(fitted, cases if cases.are_new else None)
@@ -150,12 +153,13 @@ class KnownGroups:
         )
 
     def inputs(self, inputs: MixedInputs) -> tuple[MixedInputs, np.ndarray]:
-        """With each row's number, so that a block of them finds its levels."""
+        """The inputs with each row's number, by which a block of them finds its levels."""
         return inputs, np.arange(len(self.rows))
 
     def _with_slopes(
         self, function: Callable[[np.ndarray], Linearised], rows: np.ndarray, members: np.ndarray
     ) -> Linearised:
+        """The function at the modes, with its gradient extended by central differences in the standardised effects."""
         modes, step = self.modes[rows], 1e-4
         values, gradient = function(modes)
         moves = step * self.projection.factors[members].transpose(2, 0, 1) * self.projection.is_first[..., None]
@@ -187,10 +191,8 @@ class KnownGroups:
     def of_each(self, gradient: np.ndarray, block: slice) -> tuple[np.ndarray, np.ndarray]:
         """For a function of each row: its whole gradient in the parameters, and its variance given them."""
         rows, (direct, slopes) = self.rows[block], np.split(gradient, [self.estimates.theta.shape[1]], axis=-1)
-        falls, cov = (
-            self._falls[self.projection.effects.index[:, rows]],
-            self.projection.precision.covariances[..., rows],
-        )
+        falls = self._falls[self.projection.effects.index[:, rows]]
+        cov = self.projection.precision.covariances[..., rows]
         return direct - np.einsum("nks,snp->nkp", slopes, falls), np.einsum("nks,stn,nkt->nk", slopes, cov, slopes)
 
     def pulls(self, slopes: np.ndarray, block: slice) -> np.ndarray:
@@ -199,7 +201,7 @@ class KnownGroups:
         return np.array([np.bincount(index, part.ravel(), size) for part in slopes.swapaxes(0, 1)])
 
     def of_sums(self, pulls: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For sums over each fit's rows: what the effects add to their gradients, and their variances as above."""
+        """For sums over each fit's rows: what the effects add to their gradients, and their variances given θ."""
         owners, solve = self.projection.owners, self.projection.precision.solve
         adding = by_member(owners)
         falls = np.stack([adding @ (pull[:, None] * self._falls) for pull in pulls], axis=1)

@@ -32,6 +32,8 @@ from likelihax.support.execution.draws import open_uniforms
 from likelihax.support.inputs.arrays import Named
 from likelihax.support.numerics.links import Parameter
 
+_NEGLIGIBLE = 1e-8  # as a share of a sum of squares
+
 
 def is_exact(fitted: FitRecord) -> bool:
     """Whether the working model is the model itself: a linear one, whose weights do not depend on its effects."""
@@ -39,12 +41,15 @@ def is_exact(fitted: FitRecord) -> bool:
 
 
 def parameters_at_modes(fitted: FitRecord) -> tuple[Parameter, ...]:
-    """As far as the working weights depend on them."""
+    """The family's parameters at the effects' modes; or without the effects, if the working weights ignore them."""
     return fixed_parameters(fitted) if is_exact(fitted) else conditional_modes(fitted).parameters
 
 
 class Projection:
-    """It runs on the host. Effects in other predictors than the first are taken as known."""
+    """The fixed columns' regression on the random effects. It runs on the host.
+
+    Effects in other predictors than the first are taken as known.
+    """
 
     def __init__(self, fitted: FitRecord, weights: np.ndarray, effects: Effects, members: np.ndarray) -> None:
         """`effects` and `members` may be of more rows than were fitted. Those come last, and have no weight."""
@@ -57,7 +62,7 @@ class Projection:
 
     @classmethod
     def of(cls, fitted: FitRecord, beside: Cases | None = None) -> "Projection":
-        """Of the fitted rows, and then of the rows `beside`, whose levels the fit must have seen."""
+        """The projection for the fitted rows, followed by any rows `beside`, whose levels the fit must have seen."""
         kept, design = fitted._kept("random="), fitted._design
         weights = working_weights(fitted, parameters_at_modes(fitted))
         if beside is None:
@@ -74,13 +79,14 @@ class Projection:
 
     @functools.cached_property
     def columns(self) -> Columns:
+        """The fixed columns X, which are 0 in any rows beyond the fitted ones."""
         kept = self.fitted._kept("This")
         columns = Columns.of(self.fitted, kept.rows.data, kept.members)
         return columns._replace(x=np.pad(columns.x, ((0, 0), (0, len(self.members) - len(kept.members)))))
 
     @functools.cached_property
     def fitted_columns(self) -> tuple[Any, Any]:
-        """U', which is (k, effects), and R', which is (k, n)."""
+        """The columns' modes U', which are (k, effects), and their remainders R', which are (k, n)."""
         if not len(x := self.columns.x):
             return np.zeros((0, len(self.effects.owners))), x
         return fitted_by_effects(self.precision, self.loadings, self.weights, x)
@@ -93,34 +99,33 @@ class Projection:
         return owners
 
     def information(self) -> np.ndarray:
-        """(fits, k, k): X'V⁻¹X"""
-        modes, left = self.fitted_columns
-        return grams(left * self.weights, left, self.members) + grams(modes, modes, self.owners)
+        """(fits, k, k): the fixed effects' information, X'V⁻¹X."""
+        modes, remainders = self.fitted_columns
+        return grams(remainders * self.weights, remainders, self.members) + grams(modes, modes, self.owners)
 
     def change_with_weights(self, growth: np.ndarray) -> np.ndarray:
         """The information's derivative, as the logs of the weights rise at these rates."""
-        left = self.fitted_columns[1]
-        return grams(left * self.weights * growth, left, self.members)
+        remainders = self.fitted_columns[1]
+        return grams(remainders * self.weights * growth, remainders, self.members)
 
     def change_with_factor(self, row: int, column: int) -> np.ndarray:
-        """The same, in one entry of the effects' Cholesky factor."""
-        (modes, left), z = self.fitted_columns, self.effects.z[row] * self.is_first[row]
-        half = grams(left * self.weights * z, modes[:, self.effects.index[column]], self.members)
+        """The information's derivative in one entry of the effects' Cholesky factor."""
+        (modes, remainders), z = self.fitted_columns, self.effects.z[row] * self.is_first[row]
+        half = grams(remainders * self.weights * z, modes[:, self.effects.index[column]], self.members)
         return -(half + half.mT)
 
     def confounded(self) -> np.ndarray:
-        """(fits, p): the entries that carry a random term which the fixed columns span, and so hide."""
+        """(fits, p): a mask of the fixed effects that are confounded with a random term, which their columns span."""
         (x, moves, _), weights, owners = self.columns, self.weights, self.owners
         roots, found = whitening(grams(x * weights, x, self.members)), np.zeros(moves.shape[::2], bool)
         for z, index in zip(self.effects.z * self.is_first, self.effects.index, strict=True):
             totals = np.array([summed(column * weights * z, index, len(owners)) for column in x])
             explained = roots.mT @ grams(totals, totals, owners) @ roots
-            is_spanned = np.trace(explained, 0, 1, 2) > (1 - 1e-8) * np.bincount(self.members, weights * z**2)
+            is_spanned = np.trace(explained, 0, 1, 2) > (1 - _NEGLIGIBLE) * np.bincount(self.members, weights * z**2)
             slopes = roots.mT @ moves
-            found |= is_spanned[:, None] & (
-                np.sum(slopes * (explained @ slopes), axis=1)
-                > 1e-8 * np.sum(slopes**2, axis=1) * np.trace(explained, 0, 1, 2)[:, None]
-            )
+            explained_part = np.sum(slopes * (explained @ slopes), axis=1)
+            threshold = _NEGLIGIBLE * np.sum(slopes**2, axis=1) * np.trace(explained, 0, 1, 2)[:, None]
+            found |= is_spanned[:, None] & (explained_part > threshold)
         return found
 
     def deviations(self, key: Any) -> np.ndarray:

@@ -27,14 +27,14 @@ def proportionality(fitted: FitRecord) -> "pandas.DataFrame":
     terms, coefs = terms_of(fitted, "proportionality"), np.atleast_2d(np.asarray(fitted.result.params.coef, float))
     masks = [*(term.entries for term in terms), np.ones(coefs.shape[1], bool)]
     order = np.split(np.argsort(kept.members, kind="stable"), np.cumsum(np.bincount(kept.members))[:-1])
-    is_sound, tests = np.ravel(np.asarray(fitted.result.converged)), list[tuple[float, int]]()
+    converged, tests = np.ravel(np.asarray(fitted.result.converged)), list[tuple[float, int]]()
     with on_host(float):
-        for coef, rows, is_due in zip(coefs, order, is_sound, strict=True):
+        for coef, rows, has_converged in zip(coefs, order, converged, strict=True):
             data, weights = model.convert(rows_of(kept.rows.data, rows))[0], kept.weights[rows]
             sweep = Sweep(model.prepare(data, weights), coef, model.ties == "efron")
             counts = weights if fitted._design.weight_kind == "frequency" else np.ones(len(rows))
             drift = _kaplan_meier(unpacked(data)[1], counts, sweep.sets.time)
-            tests += _tests(sweep, drift, masks) if is_due else [(np.nan, mask.sum()) for mask in masks]
+            tests += _tests(sweep, drift, masks) if has_converged else [(np.nan, mask.sum()) for mask in masks]
     statistic, df = np.transpose(tests)
     table = {"term": [*(term.name for term in terms), "all"] * len(coefs), "statistic": statistic, "df": df.astype(int)}
     frame = optional("pandas").DataFrame(table | {"pvalue": scipy.special.chdtrc(df, statistic)})
@@ -49,13 +49,14 @@ def _kaplan_meier(y: Any, weights: np.ndarray, times: Any) -> np.ndarray:
 
 
 def _tests(sweep: Sweep, drift: np.ndarray, masks: list[np.ndarray]) -> list[tuple[float, int]]:
-    """The statistic and its degrees of freedom, for the columns of each mask."""
+    """The score statistic and its degrees of freedom, for the columns of each mask. `drift` is g(t) in each slot."""
     sets = sweep.sets
     drift = drift - np.average(drift, weights=sets.n_events)
-    plain, across, own = (sweep.information(factors=drift**power) for power in range(3))
-    scale = np.diagonal(plain) ** -0.5
-    score = scale * (sweep.surprises() @ (sets.weights * drift))
-    variance = (own - across @ np.linalg.solve(plain, across)) * scale * scale[:, None]
+    # The blocks of the information about the coefficients and their slopes in g(t).
+    of_coef, across, of_slope = (sweep.information(factors=drift**power) for power in range(3))
+    scale = np.diagonal(of_coef) ** -0.5
+    score = scale * (sweep.schoenfeld_residuals() @ (sets.weights * drift))
+    variance = (of_slope - across @ np.linalg.solve(of_coef, across)) * scale * scale[:, None]
     tests = []
     for mask in masks:
         inverse, rank = scipy.linalg.pinvh(variance[np.ix_(mask, mask)], atol=1e-10, return_rank=True)

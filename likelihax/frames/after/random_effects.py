@@ -41,22 +41,24 @@ def require_mixed(fitted: FitRecord, caller: str) -> Mixed:
 
 
 def factors_of(fitted: FitRecord) -> np.ndarray:
-    """(fits, slots, slots): the Cholesky factors."""
+    """(fits, slots, slots): the Cholesky factor of the effects' covariance. A slot is a random term's column."""
     random = np.asarray(random_of(fitted.result.params), float)
     return without_compiling(require_mixed(fitted, "random_cov").factor, random.reshape(-1, random.shape[-1]))
 
 
 def _slots(terms: list[RandomTerm]) -> list[slice]:
+    """The slots of each term."""
     return list(itertools.starmap(slice, itertools.pairwise(np.cumsum([0, *(len(term.columns) for term in terms)]))))
 
 
 def covariances(fitted: FitRecord) -> dict[str, np.ndarray]:
+    """The covariance matrix of each grouping factor's effects."""
     factors, terms = factors_of(fitted), fitted._design.randoms
     cov, groups = factors @ factors.mT, np.array([term.group for term in terms for _ in term.columns])
-    own = {term.group: np.flatnonzero(groups == term.group) for term in terms}
+    slots_of_group = {term.group: np.flatnonzero(groups == term.group) for term in terms}
     return {
         name: cov[:, slots[:, None], slots].reshape(*fitted.result.status.shape, len(slots), -1)
-        for name, slots in own.items()
+        for name, slots in slots_of_group.items()
     }
 
 
@@ -69,13 +71,16 @@ def loadings_of(factors: np.ndarray, z: np.ndarray, members: np.ndarray) -> np.n
 
 @once_for_each
 def all_effects(fitted: FitRecord) -> Effects:
-    """With `by=` the groups share no effect, so they are one problem in which each row has its own parameters."""
+    """The random effects of all the fitted rows.
+
+    With `by=` the groups share no effect, so they are one problem in which each row has its own parameters.
+    """
     kept = fitted._kept("random_effects")
     return effects_of(fitted._design.randoms, kept.rows.random, kept.weights, members=kept.members)
 
 
 class AtModes(NamedTuple):
-    """Of the fitted rows."""
+    """The effects' conditional modes and covariances in each fitted row, and the family's parameters at them."""
 
     effects: np.ndarray  # (slots, n): the standard normal ones
     cov: np.ndarray  # (slots, slots, n)
@@ -84,6 +89,7 @@ class AtModes(NamedTuple):
 
 @once_for_each
 def conditional_modes(fitted: FitRecord) -> AtModes:
+    """The modes of the standardised effects, given the responses and the estimates."""
     model, effects = require_mixed(fitted, "random_effects"), all_effects(fitted)
     links = [LINKS[link] for link in model.fixed._links.values()]
 
@@ -110,8 +116,8 @@ def random_modes(fitted: FitRecord) -> list[Modes]:
     (modes, cov, _), factors = conditional_modes(fitted), factors_of(fitted)
     kept, terms = fitted._kept("random_effects"), fitted._design.randoms
     tables = []
-    for slots, own in zip(_slots(terms), kept.rows.random, strict=True):
-        cells = np.column_stack([kept.members, own.codes])
+    for slots, term_rows in zip(_slots(terms), kept.rows.random, strict=True):
+        cells = np.column_stack([kept.members, term_rows.codes])
         firsts = np.unique(numbered(cells), return_index=True)[1]
         factor = factors[kept.members[firsts]][:, slots, slots]
         variances = np.einsum("nkl,lmn,nkm->nk", factor, cov[slots, slots][..., firsts], factor)
@@ -120,6 +126,7 @@ def random_modes(fitted: FitRecord) -> list[Modes]:
 
 
 def table(fitted: FitRecord) -> "pandas.DataFrame":
+    """The table of `FrameFit.random_effects`."""
     require_mixed(fitted, "random_effects")
     pandas, design, parts = optional("pandas"), fitted._design, []
     for term, modes in zip(design.randoms, random_modes(fitted), strict=True):
@@ -127,7 +134,7 @@ def table(fitted: FitRecord) -> "pandas.DataFrame":
             [levels[code] for code in codes]
             for levels, codes in zip(design.levels_of(term.keys), modes.cells.T[1:], strict=True)
         ]
-        levels = keys[0] if len(keys) == 1 else [":".join(map(str, own)) for own in zip(*keys, strict=True)]
+        levels = keys[0] if len(keys) == 1 else [":".join(map(str, key)) for key in zip(*keys, strict=True)]
         for column, name in enumerate(term.columns):
             figures = {"estimate": modes.estimate[:, column], "stderr": modes.stderr[:, column]}
             parts.append(
@@ -154,16 +161,17 @@ def with_effects(design: Design, inputs: tuple[Any, ...], by_slot: np.ndarray) -
 
 
 def shifted(fitted: FitRecord, cases: Cases, effects: np.ndarray) -> Cases:
-    """With each row's effects, (n, slots), in its offsets."""
+    """The cases, with each row's effects, (n, slots), times its columns added to its offsets."""
     return cases._replace(inputs=with_effects(fitted._design, cases.inputs, columns_at(fitted, cases) * effects))
 
 
 def modes_of_rows(fitted: FitRecord, cases: Cases, remedy: str) -> np.ndarray:
-    """(n, slots)"""
+    """(n, slots): the conditional modes of each row's levels."""
     return np.hstack([modes.estimate for modes in modes_at(fitted, random_modes(fitted), cases, remedy)])
 
 
 def at_modes(fitted: FitRecord, cases: Cases, random: Any = True) -> Cases:
+    """The cases with their random effects at the modes; or unless `random`, as they are."""
     if not isinstance(random, bool | np.bool_):
         raise ValueError(f"random must be True or False; got {random!r}.")
     if fitted._mixed is None or not random:
@@ -172,13 +180,13 @@ def at_modes(fitted: FitRecord, cases: Cases, random: Any = True) -> Cases:
 
 
 def drawn_anew(fitted: FitRecord, cases: Cases, key: Any) -> Cases:
-    """With new effects for every level, whether or not the fit saw it."""
+    """The cases with newly drawn effects for every level, whether or not the fit saw it."""
     factors, terms = factors_of(fitted), fitted._design.randoms
     levels = [numbered(cells_of(term.keys, cases, None, "drop it")) for term in terms]
-    sizes = [(int(own.max(initial=-1)) + 1) * len(term.columns) for own, term in zip(levels, terms, strict=True)]
+    sizes = [(int(codes.max(initial=-1)) + 1) * len(term.columns) for codes, term in zip(levels, terms, strict=True)]
     normals = np.split(scipy.special.ndtri(open_uniforms(as_key(key), sum(sizes), stream=1)), np.cumsum(sizes))
     effects = [
-        np.einsum("nkl,nl->nk", factors[:, slots, slots][cases.members], draws.reshape(-1, len(term.columns))[own])
-        for term, slots, own, draws in zip(terms, _slots(terms), levels, normals, strict=False)
+        np.einsum("nkl,nl->nk", factors[:, slots, slots][cases.members], draws.reshape(-1, len(term.columns))[codes])
+        for term, slots, codes, draws in zip(terms, _slots(terms), levels, normals, strict=False)
     ]
     return shifted(fitted, cases, np.hstack(effects))

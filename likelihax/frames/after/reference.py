@@ -12,6 +12,7 @@ from likelihax.support.extras import optional
 
 
 def as_names(given: Any, argument: str) -> list[str]:
+    """None, a column's name or a list of names, as a list without repeats."""
     names = [] if given is None else [given] if isinstance(given, str) else given
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         raise ValueError(f"{argument} must be the name of a column, or a list of names; got {given!r}.")
@@ -19,7 +20,7 @@ def as_names(given: Any, argument: str) -> list[str]:
 
 
 def fitted_variations(fitted: FitRecord, caller: str, with_random: bool = False) -> Variations:
-    """Of the fitted rows, for a formula that made-up rows can be put through."""
+    """The `Variations` of the fitted rows. It raises if a term reads other rows, since made-up ones have none."""
     design = fitted._design
     variations = Variations(design, Cases.fitted(fitted._kept(caller), design), with_random)
     if lags := [design.factors[code].name for code in variations.codes if design.factors[code].reach != OWN_ROW]:
@@ -28,7 +29,7 @@ def fitted_variations(fitted: FitRecord, caller: str, with_random: bool = False)
 
 
 def typical(fitted: FitRecord, variations: Variations, column: str, is_number: bool) -> Any:
-    """The median, or the commonest category."""
+    """A column's weighted median over the fitted rows, or its commonest category."""
     kept = fitted._kept("This")
     codes, values = optional("pandas").factorize(variations.series(column).iloc[kept.rows.positions], sort=True)
     totals = np.bincount(codes[codes >= 0], kept.weights[codes >= 0])

@@ -1,4 +1,4 @@
-"""Residuals, from the family alone."""
+"""The residuals of a fit. They need only the family, so they serve every model that has one."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -26,6 +26,8 @@ from likelihax.support.numerics.links import Parameter
 if TYPE_CHECKING:
     import pandas
 
+_MOST_SEARCH_STEPS = 80
+
 
 class Observed(NamedTuple):
     """The fitted rows' responses and distributions. Its methods run on the host."""
@@ -39,7 +41,7 @@ class Observed(NamedTuple):
 
     @classmethod
     def of(cls, fitted: FitRecord, caller: str, warns: bool = True, key: Any = None) -> "Observed":
-        """Random effects are at their modes; or with a key, at one draw from their distribution given the responses."""
+        """A fit's rows. Random effects are at their modes; or with a key, at one draw given the responses."""
         require_distribution(fitted, caller)
         surface = surface_of(fitted, caller, with_errors=False, warns=warns)
         cases = at_modes(fitted, Cases.of(fitted, None, caller))
@@ -56,29 +58,30 @@ class Observed(NamedTuple):
         return cls(family, parameters, np.asarray(y, float), trials, censored, cases)
 
     def without_dispersion(self) -> "Observed":
-        """Its offset stays."""
+        """The same rows with a dispersion of 1, apart from any offset on it."""
         inputs = self.cases.inputs
         offset = parts(self.family, (inputs[0], None, *inputs[1:]))[2].get(list(self.family.links)[1], 0)
         return self._replace(parameters=(self.parameters[0], self.parameters[1]._replace(eta=offset + 0 * self.y)))
 
-    def misses(self, kind: str) -> np.ndarray:
+    def _raw(self, kind: str) -> np.ndarray:
+        """y − mean. `kind` names the residual in the error for a censored row."""
         if self.censored is not None and not self.censored.range(self.family.discrete)[0].all():
             raise ValueError(f'A censored row has no value, so no {kind} residual. Use residuals("quantile").')
         return self.y - np.asarray(self.family.mean(*self.parameters, trials=self.trials))
 
     def response(self) -> np.ndarray:
-        return self.misses("response") / np.maximum(self.trials, 1)
+        return self._raw("response") / np.maximum(self.trials, 1)
 
     def pearson(self) -> np.ndarray:
-        misses = self.misses("Pearson")
-        return np.where(misses == 0, 0, misses / np.sqrt(self.family.variance(*self.parameters, trials=self.trials)))
+        raw = self._raw("Pearson")
+        return np.where(raw == 0, 0, raw / np.sqrt(self.family.variance(*self.parameters, trials=self.trials)))
 
     def deviance(self) -> np.ndarray:
         family, (first, *others) = self.family, self.parameters
         response = family.response(self.y, self.trials)
         if isinstance(family, MeanFamily) and self.censored is None:
             squares = family.twice_the_gap(response, *self.parameters)
-            return np.sign(self.misses("deviance")) * np.sqrt(np.maximum(squares, 0))
+            return np.sign(self._raw("deviance")) * np.sqrt(np.maximum(squares, 0))
 
         def loglik(eta: Any) -> np.ndarray:
             return np.asarray(jets.log_likelihood(family, response, self.censored, first._replace(eta=eta), *others))
@@ -88,7 +91,7 @@ class Observed(NamedTuple):
         return np.sign(best - first.eta) * self._direction() * np.sqrt(2 * gain)
 
     def _direction(self) -> Any:
-        """Whether the distribution moves up with the first η, as it does not with a rate."""
+        """1 where the distribution moves up with the first η, and −1 where it moves down, as with a rate."""
         first, *others = self.parameters
         if self.family.rises or not self.family.offers("mean"):
             return np.sign(first.link.slope(first.eta))
@@ -115,9 +118,9 @@ class Observed(NamedTuple):
 
 
 def _best_eta(loglik: Callable[[np.ndarray], np.ndarray], eta: np.ndarray, unit: Any) -> np.ndarray:
-    """Where each row's own likelihood peaks, or levels off. A step doubles while it gains, and then halves."""
+    """The η at which each row's own likelihood peaks, or levels off. A step doubles while it gains, then halves."""
     step, best, grows = np.full_like(eta, unit or 1), loglik(eta), np.ones(eta.shape, bool)
-    for _ in range(80):
+    for _ in range(_MOST_SEARCH_STEPS):
         moved = np.zeros(eta.shape, bool)
         for trial in (eta + step, eta - step):
             gains = (found := loglik(trial)) > best + 1e-15

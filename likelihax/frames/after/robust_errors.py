@@ -1,4 +1,4 @@
-"""A formula's errors that do not trust its likelihood: by row, over lags, or by cluster."""
+"""Robust (sandwich) errors for a formula's fit: by row, over lags, or by cluster."""
 
 from typing import Any
 
@@ -35,11 +35,13 @@ def has_wide_factor(fitted: FitRecord) -> bool:
 
 
 def takes_cr2(fitted: FitRecord, clusters: Any) -> bool:
+    """Whether CR2 applies: to one column of clusters, in a regression with no wide factor and no penalty."""
     is_plain = not has_wide_factor(fitted) and not np.asarray(fitted.result._penalised).any()
     return isinstance(fitted._design.model, RegressionCore) and is_plain and np.size(clusters) == 1
 
 
 def with_robust(fitted: Record, kind: str, clusters: Any, lags: Any) -> Record:
+    """The fit with robust errors. In a mixed model they are always by cluster, by default its independent groups."""
     if fitted._mixed is not None and (kind in ("HC2", "HC3") or lags is not None):
         raise ValueError('With random effects, robust errors go by group, and not by row. Use "HC0" or "HC1".')
     if kind == "CR2" and not takes_cr2(fitted, clusters):
@@ -67,6 +69,10 @@ def _sandwich(fitted: FitRecord, recipe: Recipe, clusters: Any, weight_kind: str
 
 
 def _by_cluster(fitted: FitRecord, kind: str, recipe: Recipe, clusters: Any, weight_kind: str) -> tuple[Fit, Spread]:
+    """The result with cluster-robust errors and their degrees of freedom, and its `Spread`.
+
+    An entry that rests on a single cluster is `lost`: it gets no error, and a warning names it.
+    """
     members: Any = report.as_members(fitted.result)
     layout, owners = members._labels.layout, fitted._kept("").members
     if kind == "CR2":
@@ -80,20 +86,22 @@ def _by_cluster(fitted: FitRecord, kind: str, recipe: Recipe, clusters: Any, wei
     with on_host(float):
         if kind == "CR2":
             leverages = Leverages.of(fitted, ways[0], only_large=False)
-            (_, lost), freedom, effects = leverages.alone(), leverages.freedom(), leverages.corrected(effects)
+            lost, freedom = leverages.in_one_cluster()[1], leverages.freedom()
+            effects = leverages.corrected(effects)
             # The leverages leave out the other entries and the crossed absorbed levels, which count as spread evenly.
             effects *= np.where(leverages.moves.any(axis=1), 1, np.sqrt(counts / (counts - 1)).T)[leverages.members]
             cov, scale = grams(effects.T, effects.T, leverages.members), np.where(counts[0] > 1, 1, np.nan)
             if fitted._design.absorbed:
                 scale = scale * (n - absorbed_within(fitted, ways[0])) / (n - members._n_absorbed)
         else:
-            nested, by_way = map(np.array, zip(*(_within_one(fitted, way) for way in ways), strict=True))
+            nested, by_way = map(np.array, zip(*(_in_one_cluster(fitted, way) for way in ways), strict=True))
             cov, lost = np.asarray(spread.cov).reshape(-1, layout.size, layout.size), by_way.sum(axis=0) > 0
+            # Coefficients that are nested in the clusters do not count in HC1's factor for small samples.
             scale = (n - k) / (n - k + np.maximum(nested.max(axis=0) - 1, 0)) if kind == "HC1" else np.ones(len(n))
             freedom = Freedom(np.repeat(counts.min(axis=0)[:, None] - 1.0, layout.size, axis=1))
         # Centring spreads a column over all the clusters, as that of a treatment which only one of them got.
         for way in ways if fitted._design.absorbed else ():
-            lost = lost | Leverages.of(fitted, way, only_large=True, absorbs=False).alone()[1]
+            lost = lost | Leverages.of(fitted, way, only_large=True, absorbs=False).in_one_cluster()[1]
         unknown = np.asarray(spread.unknown).reshape(lost.shape) | np.isnan(scale)[:, None]
         cov = np.nan_to_num(cov * scale[:, None, None])
     _warn_of_one_cluster(layout.names, lost & ~unknown)
@@ -105,6 +113,7 @@ def _by_cluster(fitted: FitRecord, kind: str, recipe: Recipe, clusters: Any, wei
 
 
 def _summed_effects(again: Refit, codes: Any, _: None) -> tuple[Any, Spread]:
+    """Each cluster's sum of its rows' effects on the estimates, and the spread that those sums give."""
     curvature, weights = Curvature.of(again), again.problem.rows.row_weights()
     sums = xp.segment_sum(weights[:, None] * curvature.effects(), codes[0], len(weights))
     return sums, spread_of(curvature, sums.T @ sums)
@@ -115,11 +124,12 @@ def _effects_of_clusters(fitted: FitRecord, clusters: Any) -> tuple[np.ndarray, 
     effects, owners, spreads = [], [], []
     for chosen, part in parts_of(fitted, "with_errors"):
         labels, again = cluster_labels(part, clusters), by_rows(part, "with_errors")
-        cluster_codes(labels, None, again)  # which checks them
+        cluster_codes(labels, None, again)  # It raises if they are unfit.
         members, labels = part._kept("").members, labels.reshape(len(chosen), -1)
         # A block that only fills up a batch has the label 0, which its fit may lack, and no weight.
         cells = np.unique(np.column_stack([members, fitted_labels(part, clusters)[:, 0]]), axis=0)
-        keys = cells @ [width := cells[:, 1].max() + 1, 1]
+        width = cells[:, 1].max() + 1
+        keys = cells @ [width, 1]
         starts = np.searchsorted(cells[:, 0], np.arange(len(chosen)))
         codes = np.searchsorted(keys, np.arange(len(chosen))[:, None] * width + labels) - starts[:, None]
         sums, spread = again.run(_summed_effects, codes.astype(np.int32).reshape(*part.result.status.shape, 1, -1))
@@ -130,13 +140,13 @@ def _effects_of_clusters(fitted: FitRecord, clusters: Any) -> tuple[np.ndarray, 
     return np.nan_to_num(np.concatenate(effects)[np.argsort(np.concatenate(owners), kind="stable")]), merged(spreads)
 
 
-def _within_one(fitted: FitRecord, clusters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _in_one_cluster(fitted: FitRecord, clusters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each fit: how many coefficients are nested in the clusters, and a mask of the entries that rest on one."""
     lost = np.zeros((fitted.result.status.size, fitted.result._labels.layout.size), bool)
     if not isinstance(fitted._design.model, RegressionCore):
         return np.zeros(len(lost), int), lost
     if not has_wide_factor(fitted):
-        nested, lost = Leverages.of(fitted, clusters, only_large=True).alone()
+        nested, lost = Leverages.of(fitted, clusters, only_large=True).in_one_cluster()
         return nested + (absorbed_within(fitted, clusters) if fitted._design.absorbed else 0), lost
     # Of a wide factor only the dummies are looked at. If most lie in one cluster, so does their reference level.
     cells, (coef, rise) = first_matrix(fitted, fitted._kept("").rows.data).values.tocoo(), first_coefficients(fitted)

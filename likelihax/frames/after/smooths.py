@@ -1,4 +1,4 @@
-"""What is said of a fit's smooths: their verdict, their errors and their tests."""
+"""Inference for a fit's smooths: their status, their errors and their tests."""
 
 import dataclasses
 from typing import TYPE_CHECKING, Any
@@ -24,12 +24,16 @@ if TYPE_CHECKING:
     import pandas
 
 _NEARLY_ALL = 0.8  # of a curve's columns
+_NEARLY_WHOLE = 1e-4  # Degrees of freedom that are so near a whole number are rounded to it.
 _STRAIGHT = "A smooth whose edf is 1 is a straight line, and its column would do as well."
 _UNSETTLED = "The search for the smoothness may not have settled. Lower k, or drop a smooth that repeats another."
 
 
 def with_bayesian_errors(fitted: Record) -> Record:
-    """Of a fit as the search left it. A curve's errors are given the dispersion, which then has n − edf degrees."""
+    """The fit as the search left it, with Bayesian errors and a status that reflects the search.
+
+    The curves' errors are conditional on the dispersion, which then has n − edf degrees of freedom.
+    """
     result, smoothness = fitted.result, fitted._smoothness
     assert smoothness is not None
     fits: Any = report.as_members(result)
@@ -56,12 +60,13 @@ def with_bayesian_errors(fitted: Record) -> Record:
 def smoothing_bias(fitted: FitRecord) -> np.ndarray:
     """(H + S)⁻¹S(H + S)⁻¹: the squared bias that the prior expects, which a sandwich alone leaves out."""
     result = fitted.result if fitted._observed is None else fitted._observed
-    cov, precisions = np.nan_to_num(np.asarray(result.cov)), np.asarray(result._penalty[-1].strengths)[..., :1, :]  # type: ignore[attr-defined]
+    cov = np.nan_to_num(np.asarray(result.cov))
+    precisions = np.asarray(result._penalty[-1].strengths)[..., :1, :]  # type: ignore[attr-defined]
     return (cov * precisions) @ cov
 
 
 def criterion(fitted: FitRecord, price: Any) -> Any:
-    """The conditional one, with the effective degrees of freedom; NaN where the sum is no likelihood."""
+    """The conditional AIC or BIC, price·edf − 2ℓ; NaN where the sum is no likelihood, or has another penalty."""
     result, smoothness = jax.device_get(fitted.result), fitted._smoothness
     assert smoothness is not None
     is_sound = ~np.isnan(replaced(result, _penalised=np.False_).aic) & (len(result._penalty) == 1)
@@ -78,7 +83,7 @@ def wald_statistics(fitted: FitRecord) -> tuple[np.ndarray, np.ndarray, np.ndarr
     theta, spread = fits._flat(fits._params), jax.device_get(spread_of(fitted, "smooths"))
     masks, size = curves_in(fits._labels.layout, fitted._design.smooths).entries, theta.shape[1]
     ranks = np.clip(np.reshape(fitted._smoothness.reference_df, (-1, len(masks))), 1, masks.sum(axis=1))
-    ranks = np.where(np.abs(ranks - np.round(ranks)) < 1e-4, np.round(ranks), ranks)
+    ranks = np.where(np.abs(ranks - np.round(ranks)) < _NEARLY_WHOLE, np.round(ranks), ranks)
     statistics, residual = np.empty(ranks.shape), np.full(ranks.shape, np.inf)
     is_lost = np.reshape(spread.unknown, (-1, size)) | (fits._flat(fits._flagged) & ~fits._on_bound)
     for curve, mask in enumerate(masks):
@@ -93,7 +98,7 @@ def wald_statistics(fitted: FitRecord) -> tuple[np.ndarray, np.ndarray, np.ndarr
 
 
 def tested(statistics: np.ndarray, ranks: np.ndarray, residual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """F, or χ² where the residual degrees are infinite; and the p-value."""
+    """The F statistics, or χ² where the residual degrees of freedom are infinite; and their p-values."""
     is_f = np.isfinite(residual)
     of_f = scipy.special.fdtrc(ranks, np.where(is_f, residual, 1), statistics / ranks)
     pvalues = np.where(is_f, of_f, scipy.special.chdtrc(ranks, statistics))
@@ -101,12 +106,14 @@ def tested(statistics: np.ndarray, ranks: np.ndarray, residual: np.ndarray) -> t
 
 
 def columns_of(fitted: FitRecord) -> dict[str, np.ndarray]:
-    """Each is (fits, curves)."""
+    """The columns of the table of smooths, each as (fits, curves)."""
     if fitted._smoothness is None:
         raise ValueError('This formula has no smooth. Add one, as in "y ~ s(x)".')
     smooths, (statistic, pvalue) = fitted._design.smooths, tested(*wald_statistics(fitted))
-    names = {"parameter": [own.predictor.parameter for own in smooths]} if len(fitted._design.predictors) > 1 else {}
-    columns: dict[str, Any] = {**names, "term": [own.name for own in smooths], "edf": fitted._smoothness.edf}
+    names = (
+        {"parameter": [smooth.predictor.parameter for smooth in smooths]} if len(fitted._design.predictors) > 1 else {}
+    )
+    columns: dict[str, Any] = {**names, "term": [smooth.name for smooth in smooths], "edf": fitted._smoothness.edf}
     columns |= {"statistic": statistic, "pvalue": pvalue}
     return {name: np.broadcast_to(values, pvalue.shape) for name, values in columns.items()}
 
@@ -118,8 +125,8 @@ def table(fitted: FitRecord) -> "pandas.DataFrame":
 
 
 def cramped(fitted: FitRecord) -> list[str]:
-    """The smooths that use nearly all of their columns in some fit, and so might bend more if they could."""
+    """The names of the smooths that use nearly all of their columns in some fit, and so may need a larger k."""
     assert fitted._smoothness is not None
     smooths = fitted._design.smooths
     most = np.reshape(fitted._smoothness.edf, (-1, len(smooths))).max(axis=0)
-    return [own.name for own, edf in zip(smooths, most, strict=True) if edf > _NEARLY_ALL * len(own.columns)]
+    return [smooth.name for smooth, edf in zip(smooths, most, strict=True) if edf > _NEARLY_ALL * len(smooth.columns)]

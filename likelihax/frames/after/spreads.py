@@ -13,7 +13,7 @@ from likelihax.support.execution.control import without_compiling
 
 
 def by_rows(fitted: FitRecord, caller: str, needs_table: bool = False) -> Refit:
-    """The engine's problem, at the estimates."""
+    """The engine's problem at the estimates, row by row. With `needs_table`, a wide factor becomes dummies."""
     data, weights = fitted._data(caller)
     data = expanded(data) if needs_table else data
     return refit_by_rows(caller, fitted.model, fitted.result, data, weights, fitted._kept(caller).function_penalty)
@@ -26,7 +26,7 @@ def from_information(fitted: FitRecord, caller: str) -> Spread:
 
 @once_for_each
 def aliased_spread(fitted: FitRecord) -> Spread | None:
-    """That of a fit with aliased columns, which its covariance alone does not give; None for any other."""
+    """The `Spread` of a fit with aliased columns, which its covariance alone does not give; None for any other."""
     result = fitted.result
     if fitted._aliases is not None or fitted._snapshot is None or not result._labels.has_own_errors:
         return fitted._aliases
@@ -42,4 +42,5 @@ def aliased_spread(fitted: FitRecord) -> Spread | None:
 
 
 def spread_of(fitted: FitRecord, caller: str) -> Spread:
+    """The covariance of the estimates, with the entries that have no error and the directions that are aliased."""
     return aliased_spread(fitted) or Spread.of_covariance(fitted.result, caller)

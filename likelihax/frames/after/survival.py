@@ -29,7 +29,7 @@ def as_times(at: Any) -> np.ndarray:
 
 @once_for_each
 def baseline_of(fitted: FitRecord) -> Baseline:
-    """The groups of `by` are swept together, as more strata."""
+    """Cox's cumulative baseline hazard and its variance. The groups of `by` are swept together, as more strata."""
     if fitted._baseline is not None:
         return fitted._baseline
     kept, design = fitted._kept("A survival curve"), fitted._design
@@ -44,21 +44,21 @@ def baseline_of(fitted: FitRecord) -> Baseline:
         if design.weight_kind == "sampling":
             noise = np.bincount(sets.last, sets.is_event * sets.weights**2, len(noise))
         variance = remaining_sum(sweep.carry**2, noise * sweep.second / sweep.total**2)
-        hazard, moments, unit = (
-            sweep.cumulative(sweep.first),
-            sweep.cumulative(sweep.moments()[0]),
-            np.exp(-sweep.level),
-        )
-        due = np.union1d(np.flatnonzero(sweep.has_events), sets.last[~sets.continues])
-        member, stratum = np.divmod(np.unique(cells)[sets.stratum[due]], design.n_strata)
-        sums = (hazard * unit)[due], (variance * unit**2)[due], (moments * unit).T[due]
-    return Baseline(member, stratum, sets.time[due], *sums)
+        hazard, moments = sweep.cumulative(sweep.first), sweep.cumulative(sweep.moments()[0])
+        unit = np.exp(-sweep.level)  # It undoes the sweep's scaling.
+        steps = np.union1d(np.flatnonzero(sweep.has_events), sets.last[~sets.continues])
+        member, stratum = np.divmod(np.unique(cells)[sets.stratum[steps]], design.n_strata)
+        sums = (hazard * unit)[steps], (variance * unit**2)[steps], (moments * unit).T[steps]
+    return Baseline(member, stratum, sets.time[steps], *sums)
 
 
 def survival_of(
     fitted: FitRecord, surface: RegressionSurface, cases: Cases, times: np.ndarray, level: float, trials: Any
 ) -> "Callable[[slice], Columns]":
-    """For a block of the rows, P(T > t) at each time. Its limits are made on the log of the cumulative hazard."""
+    """A function that gives P(T > t) at each time for a block of the rows, with its error and limits.
+
+    The limits are symmetric in the log of the cumulative hazard.
+    """
     is_cox = isinstance(fitted._design.model, Cox)
     baseline, places = (baseline_of(fitted), _places(fitted, cases, times)) if is_cox else (None, np.zeros(0, int))
 
@@ -66,7 +66,7 @@ def survival_of(
         rows, added = surface.predictors(rows_of(cases.inputs, block), cases.members[block]), np.zeros(())
         if baseline is None:
             count = 1 if trials is None else trials[block]
-            parts = [surface.linearised(_log_hazard(surface.family, time, count), rows) for time in times]
+            parts = [surface.linearised(_log_cumulative_hazard(surface.family, time, count), rows) for time in times]
             logs, gradient = (np.concatenate(part, axis=1) for part in zip(*parts, strict=True))
         else:
             hazard = np.where(places[block] < 0, 0, baseline.hazard[places[block]])
@@ -81,12 +81,12 @@ def survival_of(
     return of_block
 
 
-def _log_hazard(family: Any, time: float, trials: Any) -> "Callable[..., Any]":
+def _log_cumulative_hazard(family: Any, time: float, trials: Any) -> "Callable[..., Any]":
     return lambda *parameters: np.log(-family.tails(time + 0 * parameters[0].eta, *parameters, trials=trials)[1])
 
 
 def _cells(fitted: FitRecord, cases: Cases) -> tuple[np.ndarray, np.ndarray]:
-    """A number for each fit's each stratum: those of the baseline's steps, and those of these rows."""
+    """A number for each combination of fit and stratum: for the baseline's steps, and for these rows."""
     baseline, design = baseline_of(fitted), fitted._design
     known = baseline.member * design.n_strata + baseline.stratum
     cells = cases.members * design.n_strata + design.strata_in(cases.frame, cases.positions)
@@ -103,8 +103,8 @@ def follow_up(fitted: FitRecord, cases: Cases) -> np.ndarray:
 def _places(fitted: FitRecord, cases: Cases, times: np.ndarray) -> np.ndarray:
     """(n, times): the baseline's last step up to each time; −1 before the first."""
     known, cells = _cells(fitted, cases)
-    if (is_quiet := baseline_of(fitted).hazard[np.searchsorted(known, cells)] == 0).any():
-        warn(f"The stratum of row {cases.positions[np.argmax(is_quiet)]} had no event, so its limits mean nothing.")
+    if (has_no_event := baseline_of(fitted).hazard[np.searchsorted(known, cells)] == 0).any():
+        warn(f"The stratum of row {cases.positions[np.argmax(has_no_event)]} had no event, so its limits mean nothing.")
     if times.max() > (end := follow_up(fitted, cases).min(initial=np.inf)):
         warn(f"Some curves are flat beyond {end:g} only because no row was followed for longer. Ask for earlier times.")
     # Complex numbers sort by their real parts, and then by the others.

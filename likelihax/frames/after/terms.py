@@ -1,4 +1,4 @@
-"""A test of each term."""
+"""Tests of a formula's terms: `anova` by Wald's test, and `drop1` by fitting without each."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -44,8 +44,8 @@ class TermEntries(NamedTuple):
     term: Term
     columns: tuple[str, ...]
     positions: np.ndarray  # (classes or 1, the predictor's columns): of every coefficient among the flat parameters
-    labels: tuple[str, ...]  # those columns
-    entries: np.ndarray  # a mask of its own
+    labels: tuple[str, ...]  # the names of those columns
+    entries: np.ndarray  # a mask of the term's own coefficients among the flat parameters
 
     @property
     def name(self) -> str:
@@ -53,6 +53,7 @@ class TermEntries(NamedTuple):
 
     @property
     def is_highest(self) -> bool:
+        """Whether no other term contains it."""
         return not any({*self.term.factors} < {*other.factors} for other in self.predictor.terms)
 
 
@@ -62,8 +63,8 @@ def anova(fitted: FitRecord, kind: Any) -> "pandas.DataFrame":
     hypothesis, terms = type_2 if kind == 2 else type_3, terms_of(fitted, "anova")
     tests, of_smooths = [], _of_smooths(fitted)
     for term in terms:
-        if own := of_smooths.get((term.predictor.parameter, term.term)):
-            tests.append(own)
+        if of_smooth := of_smooths.get((term.predictor.parameter, term.term)):
+            tests.append(of_smooth)
             continue
         rows = hypothesis(fitted, term.predictor, term.term, term.labels)  # (..., conditions, columns)
         jacobian = np.zeros((*rows.shape[:-2], len(term.positions), rows.shape[-2], len(term.entries)))
@@ -75,14 +76,14 @@ def anova(fitted: FitRecord, kind: Any) -> "pandas.DataFrame":
 
 
 def _of_smooths(fitted: FitRecord) -> dict[Any, ChiSquaredTest]:
-    """By parameter and term. The curves of one term's levels share no rows, so their statistics add up."""
+    """Each smooth term's test, by (parameter, term). Its levels' curves share no rows, so their statistics add up."""
     if fitted._smoothness is None:
         return {}
     (statistic, df, residual), tests = smooths.wald_statistics(fitted), {}
-    keys = [(own.predictor.parameter, own.term) for own in fitted._design.smooths]
+    keys = [(smooth.predictor.parameter, smooth.term) for smooth in fitted._design.smooths]
     for key in dict.fromkeys(keys):
-        own = np.array([other == key for other in keys])
-        sums: Any = statistic[:, own].sum(axis=1), df[:, own].sum(axis=1), residual[:, own].min(axis=1)
+        in_term = np.array([other == key for other in keys])
+        sums: Any = statistic[:, in_term].sum(axis=1), df[:, in_term].sum(axis=1), residual[:, in_term].min(axis=1)
         found: Any = smooths.tested(*sums)
         tests[key] = named((found[0], sums[1], found[1]), "Wald", sums[2], fitted._grouping)
     return tests
@@ -93,10 +94,8 @@ def drop1(fitted: FitRecord) -> "pandas.DataFrame":
     if fitted._smoothness is not None:
         raise ValueError("With a smooth, a likelihood ratio is not χ². Use anova(), or compare the fits' aic.")
     if result._labels.is_robust:
-        tests, aics = (
-            [_wald_of_entries(fitted, term) for term in terms],
-            [np.full(result.status.shape, np.nan)] * len(terms),
-        )
+        tests = [_wald_of_entries(fitted, term) for term in terms]
+        aics = [np.full(result.status.shape, np.nan)] * len(terms)
     else:
         if np.asarray(result._penalised).any():
             raise ValueError(
@@ -104,7 +103,7 @@ def drop1(fitted: FitRecord) -> "pandas.DataFrame":
             )
         refuse_pseudo(result, "drop1")
         plain = fitted
-        if result._labels.is_restricted:
+        if result._labels.is_restricted:  # REML's likelihoods do not compare across fixed effects.
             plain = dataclasses.replace(fitted, _mixed=replaced(fitted._mixed, reml=False))
             nothing = terms[0]._replace(columns=(), entries=np.zeros_like(terms[0].entries))
             plain = dataclasses.replace(plain, result=_fit_without(plain, nothing))
@@ -122,6 +121,7 @@ def _table(
     wanted: list[str],
     more: dict[str, Any],
 ) -> "pandas.DataFrame":
+    """A row for each fit and term, with the `wanted` fields of its test and the columns in `more`."""
     grouping, shape = fitted._grouping, (fitted.result.status.size, len(terms))
     residual = [np.inf if test._residual_df is None else test._residual_df for test in tests]
     lists = dict(zip(ChiSquaredTest._fields, zip(*tests, strict=True), strict=True)) | {"df_residual": residual} | more
@@ -146,7 +146,7 @@ def _table(
 
 
 def terms_of(fitted: FitRecord, caller: str) -> list[TermEntries]:
-    """Those of every predictor that have columns, but the intercepts."""
+    """The terms of every predictor that have columns, except the intercepts."""
     layout, found = fitted.result._labels.layout, []
     if fitted._design.response is None or isinstance(fitted.model, Generative | Wrapper):
         raise TypeError(
@@ -176,11 +176,11 @@ def terms_of(fitted: FitRecord, caller: str) -> list[TermEntries]:
 
 
 def _wald(fitted: FitRecord, jacobian: np.ndarray, caller: str) -> ChiSquaredTest:
-    """That these combinations of the flat parameters are 0, as far as they are estimable."""
+    """Wald's test that these combinations of the flat parameters are 0, as far as they are estimable."""
     result, spread = fitted.result, jax.device_get(spread_of(fitted, caller))
     theta = np.asarray(result._flat(result._params))
     jacobian = (jacobian * ~transform_of(result._labels.layout).fixed).astype(theta.dtype)
-    if spread.blind is not None:
+    if spread.blind is not None:  # Keep only the combinations that are orthogonal to the aliased directions.
         largest = np.abs(spread.blind).max(axis=-2, keepdims=True)
         along = jacobian @ (spread.blind / np.where(largest > 0, largest, 1))
         axes, sizes, _ = np.linalg.svd(along, full_matrices=False)
@@ -196,7 +196,10 @@ def _wald_of_entries(fitted: FitRecord, term: TermEntries) -> ChiSquaredTest:
 
 
 def _adjusted(fitted: FitRecord, term: TermEntries, ratio: ChiSquaredTest) -> ChiSquaredTest:
-    """The summary's own test; or where an estimate has no error, as when it is infinite, the likelihood ratio's."""
+    """A term's test under adjusted errors: Wald's, as in the summary.
+
+    Where an estimate has no error, as when it is infinite, it is the calibrated likelihood ratio instead.
+    """
     found, residual = calibrated(ratio, fitted.result, term.entries)
     if fitted.result.cov is not None:
         wald = _wald_of_entries(fitted, term)
@@ -210,7 +213,7 @@ def _adjusted(fitted: FitRecord, term: TermEntries, ratio: ChiSquaredTest) -> Ch
 
 @node
 class _Pin(Penalty):
-    """It holds at 0 the coefficients of columns that were set to 0. Unlike `fixed()`, one program serves any term."""
+    """Holds at 0 the coefficients of columns that were zeroed. Unlike with `fixed()`, one program serves any term."""
 
     entries: Any
 
@@ -225,15 +228,18 @@ class _Pin(Penalty):
 
 
 def _without(data: Tree, term: TermEntries) -> Tree:
+    """The data with the term's columns set to 0."""
+
     def zeroed(x: Named) -> Named:
         values: Any = x.values * ~np.isin(x.columns, term.columns)
         return replaced(x, values=values.tocsr() if x.disjoint else values)
 
-    (x, *rest), name = data, term.predictor.parameter
-    return (zeroed(x) if name is None else {**x, name: zeroed(x[name])}, *rest)
+    (x, *others), name = data, term.predictor.parameter
+    return (zeroed(x) if name is None else {**x, name: zeroed(x[name])}, *others)
 
 
 def _fit_without(fitted: FitRecord, term: TermEntries) -> Fit:
+    """The fit without a term. It keeps the full fit's shapes, and does not count that term's parameters."""
     (data, weights), layout = fitted._data("drop1"), fitted.result._labels.layout
     null = fitted._fitted_again(fitted.model, _without(data, term), weights, {}, _Pin(term.entries))
     held = [(layout.names[entry], Fixed()) for entry in np.flatnonzero(term.entries)]
@@ -245,6 +251,7 @@ def _fit_without(fitted: FitRecord, term: TermEntries) -> Fit:
 
 
 def _ratio(fitted: FitRecord, term: TermEntries) -> tuple[ChiSquaredTest, np.ndarray]:
+    """The likelihood ratio test of a term, and the AIC of the fit without it."""
     full, kept = fitted.result, fitted._kept("drop1")
     null = in_parts(fitted, "drop1", lambda part: _fit_without(part, term))
     aic = np.where(np.asarray(null.converged) | np.asarray(null._at_supremum), null.aic, np.nan)

@@ -27,13 +27,17 @@ from likelihax.support.execution.tracing import has_user_code
 from likelihax.support.inputs.frames import numbered
 from likelihax.support.numerics.links import LINKS, Parameter
 
+_ALIASED = 1e-12  # An eigenvalue of the information, scaled to a unit diagonal, counts as 0 up to here.
+_SPANNED = 1e-18  # Absorbed factors span a column if they leave at most this share of its sum of squares.
+
 
 def fitted_rows(fitted: FitRecord) -> RegressionRows:
+    """The fitted rows, in the form in which the regression computes with them."""
     return fitted._design.model._rows(fitted._kept("This").rows.data, np.zeros(0))
 
 
 def fixed_parameters(fitted: FitRecord) -> tuple[Parameter, ...]:
-    """The family's, in each fitted row: with any absorbed effects, and without the random ones."""
+    """The family's parameters in each fitted row: with any absorbed effects, and without the random ones."""
     kept, model = fitted._kept("This"), fitted._design.model
     if is_regression(model):
         cases = Cases.fitted(kept, fitted._design)._with_absorbed(fitted)
@@ -62,7 +66,7 @@ def working_weights(fitted: FitRecord, parameters: tuple[Parameter, ...]) -> np.
 
 
 def by_member(members: np.ndarray) -> Any:
-    """A sparse matrix that adds up the rows of each."""
+    """A sparse matrix, (members, n), whose product with a table sums each member's rows."""
     return scipy.sparse.csr_array((np.ones(len(members)), (members, np.arange(len(members)))))
 
 
@@ -79,7 +83,7 @@ def whitening(information: np.ndarray) -> np.ndarray:
     sizes = np.diagonal(information, 0, 1, 2)
     scale = np.where(sizes > 0, sizes**-0.5, 0)
     values, axes = np.linalg.eigh(np.nan_to_num(information * scale[:, None] * scale[..., None], posinf=0, neginf=0))
-    return scale[..., None] * axes * np.where(values > 1e-12, values**-0.5, 0)[:, None]
+    return scale[..., None] * axes * np.where(values > _ALIASED, values**-0.5, 0)[:, None]
 
 
 def first_coefficients(fitted: FitRecord) -> tuple[np.ndarray, np.ndarray]:
@@ -92,28 +96,29 @@ def first_coefficients(fitted: FitRecord) -> tuple[np.ndarray, np.ndarray]:
 
 
 def first_matrix(fitted: FitRecord, inputs: tuple[Any, ...]) -> Any:
+    """The design matrix of the first predictor."""
     model = fitted._design.model
     return parts(model._base_family, (inputs[0], None))[0][next(iter(model._links))]
 
 
 def absorbed_factors(fitted: FitRecord) -> Iterator[Codes]:
-    """The largest first."""
+    """Each absorbed factor's levels in the fitted rows, numbered through all fits. The largest factor is first."""
     kept = fitted._kept("This")
     levels = [numbered(np.column_stack([kept.members, codes])) for codes in kept.rows.absorbed]
     return (Codes(codes, int(codes.max()) + 1) for codes in sorted(levels, key=lambda codes: -codes.max()))
 
 
 def without_absorbed(fitted: FitRecord, x: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """What the absorbed factors leave of the columns x, which are (k, n). One that they span becomes 0."""
+    """The residuals of the columns x, which are (k, n), on the absorbed factors. One that they span becomes 0."""
     if not fitted._design.absorbed:
         return x
     factors = Crossed(list(absorbed_factors(fitted)), weights)
-    left = np.reshape([column - factors.fitted(weights * column) for column in x], x.shape)
-    return left * (np.sum(left**2, axis=1) > 1e-18 * np.sum(x**2, axis=1))[:, None]
+    residuals = np.reshape([column - factors.fitted(weights * column) for column in x], x.shape)
+    return residuals * (np.sum(residuals**2, axis=1) > _SPANNED * np.sum(x**2, axis=1))[:, None]
 
 
 class Columns(NamedTuple):
-    """The first predictor's, centred in each fit, with the intercept first. Those of held coefficients are 0."""
+    """The first predictor's columns, centred in each fit, with the intercept first. A held coefficient's is 0."""
 
     x: Any  # (k, n)
     moves: np.ndarray  # (fits, k, p): the flat parameters' derivatives in their coefficients

@@ -1,4 +1,4 @@
-"""A frame's columns as a formula's expressions get them: pandas series of their own types, whatever the frame was."""
+"""A frame's columns as a formula's expressions get them: as pandas series, whichever library made the frame."""
 
 import hashlib
 from collections.abc import Mapping
@@ -12,22 +12,27 @@ from likelihax.support.inputs.labels import times_in_pandas
 
 
 class Categories(NamedTuple):
-    """Of a column in the fit. New rows get the same, so that an order or a code means what it meant."""
+    """A column's levels in the fit. New rows get the same, so that an order or a code keeps its meaning."""
 
     levels: tuple[Any, ...]
     kind: str  # "text", "unordered" or "ordered"
 
 
 def categories_of(frame: Frame, name: str) -> Categories | None:
+    """The levels and kind of a categorical or text column; None for any other."""
     if frame.is_categorical(name):
         levels = frame.declared(name) or frame.categories(name).levels or ()
         return Categories(tuple(levels), "ordered" if frame.is_ordered(name) else "unordered")
-    if frame.series(name).dtype.is_numeric() or optional("pandas").api.types.infer_dtype(_raw(frame, name)) != "string":
+    if (
+        frame.series(name).dtype.is_numeric()
+        or optional("pandas").api.types.infer_dtype(_as_pandas(frame, name)) != "string"
+    ):
         return None
     return Categories(frame.categories(name).levels or (), "text")
 
 
-def _raw(frame: Frame, name: str) -> Any:
+def _as_pandas(frame: Frame, name: str) -> Any:
+    """The column as a pandas series with the index 0, 1, 2 ..., and values as near to the original as can be."""
     pandas, series = optional("pandas"), frame.series(name)
     if isinstance(series.to_native(), pandas.Series):
         return series.to_native().reset_index(drop=True)
@@ -39,11 +44,14 @@ def _raw(frame: Frame, name: str) -> Any:
     return pandas.to_datetime(cells) if pandas.api.types.infer_dtype(cells) in ("date", "datetime") else cells
 
 
-def own_series(frame: Frame, name: str, categories: Categories | None) -> Any:
-    """Floats are widened. Integers and booleans stay so, and are nullable only if they have gaps."""
+def input_series(frame: Frame, name: str, categories: Categories | None) -> Any:
+    """The series that an expression gets for a column, which had these `categories` in the fit.
+
+    Floats become float64. Integers and booleans keep their types, and are nullable only if values are missing.
+    """
     if categories is not None and categories.kind != "text":
         return _categorical(frame.categories(name), name, categories.levels, categories.kind == "ordered")
-    pandas, series = optional("pandas"), _raw(frame, name)
+    pandas, series = optional("pandas"), _as_pandas(frame, name)
     series = series.astype(object) if frame.is_categorical(name) else series
     kind = pandas.api.types.infer_dtype(series)
     if kind == "string" and categories is None:
@@ -57,15 +65,17 @@ def own_series(frame: Frame, name: str, categories: Categories | None) -> Any:
 
 
 def is_whole(series: Any) -> bool:
+    """Whether the series holds integers or booleans."""
     return series.dtype.kind in "biu"
 
 
 def as_floats(series: Any) -> Any:
+    """Integers and booleans as floats; any other series as it is."""
     return optional("pandas").Series(series.to_numpy(float, na_value=np.nan)) if is_whole(series) else series
 
 
 def as_categorical(name: str, series: Any, levels: tuple[Any, ...]) -> Any:
-    """Text, which must then be fit to stand as a term."""
+    """A text column as a pandas categorical with these levels, which must be distinct and not numbers in disguise."""
     require_words(name, levels)
     require_distinct(name, levels)
     return _categorical(categorise(series.tolist(), name), name, levels, ordered=False)
@@ -77,7 +87,7 @@ def _categorical(column: Column, name: str, levels: tuple[Any, ...], ordered: bo
 
 
 def as_exact(series: Any) -> Any:
-    """With Python's integers, which do not overflow."""
+    """Integers as Python's, which do not overflow; booleans as floats; any other series as it is."""
     return series.astype(object) if series.dtype.kind in "iu" else as_floats(series)
 
 
@@ -86,7 +96,7 @@ def rows_of(columns: Mapping[str, Any], rows: Any) -> dict[str, Any]:
 
 
 def digest(columns: Mapping[str, Any]) -> str:
-    """It recognises the fitted rows without keeping them."""
+    """A hash of the columns' values, which recognises the fitted rows without keeping them."""
     hasher = hashlib.sha256()
     for series in columns.values():
         if series.dtype.kind in "biuf":

@@ -18,27 +18,32 @@ Evaluate = Callable[[Mapping[str, Any], int], Values]
 
 
 def find_reach(evaluate: Evaluate, columns: Mapping[str, Any], whole: Values) -> str:
-    """A lag or a moving window reads NEIGHBOURS: it depends on the order, and on no row that is far away."""
-    n_rows = len(whole.table)
-    every = np.arange(n_rows)
+    """OWN_ROW, NEIGHBOURS or ALL_ROWS, for a term whose values on all the rows are `whole`.
 
-    def on(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The rows that have their values still, and those that have none."""
+    A term reads its OWN_ROW if any part of the frame gives the same values. A lag or a moving window reads NEIGHBOURS:
+    it depends on the rows' order, but on no row that is far away. Anything else, such as a rank, reads ALL_ROWS.
+    """
+    n_rows = len(whole.table)
+    all_rows = np.arange(n_rows)
+
+    def try_on(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Evaluate these rows by themselves: masks of those that keep their values, and of those that have none."""
         try:
             part = evaluate(rows_of(columns, rows), len(rows))
         except Exception:  # Code may fail on one row for reasons of shape alone.
             return np.full(len(rows), len(rows) == 1), np.zeros(len(rows), bool)
         return whole.take(rows).equals(part, _TOLERANCE), part.gaps
 
-    halves = [order[: min(n_rows // 2, _MOST_ROWS)] for order in (every, every[::-1]) if n_rows > 3]
-    alone = [np.array([row]) for row in sorted({0, n_rows - 1, *_telling_rows(columns)})]
-    if all(on(rows)[0].all() for rows in (*alone, *halves)) and _ignores_a_stranger(evaluate, columns, whole):
+    halves = [order[: min(n_rows // 2, _MOST_ROWS)] for order in (all_rows, all_rows[::-1]) if n_rows > 3]
+    alone = [np.array([row]) for row in sorted({0, n_rows - 1, *_revealing_rows(columns)})]
+    if all(try_on(rows)[0].all() for rows in (*alone, *halves)) and _ignores_added_row(evaluate, columns, whole):
         return OWN_ROW
-    if on(np.random.default_rng(0).permutation(n_rows))[0].all() and on(every[::-1])[0].all():
+    if try_on(np.random.default_rng(0).permutation(n_rows))[0].all() and try_on(all_rows[::-1])[0].all():
         return ALL_ROWS
     for cut in {cut for cut in (1, 2, n_rows // 3, n_rows // 2) if 0 < cut < n_rows - 1}:
-        for rows, inward in ((every[cut:], 1), (every[:-cut], -1)):
-            if not np.logical_or(*on(rows))[::inward][len(rows) // 2 :].all():
+        # With one end cut off, a lag leaves the half that is far from the cut unchanged or missing.
+        for rows, inward in ((all_rows[cut:], 1), (all_rows[:-cut], -1)):
+            if not np.logical_or(*try_on(rows))[::inward][len(rows) // 2 :].all():
                 return ALL_ROWS
     return NEIGHBOURS
 
@@ -50,8 +55,8 @@ def reads_beyond(evaluate: Evaluate, columns: Mapping[str, Any], whole: Values, 
     return True
 
 
-def _telling_rows(columns: Mapping[str, Any]) -> Iterator[int]:
-    """Where a clip, a rank or a filled gap would show."""
+def _revealing_rows(columns: Mapping[str, Any]) -> Iterator[int]:
+    """The rows where a clip, a rank or a filled gap would show: each column's first gap and its extremes."""
     for series in columns.values():
         gaps = series.isna().to_numpy()
         yield int(np.argmax(gaps))
@@ -59,14 +64,19 @@ def _telling_rows(columns: Mapping[str, Any]) -> Iterator[int]:
             yield from (int(series.argmin()), int(series.argmax()))
 
 
-def _ignores_a_stranger(evaluate: Evaluate, columns: Mapping[str, Any], whole: Values) -> bool:
-    """One row, or rows that are all alike, cannot show what they read. So a different one joins the first."""
-    if any(own.count() > 1 and own.min() < own.max() for own in columns.values() if own.dtype.kind in "iuf"):
+def _ignores_added_row(evaluate: Evaluate, columns: Mapping[str, Any], whole: Values) -> bool:
+    """Whether the first row keeps its value when a made-up, different row is put beside it.
+
+    One row, or rows that are all alike, cannot show what they read. If the rows vary, this test is not needed.
+    """
+    if any(
+        series.count() > 1 and series.min() < series.max() for series in columns.values() if series.dtype.kind in "iuf"
+    ):
         return True
     pair = rows_of(columns, [0, 0])
     for name, series in pair.items():
         if series.dtype.kind in "iuf":
             pair[name] = series + optional("pandas").Series([0, 1], dtype=series.dtype)
-    with contextlib.suppress(Exception):  # The stranger may be no value that the code allows.
+    with contextlib.suppress(Exception):  # The code may not allow the made-up value.
         return bool(whole.take([0]).equals(evaluate(pair, 2).take([0]), _TOLERANCE)[0])
     return True

@@ -23,12 +23,18 @@ def _formulaic() -> Any:
 
 
 def _labelled(columns: Any, **metadata: Any) -> Any:
+    """The columns with formulaic's metadata, such as their names."""
     return optional("formulaic").FactorValues(columns, **metadata)
 
 
 def scale(data: Any, center: Any = True, scale: Any = True, ddof: float = 1, *, _lesson: Lesson | None = None) -> Any:
+    """(x − center)/scale for each column. By default those are the weighted mean and standard deviation."""
     lesson = _lesson or Lesson()
-    x = np.column_stack([as_numbers(own) for own in data.values()]) if isinstance(data, Mapping) else as_numbers(data)
+    x = (
+        np.column_stack([as_numbers(column) for column in data.values()])
+        if isinstance(data, Mapping)
+        else as_numbers(data)
+    )
 
     def of_columns(values: np.ndarray, statistic: Callable[..., float]) -> np.ndarray:
         return np.apply_along_axis(lambda column: statistic(*lesson.sample(column)), 0, values)
@@ -36,7 +42,9 @@ def scale(data: Any, center: Any = True, scale: Any = True, ddof: float = 1, *, 
     if not lesson.state:
         mean = of_columns(x, lambda values, weights: weights @ values / weights.sum())
         middle = mean * center if isinstance(center, bool) else np.asarray(center, float)
-        sd = of_columns(x - middle, lambda gaps, weights: np.sqrt(weights @ gaps**2 / (weights.sum() - ddof)))
+        sd = of_columns(
+            x - middle, lambda deviations, weights: np.sqrt(weights @ deviations**2 / (weights.sum() - ddof))
+        )
         lesson.state.update(center=middle, scale=sd if scale is True else np.asarray(1 if scale is False else scale))
     scaled = (x - lesson.state["center"]) / lesson.state["scale"]
     return dict(zip(data, scaled.T, strict=True)) if isinstance(data, Mapping) else scaled
@@ -53,12 +61,15 @@ def standardize(
 
 
 def poly(x: Any, degree: int = 1, raw: bool = False, *, _lesson: Lesson | None = None) -> Any:
-    """Pₖ₊₁ = (x − alphaₖ)·Pₖ − (normsₖ/normsₖ₋₁)·Pₖ₋₁, each divided by the root of its norm."""
+    """Orthonormal polynomials of degrees 1 to `degree`, or with `raw` the plain powers.
+
+    Pₖ₊₁ = (x − alphaₖ)·Pₖ − (normsₖ/normsₖ₋₁)·Pₖ₋₁, and each is divided by the root of its norm.
+    """
     lesson, x = _lesson or Lesson(), as_numbers(x)
     if raw:
         return x[:, None] ** np.arange(1, degree + 1)
 
-    def following(values: np.ndarray, earlier: list[np.ndarray], alpha: Any, norms: Any) -> np.ndarray:
+    def next_polynomial(values: np.ndarray, earlier: list[np.ndarray], alpha: Any, norms: Any) -> np.ndarray:
         k = len(earlier) - 1
         return (values - alpha[k]) * earlier[k] - (norms[k] / norms[k - 1] * earlier[k - 1] if k else 0)
 
@@ -69,17 +80,17 @@ def poly(x: Any, degree: int = 1, raw: bool = False, *, _lesson: Lesson | None =
         basis, alpha, norms = [np.ones_like(values)], [], [weights.sum()]
         for _ in range(degree):
             alpha.append(weights @ (values * basis[-1] ** 2) / norms[-1])
-            basis.append(following(values, basis, alpha, norms))
+            basis.append(next_polynomial(values, basis, alpha, norms))
             norms.append(weights @ basis[-1] ** 2)
         lesson.state.update(alpha=np.array(alpha), norms=np.array(norms))
     basis, alpha, norms = [np.ones_like(x)], lesson.state["alpha"], lesson.state["norms"]
     for _ in range(degree):
-        basis.append(following(x, basis, alpha, norms))
+        basis.append(next_polynomial(x, basis, alpha, norms))
     return _labelled((np.column_stack(basis) / np.sqrt(norms))[:, 1:], column_names=tuple(range(1, degree + 1)))
 
 
 def _quantiles(values: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
-    """`count` evenly spaced ones, which are NumPy's of the repeated rows."""
+    """`count` evenly spaced inner quantiles of sorted values, as NumPy's would be with rows repeated by weight."""
     totals = np.cumsum(weights)
     ranks = (totals[-1] - 1) * np.arange(1, count + 1) / (count + 1)
     low, high = (
@@ -91,7 +102,7 @@ def _quantiles(values: np.ndarray, weights: np.ndarray, count: int) -> np.ndarra
 def _knots(
     values: np.ndarray, weights: np.ndarray, count: int | None, given: Any, low: float | None, high: float | None
 ) -> np.ndarray:
-    """With the bounds at their ends."""
+    """The lower bound, the inner knots and the upper bound. The inner ones are `given`, or `count` quantiles."""
     if count is not None and given is not None:
         raise ValueError("give df or knots, and not both")
     if count is not None and count < 0:
@@ -103,7 +114,10 @@ def _knots(
 
 
 def _spline(basis: Any, x: np.ndarray, knots: np.ndarray, extrapolation: Any, lesson: Lesson) -> dict[Any, np.ndarray]:
-    """A row beyond the bounds is an error only if it is then used."""
+    """The columns of formulaic's `basis` at x, with NaN where they are undefined.
+
+    A row beyond the bounds is noted as a fault, and is an error only if that row is then used.
+    """
     how = one_of("extrapolation", getattr(extrapolation, "value", extrapolation), _EXTRAPOLATIONS)
     beyond, defined = (x < knots[0]) | (x > knots[-1]), np.isfinite(x)
     if how == "raise" and beyond.any():
@@ -134,6 +148,7 @@ def bs(
     *,
     _lesson: Lesson | None = None,
 ) -> Any:
+    """A B-spline basis, whose inner knots are given, or are the weighted quantiles that make `df` columns."""
     lesson, x = _lesson or Lesson(), as_numbers(x)
     if not lesson.state:
         count = df - degree - include_intercept if df else None
@@ -158,7 +173,7 @@ def _cubic(
     *,
     _lesson: Lesson | None = None,
 ) -> Any:
-    """Its knots are quantiles of the distinct values, so weights enter only its centring."""
+    """A natural or cyclic cubic spline. Its knots are quantiles of the distinct values, so weights only centre it."""
     lesson, x = _lesson or Lesson(), as_numbers(x).ravel()
     basis = _formulaic().cyclic_cubic_spline if cyclic else _formulaic().natural_cubic_spline
     if not lesson.state:
@@ -178,12 +193,14 @@ def _cubic(
 
 
 def C(data: Any, contrasts: Any = None, *, levels: Any = None, spans_intercept: bool = True) -> Declared:
+    """Declare the data to be categories, perhaps with contrasts and a list of levels."""
     encoder = None if contrasts is None else _formulaic().C(data, contrasts).__formulaic_metadata__.encoder
     levels = None if levels is None else tuple(levels.tolist() if hasattr(levels, "tolist") else levels)
     return Declared(data.data if isinstance(data, Declared) else data, levels, encoder, spans_intercept)
 
 
 def hashed(data: Any, levels: int, contrasts: Any = None, *, spans_intercept: bool = False, **options: Any) -> Declared:
+    """The data hashed into so many categories."""
     buckets = np.asarray(_formulaic().hashed(data, levels, **options))
     return C(buckets, contrasts, levels=range(levels), spans_intercept=spans_intercept)
 
@@ -194,9 +211,9 @@ LEARNERS |= {"s": s, "cr": _natural, "cs": _natural, "cc": functools.partial(_cu
 
 
 def functions(for_format_1: bool) -> dict[str, Any]:
-    """All that a formula knows without the caller's help."""
-    own = {"C": C, "hashed": hashed, "offset": lambda values: values, "_product_": lambda *factors: math.prod(factors)}
-    own |= {"censored": censored, "between": between}
+    """The names that every formula can use: formulaic's transforms, with ours in place of those that learn."""
+    ours = {"C": C, "hashed": hashed, "offset": lambda values: values, "_product_": lambda *factors: math.prod(factors)}
+    ours |= {"censored": censored, "between": between}
     # formulaic's exp10 is x¹⁰, and a fit that was saved with that must go on predicting with it.
-    own["exp10"] = lambda x: np.power(x, 10.0) if for_format_1 else np.power(10.0, x)
-    return {**_formulaic().TRANSFORMS, **LEARNERS, **own}
+    ours["exp10"] = lambda x: np.power(x, 10.0) if for_format_1 else np.power(10.0, x)
+    return {**_formulaic().TRANSFORMS, **LEARNERS, **ours}
