@@ -26,18 +26,22 @@ class SetAside(NamedTuple):
 
 
 def set_aside(model: Any, rows: "Rows", members: np.ndarray) -> tuple["Rows", SetAside]:
-    """Without the levels that no row holds back, as with only zero counts. Losing those rows may free other levels."""
+    """The rows to fit, and those set aside because their level's effect is infinite, as where all its counts are 0.
+
+    A level's effect is finite only if some row's likelihood falls as it rises, and some row's as it sinks. Setting one
+    level's rows aside may free a level of another factor, so the search repeats until no row is lost.
+    """
     with on_host(float):
-        fears = model._fears(model._rows(rows.data))
+        resists = model._fears(model._rows(rows.data))
     cells = [np.column_stack([members, codes]) for codes in rows.absorbed]
     levels, limits = list(map(numbered, cells)), [np.zeros(len(members)) for _ in cells]
-    kept, size, count = np.ones(len(members), bool), _FIRST_INFINITY, None
-    while count != (count := kept.sum()):
+    kept, infinity, n_kept = np.ones(len(members), bool), _FIRST_INFINITY, None
+    while n_kept != (n_kept := kept.sum()):
         for level, limit in zip(levels, limits, strict=True):
-            has_rows, fears_up, fears_down = (np.bincount(level, kept & mask) > 0 for mask in (True, *fears))
-            if (is_free := has_rows & ~(fears_up & fears_down)).any():
-                limit += (size * is_free * (1.0 * fears_down - fears_up))[level]
-                kept, size = kept & ~is_free[level], max(size / 2, 2 * INFINITE)
+            has_rows, resists_rise, resists_fall = (np.bincount(level, kept & mask) > 0 for mask in (True, *resists))
+            if (is_free := has_rows & ~(resists_rise & resists_fall)).any():
+                limit += (infinity * is_free * (1.0 * resists_fall - resists_rise))[level]
+                kept, infinity = kept & ~is_free[level], max(infinity / 2, 2 * INFINITE)
     if not np.bincount(members, kept).all():
         raise ValueError(
             f"The absorbed levels fit every row perfectly{' in some group' * bool(members.any())}, so none is left to "
@@ -48,8 +52,12 @@ def set_aside(model: Any, rows: "Rows", members: np.ndarray) -> tuple["Rows", Se
 
 
 def factors_of(rows: "Rows", members: np.ndarray, slots: Any = None, ranks: Any = None) -> AbsorbedFactors:
-    """With `slots`, a batch: those are the members' padded rows and their mask. `ranks` may be known."""
-    taken, real = (np.arange(len(members)), True) if slots is None else slots
+    """The absorbed factors as the model takes them, with the one of most levels first.
+
+    For a batch, `slots` is the result of `Grouping.slots`. `ranks`, the parameters that the levels count as in each
+    fit, are computed unless given.
+    """
+    taken, is_real = (np.arange(len(members)), True) if slots is None else slots
     factors = []
     for codes in rows.absorbed:
         levels = numbered(np.column_stack([members, codes]))[taken]
@@ -58,4 +66,4 @@ def factors_of(rows: "Rows", members: np.ndarray, slots: Any = None, ranks: Any 
     factors.sort(key=lambda factor: -factor.width)
     if ranks is None:
         ranks = [rank([factor.levels[member] for factor in factors]) for member in np.ndindex(taken.shape[:-1])]
-    return AbsorbedFactors(tuple(factors), rows.counts[taken] * real, np.reshape(ranks, taken.shape[:-1]))
+    return AbsorbedFactors(tuple(factors), rows.counts[taken] * is_real, np.reshape(ranks, taken.shape[:-1]))

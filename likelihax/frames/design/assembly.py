@@ -12,9 +12,10 @@ from likelihax.support.trees import Tree
 
 
 def assembled(design: Design, rows: Rows, grouping: Grouping | None, ranks: Any = None) -> tuple[Tree, Any]:
-    """A mixed model has a term for each block of rows, so those are what its weights are of.
+    """The data and weights for the engine: padded into a batch under `by`, and with any random or absorbed factors.
 
-    `ranks` are those of the absorbed factors, if an earlier fit has found them.
+    A mixed model has a term for each block of rows, so its weights are for those blocks. `ranks` are those of the
+    absorbed factors, if an earlier fit has found them.
     """
     rows = rows.with_weight() if design.groupings else rows
     data, weights = (rows.data, rows.weights) if grouping is None else grouping.pad(rows)

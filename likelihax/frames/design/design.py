@@ -72,6 +72,7 @@ class Rows(NamedTuple):
         return sum(np.size(np.asarray(leaf)) for leaf in jax.tree.leaves(self.data)) // len(self.positions)
 
     def with_weight(self) -> "Rows":
+        """The rows whose weight is not 0."""
         return self if self.weights is None or self.weights.all() else self.take(np.flatnonzero(self.weights))
 
     def take(self, rows: np.ndarray) -> "Rows":
@@ -82,7 +83,11 @@ class Rows(NamedTuple):
 
 @dataclasses.dataclass
 class Design:
-    """The first rows that it reads fix what the factors learn and the classes, and suit the model to them."""
+    """All that turns a frame into a model's data: the factors, the predictors and the roles of other columns.
+
+    It is mutable. The first `read` fixes what the factors learn, the levels and the classes, and suits the model to
+    them. Later reads, and new rows, reuse all of that.
+    """
 
     model: Any
     scope: Scope
@@ -90,15 +95,12 @@ class Design:
     response: str | None
     predictors: list[Predictor]  # one for each formula
     roles: Roles
-    drops: bool
+    drops: bool  # whether rows with missing values are left out
     schema: dict[str, Levels] | None = None  # the fitted rows' levels in each column of text or categories
     classes: np.ndarray | None = None
     randoms: list[RandomTerm] = dataclasses.field(default_factory=list)
     absorbed: tuple[tuple[str, ...], ...] = ()  # the factors after the bar, each as its columns
-    weight_kind: str | None = (
-        None  # "auto" until the first rows decide; None if there are no weights, or in an old file
-    )
-
+    weight_kind: str | None = None  # "auto" until the first rows decide; None without weights, or in an old file
     strata: tuple[str, ...] = ()  # columns
     origin: np.ndarray | None = None  # Cox's hazards are relative to this row of X, the mean of the fitted ones.
 
@@ -112,20 +114,25 @@ class Design:
         others: Mapping[str, Formula] | None = None,
         frame: Frame | None = None,
     ) -> "Design":
-        """`others` are the formulas of a regression's other parameters. `frame` shows whether y holds shares."""
+        """The design of parsed formulas, checked against the model, before it has read any rows.
+
+        `others` are the formulas of a regression's other parameters. `frame` shows whether y holds shares or labels.
+        """
         response, terms, offsets, scope, _, absorbed, strata = formula
-        _check_strata(model, [formula, *(others or {}).values()])
+        others = others or {}
+        formulas = [formula, *others.values()]
+        _check_strata(model, formulas)
         if isinstance(model, Cox):  # The baseline hazard stands for an intercept.
             terms = tuple(dict.fromkeys([INTERCEPT, *terms]))
             if len(terms) == 1:
                 raise ValueError("The formula has no term, and Cox's model has no intercept to fit. Add one.")
         if absorbed:  # The levels span an intercept, so the terms are coded as beside one.
-            _check_absorbing(model, [formula, *(others or {}).values()])
+            _check_absorbing(model, formulas)
             terms = tuple(dict.fromkeys([INTERCEPT, *terms]))
         offsets += () if roles.offset is None else (scope.stand_in(roles.offset),)
-        _check_form(model, response, offsets, roles, others or {})
+        _check_form(model, response, offsets, roles, others)
         predictors = [Predictor(scope, terms, offsets)]
-        predictors += [Predictor(scope, own.terms, own.offsets, parameter=name) for name, own in (others or {}).items()]
+        predictors += [Predictor(scope, other.terms, other.offsets, parameter=name) for name, other in others.items()]
         if encoding.takes_codes(model) or not getattr(model, "intercept", True):
             for predictor in predictors[bool(absorbed) :]:
                 predictor.terms = tuple(term for term in predictor.terms if term != INTERCEPT)
@@ -143,14 +150,14 @@ class Design:
             are_labels = _takes_labels(model, roles, frame.column(name) if frame and is_numeric else None)
             response = labels_of(scope, name) if are_labels else scope.stand_in(name)
         design = cls(model, scope, {}, response, predictors, roles, drops, absorbed=absorbed, strata=strata)
-        for predictor, own in zip(predictors, (formula, *(others or {}).values()), strict=True):
-            for bar in own.bars:
+        for predictor, source in zip(predictors, formulas, strict=True):
+            for bar in source.bars:
                 check_model(model)
-                group = f"{predictor.parameter}: " * (own is not formula) + ":".join(bar.keys)
+                group = f"{predictor.parameter}: " * (source is not formula) + ":".join(bar.keys)
                 columns = Predictor(scope, bar.terms, parameter=predictor.parameter)
                 design.randoms.append(RandomTerm(columns, bar.keys, bar.independent, group))
-        beside = [scope.stand_in(name) for name in (roles.weights, roles.trials) if name is not None]
-        codes = [*filter(None, [response]), *design.inputs, *beside, *design.keys.values()]
+        role_codes = [scope.stand_in(name) for name in (roles.weights, roles.trials) if name is not None]
+        codes = [*filter(None, [response]), *design.inputs, *role_codes, *design.keys.values()]
         codes += design.random_inputs
         codes += [labels_of(scope, name) for _, keys in design.groupings for name in keys]
         codes += [labels_of(scope, name) for name in strata]
@@ -164,12 +171,14 @@ class Design:
 
     @property
     def inputs(self) -> list[str]:
-        """The factors that new rows need."""
-        return list(dict.fromkeys(code for own in self.predictors for code in (*own.factors, *own.offsets)))
+        """The codes of the factors that new rows need: those of the predictors' terms and offsets."""
+        return list(
+            dict.fromkeys(code for predictor in self.predictors for code in (*predictor.factors, *predictor.offsets))
+        )
 
     @property
     def keys(self) -> dict[str, str]:
-        """The factor for each column of `by`."""
+        """The code of the factor for each column of `by`."""
         return {name: labels_of(self.scope, name) for name in self.roles.by}
 
     @property
@@ -186,9 +195,9 @@ class Design:
         return math.prod(map(len, self.levels_of(self.strata)))
 
     def strata_in(self, frame: Frame, rows: np.ndarray) -> Any:
-        """The codes of these rows' strata, in any frame."""
+        """The number of each of these rows' stratum, in any frame."""
         factors = (self.factors[labels_of(self.scope, name)] for name in self.strata)
-        return self._strata_of({own.code: own.recoded(own.values(frame).take(rows)) for own in factors})
+        return self._strata_of({factor.code: factor.recoded(factor.values(frame).take(rows)) for factor in factors})
 
     def _strata_of(self, values: Mapping[str, Values]) -> Any:
         columns = {name: values[labels_of(self.scope, name)].column for name in self.strata}
@@ -197,37 +206,38 @@ class Design:
         return np.ravel_multi_index(codes, list(map(len, self.levels_of(self.strata)))) if codes else 0
 
     def levels_of(self, keys: tuple[str, ...]) -> list[tuple[Any, ...]]:
+        """The fitted levels of each of these grouping columns."""
         return [self.factors[labels_of(self.scope, name)].levels or () for name in keys]
 
     def read(self, frame: Frame, weights: np.ndarray | None = None) -> Rows:
-        """`weights` are for every row of the frame, if no column holds them."""
+        """The frame's usable rows, as the model's data. `weights` has one for each row, if no column holds them."""
         if not len(frame):
             raise ValueError("The frame has no rows.")
         if self.roles.weights is not None:
             weights = _numbers(self.roles.weights, frame.column(self.roles.weights))
-        counts, first = np.ones(len(frame)) if weights is None else weights, self.schema is None
-        whole = self._learn(frame, counts) if first else self._evaluate(frame, list(self.factors))
-        fitted = whole.fitted_rows(counts != 0, self.drops)
+        counts, is_first = np.ones(len(frame)) if weights is None else weights, self.schema is None
+        evaluated = self._learn(frame, counts) if is_first else self._evaluate(frame, list(self.factors))
+        fitted = evaluated.fitted_rows(counts != 0, self.drops)
         if (bad := np.flatnonzero(fitted & ~((counts >= 0) & (counts < np.inf)))).size:
             raise ValueError(
                 f"The weights{f' in column {self.roles.weights!r}' * bool(self.roles.weights)} must be at least 0, "
                 f"but are {counts[bad[0]]:g} at row {bad[0]}. Correct or drop that row."
             )
-        if first:
-            self._fix_levels(whole, fitted)
-            whole.warn_of_lags_across(self.keys.values())
+        if is_first:
+            self._fix_levels(evaluated, fitted)
+            evaluated.warn_of_lags_across(self.keys.values())
             self._check_smooths()
 
         if self.weight_kind == "auto":
             self.weight_kind = None if weights is None else "frequency" if are_whole(counts[fitted]) else "sampling"
-        kept = fitted if self.weight_kind == "precision" else whole.rows_like(fitted, self.keys.values())
-        values = whole.taken(kept)
-        data, *offset = self._inputs(values, int(kept.sum()), first)
-        if first and isinstance(self.model, Cox):
+        kept = fitted if self.weight_kind == "precision" else evaluated.rows_like(fitted, self.keys.values())
+        values = evaluated.taken(kept)
+        data, *offset = self._inputs(values, int(kept.sum()), is_first)
+        if is_first and isinstance(self.model, Cox):
             self.origin = np.average(data.values, axis=0, weights=counts[kept])
             data = replaced(data, values=data.values - self.origin)
         if self.response is not None:
-            y: Tree = self._outcomes(values[self.response], frame if first else None)
+            y: Tree = self._outcomes(values[self.response], frame if is_first else None)
             if self.roles.trials is not None:
                 y = y, _numbers(self.roles.trials, values[self.scope.stand_in(self.roles.trials)].column)
             if self.strata:
@@ -251,24 +261,25 @@ class Design:
         return Rows(data, weights, keys, np.flatnonzero(kept), n_dropped, random, absorbed)
 
     def new_inputs(self, frame: Frame) -> tuple[tuple[Any, ...], np.ndarray]:
-        """X, and the offset if there is one; and a mask of the rows that they are of."""
-        whole = self._evaluate(frame, self.inputs, are_new=True)
+        """For new rows: X, with the offset if there is one; and a mask of the frame's rows that those describe."""
+        evaluated = self._evaluate(frame, self.inputs, are_new=True)
         frame.like({name: self._levels(name) for code in self.inputs for name in self.factors[code].matched_columns()})
-        rows = whole.predictable_rows()
-        return self._inputs(whole.taken(rows), int(rows.sum()), False), rows
+        rows = evaluated.predictable_rows()
+        return self._inputs(evaluated.taken(rows), int(rows.sum()), False), rows
 
     def new_random_columns(self, frame: Frame, rows: np.ndarray) -> list[Named]:
-        whole = self._evaluate(frame, self.random_inputs, are_new=True)
-        whole.predictable_rows()
-        return self.random_columns_of(whole.values, rows)
+        """Each random term's matrix Z, in these rows of a new frame."""
+        evaluated = self._evaluate(frame, self.random_inputs, are_new=True)
+        evaluated.predictable_rows()  # It raises for a missing or infinite value.
+        return self.random_columns_of(evaluated.values, rows)
 
     def inputs_of(self, values: Mapping[str, Values], rows: np.ndarray) -> tuple[Any, ...]:
-        """The same, from the factors' values in a whole frame."""
-        taken = {code: self.factors[code].recoded(own.take(rows)) for code, own in values.items()}
+        """X and any offset in these rows, from the factors' values in a whole frame."""
+        taken = {code: self.factors[code].recoded(whole.take(rows)) for code, whole in values.items()}
         return self._inputs(taken, len(rows), False)
 
     def random_columns_of(self, values: Mapping[str, Values], rows: np.ndarray) -> list[Named]:
-        """Likewise each random term's."""
+        """Each random term's matrix Z in these rows, from the factors' values in a whole frame."""
         taken = {code: self.factors[code].recoded(values[code].take(rows)) for code in self.random_inputs}
         return [term.predictor.matrix(taken, len(rows), keep_intercept=True) for term in self.randoms]
 
@@ -279,7 +290,7 @@ class Design:
 
     @property
     def takes_any_number(self) -> bool:
-        """A density may take only whole ones."""
+        """Whether a numeric input may be fractional. A density may take only whole numbers."""
         return encoding.takes_fractions(self.model)
 
     def _check_smooths(self) -> None:
@@ -297,6 +308,7 @@ class Design:
 
     @property
     def _tolerated(self) -> list[str | None]:
+        """The codes of the factors whose missing values the model itself deals with."""
         others = [self.response, *map(self.scope.stand_in, self.roles.numeric)]
         inputs = [code for code in self.inputs if code not in others] if encoding.takes_missing(self.model) else []
         return [*inputs, self.response if isinstance(self.model, SemiSupervised) else None]
@@ -306,35 +318,43 @@ class Design:
         return Evaluated(frame, self.factors, values, self._tolerated)
 
     def _learn(self, frame: Frame, counts: np.ndarray) -> Evaluated:
-        """Which rows are dropped shows only once the factors are there. Those that learned then learn again."""
+        """Let each factor learn from the frame, and return their values.
+
+        Which rows are dropped shows only once all are computed, so the factors with state then learn again without
+        those.
+        """
         weights = np.where((counts > 0) & (counts < np.inf), counts, 0)
         values = {code: factor.learn(frame, weights) for code, factor in self.factors.items()}
-        whole = Evaluated(frame, self.factors, values, self._tolerated)
-        complete = whole.complete()
+        evaluated = Evaluated(frame, self.factors, values, self._tolerated)
+        complete = evaluated.complete()
         if self.drops and weights[complete].any() and weights[~complete].any():
-            values |= {code: own.learn(frame, weights * complete) for code, own in self.factors.items() if own.memory}
-        return whole
+            values |= {
+                code: factor.learn(frame, weights * complete) for code, factor in self.factors.items() if factor.memory
+            }
+        return evaluated
 
-    def _fix_levels(self, whole: Evaluated, fitted: np.ndarray) -> None:
+    def _fix_levels(self, evaluated: Evaluated, fitted: np.ndarray) -> None:
+        """Fix each factor's levels and the schema from the fitted rows, and warn of levels that look misspelt."""
         self.schema = {}
-        spelt: dict[str, Levels] = {}
+        to_check: dict[str, Levels] = {}
         for code, factor in self.factors.items():
-            factor.fix_levels(whole.values[code], fitted)
-            if factor.levels and not whole.values[code].n_declared:
-                spelt[factor.subject] = factor.levels
+            factor.fix_levels(evaluated.values[code], fitted)
+            if factor.levels and not evaluated.values[code].n_declared:
+                to_check[factor.subject] = factor.levels
             for name in (name for name, categories in factor.categories.items() if categories):
-                self.schema[name] = whole.frame.categories(name).take(fitted).levels
-            spelt |= {name: self._levels(name) for name in factor.matched_columns()}
-        for name, levels in spelt.items():
+                self.schema[name] = evaluated.frame.categories(name).take(fitted).levels
+            to_check |= {name: self._levels(name) for name in factor.matched_columns()}
+        for name, levels in to_check.items():
             warn_of_spellings(f"Column {name!r}", levels)
 
-    def _inputs(self, values: Mapping[str, Values], n_rows: int, first: bool) -> tuple[Any, ...]:
+    def _inputs(self, values: Mapping[str, Values], n_rows: int, is_first: bool) -> tuple[Any, ...]:
+        """X and any offset. For a `Regression`, each is a dict by parameter."""
         offsets = {
-            own.parameter: sum(
-                _numbers(self.factors[code].subject, _single(values[code], "An offset")) for code in own.offsets
+            predictor.parameter: sum(
+                _numbers(self.factors[code].subject, _single(values[code], "An offset")) for code in predictor.offsets
             )
-            for own in self.predictors
-            if own.offsets
+            for predictor in self.predictors
+            if predictor.offsets
         }
         as_codes = encoding.takes_wide_factor(self.model) and not (self.roles.by or self.groupings)
         as_codes = as_codes and not any(map(has_smooth, self.factors.values()))
@@ -349,14 +369,14 @@ class Design:
         if encoding.takes_codes(self.model):
             coded = predictor.codes(values, n_rows, {code: factor.subject for code, factor in self.factors.items()})
             X = encoding.as_inputs(self.model, coded)
-            if first:
+            if is_first:
                 self.model = encoding.suited(self.model, {name: column.levels for name, column in coded.items()})
         else:
             X = predictor.matrix(values, n_rows, not Inputs.of(self.model).declared, as_codes)
         return X if self.origin is None else replaced(X, values=X.values - self.origin), *offsets.values()
 
     def _outcomes(self, values: Values, first_frame: Frame | None) -> Tree:
-        """y. The first frame that is read fixes the classes."""
+        """The response y: numbers, class codes or a `Censored`. The first frame that is read fixes the classes."""
         if values.censoring is not None:
             if Inputs.of(self.model).declared and not isinstance(self.model, Regression | Cox):
                 raise ValueError(
@@ -381,7 +401,7 @@ class Design:
 
 
 def _takes_labels(model: Any, roles: Roles, y: Column | None) -> bool:
-    """A binomial's response may be successes out of trials, or shares."""
+    """Whether the response is class labels. A binomial's may instead be successes out of trials, or shares."""
     are_shares = y is not None and y.levels is None and encoding.is_binomial(model) and np.any(y.values % 1 > 0)
     return encoding.is_classifier(model) and roles.trials is None and not are_shares
 
@@ -413,20 +433,21 @@ def _check_strata(model: Any, formulas: list[Formula]) -> None:
 def _check_form(
     model: Any, response: str | None, offsets: tuple[str, ...], roles: Roles, others: Mapping[str, Formula]
 ) -> None:
+    """Raise if the model cannot take this many formulas, this response, or the trials or offsets."""
     if isinstance(model, Regression):
         for name in others:
             if name not in list(model.family.links)[1:]:
-                first, *rest = model.family.links
+                first, *later = model.family.links
                 raise ValueError(
-                    f"The first formula is of {first}. The other parameters are {shown(rest) or 'none'}; got {name!r}."
+                    f"The first formula is of {first}. The other parameters are {shown(later) or 'none'}; got {name!r}."
                 )
     elif others:
         raise ValueError("Only lhx.Regression takes a formula for each of several parameters.")
     if isinstance(model, Sequential):
         raise ValueError(f"{type(model).__name__} takes no formula. Pass lhx.sequences(list_of_frames) to lhx.fit.")
-    unlabelled, declared = isinstance(model, Density | Mixture), Inputs.of(model).declared
-    if declared and (response is None) != unlabelled:
-        form = '"~ x1 + x2", with no response' if unlabelled else '"y ~ x1 + x2", with a response'
+    is_unsupervised, declared = isinstance(model, Density | Mixture), Inputs.of(model).declared
+    if declared and (response is None) != is_unsupervised:
+        form = '"~ x1 + x2", with no response' if is_unsupervised else '"y ~ x1 + x2", with a response'
         raise ValueError(f"{type(model).__name__} takes a formula such as {form}.")
     if roles.trials is not None and not (
         encoding.is_binomial(model) or getattr(getattr(model, "family", None), "has_trials", False)

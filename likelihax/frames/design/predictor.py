@@ -24,7 +24,7 @@ Piece = dict[str, bool]  # a product of factors, each with whether it leaves out
 
 @dataclasses.dataclass
 class Predictor:
-    """Its fields after `scope` are part of the saved format."""
+    """One formula's right-hand side, and the columns that it made. Its fields after `scope` are in the saved format."""
 
     scope: Scope
     terms: tuple[Term, ...]
@@ -35,6 +35,7 @@ class Predictor:
 
     @property
     def factors(self) -> list[str]:
+        """The codes of its terms' factors, each once."""
         return list(dict.fromkeys(code for term in self.terms for code in term.factors))
 
     def name_of(self, term: Term) -> str:
@@ -42,6 +43,7 @@ class Predictor:
 
     @property
     def columns_of_terms(self) -> dict[str, tuple[str, ...]]:
+        """For each term's name, the names of its columns in the matrix."""
         owned = list(zip(self.columns or (), self.owners or (), strict=True))
         return {
             self.name_of(term): tuple(name for name, owner in owned if owner == number)
@@ -57,9 +59,9 @@ class Predictor:
         }
 
     def matrix(self, values: Mapping[str, Values], n_rows: int, keep_intercept: bool, as_codes: bool = False) -> Named:
-        """With no column that repeats what the terms before it span, as far as their form shows.
+        """The design matrix, with no column that the earlier terms span by their form alone.
 
-        `as_codes` lets a wide factor stay so.
+        With `as_codes`, a factor of very many levels makes the matrix a sparse `Wide`.
         """
         plan = list(zip(self.terms, _pieces(self.terms, values), strict=True))
         wanted = [(term, piece) for term, pieces in plan if keep_intercept or term.factors for piece in pieces]
@@ -73,33 +75,42 @@ class Predictor:
         for (term, _), width in zip(wanted, itertools.accumulate(sizes), strict=True):
             require_room(n_rows, width, f"The dummies of {self.name_of(term)}")
         blocks = [[self._product(piece, term.scale, values, n_rows) for piece in pieces] for term, pieces in plan]
-        self._record([[name for block in own for name in block.columns] for own in blocks])
-        kept = [b for term, own in zip(self.terms, blocks, strict=True) if keep_intercept or term.factors for b in own]
+        self._record([[name for block in of_term for name in block.columns] for of_term in blocks])
+        kept = [
+            block
+            for term, of_term in zip(self.terms, blocks, strict=True)
+            if keep_intercept or term.factors
+            for block in of_term
+        ]
         if widest is not None:
             return Wide.of(kept, widest)
         table = np.hstack([np.empty((n_rows, 0)), *(block.dense() for block in kept)])
         return Named(table, tuple(name for block in kept for name in block.columns))
 
     def codes(self, values: Mapping[str, Values], n_rows: int, names: Mapping[str, str]) -> dict[str, Column]:
-        """One column of codes for each categorical term, in place of its dummies. `names` are the factors'."""
+        """The columns by name, with one of codes for each categorical term. `names` has each factor's, by its code."""
         coded: list[dict[str, Column]] = []
         for term in self.terms:
             levels = [values[code].levels for code in term.factors]
             if not any(levels):
                 block = self._product(dict.fromkeys(term.factors, False), term.scale, values, n_rows)
-                coded.append({name: Column(own, None) for name, own in zip(block.columns, block.values.T, strict=True)})
+                coded.append(
+                    {name: Column(column, None) for name, column in zip(block.columns, block.values.T, strict=True)}
+                )
                 continue
             name = names[term.factors[0]] if len(levels) == 1 else self.name_of(term)
             if not all(levels) or term.scale != 1:
                 raise ValueError(f"{name} is neither a number nor a category, and this model takes those. Split it up.")
-            strides = np.cumprod([1, *(len(own or ()) for own in levels)], dtype=float)
+            strides = np.cumprod([1, *(len(of_factor or ()) for of_factor in levels)], dtype=float)
             require_room(n_rows, int(strides[-1]), f"The categories of {name}")
             codes = np.hstack([values[code].table for code in term.factors]) @ strides[:-1]
             coded.append({name: Column(codes, tuple(range(int(strides[-1]))))})
         self._record(list(map(list, coded)))
-        return {name: column for own in coded for name, column in own.items()}
+        return {name: column for of_term in coded for name, column in of_term.items()}
 
     def _product(self, piece: Piece, scale: float, values: Mapping[str, Values], n_rows: int) -> Entries:
+        """The columns of one product of factors, times `scale`."""
+
         def of_factor(code: str) -> Entries:
             places, table, suffixes = values[code].entries(piece[code])
             return Entries(places, table, tuple(self.scope.restore(code) + suffix for suffix in suffixes))
@@ -109,6 +120,7 @@ class Predictor:
         return block if scale == 1 else block._replace(values=scale * block.values)
 
     def _record(self, names: list[list[str]]) -> None:
+        """Keep the names of each term's columns. A later matrix must have the same."""
         made = tuple(itertools.chain(*names))
         if self.columns is None and [] in names:
             warn(f"{self.name_of(self.terms[names.index([])])} has only one category, so it adds nothing to the fit.")
@@ -117,12 +129,15 @@ class Predictor:
                 f"The formula now makes the columns {shown(made)}, which are not those that were fitted. "
                 "Load the fit with its own functions, or fit again."
             )
-        self.columns, self.owners = made, tuple(number for number, own in enumerate(names) for _ in own)
+        self.columns, self.owners = made, tuple(number for number, of_term in enumerate(names) for _ in of_term)
 
 
 def _pieces(terms: tuple[Term, ...], values: Mapping[str, Values]) -> Iterator[list[Piece]]:
-    """For each term. With all its levels a factor is an intercept plus its contrasts, so a term is a sum of products
-    of contrasts. It gets those that no earlier term had."""
+    """For each term, the products of factors that make its columns.
+
+    With all its levels, a factor is an intercept plus its contrasts, so a term is a sum of products of contrasts. Each
+    term gets those that no earlier term had.
+    """
     seen: set[frozenset[str]] = set()
     for term in terms:
         options = [(code, None) if values[code].spans_intercept else (code,) for code in term.factors]
@@ -133,13 +148,13 @@ def _pieces(terms: tuple[Term, ...], values: Mapping[str, Values]) -> Iterator[l
 
 
 def _merged(pieces: list[Piece]) -> list[Piece]:
-    """A product, and the same times one factor's contrasts, are together that product times all its levels."""
+    """Join the pieces where possible: P, and P times a factor's contrasts, span the same as P times all its levels."""
     merged: list[Piece] = []
     for piece in sorted(pieces, key=len):
         for other in merged:
             extra = [code for code in piece if code not in other]
             if len(extra) == 1 and piece == other | {extra[0]: True}:
-                merged = _merged([*(own for own in merged if own is not other), piece | {extra[0]: False}])
+                merged = _merged([*(kept for kept in merged if kept is not other), piece | {extra[0]: False}])
                 break
         else:
             merged.append(piece)

@@ -26,12 +26,12 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass
 class RandomTerm:
-    """(predictor | keys). Its fields are part of the saved format."""
+    """One random term, (predictor | keys). Its fields are part of the saved format."""
 
     predictor: Predictor
     keys: tuple[str, ...]  # the columns whose combinations are its levels
-    independent: bool
-    group: str  # what it is called; outside the first formula, after its parameter
+    independent: bool  # whether it has ||, so that its columns' effects are uncorrelated
+    group: str  # its name: "g", or in a later formula "sd: g"
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -39,6 +39,8 @@ class RandomTerm:
 
 
 class RandomRows(NamedTuple):
+    """A random term's data in each row: its columns, and the codes of its grouping columns."""
+
     z: Named
     codes: np.ndarray  # (n, keys)
 
@@ -54,6 +56,7 @@ def check_model(model: Any) -> None:
 
 
 def mixed_model(design: "Design", nodes: Any, reml: Any, is_censored: bool = False) -> Mixed | None:
+    """The `Mixed` model of a design, once `nodes` and `reml` are checked; None if it has no random term."""
     if not isinstance(reml, bool | np.bool_):
         raise ValueError(f"reml must be True or False; got {reml!r}.")
     if not design.randoms:
@@ -85,13 +88,15 @@ def mixed_model(design: "Design", nodes: Any, reml: Any, is_censored: bool = Fal
 
 
 def correlated(terms: Sequence[RandomTerm]) -> Iterator[tuple[RandomTerm, tuple[str, ...]]]:
-    """The sets of columns that share a covariance matrix, in the order of the slots."""
+    """Each set of columns that share a covariance matrix, with its term, in the order of the model's effects."""
     for term in terms:
-        yield from ((term, own) for own in (zip(term.columns, strict=True) if term.independent else [term.columns]))
+        yield from (
+            (term, columns) for columns in (zip(term.columns, strict=True) if term.independent else [term.columns])
+        )
 
 
 def entry_names(terms: Sequence[RandomTerm], as_factor: bool) -> list[str]:
-    """For each entry of `random`; or for the deviations and correlations that take their places."""
+    """The name of each entry of `random`: as part of a Cholesky factor, or as the standard deviation or correlation."""
     names = []
     for term, columns in correlated(terms):
         for row, column in zip(*np.tril_indices(len(columns)), strict=True):
@@ -101,6 +106,7 @@ def entry_names(terms: Sequence[RandomTerm], as_factor: bool) -> list[str]:
 
 
 def check_columns(terms: Sequence[RandomTerm]) -> None:
+    """Raise if a random term has no column, or two give a grouping factor the same effect."""
     seen = set()
     for term in terms:
         if not term.columns:
@@ -115,10 +121,11 @@ def check_columns(terms: Sequence[RandomTerm]) -> None:
 
 
 def check_levels(design: "Design", rows: Sequence[RandomRows], members: np.ndarray, groups: GroupLabels | None) -> None:
+    """Raise if, in any group of `by`, a grouping factor has too few levels or too many to estimate its variance."""
     n_rows, model = np.bincount(members), design.model
     is_noise_constant = not any(other.factors or other.offsets for other in design.predictors[1:])
-    for term, own in zip(design.randoms, rows, strict=True):
-        firsts = np.unique(numbered(np.column_stack([members, own.codes])), return_index=True)[1]
+    for term, term_rows in zip(design.randoms, rows, strict=True):
+        firsts = np.unique(numbered(np.column_stack([members, term_rows.codes])), return_index=True)[1]
         n_levels = np.bincount(members[firsts])
         is_in_mean = model._family == GAUSSIAN and term.predictor.parameter in (None, "mean")
         faults = {
@@ -134,14 +141,17 @@ def check_levels(design: "Design", rows: Sequence[RandomRows], members: np.ndarr
 
 
 def warn_of_pure_levels(design: "Design", rows: "Rows", members: np.ndarray) -> None:
-    """The likelihood then rises without end, but its approximation has a maximum that looks sound."""
+    """Warn if no level of a binomial's random intercept has both outcomes.
+
+    The likelihood then rises without end in the variance, but its approximation has a maximum that looks sound.
+    """
     y, trials = rows.data[1] if isinstance(rows.data[1], tuple) else (rows.data[1], 1)
     if design.model._family != BINOMIAL or not isinstance(y, np.ndarray):
         return
-    for term, own in zip(design.randoms, rows.random, strict=True):
-        levels = numbered(np.column_stack([members, own.codes]))
-        is_mixed = (np.bincount(levels, y) > 0) & (np.bincount(levels, trials - y) > 0)
-        if "Intercept" in term.columns and not np.bincount(members, is_mixed[levels]).all():
+    for term, term_rows in zip(design.randoms, rows.random, strict=True):
+        levels = numbered(np.column_stack([members, term_rows.codes]))
+        has_both = (np.bincount(levels, y) > 0) & (np.bincount(levels, trials - y) > 0)
+        if "Intercept" in term.columns and not np.bincount(members, has_both[levels]).all():
             warn(
                 f"No level of {term.group}{' in some groups' * bool(members.any())} has both outcomes, so the data do "
                 "not bound its deviation, and the estimate is the approximation's own. Drop that term.",
@@ -152,12 +162,15 @@ def warn_of_pure_levels(design: "Design", rows: "Rows", members: np.ndarray) -> 
 def effects_of(
     terms: Sequence[RandomTerm], rows: Sequence[RandomRows], weights: np.ndarray, slots: Any = None, members: Any = 0
 ) -> Effects:
-    """With `slots`, a batch. With `members` instead, the groups of `by` side by side in one problem."""
+    """The random terms' columns and levels, laid out for the mixed model.
+
+    With `slots` it is a batch. With `members` instead, the groups of `by` lie side by side in one problem.
+    """
     names: dict[frozenset[str], str] = {}
     codes, factors = {}, []
-    for term, own in zip(terms, rows, strict=True):
+    for term, term_rows in zip(terms, rows, strict=True):
         name = names.setdefault(frozenset(term.keys), ":".join(term.keys))
         if name not in codes:
-            codes[name] = numbered(np.column_stack([np.broadcast_to(members, len(weights)), own.codes]))
+            codes[name] = numbered(np.column_stack([np.broadcast_to(members, len(weights)), term_rows.codes]))
         factors += [list(codes).index(name)] * len(term.columns)
-    return arrange(np.vstack([own.z.values.T for own in rows]), factors, codes, weights, slots)
+    return arrange(np.vstack([term_rows.z.values.T for term_rows in rows]), factors, codes, weights, slots)

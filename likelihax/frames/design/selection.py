@@ -21,12 +21,15 @@ class Evaluated(NamedTuple):
     tolerated: Collection[str | None]  # the factors whose gaps the model itself deals with
 
     def complete(self, ignoring: Collection[str] = ()) -> np.ndarray:
-        gaps = [own.gaps for code, own in self.values.items() if code not in self.tolerated and code not in ignoring]
+        """A mask of the rows that miss no factor, other than the tolerated ones and those in `ignoring`."""
+        gaps = [
+            values.gaps for code, values in self.values.items() if code not in self.tolerated and code not in ignoring
+        ]
         return ~np.any([np.zeros(len(self.frame), bool), *gaps], axis=0)
 
     def fitted_rows(self, weighted: np.ndarray, drops: bool) -> np.ndarray:
-        """Those of the rows with a weight that are complete."""
-        self._require_defined(weighted & self.complete([code for code, own in self.values.items() if own.fault]))
+        """A mask of the `weighted` rows that are complete. An incomplete one is an error, unless the fit `drops` it."""
+        self._require_defined(weighted & self.complete([code for code, values in self.values.items() if values.fault]))
         remedy = 'Fill them in, or pass missing="drop" to leave those rows out.'
         gaps = self._gaps(weighted)
         if gaps and not drops:
@@ -39,19 +42,22 @@ class Evaluated(NamedTuple):
         return rows
 
     def rows_like(self, fitted: np.ndarray, keys: Collection[str]) -> np.ndarray:
-        """A row of weight 0 keeps its place if it has nothing that the fitted rows lack. Otherwise it is not there."""
+        """The fitted rows, and those of weight 0 that can keep their places in the data.
+
+        Such a row must be complete and finite, and have no level or group that the fitted rows lack.
+        """
         rows = self.complete()
         if np.array_equal(rows, fitted):
             return rows
-        for code, own in self.values.items():
-            rows &= ~own.infinite & ~own.outside(self.factors[code].levels or ())
+        for code, values in self.values.items():
+            rows &= ~values.infinite & ~values.outside(self.factors[code].levels or ())
         if keys:
             groups = self._groups(keys)
             rows &= np.isin(groups, groups[fitted])
         return rows | fitted
 
     def predictable_rows(self) -> np.ndarray:
-        """All but those that a lag has no value for. Any other gap is an error."""
+        """A mask of all the rows but those for which a lag has no value. Any other missing value is an error."""
         every = np.ones(len(self.frame), bool)
         self._require_defined(every)
         lags = [
@@ -65,12 +71,13 @@ class Evaluated(NamedTuple):
         return self.complete()
 
     def taken(self, rows: np.ndarray) -> dict[str, Values]:
-        """Coded by the fit's levels."""
+        """Each factor's values in this mask of rows, coded by the fit's levels."""
         chosen = slice(None) if rows.all() else rows
-        return {code: self.factors[code].recoded(own.take(chosen)) for code, own in self.values.items()}
+        return {code: self.factors[code].recoded(values.take(chosen)) for code, values in self.values.items()}
 
     def warn_of_lags_across(self, keys: Collection[str]) -> None:
-        for factor in (own for own in self.factors.values() if keys and own.reach == NEIGHBOURS):
+        """Warn of a lag that reads across the groups of `by`, whose factors are `keys`."""
+        for factor in (factor for factor in self.factors.values() if keys and factor.reach == NEIGHBOURS):
             groups = self._groups(keys)
             if any(factor.reads_beyond(self.frame, np.flatnonzero(groups == groups[end])) for end in (0, -1)):
                 warn(
@@ -79,21 +86,26 @@ class Evaluated(NamedTuple):
                 )
 
     def _groups(self, keys: Collection[str]) -> np.ndarray:
+        """The number of each row's combination of the factors `keys`."""
         codes = np.nan_to_num(np.hstack([self.values[code].table for code in keys]), nan=-1)
         return numbered(codes.astype(np.int64) + 1)
 
     def _gaps(self, among: np.ndarray, ignoring: Collection[str] = ()) -> dict[str, np.ndarray]:
-        """By the name to blame."""
-        gaps = {code: own.gaps & among for code, own in self.values.items() if code not in (*self.tolerated, *ignoring)}
+        """Masks of the rows `among` these that miss a value, by the name of the column or factor to blame."""
+        gaps = {
+            code: values.gaps & among
+            for code, values in self.values.items()
+            if code not in (*self.tolerated, *ignoring)
+        }
         return {self.factors[code].blamed(self.frame, rows): rows for code, rows in gaps.items() if rows.any()}
 
     def _require_defined(self, among: np.ndarray) -> None:
-        """The log of a negative number is a mistake, and no missing value."""
-        for code, own in self.values.items():
-            if own.fault and (rows := own.gaps & among & self.factors[code].observed_rows(self.frame)).any():
-                raise bad_rows(self.factors[code].name, rows, "undefined", own.fault)
+        """Raise if a factor is NaN where its inputs are not: the log of a negative number is no missing value."""
+        for code, values in self.values.items():
+            if values.fault and (rows := values.gaps & among & self.factors[code].observed_rows(self.frame)).any():
+                raise bad_rows(self.factors[code].name, rows, "undefined", values.fault)
 
     def _require_finite(self, among: np.ndarray) -> None:
-        for code, own in self.values.items():
-            if (rows := own.infinite & among).any():
+        for code, values in self.values.items():
+            if (rows := values.infinite & among).any():
                 raise bad_rows(self.factors[code].name, rows, "infinite", "Drop or correct those rows.")

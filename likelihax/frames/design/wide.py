@@ -17,14 +17,14 @@ MOST_LEVELS = 100_000
 
 
 class Entries(NamedTuple):
-    """Some columns, as the same number of entries in each row."""
+    """A block of columns in sparse form, with the same number of entries in each row."""
 
-    places: np.ndarray  # (n or 1, m)
+    places: np.ndarray  # (n or 1, m): each entry's column
     values: np.ndarray  # (n, m)
     columns: tuple[str, ...]
 
     def times(self, other: "Entries") -> "Entries":
-        """Its own columns run fastest."""
+        """The interaction: each of its columns times each of the other's, with its own running fastest."""
         places = len(self.columns) * other.places[:, :, None] + self.places[:, None]
         values = other.values[:, :, None] * self.values[:, None]
         names = tuple(f"{one}:{two}" for two in other.columns for one in self.columns)
@@ -32,7 +32,7 @@ class Entries(NamedTuple):
         return Entries(places.reshape(len(places), count), values.reshape(len(values), count), names)
 
     def dense(self) -> np.ndarray:
-        """A gap in a category is NaN in each of its dummies."""
+        """The block as a table. A missing category is NaN in each of its dummies."""
         if self.values.shape[1] == len(self.columns) and np.all(self.places == np.arange(len(self.columns))):
             return self.values
         table = np.zeros((len(self.values), len(self.columns)))
@@ -43,7 +43,7 @@ class Entries(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Wide(Named):
-    """Its values are a SciPy matrix."""
+    """A named matrix whose values are a SciPy sparse array. It becomes dense only if there is room."""
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if not self.has_room:
@@ -59,10 +59,14 @@ class Wide(Named):
 
     @classmethod
     def of(cls, blocks: Sequence[Entries], widest: int) -> "Wide":
+        """The blocks side by side, with the columns of block number `widest` marked as the factor to eliminate."""
         starts = np.cumsum([0, *(len(block.columns) for block in blocks)])
         values = np.hstack([block.values for block in blocks])
         places = np.hstack(
-            [np.broadcast_to(b.places + at, b.values.shape) for b, at in zip(blocks, starts, strict=False)]
+            [
+                np.broadcast_to(block.places + start, block.values.shape)
+                for block, start in zip(blocks, starts, strict=False)
+            ]
         )
         ends, shape = values.shape[1] * np.arange(len(values) + 1), (len(values), starts[-1])
         matrix = scipy.sparse.csr_array((values.ravel(), places.ravel(), ends), shape)
@@ -72,7 +76,7 @@ class Wide(Named):
 
 
 def widest_of(widths: Sequence[int], per_row: Sequence[int]) -> int | None:
-    """From each block's columns and entries in a row: the one to eliminate, if that leaves few enough."""
+    """The block to eliminate: the widest with one entry in each row. None if too many columns would remain."""
     disjoint = [width * (count == 1) for width, count in zip(widths, per_row, strict=True)]
     return int(np.argmax(disjoint)) if sum(widths) - max(disjoint) <= min(max(disjoint), MOST_BESIDE_A_FACTOR) else None
 
@@ -86,7 +90,7 @@ def require_few_levels(count: int, term: str) -> None:
 
 
 def expanded(data: Tree, only_with_room: bool = False) -> Tree:
-    """With dummies in place of the codes."""
+    """The data with each `Wide` matrix as a dense table. With `only_with_room`, one that is too large stays sparse."""
 
     def table(leaf: Any) -> Any:
         stays = not isinstance(leaf, Wide) or (only_with_room and not leaf.has_room)
