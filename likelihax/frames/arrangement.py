@@ -15,7 +15,10 @@ VARIANCES, OTHERS = "Variances, as standard deviations", "Other parameters"
 
 
 def arranged(fitted: FitRecord, result: Fit) -> list[Shown]:
-    """A row for each entry of `result`, which is the fit as it is shown. Only a regression has sections."""
+    """The summary's rows for `result`, each with its section and name. Only a regression has sections.
+
+    `result` is the fit as it is shown. The coefficients of smooths are left out.
+    """
     model, layout = fitted._design.model, result._labels.layout
     if not isinstance(model, RegressionCore | Cox):
         return [Shown(entry, name) for entry, name in enumerate(result.names)]
@@ -53,7 +56,7 @@ def arranged(fitted: FitRecord, result: Fit) -> list[Shown]:
 
 
 def distinct_names(fitted: FitRecord, rows: list[Shown], result: Fit) -> list[str]:
-    """Without their sections. An effect on a later parameter than the first follows its name, as in "sd: x"."""
+    """Names that are unique without the sections: an effect on a later parameter follows its name, as in "sd: x"."""
     first = fitted._design.predictors[0].parameter
     owners = [result.names[row.entry].partition(".")[0] if first and is_effect(row) else first for row in rows]
     return [f"{owner}: " * (owner != first) + row.name for owner, row in zip(owners, rows, strict=True)]

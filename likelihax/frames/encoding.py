@@ -36,36 +36,38 @@ from likelihax.support.warning import shown
 MOST_CELLS = 2**28
 
 
-def _core(model: Any) -> Any:
+def _unwrapped(model: Any) -> Any:
     return model.model if isinstance(model, Wrapper) else model
 
 
 def _chosen_density(model: Any) -> Density | None:
-    """The one that the user gave. GDA's is no field: it follows from the covariance."""
-    return model if isinstance(model, Density) else getattr(_core(model), "__dict__", {}).get("density")
+    """The density that the user gave, if any. GDA has none in this sense: its own follows from its covariance."""
+    return model if isinstance(model, Density) else getattr(_unwrapped(model), "__dict__", {}).get("density")
 
 
 def takes_codes(model: Any) -> bool:
+    """Whether categories reach the model as codes, and not as dummies."""
     return _chosen_density(model) is not None
 
 
 def takes_missing(model: Any) -> bool:
-    return bool(getattr(_core(model), "missing", False) or getattr(_chosen_density(model), "missing", False))
+    return bool(getattr(_unwrapped(model), "missing", False) or getattr(_chosen_density(model), "missing", False))
 
 
 def takes_fractions(model: Any) -> bool:
-    """In every column that is no category."""
+    """Whether the model allows values that are not whole in every column that is not categorical."""
     density = _chosen_density(model)
     parts = density.parts if isinstance(density, Columns) else [] if density is None else [density]
-    return all(isinstance(own, Categorical) or own.values().contains(np.float64(0.5)) for own in parts)
+    return all(isinstance(part, Categorical) or part.values().contains(np.float64(0.5)) for part in parts)
 
 
 def takes_sparse(model: Any) -> bool:
-    density = getattr(_core(model), "density", None)
+    density = getattr(_unwrapped(model), "density", None)
     return has(model, "intercepts") if density is None else density.takes_sparse
 
 
 def require_room(n_rows: int, n_columns: int, culprit: str) -> None:
+    """Raise if a dense table of this shape would be too large, and name the `culprit`."""
     if n_rows * n_columns > MOST_CELLS:
         raise ValueError(
             f"{culprit} would make a table of {n_rows:,} rows by {n_columns:,} columns, and the limit is "
@@ -74,11 +76,15 @@ def require_room(n_rows: int, n_columns: int, culprit: str) -> None:
 
 
 def as_codes(columns: Mapping[str, Column]) -> Named:
+    """The columns side by side, with each category as its code."""
     return Named(np.column_stack([column.values for column in columns.values()]), tuple(columns))
 
 
 def as_dummies(columns: Mapping[str, Column], intercept: bool = True) -> Named:
-    """A column's first level gets none. Without an intercept, the first categorical column keeps all of its."""
+    """The columns side by side, with each categorical one as dummies against its first level.
+
+    Without an intercept, the first categorical column has a dummy for every level.
+    """
     blocks, names = [], []
     for name, (values, levels) in columns.items():
         if levels is None:
@@ -94,7 +100,7 @@ def as_dummies(columns: Mapping[str, Column], intercept: bool = True) -> Named:
 
 
 def as_inputs(model: Any, columns: Mapping[str, Column]) -> Named:
-    """Categories reach a density as codes, and other models as dummies."""
+    """The model's X, with its values checked. Categories reach a density as codes, and other models as dummies."""
     if not columns:
         raise ValueError("X has no columns. Pass at least one.")
     remedy = "Drop or fill those rows, make the gaps a category, or give a generative model missing=True."
@@ -115,25 +121,29 @@ def suited(model: Any, schema: Mapping[str, Levels]) -> Any:
 
 
 def _suited_density(density: Density, schema: Mapping[str, Levels]) -> Density:
+    """The density for the numeric columns, beside a `Categorical` for the others."""
     names, levels = list(schema), list(schema.values())
-    coded = [position for position, own in enumerate(levels) if own is not None]
+    coded = [position for position, categories in enumerate(levels) if categories is not None]
     if isinstance(density, Columns):
         return _by_position(density, names, levels)
     if not coded or isinstance(density, Categorical):
         return density
     categorical = Categorical(missing=density.missing)
-    plain = [position for position, own in enumerate(levels) if own is None]
-    return Columns([(plain, density), (coded, categorical)], missing=density.missing) if plain else categorical
+    numeric = [position for position, categories in enumerate(levels) if categories is None]
+    return Columns([(numeric, density), (coded, categorical)], missing=density.missing) if numeric else categorical
 
 
 def _by_position(density: Columns, names: list[str], levels: list[Levels]) -> Columns:
+    """`Columns` with positions in place of names. A categorical column must have a density for categories."""
     if density.names is not None:
         if unmatched := sorted(set(density.names) ^ set(names)):
             raise ValueError(f"Column {unmatched[0]!r} is in only one of the data and Columns. Give each a density.")
-        positions = tuple(tuple(names.index(density.names[j]) for j in own) for own in density.positions)
+        positions = tuple(
+            tuple(names.index(density.names[j]) for j in positions_of_part) for positions_of_part in density.positions
+        )
         density = replaced(density, names=None, positions=positions)
-    for part, own in zip(density.parts, density.positions, strict=True):
-        for name, categories in ((names[j], levels[j]) for j in own if j < len(names)):
+    for part, positions_of_part in zip(density.parts, density.positions, strict=True):
+        for name, categories in ((names[j], levels[j]) for j in positions_of_part if j < len(names)):
             if categories and not isinstance(part, Categorical | Bernoulli):
                 raise ValueError(
                     f"Column {name!r} holds categories, but Columns gives it {type(part).__name__}. Use Categorical."
@@ -147,6 +157,7 @@ def is_regression(model: Any) -> bool:
 
 
 def takes_wide_factor(model: Any) -> bool:
+    """Whether the model can take a factor of many levels as codes, without its dummies."""
     return is_regression(model) and isinstance(model, RegressionCore) and is_in_numpy(model)
 
 
@@ -168,7 +179,10 @@ def is_classifier(model: Any) -> bool:
 
 
 def in_order(labels: Column, name: str, is_categorical: bool, is_ordered: bool) -> Column:
-    """The labels of an ordinal response. Text is never left in alphabetical order, unless its type means that."""
+    """The labels of an ordinal response, with their levels from the lowest up.
+
+    Text that is merely in alphabetical order is sorted as numbers, or else refused, unless its type means that order.
+    """
     levels = labels.levels or ()
     if is_ordered or not all(isinstance(level, str) for level in levels) or list(levels) != sorted(levels):
         return labels
@@ -187,7 +201,7 @@ def in_order(labels: Column, name: str, is_categorical: bool, is_ordered: bool) 
 
 
 def read_labels(y: Any, models: Iterable[Any] = ()) -> Column:
-    """In sorted order; or if one of the models is ordinal, in their own."""
+    """y as a column of codes, whose levels are sorted; or if one of the models is ordinal, are in their own order."""
     y, is_ordinal = with_categories(y), any(isinstance(model, Ordinal) for model in models)
     kind: Any = getattr(y, "dtype", None)
     declared = list(kind.categories) if is_ordinal and type(kind).__name__ in ("CategoricalDtype", "Enum") else ()
@@ -196,11 +210,9 @@ def read_labels(y: Any, models: Iterable[Any] = ()) -> Column:
         raise ValueError(f"y must have shape (n,), with one label for each row, but has shape {cells.shape}.")
     labels = categorise(cells.tolist(), "y", declared)
     warn_of_spellings("y", labels.levels)
-    return (
-        in_order(labels, "y", bool(declared), bool(declared) and getattr(kind, "ordered", True))
-        if is_ordinal
-        else labels
-    )
+    if not is_ordinal:
+        return labels
+    return in_order(labels, "y", bool(declared), bool(declared) and getattr(kind, "ordered", True))
 
 
 def as_classes(
@@ -216,16 +228,16 @@ def as_classes(
         if fractional := [number for number in numbers if not number.is_integer()]:
             raise ValueError(f"{name} holds continuous values such as {fractional[0]}, but a classifier needs labels.")
         classes = list(map(int, classes))
-    most = 2 if is_binary(model) else getattr(model, "n_classes", None)
+    expected = 2 if is_binary(model) else getattr(model, "n_classes", None)
     if len(classes) < 2:
         raise ValueError(f"{name} has {len(classes)} class, and a classifier needs at least two. Add rows of another.")
-    if most not in (None, len(classes)):
+    if expected not in (None, len(classes)):
         remedy = "Change n_classes"
         if is_binary(model):
             counts = 'For counts of successes, give fit_frame trials="column". ' * is_binomial(model)
             remedy = f"Only binary classification is supported. {counts}Use lhx.Softmax()"
         raise ValueError(
-            f"{name} has {len(classes):,} classes ({shown(classes)}), but this model takes {most}. "
+            f"{name} has {len(classes):,} classes ({shown(classes)}), but this model takes {expected}. "
             f"{remedy}, or correct the labels."
         )
     codes = {level: code for code, level in enumerate(classes)}
@@ -235,11 +247,12 @@ def as_classes(
 
 
 def class_log_proba(model: Any, params: Tree, X: Any, *offset: Any) -> Array:
+    """(n, K): the log-probability of each class, from a classifier or a binomial GLM."""
     return model._log_proba(params, X, *offset) if is_binomial(model) else model.predict_log_proba(params, X, *offset)
 
 
 def to_labels(codes: Any, classes: Sequence[Any] | np.ndarray) -> np.ndarray:
-    """The code −1 has no label, and indexing would give it the last."""
+    """The label for each code. The code −1 is an error: it has no label, and indexing would give it the last."""
     if (undefined := np.flatnonzero(np.asarray(codes) < 0)).size:
         raise ValueError(
             f"{undefined.size:,} rows, first at row {undefined[0]}, have no defined posterior and so no label. "

@@ -56,6 +56,7 @@ if TYPE_CHECKING:
 
 
 def weights_beside(frame: Any, weights: Any) -> np.ndarray | None:
+    """The weights that were passed beside the frame, as one float for each of its rows; or None."""
     if weights is None:
         return None
     given = np.array(as_array(aligned(frame, weights, "weights"), "weights"), float)
@@ -65,10 +66,17 @@ def weights_beside(frame: Any, weights: Any) -> np.ndarray | None:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FrameFit(FitRecord):
-    """What `fit_frame` returns. It keeps a copy of the frame, which later edits do not reach.
+    """The fit of a formula to a data frame, as `fit_frame` returns it.
 
-    Tables are pandas frames, with the index of the rows that they describe. Where `frame` is None, those are the fitted
-    rows. With `by=`, each row uses its group's fit, and a table starts with the columns of `by`.
+    It keeps a copy of the frame, which later edits do not reach, so its methods need no data. Its tables are pandas
+    frames, with the index of the rows that they describe. Where a method's `frame` is None, those are the fitted rows.
+    With `by=`, each row uses its own group's fit, a table starts with the columns of `by`, and `fitted[label]` is one
+    group's fit.
+
+    Attributes:
+        result: The underlying `Fit`. With `by=`, it is a batch with a member for each group.
+        formula: The formula, or the list of them, as it was given.
+        n_dropped: How many rows were left out for missing values.
     """
 
     @property
@@ -84,17 +92,23 @@ class FrameFit(FitRecord):
 
     @property
     def loglik(self) -> Any:
-        """That of `result`: a float, or with `by=` an array. With smooths, it is the restricted marginal one."""
+        """The maximised log-likelihood: a float, or with `by=` an array with one for each group.
+
+        With smooths, it is the restricted marginal log-likelihood.
+        """
         return np.asarray(self.result.loglik if self._smoothness is None else self._smoothness.marginal)[()]
 
     @property
     def aic(self) -> Any:
-        """That of `result`. With smooths, 2·edf − 2ℓ for the log-likelihood ℓ given the curves."""
+        """Akaike's criterion, 2k − 2ℓ, for k free parameters and the log-likelihood ℓ.
+
+        With smooths, k is the effective degrees of freedom, and ℓ is conditional on the fitted curves.
+        """
         return np.asarray(self.result.aic)[()] if self._smoothness is None else smooths.criterion(self, 2)
 
     @property
     def bic(self) -> Any:
-        """Likewise."""
+        """The Bayesian information criterion, k·log(n) − 2ℓ, for n observations and with k and ℓ as for `aic`."""
         if self._smoothness is None:
             return np.asarray(self.result.bic)[()]
         return smooths.criterion(self, np.log(np.asarray(self.result.n_obs)))
@@ -102,15 +116,13 @@ class FrameFit(FitRecord):
     @property
     def categories(self) -> dict[str, tuple[Any, ...]]:
         """The levels of each text or categorical input, in the order of their codes."""
-        schema, names = (
-            self._design.schema or {},
-            [name for own in self._design.predictors for name in own.terms_of_inputs],
-        )
+        schema = self._design.schema or {}
+        names = [name for predictor in self._design.predictors for name in predictor.terms_of_inputs]
         return {name: levels for name in names if (levels := schema.get(name))}
 
     @property
     def groups(self) -> list[Any] | None:
-        """The value of `by` for each member of `result`; a tuple if `by` has several columns."""
+        """The label of each group of `by=`, in the order of `result`: a tuple if `by` has several columns."""
         return None if self._grouping is None else self._grouping.labels
 
     @property
@@ -120,11 +132,14 @@ class FrameFit(FitRecord):
 
     @property
     def random_cov(self) -> dict[str, np.ndarray]:
-        """For each grouping factor, the covariance of a level's effects, in the order of its terms' columns."""
+        """For each grouping factor, the covariance matrix of one level's random effects.
+
+        Its rows and columns are in the order of the columns left of the bars. With `by=`, the groups are a first axis.
+        """
         return random_effects.covariances(self)
 
     def __getitem__(self, label: Any) -> "FrameFit":
-        """With `by=`, that group's fit."""
+        """The fit of the group of `by=` that has this label."""
         if self._grouping is None:
             raise TypeError("This fit has no groups, since it was made without by=. Its estimates are in .result.")
         key = label if isinstance(label, tuple) else (label,)
@@ -132,7 +147,7 @@ class FrameFit(FitRecord):
             raise KeyError(f"There is no group {label!r}. The groups are {shown(self._grouping.labels)}.")
         result, kept = self.result[member], self._snapshot and self._snapshot.of_member(member)
         spread = rows_of(self._aliases, member) if np.asarray(result.status) == Status.SINGULAR else None
-        own = Grouping(self._grouping.names, [self._grouping.keys[member]])
+        group = Grouping(self._grouping.names, [self._grouping.keys[member]])
         modes = of_member(self._modes(), member) if self._saved_modes or self._design.absorbed else None
         return dataclasses.replace(
             self,
@@ -140,7 +155,7 @@ class FrameFit(FitRecord):
             _grouping=None,
             _snapshot=kept,
             _aliases=spread,
-            _member=own,
+            _member=group,
             _saved_modes=modes,
             _observed=None if self._observed is None else self._observed[member],
             _smoothness=self._smoothness and rows_of(self._smoothness, member),
@@ -150,9 +165,11 @@ class FrameFit(FitRecord):
     __iter__ = None  # Python would otherwise try the labels 0, 1, 2 ...
 
     def data(self, frame: Any, weights: Any = None) -> tuple[Tree, np.ndarray | None]:
-        """`(data, weights)` of the frame that was fitted, for the functions that take arrays.
+        """The `(data, weights)` that the formula makes of a frame, for the functions that take arrays.
 
-        A saved file lacks weights that were no column of the frame, so a loaded fit needs those as `weights`.
+        Args:
+            frame: The frame that was fitted.
+            weights: For a loaded fit, any weights that were no column of the frame, since a file lacks those.
         """
         rows = self._read(frame, weights)
         if self._grouping is not None or self._design.groupings:
@@ -162,21 +179,42 @@ class FrameFit(FitRecord):
         return data, rows.weights
 
     def predict(self, frame: Any, loss: Any = None, *, random: bool = True, prior: Any = None) -> np.ndarray:
-        """For each row: a classifier's label, a GLM's mean, or a mixture's component. A row uses its group's fit.
+        """A prediction for each row: a classifier's label, a regression's mean, or a mixture's component.
 
-        Random effects are at their modes, so each level must have been fitted; `random=False` sets them to 0.
+        Args:
+            frame: The rows, with the columns that the formula's terms read.
+            loss: For a classifier, the matrix loss[true, chosen]. The label is then that of least expected loss.
+            random: Whether random effects are at their conditional modes, so that each level must have been fitted.
+                If False, they are 0.
+            prior: As for `predict_proba`.
+
+        >>> import pandas as pd
+        >>> fitted = lhx.fit_frame(lhx.GLM("gaussian"), "y ~ x", pd.DataFrame({"x": [0, 0, 1, 1], "y": [1, 3, 4, 8]}))
+        >>> fitted.predict(pd.DataFrame({"x": [2]})).tolist()
+        [10.000]
         """
         return plain_predictions.predict(self, frame, loss, random, prior)
 
     def predict_proba(self, frame: Any, *, random: bool = True, prior: Any = None) -> np.ndarray:
-        """(n, K): the probability of each of `classes`, or of each component.
+        """An array (n, K): each row's probability of each of `classes`, or of each component of a mixture.
 
-        `prior` is the classes' shares among these rows, in that order or by label, if they have changed.
+        Args:
+            frame: The rows, with the columns that the formula's terms read.
+            random: As for `predict`.
+            prior: The classes' shares among these rows, if they differ from those in the fit: in the order of
+                `classes`, or by label.
+
+        >>> import pandas as pd
+        >>> frame = pd.DataFrame({"arm": list("aaaabbbb"), "y": [0, 0, 0, 1, 0, 1, 1, 1]})
+        >>> lhx.fit_frame(lhx.Logistic(), "y ~ arm", frame).predict_proba(frame[:1]).tolist()
+        [[0.750, 0.250]]
         """
         return np.exp(plain_predictions.log_proba(self, frame, random, prior=prior))
 
     def random_effects(self) -> "pandas.DataFrame":
-        """`group, level, term, estimate, stderr`: each effect's mode and deviation, given the rows and the estimates.
+        """The predicted random effects, in a table of `group, level, term, estimate, stderr`.
+
+        Each has its conditional mode and standard deviation, given the responses and the estimated parameters.
 
         >>> import pandas as pd
         >>> frame = pd.DataFrame({"g": list("aabb"), "y": [0, 2, 4, 6]})
@@ -187,21 +225,33 @@ class FrameFit(FitRecord):
         return random_effects.table(self)
 
     def simulate(self, key: Any, frame: Any = None) -> np.ndarray:
-        """A new response for each row, with new random effects for every level, also one that was never fitted."""
+        """A response for each row, drawn from the fitted model.
+
+        Random effects are drawn anew for every level, so a level need not have been fitted.
+
+        Args:
+            key: A JAX key or an integer seed.
+            frame: The rows; by default those that were fitted.
+        """
         return distribution.simulate(self, key, frame)
 
     def with_errors(
         self, kind: str | None = None, *, clusters: str | Sequence[str] | None = None, lags: int | None = None
     ) -> "FrameFit":
-        """The same fit with other errors, which whatever follows respects.
+        """A copy of the fit with another kind of standard error, which all its tables and tests then use.
 
         Args:
-            kind: "observed" inverts the information, with z and χ² tests. "adjusted", the default of `fit_frame` where
-                it applies, takes the variances from the restricted likelihood, with t and F tests. "pearson" multiplies
-                the covariance by Σ r²/(n − k), for the Pearson residuals r. "HC0" to "HC3" are as for `sandwich`.
-                With clusters and no kind it is "CR2", with Bell and McCaffrey's degrees of freedom.
-            clusters: A column, or two.
-            lags: For Newey and West's errors, on rows in order.
+            kind: One of those below. With `clusters` or `lags` it may be left out, and is then "CR2" where that
+                applies, and otherwise "HC1".
+
+                - "observed" inverts the observed information, with z and χ² tests.
+                - "adjusted" takes the variances from the restricted likelihood, with t and F tests. It is the default
+                  of `fit_frame` where it applies.
+                - "pearson" multiplies the covariance by Σ r²/(n − k), for the Pearson residuals r.
+                - "HC0" to "HC3" are the robust errors of `sandwich`.
+                - "CR2" is cluster-robust, with Bell and McCaffrey's correction and degrees of freedom.
+            clusters: The column that labels the clusters, or two columns for two-way clustering.
+            lags: The number of lags for Newey and West's errors. The rows must be in order of time.
 
         >>> import pandas as pd
         >>> fitted = lhx.fit_frame(lhx.GLM("gaussian"), "y ~ x", pd.DataFrame({"x": [0, 0, 1, 1], "y": [1, 3, 4, 8]}))
@@ -220,17 +270,20 @@ class FrameFit(FitRecord):
         random: str = "average",
         at: Any = None,
     ) -> "pandas.DataFrame":
-        """`estimate, stderr, low, high` for each row, with the limits link⁻¹(η ± z·stderr of η).
+        """Predictions with their uncertainty, in a table of `estimate, stderr, low, high` for each row.
 
-        A binary regression gives the probability of the second class, and another classifier a row for each `class`.
+        A mean's confidence limits are link⁻¹(η ± z·stderr(η)), for the linear predictor η. A binary regression gives
+        the probability of the second class, and any other classifier a row for each `class`.
 
         Args:
-            of: The distribution's "mean" or "median"; or "observation", for the interval of a new response.
-                "survival" is P(Y > t), with a row for each `time` in `at`. The "mean" of `Cox` is the hazard over that
-                of the mean fitted row.
-            parameter: One of the family's, in place of those.
+            frame: The rows; by default those that were fitted.
+            of: The distribution's "mean" or "median"; "observation", for the prediction interval of a new response; or
+                "survival", for P(Y > t). The "mean" of `Cox` is the hazard relative to that of the mean fitted row.
+            level: The confidence level of the limits.
+            parameter: The name of one of the family's parameters, to predict that instead.
             random: In a mixed model, "average" is the mean over the population of groups, or a row of a new group.
                 "zero" sets the effects to 0. "modes" is for the groups that were fitted, with their uncertainty.
+            at: The times t for "survival". The table has a row for each row and `time`.
 
         >>> import pandas as pd
         >>> fitted = lhx.fit_frame(lhx.GLM("poisson"), "y ~ x", pd.DataFrame({"x": [0, 0, 1, 1], "y": [1, 3, 4, 8]}))
@@ -240,9 +293,9 @@ class FrameFit(FitRecord):
         return predictions.predictions(self, frame, of, level, parameter, random, at)
 
     def distribution(self, frame: Any = None, *, random: bool = True) -> Distribution:
-        """Each row's, at the estimates: with `logpdf(y)`, `cdf(y)`, `quantile(q)` and `sample(key)`.
+        """The distribution of each row's response, with `logpdf(y)`, `cdf(y)`, `quantile(q)` and `sample(key)`.
 
-        `random` is as for `predict`.
+        The parameters are taken as known, at their estimates. `random` is as for `predict`.
 
         >>> import pandas as pd
         >>> fitted = lhx.fit_frame(lhx.GLM("poisson"), "y ~ x", pd.DataFrame({"x": [0, 0, 1, 1], "y": [1, 3, 4, 8]}))
@@ -254,11 +307,16 @@ class FrameFit(FitRecord):
     def effects(
         self, frame: Any = None, *, by: str | Sequence[str] | None = None, random: str = "average"
     ) -> "pandas.DataFrame":
-        """`term, contrast, estimate, stderr, pvalue, low, high` for each column, averaged over the rows; 95% limits.
+        """Average marginal effects, in a table of `term, contrast, estimate, stderr, pvalue, low, high`.
 
-        For a number it is Σ w·∂mean/∂x / Σ w, through every term that reads x. For a category or a boolean, it is the
-        change in the mean from the first level. `by` averages within each level of those columns, and `random` is as
-        for `predictions`.
+        For a numeric column x, the effect is Σ w·∂mean/∂x / Σ w, over the rows with their weights w, and through every
+        term that reads x. For a category or a boolean, it is the average change in the mean from the first level. The
+        limits are for 95%.
+
+        Args:
+            frame: The rows to average over; by default those that were fitted.
+            by: Columns within each of whose levels to average.
+            random: As for `predictions`.
 
         >>> import pandas as pd
         >>> frame = pd.DataFrame({"arm": list("aabb"), "y": [1, 3, 4, 8]})
@@ -270,9 +328,15 @@ class FrameFit(FitRecord):
     def means(
         self, column: str | Sequence[str], by: str | Sequence[str] | None = None, level: float = 0.95
     ) -> "pandas.DataFrame":
-        """Marginal means: the levels of `column` and `by`, then `estimate, stderr, df, low, high`.
+        """Estimated marginal means: the levels of `column` and `by`, then `estimate, stderr, df, low, high`.
 
-        Each is link⁻¹ of the linear predictor with numbers at their means, averaged equally over the other categories.
+        Each is link⁻¹ of the linear predictor, with the numeric columns at their means, and averaged equally over the
+        levels of the other categorical ones.
+
+        Args:
+            column: The categorical column, or several, for whose levels to give means.
+            by: Further categorical columns, within each of whose levels to give them.
+            level: The confidence level of the limits.
 
         >>> import pandas as pd
         >>> frame = pd.DataFrame({"arm": list("aabb"), "y": [1, 3, 4, 8]})
@@ -290,12 +354,18 @@ class FrameFit(FitRecord):
         exponentiate: bool = False,
         level: float = 0.95,
     ) -> "pandas.DataFrame":
-        """Differences of `means` on the link's scale: `by`, then `contrast, estimate, stderr, df, pvalue, low, high`.
+        """Differences between the `means` of a column's levels, on the scale of the link.
+
+        The table has the columns of `by`, and then `contrast, estimate, stderr, df, pvalue, low, high`.
 
         Args:
+            column: The categorical column, or several, whose levels to compare.
+            by: Further categorical columns, within each of whose levels to compare them.
             against: The level that each other is compared with. By default all pairs are, the earlier less the later.
-            adjust: "tukey", "holm" or None, for the p-values and limits within each level of `by`.
+            adjust: "tukey", "holm" or None: the adjustment for multiple comparisons within each level of `by`. Under
+                "holm" the limits are Bonferroni's.
             exponentiate: Whether to give ratios of odds, rates or times.
+            level: The confidence level of the limits.
 
         >>> import pandas as pd
         >>> frame = pd.DataFrame({"arm": list("aabb"), "y": [1, 3, 4, 8]})
@@ -305,9 +375,13 @@ class FrameFit(FitRecord):
         return means.contrasts(self, column, by, against, adjust, exponentiate, level)
 
     def anova(self, type: int = 2) -> "pandas.DataFrame":
-        """`term, statistic, df, df_residual, pvalue`: Wald's F for each term, or χ² where `df_residual` is infinite.
+        """A Wald test of each term, in a table of `term, statistic, df, df_residual, pvalue`.
 
-        Under `type` 2 a main effect weighs the levels of its interactions as the rows do, and under 3 equally.
+        The statistic is F, or χ² where `df_residual` is infinite.
+
+        Args:
+            type: 2 or 3, for tests of type II or III. Under 2, a main effect weighs the levels of its interactions as
+                the rows do. Under 3, it weighs them equally.
 
         >>> import pandas as pd
         >>> frame = pd.DataFrame({"arm": list("aabb"), "y": [1, 3, 4, 8]})
@@ -317,9 +391,11 @@ class FrameFit(FitRecord):
         return terms.anova(self, type)
 
     def drop1(self) -> "pandas.DataFrame":
-        """`term, df, statistic, pvalue, aic`: 2·(ℓ − ℓ without the term), for the terms that no higher one contains.
+        """A likelihood-ratio test for dropping each term, in a table of `term, df, statistic, pvalue, aic`.
 
-        With adjusted or other errors they are F or Wald tests, as the caption says. With `by=`, each has a `qvalue`.
+        The statistic is 2·(ℓ − ℓ without the term), and `aic` is that of the fit without it. Only the terms that no
+        interaction contains are dropped. With adjusted or other errors the tests are F or Wald tests, as the table's
+        caption says. With `by=`, each also has a `qvalue`, for the false discovery rate over the groups.
 
         >>> import pandas as pd
         >>> frame = pd.DataFrame({"arm": list("aabb"), "y": [1, 3, 4, 8]})
@@ -329,9 +405,10 @@ class FrameFit(FitRecord):
         return terms.drop1(self)
 
     def smooths(self) -> "pandas.DataFrame":
-        """`term, edf, statistic, pvalue`: each curve's effective degrees of freedom, and Wood's test that it is 0.
+        """A test of each smooth, in a table of `term, edf, statistic, pvalue`.
 
-        The statistic is F where a dispersion scales the variance, and otherwise χ².
+        `edf` is the curve's effective degrees of freedom, and the test is Wood's, that the curve is 0. The statistic is
+        F where a dispersion scales the variance, and otherwise χ².
 
         >>> import numpy as np, pandas as pd
         >>> x = np.linspace(0, 6, 60)
@@ -342,9 +419,10 @@ class FrameFit(FitRecord):
         return smooths.table(self)
 
     def proportionality(self) -> "pandas.DataFrame":
-        """`term, statistic, df, pvalue`, and a last row "all": the score test that `Cox`'s coefficients are constant.
+        """Grambsch and Therneau's test of proportional hazards, for a fit of `Cox`.
 
-        Its alternative is coef + slope·g(t), where g is 1 less the Kaplan–Meier curve of all the rows.
+        The table has `term, statistic, df, pvalue` for each term, and a last row "all". Each is the score test of a
+        constant coefficient against coef + slope·g(t), where g is 1 less the Kaplan–Meier curve of all the rows.
 
         >>> import pandas as pd
         >>> frame = pd.DataFrame({"x": [1, 0, 1, 0, 0, 1], "t": [1, 2, 3, 4, 5, 6]})
@@ -354,10 +432,20 @@ class FrameFit(FitRecord):
         return proportionality.proportionality(self)
 
     def residuals(self, kind: str = "quantile", key: Any = None) -> "pandas.Series":
-        """The kind "quantile" is Φ⁻¹(P(Y ≤ y)), drawn within its step for a count or a censored row, by `key`.
+        """A residual for each fitted row.
 
-        "response" is y − mean, "pearson" that over √variance, and "deviance" ±√(2·(the row's best ℓ − its ℓ)).
-        The last two leave out the constant dispersion of a Gaussian, gamma or inverse Gaussian, as R does.
+        Pearson and deviance residuals leave out the constant dispersion of a Gaussian, gamma or inverse Gaussian, as
+        R's do.
+
+        Args:
+            kind: One of these.
+
+                - "quantile" is Φ⁻¹(P(Y ≤ y)), which is standard normal if the model is right. For a count or a censored
+                  row, the probability is drawn at random from the range that the row spans.
+                - "response" is y − mean.
+                - "pearson" is (y − mean)/√variance.
+                - "deviance" is ±√(2·(the row's greatest possible log-likelihood − its fitted one)).
+            key: A JAX key or an integer seed for those draws; by default 0.
 
         >>> import pandas as pd
         >>> fitted = lhx.fit_frame(lhx.GLM("poisson"), "y ~ 1", pd.DataFrame({"y": [2, 6]}))
@@ -367,7 +455,9 @@ class FrameFit(FitRecord):
         return residuals.residuals(self, kind, key)
 
     def leverage(self) -> "pandas.Series":
-        """The diagonal of the hat matrix, wᵢ·xᵢ'(X'WX)⁻¹xᵢ, for each row's information wᵢ about its predictor.
+        """Each fitted row's leverage: the diagonal of the hat matrix, wᵢ·xᵢ'(X'WX)⁻¹xᵢ.
+
+        The weight wᵢ is the row's information about its linear predictor.
 
         >>> import pandas as pd
         >>> frame = pd.DataFrame({"x": [0, 1, 2], "y": [1, 3, 4]})
@@ -377,11 +467,15 @@ class FrameFit(FitRecord):
         return errors.leverage(self)
 
     def profile(self, name: Any, level: float = 0.95) -> Profile:
-        """`lhx.profile` of one entry, or of a function of the parameters."""
-        penalty, name = (
-            self._kept("profile").function_penalty,
-            f"random[{name}]" if f"random[{name}]" in as_shown(self).names else name,
-        )
+        """Profile-likelihood limits, as `lhx.profile` gives them, from the fitted rows.
+
+        Args:
+            name: The name of one entry, as in `to_frame()`, or a function of the parameters.
+            level: The confidence level of the limits.
+        """
+        penalty = self._kept("profile").function_penalty
+        if f"random[{name}]" in as_shown(self).names:
+            name = f"random[{name}]"
         if name not in self.result.names and name in as_shown(self).names:
             raise ValueError(
                 f"{name} is made from several entries of a Cholesky factor, and a profile is of one. Put that column "
@@ -398,16 +492,23 @@ class FrameFit(FitRecord):
     def bootstrap(
         self, key: Any, n_resamples: int = 1000, clusters: str | None = None, *, simulate: bool = False
     ) -> Fit:
-        """`lhx.bootstrap` of the rows, or of a column's clusters. With `by=`, its axes are the groups and resamples.
+        """The batch of fits to resamples of the fitted rows, as `lhx.bootstrap` gives it.
 
-        With `simulate`, the responses are drawn from the fit, with new random effects.
+        With `by=`, the batch has an axis for the groups, and then one for the resamples.
+
+        Args:
+            key: A JAX key or an integer seed.
+            n_resamples: How many resamples to fit.
+            clusters: The column that labels clusters, which are then resampled whole.
+            simulate: Whether it is a parametric bootstrap: the responses are drawn from the fit, with new random
+                effects.
         """
         return resampling.bootstrap(self, key, n_resamples, clusters, simulate)
 
     def plot_residuals(self, key: Any = None, *, axes: Any = None) -> tuple["Axes", "Axes"]:
-        """The quantile residuals against the normal's quantiles, and against the fitted values.
+        """Plot the quantile residuals against normal quantiles and against the fitted values, and return both axes.
 
-        A family that has no distribution function shows its deviance residuals.
+        A family that has no distribution function shows its deviance residuals. `key` is as for `residuals`.
         """
         return pictures.plot_residuals(self, key, axes)
 
@@ -422,30 +523,43 @@ class FrameFit(FitRecord):
         random: str = "average",
         ax: "Axes | None" = None,
     ) -> "Axes":
-        """`predictions` along one column, with the others at their medians or commonest levels.
+        """Plot `predictions` along one column, with the others at their medians or commonest levels.
 
-        `by` draws a line for each level of other columns, or for the quartiles of a number.
+        `by` draws a line for each level of other columns, or for the quartiles of a numeric one. `of`, `level`,
+        `parameter` and `random` are as for `predictions`. It returns the axes.
         """
         return pictures.plot_effect(self, column, of, level, parameter, by, random, ax)
 
     def plot_survival(
         self, frame: Any, level: float = 0.95, *, random: str = "average", ax: "Axes | None" = None
     ) -> "Axes":
-        """`predictions(of="survival")` over time, with a curve for each of a few rows."""
+        """Plot the survival curve of each of a few rows, with its confidence limits, and return the axes.
+
+        The curves are those of `predictions(frame, of="survival")`.
+        """
         return pictures.plot_survival(self, frame, level, random, ax)
 
     def plot_random_effects(self, group: str | None = None, level: float = 0.95, *, axes: Any = None) -> list["Axes"]:
-        """A caterpillar plot: the modes in order, with their limits, in a panel for each term of each `group`."""
+        """Draw a caterpillar plot of the random effects' conditional modes, in order, with their limits.
+
+        Each term of each grouping factor, or of `group` alone, has a panel. It returns the panels' axes.
+        """
         return pictures.plot_random_effects(self, group, level, axes)
 
     def to_frame(self, level: float = 0.95, *, exponentiate: bool = False) -> "pandas.DataFrame":
-        """The table of `Fit.to_frame`, after the columns of `by`. One whose name is taken gets a final underscore.
+        """The estimates with their errors, tests and limits, as in `Fit.to_frame`.
 
-        `exponentiate` gives odds, rate and time ratios with their limits, and multiplies their errors by them.
+        With `by=`, those columns come first. One whose name the table already has gets a final underscore.
+
+        Args:
+            level: The confidence level of the limits.
+            exponentiate: Whether to give exp(coef), an odds, rate or time ratio, with its limits. Its standard error
+                is exp(coef) times that of coef.
         """
         return summary.to_frame(self, level, exponentiate)
 
     def summary(self, level: float = 0.95) -> Table:
+        """A report of the fit, with limits at this confidence `level`: text when printed, a table in a notebook."""
         return summary.summary(self, level)
 
     def __repr__(self) -> str:
@@ -455,6 +569,7 @@ class FrameFit(FitRecord):
         return self.summary()._repr_html_()
 
     def _read(self, frame: Any, weights: Any) -> Rows:
+        """The rows of a frame that this fit would use: those of its own group, without any that are set aside."""
         table, given = Frame(frame), weights_beside(frame, weights)
         if given is None and self._weights is not None and len(self._weights) == len(table):
             given = self._weights
@@ -472,7 +587,7 @@ class FrameFit(FitRecord):
         return rows.take(np.flatnonzero(owners == keys.index(self._member.keys[0])))
 
     def _with_rows(self, frame: Any, weights: Any) -> "FrameFit":
-        """Of a loaded fit, once they are seen to give its log-likelihood."""
+        """A loaded fit with its rows restored, once they are seen to give its log-likelihood."""
         kept = Snapshot.of(Frame(frame), self._read(frame, weights), self._grouping, {})
         layout = self.result._labels.layout
         if transform_of(layout).fixed.any() or not has(self.model, "init"):

@@ -1,4 +1,4 @@
-"""The user's classes and columns in the names of a fit's entries."""
+"""Put the user's class labels and column names into the names of a fit's entries."""
 
 import itertools
 from typing import Any
@@ -14,7 +14,10 @@ from likelihax.support.trees import replaced
 
 
 def with_class_names(result: Fit, model: Any, classes: np.ndarray) -> Fit:
-    """In these models a first axis runs over the classes, unless it already has the columns' names."""
+    """The fit with the class labels on each parameter's class axis, or on an ordinal model's thresholds.
+
+    The class axis is the first, if it has a place for each class and no names yet.
+    """
     if isinstance(model, Ordinal):
         return with_names(
             result, {"thresholds": [f"{low}|{high}" for low, high in itertools.pairwise(classes.tolist())]}
@@ -31,7 +34,7 @@ def with_class_names(result: Fit, model: Any, classes: np.ndarray) -> Fit:
 
 
 def with_column_names(result: Fit, columns: tuple[str, ...]) -> Fit:
-    """For a hand-written likelihood whose parameters are one vector, with an entry for each column."""
+    """The fit with its entries named after the columns, if its one parameter is a vector with an entry for each."""
     (leaf,) = result._labels.layout.leaves
     return (
         with_names(result, {leaf.path: columns}) if (leaf.shape, leaf.labels) == ((len(columns),), (None,)) else result
@@ -39,4 +42,5 @@ def with_column_names(result: Fit, columns: tuple[str, ...]) -> Fit:
 
 
 def with_names(result: Fit, names: dict[str, Any]) -> Fit:
+    """The fit with these labels on its parameters' axes, by each parameter's path."""
     return replaced(result, _labels=replaced(result._labels, layout=result._labels.layout.labelled(names)))

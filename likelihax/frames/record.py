@@ -37,14 +37,17 @@ class Modes(NamedTuple):
 
 
 class Baseline(NamedTuple):
-    """Cox's cumulative hazard at the mean row, by fit and stratum and then back in time. It is in the saved format."""
+    """Cox's cumulative baseline hazard, at the mean fitted row. Its fields are part of the saved format.
+
+    The entries are sorted by group of `by`, then by stratum, and then from the last time to the first.
+    """
 
     member: np.ndarray
     stratum: np.ndarray
     time: np.ndarray  # of each event, and the stratum's last
     hazard: np.ndarray
     variance: np.ndarray  # given the coefficients
-    moments: np.ndarray  # (times, p): how fast it falls with each of them
+    moments: np.ndarray  # (times, p): minus the hazard's gradient in the coefficients
 
     def of_member(self, member: int) -> "Baseline":
         rows = self.member == member
@@ -53,7 +56,7 @@ class Baseline(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FitRecord(HoldsFit):
-    """Its fields have underscores because the class that users see extends it."""
+    """The engine's fit with its design and rows. Most fields are private, since the public `FrameFit` inherits them."""
 
     result: Fit
     formula: str | list[str]
@@ -63,16 +66,16 @@ class FitRecord(HoldsFit):
     _weights: np.ndarray | None = None  # if they came beside the frame
     _snapshot: Snapshot | None = None  # A file holds none.
     _aliases: Spread | None = None  # if columns are aliased, and it is already known
-    _member: Grouping | None = None  # the one group that this is of
-    _mixed: Mixed | None = None  # if the formula has random terms. The design's model is then the rest of it.
-    _saved_modes: list[Modes] | None = None
+    _member: Grouping | None = None  # for fitted[label], that one group
+    _mixed: Mixed | None = None  # if the formula has random terms. The design holds its fixed part.
+    _saved_modes: list[Modes] | None = None  # from a file, or for one group of a fit with absorbed factors
     _aside: SetAside | None = None  # the rows of absorbed levels that are fitted perfectly; in a file, their number
     _observed: Fit | None = None  # `result` as the engine made it, if it now has other errors
     _smoothness: Smoothness | None = None
     _baseline: Baseline | None = None  # from a file
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the answers that `once_for_each` keeps."""
+        """The fields to pickle, which leaves out the answers that `once_for_each` has cached."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     @property
@@ -86,6 +89,7 @@ class FitRecord(HoldsFit):
         return self._design.classes
 
     def _kept(self, caller: str) -> Snapshot:
+        """The snapshot. If a loaded fit has none, the error names the `caller`."""
         if self._snapshot is None:
             raise ValueError(
                 f"{caller} needs the fitted rows, and a file holds none. Load it with lhx.load(path, frame=frame)."
@@ -93,14 +97,16 @@ class FitRecord(HoldsFit):
         return self._snapshot
 
     def _data(self, caller: str) -> tuple[Tree, np.ndarray | None]:
+        """The fitted data and weights, as the engine takes them."""
         return assembled(self._design, self._kept(caller).rows, self._grouping, self.result._n_absorbed)
 
     def _with_errors(self, result: Fit, aliases: Spread | None) -> Self:
+        """A copy whose `result` has other errors. The engine's own result is kept as `_observed`."""
         observed = self.result if self._observed is None and self.result._labels.has_own_errors else self._observed
         return dataclasses.replace(self, result=result, _aliases=aliases, _observed=observed)
 
     def _fitted_again(self, model: Any, data: Tree, weights: Any, changes: Mapping[str, Any], *penalties: Any) -> Fit:
-        """With this fit's names, constraints and options, but for `changes`; and without a warning."""
+        """Fit a model with this fit's names, constraints and options, but for `changes`. A failure gives no warning."""
         options = {**self._kept("This").options, "layout": self.result._labels.layout, **changes}
         batching = {name: options.pop(name) for name in ("batch_size", "progress") if name in options}
         if self._grouping is not None:
@@ -111,7 +117,7 @@ class FitRecord(HoldsFit):
 
 
 def once_for_each(function: Callable[[Any], T]) -> Callable[[Any], T]:
-    """A function of a record, which keeps the answer."""
+    """Cache a function of a record on that record."""
 
     @functools.wraps(function)
     def cached(fitted: FitRecord) -> T:

@@ -1,4 +1,4 @@
-"""What a formula's fit keeps, so that nothing is passed twice."""
+"""The frame, rows and options that a formula's fit keeps, so that the user need not pass them again."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -16,6 +16,8 @@ from likelihax.support.inputs.frames import Frame
 
 
 class Snapshot(NamedTuple):
+    """A fit's own copy of its inputs. A saved file does not hold it."""
+
     native: Any  # a copy of the frame
     rows: Rows  # those that have any weight
     members: np.ndarray  # each row's group; 0 without `by`
@@ -37,26 +39,34 @@ class Snapshot(NamedTuple):
         return self.rows.counts
 
     def weight_kind(self, design: Design) -> str:
-        """The design's; or if an old file has none, what "auto" means for all of these rows."""
+        """The kind of the weights, "sampling" or "frequency". If the design has none, whole ones are frequencies."""
         are_draws = not are_whole(self.weights) if design.weight_kind is None else design.weight_kind == "sampling"
         return "sampling" if are_draws else "frequency"
 
     @property
     def function_penalty(self) -> Any:
-        """A `Fit` keeps the other kinds."""
-        return [own for own in as_penalties(self.options.get("penalty")) if isinstance(own, Function)] or None
+        """The penalties that are the user's own functions, or None. The `Fit` itself keeps the other kinds."""
+        return [
+            penalty for penalty in as_penalties(self.options.get("penalty")) if isinstance(penalty, Function)
+        ] or None
 
     def size_classes(self, design: Design, grouping: Grouping) -> list[np.ndarray]:
-        """The groups stay together if anything but their rows has their axis, or depends on them all."""
+        """The groups of `by`, split into batches of similar size so that little is padded.
+
+        They stay in one batch if anything but their rows has an axis of groups, or depends on all the groups.
+        """
         inputs, counts = Inputs.of(design.model), np.bincount(self.members, minlength=len(grouping.keys))
-        is_whole = design.groupings or self.options.get("over", "data") != "data" or inputs.bind > inputs.check_data
-        return [np.arange(len(counts))] if is_whole else size_classes(counts * (self.rows.width + 1))
+        stay_together = (
+            design.groupings or self.options.get("over", "data") != "data" or inputs.bind > inputs.check_data
+        )
+        return [np.arange(len(counts))] if stay_together else size_classes(counts * (self.rows.width + 1))
 
     def of_members(self, chosen: np.ndarray) -> "Snapshot":
-        """They are in order."""
-        own = np.flatnonzero(np.isin(self.members, chosen))
-        return self._replace(rows=self.rows.take(own), members=np.searchsorted(chosen, self.members[own]))
+        """The snapshot of the `chosen` groups, which must be sorted. They are numbered again from 0."""
+        selected = np.flatnonzero(np.isin(self.members, chosen))
+        return self._replace(rows=self.rows.take(selected), members=np.searchsorted(chosen, self.members[selected]))
 
     def of_member(self, member: int) -> "Snapshot":
+        """The snapshot of one group, as of a single fit."""
         options = {name: value for name, value in self.options.items() if name not in ("batch_size", "progress")}
         return self.of_members(np.array([member]))._replace(options=options)

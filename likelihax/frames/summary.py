@@ -1,4 +1,4 @@
-"""A formula's fit in tables."""
+"""The tables of a formula's fit: its coefficients, `to_frame` and the printed summary."""
 
 from typing import TYPE_CHECKING
 
@@ -39,15 +39,14 @@ if TYPE_CHECKING:
     from likelihax.engine.results.fit import Fit
 
 _MOST_GROUPS_SHOWN, _MOST_ENTRIES_SHOWN = 30, 6
-
-
-_WEIGHTS = {
+_WEIGHT_NOTES = {
     "sampling": "The weights are taken as sampling weights: each row is one observation.",
     "precision": "The weights are precisions: each divides its row's dispersion.",
 }
 
 
 def coefficients(fitted: FitRecord) -> "pandas.Series | pandas.DataFrame":
+    """The effects and thresholds by name, without any variance: a series, or with `by` a row for each group."""
     pandas, result = optional("pandas"), fitted.result
     rows = [row for row in arranged(fitted, result) if is_effect(row) or row.section in ("", "Thresholds")]
     values = np.asarray(result._flat(result._params))[..., [row.entry for row in rows]]
@@ -59,16 +58,18 @@ def coefficients(fitted: FitRecord) -> "pandas.Series | pandas.DataFrame":
 
 
 def to_frame(fitted: FitRecord, level: float, exponentiate: bool) -> "pandas.DataFrame":
+    """The table of estimates. With `exponentiate`, logs of ratios become ratios, with errors by the delta method."""
     table = as_shown(fitted).to_frame(level)
     if exponentiate:
-        logs = np.resize(_logs_of_ratios(fitted), len(table))
+        is_log = np.resize(_logs_of_ratios(fitted), len(table))
         with np.errstate(over="ignore"):
-            table.loc[logs, ["estimate", "low", "high"]] = np.exp(table.loc[logs, ["estimate", "low", "high"]])
-        table.loc[logs, "stderr"] *= table.loc[logs, "estimate"]
+            table.loc[is_log, ["estimate", "low", "high"]] = np.exp(table.loc[is_log, ["estimate", "low", "high"]])
+        table.loc[is_log, "stderr"] *= table.loc[is_log, "estimate"]
     return table if fitted._grouping is None else with_groups(table, fitted._grouping, table["fit"])
 
 
 def _logs_of_ratios(fitted: FitRecord) -> np.ndarray:
+    """A mask of the entries whose exponentials are ratios. It raises if the model has none."""
     model, layout = fitted._design.model, fitted.result._labels.layout
     if not Inputs.of(model).declared:
         return transform_of(layout).unconstrained | transform_of(layout).fixed
@@ -81,11 +82,12 @@ def _logs_of_ratios(fitted: FitRecord) -> np.ndarray:
     if link not in RATIO_LINKS and not is_logged(fitted):
         raise ValueError(f"Under the {link} link, exp(coef) is no ratio. Leave out exponentiate, or see effects().")
     if isinstance(model, Regression):
-        return layout.mask([name for name, own in links.items() if own in RATIO_LINKS or name == first], "")
+        return layout.mask([name for name, its_link in links.items() if its_link in RATIO_LINKS or name == first], "")
     return ~layout.mask(Hooks.of(fitted.model).nuisance, "")
 
 
-def summary(fitted: FitRecord, level: float) -> Table:
+def _heading(fitted: FitRecord) -> list[str]:
+    """The lines above a summary: the formulas, and what was done with the classes, rows, levels and weights."""
     lines = [fitted.formula] if isinstance(fitted.formula, str) else [*fitted.formula]
     if fitted._member is not None:
         lines.append(f"The group {fitted._member.described(fitted._member.keys[0])}.")
@@ -101,32 +103,42 @@ def summary(fitted: FitRecord, level: float) -> Table:
     if fitted.n_dropped:
         lines.append(f"Rows dropped for missing values: {fitted.n_dropped:,}.")
     if fitted._mixed is not None:
-        lines.append(_of_random_terms(fitted, fitted._mixed))
+        lines.append(_random_terms_note(fitted, fitted._mixed))
     if fitted._design.absorbed:
         rank = f", which count as {fitted.result._n_absorbed} parameters" * (fitted._grouping is None)
-        lines.append(f"Absorbed: {_levels(fitted)}{rank}.")
+        lines.append(f"Absorbed: {_level_counts(fitted)}{rank}.")
     if fitted._aside and fitted._aside.n_rows and fitted._member is None:
         lines.append(f"Rows set aside, as an absorbed level fits them perfectly: {fitted._aside.n_rows:,}.")
     if isinstance(fitted._design.model, Cox):
         lines.append(f"The likelihood is Cox's partial one, with {fitted._design.model.ties.title()}'s rule for ties.")
-    if fitted._design.weight_kind in _WEIGHTS:
-        lines.append(_WEIGHTS[fitted._design.weight_kind])
+    if fitted._design.weight_kind in _WEIGHT_NOTES:
+        lines.append(_WEIGHT_NOTES[fitted._design.weight_kind])
+    return lines
+
+
+def summary(fitted: FitRecord, level: float) -> Table:
+    """The printed summary: a heading, any groups, the estimates in their sections, and any smooths."""
+    heading = _heading(fitted)
     grouping, result = fitted._grouping, as_shown(fitted)
     rows = arranged(fitted, result)
-    n_spare = max(len(rows) - report.MOST_ROWS, 0)  # The last effects give way, so that the variances are shown.
-    spare = {row.entry for row in [row for row in rows if is_effect(row) or not row.section][::-1][:n_spare]}
+    # If there are too many rows, the last effects give way, so that the variances are shown.
+    n_omitted = max(len(rows) - report.MOST_ROWS, 0)
+    effects = [row for row in rows if is_effect(row) or not row.section]
+    omitted = {row.entry for row in effects[::-1][:n_omitted]}
+    shown_rows = [row for row in rows if row.entry not in omitted]
     is_smooth = fitted._smoothness is not None and grouping is None
     with on_host(float):
-        shown_rows, figures = (
-            [row for row in rows if row.entry not in spare],
-            _of_smooth_fit(fitted) if is_smooth else None,
-        )
+        figures = _smooth_figures(fitted) if is_smooth else None
         table = report.summary(result, level, _hints(fitted), shown_rows, figures, len(rows))
-    table = Table.joined(table, _smooth_table(fitted)) if is_smooth and result.cov is not None else table
-    return (table if grouping is None else Table.joined(_group_table(result, grouping), table)).under(lines)
+    if is_smooth and result.cov is not None:
+        table = Table.joined(table, _smooth_table(fitted))
+    if grouping is not None:
+        table = Table.joined(_group_table(result, grouping), table)
+    return table.under(heading)
 
 
-def _of_smooth_fit(fitted: FitRecord) -> str:
+def _smooth_figures(fitted: FitRecord) -> str:
+    """The line of a summary that gives the likelihood and AIC, for a fit with smooths."""
     result, smoothness = fitted.result, fitted._smoothness
     assert smoothness is not None
     return (
@@ -142,13 +154,13 @@ def _smooth_table(fitted: FitRecord) -> Table:
     return Table.of(["Smooths"], list(columns), list(zip(*columns.values(), strict=True)), notes)
 
 
-def _of_random_terms(fitted: FitRecord, model: Mixed) -> str:
+def _random_terms_note(fitted: FitRecord, model: Mixed) -> str:
     how = "by Laplace's approximation" if model.nodes == 1 else f"by quadrature with {model.nodes} nodes"
-    return f"Random effects for {_levels(fitted)}{f', integrated out {how}' * model._is_approximate}."
+    return f"Random effects for {_level_counts(fitted)}{f', integrated out {how}' * model._is_approximate}."
 
 
-def _levels(fitted: FitRecord) -> str:
-    """How many each grouping factor has."""
+def _level_counts(fitted: FitRecord) -> str:
+    """The number of levels of each random or absorbed factor, as text."""
     if fitted._saved_modes:
         cells = [modes.cells for modes in fitted._saved_modes]
     else:
@@ -156,11 +168,12 @@ def _levels(fitted: FitRecord) -> str:
         codes = kept.rows.absorbed or [term.codes for term in kept.rows.random]
         cells = [np.column_stack([kept.members, part]) for part in codes]
         cells = cells if fitted._aside is None else list(map(np.vstack, zip(cells, fitted._aside.cells, strict=True)))
-    counts = {name: numbered(own).max() + 1 for (name, _), own in zip(fitted._design.groupings, cells, strict=True)}
+    counts = {name: numbered(part).max() + 1 for (name, _), part in zip(fitted._design.groupings, cells, strict=True)}
     return ", ".join(f"{count:,} levels of {name}" for name, count in counts.items())
 
 
 def _hints(fitted: FitRecord) -> list[str]:
+    """The notes under a summary: the dispersion, or for least squares the residual standard error, R² and F."""
     result = jax.device_get(fitted.result)
     if result.status.ndim:
         return []
@@ -173,19 +186,21 @@ def _hints(fitted: FitRecord) -> list[str]:
     _, df, dispersion, deviance, total = map(float, result._pearson)
     if np.isnan(total):
         return [f"The Pearson dispersion is {dispersion:.6g}, on {df:g} degrees of freedom."]
-    count = count_coefficients(Hooks.of(fitted.model), result._labels.layout, result.n_free) - has_intercept(fitted)
+    n_slopes = count_coefficients(Hooks.of(fitted.model), result._labels.layout, result.n_free) - has_intercept(fitted)
     hints = [f"The residual standard error is {dispersion**0.5:.6g}, on {df:g} degrees of freedom."]
-    if count > 0 and deviance > 0 and total > 0 and not transform_of(result._labels.layout).fixed.any():
-        ratio, adjusted = max(total - deviance, 0) / count / dispersion, 1 - dispersion * (df + count) / total
+    if n_slopes > 0 and deviance > 0 and total > 0 and not transform_of(result._labels.layout).fixed.any():
+        f_ratio, adjusted = max(total - deviance, 0) / n_slopes / dispersion, 1 - dispersion * (df + n_slopes) / total
         hints.append(
             f"R² {1 - deviance / total:.4g}, adjusted {adjusted:.4g}{', about 0' * (not has_intercept(fitted))}."
         )
-        hints.append(f"F {ratio:.4g} on {count} and {df:g}, p {pvalue_text(scipy.special.fdtrc(count, df, ratio))}.")
+        hints.append(
+            f"F {f_ratio:.4g} on {n_slopes} and {df:g}, p {pvalue_text(scipy.special.fdtrc(n_slopes, df, f_ratio))}."
+        )
     return hints
 
 
 def _group_table(batch: "Fit", grouping: Grouping) -> Table:
-    """The first groups, and the first of those that failed, as one does that lacks a level."""
+    """A row with the status and first estimates of each of the first groups, and of the first that failed."""
     failed = np.flatnonzero(~np.asarray(batch.converged))[:_MOST_GROUPS_SHOWN]
     numbers = np.union1d(np.arange(len(batch))[:_MOST_GROUPS_SHOWN], failed).tolist()
     result = jax.tree.map(np.asarray, batch)[numbers]
@@ -202,6 +217,6 @@ def _group_table(batch: "Fit", grouping: Grouping) -> Table:
         for row, number in enumerate(numbers)
     ]
     columns = ["fit", *grouping.names, "status", "observations", *result.names[:_MOST_ENTRIES_SHOWN]]
-    cut = len(batch) > len(rows) or len(result.names) > _MOST_ENTRIES_SHOWN
-    notes = ["Only the first, and the first that failed, are shown; to_frame() has all."] * cut
+    is_cut = len(batch) > len(rows) or len(result.names) > _MOST_ENTRIES_SHOWN
+    notes = ["Only the first, and the first that failed, are shown; to_frame() has all."] * is_cut
     return Table.of(["The groups"], columns + ["flagged"] * bool(flagged.any()), rows, notes)

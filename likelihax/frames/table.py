@@ -1,6 +1,6 @@
 """Several fits side by side, as a paper shows them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -23,9 +23,14 @@ if TYPE_CHECKING:
 
 
 def table(fits: Mapping[str, Any]) -> "pandas.DataFrame":
-    """A frame of text with a column for each fit: "estimate (stderr)", then n, the log-likelihood, AIC and ΔAIC.
+    """Several fits side by side, as a pandas frame of text with a column for each.
 
-    ΔAIC is the AIC less the least one. It is left out unless all the likelihoods are of the same rows and response.
+    Each parameter has a row of "estimate (stderr)". The last rows are n, the log-likelihood, AIC and ΔAIC, which is the
+    AIC less the least among the converged fits. ΔAIC is left blank unless all the likelihoods are of the same rows and
+    response.
+
+    Args:
+        fits: Results of `fit` or `fit_frame`, by the titles of their columns.
 
     >>> import pandas as pd
     >>> frame = pd.DataFrame({"x": [0, 0, 1, 1], "y": [1, 3, 4, 8]})
@@ -40,38 +45,39 @@ def table(fits: Mapping[str, Any]) -> "pandas.DataFrame":
         raise ValueError(f"{batches[0]!r} is a batch, and a column is one fit. Take one, as fitted[label].")
     columns = {title: _estimates(fitted) for title, fitted in fits.items()}
     keys = sorted(dict.fromkeys(key for column in columns.values() for key in column), key=lambda key: key[0])
-    (first, one), *others = zip(fits.values(), results.values(), strict=True)
-    compare = all(_are_alike(first, one, *other) for other in others)
+    (first, first_result), *others = zip(fits.values(), results.values(), strict=True)
+    are_comparable = all(_are_alike(first, first_result, *other) for other in others)
     aics = {title: float(fitted.aic) for title, fitted in fits.items()}  # A formula's counts its smooths' edf.
-    least = min((aic for title, aic in aics.items() if results[title].converged and aic == aic), default=np.nan)
+    least = min((aic for title, aic in aics.items() if results[title].converged and not np.isnan(aic)), default=np.nan)
     cells = {}
     for title, result in results.items():
-        figures = (result.loglik, aics[title], aics[title] - least if compare else np.nan)
+        figures = (result.loglik, aics[title], aics[title] - least if are_comparable else np.nan)
         totals = [f"{float(result.n_obs):.10g}", *("" if np.isnan(value) else f"{value:.2f}" for value in figures)]
         cells[title] = [*(columns[title].get(key, "") for key in keys), *totals]
     index = [*(name for _, name in keys), "n", "log-likelihood", "AIC", "ΔAIC"]
     notes = [f"{title} is {result.status_name}" for title, result in results.items() if not result.converged]
-    notes += ["the likelihoods are of different rows, responses or residuals, so their AICs do not compare"] * (
-        not compare
-    )
-    return captioned(
-        optional("pandas").DataFrame(cells, index), "; ".join(["Estimates, with their standard errors", *notes])
-    )
+    if not are_comparable:
+        notes.append("the likelihoods are of different rows, responses or residuals, so their AICs do not compare")
+    caption = "; ".join(["Estimates, with their standard errors", *notes])
+    return captioned(optional("pandas").DataFrame(cells, index), caption)
 
 
 def _are_alike(fitted: Any, result: Fit, other: Any, other_result: Fit) -> bool:
+    """Whether two fits' likelihoods are of the same observations, so that their AICs compare."""
     if isinstance(fitted, FitRecord) and isinstance(other, FitRecord) and not have_same_rows(fitted, other):
         return False
     return bool(np.isclose(result.n_obs, other_result.n_obs)) and not have_other_residuals(result, other_result)
 
 
 def _estimates(fitted: Any) -> dict[tuple[bool, str], str]:
-    """By whether each is other than an effect, and its name."""
-    result = as_shown(fitted) if isinstance(fitted, FitRecord) else fitted
-    rows = (
-        arranged(fitted, result) if isinstance(fitted, FitRecord) else [Shown(*row) for row in enumerate(result.names)]
-    )
-    names = distinct_names(fitted, rows, result) if isinstance(fitted, FitRecord) else result.names
+    """The text "estimate (stderr)" for each entry, by (whether it is no effect, name), so effects sort first."""
+    if isinstance(fitted, FitRecord):
+        result = as_shown(fitted)
+        rows = arranged(fitted, result)
+        names: Sequence[str] = distinct_names(fitted, rows, result)
+    else:
+        result, names = fitted, fitted.names
+        rows = [Shown(entry, name) for entry, name in enumerate(names)]
     estimates, errors, found = np.asarray(result._flat(result._params)), np.asarray(result._flat(result._stderr)), {}
     for row, name in zip(rows, names, strict=True):
         with on_host(float):
