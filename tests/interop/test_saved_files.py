@@ -335,6 +335,18 @@ def test_a_file_takes_its_rows_back(version):
     close(fitted.residuals("response"), [-1, 1, -2, 2, -2, 2, -4, 4])
 
 
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [
+        ("absorbed", "count as 2 parameters"),
+        ("sampling_weights", "taken as sampling weights"),
+        ("precision_weights", "weights are precisions"),
+    ],
+)
+def test_a_file_keeps_what_only_its_summary_shows(kind, words):
+    assert words in lhx.load(path(3, kind)).summary()
+
+
 # Since format 3, these have tests of their own.
 OTHERS = {
     "formula_shares": lambda: lhx.fit_frame(lhx.Logistic(), "y ~ x", ANSWERS),
