@@ -25,12 +25,13 @@ from likelihax.support.trees import Tree, map_arrays, replaced
 from likelihax.support.warning import shown
 
 AUTO = "auto"
-MOST_NODES, _MOST_IN_A_ROW = 10_000, 100
-# Where nothing can be measured, for one effect and for two.
+MOST_NODES = 10_000  # in the whole grid
+_MOST_NODES_PER_EFFECT = 100
+# By the number of effects: the nodes for each, where the error cannot be measured, as under `jit`.
 _FIXED_NODES = {1: 25, 2: 15}
-# Each rule's error is taken from the next.
+# The numbers of nodes to try. Each rule's error is estimated by its difference from the next.
 _RULES = (5, 9, 15, 25, 41, 67, 99)
-# Of the log-likelihood: what is promised, and what is so far inside it that the maximum's move need not be measured.
+# In log-likelihood: the error that is promised, and one so small that the maximum's move need not be measured.
 TOLERANCE, _NEGLIGIBLE = 0.1, 0.02
 _MOST_NUMBERS = 2**27  # nodes times rows, of which a fit holds several arrays
 # A poor approximation can have spikes where a mode's curvature vanishes, and a climb up one takes many seconds.
@@ -38,20 +39,24 @@ _STEPS_BEFORE_A_LOOK = 25
 
 
 def check_nodes(nodes: Any, n_effects: int) -> int | str:
+    """ "auto", or the number of nodes for each effect as an int. Raises if it is neither, or the grid is too large."""
     if isinstance(nodes, str) and nodes == AUTO:
         return AUTO
     if isinstance(nodes, str):
         raise ValueError(f'nodes must be "auto" or a whole number; got {nodes!r}.')
-    if whole_number("nodes", nodes, 1) > _MOST_IN_A_ROW or int(nodes) ** n_effects > MOST_NODES:
+    if whole_number("nodes", nodes, 1) > _MOST_NODES_PER_EFFECT or int(nodes) ** n_effects > MOST_NODES:
         raise ValueError(
-            f"nodes={nodes} for {n_effects} effects is too many: the limits are {_MOST_IN_A_ROW} for each, and "
+            f"nodes={nodes} for {n_effects} effects is too many: the limits are {_MOST_NODES_PER_EFFECT} for each, and "
             f"{MOST_NODES:,} in the whole grid. Lower it."
         )
     return int(nodes)
 
 
 class ChoosesNodes:
-    """For a model that integrates over random effects."""
+    """A base for models that integrate over random effects, which lets a fit choose the number of nodes.
+
+    A *rule* is a number of quadrature nodes, and a *gap* is a term by some rule less that by Laplace's approximation.
+    """
 
     nodes: int | str
     _n_effects: Any  # in each of its integrals
@@ -59,14 +64,14 @@ class ChoosesNodes:
     _deviations: tuple[str, ...]  # the paths that are flagged if the approximation is poor
 
     def _gaps(self, params: Tree, data: Tree, weights: Any, nodes: tuple[int, ...], slope: bool) -> tuple[Any, Any]:
-        """(rules, terms): by each rule, less Laplace's; and if `slope`, the flat gradient of the last's weighted sum.
+        """(rules, terms): the gaps; and if `slope`, the flat gradient of the last rule's weighted sum of them.
 
         Without `_takes_quadrature` the rules follow one effect at a time.
         """
         raise NotImplementedError
 
     def _count_rows(self, data: Tree) -> int:
-        """Of the data, and not its terms."""
+        """The number of rows in the data, which is more than the number of terms."""
         raise NotImplementedError
 
     @property
@@ -75,15 +80,18 @@ class ChoosesNodes:
 
     @property
     def _fixed_nodes(self) -> int:
+        """The nodes for each effect when no fit chooses them."""
         return _FIXED_NODES.get(self._n_effects, 1) if isinstance(self.nodes, str) else self.nodes
 
     def chosen(self, choice: Choice | None) -> Self:
-        """As it was in a fit that records this choice. One that records none is of Laplace's approximation."""
+        """The model with the nodes that a fit chose. A fit that records no choice used Laplace's approximation."""
         return replaced(self, nodes=1 if choice is None else choice.setting) if self.nodes == AUTO else self
 
     def choose(self, problem: Problem, run: Callable[[Problem], Fit]) -> Fit:
+        """The fit, which `run` makes with as many nodes as it needs, and with that choice in its labels."""
         first = _with_nodes(problem, 1)
-        if adapts := self.nodes == AUTO and is_eager(first := examined(first, members.member_shapes(first))):
+        adapts = self.nodes == AUTO and is_eager(first := examined(first, members.member_shapes(first)))
+        if adapts:
             nodes, result = _fit_accurately(first, run)
         else:
             nodes, result = self._fixed_nodes, run(problem)
@@ -95,13 +103,13 @@ class ChoosesNodes:
 
 
 class _Gaps(NamedTuple):
-    """Of one point for each fit. Where nothing can be measured, as after a failure, they are 0."""
+    """Measures the gaps at each fit's estimate. Where nothing can be measured, as after a failure, they are 0."""
 
     problem: Problem
     result: Fit
 
     def measured(self, *nodes: int, slope: bool = False) -> tuple[np.ndarray, Any]:
-        """(fits, rules, terms), weighted; and the gradients (fits, p)."""
+        """The weighted gaps (fits, rules, terms); and if `slope`, the last rule's gradients (fits, p)."""
         theta, function = self.result._flat(self.result._params), _Measure(nodes, slope)
         if self.result.status.ndim:
             found = run_each(function, self.problem, theta, None)
@@ -110,27 +118,31 @@ class _Gaps(NamedTuple):
         return jax.tree.map(lambda part: np.nan_to_num(np.asarray(part, float), posinf=0, neginf=0), found)
 
     def least_rule(self, at_least: int, rules: list[int]) -> tuple[int | None, np.ndarray]:
-        """The first from `at_least` on that is as good as exact in every fit, if any is; and its terms' exact gaps."""
-        counts = np.atleast_1d(np.asarray(self.result.status) != Status.UNBOUNDED)
+        """The least rule from `at_least` on that is as good as exact in every fit, or None; and the best gaps found.
+
+        Those gaps, (fits, terms), are by the finest rule that was measured. `rules` are those that memory allows.
+        """
+        is_judged = np.atleast_1d(np.asarray(self.result.status) != Status.UNBOUNDED)
         for rule, finer in itertools.pairwise(_RULES):
             if rule >= at_least:
-                terms = self.measured(rule, finer)[0]
-                errors = np.abs(terms[:, 1] - terms[:, 0]).sum(axis=1)
-                if (is_exact := np.all(errors[counts] <= _NEGLIGIBLE)) or finer not in rules:
-                    return rule if is_exact else None, terms[:, 1]
-        return None, terms[:, 1]
+                gaps = self.measured(rule, finer)[0]
+                errors = np.abs(gaps[:, 1] - gaps[:, 0]).sum(axis=1)
+                if (is_exact := np.all(errors[is_judged] <= _NEGLIGIBLE)) or finer not in rules:
+                    return rule if is_exact else None, gaps[:, 1]
+        return None, gaps[:, 1]
 
     def moves(self, nodes: int) -> tuple[np.ndarray, np.ndarray]:
         """A Newton step towards the integral's maximum, in standard errors; and what it would gain."""
         fits: Any = report.as_members(self.result)
         slopes, cov = self.measured(nodes, slope=True)[1], np.nan_to_num(fits.cov)
-        steps, errors = np.sum(cov * slopes[:, None], axis=-1), np.sqrt(np.abs(np.diagonal(cov, 0, 1, 2)))
+        steps = np.sum(cov * slopes[:, None], axis=-1)
+        errors = np.sqrt(np.abs(np.diagonal(cov, 0, 1, 2)))
         return np.abs(steps) / np.where(errors > 0, errors, np.inf), np.sum(steps * slopes, axis=1) / 2
 
 
 @dataclasses.dataclass(frozen=True)
 class _Measure:
-    """It is equal for equal rules, so their programs are found again."""
+    """`_measure` with its settings. Unlike a closure it is equal for equal rules, so its programs are found again."""
 
     nodes: tuple[int, ...]
     slope: bool
@@ -155,19 +167,22 @@ def _fit_accurately(first: Problem, run: Callable[[Problem], Fit]) -> tuple[int,
     model = first.model
     n_rows = model._count_rows(members.member_shapes(first.rows.data))
     rules = [rule for rule in _RULES if model._takes_quadrature and n_rows * rule**model._n_effects <= _MOST_NUMBERS]
-    looks_early = bool(rules) and first.plan.method.takes_hessian and first.max_steps > _STEPS_BEFORE_A_LOOK
-    laplace = run(replaced(first, max_steps=np.int32(_STEPS_BEFORE_A_LOOK)) if looks_early else first)
+    pauses = bool(rules) and first.plan.method.takes_hessian and first.max_steps > _STEPS_BEFORE_A_LOOK
+    laplace = run(replaced(first, max_steps=np.int32(_STEPS_BEFORE_A_LOOK)) if pauses else first)
     gaps = _Gaps(first, laplace)
     if not rules:
         return 1, _flagged_if_poor(gaps)
-    nodes, exact = gaps.least_rule(0, rules)
-    if looks_early and np.any(np.asarray(laplace.steps) >= _STEPS_BEFORE_A_LOOK) and _largest(exact) <= TOLERANCE:
+    nodes, exact_gaps = gaps.least_rule(0, rules)
+    # The pause found the approximation good, but the climb unfinished.
+    if pauses and np.any(np.asarray(laplace.steps) >= _STEPS_BEFORE_A_LOOK) and _largest(exact_gaps) <= TOLERANCE:
         gaps = gaps._replace(result=run(first))
-        nodes, exact = gaps.least_rule(0, rules)
-    if not np.any(np.asarray(gaps.result.status) == Status.STALLED) and _is_near(gaps, exact, nodes or rules[-1]):
+        nodes, exact_gaps = gaps.least_rule(0, rules)
+    has_stalled = np.any(np.asarray(gaps.result.status) == Status.STALLED)
+    if not has_stalled and _is_near(gaps, exact_gaps, nodes or rules[-1]):
         return 1, gaps.result
-    # Where each term is nearly right so is the maximum, and a start there halves the steps. None leaves a bound.
-    if np.abs(exact).max() <= _NEGLIGIBLE and not np.asarray(gaps.result.status).any():
+    # Where each term is nearly right so is the maximum, and a start there halves the steps. But a start on a bound
+    # would never leave it, so every fit must have plainly converged.
+    if np.abs(exact_gaps).max() <= _NEGLIGIBLE and not np.asarray(gaps.result.status).any():
         params = first.layout.assemble(gaps.result._params)
         first = replaced(first, start=map_arrays(members.Batched, params) if gaps.result.status.ndim else params)
     # Far from the maximum, a rule may need more nodes than any that can be had, and few enough at it.
@@ -181,21 +196,21 @@ def _fit_accurately(first: Problem, run: Callable[[Problem], Fit]) -> tuple[int,
 
 
 def _largest(gaps: np.ndarray) -> float:
-    """Of the fits' sums."""
+    """The largest error in any fit's log-likelihood, from the gaps (fits, terms)."""
     return np.abs(gaps.sum(axis=1)).max()
 
 
-def _is_near(gaps: _Gaps, exact: np.ndarray, nodes: int) -> bool:
+def _is_near(gaps: _Gaps, exact_gaps: np.ndarray, nodes: int) -> bool:
     """Whether the integral is within the tolerance of Laplace's maximum, both there and at its own."""
-    largest = _largest(exact)
+    largest = _largest(exact_gaps)
     if not _NEGLIGIBLE < largest <= TOLERANCE or gaps.result.cov is None:
         return largest <= _NEGLIGIBLE
     gains = gaps.moves(nodes)[1]
-    return bool(np.all((gains <= TOLERANCE / 2) & (exact.sum(axis=1) + gains <= TOLERANCE)))
+    return bool(np.all((gains <= TOLERANCE / 2) & (exact_gaps.sum(axis=1) + gains <= TOLERANCE)))
 
 
 def _flagged_if_poor(gaps: _Gaps) -> Fit:
-    """Laplace's fit, without errors for its deviations if the integral's maximum is further off than an error."""
+    """Laplace's fit, with its deviations flagged if the integral's maximum is over a standard error away."""
     result = gaps.result
     moves = np.zeros((1, 1)) if result.cov is None else gaps.moves(_RULES[1])[0]
     if not (moves > 1).any():
@@ -215,7 +230,7 @@ def _flagged_if_poor(gaps: _Gaps) -> Fit:
 
 
 def _flagged_if_inexact(gaps: _Gaps, nodes: int) -> Fit:
-    """The fit with the largest rule that can be had, which may not be enough."""
+    """The fit by the largest rule that memory allows, flagged if one more node would change its log-likelihood."""
     terms = gaps.measured(nodes, nodes + 1)[0].sum(axis=2)
     is_inexact = (np.abs(terms[:, 1] - terms[:, 0]) > TOLERANCE) & np.atleast_1d(gaps.result.converged)
     if not is_inexact.any():

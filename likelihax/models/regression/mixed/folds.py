@@ -1,4 +1,8 @@
-"""Columns of a Cholesky factor, whose signs mean nothing, and whose bound at 0 is an ordinary maximum in them."""
+"""Report a Cholesky factor that was fitted without bounds.
+
+The signs of its columns mean nothing, so the likelihood is symmetric about 0, and a variance of 0 is an ordinary
+maximum. After the fit the diagonal is made positive, and such a maximum is reported as a bound.
+"""
 
 import numpy as np
 from jax import Array
@@ -12,7 +16,7 @@ from likelihax.support.numerics.linalg import epsilon
 
 
 def restated(objective: Objective, u: Array, verdict: Outcome) -> tuple[Array, Outcome]:
-    """With each column's sign put right, and the entries that are as good as 0 reported on their bound."""
+    """u and the verdict, with each column's diagonal entry positive, and entries as good as 0 put on their bound."""
     theta, cov, vanished = _unfolded(objective.transform, verdict.theta, verdict.cov, verdict.status)
     # Along a flat axis the errors are so large that any estimate is within them of 0, so the likelihood must say.
     is_doubtful = (verdict.status == Status.SINGULAR) & xp.any(vanished)
@@ -33,14 +37,14 @@ def _unfolded(
     transform: Transform, theta: Array, cov: Array | None, status: Array
 ) -> tuple[Array, Array | None, Array]:
     """θ and its covariance with each column's diagonal entry positive; and the entries that are as good as 0."""
-    leaders, columns = transform.folds
-    flips = xp.any(columns & (theta[leaders] < 0)[:, None], axis=0)
+    diagonal, columns = transform.folds
+    flips = xp.any(columns & (theta[diagonal] < 0)[:, None], axis=0)
     signs = xp.where(flips, -1, xp.ones_like(theta))
     if cov is None:
         return signs * theta, None, xp.zeros(len(theta), bool)
     # At 0 such an entry would lose less than √ε of log-likelihood.
-    is_idle = theta**2 <= epsilon(theta) ** 0.5 * xp.diagonal(cov)
-    is_at_top = (status >= Status.CONVERGED.value) & (status <= Status.SINGULAR.value)
-    vanished = xp.any(columns & xp.all(is_idle | ~columns, axis=1)[:, None], axis=0)
-    vanished = is_at_top & (vanished | (is_idle & np.isin(np.arange(len(theta)), leaders)))
+    is_negligible = theta**2 <= epsilon(theta) ** 0.5 * xp.diagonal(cov)
+    is_at_maximum = (status >= Status.CONVERGED.value) & (status <= Status.SINGULAR.value)
+    in_zero_column = xp.any(columns & xp.all(is_negligible | ~columns, axis=1)[:, None], axis=0)
+    vanished = is_at_maximum & (in_zero_column | (is_negligible & np.isin(np.arange(len(theta)), diagonal)))
     return signs * theta, cov * signs * signs[:, None], vanished

@@ -10,6 +10,8 @@ from likelihax.support.numerics.linalg import inverse_root
 
 
 class GeneralisedLeastSquares(NamedTuple):
+    """Errors for which the fixed effects and the variances are taken to be uncorrelated."""
+
     variances: tuple[str, ...]  # the paths that the other entries' errors take as known
 
     @property
@@ -17,12 +19,14 @@ class GeneralisedLeastSquares(NamedTuple):
         return "gls"
 
     def bread(self, objective: Objective, information: Array) -> Array:
-        """The information over the free coordinates, without what ties the variances to the rest."""
+        """The information over the free coordinates, with zeros between the variances and the other entries."""
         is_variance = xp.asarray(objective.transform.layout.mask(self.variances, ""))[objective.owners]
         return xp.where(is_variance == is_variance[:, None], information, 0)
 
     def covariance(self, objective: Objective, cov: Array) -> Array:
-        """The variances' own block, and that of the others given the variances."""
+        """The variances' own block of the covariance, and that of the other entries given the variances."""
         is_variance = objective.transform.layout.mask(self.variances, "")
-        shared = cov[:, is_variance] @ inverse_root(cov[is_variance][:, is_variance])
-        return xp.where(is_variance == is_variance[:, None], cov - xp.where(is_variance, 0, shared @ shared.T), 0)
+        explained_root = cov[:, is_variance] @ inverse_root(cov[is_variance][:, is_variance])
+        return xp.where(
+            is_variance == is_variance[:, None], cov - xp.where(is_variance, 0, explained_root @ explained_root.T), 0
+        )

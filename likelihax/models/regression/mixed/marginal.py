@@ -28,14 +28,14 @@ NO_MODE = (
 
 
 def _climbing_step(information: Array, gradient: Array) -> Array:
-    """Of one group."""
+    """One group's Newton step, which `modes.climbing_step` turns uphill where the information is not definite."""
 
     def solve(diagonal: Array) -> Array:
-        inverse = whitening(others + jnp.diag(diagonal))
-        return jnp.sum(inverse * jnp.sum(inverse * gradient, axis=1)[:, None], axis=0)
+        whiten = whitening(off_diagonal + jnp.diag(diagonal))
+        return jnp.sum(whiten * jnp.sum(whiten * gradient, axis=1)[:, None], axis=0)
 
-    others = jnp.where(np.eye(len(gradient), dtype=bool), 0, information)
-    return modes.climbing_step(solve, jnp.diagonal(information), jnp.sum(jnp.abs(others), axis=1), gradient)
+    off_diagonal = jnp.where(np.eye(len(gradient), dtype=bool), 0, information)
+    return modes.climbing_step(solve, jnp.diagonal(information), jnp.sum(jnp.abs(off_diagonal), axis=1), gradient)
 
 
 class Integrand:
@@ -62,12 +62,16 @@ class Integrand:
         return flipped(jax.vmap(whitening, -1, -1)(self.information(effects)))
 
     def solve(self, effects: Array, target: Array) -> Array:
+        """The information's inverse times `target`, in each group."""
         roots = self.roots(effects)
         return times(roots, times(flipped(roots), target))
 
     def mode(self) -> Array:
+        """The effects that maximise each group's integrand. They are differentiated implicitly."""
+
         def evaluate(effects: Array, _: Array) -> modes.Trial:
-            step = jax.vmap(_climbing_step, -1, -1)(self.information(effects), gradient := self.gradient(effects))
+            information, gradient = self.information(effects), self.gradient(effects)
+            step = jax.vmap(_climbing_step, -1, -1)(information, gradient)
             return modes.Trial(self.joint(effects), step, jnp.sum(step * gradient, axis=0))
 
         def search() -> Array:
@@ -76,7 +80,7 @@ class Integrand:
         return modes.with_derivatives(search, self.gradient, self.solve)
 
     def log_integral(self, nodes: int) -> Array:
-        """Gauss–Hermite quadrature around the mode, in the scale of the curvature there. One node is Laplace's."""
+        """(groups,): the log of each integral, by adaptive Gauss–Hermite quadrature. One node is Laplace's."""
         mode = self.mode()
         roots = self.roots(mode)
         height = self.joint(mode) if nodes == 1 else self._log_mean(mode, roots, nodes)
@@ -94,15 +98,15 @@ class Integrand:
 
     def _log_mean(self, mode: Array, axes: Array, nodes: int) -> Array:
         """The log of the integral along these `axes`, (effects, k, groups), in units of their volume."""
-        points, logs = (part.astype(self.dtype) for part in rule(nodes, axes.shape[1]))
+        points, log_weights = (part.astype(self.dtype) for part in rule(nodes, axes.shape[1]))
         at_points = jax.vmap(lambda point: self.joint(mode + times(axes, point[:, None])))
         (heights,) = over_nodes(lambda some: (at_points(some),), points, len(self.codes))
-        return jax.nn.logsumexp(heights + logs[:, None], axis=0)
+        return jax.nn.logsumexp(heights + log_weights[:, None], axis=0)
 
 
 @node
 class Marginal(ChoosesNodes):
-    """What `marginal` returns."""
+    """The marginal likelihood that `marginal` returns. Called with (params, data), it gives a term for each group."""
 
     _function: Callable[..., Array]
     n_effects: int = static()
@@ -125,6 +129,7 @@ class Marginal(ChoosesNodes):
         return self._as_one_program(strict, params, data)
 
     def n_obs(self, data: Grouped, weights: Array) -> Array:
+        """The weighted number of rows, and not of groups."""
         return weights[data._codes] @ data._counts.astype(weights.dtype)
 
     @property
@@ -147,7 +152,7 @@ class Marginal(ChoosesNodes):
         return jax.jacfwd(gaps, has_aux=True)(theta)[::-1] if slope else (gaps(theta)[1], None)
 
     def _as_one_program(self, function: Callable[[Integrand], Array], params: Tree, data: Grouped) -> Array:
-        """Outside a trace, each of its hundreds of operations would otherwise be compiled apart."""
+        """`function` of the integrand, under one `jit`. Otherwise each of hundreds of operations is compiled apart."""
         if not isinstance(data, Grouped):
             raise ValueError("A marginal likelihood needs to know each row's group. Pass lhx.grouped(data, labels).")
         dtype = working_dtype(params, data._rows)
@@ -172,14 +177,16 @@ class Marginal(ChoosesNodes):
 
 
 def marginal(loglik: Callable[[Tree, Array, Tree], Array], n_effects: int = 1, nodes: int | str = AUTO) -> Marginal:
-    """A likelihood with a term for each group: log ∫ exp(Σ loglik(params, u, data)) · N(u; 0, I) du, over its rows.
+    """Add random effects to any likelihood, and integrate them out.
+
+    The result has a term for each group: log ∫ exp(Σ loglik(params, u, data)) · N(u; 0, I) du, summed over its rows.
 
     Its data come from `grouped`. The effects are standard normal, and your own parameters scale them. Weights are
     those of whole groups, and `n_obs` counts the rows.
 
     Args:
         loglik: `loglik(params, u, data)` has a term for each row. u is (n, n_effects): the effects of each row's group.
-        n_effects: How many each group has.
+        n_effects: How many random effects each group has.
         nodes: 1 is Laplace's approximation. More is adaptive Gauss–Hermite quadrature, with so many for each effect.
             "auto" lets a concrete fit choose. Traced or called directly, it is 25 for one effect, 15 for two,
             and else 1.

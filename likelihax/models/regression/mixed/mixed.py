@@ -39,7 +39,9 @@ from likelihax.support.trees import Tree, node, replaced, static
 RANDOM = "random"
 # NumPy takes 15 to 30 ms for a small fit, and a batch's program compiles for 7 to 10 s.
 MOST_MIXED_IN_TURN = 128
-_LARGEST_BIN_IN_A_BATCH, _LARGEST_BIN_WITH_EXACT_STEPS = 16, 300
+_LARGEST_BIN_IN_A_BATCH = 16
+_LARGEST_BIN_WITH_EXACT_STEPS = 300  # Beyond it, Newton's method takes a rough Hessian until its last step.
+_NUMBERS_AT_ONCE = 2**18  # rows times directions, in the Hessian's products
 _NO_MODE = "A term is NaN wherever the search for its random effects finds no strict maximum. Try other starts=."
 _AT_BOUND = (
     "A flagged deviation is 0 at the maximum, and a flagged correlation makes some effects a combination of the "
@@ -48,6 +50,8 @@ _AT_BOUND = (
 
 
 class MixedParams(NamedTuple):
+    """The parameters of a `GLM` or a `Logistic` with random effects."""
+
     coef: Array
     intercept: Array | None
     dispersion: Array | None
@@ -55,22 +59,29 @@ class MixedParams(NamedTuple):
 
 
 class MixedOrdinalParams(NamedTuple):
+    """The parameters of an `Ordinal` model with random effects."""
+
     coef: Array
     thresholds: Array
     random: Array
 
 
 class MixedRows(NamedTuple):
+    """The prepared data of a `Mixed` model."""
+
     fixed: RegressionRows
     effects: Effects
     shares: Array  # the blocks' weights
     kept: Any  # under REML, the columns that repeat no others
-    ties: Any
+    ties: Any  # the `Ties` that the host keeps, or None
 
 
 @node
 class Mixed(WithEffects, ChoosesNodes):
-    """It has a term for each block of rows that share no effect with the others."""
+    """The marginal likelihood of the regression `fixed`, with normal random effects in its predictors.
+
+    It has a term for each block of rows that share no effect with the others.
+    """
 
     fixed: Any
     terms: tuple[tuple[int, int], ...] = static()  # for each set of correlated slots: their predictor, and how many
@@ -86,14 +97,14 @@ class Mixed(WithEffects, ChoosesNodes):
     @synchronous
     def __call__(self, params: Tree, data: Any) -> Array:
         def terms(model: Mixed, params: Tree, data: Any) -> Array:
-            rows = data if isinstance(data, MixedRows) else model._ready(model._rows(data, params))
+            rows = data if isinstance(data, MixedRows) else model._completed(model._rows(data, params))
             return model._value(model._approximations(params, rows), rows)
 
         return self._in_numpy_if_concrete(terms, params, data)
 
     @synchronous
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> Tree:
-        """By moments. A key scales each random effect's deviation by up to 5, either way."""
+        """Starting values, by moments. A key scales each random effect's deviation by up to 5, either way."""
         rows = self._rows(data, weights)
         params, factor = start(self.fixed, rows.fixed, rows.effects, self.targets, self.slices)
         if key is not None:
@@ -119,7 +130,7 @@ class Mixed(WithEffects, ChoosesNodes):
         return _places(tuple(size for _, size in self.terms))
 
     def factor(self, random: Any) -> Any:
-        """(..., slots, slots): that factor."""
+        """(..., slots, slots): the Cholesky factor of the slots' covariance, from its entries `random`."""
         source = np.full((len(self.targets),) * 2, -1)
         source[self.places] = np.arange(random.shape[-1])
         return xp.where(source >= 0, random[..., source], 0)
@@ -136,14 +147,14 @@ class Mixed(WithEffects, ChoosesNodes):
         return replaced(self._with_fixed_bound(data, np.True_), bin_size=data[-1].bin_size)
 
     def prepare(self, data: Tree, weights: Array) -> MixedRows:
-        return self._ready(self._rows(data, weights)._replace(shares=weights))
+        return self._completed(self._rows(data, weights)._replace(shares=weights))
 
     def origin(self, data: Tree, weights: Array) -> Array:
         return self.fixed.origin(data[:-1], weights)
 
     def centre(self, data: Tree, origin: Array) -> MixedRows:
         rows = self._rows(data, origin)
-        return self._ready(rows._replace(fixed=self.fixed.centre(rows.fixed, origin)))
+        return self._completed(rows._replace(fixed=self.fixed.centre(rows.fixed, origin)))
 
     def shift(self, params: Tree, origin: Array) -> Tree:
         return self.fixed.shift(params, origin)
@@ -152,7 +163,7 @@ class Mixed(WithEffects, ChoosesNodes):
 
     @property
     def _most_in_turn(self) -> float:
-        """XLA has no sparse products, and is slow to compile what the verdict may need."""
+        """The largest batch that NumPy fits in turn. XLA has no sparse products, and is slow to compile the verdict."""
         return np.inf if self.bin_size > _LARGEST_BIN_IN_A_BATCH else MOST_MIXED_IN_TURN
 
     @property
@@ -183,9 +194,12 @@ class Mixed(WithEffects, ChoosesNodes):
 
     @property
     def constraints(self) -> Mapping[str, Constraint]:
+        """The fixed part's, and a mark on each diagonal entry of the factor, whose column's sign means nothing."""
         rows, columns = self.places
-        below = {entry: np.flatnonzero(columns == columns[entry]) - entry for entry in np.flatnonzero(rows == columns)}
-        folds = {f"{RANDOM}[{entry}]": Folded(tuple(column.tolist())) for entry, column in below.items()}
+        folds = {}
+        for entry in np.flatnonzero(rows == columns):
+            column_offsets = np.flatnonzero(columns == columns[entry]) - entry
+            folds[f"{RANDOM}[{entry}]"] = Folded(tuple(column_offsets.tolist()))
         return {**getattr(self.fixed, "constraints", {}), **folds}
 
     @property
@@ -206,6 +220,7 @@ class Mixed(WithEffects, ChoosesNodes):
 
     @property
     def roughly(self) -> Callable[[], Self] | None:
+        """For large bins, a function that gives this model with a cheaper, approximate Hessian."""
         return (lambda: replaced(self, is_rough=True)) if self.bin_size > _LARGEST_BIN_WITH_EXACT_STEPS else None
 
     def expansion(self, params: Tree, data: Tree, weights: Array, directions: Array) -> tuple[Array, Array, Array]:
@@ -217,6 +232,7 @@ class Mixed(WithEffects, ChoosesNodes):
     def _expansion(
         self, params: Tree, rows: MixedRows, weights: Array, directions: Array
     ) -> tuple[Array, Array, Array]:
+        """The log-likelihood, its gradient, and the information times each direction."""
         parts, chain = self._approximations(params, rows), _MixedChainRule(self, params, rows, weights)
         scores, changes = zip(*(part.expansion() for part in parts), strict=True)
 
@@ -224,7 +240,8 @@ class Mixed(WithEffects, ChoosesNodes):
             rates = chain.rates(direction)
             return -chain.gradient(_added([change(rates) for change in changes]))
 
-        at_once = None if self.bin_size > _LARGEST_BIN_IN_A_BATCH else max(1, 2**18 // len(rows.effects.weights))
+        n_rows = len(rows.effects.weights)
+        at_once = None if self.bin_size > _LARGEST_BIN_IN_A_BATCH else max(1, _NUMBERS_AT_ONCE // n_rows)
         gradient = chain.gradient(_added(scores))
         products = chain.bent(each(product, directions, at_once), directions, gradient) if len(directions) else None
         return self._total(parts, rows, weights), gradient, directions if products is None else products
@@ -235,23 +252,26 @@ class Mixed(WithEffects, ChoosesNodes):
         return _MixedChainRule(self, params, rows, rows.shares).by_block(scores)
 
     def rival(self, params: Tree, data: Tree, weights: Array) -> tuple[Array, Tree, Array]:
+        """The log-likelihood at `params`, a second start, and whether that start is worth a try."""
         rows, random = self._rows(data, weights), xp.asarray(random_of(params))
         parts, first = self._approximations(params, rows), self.fixed._coefficients(params)[0]
-        value, at = self._total(parts, rows, weights), getattr(parts[0], "centre", parts[0])
+        value, laplace = self._total(parts, rows, weights), getattr(parts[0], "centre", parts[0])
         if not (len(first.coef) and 0 in self.targets):
             return value, params, xp.zeros((), bool)
-        promise, step, slot, variance = find_rival(at, self._design(rows), self.factor(random), weights)
-        level = (0 if first.intercept is None else first.intercept) + step[0] if len(step) > len(first.coef) else None
-        moved = self.fixed._with_first(params, LinearParams(first.coef + step[-len(first.coef) :], level))
+        promise, step, slot, variance = find_rival(laplace, self._design(rows), self.factor(random), weights)
+        intercept = None
+        if len(step) > len(first.coef):
+            intercept = (0 if first.intercept is None else first.intercept) + step[0]
+        moved = self.fixed._with_first(params, LinearParams(first.coef + step[-len(first.coef) :], intercept))
         is_deviation = (self.places[0] == slot) & (self.places[1] == slot)
         return value, with_random(moved, xp.where(is_deviation, xp.sqrt(variance), random)), promise > 0
 
     def _simulated(self, params: Tree, data: Tree, key: Array) -> Tree:
-        """With new effects for every level."""
-        rows, (of_effects, of_rows) = self._rows(data, params), jax.random.split(key)
-        effects = jax.random.normal(of_effects, rows.effects.owners.shape, rows.shares.dtype)
+        """The data, with a response drawn at new effects for every level."""
+        rows, (effects_key, rows_key) = self._rows(data, params), jax.random.split(key)
+        effects = jax.random.normal(effects_key, rows.effects.owners.shape, rows.shares.dtype)
         parameters = self._conditional(params, rows).parameters(effects[rows.effects.index])
-        return *self.fixed._with_drawn(params, data[:-1], parameters, of_rows), data[-1]
+        return *self.fixed._with_drawn(params, data[:-1], parameters, rows_key), data[-1]
 
     # How near the approximation is to the integral.
 
@@ -274,20 +294,21 @@ class Mixed(WithEffects, ChoosesNodes):
         return gaps, _MixedChainRule(self, params, rows, weights).gradient(scores) if slope else None
 
     def _conditional(self, params: Tree, rows: MixedRows) -> Conditional:
+        """The rows' likelihood as a function of the effects, at these parameters."""
         loadings = matmul(self.factor(xp.asarray(random_of(params))).T, rows.effects.z)
         parameters = self.fixed._parameters(params, rows.fixed)
         return Conditional(self.fixed, rows.fixed, parameters, loadings, self.targets, rows.effects, rows.ties)
 
     def _approximations(self, params: Tree, rows: MixedRows) -> list[Any]:
-        """The integral's, and then REML's term."""
-        at = Laplace(self._conditional(params, rows), self.is_rough)
-        integral = Quadrature(at, self._fixed_nodes) if self._fixed_nodes > 1 else at
+        """The parts of the log-likelihood: a `Laplace` or a `Quadrature`, and then under REML a `Restriction`."""
+        laplace = Laplace(self._conditional(params, rows), self.is_rough)
+        integral = Quadrature(laplace, self._fixed_nodes) if self._fixed_nodes > 1 else laplace
         if not self.reml or not len(rows.kept):
             return [integral]
-        return [integral, Restriction(at, self._design(rows), rows.kept, rows.shares)]
+        return [integral, Restriction(laplace, self._design(rows), rows.kept, rows.shares)]
 
     def _value(self, parts: list[Any], rows: MixedRows) -> Array:
-        """REML's part is shared out evenly."""
+        """(blocks,): each block's term, with REML's part shared out evenly."""
         return parts[0].terms() + sum(part.value / xp.sum(rows.shares) for part in parts[1:])
 
     def _total(self, parts: list[Any], rows: MixedRows, weights: Array) -> Array:
@@ -302,8 +323,8 @@ class Mixed(WithEffects, ChoosesNodes):
         effects = jax.tree.map(lambda leaf: xp.asarray(leaf, dtype if leaf.dtype.kind == "f" else None), effects)
         return MixedRows(rows, effects, (effects.sizes > 0).astype(dtype), None, None)
 
-    def _ready(self, rows: MixedRows) -> MixedRows:
-        """With what the start does not need."""
+    def _completed(self, rows: MixedRows) -> MixedRows:
+        """The rows with their `ties` and REML's `kept` columns, which the likelihood needs and the start does not."""
         rows = rows._replace(ties=rows.ties or ties_of(rows.effects))
         if not self.reml:
             return rows
@@ -317,18 +338,22 @@ class Mixed(WithEffects, ChoosesNodes):
 
 
 class _MixedChainRule:
-    """Between the flat parameters, and each row's predictors and loadings."""
+    """The chain rule between the flat parameters, and each row's fixed predictors and loadings."""
 
     def __init__(self, model: Mixed, params: Tree, rows: MixedRows, weights: Array) -> None:
-        self.model, self.effects, self.shares = model, rows.effects, weights[rows.effects.blocks]
-        self.fixed, self.is_random = model.fixed._chain_rule(params, rows.fixed), Layout.of(params).mask([RANDOM], "")
-        self.order = np.argsort(np.argsort(self.is_random, kind="stable"))
+        self.model, self.effects = model, rows.effects
+        self.shares = weights[rows.effects.blocks]  # the weight of each row's block
+        self.fixed = model.fixed._chain_rule(params, rows.fixed)
+        self.is_random = Layout.of(params).mask([RANDOM], "")
+        self.order = np.argsort(np.argsort(self.is_random, kind="stable"))  # from (fixed, random) to the flat order
 
     def rates(self, direction: Array) -> Rates:
+        """How fast each row's fixed predictors and loadings move along a flat direction."""
         moves = self.fixed.moves(direction[None, ~self.is_random])
         return Rates(xp.concatenate(moves), matmul(self.model.factor(direction[self.is_random]).T, self.effects.z))
 
     def gradient(self, scores: Rates) -> Array:
+        """The flat gradient, from each row's derivatives."""
         of_factor = matmul(self.effects.z * self.shares, scores.loadings.T)[self.model.places]
         return xp.concatenate([self.fixed.gradient(scores.fixed * self.shares), of_factor])[self.order]
 
@@ -339,6 +364,7 @@ class _MixedChainRule:
         return summed(of_rows, self.effects.blocks, len(self.effects.sizes))[self.order].T
 
     def bent(self, products: Array, directions: Array, gradient: Array) -> Array:
+        """`ChainRule.bent`, over all the flat parameters. The loadings are linear in theirs."""
         if self.fixed.bends is None:
             return products
         bends = xp.pad(self.fixed.bends, (0, int(self.is_random.sum())))[self.order]
@@ -347,12 +373,16 @@ class _MixedChainRule:
 
 @functools.cache
 def _places(sizes: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and columns of the lower triangles of diagonal blocks with these sizes."""
     starts = itertools.accumulate(sizes, initial=0)
-    rows, columns = np.hstack([np.add(np.tril_indices(size), at) for size, at in zip(sizes, starts, strict=False)])
+    rows, columns = np.hstack(
+        [np.add(np.tril_indices(size), first) for size, first in zip(sizes, starts, strict=False)]
+    )
     return rows, columns
 
 
 def random_of(params: Tree) -> Any:
+    """The entries of the Cholesky factor among a mixed model's parameters."""
     return params[RANDOM] if isinstance(params, Mapping) else params.random
 
 

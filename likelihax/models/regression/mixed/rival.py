@@ -23,37 +23,48 @@ _LEAST_GROWTH, _LEAST_GAIN_OVER_LOSS = 1.5, 0.3
 
 
 class Rival(NamedTuple):
+    """A second start, as a change to the fit."""
+
     promise: Array  # positive if it is worth a try
-    step: Array  # in the first predictor's coefficients, with the intercept last
+    step: Array  # in the first predictor's coefficients, with the intercept first
     slot: Array
     variance: Array  # of that slot's effects
 
 
-def find_rival(at: Laplace, x: Array, factor: Array, shares: Array) -> Rival:
-    """The most promising, among the first predictor's slots. `x` is (columns, n), and `shares` weigh the blocks."""
-    slots = [slot for slot, target in enumerate(at.given.targets) if target == 0]
-    rivals = jax.tree.map(lambda *parts: xp.stack(parts), *(_within(at, x, factor, shares, slot) for slot in slots))
+def find_rival(laplace: Laplace, x: Array, factor: Array, shares: Array) -> Rival:
+    """The most promising rival among the first predictor's slots. `x` is (columns, n); `shares` weigh the blocks."""
+    slots = [slot for slot, target in enumerate(laplace.given.targets) if target == 0]
+    rivals = jax.tree.map(
+        lambda *parts: xp.stack(parts), *(_rival_within(laplace, x, factor, shares, slot) for slot in slots)
+    )
     return jax.tree.map(lambda part: part[xp.argmax(rivals.promise)], rivals)
 
 
-def _within(at: Laplace, x: Array, factor: Array, shares: Array, slot: int) -> Rival:
-    """A step of weighted least squares from the fit, with this slot's effects set free."""
-    effects = at.given.effects
-    z, level, of_rows, of_levels = effects.z[slot], effects.index[slot], shares[effects.blocks], shares[effects.owners]
-    weights = xp.maximum(at.curvatures[0, 0], 0)
-    pulls = at.slopes[0] + weights * z * matmul(factor[slot], at.at_rows)
-    sizes, totals = summed(xp.stack([weights * z, pulls]) * z, level, len(of_levels))
+def _rival_within(laplace: Laplace, x: Array, factor: Array, shares: Array, slot: int) -> Rival:
+    """The rival that a step of weighted least squares from the fit gives, with this slot's effects unpenalised."""
+    effects = laplace.given.effects
+    z, level = effects.z[slot], effects.index[slot]
+    row_shares, level_shares = shares[effects.blocks], shares[effects.owners]
+    weights = xp.maximum(laplace.curvatures[0, 0], 0)
+    # The weighted working residuals with this slot's effects put back; and each level's mean of those and of x.
+    targets = laplace.slopes[0] + weights * z * matmul(factor[slot], laplace.at_rows)
+    sizes, totals = summed(xp.stack([weights * z, targets]) * z, level, len(level_shares))
     per_size = xp.where(sizes > 0, 1 / xp.where(sizes > 0, sizes, 1), 0)
     means, residuals = summed(x * (weights * z), level, len(sizes)) * per_size, totals * per_size
-    within = x - z * gathered(means, level)
-    gram, moments = matmul(within * (weights * of_rows), within.T), matmul(within, pulls * of_rows)
-    precisions = of_levels * sizes / (1 + xp.sum(factor[slot] ** 2) * sizes)  # of the levels' mean residuals
-    between = means * (_SHARE_BETWEEN * precisions)
-    whole = gram + matmul(between, means.T)
-    step = solve_with_a_trace_of_ridge(whole, xp.diagonal(whole), moments + matmul(between, residuals))
 
-    count, spread = xp.sum(of_levels * (sizes > 0)), xp.sum(precisions * (residuals - matmul(step, means)) ** 2)
-    growth = spread / xp.maximum(xp.sum(precisions * residuals**2), count)
-    gain, loss = matmul(step, moments - matmul(gram, step) / 2), count * xp.log(growth) / 2
+    # Least squares within the levels, with a trace of that between them.
+    within = x - z * gathered(means, level)
+    gram, moments = matmul(within * (weights * row_shares), within.T), matmul(within, targets * row_shares)
+    precisions = level_shares * sizes / (1 + xp.sum(factor[slot] ** 2) * sizes)  # of the levels' mean residuals
+    between = means * (_SHARE_BETWEEN * precisions)
+    combined = gram + matmul(between, means.T)
+    step = solve_with_a_trace_of_ridge(combined, xp.diagonal(combined), moments + matmul(between, residuals))
+
+    # The step gains within the levels, and loses as the spread between them grows.
+    n_levels = xp.sum(level_shares * (sizes > 0))
+    spread = xp.sum(precisions * (residuals - matmul(step, means)) ** 2)
+    growth = spread / xp.maximum(xp.sum(precisions * residuals**2), n_levels)
+    gain = matmul(step, moments - matmul(gram, step) / 2)
+    loss = n_levels * xp.log(growth) / 2
     promise = xp.where(growth > _LEAST_GROWTH, gain - _LEAST_GAIN_OVER_LOSS * loss, -np.inf)
     return Rival(promise, step, xp.asarray(slot), spread / xp.sum(precisions))

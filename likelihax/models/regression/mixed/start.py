@@ -14,17 +14,20 @@ from likelihax.support.numerics.linalg import cholesky, epsilon, matmul
 from likelihax.support.trees import Tree
 
 _SWEEPS = 4
+_DEFAULT_VARIANCE = 0.25  # of a slot for which the moments give none
 
 
 class _Moments(NamedTuple):
+    """Moment estimates of the variance components."""
+
     variances: Array  # of each slot's effects
     parts: Array  # (slots, n): their best predictions, in each row
-    freedom: Array  # that each slot's take from the residuals
-    noise: Array
+    freedom: Array  # the degrees of freedom that each slot's effects take from the residuals
+    noise: Array  # the residual variance
 
 
 def _orthogonal(effects: Effects, terms: Sequence[slice]) -> tuple[Array, Array]:
-    """Columns that are orthonormal within each term, so that a slope in years starts well; and T, with those = Tz."""
+    """Columns Tz that are orthonormal within each term, so that a slope in years starts well; and the matrix T."""
     shares, count = effects.weights / xp.sum(effects.weights), len(effects.z)
     within = np.zeros((count, count), bool)
     for term in terms:
@@ -36,6 +39,7 @@ def _orthogonal(effects: Effects, terms: Sequence[slice]) -> tuple[Array, Array]
 
 
 def _moments(z: Array, slots: list[int], effects: Effects, residuals: Array, weights: Array) -> _Moments:
+    """The variance components, by backfitting: each of `slots` in turn is fitted to what the others leave."""
     size, total = len(effects.owners), xp.sum(weights)
 
     def sweep(_: Any, state: _Moments) -> _Moments:
@@ -44,14 +48,17 @@ def _moments(z: Array, slots: list[int], effects: Effects, residuals: Array, wei
             index, partial = effects.index[slot], residuals - xp.sum(parts, axis=0) + parts[slot]
             sums, sizes = summed(xp.stack([partial, z[slot]]) * (weights * z[slot]), index, size)
             precisions = 1 / (noise + variances[slot] * sizes) ** 2
-            found = xp.sum(precisions * (sums**2 - noise * sizes)) / xp.sum(precisions * sizes**2)
-            # At 0 the gradient vanishes, whether or not that is a maximum.
-            variance = xp.fmax(found, noise * xp.sum(sizes) / xp.sum(sizes**2) / 4)
-            shrunk = variance / (noise + variance * sizes)
-            variances, parts = xp.put(variances, slot, variance), xp.put(parts, slot, z[slot] * (shrunk * sums)[index])
-            freedom = xp.put(freedom, slot, xp.sum(shrunk * sizes))
-        left = weights @ (residuals - xp.sum(parts, axis=0)) ** 2
-        return _Moments(variances, parts, freedom, left / xp.maximum(total - xp.sum(freedom), total / 10))
+            by_moments = xp.sum(precisions * (sums**2 - noise * sizes)) / xp.sum(precisions * sizes**2)
+            # The floor keeps off 0, where the gradient vanishes whether or not that is a maximum.
+            variance = xp.fmax(by_moments, noise * xp.sum(sizes) / xp.sum(sizes**2) / 4)
+            shrinkage = variance / (noise + variance * sizes)
+            variances, parts = (
+                xp.put(variances, slot, variance),
+                xp.put(parts, slot, z[slot] * (shrinkage * sums)[index]),
+            )
+            freedom = xp.put(freedom, slot, xp.sum(shrinkage * sizes))
+        squares = weights @ (residuals - xp.sum(parts, axis=0)) ** 2
+        return _Moments(variances, parts, freedom, squares / xp.maximum(total - xp.sum(freedom), total / 10))
 
     zeros, spread = xp.zeros(len(z), z.dtype), weights @ residuals**2 / total
     return count_up(_SWEEPS, sweep, _Moments(zeros + spread / 2, xp.zeros_like(z), zeros, spread / 2))
@@ -64,15 +71,18 @@ def start(
     weights = effects.weights
     params = model._roughly_refined(model.init(rows, weights), rows, weights)
     residuals = model._rough_residuals(rows, model._parameters(params, rows))
-    known, (z, whiten) = xp.isfinite(residuals), _orthogonal(effects, terms)
+    known = xp.isfinite(residuals)
+    z, whiten = _orthogonal(effects, terms)
     # The coarser factors go first, or a nested one would take their variance as well.
-    slots = [slot for slot in (*effects.rest, *effects.first) if targets[slot] == 0]
-    found = _moments(z, slots, effects, xp.where(known, residuals, 0), weights * known)
-    is_found = np.equal(targets, 0) & (found.variances > 0) & (found.variances < np.inf)
-    params = model._roughly_refined(params, rows.with_first_offset(xp.nan_to_num(xp.sum(found.parts, axis=0))), weights)
+    slots = [slot for slot in (*effects.other_slots, *effects.first) if targets[slot] == 0]
+    moments = _moments(z, slots, effects, xp.where(known, residuals, 0), weights * known)
+    is_found = np.equal(targets, 0) & (moments.variances > 0) & (moments.variances < np.inf)
+    # The fixed part again, given the predicted effects.
+    with_effects = rows.with_first_offset(xp.nan_to_num(xp.sum(moments.parts, axis=0)))
+    params = model._roughly_refined(params, with_effects, weights)
     if model.is_linear and model._dispersions and model._links["sd"] == "log":
         mean, sd = model._coefficients(params)
-        level = xp.where(found.noise > 0, xp.log(found.noise) / 2, sd.intercept)
-        params = model._params([mean, sd._replace(intercept=level)])
-    cov = matmul(whiten.T * xp.where(is_found, found.variances, 0.25), whiten)
+        log_sd = xp.where(moments.noise > 0, xp.log(moments.noise) / 2, sd.intercept)
+        params = model._params([mean, sd._replace(intercept=log_sd)])
+    cov = matmul(whiten.T * xp.where(is_found, moments.variances, _DEFAULT_VARIANCE), whiten)
     return params, cholesky(cov * (1 + epsilon(cov) ** 0.9 * xp.eye(len(cov), dtype=cov.dtype)))[0]

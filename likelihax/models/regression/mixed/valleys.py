@@ -22,33 +22,39 @@ _STEPS_BETWEEN_LOOKS = 30
 
 
 def triangles(transform: Transform) -> Iterator[np.ndarray]:
-    """The entries of each factor of several rows, as a matrix with −1 above its diagonal."""
-    leaders, columns = transform.folds
-    if transform.fixed[leaders.min(initial=len(transform.fixed)) : leaders.max(initial=0)].any():
+    """For each Cholesky factor of several rows, its flat positions as a matrix with −1 above the diagonal.
+
+    There are none if an entry between the first and the last free diagonal ones is fixed.
+    """
+    diagonal, columns = transform.folds
+    if transform.fixed[diagonal.min(initial=len(transform.fixed)) : diagonal.max(initial=0)].any():
         return
-    number = 0
-    while number < len(leaders):
-        size = int(columns[number].sum())
+    first = 0
+    while first < len(diagonal):
+        size = int(columns[first].sum())
         entries = np.full((size, size), -1)
-        for column, own in enumerate(columns[number : number + size]):
-            entries[column:, column] = np.flatnonzero(own)
-        yield from [entries] * (size > 1)
-        number += size
+        for column, mask in enumerate(columns[first : first + size]):
+            entries[column:, column] = np.flatnonzero(mask)
+        if size > 1:
+            yield entries
+        first += size
 
 
 def _turned(objective: Objective, theta: Array) -> tuple[Array, Array]:
-    """θ, and a mask of the entries to hold."""
+    """θ with the rows below each negligible pivot rotated into the earlier columns; and a mask of entries to hold."""
     information = objective.derivatives(objective.free(theta)).information
-    bends = xp.put(xp.zeros_like(theta), objective.owners, xp.abs(xp.diagonal(information)))
-    is_idle, held = theta**2 * bends * objective.total_weight < epsilon(theta) ** 0.35, xp.zeros(len(theta), bool)
+    curvatures = xp.put(xp.zeros_like(theta), objective.owners, xp.abs(xp.diagonal(information)))
+    is_negligible = theta**2 * curvatures * objective.total_weight < epsilon(theta) ** 0.35
+    held = xp.zeros(len(theta), bool)
     for entries in triangles(objective.transform):
         for pivot in range(len(entries) - 1):
             below, diagonal = entries[pivot + 1 :, pivot:], np.diagonal(entries)[pivot + 1 :]
             rows = xp.where(below >= 0, theta[below], 0)
+            # The same covariance of those rows, with a last column of zeros.
             factor = xp.pad(xp.nan_to_num(cholesky(rows @ rows.T)[0]), ((0, 0), (0, 1)))
             turns = (
-                is_idle[entries[pivot, pivot]]
-                & ~xp.all(is_idle[below[below >= 0]])
+                is_negligible[entries[pivot, pivot]]
+                & ~xp.all(is_negligible[below[below >= 0]])
                 & ~held[diagonal[0]]
                 & xp.any(factor != 0)
             )
@@ -58,6 +64,7 @@ def _turned(objective: Objective, theta: Array) -> tuple[Array, Array]:
 
 
 def careful_of_valleys(objective: Objective, start: Array, max_steps: Array) -> Outcome:
+    """The careful test, in short runs. Between them, a fit that crawls is rotated and has entries held at 0."""
     if not list(triangles(objective.transform)):
         return careful(objective, start, max_steps)
 
@@ -65,11 +72,11 @@ def careful_of_valleys(objective: Objective, start: Array, max_steps: Array) -> 
         last, u, held, _ = state
         verdict = careful(objective.holding(held, u), u, xp.minimum(max_steps - last.steps, _STEPS_BETWEEN_LOOKS))
         verdict = verdict._replace(steps=last.steps + verdict.steps)
-        theta, entries = _turned(objective, verdict.theta)
+        theta, to_hold = _turned(objective, verdict.theta)
         fails = (verdict.status >= Status.SINGULAR) & (verdict.status <= Status.STALLED)
-        turns = fails & xp.any(entries[objective.owners] & ~held)
+        turns = fails & xp.any(to_hold[objective.owners] & ~held)
         goes_on = (turns | (verdict.status == Status.MAX_STEPS)) & (verdict.steps < max_steps)
-        return verdict, objective.free(theta), held | entries[objective.owners], goes_on
+        return verdict, objective.free(theta), held | to_hold[objective.owners], goes_on
 
     theta, zero = objective.anchor, np.int32(0)
     unjudged = Outcome.plain(theta, zero, zero, xp.outer(theta, theta))
