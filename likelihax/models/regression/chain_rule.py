@@ -12,11 +12,11 @@ from likelihax.linalg.blocks import Block
 from likelihax.support.execution.control import xp
 from likelihax.support.inputs.sparse import in_scipy, is_sparse, scale_rows
 
-Moves = list[Array]  # for each predictor, (directions, n)
+Moves = list[Array]  # for each predictor, (directions, n): its derivative along each direction, in each row
 
 
 class ChainRule(NamedTuple):
-    """Predictor j is ηⱼ = Zⱼβⱼ, and β is θ itself unless there are `scales`."""
+    """The map from the flat parameters θ to the predictors ηⱼ = Zⱼβⱼ. β is θ itself unless there are `scales`."""
 
     blocks: Sequence[Block]
     order: Sequence[tuple[int, ...]]  # for each run of the flat parameters, the predictors that it is the β of
@@ -35,13 +35,13 @@ class ChainRule(NamedTuple):
         return [moves[j] for j in range(len(self.blocks))]
 
     def bent(self, products: Array, directions: Array, gradient: Array) -> Array:
-        """The information's products with the directions, from those that take β to be linear in θ."""
+        """The information's products with the directions, with the term added that comes from β's curvature in θ."""
         return products if self.bends is None else products + directions * (gradient * self.bends)
 
     def products(self, jet: Jet, directions: Array, moves: Moves) -> tuple[Array, Array]:
-        """The gradient, and the information times each direction, which `moves` the predictors so.
+        """The gradient, and the information times each direction. `moves` are the predictors' along those directions.
 
-        Going through the rows, a direction along which a predictor cancels keeps its small curvature.
+        The products go through the rows, so a direction along which a predictor cancels keeps its small curvature.
         """
         gradient = self.gradient(jet.slopes)
         return gradient, self.bent(self.gradient([pull(row, moves) for row in jet.curvatures]), directions, gradient)
@@ -60,7 +60,7 @@ class ChainRule(NamedTuple):
         return gradient, information
 
     def diagonal(self, jet: Jet) -> Array:
-        """That matrix's. Predictors that share their coefficients never share one in a row."""
+        """The information's diagonal. Predictors that share their coefficients never use the same one in a row."""
         squares = self._scaled(self._scaled(self._joined(lambda j: self.blocks[j].squares(jet.curvatures[j][j]))))
         return squares if self.bends is None else squares + self.gradient(jet.slopes) * self.bends
 
@@ -72,6 +72,7 @@ class ChainRule(NamedTuple):
         return self._scaled(scipy.sparse.hstack(runs))
 
     def _joined(self, of_predictor: Callable[[int], Array], axis: int = -1) -> Array:
+        """Each predictor's array, concatenated in the order of θ. Those that share coefficients are added."""
         runs = [sum(map(of_predictor, sharing[1:]), of_predictor(sharing[0])) for sharing in self.order]
         return runs[0] if len(runs) == 1 else xp.concatenate(runs, axis=axis)
 
@@ -80,6 +81,6 @@ class ChainRule(NamedTuple):
 
 
 def pull(curvatures: Sequence[Array], moves: Moves) -> Array:
-    """Σⱼ Wᵢⱼ·movesⱼ for one i: how fast that predictor's slope falls."""
+    """Σⱼ Wᵢⱼ·movesⱼ, given row i of the curvatures W: how fast the slope in predictor i falls."""
     first, *others = (move * curvature for move, curvature in zip(moves, curvatures, strict=True))
     return sum(others, first)

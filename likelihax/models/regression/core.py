@@ -41,7 +41,7 @@ def found_by_bind(default: Any) -> Any:
 
 
 class RegressionRows(NamedTuple):
-    """The data in floats. The first two have an entry for each predictor."""
+    """A regression's prepared data, in floats. `x` and `offsets` have an entry for each predictor."""
 
     x: tuple[Any, ...]  # A constant one's has no columns.
     offsets: tuple[Any, ...]  # or None
@@ -49,12 +49,16 @@ class RegressionRows(NamedTuple):
     censored: Censored | None
 
     def with_first_offset(self, added: Array) -> "RegressionRows":
+        """These rows, with `added` added to the first predictor's offset."""
         first, *others = self.offsets
         return self._replace(offsets=(added if first is None else first + added, *others))
 
 
 class RegressionCore:
-    """Its data are (X, y) or (X, y, offset), where X and the offset are the first predictor's, or dicts by name."""
+    """The base of every regression: its likelihood, and the engine's hooks.
+
+    The data are (X, y) or (X, y, offset). X and the offset belong to the first predictor, or are dicts by parameter.
+    """
 
     independent_rows: ClassVar[bool] = True
     in_numpy: ClassVar[bool] = True
@@ -62,7 +66,7 @@ class RegressionCore:
     penalty: Any
     quasi = False  # whether `bind` found that y may be other than whole
 
-    # What a view says.
+    # What a subclass defines.
 
     @property
     def _base_family(self) -> Family:
@@ -70,10 +74,11 @@ class RegressionCore:
 
     @property
     def _links(self) -> Mapping[str, str]:
-        """For each predictor, by the name of its parameter."""
+        """The name of each predictor's link, by the name of its parameter."""
         return self._base_family.links
 
     def _coefficients(self, params: Tree) -> Coefficients:
+        """Each predictor's `coef` and `intercept`, from the model's own parameters."""
         raise NotImplementedError
 
     def _params(self, coefficients: Coefficients) -> Tree:
@@ -101,10 +106,12 @@ class RegressionCore:
 
     @property
     def _family(self) -> Family:
+        """The family that is fitted: its quasi-likelihood, if y is not whole."""
         return (self.quasi and self._base_family.quasi) or self._base_family
 
     @property
     def is_linear(self) -> bool:
+        """Whether this is a Gaussian model with the identity link for its mean."""
         return self._base_family == GAUSSIAN and self._links["mean"] == "identity"
 
     def _for_any(self, data: Any) -> Self:
@@ -114,7 +121,7 @@ class RegressionCore:
         return replaced(self, quasi=inputs.may_be_fractional(self._base_family, self.convert(data)[0][1], True))
 
     def _parameters(self, params: Tree, rows: Any) -> tuple[Parameter, ...]:
-        """The family's, in each row. A constant one after the first stays a single number, and is worked on once."""
+        """The family's parameters in each row. A constant one after the first stays a single number, to save work."""
         parameters: list[Parameter] = []
         for link, part, x, offset in zip(self._links.values(), self._coefficients(params), *rows[:2], strict=False):
             is_constant = bool(parameters) and not x.shape[1] and part.intercept is not None
@@ -123,6 +130,7 @@ class RegressionCore:
         return tuple(parameters)
 
     def _logs(self, rows: RegressionRows, parameters: Sequence[Parameter]) -> Array:
+        """Each row's log-likelihood, unweighted."""
         logs = jets.log_likelihood(self._family, rows.response, rows.censored, *parameters)
         return self._nan_outside(parameters, logs)
 
@@ -137,7 +145,10 @@ class RegressionCore:
         return link.low < natural.low or link.high > natural.high
 
     def _nan_outside(self, parameters: Sequence[Parameter], values: Array) -> Array:
-        """A count of 0 takes no log of the mean, and would not notice that another link has made it negative."""
+        """`values`, with NaN in the rows where a link has taken a parameter out of its range.
+
+        The density may not notice: a count of 0 takes no log of its mean.
+        """
         for position, natural in enumerate(map(LINKS.__getitem__, self._base_family.links.values())):
             if self._may_leave_range(position):
                 value = parameters[position].value
@@ -175,16 +186,17 @@ class RegressionCore:
 
     @property
     def _allowed(self) -> Allowed:
-        """The values of y."""
+        """The values that y may take."""
         return self._family.support
 
     def _rows(self, data: Any, alongside: Tree = None) -> RegressionRows:
-        """In the widest floats of the data and of the arrays `alongside`. A bad response is NaN."""
+        """The prepared rows, in the widest floats of the data and of the arrays `alongside`. A bad response is NaN."""
         if isinstance(data, RegressionRows):
             return data
         data, _ = self.convert(data)
-        self.n_rows(data)
-        (matrices, y, offsets), dtype = inputs.parts(self._base_family, data), working_dtype(alongside, data)
+        self.n_rows(data)  # Raises if the lengths differ.
+        matrices, y, offsets = inputs.parts(self._base_family, data)
+        dtype = working_dtype(alongside, data)
         y = map_arrays(lambda leaf: xp.asarray(leaf).astype(dtype), y)
         y, trials = y if isinstance(y, tuple) else (y, 1)
         censored, y = (y, y.typical(self._family)) if isinstance(y, Censored) else (None, y)
@@ -198,6 +210,7 @@ class RegressionCore:
         return x, tuple(map(offsets.get, self._links))
 
     def _response(self, y: Array, trials: Any) -> Response:
+        """The response as the family reads it, with NaN for a value outside its support."""
         family, y = self._family, self._allowed.or_nan(y)
         if family.has_trials:
             trials = (
@@ -205,7 +218,7 @@ class RegressionCore:
             )
             y = xp.where(y <= trials, y, np.nan)
         response = family.response(y, trials)
-        return response._replace(constant=response.constant + 0 * y)
+        return response._replace(constant=response.constant + 0 * y)  # A NaN in y then reaches the log-likelihood.
 
     # What the engine asks about the likelihood.
 
@@ -213,7 +226,10 @@ class RegressionCore:
         return start.refined(self, params, self._rows(data, weights), weights)
 
     def _roughly_refined(self, params: Tree, rows: RegressionRows, weights: Array) -> Tree:
-        """For rows that lack their random effects. Scoring would give a Poisson mixed model a step or two more."""
+        """`refine` for rows that lack their random effects.
+
+        It takes no step of Fisher's scoring, which would cost a Poisson mixed model a step or two more.
+        """
         return params if has_user_code(self._family) else start.refined(self, params, rows, weights, scores=False)
 
     def _rough_residuals(self, rows: RegressionRows, parameters: Sequence[Parameter]) -> Array:
@@ -248,7 +264,10 @@ class RegressionCore:
         return self._chain_rule(params, rows).row_scores(jet.slopes)
 
     def information_rows(self, params: Tree, data: Tree) -> tuple[Array, bool]:
-        """Without an expectation, a row's own curvature stands for it; or 0, where that is negative."""
+        """Each row's columns times the root of its information in the first predictor; and whether that is expected.
+
+        Where the family has no expected information, the row's observed one is used, or 0 where that is negative.
+        """
         rows, family = self._rows(data, params), self._family
         parameters, zeros = self._parameters(params, rows), xp.zeros_like(rows.response.y)
         if is_expected := isinstance(family, MeanFamily) and rows.censored is None:
@@ -259,15 +278,17 @@ class RegressionCore:
         return self._chain_rule(params, rows).row_scores(roots), is_expected
 
     def rays(self, params: Tree, data: Tree, weights: Array) -> tuple[Tree, ...]:
-        """Only the first predictor's are known."""
-        rows, never = self._rows(data, weights), jax.tree.map(lambda leaf: xp.zeros(leaf.shape, bool), params)
-        ways = predictor.one_sided(self._coefficients(params)[0], rows.x[0], weights, *self._fears(rows))
-        return tuple(self._with_first(never, way) for way in ways)
+        """Masks of the coefficients that can grow without end, either way. Only the first predictor's are known."""
+        rows, no_entries = self._rows(data, weights), jax.tree.map(lambda leaf: xp.zeros(leaf.shape, bool), params)
+        masks = predictor.one_sided(self._coefficients(params)[0], rows.x[0], weights, *self._fears(rows))
+        return tuple(self._with_first(no_entries, mask) for mask in masks)
 
     def _fears(self, rows: RegressionRows) -> tuple[Array, Array]:
         """Masks of the rows that lose in the end as the first predictor goes up, and as it goes down."""
-        family, (name, link), (y, trials, *_) = self._family, next(iter(self._links.items())), rows.response
-        (low, high), is_default = family.ends, link == family.links[name]
+        family, (y, trials, *_) = self._family, rows.response
+        name, link = next(iter(self._links.items()))
+        low, high = family.ends
+        is_default = link == family.links[name]
         up, down = y < trials * LINKS[link].high, y > trials * LINKS[link].low
         if family.discrete and is_default:
             down &= y > low
@@ -284,6 +305,7 @@ class RegressionCore:
         return Pseudo.QUASI if self.quasi else Pseudo.NO
 
     def _is_pseudo(self, data: RegressionRows, weights: Array) -> Array:
+        """Whether a row that has weight holds a fractional count, which makes this a quasi-likelihood."""
         y, trials = data.response[:2]
         return xp.any((weights != 0) & ((xp.floor(y) < y) | (xp.floor(trials) < trials)))
 
@@ -292,10 +314,12 @@ class RegressionCore:
 
     @property
     def _nuisance(self) -> tuple[str, ...]:
+        """The paths of the constant parameters after the first, such as a dispersion."""
         return ()
 
     @property
     def _dispersions(self) -> tuple[str, ...]:
+        """Those paths, if they only scale the variance."""
         return self._nuisance * (isinstance(family := self._base_family, MeanFamily) and family.is_scaled)
 
     @property

@@ -24,6 +24,7 @@ _SHARES = Allowed(lambda y: (y >= 0) & (y <= 1), "only 0 and 1, or shares betwee
 
 
 def _by_parameter(family: Family, given: Any, what: str) -> dict[str, Any]:
+    """X or the offset as a dict by parameter. A bare array belongs to the family's first parameter."""
     if not isinstance(given, Mapping):
         return {} if given is None else {next(iter(family.links)): given}
     return {one_of(f"A key of {what}", name, family.links): part for name, part in given.items()}
@@ -45,7 +46,7 @@ def read_inputs(family: Family, X: Any, offset: Any) -> tuple[Tree, Tree, Column
 
 
 def read_response(family: Family, X: Any, y: Any) -> Any:
-    """An array or a `Censored`; or the pair of that and the trials."""
+    """y as an array or a `Censored`; or the pair of that and the trials."""
 
     def read(values: Any, name: str) -> Any:
         return aligned(X, values, name) if isinstance(values, Censored) else beside(X, values, name)
@@ -57,6 +58,7 @@ def read_response(family: Family, X: Any, y: Any) -> Any:
 
 
 def count_rows(family: Family, data: Tree) -> int:
+    """The number of rows, after checking that X, y and the offsets agree on it."""
     matrices, y, offsets = parts(family, data)
     if family.has_trials and not isinstance(y, tuple) and len(y.shape) == 2 and 2 in y.shape:
         raise ValueError(f"y has shape {y.shape}. {_PAIR}")
@@ -69,7 +71,10 @@ def count_rows(family: Family, data: Tree) -> int:
 
 
 def may_be_fractional(family: Family, y: Any, used: Any) -> bool:
-    """Whether this is a quasi-likelihood, as far as can be told. The arrays have a leading batch axis."""
+    """Whether y or the trials hold fractions, which make a quasi-likelihood. Traced floats are assumed to.
+
+    The arrays have a leading batch axis.
+    """
 
     def has_fractions(values: Any) -> bool:
         if values.dtype.kind != "f" or is_traced(values):
@@ -99,7 +104,7 @@ def _check_inputs(matrices: Tree, offsets: Tree, n_rows: int, used: Any, columns
 
 
 def check(family: Family, allowed: Allowed, data: Tree, used: Any, columns: ColumnNames) -> None:
-    """Raise for the first bad value. `allowed` are those of y."""
+    """Raise for the first bad value in the rows that are `used`. `allowed` are the values that y may take."""
     matrices, y, offsets = parts(family, data)
     names = columns_by_parameter(columns) if isinstance(data[0], Mapping) else dict.fromkeys(matrices, columns)
     (y, trials), name = (y, "successes") if isinstance(y, tuple) else ((y, None), "y")
@@ -123,7 +128,7 @@ def check(family: Family, allowed: Allowed, data: Tree, used: Any, columns: Colu
 
 
 def new_rows(family: Family, widths: Mapping[str, int], X: Any, offset: Any) -> tuple[Tree, Tree]:
-    """The checked matrices and offsets, by parameter, of a model with so many columns for each."""
+    """The checked matrices and offsets of rows to predict, by parameter. `widths` are the fitted numbers of columns."""
     matrices, offsets, columns = read_inputs(family, X, offset)
     if not matrices:
         raise ValueError("X is empty, so the number of rows is unknown. Pass an array of shape (n, 0).")

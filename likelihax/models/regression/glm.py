@@ -39,6 +39,8 @@ _WHY_UNBOUNDED = {"binomial": predictor.SEPARATED_OR_FIRTH, "poisson": _ONLY_ZER
 
 @remembers_columns
 class GLMParams(NamedTuple):
+    """The parameters of a `GLM`."""
+
     coef: Array
     intercept: Array | None  # None in a model without one
     dispersion: Array | None  # None for the binomial and the Poisson
@@ -46,18 +48,25 @@ class GLMParams(NamedTuple):
 
 @node
 class GLM(OneMatrix):
-    """y follows `family`, with link(mean) = x·coef + intercept + offset, for data (X, y) or (X, y, offset).
+    """A generalised linear model: y follows `family`, with link(μ) = x·coef + intercept + offset for its mean μ.
 
-    | family              | variance       | default link |
-    | "gaussian"          | φ              | "identity"   |
-    | "binomial"          | μ(1 − μ)       | "logit"      |
-    | "poisson"           | μ              | "log"        |
-    | "negative_binomial" | μ + φμ²        | "log"        |
-    | "gamma"             | φμ²            | "log"        |
-    | "inverse_gaussian"  | φμ³            | "log"        |
+    The data are (X, y) or (X, y, offset). A binomial y is 0 or 1, or the tuple (successes, trials). A Poisson or
+    binomial y that is not whole makes a quasi-likelihood. `params.dispersion` is the maximum-likelihood φ.
 
-    The other links are "probit", "cloglog" and "inverse". `dispersion` is the maximum-likelihood φ. A binomial y is
-    0 or 1, or the tuple (successes, trials). A Poisson or binomial y that is not whole makes a quasi-likelihood.
+    | family              | variance  | default link |
+    | ------------------- | --------- | ------------ |
+    | "gaussian"          | φ         | "identity"   |
+    | "binomial"          | μ(1 − μ)  | "logit"      |
+    | "poisson"           | μ         | "log"        |
+    | "negative_binomial" | μ + φμ²   | "log"        |
+    | "gamma"             | φμ²       | "log"        |
+    | "inverse_gaussian"  | φμ³       | "log"        |
+
+    Args:
+        family: A name from the table.
+        link: A link from the table, or "probit", "cloglog" or "inverse". None takes the family's default.
+        intercept: Whether to fit an intercept.
+        penalty: A penalty on the coefficients, such as `lhx.ridge(1.0)`.
 
     >>> model = lhx.GLM("poisson")
     >>> result = lhx.fit(model, None, ([0, 1], [2, 5]))
@@ -78,23 +87,30 @@ class GLM(OneMatrix):
 
     @synchronous
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> GLMParams:
-        """The model without slopes. `key` changes nothing."""
+        """Starting values: the model without slopes. `key` changes nothing."""
         model = self._for_any(data)
         return start.without_slopes(model, model._rows(data), weights)
 
     @reads_rows
     def predict(self, params: GLMParams, X: Any, offset: Any = None) -> Array:
-        """The mean of each row; for a binomial, the probability of a success."""
+        """Each row's mean, μ = link⁻¹(x·coef + intercept + offset); for a binomial, the probability of a success."""
         return self._evaluated("_mean", params, *self._new_rows(params, X, offset))
 
     @reads_rows
     def deviance(self, params: GLMParams, data: Any, weights: Any = None) -> Array:
-        """2φ·(the saturated log-likelihood − the log-likelihood). A negative binomial's has no factor φ."""
+        """2φ·(the saturated log-likelihood − the log-likelihood). A negative binomial's has no factor φ.
+
+        For a Gaussian it is the residual sum of squares.
+
+        >>> model, data = lhx.GLM("gaussian"), ([0, 0, 1, 1], [1, 3, 4, 8])
+        >>> print(f"{model.deviance(lhx.fit(model, None, data).params, data):.3f}")
+        10.000
+        """
         model: Any = self._for_any(data)
         rows = model._rows(data, params)
         parameters, weights = self._parameters(params, rows), row_weights(aligned(data, weights, "weights"), rows.x[0])
-        units = self._nan_outside(parameters, model._family.deviance(rows.response, *parameters))
-        return weights @ xp.where(weights == 0, 0, units)
+        unit_deviances = self._nan_outside(parameters, model._family.deviance(rows.response, *parameters))
+        return weights @ xp.where(weights == 0, 0, unit_deviances)
 
     @reads_rows
     def sample(self, params: GLMParams, key: Array, X: Any, offset: Any = None, trials: Any = 1) -> Array:
@@ -151,16 +167,17 @@ class GLM(OneMatrix):
         return [mean, LinearParams(params.coef[:0], xp.log(params.dispersion) / self._base_family.dispersion_power)]
 
     def _params(self, coefficients: Coefficients) -> GLMParams:
-        mean, *rest = cast(Any, coefficients)
-        return GLMParams(
-            mean.coef, mean.intercept, xp.exp(self._base_family.dispersion_power * rest[0].intercept) if rest else None
-        )
+        mean, *others = cast(Any, coefficients)
+        dispersion = xp.exp(self._base_family.dispersion_power * others[0].intercept) if others else None
+        return GLMParams(mean.coef, mean.intercept, dispersion)
 
     def _chain_rule(self, params: GLMParams, rows: RegressionRows) -> ChainRule:
         chain = super()._chain_rule(params, rows)
         if params.dispersion is None:
             return chain
-        is_dispersion, per_unit = np.arange(chain.blocks[0].width + 1) == chain.blocks[0].width, 1 / params.dispersion
+        # The last flat parameter is φ, and its coefficient is log(φ)/power.
+        n_coefficients = chain.blocks[0].width
+        is_dispersion, per_unit = np.arange(n_coefficients + 1) == n_coefficients, 1 / params.dispersion
         scales = xp.where(is_dispersion, per_unit / self._base_family.dispersion_power, 1)
         return chain._replace(scales=scales, bends=xp.where(is_dispersion, per_unit, 0))
 
@@ -168,7 +185,7 @@ class GLM(OneMatrix):
         return self._link.value(self._new_eta(params, x, offset))
 
     def _log_proba(self, params: GLMParams, X: Any, offset: Any = None) -> Array:
-        """Of a binomial's failure and success, each with its digits however near the other is to certain."""
+        """(n, 2): the log-probabilities of a binomial's failure and success, each accurate even where it is tiny."""
         return self._evaluated("_log_outcomes", params, *self._new_rows(params, X, offset))
 
     def _log_outcomes(self, params: GLMParams, x: Any, offset: Array | None) -> Array:

@@ -16,7 +16,13 @@ from likelihax.support.trees import node, static
 
 @node
 class Logistic(LinearClassifier):
-    """p(y = 1 | x) = sigmoid(x·coef + intercept + offset), for data (X, y) or (X, y, offset) with labels 0 and 1.
+    """Logistic regression: p(y = 1 | x) = sigmoid(x·coef + intercept + offset).
+
+    The data are (X, y) or (X, y, offset), with the labels 0 and 1.
+
+    Args:
+        intercept: Whether to fit an intercept.
+        penalty: A penalty such as `lhx.ridge(1.0)`, or `lhx.firth()` for classes that are separated.
 
     >>> model = lhx.Logistic()
     >>> result = lhx.fit(model, None, ([0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 1, 0, 1, 1, 1]))
@@ -35,16 +41,19 @@ class Logistic(LinearClassifier):
     _base_family = BINOMIAL
 
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> LinearParams:
-        """Zeros, with an intercept that cancels the mean offset. The likelihood is concave, so `key` does nothing."""
+        """Starting values: zeros, with an intercept that cancels the mean offset. `key` changes nothing."""
         (x,), (offset,), *_ = self._rows(data)
-        level = xp.zeros((), x.dtype)
+        intercept = xp.zeros((), x.dtype)
         if offset is not None:
             weights = row_weights(weights, x)
-            level = -weights @ xp.where(weights > 0, offset, 0) / xp.sum(weights)
-        return LinearParams(xp.zeros(x.shape[1], x.dtype), level if self.intercept else None)
+            intercept = -weights @ xp.where(weights > 0, offset, 0) / xp.sum(weights)
+        return LinearParams(xp.zeros(x.shape[1], x.dtype), intercept if self.intercept else None)
 
     def first_stride(self, gain: Array) -> Array:
-        """From zeros the Newton step is least squares with R² = 2·gain, and LDA is that step over 1 − R²."""
+        """The factor by which to lengthen the first Newton step, so that it lands near linear discriminant analysis.
+
+        From zeros the Newton step is least squares with R² = 2·gain, and the discriminant is that step over 1 − R².
+        """
         return 1 / xp.maximum(1 - 2 * gain, 0.5)
 
     def _coefficients(self, params: LinearParams) -> Coefficients:

@@ -28,15 +28,22 @@ from likelihax.support.trees import Tree, node, replaced, static
 
 @remembers_columns
 class OrdinalParams(NamedTuple):
+    """The parameters of an `Ordinal` model: the slopes, and the K − 1 increasing thresholds."""
+
     coef: Array
     thresholds: Array
 
 
 @node
 class Ordinal(LinearClassifier):
-    """link P(y ≤ j | x) = thresholds[j] − x·coef − offset, for data (X, y) or (X, y, offset) with the labels 0 … K − 1.
+    """Ordinal regression by cumulative links: link P(y ≤ j | x) = `thresholds[j]` − x·coef − offset.
 
-    The link is "logit" (proportional odds), "probit" or "cloglog".
+    The data are (X, y) or (X, y, offset), with the labels 0 … K − 1.
+
+    Args:
+        link: "logit" (proportional odds), "probit" or "cloglog".
+        n_classes: K. None takes it from the starting values, or else from the labels.
+        penalty: A penalty on the coefficients, such as `lhx.ridge(1.0)`.
 
     >>> params = lhx.fit(lhx.Ordinal(), None, ([0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 1, 2, 0, 1, 2, 2])).params
     >>> params.coef.tolist(), params.thresholds.tolist()
@@ -67,14 +74,14 @@ class Ordinal(LinearClassifier):
 
     @synchronous
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> OrdinalParams:
-        """The model without slopes. The likelihood has one maximum, so `key` changes nothing."""
+        """Starting values: the model without slopes. The likelihood has one maximum, so `key` changes nothing."""
         n_classes = self.n_classes or count_classes(self.convert(data)[0][1], np.not_equal(weights, 0))
         (x, *_), (offset, *_), (y, *_), _ = replaced(self, n_classes=n_classes)._rows(data)
         weights = row_weights(weights, x)
         counts = known_groups(xp.where(weights == 0, 0, y), weights, n_classes).counts
         counts = xp.where(counts > 0, counts, xp.sum(counts) / 100)
-        level = 0 if offset is None else weights @ xp.where(weights > 0, offset, 0) / xp.sum(weights)
-        thresholds = level + LINKS[self.link].of(xp.cumsum(counts)[:-1] / xp.sum(counts))
+        mean_offset = 0 if offset is None else weights @ xp.where(weights > 0, offset, 0) / xp.sum(weights)
+        thresholds = mean_offset + LINKS[self.link].of(xp.cumsum(counts)[:-1] / xp.sum(counts))
         return OrdinalParams(xp.zeros(x.shape[1], x.dtype), thresholds)
 
     def bind(self, data: Tree, used: Any, params: Tree) -> Self:
@@ -92,19 +99,19 @@ class Ordinal(LinearClassifier):
         return Cumulative(self.link, self.n_classes or 0)
 
     def _rows(self, data: Any, alongside: Tree = None) -> RegressionRows:
-        """A row's lower and upper ends are two more predictors, whose columns pick from the thresholds."""
+        """The prepared rows. The thresholds below and above a row's label are two more predictors, on coded columns."""
         if isinstance(data, RegressionRows):
             return data
-        rows, count = super()._rows(data, alongside), self._base_family.n_classes - 1
+        rows, n_thresholds = super()._rows(data, alongside), self._base_family.n_classes - 1
         labels = xp.nan_to_num(rows.response.y).astype(int)
-        ends = (Codes(xp.clip(cut, 0, count - 1), count) for cut in (labels - 1, labels))
+        ends = (Codes(xp.clip(cut, 0, n_thresholds - 1), n_thresholds) for cut in (labels - 1, labels))
         return rows._replace(x=(rows.x[0], *ends), response=rows.response._replace(constant=0 * rows.response.y))
 
     def _coefficients(self, params: OrdinalParams) -> Coefficients:
         return [LinearParams(params.coef, None), *[LinearParams(params.thresholds, None)] * 2]
 
     def _with_first(self, params: OrdinalParams, first: LinearParams) -> OrdinalParams:
-        """An intercept lowers the thresholds."""
+        """`params` with other slopes. An intercept in `first` is subtracted from the thresholds."""
         thresholds = params.thresholds if first.intercept is None else params.thresholds - first.intercept
         return params._replace(coef=first.coef, thresholds=thresholds)
 

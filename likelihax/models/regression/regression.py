@@ -35,13 +35,16 @@ Params = dict[str, LinearParams]
 
 
 def _if_built_in(hook: Callable[..., Any]) -> Any:
-    """A user's function may lack the derivatives that the hook takes, or do anything outside its start's range."""
+    """The hook as a property that is None for a user's family.
+
+    A user's function may lack the derivatives that the hook takes, or misbehave outside its start's range.
+    """
     return property(lambda self: None if has_user_code(self.family) else hook.__get__(self))
 
 
 @node
 class Regression(RegressionCore):
-    """y follows `family`, and each of its parameters has link(parameter) = x·coef + intercept + offset.
+    """Distributional regression: each parameter of y's `family` has link(parameter) = x·coef + intercept + offset.
 
     The data are (X, y) or (X, y, offset). X and the offset are those of the first parameter, and the others are
     constant; or they are dicts by parameter. y may come from `censored` or `between`, and a binomial's may be the pair
@@ -49,8 +52,9 @@ class Regression(RegressionCore):
 
     Args:
         family: A name such as "weibull", or the result of `family`, `zero_inflated`, `hurdle` or `truncated`.
-        links: Those that differ from the family's own, as in {"mean": "probit"}.
-        intercept: Whether the parameters that have columns get one.
+        links: The links that differ from the family's own, as in `{"mean": "probit"}`.
+        intercept: Whether the parameters that have columns get an intercept.
+        penalty: A penalty on the coefficients, such as `lhx.ridge(1.0)`.
 
     >>> x, y = [0, 0, 1, 1], [1, 3, 4, 12]
     >>> params = lhx.fit(lhx.Regression("gaussian"), None, ({"mean": x, "sd": x}, y)).params
@@ -79,7 +83,7 @@ class Regression(RegressionCore):
 
     @synchronous
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> Params:
-        """The model without slopes. `key` changes nothing."""
+        """Starting values: the model without slopes. `key` changes nothing."""
         model = self._for_any(data)
         if not isinstance(data, RegressionRows):
             model = replaced(model, bare=self._bare(self.convert(data)[0][0]))
@@ -87,7 +91,14 @@ class Regression(RegressionCore):
 
     @reads_rows
     def predict(self, params: Params, X: Any, offset: Any = None) -> Array:
-        """The mean of each row's whole distribution, extra zeros included; for a binomial, of one trial."""
+        """The mean of each row's whole distribution, extra zeros included; for a binomial, of one trial.
+
+        X and the offset take the form that they had in the fit: arrays, or dicts by parameter.
+
+        >>> model = lhx.Regression("poisson")
+        >>> model.predict(lhx.fit(model, None, ([0, 1], [2, 5])).params, [0, 2]).tolist()
+        [2.000, 12.500]
+        """
 
         def mean(model: Regression, params: Params, x: Tree, offsets: Tree) -> Array:
             parameters = model._new_parameters(params, x, offsets)
@@ -142,7 +153,7 @@ class Regression(RegressionCore):
 
     @property
     def intercepts(self) -> tuple[str, ...]:
-        """Of the parameters that have columns, which alone can move."""
+        """The paths of the intercepts that centring moves: those of the parameters that have columns."""
         return tuple(f"{name}.intercept" for name in self.varying if name not in self.bare)
 
     @property
@@ -151,7 +162,10 @@ class Regression(RegressionCore):
 
     @property
     def constraints(self) -> Mapping[str, Constraint]:
-        """A constant parameter is the log or logit of a distance to a bound, unless it is the first."""
+        """Marks each constant parameter's intercept as linked, so that a fit can report that parameter on a bound.
+
+        Unless it is the first, such an intercept is the log or logit of a distance to that bound.
+        """
         linked = {}
         for position, (name, link) in enumerate(self._links.items()):
             side, meaning = self.family.limits.get(name, (-1, ""))
@@ -184,6 +198,7 @@ class Regression(RegressionCore):
         first = next(iter(self._links))
         if (disjoint := getattr(data[0].get(first), "_disjoint", None)) is None or has_user_code(self.family):
             return None
+        # The flat parameters are sorted by name, so other parameters' entries may come before the first one's.
         earlier = [name for name in self._links if name < first]
         skipped = sum(matrix_shape(data[0][name], "X")[1] for name in earlier if name in data[0])
         skipped += sum(name not in self.bare for name in earlier)
@@ -219,9 +234,11 @@ class Regression(RegressionCore):
         return super()._chain_rule(params, rows)._replace(order=order)
 
     def _bare(self, given: Any) -> tuple[str, ...]:
+        """The parameters that have no intercept, if those `given` have columns."""
         return self.bare or (() if self.intercept else tuple(given))
 
     def _new_parameters(self, params: Params, matrices: Tree, offsets: Tree) -> tuple[Parameter, ...]:
+        """The family's parameters in each row to predict."""
         n_rows = next(iter(matrices.values())).shape[0]
         x, offsets = self._inputs_as(working_dtype(params, matrices), n_rows, matrices, offsets)
         parameters = self._parameters(params, (tuple(map(FINITE.or_nan, x)), offsets))
@@ -234,4 +251,5 @@ class Regression(RegressionCore):
 
 
 def _split(origin: Array, widths: list[int]) -> list[Array]:
+    """The origin of each predictor's columns, and an empty array after them."""
     return xp.split(origin, list(itertools.accumulate(widths)))

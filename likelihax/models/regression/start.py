@@ -20,22 +20,25 @@ if TYPE_CHECKING:
 
 def without_slopes(model: "RegressionCore", rows: "RegressionRows", weights: Any) -> Tree:
     """Parameters whose intercepts give typical values, if the links can reach them."""
-    family, (y, shares) = model._family, _counted(model, rows, weights)
+    family = model._family
+    y, shares = _response_and_shares(model, rows, weights)
     if family.has_trials:
         first = shares @ xp.nan_to_num(family.rough_first(rows.response), nan=0.5)
         values = [first, *family.rough_others(y, first + 0 * y, shares)]
     else:
         values = family.start(y, shares)
-    levels = _levels(model, values, rows, shares)
+    intercepts = _intercepts_for(model, values, rows, shares)
     coefficients = [
-        LinearParams(xp.zeros(x.shape[1], y.dtype), level if model._has_intercept(position) else None)
-        for position, (x, level) in enumerate(zip(rows.x, levels, strict=True))
+        LinearParams(xp.zeros(x.shape[1], y.dtype), intercept if model._has_intercept(position) else None)
+        for position, (x, intercept) in enumerate(zip(rows.x, intercepts, strict=True))
     ]
-    x, is_zero_valid = rows.x[0], _first_link(model) is not LINKS["inverse"] and not model._may_leave_range(0)
+    # Without an intercept, slopes of 0 may give an invalid mean. Least squares then imitates the intercept.
+    x = rows.x[0]
+    is_zero_valid = _first_link(model) is not LINKS["inverse"] and not model._may_leave_range(0)
     if not (model._has_intercept(0) or is_zero_valid or is_sparse(x) or x.shape[1] > MOST_FOR_NEWTON):
-        coefficients[0] = _least_squares(coefficients[0], x, levels[0] + 0 * shares, shares)
-    is_level = model._has_intercept(0) and rows.offsets[0] is None
-    return model._params(coefficients) if is_level else _with_moments(model, coefficients, rows, y, shares)
+        coefficients[0] = _least_squares(coefficients[0], x, intercepts[0] + 0 * shares, shares)
+    has_constant_mean = model._has_intercept(0) and rows.offsets[0] is None
+    return model._params(coefficients) if has_constant_mean else _with_moments(model, coefficients, rows, y, shares)
 
 
 def refined(model: "RegressionCore", params: Tree, rows: "RegressionRows", weights: Array, scores: bool = True) -> Tree:
@@ -43,7 +46,8 @@ def refined(model: "RegressionCore", params: Tree, rows: "RegressionRows", weigh
 
     `scores` allows a step of Fisher's scoring, which suits rows that the predictors nearly fit.
     """
-    (y, shares), (first, *others) = _counted(model, rows, weights), model._coefficients(params)
+    y, shares = _response_and_shares(model, rows, weights)
+    first, *others = model._coefficients(params)
     first = _least_squares(first, rows.x[0], *working_response(model, params, rows, shares, scores))
     candidate, family = _with_moments(model, [first, *others], rows, y, shares), model._family
     if scores and isinstance(family, MeanFamily) and rows.censored is None:  # That step needs only to be valid.
@@ -56,7 +60,10 @@ def refined(model: "RegressionCore", params: Tree, rows: "RegressionRows", weigh
 def working_response(
     model: "RegressionCore", params: Tree, rows: "RegressionRows", shares: Array, scores: bool = True
 ) -> tuple[Any, Any]:
-    """The first predictor as each row alone would have it, less its offset; and how precisely it says so."""
+    """The target and the weights of a step of least squares for the first predictor.
+
+    The target is link(a rough mean for each row) − offset. With `scores`, Fisher's scoring adds (y − μ)·dη/dμ to it.
+    """
     family, link, offset = model._family, _first_link(model), 0 if rows.offsets[0] is None else rows.offsets[0]
     rough = family.rough_first(rows.response)
     eta = link.of(rough)
@@ -72,26 +79,28 @@ def _first_link(model: "RegressionCore") -> Link:
     return LINKS[next(iter(model._links.values()))]
 
 
-def _counted(model: "RegressionCore", rows: "RegressionRows", weights: Any) -> tuple[Array, Array]:
-    """y, and the rows' shares of the weight. A row that has none may hold anything."""
+def _response_and_shares(model: "RegressionCore", rows: "RegressionRows", weights: Any) -> tuple[Array, Array]:
+    """y, and the rows' shares of the weight. A row without weight may hold anything, so it gets a valid y."""
     weights = row_weights(weights, rows.response.y)
     return xp.where(weights > 0, rows.response.y, model._family.inner_value()), weights / xp.sum(weights)
 
 
 def _least_squares(like: LinearParams, x: Any, target: Array, weights: Array) -> LinearParams:
+    """The weighted least-squares coefficients, with an intercept if `like` has one."""
     solution = predictor.block_of(like, x).least_squares(target, weights)
     return LinearParams(solution[: x.shape[1]], None if like.intercept is None else solution[-1])
 
 
-def _levels(model: "RegressionCore", values: list[Array], rows: "RegressionRows", shares: Array) -> list[Array]:
+def _intercepts_for(model: "RegressionCore", values: list[Array], rows: "RegressionRows", shares: Array) -> list[Array]:
     """The intercepts that give these values at the typical offset, or at the one that would first leave the range."""
-    levels = []
+    intercepts = []
     for position, (link, value, offset) in enumerate(zip(model._links.values(), values, rows.offsets, strict=True)):
         if offset is not None:
-            offset = xp.where(shares > 0, offset, typical := shares @ xp.where(shares > 0, offset, 0))
+            typical = shares @ xp.where(shares > 0, offset, 0)
+            offset = xp.where(shares > 0, offset, typical)
             offset = (xp.max if link == "log" else xp.min)(offset) if model._may_leave_range(position) else typical
-        levels.append(LINKS[link].start_for(value) - (0 if offset is None else offset))
-    return levels
+        intercepts.append(LINKS[link].start_for(value) - (0 if offset is None else offset))
+    return intercepts
 
 
 def _with_moments(
@@ -103,9 +112,10 @@ def _with_moments(
         return params
     fitted = model._parameters(params, rows)[0].value
     fitted = xp.where(shares > 0, fitted, y)
-    levels = _levels(model, [shares @ fitted, *model._family.rough_others(y, fitted, shares)], rows, shares)[1:]
+    values = [shares @ fitted, *model._family.rough_others(y, fitted, shares)]
+    intercepts = _intercepts_for(model, values, rows, shares)[1:]
     moved = (
-        part if part.intercept is None else part._replace(intercept=level)
-        for part, level in zip(others, levels, strict=True)
+        part if part.intercept is None else part._replace(intercept=intercept)
+        for part, intercept in zip(others, intercepts, strict=True)
     )
     return model._params([first, *moved])

@@ -24,7 +24,7 @@ from likelihax.support.trees import Tree, is_traced
 
 
 class OneMatrix(RegressionCore, Linear):
-    """Only the first predictor has columns, and the parameters start with their `coef`."""
+    """A regression in which only the first predictor has columns. Its parameters start with their `coef`."""
 
     def convert(self, data: Any) -> tuple[Tree, ColumnNames]:
         name = type(self).__name__
@@ -32,13 +32,13 @@ class OneMatrix(RegressionCore, Linear):
             raise ValueError(
                 f"{name} takes its data as the pair (X, y), as in lhx.fit(model, None, (X, y)), or as (X, y, offset)."
             )
-        X, y, *rest = data
+        X, y, *given_offsets = data
         if isinstance(y, Censored):
             raise ValueError(f'A censored response needs lhx.Regression, as in lhx.Regression("weibull"), not {name}.')
         matrix, columns = self._read(X)
         offsets = [
             read_inputs(self._base_family, None, part)[1] if isinstance(part, Mapping) else beside(X, part, "offset")
-            for part in rest
+            for part in given_offsets
             if part is not None
         ]
         return (matrix, read_response(self._base_family, X, y), *offsets), columns
@@ -51,7 +51,7 @@ class OneMatrix(RegressionCore, Linear):
         return self.intercept or position > 0
 
     def _new_rows(self, params: Tree, X: Any, offset: Any) -> tuple[Any, Any]:
-        """X and the offset, checked."""
+        """X and the offset of rows to predict, checked."""
         x = self._checked(params, X)
         if offset is not None:
             offset = beside(X, offset, "offset")
@@ -63,15 +63,16 @@ class OneMatrix(RegressionCore, Linear):
         return x, offset
 
     def _new_eta(self, params: Tree, x: Any, offset: Array | None) -> Array:
+        """The linear predictor of rows to predict."""
         eta = predictor.eta(self._coefficients(params)[0], self._converted(params, x))
         return eta if offset is None else eta + offset
 
 
 class LinearClassifier(OneMatrix, ClassifierModel):
-    """Its labels' probabilities depend on one η, to which new rows may add an offset too."""
+    """A classifier whose probabilities depend on one linear predictor η, which may include an offset."""
 
     def _log_probabilities(self, params: Tree, eta: Array) -> Array:
-        """(n, K)"""
+        """(n, K): each class's log-probability, given η."""
         raise NotImplementedError
 
     @reads_rows
@@ -80,7 +81,13 @@ class LinearClassifier(OneMatrix, ClassifierModel):
     ) -> Array:
         """(n, K): log p(y = k | x). A row that has no defined posterior is NaN, with a warning.
 
-        With the classes' shares among these rows as `prior`, the posterior is multiplied by prior/trained_prior.
+        Args:
+            params: The fitted parameters.
+            X: (n, d): the rows to predict.
+            offset: Added to each row's linear predictor.
+            prior: The classes' shares among these rows. The probabilities are multiplied by prior/trained_prior, and
+                normalised again.
+            trained_prior: The classes' shares among the fitted rows.
         """
         logs = self._predicted("_posterior", params, *self._new_rows(params, X, offset))
         return self._under(prior, trained_prior, params, logs)
@@ -89,7 +96,7 @@ class LinearClassifier(OneMatrix, ClassifierModel):
     def predict_proba(
         self, params: Tree, X: Any, offset: Any = None, *, prior: Any = None, trained_prior: Any = None
     ) -> Array:
-        """(n, K): p(y = k | x)."""
+        """(n, K): p(y = k | x). The arguments are those of `predict_log_proba`."""
         return numpy_if_few(
             lambda logs: xp.exp(logs),
             self.predict_log_proba(params, X, offset, prior=prior, trained_prior=trained_prior),
@@ -106,7 +113,7 @@ class LinearClassifier(OneMatrix, ClassifierModel):
         prior: Any = None,
         trained_prior: Any = None,
     ) -> Array:
-        """The class c with the least expected loss Σₖ p(k | x)·loss[k, c]; by default the most probable one.
+        """The class c with the least expected loss, Σₖ p(k | x)·`loss[k, c]`; by default the most probable one.
 
         A row that has no defined posterior gets −1.
         """
@@ -118,12 +125,13 @@ class LinearClassifier(OneMatrix, ClassifierModel):
         return draw_labels(self.predict_log_proba(params, X, offset), key)
 
     def _posterior(self, params: Tree, x: Any, offset: Array | None = None) -> tuple[Array, Array]:
+        """The log-probabilities, and a mask of the rows where they are undefined."""
         logs = self._log_probabilities(params, self._new_eta(params, x, offset))
         return logs, xp.isnan(logs).any(axis=1)
 
     @property
     def refine(self) -> None:  # type: ignore[override]
-        """A label says little about its own η."""
+        """No least-squares start: a label says little about its own η."""
         return None
 
     @property

@@ -12,7 +12,7 @@ from likelihax.support.trees import Tree, is_traced, replaced, split_arrays
 
 
 class WithEffects:
-    """Its data are those of the `fixed` regression, and then where the effects lie."""
+    """A model that wraps the regression `fixed`. Its data are that regression's, and then a `_layout_type`."""
 
     fixed: Any
     in_numpy: ClassVar[bool] = True
@@ -29,11 +29,14 @@ class WithEffects:
         return self.fixed.column_labels(columns)
 
     def _with_fixed_bound(self, data: Tree, used: Any) -> Self:
+        """This model, with its fixed part bound to the data."""
         return replaced(self, fixed=self.fixed.bind(data[:-1], used, None)) if hasattr(self.fixed, "bind") else self
 
     def _in_numpy_if_concrete(self, function: Callable[..., Any], *arguments: Tree) -> Any:
-        """`function(self, *arguments)`; with a user's family as one program, and not an operation at a time."""
+        """`function(self, *arguments)`, in NumPy if it can be. A user's family needs JAX, and runs as one program."""
         if not has_user_code(self):
             return numpy_if_few(function, self, *arguments, most=float("inf"))
         arrays, rebuild = split_arrays((self, *arguments))
-        return function(self, *arguments) if is_traced(arrays) else jax.jit(lambda own: function(*rebuild(own)))(arrays)
+        if is_traced(arrays):
+            return function(self, *arguments)
+        return jax.jit(lambda leaves: function(*rebuild(leaves)))(arrays)
