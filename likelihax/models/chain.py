@@ -25,26 +25,32 @@ _FEWEST_STEPS_IN_PARALLEL, _MOST_NUMBERS_IN_PARALLEL = 256, 2**26
 
 
 class Sweep(NamedTuple):
+    """What the forward and the backward pass give together."""
+
     terms: Array  # (T,): they sum, over a sequence, to its log Z
-    marginals: Array  # (T, K)
+    marginals: Array  # (T, K): each state's posterior probability
     expected: Callable[[Array], Array]  # for a (K, K) table, (T,): its mean over the transitions into each step
     counts: Callable[[Array], Array]  # for a weight at each step, (K, K): the posterior weight of each transition
 
 
 @small_program
 def _propagate(evidence: Array, matrix: Array, resets: Array, *, reverse: bool) -> Array:
-    """What the steps before each, or after it, say of its state. The two directions can run side by side."""
+    """(T, K): the forward messages, or with `reverse` the backward ones, each up to a factor.
+
+    A message is what the steps before one, or after it, say of its state. It is 1 where `resets` holds.
+    """
     is_long = len(evidence) >= _FEWEST_STEPS_IN_PARALLEL and len(evidence) * matrix.size <= _MOST_NUMBERS_IN_PARALLEL
     in_parallel = is_long and not is_on_cpu()
     return (_by_prefix_products if in_parallel else _step_by_step)(evidence, matrix, resets, reverse)
 
 
 def _by_prefix_products(evidence: Array, matrix: Array, resets: Array, reverse: bool) -> Array:
-    """K times the arithmetic in log T rounds, for a device on which each step of a loop is a launch."""
+    """The messages by an associative scan: K times the arithmetic in log T rounds, for a GPU's costly loops."""
 
     def join(before: tuple[Array, Array], after: tuple[Array, Array]) -> tuple[Array, Array]:
-        product = xp.where(after[1], after[0], matmul(before[0], after[0]))
-        return product / xp.stop_gradient(xp.max(product, axis=(1, 2), keepdims=True)), before[1] | after[1]
+        (earlier, has_reset), (later, resets_later) = before, after
+        product = xp.where(resets_later, later, matmul(earlier, later))
+        return product / xp.stop_gradient(xp.max(product, axis=(1, 2), keepdims=True)), has_reset | resets_later
 
     afresh = resets[:, None, None]
     steps = xp.where(afresh, 1, matrix) * evidence[:, None]
@@ -55,16 +61,20 @@ def _by_prefix_products(evidence: Array, matrix: Array, resets: Array, reverse: 
 
 def _step_by_step(evidence: Array, matrix: Array, resets: Array, reverse: bool) -> Array:
     def advance(joint: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        message = xp.where(step[1], 1, xp.sum(joint[:, None] * matrix, axis=0) / xp.sum(joint))
-        return step[0] * message, message
+        likelihoods, is_reset = step
+        message = xp.where(is_reset, 1, xp.sum(joint[:, None] * matrix, axis=0) / xp.sum(joint))
+        return likelihoods * message, message
 
     return jax.lax.scan(advance, xp.ones_like(evidence[0]), (evidence, resets), reverse=reverse)[1]
 
 
 def _forward_scaled(scores: Array, links: Array, firsts: Array) -> tuple[Array, Callable[[], Sweep]]:
-    """In probabilities, normalised at each step: ten times as fast as logs."""
+    """Each step's term of log Z, and a function that runs the backward pass.
+
+    It works in probabilities, normalised at each step, which is ten times as fast as logs.
+    """
     peaks, top = xp.stop_gradient(max_across(scores)), xp.stop_gradient(xp.max(links))
-    evidence = xp.where(peaks[:, None] == -np.inf, 1, xp.exp(scores - xp.maximum(peaks, _never(peaks))[:, None]))
+    evidence = xp.where(peaks[:, None] == -np.inf, 1, xp.exp(scores - xp.maximum(peaks, _log_zero(peaks))[:, None]))
     transition = xp.exp(links - top)
     joints = evidence * _propagate(evidence, transition, firsts, reverse=False)
     totals = sum_across(joints)
@@ -85,7 +95,7 @@ def _forward_scaled(scores: Array, links: Array, firsts: Array) -> tuple[Array, 
     return terms, sweep
 
 
-def _never(like: Array) -> float:
+def _log_zero(like: Array) -> float:
     """A score that stands for −∞, with finite derivatives."""
     return -math.sqrt(np.finfo(like.dtype).max)
 
@@ -94,8 +104,11 @@ def _never(like: Array) -> float:
 def _filter_in_logs(
     scores: Array, links: Array, firsts: Array, *, combine: Callable[..., Array]
 ) -> tuple[Array, Array]:
+    """Each step's filtered log-probabilities (T, K), and its normaliser (T,). With `combine=max` it is Viterbi's."""
+
     def advance(belief: Array, step: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-        joint = step[0] + xp.where(step[1], 0, combine(belief[:, None] + links, axis=0))
+        step_scores, is_first = step
+        joint = step_scores + xp.where(is_first, 0, combine(belief[:, None] + links, axis=0))
         total = combine(joint, axis=0)
         return joint - total, (joint - total, total)
 
@@ -103,38 +116,44 @@ def _filter_in_logs(
 
 
 @small_program
-def _retreat_in_logs(scores: Array, links: Array, firsts: Array) -> Array:
+def _backward_in_logs(scores: Array, links: Array, firsts: Array) -> Array:
+    """(T, K): the logs of the backward messages."""
+
     def retreat(future: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        return xp.where(step[1], 0, _log_sum_exp(links + (step[0] + future), axis=1)), future
+        step_scores, is_first = step
+        return xp.where(is_first, 0, _log_sum_exp(links + (step_scores + future), axis=1)), future
 
     return jax.lax.scan(retreat, xp.zeros_like(scores[0]), (scores, firsts), reverse=True)[1]
 
 
 def _log_sum_exp(values: Array, axis: int) -> Array:
-    """For finite values, without the cases that make the general one slow in a loop."""
+    """logsumexp of finite values, without the special cases that make the general one slow in a loop."""
     peak = xp.stop_gradient(xp.max(values, axis=axis, keepdims=True))
     return xp.log(xp.sum(xp.exp(values - peak), axis=axis)) + xp.squeeze(peak, axis)
 
 
 def _floored(*arrays: Array) -> list[Array]:
-    return [xp.where(array < _never(array), _never(array), array) for array in arrays]
+    """The arrays, with −∞ raised to the finite score that stands for it."""
+    return [xp.where(array < _log_zero(array), _log_zero(array), array) for array in arrays]
 
 
 def _forward_in_logs(scores: Array, links: Array, firsts: Array) -> tuple[Array, Callable[[], Sweep]]:
+    """As `_forward_scaled`, but in logs, which cannot underflow."""
     scores, links = _floored(scores, links)
     beliefs, totals = _filter_in_logs(scores, links, firsts, combine=_log_sum_exp)
-    impossible = totals < _never(totals) / 2
+    impossible = totals < _log_zero(totals) / 2
     terms = xp.where(impossible, -np.inf, totals)
 
     def sweep() -> Sweep:
         # An impossible sequence has no posterior, but must keep finite numbers in case its weight is 0.
         scaled = xp.where(impossible[:, None], 0, scores - totals[:, None])
-        futures = _retreat_in_logs(scaled, links, firsts)
+        futures = _backward_in_logs(scaled, links, firsts)
         futures = futures - _log_sum_exp(beliefs + futures, axis=1)[:, None]
 
         def pairs() -> Array:
+            """(T, K, K): the posterior probability of each transition into each step."""
             logs = xp.roll(beliefs, 1, 0)[:, :, None] + links + (scaled + futures)[:, None]
-            return xp.exp(xp.where(firsts[:, None, None], _never(logs), logs))
+            return xp.exp(xp.where(firsts[:, None, None], _log_zero(logs), logs))
 
         return Sweep(
             terms,
@@ -147,14 +166,23 @@ def _forward_in_logs(scores: Array, links: Array, firsts: Array) -> tuple[Array,
     return terms, sweep
 
 
-def _either_way(use: Callable[..., tuple[Array, ...]], scores: Array, links: Array, firsts: Array) -> tuple[Array, ...]:
-    """A state whose probability underflows cannot matter later, unless some transition is nearly as unlikely."""
+def _with_forward(
+    use: Callable[..., tuple[Array, ...]], scores: Array, links: Array, firsts: Array
+) -> tuple[Array, ...]:
+    """`use(terms, sweep)` of the forward pass, which is scaled where that is safe and otherwise in logs.
+
+    A state whose probability underflows cannot matter later, unless some transition is nearly as unlikely.
+    """
     floats = np.finfo(scores.dtype)
     # Values would bear twice this range, but derivatives hold higher powers of the smallest transition.
     needs_logs = xp.ptp(xp.stop_gradient(links)) > math.log(floats.eps / floats.tiny) / 4
-    in_logs, scaled = (
-        lambda forward=forward: use(*forward(scores, links, firsts)) for forward in (_forward_in_logs, _forward_scaled)
-    )
+
+    def in_logs() -> tuple[Array, ...]:
+        return use(*_forward_in_logs(scores, links, firsts))
+
+    def scaled() -> tuple[Array, ...]:
+        return use(*_forward_scaled(scores, links, firsts))
+
     if is_on_host():
         return in_logs() if needs_logs else scaled()
     return jax.lax.cond(in_any_member(needs_logs), in_logs, scaled)
@@ -163,7 +191,7 @@ def _either_way(use: Callable[..., tuple[Array, ...]], scores: Array, links: Arr
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _log_partition(count: int, scores: Array, links: Array, owners: Array) -> Array:
     data = Sequences(None, None, owners, count)
-    return data.totals(*_either_way(lambda terms, _: (terms,), scores, links, data.firsts))
+    return data.totals(*_with_forward(lambda terms, _: (terms,), scores, links, data.firsts))
 
 
 @_log_partition.defjvp
@@ -176,7 +204,7 @@ def _log_partition_jvp(count: int, primals: tuple[Array, ...], tangents: tuple[A
         _, marginals, expected, _ = sweep()
         return terms, sum_across(marginals * tangents[0]) + expected(tangents[1])
 
-    terms, changes = _either_way(change, scores, links, data.firsts)
+    terms, changes = _with_forward(change, scores, links, data.firsts)
     return data.totals(terms), data.totals(changes)
 
 
@@ -187,20 +215,20 @@ def log_partition(scores: Array, links: Array, data: Sequences) -> Array:
 
 def expected_counts(scores: Array, links: Array, data: Sequences, weights: Array) -> tuple[Array, tuple[Array, Array]]:
     """The weighted sum of log Z; and the posterior weight of each state at each step, and of each transition."""
-    of_steps = data.per_step(weights)
+    step_weights = data.per_step(weights)
 
     def count(terms: Array, sweep: Callable[[], Sweep]) -> tuple[Array, ...]:
         _, marginals, _, counts = sweep()
-        total = xp.sum(xp.where(of_steps == 0, 0, of_steps * terms))
-        return total, marginals * of_steps[:, None], counts(of_steps)
+        total = xp.sum(xp.where(step_weights == 0, 0, step_weights * terms))
+        return total, marginals * step_weights[:, None], counts(step_weights)
 
-    total, states, transitions = _either_way(count, scores, links, data.firsts)
+    total, states, transitions = _with_forward(count, scores, links, data.firsts)
     return total, (states, transitions)
 
 
 def marginals(scores: Array, links: Array, data: Sequences) -> tuple[Array, Array]:
     """(T, K): p(state | its whole sequence), or NaN; and for each sequence, whether it has no possible path."""
-    terms, posterior = _either_way(lambda _, sweep: sweep()[:2], scores, links, data.firsts)
+    terms, posterior = _with_forward(lambda _, sweep: sweep()[:2], scores, links, data.firsts)
     undefined = ~xp.isfinite(data.totals(terms))
     return xp.where(data.per_step(undefined)[:, None], np.nan, posterior), undefined
 
@@ -214,11 +242,12 @@ def find_paths(scores: Array, links: Array, data: Sequences, key: Array | None =
         beliefs += jax.random.gumbel(key, beliefs.shape, beliefs.dtype)
 
     def retreat(onward: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        state = xp.argmax(step[0] + onward)
-        return xp.where(step[1], 0, links[:, state]), state
+        belief, is_first = step
+        state = xp.argmax(belief + onward)
+        return xp.where(is_first, 0, links[:, state]), state
 
     path = jax.lax.scan(retreat, xp.zeros_like(scores[0]), (beliefs, firsts), reverse=True)[1]
-    undefined = ~(data.totals(totals) > _never(totals) / 2)
+    undefined = ~(data.totals(totals) > _log_zero(totals) / 2)
     return xp.where(data.per_step(undefined), -1, path), undefined
 
 
@@ -230,6 +259,6 @@ def path_scores(scores: Array, links: Array, data: Sequences) -> Array:
 
 
 def transition_counts(membership: Array, data: Sequences) -> Array:
-    """(K, K), from each step's weight in its one state."""
+    """(K, K): the weighted count of each transition, from each step's weight in its one state."""
     before = xp.where(data.firsts[:, None], 0, xp.roll(membership != 0, 1, axis=0))
     return matmul(before.T.astype(membership.dtype), membership)

@@ -20,13 +20,15 @@ from likelihax.support.trees import Tree
 
 
 class LatentStatistics(NamedTuple):
+    """The sufficient statistics of a model with hidden classes, which an E-step fills in."""
+
     tables: tuple[Array, ...]  # the counts behind each table of probabilities
     density: Tree
     reference: Tree  # the density's, if each class had an equal share of every row: what shrinkage reads
 
 
 def share_out(scores: Array, weights: Array) -> tuple[Array, Groups]:
-    """From log p(x, class): the summed log-likelihood, and each row's weight shared by its posterior."""
+    """The E-step, from log p(x, class): the summed log-likelihood, and each row's weight split by its posterior."""
     peaks = max_across(scores)
     odds = xp.exp(scores - peaks[:, None])
     totals = sum_across(odds)
@@ -35,10 +37,10 @@ def share_out(scores: Array, weights: Array) -> tuple[Array, Groups]:
 
 
 class Latent(PerClass):
-    """The parameters are the tables, and then the density's."""
+    """The base of `Mixture` and `HMM`. Its parameters are the tables of probabilities, and then the density's."""
 
     Params: ClassVar[Any]
-    noun: ClassVar[str]
+    noun: ClassVar[str]  # what messages call a class
 
     @property
     def _n_classes(self) -> int:
@@ -50,19 +52,23 @@ class Latent(PerClass):
         raise NotImplementedError
 
     def _normalised(self, tables: tuple[Array, ...]) -> list[Array]:
-        return [
-            ratio(
-                counts, xp.sum(counts, axis=-1, keepdims=True), possible / possible.sum(axis=-1, keepdims=True)
-            ).astype(counts.dtype)
-            for counts, possible in zip(tables, self._possible, strict=True)
-        ]
+        """Each table of counts as probabilities over its last axis. A row without counts is uniform."""
+        normalised = []
+        for counts, possible in zip(tables, self._possible, strict=True):
+            uniform = possible / possible.sum(axis=-1, keepdims=True)
+            normalised.append(ratio(counts, xp.sum(counts, axis=-1, keepdims=True), uniform).astype(counts.dtype))
+        return normalised
 
     def _clusters(self, x: Matrix, weights: Array, key: Array | None) -> Groups:
+        """The rows' clusters by k-means++, in the space that the density embeds them in."""
         points, weights = xp.stop_gradient((self.density.embed(x, weights), weights))
         return Groups.of(cluster(points, weights, self._n_classes, key), weights, self._n_classes)
 
     def _start_from(self, x: Matrix, groups: Groups, tables: tuple[Array, ...]) -> Tree:
-        """Each table halfway to uniform. A trace of every row keeps empty clusters finite, and unlike each other."""
+        """Starting values from these clusters and counts, with each table moved halfway to uniform.
+
+        Each cluster gets a tiny pseudo-random share of every row, which keeps empty ones finite and unlike each other.
+        """
         shape, dtype = groups.membership.shape, groups.membership.dtype
         numbers = xp.arange(1, 1 + math.prod(shape), dtype=np.uint32).reshape(shape)
         trace = (scrambled(scrambled(numbers)).astype(dtype) / 2.0**32) ** 4
@@ -75,17 +81,22 @@ class Latent(PerClass):
         return self.Params(*halfway, self.density.start_apart(self.density.class_statistics(x, shared)))
 
     def _reference(self, x: Matrix, weights: Array) -> Tree:
+        """The density's statistics if each class had an equal share of every row; None if it has no shrinkage."""
         weights = xp.optimization_barrier(weights)  # XLA takes seconds to fold sums over constant weights.
         shares = xp.broadcast_to(weights[:, None] / self._n_classes, (len(weights), self._n_classes))
         return self.density.class_statistics(x, Groups(shares)) if self.density.shrinkages else None
 
     def _redundant(self, log_densities: Array, weights: Array, reach: Array) -> Array:
-        """The classes that no row favours, that are never entered, or that give every row another's density."""
+        """A mask of the classes that no row favours, that are never entered, or whose density repeats another's.
+
+        `reach` is the largest probability of entering each class.
+        """
         shares, tiny = xp.softmax(log_densities, axis=1), epsilon(weights) ** 0.75
         weighted = shares.T * (weights / xp.sum(weights))
         overlap = matmul(weighted, shares)
-        own = xp.diagonal(overlap) + xp.diagonal(overlap)[:, None]
-        repeated = xp.sum(own - 2 * overlap <= tiny * own, axis=1) > 1
+        squares = xp.diagonal(overlap) + xp.diagonal(overlap)[:, None]
+        # squares − 2·overlap is the mean squared difference between two classes' shares of a row.
+        repeated = xp.sum(squares - 2 * overlap <= tiny * squares, axis=1) > 1
         return repeated | (xp.minimum(xp.sum(weighted, axis=1), reach) < tiny)
 
     @property
@@ -119,7 +130,8 @@ class Latent(PerClass):
         return of_tables + self.density.log_total(params.density, statistics.density)
 
     def total_change(self, params: Tree, statistics: LatentStatistics, direction: Tree) -> tuple[Tree, Tree]:
-        parts = [total_logs_change(*own) for own in zip(statistics.tables, params[:-1], direction[:-1], strict=True)]
+        by_table = zip(statistics.tables, params[:-1], direction[:-1], strict=True)
+        parts = [total_logs_change(counts, table, move) for counts, table, move in by_table]
         parts.append(self.density.log_total_change(params.density, statistics.density, direction.density))
         return self.Params(*(part[0] for part in parts)), self.Params(*(part[1] for part in parts))
 

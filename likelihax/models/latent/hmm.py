@@ -31,6 +31,8 @@ from likelihax.support.trees import Tree, is_traced, node, replaced, static
 
 @remembers_columns
 class HMMParams(NamedTuple):
+    """The parameters of an `HMM`: the first state's probabilities (K,), `transition[from, to]`, and the density's."""
+
     start: Array
     transition: Array
     density: Tree
@@ -38,11 +40,19 @@ class HMMParams(NamedTuple):
 
 @node
 class HMM(Sequential, Latent):
-    """p(x) = Σ over paths s of start[s₀]·Π transition[sₜ₋₁, sₜ]·Π density(xₜ; sₜ). A row is a whole sequence.
+    """A hidden Markov model: p(x) = Σ over paths s of start(s₀)·Π transition(sₜ₋₁, sₜ)·Π density(xₜ; sₜ).
 
-    On `sequences(observations)` it is fitted by Baum-Welch. On `sequences(observations, states)` it is p(x, s), and has
-    a closed form. `smoothing` adds pseudocounts to every table. A transition stays 0 if `allowed[from, to]` is False,
-    or if it is exactly 0 in the starting values. With `missing`, a NaN is a value that was not observed.
+    A row of the data is a whole sequence. On `sequences(observations)` it is fitted by Baum-Welch. On
+    `sequences(observations, states)` the likelihood is p(x, s), whose maximum has a closed form.
+
+    Args:
+        density: The distribution of a step given its state, such as `lhx.Gaussian()`.
+        n_states: The number of states, K.
+        smoothing: A pseudocount that is added to every table of probabilities.
+        allowed: (K, K) booleans. A transition stays 0 if `allowed[from, to]` is False. Where the states are hidden,
+            so does one that is exactly 0 in the starting values.
+        missing: Whether a NaN is a missing value, and not an error.
+        penalty: A penalty on the parameters.
 
     >>> model = lhx.HMM(lhx.Poisson(), 2)
     >>> data = lhx.sequences([[1, 3, 2, 20, 30], [25, 2]], [[0, 0, 0, 1, 1], [1, 0]])
@@ -80,7 +90,7 @@ class HMM(Sequential, Latent):
 
     @synchronous
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> HMMParams:
-        """From the states if they are given, and otherwise from k-means++ on the steps, seeded by `key`."""
+        """Starting values: from the states if they are given, and else from k-means++ on the steps, seeded by `key`."""
         data = self.convert(data)[0]
         model = self.bind(with_batch_axis(data), used_rows(weights, len(data)), None)
         x = as_matrix(data.steps, "X")
@@ -93,7 +103,7 @@ class HMM(Sequential, Latent):
 
     @synchronous
     def sample(self, params: HMMParams, key: Array, lengths: Any, *, labels: bool = False, **options: Any) -> Sequences:
-        """One sequence for each length, with its states if `labels` is set. Options go to the density."""
+        """Draw one sequence for each length, with its states if `labels` is set. Options go to the density."""
         require_single(params.start, 1)
         params, lengths = jax.tree.map(xp.asarray, params), as_lengths(lengths)
         blank = sequences(np.zeros(lengths.sum()), lengths=lengths)
@@ -102,7 +112,7 @@ class HMM(Sequential, Latent):
         return blank.holding(self.density.draw(params.density, step_key, states, **options), states if labels else None)
 
     def _simulated(self, params: HMMParams, data: Sequences, key: Array) -> Sequences:
-        """A step that had no label gets none."""
+        """Sequences of the same lengths, drawn from the model. A step that had no label gets none."""
         path_key, step_key = jax.random.split(key)
         states = _drawn_states(params, data, path_key)
         labels = None if data.labels is None else xp.where(data.labels < 0, data.labels, states)
@@ -132,6 +142,7 @@ class HMM(Sequential, Latent):
         return data, data.columns
 
     def bind(self, data: Sequences, used: Any, params: Tree) -> Self:
+        """The model with its density sized to the data. With hidden states, zeros in the start's tables stay 0."""
         if not is_traced(data.owners):
             used = np.take_along_axis(used, data.owners, axis=1)
         elif not is_traced(data.steps):
@@ -168,8 +179,8 @@ class HMM(Sequential, Latent):
     def redundant(self, params: HMMParams, data: Sequences, weights: Array) -> HMMParams:
         entering = xp.max(xp.where(xp.eye(self.n_states, dtype=bool), params.start, params.transition), axis=0)
         states = self.hidden & self._redundant(self._step_scores(params, data)[0], data.per_step(weights), entering)
-        sound = jax.tree.map(lambda leaf: xp.zeros(leaf.shape, bool), params)
-        return sound._replace(transition=sound.transition | states[:, None])
+        no_entries = jax.tree.map(lambda leaf: xp.zeros(leaf.shape, bool), params)
+        return no_entries._replace(transition=no_entries.transition | states[:, None])
 
     @property
     def _n_classes(self) -> int:
@@ -182,10 +193,12 @@ class HMM(Sequential, Latent):
     def _counted(
         self, x: Any, data: Sequences, groups: Groups, transitions: Array, reference: Tree
     ) -> LatentStatistics:
+        """The statistics, from each step's weight in each state and the counts of the transitions."""
         starts = data.firsts.astype(transitions.dtype) @ groups.membership
         return LatentStatistics((starts, transitions), self.density.class_statistics(x, groups), reference)
 
     def _step_scores(self, params: HMMParams, data: Sequences) -> tuple[Array, Array, Array]:
+        """The logs of each step's density in each state (T, K), of the start, and of the transitions."""
         scores = self.density.class_log_prob(params.density, as_matrix(data.steps, "X", params))
         return scores, safe_log(params.start), safe_log(params.transition)
 
@@ -203,5 +216,6 @@ def in_order_of(density: Density, data: Sequences) -> Sequences:
 
 
 def _drawn_states(params: HMMParams, data: Sequences, key: Array) -> Array:
+    """(T,): a path of the Markov chain for each sequence, drawn without regard to its observations."""
     scores = xp.where(data.firsts[:, None], safe_log(params.start), 0)
     return chain.find_paths(scores, safe_log(params.transition), data, key)[0]

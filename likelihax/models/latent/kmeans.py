@@ -11,7 +11,7 @@ from likelihax.support.execution.control import count_up, xp
 from likelihax.support.execution.draws import uniforms
 from likelihax.support.inputs.sparse import Matrix, column_sums, product, row_sums
 
-_ROUNDS = 10
+_ROUNDS = 10  # of Lloyd's algorithm
 
 
 def cluster(points: Matrix, weights: Array, n_clusters: int, key: Array | None) -> Array:
@@ -19,6 +19,7 @@ def cluster(points: Matrix, weights: Array, n_clusters: int, key: Array | None) 
     squares = row_sums(points, xp.square)
 
     def distances(centres: Array) -> Array:
+        """(n, K): the squared distance from each point to each centre."""
         return xp.maximum(squares[:, None] - 2 * product(points, centres.T) + xp.sum(centres**2, axis=1), 0)
 
     def add_centre(number: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -37,5 +38,8 @@ def cluster(points: Matrix, weights: Array, n_clusters: int, key: Array | None) 
 
     draws = uniforms(key, (n_clusters, 2 + int(math.log(n_clusters))), weights.dtype)
     no_centres = xp.full_like(squares, np.inf), xp.zeros((n_clusters, points.shape[1]), weights.dtype)
-    centres = count_up(_ROUNDS, recentre, count_up(n_clusters, add_centre, no_centres)[1])
-    return xp.argmin(distances(centres[xp.argsort(centres[:, 0], stable=True)] if key is None else centres), axis=1)
+    centres = count_up(n_clusters, add_centre, no_centres)[1]
+    centres = count_up(_ROUNDS, recentre, centres)
+    if key is None:
+        centres = centres[xp.argsort(centres[:, 0], stable=True)]
+    return xp.argmin(distances(centres), axis=1)

@@ -26,16 +26,23 @@ from likelihax.support.trees import Tree, node, static
 
 @remembers_columns
 class MixtureParams(NamedTuple):
+    """The parameters of a `Mixture`: the components' proportions (K,), and the density's for each component."""
+
     proportion: Array
     density: Tree
 
 
 @node
 class Mixture(Latent):
-    """p(x) = Σₖ proportion[k]·density(x; k), for data X. It is fitted by EM from a k-means++ start.
+    """A finite mixture: p(x) = Σₖ proportionₖ·density(x; k), for data X.
 
-    The likelihood has several maxima, so pass `starts=10` to `fit`. With `missing`, a NaN is a value that was not
-    observed, and is integrated out.
+    It is fitted by EM from a k-means++ start. The likelihood has several maxima, so pass `starts=10` to `fit`.
+
+    Args:
+        density: The distribution of a row given its component, such as `lhx.Gaussian()`.
+        n_components: The number of components, K.
+        missing: Whether a NaN is a missing value, which is integrated out, and not an error.
+        penalty: A penalty on the density's parameters.
 
     >>> model, x = lhx.Mixture(lhx.Gaussian(), 2), [0, 2, 20, 21, 25]
     >>> params = lhx.fit(model, None, x).params
@@ -64,7 +71,7 @@ class Mixture(Latent):
 
     @synchronous
     def init(self, data: Any, weights: Any = None, key: Array | None = None) -> MixtureParams:
-        """From k-means++, seeded by `key`."""
+        """Starting values from k-means++, seeded by `key`."""
         data = self._read(data)[0]
         x = as_matrix(data, "X")
         model = self.bind(with_batch_axis(data), used_rows(weights, len(x)), None)
@@ -73,7 +80,14 @@ class Mixture(Latent):
 
     @reads_rows
     def posterior(self, params: MixtureParams, data: Any) -> Array:
-        """(n, K): p(component | x). A row that every component finds impossible is NaN, with a warning."""
+        """(n, K): p(k | x), which is proportional to proportionₖ·density(x; k).
+
+        A row that every component finds impossible is NaN, with a warning.
+
+        >>> model = lhx.Mixture(lhx.Gaussian(), 2)
+        >>> model.posterior(lhx.fit(model, None, [0, 2, 20, 22]).params, [11]).tolist()
+        [[0.500, 0.500]]
+        """
         return self._predicted("_posterior", params, self._checked(params, data))
 
     @reads_rows
@@ -83,7 +97,7 @@ class Mixture(Latent):
 
     @synchronous
     def sample(self, params: MixtureParams, key: Array, n: int, *, labels: bool = False, **options: Any) -> Any:
-        """`n` rows X, or with `labels` the pair (X, components). Options go to the density."""
+        """Draw `n` rows X from the mixture, or with `labels` the pair (X, components). Options go to the density."""
         require_single(params.proportion, 1)
         params = jax.tree.map(xp.asarray, params)
         component_key, row_key = jax.random.split(key)
@@ -127,8 +141,8 @@ class Mixture(Latent):
 
     def redundant(self, params: MixtureParams, data: Tree, weights: Array) -> MixtureParams:
         log_densities = self.density.class_log_prob(params.density, as_matrix(data, "X", params))
-        sound = jax.tree.map(lambda leaf: xp.zeros(leaf.shape, bool), params)
-        return sound._replace(proportion=self._redundant(log_densities, weights, params.proportion))
+        no_entries = jax.tree.map(lambda leaf: xp.zeros(leaf.shape, bool), params)
+        return no_entries._replace(proportion=self._redundant(log_densities, weights, params.proportion))
 
     @property
     def _n_classes(self) -> int:
@@ -139,11 +153,13 @@ class Mixture(Latent):
         return (np.ones(self.n_components, bool),)
 
     def _posterior(self, params: MixtureParams, x: Any) -> tuple[Array, Array]:
+        """p(component | x), and a mask of the rows where it is undefined."""
         params = jax.tree.map(xp.asarray, params)
         odds = self.density.class_log_odds(params.density, self._converted(params, x))
         posterior = xp.softmax(safe_log(params.proportion) + odds, axis=1)
         return posterior, xp.isnan(posterior).any(axis=1)
 
     def _scores(self, params: MixtureParams, x: Matrix) -> Array:
+        """(n, K): log p(x, component)."""
         params = jax.tree.map(xp.asarray, params)
         return safe_log(params.proportion) + self.density.class_log_prob(params.density, x)
