@@ -14,11 +14,12 @@ from likelihax.support.trees import is_array, node, static
 
 # Up to here a call costs more than its arithmetic, so one product gives everything. Beyond, its transpose costs more.
 FEW_ROWS = 1000
+_NUMBERS_AT_ONCE = 2**22  # rows times directions, in products with a sparse block
 
 
 @node
 class Codes:
-    """A factor's dummies, held as each row's level."""
+    """A factor's matrix of dummies D, held as each row's level. `codes @ v` is Dv, and `v @ codes` is v'D."""
 
     levels: Any
     width: int = static()
@@ -42,7 +43,7 @@ def product(left: Any, right: Any) -> Array:
 
 
 class Block(NamedTuple):
-    """Z = [X, 1], or X alone without an intercept. Only `whole` forms Z."""
+    """One predictor's design matrix: Z = [X, 1], or X alone without an intercept. Only `whole` forms Z."""
 
     x: Any  # an array, a `Sparse` or `Codes`
     has_intercept: bool
@@ -114,11 +115,11 @@ class Block(NamedTuple):
         return xp.put(solution, -1, solution[-1] - xp.sum(solution[: len(origin)] * origin))
 
     def _least_squares_by_elimination(self, target: Array, weights: Array) -> Array:
+        """`least_squares` for a sparse X. A wide factor's dummies have a diagonal block, which is eliminated."""
         moments = self.totals(weights * target)
         wide = np.isin(np.arange(self.width), np.arange(*self.x._disjoint))
-        products = in_blocks(
-            lambda rows: self.totals(self.times(rows) * weights), probes(wide, target.dtype), 1 + 2**22 // len(target)
-        )
+        at_once = 1 + _NUMBERS_AT_ONCE // len(target)
+        products = in_blocks(lambda rows: self.totals(self.times(rows) * weights), probes(wide, target.dtype), at_once)
         squares, reciprocals, through, schur = Arrow.of(xp.vstack(products), wide)
         if not len(schur):
             return reciprocals * moments
@@ -127,6 +128,7 @@ class Block(NamedTuple):
 
 
 def _weighted_square(x: Array, weights: Array) -> Array:
+    """X'WX."""
     if is_on_host() and weights.min() >= 0:  # BLAS then computes only one triangle.
         return (rooted := x * xp.sqrt(weights)[:, None]).T @ rooted
     return matmul(x.T, x * weights[:, None])

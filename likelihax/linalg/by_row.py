@@ -19,7 +19,7 @@ def times(matrices: Array, vectors: Array) -> Array:
 
 @on_the_host(lambda left, right: np.einsum("kln,lmn->kmn", left, right))
 def product(left: Array, right: Array) -> Array:
-    """(k, l, n) times (l, m, n)"""
+    """(k, l, n) times (l, m, n): a matrix product for each row."""
     return sum(left[:, inner, None] * right[inner] for inner in range(len(right)))  # type: ignore[return-value]
 
 
@@ -30,31 +30,36 @@ def gathered(values: Array, index: Any) -> Array:
 
 
 def flipped(matrices: Array) -> Array:
+    """Each row's matrix, transposed."""
     return matrices.swapaxes(0, 1)
 
 
 def _summed_in_numpy(values: np.ndarray, index: np.ndarray, size: int) -> np.ndarray:
     flat = values.reshape(-1, index.size)
-    sums = np.array([np.bincount(index.ravel(), own, size) for own in flat], values.dtype)
+    sums = np.array([np.bincount(index.ravel(), series, size) for series in flat], values.dtype)
     return sums.reshape(*values.shape[: values.ndim - index.ndim], size)
 
 
 @on_the_host(_summed_in_numpy)
 def summed(values: Array, index: Any, size: int) -> Array:
-    """(..., size): the last axes are those of the index, and are added up by it."""
+    """(..., size): sums of `values` by `index`, whose shape is that of their last axes."""
     return xp.zeros((*values.shape[: values.ndim - index.ndim], size), values.dtype).at[..., index].add(values)
 
 
 def identity(size: int, like: Array) -> Array:
+    """(size, size, 1): the identity in the dtype of `like`, to broadcast over the rows."""
     return xp.eye(size, dtype=like.dtype)[:, :, None]
 
 
 def inverse_roots(matrices: Any) -> tuple[Array, Array]:
-    """Triangular R with RR' the inverse, and the pivots. A negative one counts by its size, so a step still climbs."""
+    """Upper triangular R with RR' each matrix's inverse, and the pivots, whose product is its determinant.
+
+    It is Gram–Schmidt in the matrix's inner product. A negative pivot counts by its size, so a step still climbs.
+    """
     roots, pivots = identity(len(matrices), matrices) + xp.zeros_like(matrices), []
-    for column, place in enumerate(np.arange(len(matrices))[:, None] - np.arange(len(matrices))[:, None, None]):
+    for column, offsets in enumerate(np.arange(len(matrices))[:, None] - np.arange(len(matrices))[:, None, None]):
         overlaps = times(flipped(roots), times(matrices, roots[:, column]))
         pivots.append(overlaps[column])
         cleared = roots - roots[:, column, None] * (overlaps / pivots[-1])
-        roots = xp.where(place > 0, cleared, xp.where(place == 0, roots * xp.rsqrt(xp.abs(pivots[-1])), roots))
+        roots = xp.where(offsets > 0, cleared, xp.where(offsets == 0, roots * xp.rsqrt(xp.abs(pivots[-1])), roots))
     return roots, xp.stack(pivots)

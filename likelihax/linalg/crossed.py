@@ -18,6 +18,7 @@ from likelihax.support.numerics.linalg import epsilon, matmul
 
 # Levels that are linked in a long chain need an iteration each, and rounding adds as many again.
 _SPARE_ITERATIONS, _MOST_ITERATIONS = 200, 20_000
+_RANK_TOLERANCE = 1e-5  # for the singular values of null vectors, which conjugate gradients find only so exactly
 
 
 def times(factors: Sequence[Codes], effects: Array) -> Array:
@@ -28,11 +29,13 @@ def times(factors: Sequence[Codes], effects: Array) -> Array:
 
 
 def totals(factors: Sequence[Codes], values: Array) -> Array:
-    """D'v"""
+    """D'v: the sum of the values in each level, for one factor after another."""
     return xp.concatenate([values @ factor for factor in factors])
 
 
 class _Iterate(NamedTuple):
+    """The state of conjugate gradients."""
+
     solution: Array
     residual: Array
     direction: Array
@@ -41,54 +44,61 @@ class _Iterate(NamedTuple):
 
 
 class Crossed:
-    """`factors` has the largest first. A level that has no weight gets the effect 0."""
+    """Solves with D'WD. `factors` has the largest first. A level that has no weight gets the effect 0."""
 
     def __init__(self, factors: Sequence[Codes], weights: Any) -> None:
-        (self.first, *self.rest), self.weights = factors, weights
+        self.first, *self.others = factors
+        self.weights = weights
         sizes = totals(factors, weights)
-        counts = xp.abs(sizes) > np.finfo(sizes.dtype).tiny ** 0.5
-        reciprocals = xp.where(counts, 1 / xp.where(counts, sizes, 1), 0)
-        self.per_first, self.per_rest = xp.split(reciprocals, [self.first.width])
+        has_weight = xp.abs(sizes) > np.finfo(sizes.dtype).tiny ** 0.5
+        reciprocals = xp.where(has_weight, 1 / xp.where(has_weight, sizes, 1), 0)
+        # The inverse of the diagonal: exact for the first factor's block, and a preconditioner for the others.
+        self.per_first, self.per_others = xp.split(reciprocals, [self.first.width])
 
     def solve(self, target: Array, scale: Any = 0, slack: float = 0) -> Array:
         """An α with D'WDα = target; NaN if none is found. The squared residual may keep a share `slack` of itself.
 
         `scale` is the size, in those units, of the terms whose rounding the target carries.
         """
-        of_first, of_rest = xp.split(target, [self.first.width])
-        alone = self.per_first * of_first
-        if not self.rest:
+        of_first, of_others = xp.split(target, [self.first.width])
+        alone = self.per_first * of_first  # the first factor's effects, if the others' were 0
+        if not self.others:
             return alone
         rounding = epsilon(target) ** 1.4 * (scale + xp.abs(matmul(alone, of_first)))
-        rest = self._solve_rest(of_rest - totals(self.rest, self.weights * (self.first @ alone)), rounding, slack)
-        return xp.concatenate([alone - self.per_first * (self.weights * times(self.rest, rest) @ self.first), rest])
+        reduced = of_others - totals(self.others, self.weights * (self.first @ alone))
+        others = self._solve_schur(reduced, rounding, slack)
+        first = alone - self.per_first * (self.weights * times(self.others, others) @ self.first)
+        return xp.concatenate([first, others])
 
     def effects_of(self, pulls: Any, slack: float = 0) -> Array:
-        """The solution for the target D'·pulls."""
-        scale = matmul(xp.abs(self.per_first), pulls**2 @ self.first) if self.rest else 0
-        return self.solve(totals([self.first, *self.rest], pulls), scale, slack)
+        """An α with D'WDα = D'·pulls, where `pulls` has a number for each row."""
+        scale = matmul(xp.abs(self.per_first), pulls**2 @ self.first) if self.others else 0
+        return self.solve(totals([self.first, *self.others], pulls), scale, slack)
 
     def fitted(self, pulls: Array) -> Array:
-        """Dα for that solution: with the pulls Wv, the part of v that the factors explain."""
-        return times([self.first, *self.rest], self.effects_of(pulls))
+        """Dα for the α of `effects_of`. With the pulls Wv, that is the part of v that the factors explain."""
+        return times([self.first, *self.others], self.effects_of(pulls))
 
-    def _solve_rest(self, target: Array, rounding: Array, slack: float) -> Array:
-        per_rest = xp.abs(self.per_rest)
-        size = matmul(target, per_rest * target)
+    def _solve_schur(self, target: Array, rounding: Array, slack: float) -> Array:
+        """The other factors' effects, by conjugate gradients on the Schur complement; NaN if those do not converge."""
+        per_others = xp.abs(self.per_others)
+        size = matmul(target, per_others * target)
         enough = xp.maximum(rounding, max(slack, epsilon(target) ** 1.4) * size)
         most = min(_SPARE_ITERATIONS + 2 * len(target), _MOST_ITERATIONS)
 
         def advance(old: _Iterate) -> _Iterate:
-            pulls = self.weights * times(self.rest, old.direction)
-            product = totals(self.rest, pulls - self.weights * (self.first @ (self.per_first * (pulls @ self.first))))
+            # The Schur complement's product: the direction at the rows, less its means within the first factor.
+            pulls = self.weights * times(self.others, old.direction)
+            means = self.per_first * (pulls @ self.first)
+            product = totals(self.others, pulls - self.weights * (self.first @ means))
             curvature = matmul(old.direction, product)
             length = xp.where(curvature > 0, old.size / curvature, np.nan)
             residual = old.residual - length * product
-            size = matmul(residual, per_rest * residual)
-            direction = per_rest * residual + size / old.size * old.direction
+            size = matmul(residual, per_others * residual)
+            direction = per_others * residual + size / old.size * old.direction
             return _Iterate(old.solution + length * old.direction, residual, direction, size, old.count + 1)
 
-        start = _Iterate(xp.zeros_like(target), target, per_rest * target, size, np.int32(0))
+        start = _Iterate(xp.zeros_like(target), target, per_others * target, size, np.int32(0))
         end = loop(lambda state: (state.size > enough) & (state.count < most), advance, start)
         return xp.where(end.size <= enough, end.solution, np.nan)
 
@@ -102,25 +112,27 @@ def null_vectors(factors: Sequence[Codes], count: int, seed: int = 0) -> np.ndar
 
 
 def rank(codes: Sequence[np.ndarray]) -> int:
-    """Of the dummies of factors with these codes, the largest first."""
+    """The rank of the dummies of factors with these codes, the largest first."""
     factors: list[Codes] = []
     for column in codes:
         is_used = np.bincount(column) > 0
         factor = Codes((np.cumsum(is_used) - 1)[column], int(is_used.sum()))
-        factors += [] if any(_is_coarser(factor, finer) for finer in factors) else [factor]
+        if not any(_is_coarser(factor, finer) for finer in factors):
+            factors.append(factor)
     width = sum(factor.width for factor in factors)
     if len(factors) == 1:
         return width
     # Two factors share one sum for each set of levels that the rows connect.
-    one, other, *rest = factors
+    one, other, *later = factors
     links, size = (one.levels, one.width + other.levels), one.width + other.width
     graph = scipy.sparse.coo_array((np.ones(len(one.levels), bool), links), (size, size))
     n_shared = scipy.sparse.csgraph.connected_components(graph, directed=False)[0]
     # What else is shared involves a later factor, and random null vectors span it once two of them add nothing.
     probes, n_others = np.empty((0, width - size)), 0
-    while rest and n_others > len(probes) - 2:
-        probes = np.vstack([probes, null_vectors(factors, max(len(rest) + 2, len(probes) // 2), len(probes))[:, size:]])
-        n_others = np.linalg.matrix_rank(np.nan_to_num(probes), 1e-5)
+    while later and n_others > len(probes) - 2:
+        n_new = max(len(later) + 2, len(probes) // 2)
+        probes = np.vstack([probes, null_vectors(factors, n_new, seed=len(probes))[:, size:]])
+        n_others = np.linalg.matrix_rank(np.nan_to_num(probes), _RANK_TOLERANCE)
     return int(width - n_shared - n_others)
 
 

@@ -13,12 +13,13 @@ from jax import Array
 
 from likelihax.support.trees import node, static
 
-MOST_CROSSED = 5000
+MOST_CROSSED = 5000  # effects in one bin, whose matrix is dense
+_ONE_BIN_UP_TO = 1.25  # All blocks share a bin if together they are at most this many times the largest.
 
 
 @node
 class Effects:
-    """With `by=`, each array has the batch axis first."""
+    """The last entry of a mixed model's data. With `by=`, each array has the batch axis first."""
 
     z: Array  # (slots, n): the columns
     index: Array  # (slots, n): each row's effects
@@ -32,16 +33,18 @@ class Effects:
     working: Any = None  # (n,): the rows' information, if a restricted likelihood is to hold it fixed
 
     @property
-    def rest(self) -> tuple[int, ...]:
+    def other_slots(self) -> tuple[int, ...]:
+        """The slots of the other factors."""
         return tuple(slot for slot in range(self.z.shape[-2]) if slot not in self.first)
 
     @property
     def n_first(self) -> int:
+        """The number of the largest factor's effects."""
         return len(self.first) * self.n_levels
 
 
 def _numbered(members: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each row's pair of these, numbered in order; and for each pair, its member and its rank in that member."""
+    """Numbers the distinct pairs (member, code): each row's number; and each pair's member, and rank within that."""
     _, firsts, numbers = np.unique(members * (codes.max() + 1) + codes, return_index=True, return_inverse=True)
     owners = members[firsts]
     return numbers, owners, np.arange(len(owners)) - np.searchsorted(owners, owners)
@@ -51,10 +54,10 @@ def _connected(levels: Sequence[np.ndarray]) -> np.ndarray:
     """A number for each row, which is the same for rows that a chain of shared levels joins."""
     if len(levels) == 1:
         return levels[0]
-    starts = np.cumsum([0, *(own.max() + 1 for own in levels)])
+    starts = np.cumsum([0, *(codes.max() + 1 for codes in levels)])
     ends = (
         np.tile(levels[0], len(levels) - 1),
-        np.concatenate([own + start for own, start in zip(levels, starts, strict=False)][1:]),
+        np.concatenate([codes + start for codes, start in zip(levels, starts, strict=False)][1:]),
     )
     graph = scipy.sparse.coo_array((np.ones(len(ends[0]), bool), ends), (starts[-1], starts[-1]))
     return scipy.sparse.csgraph.connected_components(graph, directed=False)[1][levels[0]].astype(np.int64)
@@ -63,9 +66,12 @@ def _connected(levels: Sequence[np.ndarray]) -> np.ndarray:
 def _packed(sizes: np.ndarray, members: np.ndarray) -> tuple[np.ndarray, int]:
     """Where each block's effects start, and the size of a bin. A few stray blocks join a large one in its bin."""
     largest, total = int(sizes.max()), int(np.bincount(members, sizes).max())
-    bin_size, starts, member, end = total if total <= 1.25 * largest else largest, [], -1, 0
-    for size, own in zip(sizes.tolist(), members.tolist(), strict=True):
-        member, end = own, end * (own == member)
+    bin_size = total if total <= _ONE_BIN_UP_TO * largest else largest
+    starts, previous, end = [], -1, 0
+    for size, member in zip(sizes.tolist(), members.tolist(), strict=True):
+        if member != previous:
+            previous, end = member, 0
+        # A block that does not fit in what is left of this bin starts the next.
         starts.append(end if end % bin_size + size <= bin_size else end + -end % bin_size)
         end = starts[-1] + size
     return np.array(starts), bin_size
@@ -74,21 +80,30 @@ def _packed(sizes: np.ndarray, members: np.ndarray) -> tuple[np.ndarray, int]:
 def arrange(
     z: np.ndarray, factors: Sequence[int], codes: dict[str, np.ndarray], weights: np.ndarray, slots: Any = None
 ) -> Effects:
-    """`factors` has each slot's position among `codes`. For a batch, `slots` are the members' padded rows and mask."""
+    """The `Effects` of the columns z, (slots, n), whose grouping factors have these `codes`.
+
+    `factors` has each slot's position among `codes`. For a batch, `slots` is what `Grouping.slots` returns: each
+    member's padded rows, and a mask of the real ones.
+    """
     taken, real = (np.arange(len(weights))[None], np.ones((1, len(weights)), bool)) if slots is None else slots
     members = np.zeros(len(weights), np.int64)
     members[taken] = np.arange(len(taken))[:, None]
-    numbered = [_numbered(members, own) for own in codes.values()]
+    numbered = [_numbered(members, column) for column in codes.values()]
     widths, counts = np.bincount(factors), [int(ranks.max()) + 1 for _, _, ranks in numbered]
     largest = int(np.argmax(widths * counts))
-    blocks, block_members, block_ranks = _numbered(members, _connected([own[0] for own in numbered]))
+    blocks, block_members, block_ranks = _numbered(members, _connected([levels for levels, _, _ in numbered]))
 
-    first, index = [slot for slot, own in enumerate(factors) if own == largest], np.zeros(z.shape, np.int64)
-    index[first] = numbered[largest][2][numbered[largest][0]] + counts[largest] * np.arange(len(first))[:, None]
+    # The largest factor's effects come first, slot after slot.
+    first = [slot for slot, factor in enumerate(factors) if factor == largest]
+    levels, _, ranks = numbered[largest]
+    index = np.zeros(z.shape, np.int64)
+    index[first] = ranks[levels] + counts[largest] * np.arange(len(first))[:, None]
     size, bin_size = len(first) * counts[largest], 0
-    if rest := [slot for slot in range(len(factors)) if slot not in first]:
+
+    # The others are numbered within their blocks, and the blocks are packed into bins.
+    if other_slots := [slot for slot in range(len(factors)) if slot not in first]:
         places, sizes = {}, np.zeros(len(block_members), np.int64)
-        for slot in rest:
+        for slot in other_slots:
             levels, owners, ranks = _numbered(blocks, numbered[factors[slot]][0])
             places[slot] = sizes[blocks] + ranks[levels]
             sizes += np.bincount(owners, minlength=len(sizes))
@@ -100,8 +115,8 @@ def arrange(
                 "a term."
             )
         starts, bin_size = _packed(sizes, block_members)
-        index[rest] = size + starts[blocks] + np.array([places[slot] for slot in rest])
-        size += -(-int(np.max(starts + sizes)) // bin_size) * bin_size
+        index[other_slots] = size + starts[blocks] + np.array([places[slot] for slot in other_slots])
+        size += -(-int(np.max(starts + sizes)) // bin_size) * bin_size  # rounded up to whole bins
 
     owners, totals = np.zeros((len(taken), size), np.int64), np.zeros((len(taken), int(block_ranks.max()) + 1))
     owners[members, index] = block_ranks[blocks]
@@ -112,5 +127,5 @@ def arrange(
         weights[taken] * real,
         block_ranks[blocks][taken],
     )
-    arrays: Any = [own if slots is not None else own[0] for own in (*by_row, owners, totals)]
+    arrays: Any = [array if slots is not None else array[0] for array in (*by_row, owners, totals)]
     return Effects(*arrays, first=tuple(first), n_levels=counts[largest], bin_size=bin_size)  # type: ignore[misc]

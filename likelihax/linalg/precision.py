@@ -1,7 +1,8 @@
 """The negated Hessian over the random effects, H = I + Σᵢ hᵢ, where each row adds a small matrix at its own effects.
 
-With D the block diagonal of the largest factor and B its ties to the rest, F = D⁻¹B, and the Schur complement
-S = (the rest's own part) − B'F is factored densely, bin by bin. B and F are held as one small matrix for each row.
+In blocks H = [[D, B], [B', E]], where D belongs to the largest factor and is block diagonal, and E to the others. With
+the multipliers F = D⁻¹B, the Schur complement S = E − B'F is factored densely, bin by bin. Then
+H⁻¹ = [[D⁻¹ + FS⁻¹F', −FS⁻¹], [−S⁻¹F', S⁻¹]]. B and F are held as one small matrix for each row.
 """
 
 import functools
@@ -16,7 +17,8 @@ from likelihax.linalg.ties import Ties
 from likelihax.support.execution.control import on_the_host, xp
 from likelihax.support.numerics.linalg import cholesky, matmul
 
-_LARGEST_UNROLLED, _LARGEST_HALF = 6, 24
+_LARGEST_UNROLLED = 6  # bin whose factorisation is written out, with the bins on the last axis
+_LARGEST_HALF = 24  # of a bin that `_by_halves` splits no further
 
 
 def _by_cholesky(bins: Array) -> tuple[Array, Array]:
@@ -26,34 +28,39 @@ def _by_cholesky(bins: Array) -> tuple[Array, Array]:
 
 
 def _by_halves(bins: Any) -> tuple[Any, Any]:
-    """The same by NumPy's products. SciPy's LAPACK has threads of its own, which would fight NumPy's for cores."""
+    """`_by_cholesky`, recursively by NumPy's products. The threads of SciPy's LAPACK would fight NumPy's for cores."""
     if (half := bins.shape[-1] // 2) <= _LARGEST_HALF:
         return _by_cholesky(bins)
     whiten = np.zeros_like(bins)
     first, pivots = _by_halves(bins[:, :half, :half])
     below = bins[:, half:, :half] @ first.mT
-    second, others = _by_halves(bins[:, half:, half:] - below @ below.mT)
-    whiten[:, :half, :half], whiten[:, half:, half:], whiten[:, half:, :half] = first, second, -second @ (below @ first)
-    return whiten, np.hstack([pivots, others])
+    second, later_pivots = _by_halves(bins[:, half:, half:] - below @ below.mT)
+    whiten[:, :half, :half], whiten[:, half:, half:] = first, second
+    whiten[:, half:, :half] = -second @ (below @ first)
+    return whiten, np.hstack([pivots, later_pivots])
 
 
 _whitening = on_the_host(_by_halves)(_by_cholesky)
 
 
 class Precision:
+    """H, factorised. The product of its `pivots` is its determinant."""
+
     def __init__(self, effects: Effects, rows: Array, ties: Ties | None) -> None:
-        """`rows` is (slots, slots, n)."""
+        """`rows` is (slots, slots, n): each row's matrix hᵢ."""
         self.effects, self.level = effects, effects.index[effects.first[0]]
-        own, across, rest = self._parts(rows)
-        roots, pivots = inverse_roots(identity(len(own), rows) + self._by_level(own))
-        self.roots = roots  # of the largest factor's block: upper triangular R, with RR' its inverse
-        self.inverse, self.pivots, self.ties = product(roots, flipped(roots)), pivots.ravel(), None
+        of_first, across, of_others = self._parts(rows)
+        roots, pivots = inverse_roots(identity(len(of_first), rows) + self._by_level(of_first))
+        self.roots = roots  # upper triangular R, with RR' = D⁻¹
+        self.inverse = product(roots, flipped(roots))  # D⁻¹
+        self.pivots, self.ties = pivots.ravel(), None
         if not effects.bin_size:
             return
         self.ties = ties or Ties(effects)
-        self.pulls = product(gathered(self.inverse, self.level), across)
-        self.with_pulls = self.ties.products(self.pulls)
-        schur = self.ties.binned(rest) - self.with_pulls.gram(across) + xp.eye(effects.bin_size, dtype=rows.dtype)
+        self.multipliers = product(gathered(self.inverse, self.level), across)  # F
+        self.with_multipliers = self.ties.products(self.multipliers)
+        schur = self.ties.binned(of_others) - self.with_multipliers.gram(across)
+        schur = schur + xp.eye(effects.bin_size, dtype=rows.dtype)
         if effects.bin_size <= _LARGEST_UNROLLED:
             roots, pivots = inverse_roots(schur.transpose(1, 2, 0))
             self.whiten, pivots = roots.transpose(2, 1, 0), pivots.T
@@ -62,69 +69,79 @@ class Precision:
         self.pivots = xp.concatenate([self.pivots, pivots.ravel()])
 
     def solve(self, target: Array) -> Array:
+        """H⁻¹·target, for a vector over all the effects."""
         effects = self.effects
-        own = target[: effects.n_first].reshape(-1, effects.n_levels)
+        of_first = target[: effects.n_first].reshape(-1, effects.n_levels)
         if self.ties is None:
-            return times(self.inverse, own).ravel()
-        places = self.ties.places
-        rest = target[effects.n_first :]
-        rest = rest - summed(times(flipped(self.pulls), gathered(own, self.level)), places, len(rest))
-        rest = matmul(matmul(self.whiten, rest.reshape(len(self.whiten), -1, 1)).mT, self.whiten).ravel()
-        own = times(self.inverse, own) - self._by_level(times(self.pulls, rest[places]))
-        return xp.concatenate([own.ravel(), rest])
+            return times(self.inverse, of_first).ravel()
+        places, of_others = self.ties.places, target[effects.n_first :]
+        # With the target (b, c), the other factors' part is y = S⁻¹(c − F'b), and the first's is D⁻¹b − Fy.
+        eliminated = times(flipped(self.multipliers), gathered(of_first, self.level))
+        reduced = of_others - summed(eliminated, places, len(of_others))
+        others = matmul(matmul(self.whiten, reduced.reshape(len(self.whiten), -1, 1)).mT, self.whiten).ravel()
+        first = times(self.inverse, of_first) - self._by_level(times(self.multipliers, others[places]))
+        return xp.concatenate([first.ravel(), others])
 
     @functools.cached_property
     def covariances(self) -> Array:
         """(slots, slots, n): H⁻¹ at each row's effects."""
         if self.ties is None:
             return gathered(self.inverse, self.level)
-        own = self.inverse + self._by_level(product(self._spread_pulls, flipped(self.pulls)))
-        return self._joined(own, -self._spread_pulls, self.ties.taken(self._schur_inverse))
+        of_first = self.inverse + self._by_level(product(self._solved_multipliers, flipped(self.multipliers)))
+        return self._joined(of_first, -self._solved_multipliers, self.ties.taken(self._schur_inverse))
 
     def change_of_covariances(self, rows: Array, is_rough: bool) -> Array:
-        """Their derivative, as each row's matrix moves at these rates; roughly, as if it had its effects to itself."""
-        own, across, rest = self._parts(rows)
-        moved = self._by_level(own)
-        change = -product(product(self.inverse, moved), self.inverse)
+        """The derivative of `covariances`, −H⁻¹·dH·H⁻¹, as each row's matrix moves at the rates `rows`.
+
+        With `is_rough`, each row takes that product over its own effects alone.
+        """
+        of_first, across, of_others = self._parts(rows)
+        dD = self._by_level(of_first)
+        change = -product(product(self.inverse, dD), self.inverse)  # of D⁻¹
         if self.ties is None:
             return gathered(change, self.level)
         if is_rough:
-            nearby = self._joined(moved, across, self.ties.taken(self.ties.binned(rest)))
-            return -product(product(self.covariances, nearby), self.covariances)
-        dragged, inverse = product(gathered(moved, self.level), self.pulls), self._schur_inverse
-        half = self.with_pulls.gram(across - dragged / 2) - self.ties.binned(rest / 2)
-        of_inverse = matmul(matmul(inverse, half + half.mT), inverse)
-        of_pulls = product(gathered(self.inverse, self.level), across - dragged)
-        of_spread = self.ties.products(of_pulls).times(inverse) + self.with_pulls.times(of_inverse)
-        change += self._by_level(
-            product(of_spread, flipped(self.pulls)) + product(self._spread_pulls, flipped(of_pulls))
-        )
-        return self._joined(change, -of_spread, self.ties.taken(of_inverse))
+            dH = self._joined(dD, across, self.ties.taken(self.ties.binned(of_others)))
+            return -product(product(self.covariances, dH), self.covariances)
+
+        # −dS = dB'F + F'dB − F'·dD·F − dE is half + half', and d(S⁻¹) = −S⁻¹·dS·S⁻¹.
+        F, S_inverse = self.multipliers, self._schur_inverse
+        dD_F = product(gathered(dD, self.level), F)
+        half = self.with_multipliers.gram(across - dD_F / 2) - self.ties.binned(of_others / 2)
+        dS_inverse = matmul(matmul(S_inverse, half + half.mT), S_inverse)
+
+        # dF = D⁻¹(dB − dD·F), and the product rule gives those of G = FS⁻¹ and of GF'.
+        dF = product(gathered(self.inverse, self.level), across - dD_F)
+        dG = self.ties.products(dF).times(S_inverse) + self.with_multipliers.times(dS_inverse)
+        change += self._by_level(product(dG, flipped(F)) + product(self._solved_multipliers, flipped(dF)))
+        return self._joined(change, -dG, self.ties.taken(dS_inverse))
 
     @functools.cached_property
     def _schur_inverse(self) -> Array:
         return matmul(self.whiten.mT, self.whiten)
 
     @functools.cached_property
-    def _spread_pulls(self) -> Array:
+    def _solved_multipliers(self) -> Array:
         """FS⁻¹, where F is not 0."""
-        return self.with_pulls.times(self._schur_inverse)
+        return self.with_multipliers.times(self._schur_inverse)
 
     def _by_level(self, values: Array) -> Array:
         return summed(values, self.level, self.effects.n_levels)
 
     def _parts(self, rows: Array) -> tuple[Array, Any, Any]:
+        """Each row's matrix, split into its parts of D, B and E."""
         if not self.effects.bin_size:
             return rows, None, None
-        ordered, count = _reordered(rows, [*self.effects.first, *self.effects.rest]), len(self.effects.first)
+        ordered, count = _reordered(rows, [*self.effects.first, *self.effects.other_slots]), len(self.effects.first)
         return ordered[:count, :count], ordered[:count, count:], ordered[count:, count:]
 
-    def _joined(self, own: Array, across: Array, rest: Array) -> Array:
-        halves = [gathered(own, self.level), across], [flipped(across), rest]
+    def _joined(self, of_first: Array, across: Array, of_others: Array) -> Array:
+        """(slots, slots, n): each row's matrix, from parts like those of `_parts`. `of_first` is by level."""
+        halves = [gathered(of_first, self.level), across], [flipped(across), of_others]
         joined = xp.concatenate([xp.concatenate(half, axis=1) for half in halves])
-        return _reordered(joined, np.argsort([*self.effects.first, *self.effects.rest]).tolist())
+        return _reordered(joined, np.argsort([*self.effects.first, *self.effects.other_slots]).tolist())
 
 
 def _reordered(matrices: Array, order: list[int]) -> Array:
-    """With their rows and columns in this order."""
+    """The matrices, with their rows and columns in this order."""
     return matrices if order == sorted(order) else matrices[np.array(order)[:, None], np.array(order)]
