@@ -68,9 +68,10 @@ def fit_frame(
     nodes: int | str = AUTO,
     **options: Any,
 ) -> "FrameFit":
-    """`fit` on the table that `formula` makes of a pandas or polars frame.
+    """Fit a model to a pandas or polars frame, by a formula.
 
-    A formula is code, so never pass one from a source that you do not trust.
+    It returns a `FrameFit`, which holds the `Fit` as `.result`, and predicts from new frames. A formula is code, so
+    never pass one from a source that you do not trust.
 
     Args:
         model: A built-in model, or a function of (X, y) whose X has a column of ones for the intercept.
@@ -79,6 +80,7 @@ def fit_frame(
             random terms: (1 | g), (x | g), (0 + x | g), (x || g), (1 | a/b) and (1 | a:b). Or it may absorb the
             factors after a bar, whose levels are then in no table: "y ~ x | firm + year:region".
             s(x), s(x, k=10) and s(x, by=g) are smooths, and strata(g) is for `Cox`.
+        frame: The data, with a row for each observation.
         by: One column or several. Each group gets its own fit, in one batch, in sorted order.
         missing: "raise", or "drop" to leave out the rows that miss a value that the fit needs.
         weights: A column's name, or one weight for each row.
@@ -86,7 +88,7 @@ def fit_frame(
             are HC1. "precision" divides a row's dispersion. "auto" is "frequency" if all are whole, else "sampling".
         offset: The column that a regression adds to its linear predictor, as does a term `offset(...)`.
         trials: The column out of which a binomial response counts its successes.
-        params: The start, if it is not the model's own.
+        params: The starting values, if they are not the model's own.
         reml: Whether a linear mixed model maximises the restricted likelihood.
         nodes: For the random effects of one grouping factor. 1 is Laplace's approximation, and more is quadrature.
             "auto" takes what brings the log-likelihood within 0.1 of the exact integral.
@@ -103,19 +105,20 @@ def fit_frame(
     for role, name in (("offset", offset), ("trials", trials)):
         if not isinstance(name, str | None):
             raise ValueError(f"{role} must be the name of a column. Add the values to the frame, and pass that name.")
-    table, groupers = Frame(frame), () if by is None else tuple(map(str, by if isinstance(by, list | tuple) else [by]))
+    table = Frame(frame)
+    groupers = () if by is None else tuple(map(str, by if isinstance(by, list | tuple) else [by]))
     roles = Roles(weights if isinstance(weights, str) else None, offset, trials, groupers)
-    caller = sys._getframe(1)
-    parsed, others = parse_all(
-        formula, table.names, [*roles.numeric, *roles.by], ChainMap(caller.f_locals, caller.f_globals)
-    )
-    design = Design.of(model, parsed, roles, one_of("missing", missing, ("raise", "drop")) == "drop", others, table)
-    given = None if roles.weights is not None else weights_beside(frame, weights)
+    caller = sys._getframe(1)  # A formula may name the caller's variables and functions.
+    namespace = ChainMap(caller.f_locals, caller.f_globals)
+    parsed, others = parse_all(formula, table.names, [*roles.numeric, *roles.by], namespace)
+    drops = one_of("missing", missing, ("raise", "drop")) == "drop"
+    design = Design.of(model, parsed, roles, drops, others, table)
+    given_weights = None if roles.weights is not None else weights_beside(frame, weights)
     one_of("weight_kind", weight_kind, WEIGHT_KINDS)
     if weights is None and weight_kind != "auto":
         raise ValueError("weight_kind= says what the weights are. Pass those too, as weights=.")
     design.weight_kind = weight_kind
-    rows = design.read(table, given)
+    rows = design.read(table, given_weights)
     if not _keeps_codes(model, options):
         rows = rows._replace(data=expanded(rows.data, only_with_room=True))
     design.model = _bound_and_checked(design, rows, None if design.groupings else params)
@@ -125,19 +128,21 @@ def fit_frame(
     if design.absorbed:
         _refuse_firth(design.model, options, "absorbed factors")
         rows, aside = set_aside(design.model, rows.with_weight(), members_of(rows.with_weight(), grouping))
-    kept = Snapshot.of(table, rows, grouping, {**options, "params": params})
-    mixed = _mixed_and_checked(design, kept, grouping, nodes, reml)
+    snapshot = Snapshot.of(table, rows, grouping, {**options, "params": params})
+    mixed = _mixed_and_checked(design, snapshot, grouping, nodes, reml)
     if mixed is not None:
         options["names"] = {RANDOM: entry_names(design.randoms, as_factor=True), **(options.get("names") or {})}
-    whole = mixed or (Absorbed(design.model) if design.absorbed else design.model)
+
+    full_model = mixed or (Absorbed(design.model) if design.absorbed else design.model)
     smoothness = None
     if design.smooths:
-        result, smoothness = _fit_smooths(whole, params, design, kept, grouping, options)
+        result, smoothness = _fit_smooths(full_model, params, design, snapshot, grouping, options)
     elif grouping is None:
         data, weights = assembled(design, rows, None)
-        result = fit(whole, params, data, weights=weights, **options)
+        result = fit(full_model, params, data, weights=weights, **options)
     else:
-        result = _fit_groups(whole, params, design, kept, grouping, options)
+        result = _fit_groups(full_model, params, design, snapshot, grouping, options)
+
     if not Inputs.of(model).declared and isinstance(result.params, jax.Array):
         result = with_column_names(result, jax.tree.leaves(rows.data)[0].columns)
     if design.classes is not None:
@@ -146,7 +151,9 @@ def fit_frame(
         result = grouping.marked(result)
     formula = formula if isinstance(formula, str) else list(formula)
     mixed = mixed and mixed.chosen(result._labels.choice)
-    fitted = FrameFit(result, formula, rows.n_dropped, design, grouping, given, kept, _mixed=mixed, _aside=aside)
+    fitted = FrameFit(
+        result, formula, rows.n_dropped, design, grouping, given_weights, snapshot, _mixed=mixed, _aside=aside
+    )
     if smoothness is not None:
         fitted = with_bayesian_errors(dataclasses.replace(fitted, _smoothness=smoothness))
         warn_unless_converged(fitted.result, groups=grouping)
@@ -159,44 +166,51 @@ def _refuse_firth(model: Any, options: Mapping[str, Any], what: str) -> None:
 
 
 def _fit_groups(
-    model: Any, params: Tree, design: Design, kept: Snapshot, grouping: Grouping, options: Mapping[str, Any]
+    model: Any, params: Tree, design: Design, snapshot: Snapshot, grouping: Grouping, options: Mapping[str, Any]
 ) -> Fit:
     """The batch of all the groups, which are fitted in sets of like sizes."""
 
     def fit_set(model: Any, chosen: np.ndarray) -> tuple[Fit, str]:
-        data, weights = assembled(design, kept.of_members(chosen).rows, part := grouping.part(chosen))
+        """The batch of the `chosen` groups, and the reason to give if it fails."""
+        part = grouping.part(chosen)
+        data, weights = assembled(design, snapshot.of_members(chosen).rows, part)
         return fit_members(part, model, params, data, weights=weights, **options)
 
-    sets = kept.size_classes(design, grouping)
+    sets = snapshot.size_classes(design, grouping)
     results, reasons = map(list, zip(*(fit_set(model, chosen) for chosen in sets), strict=True))
     if choices := [result._labels.choice for result in results if result._labels.choice]:
         # A batch has one number of nodes: the most that any of its sets needs.
         finest = max(choices)._replace(is_accurate=all(choice.is_accurate for choice in choices))
         caveat = max(result._labels.caveat for result in results)
-        for at, chosen in enumerate(sets):
-            if choices[at].setting < finest.setting:
-                results[at], reasons[at] = fit_set(model.chosen(finest), chosen)
-            results[at] = replaced(results[at], _labels=replaced(results[at]._labels, choice=finest, caveat=caveat))
+        for number, chosen in enumerate(sets):
+            if choices[number].setting < finest.setting:
+                results[number], reasons[number] = fit_set(model.chosen(finest), chosen)
+            results[number] = replaced(
+                results[number], _labels=replaced(results[number]._labels, choice=finest, caveat=caveat)
+            )
     result = merged(list(zip(sets, results, strict=True)))
     warn_unless_converged(result, next(filter(None, reasons), ""), grouping)
     return result
 
 
 def _fit_smooths(
-    model: Any, params: Tree, design: Design, kept: Snapshot, grouping: Grouping | None, options: Mapping[str, Any]
+    model: Any, params: Tree, design: Design, snapshot: Snapshot, grouping: Grouping | None, options: Mapping[str, Any]
 ) -> tuple[Fit, Smoothness]:
+    """The fit of a model with smooths, and the strengths that were chosen for their penalties."""
     options, parts = {"method": "newton", **options, "stderr": True}, []
     batching: Any = {name: options.pop(name) for name in ("batch_size", "progress") if grouping and name in options}
     require_options_of_fit("fit_frame", options)
     given = added_penalties(None, options.pop("penalty", None))
-    if not all(isinstance(own, Ridge) for own in added_penalties(model, given)) or getattr(model, "reml", False):
+    if not all(isinstance(penalty, Ridge) for penalty in added_penalties(model, given)) or getattr(
+        model, "reml", False
+    ):
         raise ValueError(
             "A smooth is fitted by the restricted likelihood already. Leave out reml= and any penalty but ridge."
         )
     run = run_fit if grouping is None else functools.partial(run_batch, **batching | {"progress": False})
-    for chosen in [np.zeros(1, int)] if grouping is None else kept.size_classes(design, grouping):
-        own = kept if grouping is None else kept.of_members(chosen)
-        data, weights = assembled(design, own.rows, grouping and grouping.part(chosen))
+    for chosen in [np.zeros(1, int)] if grouping is None else snapshot.size_classes(design, grouping):
+        subset = snapshot if grouping is None else snapshot.of_members(chosen)
+        data, weights = assembled(design, subset.rows, grouping and grouping.part(chosen))
         penalty, over = (*given, Wiggliness(np.ones((3, 1)))), None if grouping is None else "data"
         problem = take_in(model, params, data, weights=weights, penalty=penalty, over=over, **options)
         validation.check_start(problem)
@@ -205,27 +219,31 @@ def _fit_smooths(
 
 
 def _keeps_codes(model: Any, options: Mapping[str, Any]) -> bool:
-    """Methods other than elimination do better on a dense table, which they can centre."""
+    """Whether a wide factor stays as codes, to be eliminated. Other methods do better on a dense, centred table."""
     given = options.get("constraints") or {}
     constraints = given.values() if isinstance(given, Mapping) else [given]
     return can_eliminate(options.get("method", "auto"), constraints, added_penalties(model, options.get("penalty")))
 
 
 def _mixed_and_checked(
-    design: Design, kept: Snapshot, grouping: Grouping | None, nodes: Any, reml: Any
+    design: Design, snapshot: Snapshot, grouping: Grouping | None, nodes: Any, reml: Any
 ) -> Mixed | None:
+    """The model with the formula's random effects, or None if it has none. Raises for options that it cannot take."""
     check_columns(design.randoms)
-    mixed = mixed_model(design, nodes, reml, bool(design.randoms) and isinstance(kept.rows.data[1], Censored))
+    mixed = mixed_model(design, nodes, reml, bool(design.randoms) and isinstance(snapshot.rows.data[1], Censored))
     if mixed is None:
         return None
-    check_levels(design, kept.rows.random, kept.members, grouping)
-    warn_of_pure_levels(design, kept.rows, kept.members)
-    penalties, constraints = added_penalties(mixed, kept.options.get("penalty")), kept.options.get("constraints") or {}
-    _refuse_firth(mixed, kept.options, "random effects")
-    is_held = not isinstance(constraints, Mapping) or any(
-        re.match(r"$|mean|coef|intercept", str(own)) for own in constraints
+    check_levels(design, snapshot.rows.random, snapshot.members, grouping)
+    warn_of_pure_levels(design, snapshot.rows, snapshot.members)
+    penalties, constraints = (
+        added_penalties(mixed, snapshot.options.get("penalty")),
+        snapshot.options.get("constraints") or {},
     )
-    if reml and (penalties or is_held):
+    _refuse_firth(mixed, snapshot.options, "random effects")
+    constrains_fixed_effects = not isinstance(constraints, Mapping) or any(
+        re.match(r"$|mean|coef|intercept", str(path)) for path in constraints
+    )
+    if reml and (penalties or constrains_fixed_effects):
         raise ValueError(
             "REML integrates over the fixed effects, so they take no penalty or constraint. Leave out reml=."
         )
@@ -233,15 +251,15 @@ def _mixed_and_checked(
 
 
 def _bound_and_checked(design: Design, rows: Rows, params: Tree) -> Any:
-    """A bad value is an error in any group, and it is placed by its row in the user's frame."""
+    """The model, bound to all the rows. A bad value is an error in any group, and names its row in the user's frame."""
     if not Inputs.of(design.model).check_data:
         return design.model
     try:
-        whole = take_in(design.model, params, rows.data, weights=rows.weights, stderr=False)
-        validation.check_data(whole)
+        problem = take_in(design.model, params, rows.data, weights=rows.weights, stderr=False)
+        validation.check_data(problem)
     except RowError as error:
         message = str(error).replace(f"row {error.row}", f"row {rows.positions[error.row]}", 1)
         if design.response is not None:
             message = re.sub(r"^(y|successes)\b", lambda _: f"The response {design.response_name!r}", message)
         raise ValueError(message) from None
-    return whole.model
+    return problem.model

@@ -26,7 +26,7 @@ from likelihax.support.trees import Tree, replaced
 
 
 def why_not_adjusted(fitted: FitRecord) -> str:
-    """Empty if it can be."""
+    """Why this fit cannot have adjusted errors, as the end of a sentence about them; empty if it can."""
     result, model = fitted.result, fitted._design.model
     if fitted._mixed is None:
         has_dispersion = is_regression(model) and model._family in GLM_FAMILIES.values() and model._nuisance
@@ -43,7 +43,7 @@ def why_not_adjusted(fitted: FitRecord) -> str:
 
 
 def as_part_of(fitted: FitRecord, arrays: Tree) -> Any:
-    """NumPy's arrays with an axis for the fits, in the shape and the precision of the fit's own."""
+    """The arrays, which have an axis for the fits, in the batch shape, precision and library of the fit's own."""
     result = fitted.result
 
     def converted(array: np.ndarray) -> np.ndarray:
@@ -56,13 +56,15 @@ def as_part_of(fitted: FitRecord, arrays: Tree) -> Any:
 def with_changed_cov(
     fitted: Record, change: Callable[[np.ndarray], np.ndarray], errors: str, freedom: Freedom, pearson: Any = None
 ) -> Record:
-    """`change` takes a covariance for each fit. `freedom` and `pearson` have that axis too."""
+    """The record with each covariance replaced by `change` of it, and its errors labelled `errors`.
+
+    `change` takes and returns an array (fits, p, p). `freedom` and `pearson` have that first axis too.
+    """
     result, aliases, size = fitted.result, aliased_spread(fitted), fitted.result._labels.layout.size
     with np.errstate(all="ignore"):
         if result.cov is not None:
-            result = result._with_cov(
-                as_part_of(fitted, change(np.asarray(result.cov).reshape(-1, size, size))), errors
-            )
+            changed = change(np.asarray(result.cov).reshape(-1, size, size))
+            result = result._with_cov(as_part_of(fitted, changed), errors)
         if aliases is not None:
             cov = change(aliases.cov.reshape(-1, size, size)).reshape(aliases.cov.shape).astype(aliases.cov.dtype)
             aliases = Spread(np.nan_to_num(cov), aliases.unknown | np.isnan(np.diagonal(cov, 0, -2, -1)), aliases.blind)
@@ -71,7 +73,7 @@ def with_changed_cov(
 
 
 def with_adjusted_errors(fitted: Record) -> Record:
-    """Of a fit that has the engine's own. One that stopped short of any maximum stays as it is."""
+    """The record with adjusted errors for the engine's own. A fit that stopped short of any maximum stays as it is."""
     members: Any = report.as_members(fitted.result)
     if not np.any(members.converged | members._at_supremum):
         return fitted

@@ -23,7 +23,7 @@ from likelihax.support.numerics.links import LOG, LOGIT, Parameter
 
 @dataclasses.dataclass(frozen=True)
 class ClassifierSurface:
-    """Its mean is the probability of each class."""
+    """A classifier's probabilities in each row. Its methods mirror those of `RegressionSurface`."""
 
     model: Any
     layout: Layout
@@ -31,23 +31,28 @@ class ClassifierSurface:
     estimates: Estimates
 
     def log_proba(self, inputs: Inputs, members: np.ndarray) -> Linearised:
+        """Each row's log-probabilities (n, K), and their gradients (n, K, p)."""
         return self._run(lambda logs, theta, x, _: logs(theta, x), inputs, inputs, members)
 
     def mean(self, inputs: Inputs, members: np.ndarray) -> Linearised:
+        """Each row's probabilities, and their gradients."""
         logs, gradient = self.log_proba(inputs, members)
         return np.exp(logs), np.where(logs[..., None] == -np.inf, 0, np.exp(logs)[..., None] * gradient)
 
     def slope(self, inputs: Inputs, changes: Inputs, members: np.ndarray) -> Linearised:
+        """The probabilities' derivatives as the inputs move at the rates `changes`, and the gradients of those."""
         return self._run(_probability_slopes, inputs, changes, members)
 
     def distribution(self, inputs: Inputs, members: np.ndarray) -> tuple[Family, tuple[Parameter, ...]]:
+        """The family of the labels, and its parameters in each row."""
         blocks = self.estimates.blocks(len(members), len(self.classes))
-        logs = np.concatenate([self.log_proba(rows_of(inputs, own), members[own])[0] for own in blocks]).T
+        logs = np.concatenate([self.log_proba(rows_of(inputs, block), members[block])[0] for block in blocks]).T
         if len(logs) == 2:
             return BINOMIAL, (Parameter(LOGIT, logs[1] - logs[0]),)
-        return LabelFamily(len(logs)), tuple(Parameter(LOG, own) for own in logs)
+        return LabelFamily(len(logs)), tuple(Parameter(LOG, of_class) for of_class in logs)
 
     def _run(self, function: Callable[..., Any], inputs: Inputs, changes: Inputs, members: np.ndarray) -> Linearised:
+        """The values and gradients of `function(log_proba, θ, inputs, changes)`, which is compiled once."""
         theta = self.estimates.theta[0 if len(self.estimates.theta) == 1 else members]
         if (key := function.__code__) not in self._programs:
             self._programs[key] = jax.jit(
@@ -62,6 +67,7 @@ class ClassifierSurface:
         return {}
 
     def _linearised(self, function: Callable[..., Any], theta: Any, x: Any, change: Any) -> Any:
+        """The function's Jacobian in θ, and then its values. A θ with two axes has a row for each row of x."""
         if theta.ndim == 2:
             found = jax.vmap(functools.partial(self._linearised, function))(
                 theta, *rows_of((x, change), np.s_[:, None])

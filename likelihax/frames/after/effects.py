@@ -1,7 +1,7 @@
 """Average marginal effects."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import scipy
@@ -32,13 +32,21 @@ if TYPE_CHECKING:
 
 _MOST_LEVELS = 300  # Each takes a pass over the rows.
 
-# (groups, K); its gradient; that of the terms' sizes; and for known groups, its slopes in their effects, (K, effects)
-Average = tuple[np.ndarray, np.ndarray, np.ndarray, Any]
+
+class Average(NamedTuple):
+    """An average over each group's rows, of K means or slopes."""
+
+    values: np.ndarray  # (groups, K)
+    gradient: np.ndarray  # (groups, K, p)
+    sizes: np.ndarray  # the same with each row's gradient taken by its size, to tell a small sum from rounding
+    pulls: Any  # (K, effects): for known groups, the slopes in their random effects
 
 
 def effects(fitted: FitRecord, frame: Any, by: Any, random: str) -> "pandas.DataFrame":
+    """The table of average marginal effects, over all the rows or within each level of the columns `by`."""
     one_of("random", random, RANDOM_EFFECTS)
-    surface, cases, names = surface_of(fitted, "effects"), Cases.of(fitted, frame, "effects"), as_names(by, "by")
+    surface, cases = surface_of(fitted, "effects"), Cases.of(fitted, frame, "effects")
+    names = as_names(by, "by")
     weights = _weights(fitted, cases)
     columns = {name: cases.frame.categories(name).take(cases.positions) for name in names}
     require_finite(columns, "Each row needs a level to be averaged in: fill them in, or drop those rows.")
@@ -84,16 +92,13 @@ def _effects_in(
     with on_host(float):
         arbitrary, added = estimates.is_arbitrary(gradient, groups, sizes), None
         if isinstance(view, KnownGroups):
-            falls, added = (part[groups] for part in view.of_sums(np.concatenate(pulls)))
-            gradient = gradient + falls
+            through_effects, added = (part[groups] for part in view.of_sums(np.concatenate(pulls)))
+            gradient = gradient + through_effects
         uncertainty = estimates._replace(blind=None).uncertainty(gradient, groups, added)
         estimate, stderr = (np.where(arbitrary, np.nan, part) for part in (estimate, uncertainty.stderr))
-        pvalue, margin, count = (
-            uncertainty.pvalues(estimate),
-            uncertainty.margins(0.95),
-            estimate.shape[1] // len(terms),
-        )
-    names = {"term": np.repeat(terms, count), "contrast": np.repeat(contrasts, count)}
+        pvalue, margin = uncertainty.pvalues(estimate), uncertainty.margins(0.95)
+    n_outputs = estimate.shape[1] // len(terms)
+    names = {"term": np.repeat(terms, n_outputs), "contrast": np.repeat(contrasts, n_outputs)}
     names |= {} if surface.classes is None else {"class": np.tile(surface.classes, len(terms))}
     first = np.argmax(arbitrary.any(axis=0))
     warn_of_arbitrary(arbitrary, "effects", f"of {names['term'][first]} ({names['contrast'][first]})")
@@ -130,35 +135,41 @@ def _shares(cases: Cases, weights: np.ndarray) -> tuple[np.ndarray, Any]:
 
 def _average(view: Any, members: np.ndarray, shares: Any, *given: Any) -> Average:
     """The average over the rows of the mean at these inputs; or given their rates of change too, of its slope."""
-    count, size = 1 if view.classes is None else len(view.classes), view.estimates.theta.shape[1]
+    n_outputs, n_params = _dimensions(view)
     known, is_slope = view if isinstance(view, KnownGroups) else None, len(given) == 2
-    sums, pulls = np.zeros((shares.shape[0], count, 1 + 2 * size)), _no_pulls(view, count)
-    values, gradients, sizes = sums[..., 0], sums[..., 1 : 1 + size], sums[..., 1 + size :]
+    sums, pulls = np.zeros((shares.shape[0], n_outputs, 1 + 2 * n_params)), _no_pulls(view, n_outputs)
+    values, gradients, sizes = sums[..., 0], sums[..., 1 : 1 + n_params], sums[..., 1 + n_params :]
     if isinstance(view, OrdinalSurface) and view.has_plain_errors:  # No effect is arbitrary, so none needs sizes.
         factored: Any = view.slopes if is_slope else view.probabilities
-        for block in view.estimates.blocks(len(members), count, view.numbers_in_a_cell):
+        for block in view.estimates.blocks(len(members), n_outputs, view.numbers_in_a_cell):
             found = factored(*rows_of(given, block), members[block])
-            sums[0, :, : 1 + size] += np.column_stack(view.summed(found, shares[:, block].toarray()[0]))
-        return values, gradients, sizes, pulls
+            sums[0, :, : 1 + n_params] += np.column_stack(view.summed(found, shares[:, block].toarray()[0]))
+        return Average(values, gradients, sizes, pulls)
     given = tuple(map(known.inputs, given)) if known else given
-    for block in view.estimates.blocks(len(members), count, numbers_in_a_row(view, given[0])):
+    for block in view.estimates.blocks(len(members), n_outputs, numbers_in_a_row(view, given[0])):
         surface, inputs, fits, positions = narrowed(view, members[block], *rows_of(given, block))
         of_rows, gradient = (surface.slope if is_slope else surface.mean)(*inputs, fits)
         values += shares[:, block] @ of_rows
-        if positions is not None:
+        if positions is not None:  # Each row's gradient holds only the entries at these positions.
             weighted = (shares[:, block].toarray().T * gradient[:, 0]).ravel()
-            gradients += np.bincount(positions.ravel(), weighted, size)
-            sizes += np.bincount(positions.ravel(), np.abs(weighted), size)
+            gradients += np.bincount(positions.ravel(), weighted, n_params)
+            sizes += np.bincount(positions.ravel(), np.abs(weighted), n_params)
             continue
-        gradient, of_effects = np.split(gradient, [size], axis=-1)
+        gradient, of_effects = np.split(gradient, [n_params], axis=-1)
         for total, terms in ((gradients, gradient), (sizes, np.abs(gradient))):
             total += (shares[:, block] @ terms.reshape(len(terms), -1)).reshape(total.shape)
         if known:
             pulls = pulls + known.pulls(of_effects * shares[:, block].sum(axis=0)[:, None, None], block)
-    return values, gradients, sizes, pulls
+    return Average(values, gradients, sizes, pulls)
+
+
+def _dimensions(view: Any) -> tuple[int, int]:
+    """The number of outputs in a row, K, and of flat parameters, p."""
+    return 1 if view.classes is None else len(view.classes), view.estimates.theta.shape[1]
 
 
 def _no_pulls(view: Any, n_outputs: int) -> np.ndarray:
+    """Zeros in the shape of `Average.pulls`."""
     return np.zeros((n_outputs, len(view.projection.owners) if isinstance(view, KnownGroups) else 0))
 
 
@@ -166,7 +177,7 @@ def _averages(
     view: Any, variations: Variations, columns: list[str], inputs: Any, shares: Any
 ) -> Iterator[tuple[str, str, Average]]:
     """Each column's name, what is compared, and the average: of its slope, or of each level less the first."""
-    count, size = 1 if view.classes is None else len(view.classes), view.estimates.theta.shape[1]
+    n_outputs, n_params = _dimensions(view)
 
     def average(*given: Any) -> Average:
         with on_host(float):
@@ -181,13 +192,15 @@ def _averages(
                 raise NoEffect(f"It has over {_MOST_LEVELS} levels. Compare predictions() at those that matter.")
             first = average(variations.at_level(column, levels[0]))
             for level in levels[1:]:
-                values, gradient, sizes, pulls = average(variations.at_level(column, level))
-                yield (
-                    column,
-                    f"{level} - {levels[0]}",
-                    (values - first[0], gradient - first[1], sizes + first[2], pulls - first[3]),
+                other = average(variations.at_level(column, level))
+                difference = Average(
+                    other.values - first.values,
+                    other.gradient - first.gradient,
+                    other.sizes + first.sizes,
+                    other.pulls - first.pulls,
                 )
+                yield column, f"{level} - {levels[0]}", difference
         except NoEffect as reason:
             warn(f"The effect of {column!r} is NaN. {reason}")
-            nothing = np.full((shares.shape[0], count, size), np.nan)
-            yield column, "slope", (nothing[..., 0], nothing, nothing, _no_pulls(view, count))
+            nothing = np.full((shares.shape[0], n_outputs, n_params), np.nan)
+            yield column, "slope", Average(nothing[..., 0], nothing, nothing, _no_pulls(view, n_outputs))

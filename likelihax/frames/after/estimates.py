@@ -1,4 +1,4 @@
-"""A fit's estimates and their spread in float64 NumPy, always with an axis for the groups."""
+"""A fit's estimates in float64 NumPy, and the standard errors of functions of them by the delta method."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ Linearised = tuple[np.ndarray, np.ndarray]  # values (n, K), and their gradients
 
 
 class Uncertainty(NamedTuple):
-    """Of some functions of a fit."""
+    """The standard errors and degrees of freedom of some functions of a fit."""
 
     stderr: np.ndarray
     df: np.ndarray  # of Student's t; infinite for the normal
@@ -36,10 +36,11 @@ class Uncertainty(NamedTuple):
         return critical_value(level, self.df)
 
     def margins(self, level: float) -> np.ndarray:
+        """The half-widths of the confidence intervals."""
         return self.cutoffs(level) * self.stderr
 
     def pvalues(self, estimate: np.ndarray) -> np.ndarray:
-        """Against 0."""
+        """The two-sided p-values against 0."""
         return two_sided(estimate / self.stderr, self.df)
 
 
@@ -51,17 +52,20 @@ def limits_through(link: Any, eta: np.ndarray, margins: np.ndarray) -> np.ndarra
 
 
 class Estimates(NamedTuple):
+    """A fit's estimates and covariance. Each array has an axis for the groups, even without `by=`."""
+
     theta: np.ndarray  # (groups, p)
-    cov: np.ndarray
-    unknown: np.ndarray
-    blind: np.ndarray | None
-    on_bound: np.ndarray
+    cov: np.ndarray  # (groups, p, p)
+    unknown: np.ndarray  # (groups, p): the entries that have no standard error
+    blind: np.ndarray | None  # (groups, p, k): the null space, along whose columns the estimate is arbitrary
+    on_bound: np.ndarray  # (groups, p)
     n_obs: np.ndarray
     freedom: Freedom | None
-    eps: float  # of the fit
+    eps: float  # the machine epsilon of the fit
 
     @classmethod
     def of(cls, fitted: FitRecord, caller: str, with_errors: bool, warns: bool) -> "Estimates":
+        """Those of a formula's fit. Without `with_errors` it needs no covariance. `warns` is for a fit that failed."""
         result: Any = report.as_members(fitted.result)
         if warns and not fitted.result.status.ndim and not (result.converged | has_aliases(result)).all():
             warn(report.failure(fitted.result), FitWarning)
@@ -73,53 +77,56 @@ class Estimates(NamedTuple):
                 None if part is None else np.array(part).reshape(count, *np.shape(part)[fitted.result.status.ndim :])
                 for part in spread_of(fitted, caller)
             )
-        cov, unknown, blind = spread
-        is_short = result._rank < transform_of(result._labels.layout).size
+        cov, unknown, null_space = spread
+        lacks_rank = result._rank < transform_of(result._labels.layout).size
         # Where the flat axes are not known, whatever depends on a flagged entry may be arbitrary.
-        lacks_axes = (result.status == Status.SINGULAR) | (result._at_supremum & is_short)
-        lacks_axes &= True if blind is None else ~blind.any(axis=(1, 2))
+        lacks_axes = (result.status == Status.SINGULAR) | (result._at_supremum & lacks_rank)
+        lacks_axes &= True if null_space is None else ~null_space.any(axis=(1, 2))
         if lacks_axes.any():
             suspect = flagged & ~result._on_bound & lacks_axes[:, None]
-            alone = suspect[:, :, None] & (np.arange(size)[:, None] == np.flatnonzero(suspect.any(axis=0)))
-            blind = np.concatenate([alone * 1.0, *([] if blind is None else [blind])], axis=-1)
+            unit_axes = suspect[:, :, None] & (np.arange(size)[:, None] == np.flatnonzero(suspect.any(axis=0)))
+            null_space = np.concatenate([unit_axes * 1.0, *([] if null_space is None else [null_space])], axis=-1)
         on_bound, n_obs = result._on_bound, result.n_obs.astype(float)
         return cls(
-            theta, np.asarray(cov, float), unknown, blind, on_bound, n_obs, result._freedom, epsilon(result.loglik)
+            theta, np.asarray(cov, float), unknown, null_space, on_bound, n_obs, result._freedom, epsilon(result.loglik)
         )
 
     def df(self, gradient: np.ndarray, members: np.ndarray) -> np.ndarray:
-        """(n, K): those of Student's t for the functions of each row's fit with these gradients; infinite for z."""
+        """(n, K): the degrees of freedom of functions of each row's fit, from their gradients; infinite for z."""
         if self.freedom is None:
             return np.full(gradient.shape[:-1], np.inf)
         size = sum(part[0].size for part in self.freedom if part is not None)
-        step, found = max(1, 4 * _NUMBERS_AT_ONCE // (size * gradient.shape[1])), np.empty(gradient.shape[:-1])
+        step, df = max(1, 4 * _NUMBERS_AT_ONCE // (size * gradient.shape[1])), np.empty(gradient.shape[:-1])
         for block in (slice(start, start + step) for start in range(0, len(members), step)):
             slopes = np.nan_to_num(gradient[block])
             if len(self.theta) == 1:
-                found[block] = (
-                    rows_of(self.freedom, 0).of(slopes.reshape(-1, slopes.shape[-1])).reshape(len(slopes), -1)
-                )
+                flat = slopes.reshape(-1, slopes.shape[-1])
+                df[block] = rows_of(self.freedom, 0).of(flat).reshape(len(slopes), -1)
             else:
-                found[block] = rows_of(self.freedom, members[block]).of(slopes)
-        return found
+                df[block] = rows_of(self.freedom, members[block]).of(slopes)
+        return df
 
     def uncertainty(self, gradient: np.ndarray, members: np.ndarray, added: Any = None) -> "Uncertainty":
-        """Of the functions with these gradients. `added` is their variance given the parameters, if they have one."""
+        """The `Uncertainty` of functions with these gradients. `added` is any variance given the parameters."""
         stderr, df = self.errors(gradient, members), self.df(gradient, members)
         if added is None:
             return Uncertainty(stderr, df)
-        total = stderr**2 + added  # What is added rests on all the rows.
+        # Satterthwaite's rule, as if what is added were known. It rests on all the rows, so n − 1 caps the result.
+        total = stderr**2 + added
         most = np.where(np.isfinite(df), self.n_obs[members, None] - 1, np.inf)
         return Uncertainty(np.sqrt(total), np.fmin(df * (total / stderr**2) ** 2, np.maximum(most, df)))
 
     def errors(self, gradient: np.ndarray, members: np.ndarray) -> np.ndarray:
-        """(n, K), from the gradients (n, K, p) of some functions of each row's fit."""
+        """(n, K): the standard errors √(g'·cov·g), from the gradients g (n, K, p); NaN where the data give none."""
         variances = np.maximum(np.sum(times_own(gradient, self.cov, members) * gradient, axis=-1), 0)
         is_unknown = np.any(self.unknown[members, None] & (gradient != 0), axis=-1) if self.unknown.any() else False
         return np.where(is_unknown | self.is_arbitrary(gradient, members), np.nan, np.sqrt(variances))
 
     def is_arbitrary(self, gradient: np.ndarray, members: np.ndarray, sizes: np.ndarray | None = None) -> np.ndarray:
-        """`sizes` are those of the terms that the gradients were added up from."""
+        """(n, K): whether each function moves along the null space, so that the data do not determine it.
+
+        `sizes` are those of the terms that the gradients were added up from, which set the level of rounding.
+        """
         if self.blind is None:
             return np.zeros(gradient.shape[:-1], bool)
         sizes = times_own(np.abs(gradient) if sizes is None else sizes, np.abs(self.blind), members)

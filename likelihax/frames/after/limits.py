@@ -23,21 +23,22 @@ Columns = tuple[np.ndarray, ...]  # estimate, stderr, low and high, each (n, K)
 
 
 def with_digits(proba: np.ndarray, gradient: np.ndarray) -> Linearised:
-    """Where p is nearly 1, the other classes give its gradient."""
+    """The probabilities and their gradients. Where p is nearly 1, its gradient is taken from the other classes."""
     return proba, np.where(proba[..., None] > 0.5, (np.eye(proba.shape[1]) - 1) @ gradient, gradient)
 
 
 def of_probabilities(proba: np.ndarray, uncertainty: Uncertainty, level: float) -> Columns:
     """The columns of class probabilities p, with limits on the logit scale."""
     is_large, stderr = proba > 0.5, uncertainty.stderr
-    complement = np.where(is_large, np.sum(proba, axis=1, keepdims=True, where=~is_large), 1 - proba)  # with its digits
+    # 1 − p loses its digits near p = 1, where the sum of the other classes keeps them.
+    complement = np.where(is_large, np.sum(proba, axis=1, keepdims=True, where=~is_large), 1 - proba)
     shrinkage = np.where(stderr == 0, 1, np.exp(-uncertainty.margins(level) / (proba * complement)))  # of the odds
     lowered = proba * shrinkage
     return proba, stderr, lowered / (lowered + complement), proba / (proba + complement * shrinkage)
 
 
 def within(ends: Any, estimate: np.ndarray, uncertainty: Uncertainty, level: float) -> Columns:
-    """With limits on the log or logit scale that keeps them between these ends."""
+    """The columns of an estimate, with limits on the log or logit scale that keeps them between these ends."""
     scale: Any = Range(*np.array(ends, float))
     centre, margin = scale.to_line(estimate), scale.slope(estimate) * uncertainty.margins(level)
     limits = (np.where(uncertainty.stderr == 0, estimate, scale.from_line(centre + side * margin)) for side in (-1, 1))
@@ -45,16 +46,18 @@ def within(ends: Any, estimate: np.ndarray, uncertainty: Uncertainty, level: flo
 
 
 def ends_of_centre(family: Family) -> Any:
+    """The range of the family's mean and median. A binomial's is that of one trial."""
     return (0, 1) if family.has_trials and family.ends[0] == 0 else family.ends
 
 
 def _first_cutoffs(surface: RegressionSurface, rows: Predictors, level: float) -> np.ndarray:
-    """(n, 1): those of the first predictor."""
+    """(n, 1): the critical values, at the first predictor's degrees of freedom."""
     gradient = surface.gradient_of_eta(rows.x, next(iter(surface.slots)))
     return critical_value(level, surface.estimates.df(gradient, rows.members))
 
 
 def of_parameter(surface: RegressionSurface, rows: Predictors, level: float, name: str) -> Columns:
+    """The columns of one of the family's parameters, with limits on the scale of its link."""
     link: Any = surface.slots[name].link
     eta = rows.etas[list(surface.slots).index(name)][:, None]
     uncertainty = surface.estimates.uncertainty(surface.gradient_of_eta(rows.x, name), rows.members)
@@ -63,11 +66,15 @@ def of_parameter(surface: RegressionSurface, rows: Predictors, level: float, nam
 
 
 def median_of(family: Family, trials: Any) -> Callable[..., Any]:
+    """The median, as a function of the family's parameters."""
     return lambda *parameters: family.quantile(0 * parameters[0].eta + 0.5, *parameters, trials=trials)
 
 
 def of_centre(surface: RegressionSurface, rows: Predictors, level: float, function: Callable[..., Any]) -> Columns:
-    """Unless it is the first parameter, its limits are made on the log or logit scale of the support."""
+    """The columns of a mean or a median, `function`.
+
+    If it is the first parameter, its limits are on the link's scale, and otherwise on the support's log or logit scale.
+    """
     estimate, gradient = surface.linearised(function, rows)
     if np.allclose(estimate[:, 0], surface.parameters(rows.etas)[0].value, 1e-7, 0):
         return of_parameter(surface, rows, level, next(iter(surface.slots)))
@@ -90,11 +97,15 @@ def _score_error(surface: RegressionSurface, rows: Predictors, y: np.ndarray, tr
 
 
 def at_score(family: Family, parameters: tuple[Parameter, ...], score: np.ndarray, trials: Any) -> np.ndarray:
+    """The quantiles at these normal scores, which have a row for each row."""
     return np.asarray(family.quantile(scipy.special.ndtr(score.T), *parameters, trials=trials)).T
 
 
 def of_discrete_median(surface: RegressionSurface, rows: Predictors, level: float, trials: Any) -> Columns:
-    """A whole number has no slope and so no error. Its limits are the counts that could have half below them."""
+    """The columns of a count's median.
+
+    A whole number has no slope, and so no error. Its limits are the counts that could have half the mass below them.
+    """
     parameters, cutoff = surface.parameters(rows.etas), _first_cutoffs(surface, rows, level)
     median = np.asarray(median_of(surface.family, trials)(*parameters))
     margins = np.array([-1, 1]) * cutoff * _score_error(surface, rows, median, trials)
@@ -112,8 +123,9 @@ def with_known_dispersion(fitted: FitRecord, surface: RegressionSurface) -> Regr
 
 
 def of_observation(surface: RegressionSurface, rows: Predictors, level: float, trials: Any, scale: Any) -> Columns:
-    """The quantile at the normal score ±cutoff·√(scale + e²), where e is the error of the score at the plain quantile.
+    """The columns of a new observation, whose limits are a prediction interval.
 
+    Each is the quantile at the normal score ±cutoff·√(scale + e²), for the error e of the score at the plain quantile.
     The scale is 1, or each row's Pearson dispersion, and then in least squares this is the exact t interval.
     """
     family, parameters = surface.family, surface.parameters(rows.etas)

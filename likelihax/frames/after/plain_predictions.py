@@ -23,6 +23,7 @@ _ROWS_AT_ONCE = 1024
 
 
 def predict(fitted: FitRecord, frame: Any, loss: Any, random: bool, prior: Any) -> np.ndarray:
+    """Each row's label for a classifier, its component for a mixture, and its mean for a regression."""
     model = fitted._design.model
     if has(model, "predict_log_proba") or isinstance(model, Mixture):
         codes = decide(log_proba(fitted, frame, random, needs_all=True, prior=prior), loss)
@@ -37,10 +38,11 @@ def predict(fitted: FitRecord, frame: Any, loss: Any, random: bool, prior: Any) 
 
 
 def log_proba(fitted: FitRecord, frame: Any, random: bool, needs_all: bool = False, prior: Any = None) -> Any:
+    """(n, K): each row's log-probabilities, reweighted if the classes' shares are given as `prior`."""
     model = fitted._design.model
     if not isinstance(model, Mixture) and not encoding.is_classifier(model):
         raise TypeError("predict_proba needs a classifier or a mixture. For a GLM's mean, call predict.")
-    logs = _as_fitted(fitted, cases := _cases(fitted, frame, random, needs_all))
+    logs = _log_proba_as_fitted(fitted, cases := _cases(fitted, frame, random, needs_all))
     if prior is None:
         return logs
     shares = as_prior(prior, logs.shape[1], "prior", fitted.classes)
@@ -49,7 +51,7 @@ def log_proba(fitted: FitRecord, frame: Any, random: bool, needs_all: bool = Fal
 
 
 def _trained_priors(fitted: FitRecord, n_classes: int) -> np.ndarray:
-    """(fits, K): a generative model's own, and otherwise the shares among the fitted rows."""
+    """(fits, K): the classes' shares in training. They are a generative model's own, or else those of the rows."""
     model, params = fitted._design.model, fitted.result.params
     if encoding.is_generative(model) or isinstance(model, Mixture):
         return np.reshape(params[0], (-1, n_classes))
@@ -60,28 +62,36 @@ def _trained_priors(fitted: FitRecord, n_classes: int) -> np.ndarray:
     return totals / totals.sum(axis=1, keepdims=True)
 
 
-def _as_fitted(fitted: FitRecord, cases: Cases) -> Any:
+def _log_proba_as_fitted(fitted: FitRecord, cases: Cases) -> Any:
+    """(n, K): the log-probabilities under the classes' shares in training."""
     model = fitted._design.model
     if fitted._design.groupings and encoding.is_regression(model):
-        return _of_distribution(fitted, lambda _, own: np.column_stack([own[0].log_complement, own[0].log]), cases)
+
+        def both_outcomes(_: Any, parameters: Any) -> np.ndarray:
+            return np.column_stack([parameters[0].log_complement, parameters[0].log])
+
+        return _of_distribution(fitted, both_outcomes, cases)
     if isinstance(model, Mixture):
         return _applied(fitted, lambda *inputs: jnp.log(model.posterior(*inputs)), cases)
     return _applied(fitted, lambda *inputs: encoding.class_log_proba(model, *inputs), cases)
 
 
 def _cases(fitted: FitRecord, frame: Any, random: bool, needs_all: bool = False) -> Cases:
+    """The frame's rows to predict, with their predicted random effects if `random`."""
     cases = Cases.new(fitted, frame, needs_all)
     warn_if_arbitrary(fitted, cases)
     return at_modes(fitted, cases, random)
 
 
 def _of_distribution(fitted: FitRecord, function: Callable[..., Any], cases: Cases) -> np.ndarray:
+    """`function(family, parameters)` of each row's distribution."""
     surface = surface_of(fitted, "predict", with_errors=False, warns=False)
     with on_host(float):
         return cases.filled(np.array(function(*surface.distribution(cases.inputs, cases.members))))
 
 
 def _applied(fitted: FitRecord, function: Callable[..., Any], cases: Cases) -> np.ndarray:
+    """`function(params, *inputs)` of the rows. With `by=`, each row takes its own group's parameters."""
     params = fitted.result.params
     if fitted._grouping is None:
         return cases.filled(np.array(function(params, *cases.inputs)))
@@ -89,8 +99,9 @@ def _applied(fitted: FitRecord, function: Callable[..., Any], cases: Cases) -> n
         fitted._design.model._checked(fitted.result[0].params, cases.inputs[0])
 
     def of_row(row: tuple[Any, ...]) -> Any:
-        own = jax.tree.map(lambda leaf: jnp.asarray(leaf)[row[0]], params)
-        return function(own, *jax.tree.map(lambda part: part[None], row[1:]))[0]
+        member, inputs = row[0], row[1:]
+        of_member = jax.tree.map(lambda leaf: jnp.asarray(leaf)[member], params)
+        return function(of_member, *jax.tree.map(lambda part: part[None], inputs))[0]
 
     values = jax.lax.map(of_row, (cases.members, *jax.tree.map(np.asarray, cases.inputs)), batch_size=_ROWS_AT_ONCE)
     if values.ndim == 2:

@@ -39,6 +39,7 @@ COLUMNS = ("estimate", "stderr", "low", "high")
 def predictions(
     fitted: FitRecord, frame: Any, of: str, level: float, parameter: str | None, random: str, at: Any = None
 ) -> "pandas.DataFrame":
+    """The table of each row's prediction, with its standard error and limits. It is filled in blocks of rows."""
     one_of("random", random, RANDOM_EFFECTS)
     one_of("of", of, ("mean", "median", "observation", "survival"))
     if of in ("median", "observation"):
@@ -60,12 +61,12 @@ def predictions(
         one_of("parameter", parameter, surface.slots)
 
     # The population's median is taken to be that of a group whose effects are 0.
-    is_plain = fitted._mixed is None or random == "zero" or (random, of) == ("average", "median")
+    has_zero_effects = fitted._mixed is None or random == "zero" or (random, of) == ("average", "median")
     outputs, label, width = surface.classes, "class", None
     if of == "survival" and isinstance(surface, RegressionSurface):
         outputs, label = as_times(at), "time"
         of_block = survival_of(fitted, surface, cases, outputs, level, trials)
-    elif not is_plain:
+    elif not has_zero_effects:
         of_block = of_mixed(fitted, surface, cases, (of, parameter, random), level, trials)
     elif isinstance(surface, RegressionSurface):
         of_block = _of_regression(fitted, surface, cases, (of, parameter), level, trials)
@@ -73,10 +74,10 @@ def predictions(
     else:
         of_block = functools.partial(_of_classifier, surface, cases, level)
         width = surface.numbers_in_a_cell if isinstance(surface, OrdinalSurface) else None
-    count = 1 if outputs is None else len(outputs)
-    columns = np.empty((len(COLUMNS), len(cases.members), count))
+    n_outputs = 1 if outputs is None else len(outputs)
+    columns = np.empty((len(COLUMNS), len(cases.members), n_outputs))
     with on_host(float):
-        for block in surface.estimates.blocks(len(cases.members), count, width):
+        for block in surface.estimates.blocks(len(cases.members), n_outputs, width):
             for column, values in zip(columns, of_block(block), strict=True):
                 column[block] = values
         columns[:, arbitrary_rows(surface, cases, parameter)] = np.nan
@@ -87,6 +88,7 @@ def predictions(
 
 
 def _of_classifier(surface: ClassifierSurface, cases: Cases, level: float, block: slice) -> Columns:
+    """The columns of a block of rows' class probabilities."""
     inputs, members = rows_of(cases.inputs, block), cases.members[block]
     if isinstance(surface, OrdinalSurface) and surface.has_plain_errors:
         found = surface.probabilities(inputs, members)
@@ -99,25 +101,29 @@ def _of_regression(
     fitted: FitRecord, whole: RegressionSurface, cases: Cases, asked: tuple[str, Any], level: float, trials: Any
 ) -> Callable[[slice], Columns]:
     """A function from a block of rows to their columns, with any random effects at 0."""
-    (of, parameter), pearson, family = asked, fitted.result._pearson, whole.family
+    of, parameter = asked
+    pearson, family = fitted.result._pearson, whole.family
     whole = limits.with_known_dispersion(fitted, whole) if of == "observation" else whole
 
     def of_block(block: slice) -> Columns:
         surface, (inputs,), members, _ = narrowed(whole, cases.members[block], rows_of(cases.inputs, block))
-        rows, count = surface.predictors(inputs, members), 1 if trials is None else trials[block]
+        rows, n_trials = surface.predictors(inputs, members), 1 if trials is None else trials[block]
         if parameter is not None:
             return limits.of_parameter(surface, rows, level, parameter)
         if of == "observation":
             scale = 1 if pearson is None else np.atleast_1d(pearson.scale)[cases.members[block], None]
-            return limits.of_observation(surface, rows, level, count, scale)
+            return limits.of_observation(surface, rows, level, n_trials, scale)
         if of == "median" and family.discrete:
-            return limits.of_discrete_median(surface, rows, level, count)
-        return limits.of_centre(surface, rows, level, family.mean if of == "mean" else limits.median_of(family, count))
+            return limits.of_discrete_median(surface, rows, level, n_trials)
+        return limits.of_centre(
+            surface, rows, level, family.mean if of == "mean" else limits.median_of(family, n_trials)
+        )
 
     return of_block
 
 
 def trials_of(fitted: FitRecord, cases: Cases) -> np.ndarray:
+    """Each row's number of trials, checked."""
     name = str(fitted._design.roles.trials)
     trials = cases.frame.numbers(name).values
     BINOMIAL.support.require(trials, f"Column {name!r}", np.isin(np.arange(len(trials)), cases.positions))
@@ -125,7 +131,7 @@ def trials_of(fitted: FitRecord, cases: Cases) -> np.ndarray:
 
 
 def arbitrary_rows(surface: Surface, cases: Cases, parameter: str | None = None) -> np.ndarray:
-    """Those whose distribution, or one parameter of it, the data do not determine; with a warning."""
+    """A mask of the rows whose distribution, or one `parameter` of it, the data do not determine. It warns of them."""
 
     def of_block(block: slice) -> Any:
         inputs, members = rows_of(cases.inputs, block), cases.members[block]
@@ -146,7 +152,7 @@ def arbitrary_rows(surface: Surface, cases: Cases, parameter: str | None = None)
 
 
 def warn_if_arbitrary(fitted: FitRecord, cases: Cases) -> None:
-    """For `predict`, which gives a value all the same."""
+    """Warn of rows that the data do not determine. This is for `predict`, which gives them a value all the same."""
     if any_aliased(fitted.result) and aliased_spread(fitted) is not None:
         surface = surface_of(fitted, "predict", with_errors=False)
         with on_host(float):

@@ -24,6 +24,7 @@ from likelihax.support.warning import shown, warn
 
 
 def bootstrap(fitted: FitRecord, key: Any, n_resamples: int, clusters: Any, simulate: bool) -> Fit:
+    """A batch of fits to resampled rows or clusters, or to simulated data. With `by=` it is (groups, resamples)."""
     kept, grouping = fitted._kept("bootstrap"), fitted._grouping
     progress = "auto" if grouping is None else False
     if simulate and clusters is not None:
@@ -53,13 +54,13 @@ def bootstrap(fitted: FitRecord, key: Any, n_resamples: int, clusters: Any, simu
     keys = list(jax.random.split(as_key(key), count))
 
     def of_part(part: Any) -> Fit:
-        """Its groups are padded alike, so one program serves them in turn, and no rows are copied for each resample."""
+        """The resamples of some groups. They are padded alike, so one program serves each in turn, without copies."""
         result, given = jax.device_get(part.result), (*part._data("bootstrap"), labels_of(part))
-        own = (of_fit(result[at], rows_of(given, at), keys[part._grouping.position(at)]) for at in range(len(result)))
-        return jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *own))
+        fits = (of_fit(result[at], rows_of(given, at), keys[part._grouping.position(at)]) for at in range(len(result)))
+        return jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *fits))
 
     resamples = in_parts(fitted, "bootstrap", of_part)
     if (failed := np.sum(~np.asarray(resamples.converged), axis=1)).any():
-        groups = shown([label for label, own in zip(grouping.labels, failed, strict=True) if own])
+        groups = shown([label for label, n_failed in zip(grouping.labels, failed, strict=True) if n_failed])
         warn(f"{failed.sum():,} resamples did not converge, in the groups {groups}.{UNDERSTATED}", FitWarning)
     return resamples

@@ -1,4 +1,4 @@
-"""A fit as a function of rows, with gradients in its parameters: a regression's view, and the choice of a view."""
+"""A *surface* is a fit as a function of rows, with gradients in its parameters. This is a regression's."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -32,7 +32,7 @@ class Slot(NamedTuple):
 
 
 class Predictors(NamedTuple):
-    """Of some rows, for each of the family's parameters."""
+    """Some rows' columns and linear predictor for each of the family's parameters, and the fit that each row is of."""
 
     x: list[np.ndarray]
     etas: list[np.ndarray]
@@ -41,7 +41,10 @@ class Predictors(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class RegressionSurface:
-    """Its methods run on the host. They take differences in each η, since a quantile or a sum has no derivatives."""
+    """A regression's distribution in each row, on the host.
+
+    Gradients are by central differences in each η, since a quantile or a sum has no derivatives.
+    """
 
     family: Family
     slots: Mapping[str, Slot]
@@ -50,35 +53,37 @@ class RegressionSurface:
     classes = None
 
     def predictors(self, inputs: Inputs, members: np.ndarray, intercepts: bool = True) -> Predictors:
+        """The rows' η = x·coef + intercept + offset for each parameter, at the estimates of each row's own fit."""
         first, theta = next(iter(self.slots)), self.estimates.theta
-        matrices, *rest = (own if isinstance(own, Mapping) else {first: own} for own in inputs)
-        offsets = rest[0] if rest else {}
+        matrices, *others = (part if isinstance(part, Mapping) else {first: part} for part in inputs)
+        offsets = others[0] if others else {}
         given = (matrices.get(name, np.empty((len(members), 0))) for name in self.slots)
-        x = [own.values if isinstance(own, Wide) else np.asarray(own) for own in given]
-        etas = [
-            (own @ theta[0, slot.coef] if len(theta) == 1 else np.sum(own * theta[:, slot.coef][members], axis=1))
-            + intercepts * theta[:, slot.intercept].sum(axis=1)[members]
-            + offsets.get(name, 0)
-            for own, (name, slot) in zip(x, self.slots.items(), strict=True)
-        ]
+        x = [matrix.values if isinstance(matrix, Wide) else np.asarray(matrix) for matrix in given]
+        etas = []
+        for matrix, (name, slot) in zip(x, self.slots.items(), strict=True):
+            coef = theta[:, slot.coef]
+            eta = matrix @ coef[0] if len(theta) == 1 else np.sum(matrix * coef[members], axis=1)
+            etas.append(eta + intercepts * theta[:, slot.intercept].sum(axis=1)[members] + offsets.get(name, 0))
         return Predictors(x, etas, members)
 
     def parameters(self, etas: list[Any]) -> tuple[Parameter, ...]:
         return tuple(Parameter(slot.link, eta) for slot, eta in zip(self.slots.values(), etas, strict=True))
 
     def distribution(self, inputs: Inputs, members: np.ndarray) -> tuple[Family, tuple[Parameter, ...]]:
+        """The family, and its parameters in each row."""
         return self.family, self.parameters(self.predictors(inputs, members).etas)
 
     def mean(self, inputs: Inputs, members: np.ndarray) -> Linearised:
+        """Each row's mean, and its gradient."""
         return self.linearised(self.family.mean, self.predictors(inputs, members))
 
     def linearised(self, function: Callable[..., Any], rows: Predictors) -> Linearised:
-        """Of an elementwise function of the family's parameters."""
+        """The values (n, 1) of an elementwise function of the family's parameters, and their gradients (n, 1, p)."""
         values, slopes = self._differences(function, rows.etas, self._units(rows), rows.members)
         return values[:, None], self.gradient(rows.x, slopes)
 
     def slope(self, inputs: Inputs, changes: Inputs, members: np.ndarray) -> Linearised:
-        """Of the mean, as the inputs move at the rates `changes`."""
+        """The mean's derivative as the inputs move at the rates `changes`, and the gradient of that."""
         rows, moves = self.predictors(inputs, members), self.predictors(changes, members, intercepts=False)
         units = self._units(rows)
         speed = np.max(np.abs(moves.etas) / units, axis=0)
@@ -91,19 +96,20 @@ class RegressionSurface:
         return np.sum(slopes * moves.etas, axis=0)[:, None], gradient
 
     def gradient(self, x: list[np.ndarray], slopes: Any, intercepts: bool = True) -> np.ndarray:
-        """By the chain rule, from the slopes in each η."""
+        """(n, 1, p): the gradient in the flat parameters, by the chain rule from the slopes in each η."""
         gradient = np.zeros((x[0].shape[0], 1, self.estimates.theta.shape[1]))
-        for slot, own, slope in zip(self.slots.values(), x, slopes, strict=True):
-            gradient[:, 0, slot.coef] = slope[:, None] * _dense(own)
+        for slot, matrix, slope in zip(self.slots.values(), x, slopes, strict=True):
+            gradient[:, 0, slot.coef] = slope[:, None] * _dense(matrix)
             gradient[:, 0, slot.intercept] = intercepts * slope[:, None]
         return gradient
 
     def gradient_of_eta(self, x: list[np.ndarray], name: str) -> np.ndarray:
+        """(n, 1, p): the gradient of one parameter's linear predictor."""
         return self.gradient(x, [np.full(x[0].shape[0], float(other == name)) for other in self.slots])
 
     @property
     def _eps(self) -> float:
-        """A user's function computes in JAX's precision."""
+        """The machine epsilon of the family's functions. A user's function computes in JAX's precision."""
         return float(np.finfo(jax.dtypes.canonicalize_dtype(float) if has_user_code(self.family) else float).eps)
 
     def _units(self, rows: Predictors) -> np.ndarray:
@@ -112,28 +118,32 @@ class RegressionSurface:
         units = np.ones((len(self.slots), len(rows.members)))
         for unit, slot, x, eta in zip(units, self.slots.values(), rows.x, rows.etas, strict=True):
             if slot.link.low < 0:
-                own = variances[:, slot.intercept].sum(axis=1)[rows.members]
-                own = own + np.sum(_dense(x) ** 2 * variances[:, slot.coef][rows.members], axis=1)
-                size = np.abs(eta) if slot.link is LINKS["inverse"] else np.maximum(np.sqrt(own), np.abs(eta) / 1e4)
+                variance = variances[:, slot.intercept].sum(axis=1)[rows.members]
+                variance = variance + np.sum(_dense(x) ** 2 * variances[:, slot.coef][rows.members], axis=1)
+                size = (
+                    np.abs(eta) if slot.link is LINKS["inverse"] else np.maximum(np.sqrt(variance), np.abs(eta) / 1e4)
+                )
                 unit[:] = np.where(size > 0, size, 1)
         return units
 
     def _differences(
         self, function: Callable[..., Any], etas: list[np.ndarray], units: np.ndarray, members: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
+        """The function's values (n,), and its slopes in each η (predictors, n) by central differences."""
         count = len(etas)
         sides = np.hstack([np.zeros((count, 1)), np.eye(count), -np.eye(count)])
         points = np.array(etas)[:, None] + sides[..., None] * (self._eps ** (1 / 3) * units)[:, None]
         values = np.broadcast_to(np.asarray(function(*self.parameters(list(points))), float), points.shape[1:])
-        own = np.arange(count)
-        slopes = (values[1 + own] - values[1 + count + own]) / (points[own, 1 + own] - points[own, 1 + count + own])
+        varied = np.arange(count)
+        ahead, behind = 1 + varied, 1 + count + varied
+        slopes = (values[ahead] - values[behind]) / (points[varied, ahead] - points[varied, behind])
         # On its bound a parameter has made the family a simpler one, and is held there, as for the others' errors.
         on_bound = np.array([self.estimates.on_bound[:, slot.intercept].any(axis=1) for slot in self.slots.values()])
         return values[0], np.where(on_bound[:, members], 0, slopes)
 
 
 def _dense(x: Any) -> np.ndarray:
-    """For a block of rows."""
+    """x as a dense array, which only a block of rows has room for."""
     return x.toarray() if is_scipy_sparse(x) else x
 
 
@@ -141,7 +151,7 @@ Surface = RegressionSurface | ClassifierSurface
 
 
 def surface_of(fitted: FitRecord, caller: str, with_errors: bool = True, warns: bool = True) -> Surface:
-    """Of a mixed model, without its random effects."""
+    """The surface of a regression or a classifier. That of a mixed model leaves out its random effects."""
     model, layout = fitted._design.model, fitted.result._labels.layout
     if not is_regression(model) and not encoding.is_classifier(model):
         raise TypeError(
@@ -156,6 +166,7 @@ def surface_of(fitted: FitRecord, caller: str, with_errors: bool = True, warns: 
 
 
 def require_distribution(fitted: FitRecord, caller: str) -> None:
+    """Raise for Cox's model, which gives the response no distribution."""
     if isinstance(fitted._design.model, Cox):
         raise TypeError(
             f"{caller} needs the response's distribution, which Cox's model leaves open. See proportionality() and "
@@ -164,12 +175,13 @@ def require_distribution(fitted: FitRecord, caller: str) -> None:
 
 
 def regression_surface(fitted: FitRecord, caller: str, with_errors: bool, warns: bool) -> RegressionSurface:
+    """The surface of a regression, with its flat parameters named as `Regression` would name them."""
     model, layout = fitted._design.model, fitted.result._labels.layout
     estimates = Estimates.of(fitted, caller, with_errors, warns)
     family, links = model._family, model._links
     positions, none = {leaf.path: leaf.positions.ravel() for leaf in layout.leaves}, np.zeros(0, int)
     if not isinstance(model, Regression):
-        positions = {f"{next(iter(links))}.{path}": own for path, own in positions.items()}
+        positions = {f"{next(iter(links))}.{path}": entries for path, entries in positions.items()}
         if "mean.dispersion" in positions:
             entry = positions[f"{list(links)[1]}.intercept"] = positions["mean.dispersion"]
             estimates = _with_log(estimates, entry[0], model._family.dispersion_power)
@@ -181,7 +193,7 @@ def regression_surface(fitted: FitRecord, caller: str, with_errors: bool, warns:
 
 
 def _with_log(estimates: Estimates, entry: int, power: int) -> Estimates:
-    """A GLM's dispersion as `Regression` holds it: the log of its root."""
+    """The estimates with a GLM's dispersion φ as `Regression` holds it, log(φ)/power; and their covariance to match."""
     theta, slopes = estimates.theta.copy(), np.ones_like(estimates.theta)
     with np.errstate(all="ignore"):
         theta[:, entry], slopes[:, entry] = np.log(theta[:, entry]) / power, 1 / (power * theta[:, entry])

@@ -18,11 +18,12 @@ from likelihax.support.inputs.arrays import rows_of
 from likelihax.support.inputs.frames import Column, Frame, numbered, require_finite
 from likelihax.support.trees import Tree, replaced
 
+# The cells of padding that a split must save to pay for another compiled program, or for another call in NumPy.
 _CELLS_WORTH_A_PROGRAM, _CELLS_WORTH_A_CALL = 2**21, 2**16
 
 
 def distinct(keys: Mapping[str, Column]) -> tuple[list[tuple[Any, ...]], np.ndarray]:
-    """The combinations of the keys, in order, and each row's."""
+    """The distinct combinations of the keys' labels, in order; and each row's position among them."""
     owners = numbered(np.column_stack([column.values for column in keys.values()]).astype(np.int64))
     examples = np.empty(owners.max(initial=-1) + 1, int)
     examples[owners] = np.arange(len(owners))
@@ -32,30 +33,35 @@ def distinct(keys: Mapping[str, Column]) -> tuple[list[tuple[Any, ...]], np.ndar
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Grouping(GroupLabels):
+    """The groups' labels in sorted order, which is that of the batch's members."""
+
     @classmethod
     def of(cls, keys: Mapping[str, Column]) -> "Grouping":
         return cls(tuple(keys), distinct(keys)[0])
 
     @functools.cached_property
     def positions(self) -> dict[tuple[Any, ...], int]:
+        """Each group's member, by its labels."""
         return {key: number for number, key in enumerate(self.keys)}
 
     def marked(self, result: Fit) -> Fit:
-        """With a hash of each member's labels, which stays with it through any indexing, and under `jit`."""
+        """The fit with a hash of each member's labels, which stays with it through any indexing, and under `jit`."""
 
         def text(value: Any) -> str:
             return str(math.floor(value) if isinstance(value, numbers.Real) and value % 1 == 0 else value)
 
         texts = (repr([text(value) for _, value in sorted(zip(self.names, key, strict=True))]) for key in self.keys)
-        hashes = b"".join(hashlib.blake2b(own.encode(), digest_size=8).digest() for own in texts)
+        hashes = b"".join(hashlib.blake2b(label.encode(), digest_size=8).digest() for label in texts)
         return replaced(result, _group=np.frombuffer(hashes, "<u4").reshape(-1, 2))
 
     def find(self, frame: Frame) -> np.ndarray:
+        """The member that each row of the frame belongs to."""
         keys = {name: frame.categories(name) for name in self.names}
         require_finite(keys, "Each row needs its group: fill them in, or drop those rows.")
         return self.members(keys)
 
     def members(self, keys: Mapping[str, Column]) -> np.ndarray:
+        """The member that each row belongs to, given its columns of `by`. Raises for a group that was never fitted."""
         present, owners = distinct(keys)
         if unseen := [key for key in present if key not in self.positions]:
             raise ValueError(
@@ -64,10 +70,11 @@ class Grouping(GroupLabels):
         return np.array([self.positions[key] for key in present], int)[owners]
 
     def part(self, chosen: np.ndarray) -> "Grouping":
+        """The grouping of the `chosen` members alone."""
         return _Part(self.names, [self.keys[member] for member in chosen], chosen)
 
     def slots(self, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """(groups, rows of the largest): the row in each place, and whether it is more than a filler."""
+        """Two arrays (groups, rows of the largest): the row in each place, and whether it is real and not padding."""
         counts = np.bincount(members, minlength=len(self.keys))
         steps = np.arange(counts.max())
         within = np.minimum(steps, counts[:, None] - 1)
@@ -75,7 +82,7 @@ class Grouping(GroupLabels):
         return taken, steps < counts[:, None]
 
     def pad(self, rows: Rows) -> tuple[Tree, np.ndarray]:
-        """What `lhx.pad` would make of the groups, without a loop over them."""
+        """The padded data and weights that `lhx.pad` would make of the groups, without a loop over them."""
         members = self.members(rows.keys)
         counts = np.bincount(members, minlength=len(self.keys))
         width = rows.width
@@ -90,6 +97,8 @@ class Grouping(GroupLabels):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Part(Grouping):
+    """Some of a grouping's members, which remember their positions in the whole."""
+
     chosen: np.ndarray
 
     def position(self, member: Any) -> int:
