@@ -1,4 +1,4 @@
-"""The bootstrap. That of rows is one batch over weights."""
+"""The bootstrap. Resampling rows is one batch of fits to the same data, with the drawn counts as weights."""
 
 import functools
 import math
@@ -46,16 +46,26 @@ def bootstrap(
     weight_kind: str = "auto",
     simulate: Simulate | bool | None = None,
 ) -> Fit:
-    """A batch of fits, each to Σ weights rows drawn with replacement: its weights are Multinomial(Σw, w/Σw).
+    """The bootstrap: a batch of fits, each to Σw rows drawn with replacement. Its weights are Multinomial(Σw, w/Σw).
 
-    Resamples that fail stay in the batch with their status, and one warning counts them. `penalty` is needed only if
-    the fit had a function as one. The terms must be independent, so for a partial likelihood use `Cox`.
-    Given a label for each row as `clusters`, it draws as many whole clusters as there are. Where `weight_kind` says, as
-    for `sandwich`, that the weights do not count rows, it draws as many rows as there are, each with its weight.
-    Each part's rows are drawn apart.
+    Resamples that fail stay in the batch with their status, and one warning counts them. The terms must be independent,
+    so for a partial likelihood use `Cox`. If the likelihood is a dict of parts, each part's rows are drawn apart.
 
-    With `simulate(params, key)`, which returns one data set in JAX, it is the parametric bootstrap: each fit is to data
-    simulated at the estimate. For a built-in model, `simulate=True` takes its own sampler, at the same X.
+    Args:
+        loglik: The model or log-likelihood that was fitted.
+        result: Its fit.
+        data: The data that it was fitted to.
+        key: The random key.
+        n_resamples: The number of fits in the batch.
+        weights: The weights w that it was fitted with, if any.
+        penalty: Needed only if the fit had a function as its penalty.
+        progress: As for `fit_batch`.
+        clusters: A label for each row. Whole clusters are then drawn, as many as there are.
+        weight_kind: As for `sandwich`. If the weights do not count rows, as many rows are drawn as there are, each
+            with its weight.
+        simulate: For the parametric bootstrap, in which each fit is to data simulated at the estimate: a function
+            `simulate(params, key)` that returns one data set in JAX. True takes a built-in model's sampler, at the
+            same X.
 
     >>> model, x = lhx.Gaussian(), jnp.arange(100.0)
     >>> resamples = lhx.bootstrap(model, lhx.fit(model, None, x), x, jax.random.key(0))
@@ -83,8 +93,9 @@ def bootstrap(
 
 
 def resampled(again: Refit, key: Any, n_resamples: int, codes: Any, progress: bool | str, weight_kind: str) -> Fit:
-    """`codes` are those of `cluster_codes`."""
-    (problem, result, matches), n_resamples = again, whole_number("n_resamples", n_resamples, 1)
+    """The batch of fits to resampled rows; or to resampled clusters, given their `codes` from `cluster_codes`."""
+    problem, result, matches = again
+    n_resamples = whole_number("n_resamples", n_resamples, 1)
     n_rows, weights = problem.rows.count or 1, problem.rows.weights
     are_draws, row_sizes = rows_are_draws(problem, weight_kind), None
     if codes is not None:
@@ -93,7 +104,7 @@ def resampled(again: Refit, key: Any, n_resamples: int, codes: Any, progress: bo
         weights = without_compiling(_one_for_each, codes[0], problem.rows)
     elif weights is not None:
         weights, row_sizes = without_compiling(copies_and_sizes, weights, are_draws)
-        if not is_traced(weights) and np.asarray(weights).sum() < 1.5:
+        if not is_traced(weights) and np.asarray(weights).sum() < 1.5:  # The sum is rounded, and 2 rows are the least.
             raise ValueError(
                 "The bootstrap draws sum(weights) rows, which is under 2. Fit with counts as weights; "
                 'or if each row is one draw, pass weight_kind="sampling".'
@@ -110,22 +121,19 @@ def resampled(again: Refit, key: Any, n_resamples: int, codes: Any, progress: bo
         problem = replaced(problem, start=without_compiling(problem.layout.unravel, start))
 
     n_blocks = min(n_resamples, math.ceil(n_resamples * n_rows / _MOST_WEIGHTS_AT_ONCE))
-    size, longer = divmod(n_resamples, n_blocks)
+    size, n_longer = divmod(n_resamples, n_blocks)  # The first `n_longer` blocks have one resample more.
     in_numpy = is_eager(problem) and problem.plan.platform == "cpu" and n_resamples * n_rows <= 8 * FEW_NUMBERS
 
     def draw(number: int, key: Array, span: slice) -> Any:
-        """The counts of these rows, in one block of the resamples."""
-        sizes = n_resamples, size + (number < longer), span.stop - span.start, problem.rows.dtype
-        first, shares = number * size + min(number, longer), None if weights is None else weights[span]
+        """(resamples, rows): how often each row of `span` is drawn, in one block of the resamples."""
+        first, count = number * size + min(number, n_longer), size + (number < n_longer)
+        n_in_span, dtype = span.stop - span.start, problem.rows.dtype
+        shares = None if weights is None else weights[span]
         if shares is not None and is_eager(problem):  # A callback would need JAX to have a CPU device.
-            return _multinomial(
-                seeds_in_numpy(key, n_resamples)[first : first + sizes[1]], np.asarray(shares, sizes[3])
-            )
-        return (
-            resampled_counts_in_numpy(key, n_resamples, *sizes[2:])
-            if in_numpy
-            else _draw(key, first, shares, matches, sizes)
-        )
+            return _multinomial(seeds_in_numpy(key, n_resamples)[first : first + count], np.asarray(shares, dtype))
+        if in_numpy:
+            return resampled_counts_in_numpy(key, n_resamples, n_in_span, dtype)
+        return _draw(key, first, shares, matches, (n_resamples, count, n_in_span, dtype))
 
     def fit_block(number: int) -> Fit:
         if problem.rows.parts is None or codes is not None:
@@ -136,7 +144,7 @@ def resampled(again: Refit, key: Any, n_resamples: int, codes: Any, progress: bo
             counts = without_compiling(lambda *counts: xp.concatenate(counts, axis=1), *by_part)
         if codes is not None:
             counts = without_compiling(
-                lambda drawn, own, rows: drawn[:, own] * rows.row_weights(), counts, codes[0], problem.rows
+                lambda drawn, clusters, rows: drawn[:, clusters] * rows.row_weights(), counts, codes[0], problem.rows
             )
         elif row_sizes is not None:
             counts = without_compiling(operator.mul, counts, row_sizes)
@@ -155,7 +163,7 @@ def _one_for_each(codes: Array, rows: Rows) -> Array:
 def _draw_counts(
     key: Array, first: Any, weights: Array | None, matches: Array, sizes: tuple[int, int, int, np.dtype]
 ) -> Array:
-    """For `count` of the resamples, from `first` on."""
+    """(count, n_rows): the drawn counts of the resamples from `first` on; NaN unless the data `matches` the fit."""
     n_resamples, count, n_rows, dtype = sizes
     keys = jax.lax.dynamic_slice_in_dim(jax.random.split(key, n_resamples), first, count)
     if weights is None:
@@ -187,6 +195,6 @@ def _multinomial(seeds: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def _multinomial_of_bits(dtype: np.dtype, seeds: Any, bits: Any) -> np.ndarray:
-    """Floats travel as bits, since a callback's thread does not have the caller's x64 setting and would round them."""
+    """`_multinomial` as a callback. Floats travel as bits: its thread lacks the caller's x64, and would round them."""
     counts = _multinomial(np.asarray(seeds), np.array(bits).ravel().view(dtype))
     return counts.view(np.uint32).reshape(len(seeds), *bits.shape)

@@ -44,7 +44,10 @@ if TYPE_CHECKING:
 
 @node
 class Profile(Printed):
-    """A limit that the likelihood never reaches is the constraint's bound, or infinite."""
+    """A profile-likelihood interval from `low` to `high`, as `profile` returns it.
+
+    A limit that the likelihood never reaches is the constraint's bound, or infinite.
+    """
 
     low: Array
     high: Array
@@ -72,7 +75,7 @@ class Profile(Printed):
         return {name: getattr(self, name) for name in ("name", "estimate", "low", "high")}
 
     def plot(self, *, ax: "Axes | None" = None) -> "Axes":
-        """The curve, the χ²₁ quantile, and the limits at which they meet."""
+        """Draw the deviance curve, the χ²₁ quantile, and the limits at which they meet. Returns the axes."""
         if self.values.shape != (2 * POINTS_A_SIDE + 1,):
             raise ValueError("A profile of a batch, or under jit or vmap, has no curve. Profile one fit outside them.")
         curve, limits = np.array([self.values, self.deviances]), np.array([self.low, self.high])
@@ -90,13 +93,24 @@ def profile(
     penalty: Any = None,
     over: Over = "data",
 ) -> Profile:
-    """The values c of one entry for which 2·(max ℓ − max ℓ given entry = c) stays under the χ²₁ quantile at `level`.
+    """A profile-likelihood confidence interval for one parameter, or for a function of the parameters.
 
-    In place of its name, a function of the parameters that returns one number gives the limits of that.
+    It holds the values c for which 2·(max ℓ − max ℓ given that quantity = c) stays under the χ²₁ quantile at `level`.
     ℓ includes the fit's penalty. It works on a bound and under separation, where Wald intervals do not exist. A limit
-    that could not be found is NaN, with a warning. A batch needs the `over` that fitted it. After
-    `with_errors("pearson")` it is the deviance over that dispersion that stays under the square of a t quantile.
+    that could not be found is NaN, with a warning.
+
+    After `with_errors("pearson")` it is the deviance over that dispersion that stays under the square of a t quantile.
     With a formula's adjusted errors, a fixed effect's cutoff is raised to match them.
+
+    Args:
+        loglik: The model or log-likelihood that was fitted.
+        result: Its fit, or a batch of fits.
+        data: The data that it was fitted to.
+        name: The name of one entry, such as `"coef[0]"`, or a function of the parameters that returns one number.
+        level: The confidence level.
+        weights: The weights that it was fitted with, if any.
+        penalty: Needed only if the fit had a function as its penalty.
+        over: For a batch, the `over` that fitted it.
 
     >>> model, x = lhx.Bernoulli(), [1, 0, 0, 0, 0, 0, 0, 0, 0, 0]
     >>> interval = lhx.profile(model, lhx.fit(model, None, x), x, "prob[0]")
@@ -120,10 +134,13 @@ def profile(
     if is_quasi:
         held = [(path, Fixed()) for path in Hooks.of(loglik).dispersions if not layout.mask([path], "")[entries].any()]
         layout = dataclasses.replace(layout, constraints=(*layout.constraints, *held))
-    # The spring pulls on a diagonal entry's log, and on the sign of an entry below it, so that must stay positive.
-    for leader, column in zip(*transform_of(layout).folds, strict=True):
+    # In a Cholesky factor, a spring pulls on a diagonal entry's log, or on an entry below it whose sign depends on
+    # that entry's. Either way the diagonal entry must stay positive.
+    for diagonal, column in zip(*transform_of(layout).folds, strict=True):
         if not callable(name) and column[entries[0]]:
-            layout = dataclasses.replace(layout, constraints=(*layout.constraints, (layout.names[leader], positive())))
+            layout = dataclasses.replace(
+                layout, constraints=(*layout.constraints, (layout.names[diagonal], positive()))
+            )
     again = refit("profile", loglik, result, data, weights, penalty, over, layout, stderr=False)
     problem = again.problem
     if not callable(name) and problem.transform.fixed[entries[0]]:
@@ -133,16 +150,17 @@ def profile(
     if not again.is_batch and not is_traced(result.status) and np.asarray(result.status) >= Status.MAX_STEPS:
         result.check()
 
-    asked = Quantity.unlimited(problem, name) if callable(name) else Quantity.of_entry(problem, entries[0])
-    again, dtype = again._replace(problem=(problem := ready_for_springs(problem, asked))), problem.rows.dtype
+    quantity = Quantity.unlimited(problem, name) if callable(name) else Quantity.of_entry(problem, entries[0])
+    problem = ready_for_springs(problem, quantity)
+    again, dtype = again._replace(problem=problem), problem.rows.dtype
     z = np.broadcast_to(cutoff * np.sqrt(scale), result.status.shape).astype(dtype)
     if is_eager(problem) and not again.is_batch:
-        low, high, estimate, values, deviances = again.run(with_curve, again.run(search, z, asked), asked)
-        deviances = without_compiling(lambda own: (own / scale).astype(dtype), deviances)
+        low, high, estimate, values, deviances = again.run(with_curve, again.run(search, z, quantity), quantity)
+        deviances = without_compiling(lambda unscaled: (unscaled / scale).astype(dtype), deviances)
     elif is_eager(problem):
-        low, high, estimate, values, deviances = _of_batch(again, z, asked)
+        low, high, estimate, values, deviances = _of_batch(again, z, quantity)
     else:
-        low, high, estimate, values, deviances = again.run(traced_limits, z, asked)
+        low, high, estimate, values, deviances = again.run(traced_limits, z, quantity)
     if not is_traced(low) and (lost := np.flatnonzero(np.isnan(low) | np.isnan(high))).size:
         where = f" in {lost.size:,} of the fits, first in fit {called(groups, lost[0])}" * again.is_batch
         warn(
@@ -166,15 +184,18 @@ def _cutoff(result: Fit, entry: int, level: float) -> Any:
         return np.where(np.isfinite(df), np.sqrt(df * inflation * np.log1p(cutoff**2 / df)), normal_quantile(level))
 
 
-def _of_batch(again: Refit, z: np.ndarray, asked: Quantity) -> tuple[Array, ...]:
-    """A side at a time. The second pass is slow to compile, and is kept for the few members that need it."""
+def _of_batch(again: Refit, z: np.ndarray, quantity: Quantity) -> tuple[Array, ...]:
+    """The limits, estimate and one-point curve of each fit in a batch.
+
+    It takes a side at a time. The second pass is slow to compile, and is kept for the few members that need it.
+    """
     ends, is_wanted = [], np.asarray(without_compiling(is_usable, again.result))
     for side in np.array([-1, 1], z.dtype):
-        ends.append(np.array(again.run(quick_limit, z, (asked, side))))
+        ends.append(np.array(again.run(quick_limit, z, (quantity, side))))
         if (pending := np.flatnonzero(np.isnan(ends[-1]) & is_wanted)).size:
-            ends[-1][pending] = again.run(find_limit, z, (asked, side), pending)
-    if asked.function is None:
-        estimate = np.asarray(again.result._flat(again.result._params))[:, asked.entry]
+            ends[-1][pending] = again.run(find_limit, z, (quantity, side), pending)
+    if quantity.function is None:
+        estimate = np.asarray(again.result._flat(again.result._params))[:, quantity.entry]
     else:
-        estimate = np.asarray(again.run(estimate_of, None, asked))
+        estimate = np.asarray(again.run(estimate_of, None, quantity))
     return jax.device_put((*ends, estimate, estimate[:, None], 0 * estimate[:, None]))

@@ -1,4 +1,8 @@
-"""The search for a profile's limits, and the points of its curve. `springs` holds the quantity at each value."""
+"""The search for a profile's limits, and the points of its curve. `springs` holds the quantity at each value.
+
+The search runs on the quantity's *line*: the log or logit scale on which it has no bounds. A limit is where the root of
+the deviance, √(2·drop in ℓ), reaches the cutoff z.
+"""
 
 import functools
 import math
@@ -21,13 +25,18 @@ from likelihax.support.execution.control import count_up, each, loop, select, up
 from likelihax.support.numerics.linalg import epsilon
 from likelihax.support.trees import replaced
 
+# For each limit. After enough fits, a root of the deviance within `_LOOSE_TOLERANCE` of the cutoff will do.
 _ENOUGH_FITS, _MOST_FITS = 10, 60
+_LOOSE_TOLERANCE = 1e-4
+_MOST_RISE = 1e-3  # of ℓ above the estimate's, beyond which that was no maximum
 POINTS_A_SIDE = 10
 # So far stretched, in its standard deviations, a spring has met the end of a function's range.
 _PINNED = 10
 
 
 class _Question(NamedTuple):
+    """The quantity to profile, and the fit whose maximum the profile drops from."""
+
     quantity: Quantity
     result: Fit
     is_quick: bool = False  # whether it gives up where a fit needs the second pass
@@ -39,11 +48,16 @@ class _Question(NamedTuple):
 def _pull(
     problem: Problem, question: _Question, start: Array, centre: Array, move: Array, width: Any = np.inf
 ) -> tuple[Outcome, Array, Array, Array]:
-    """The fit with the quantity pulled that far along its line; its value; how much ℓ has dropped, and how fast."""
+    """A fit with the quantity pulled to `centre + move` on its line.
+
+    It returns the outcome, the value where the quantity came to rest, the drop in ℓ there, and that drop's slope away
+    from the centre. The spring is stiff beside both the move and `width`.
+    """
     spring = Spring(question.quantity, centre + move, xp.minimum(xp.abs(move), width) / STIFFNESS)
     pulled = with_springs(problem.starting_at(start), spring)
     outcome = first_pass(pulled) if question.is_quick else solve(pulled)
-    stretch = spring.stretch(value := question.quantity.at(outcome.theta, problem.layout))
+    value = question.quantity.at(outcome.theta, problem.layout)
+    stretch = spring.stretch(value)
     drop = question.result.objective - outcome.objective - stretch**2 / 2
     return outcome, value, drop, xp.sign(move) * stretch / spring.spread
 
@@ -51,116 +65,146 @@ def _pull(
 def _origin(problem: Problem, quantity: Quantity) -> tuple[Array, Array, Array]:
     """The estimate, just inside any bound; the quantity there; and that on the scale where it has no bounds."""
     objective, u = Objective.at(problem, first_theta(problem))
-    value = quantity.at(theta := objective.natural(u), problem.layout)
+    theta = objective.natural(u)
+    value = quantity.at(theta, problem.layout)
     return theta, value, quantity.limits.to_line(value)
 
 
 class _Search(NamedTuple):
+    """The state of the search for one limit. Distances are from the estimate, along the line."""
+
     distance: Array  # of the next target from the estimate
     inside: Array  # the farthest distance known to be within the interval
     outside: Array  # the nearest known to be beyond it
     start: Array  # the parameters at `inside`
     width: Array  # at most that of the interval, if ℓ were the parabola that it is like at `outside`
-    limit: Array
-    fits: Any
+    limit: Array  # on the line; NaN until it is found
+    fits: Any  # made so far
     done: Array
 
 
-def _towards(again: Refit, z: Array, asked: Quantity, side: Array, is_quick: bool = False) -> tuple[Array, Array]:
+def _limit_on_side(
+    again: Refit, z: Array, quantity: Quantity, side: Array, is_quick: bool = False
+) -> tuple[Array, Array]:
     """The limit on that side, −1 or 1, and how far along its line a curve to it should go; NaN for no curve."""
-    (problem, result, matches), limits, is_entry = again, asked.limits, asked.function is None
-    question, (theta, estimate, centre) = _Question(asked, result, is_quick), _origin(problem, asked)
-    backed_off = problem.transform.backed_off
-    eps, error = epsilon(theta), limits.slope(estimate) * asked.error(result, problem.layout)
-    has_low, has_high = xp.isfinite(limits.low), xp.isfinite(limits.high)
-    guess = xp.where(has_low | has_high | (centre == 0), xp.maximum(xp.abs(centre) / 2, 1), xp.abs(centre) / 2)
-    first = xp.where(error > 0, z * error, guess)
+    problem, result, matches = again
+    limits, is_entry = quantity.limits, quantity.function is None
+    question, backed_off = _Question(quantity, result, is_quick), problem.transform.backed_off
+    theta, estimate, centre = _origin(problem, quantity)
+    eps = epsilon(theta)
     tolerance = eps**0.5 + 100 * eps * xp.abs(result.objective)
 
-    infinite_bound = xp.asarray(problem.transform.infinite_bounds)[asked.entry] * is_entry
+    # The first target is the Wald limit, or a guess from the estimate's size if it has no standard error.
+    error = limits.slope(estimate) * quantity.error(result, problem.layout)
+    has_low, has_high = xp.isfinite(limits.low), xp.isfinite(limits.high)
+    guess = xp.where(has_low | has_high | (centre == 0), xp.maximum(xp.abs(centre) / 2, 1), xp.abs(centre) / 2)
+    wald_distance = xp.where(error > 0, z * error, guess)
+
+    infinite_bound = xp.asarray(problem.transform.infinite_bounds)[quantity.entry] * is_entry
     # On a log scale, the distance from a bound says nothing of the likelihood's width.
-    widest = xp.where(has_low | has_high | (infinite_bound != 0), xp.ones_like(first), np.inf)
+    widest = xp.where(has_low | has_high | (infinite_bound != 0), xp.ones_like(wald_distance), np.inf)
     # Beyond this distance the entry is on its bound to rounding, or as good as infinite.
     farthest = xp.select(
         [(has_low & has_high) | (side == infinite_bound), has_low | has_high],
         [-0.8 * math.log(eps) - side * centre, xp.abs(centre) - math.log(eps)],
-        first * eps ** (-1 / 3),
+        wald_distance * eps ** (-1 / 3),
     )
     to_a_bound = xp.where(infinite_bound != 0, side == infinite_bound, (has_low != has_high) & ((side < 0) == has_low))
-    at_the_end = (farthest <= 0) | (result._on_bound[asked.entry] & to_a_bound & is_entry)
+    at_the_end = (farthest <= 0) | (result._on_bound[quantity.entry] & to_a_bound & is_entry)
 
     def narrow(state: _Search) -> _Search:
+        """One fit at the current target, which narrows the bracket and chooses the next target."""
         outcome, value, drop, slope = _pull(problem, question, state.start, centre, side * state.distance, state.width)
         usable = is_usable(outcome)
         # The signed root of the deviance is nearly linear, so Newton's method on it needs about three fits.
         root = xp.sqrt(2 * xp.maximum(drop, 0))
         correction = (z - root) * root / slope
         # A formula that cancels on a bound has more noise than its rounding, which further fits cannot lessen.
-        found = usable & (xp.abs(root - z) < xp.maximum(tolerance, (state.fits >= _ENOUGH_FITS) * 1e-4))
+        found = usable & (xp.abs(root - z) < xp.maximum(tolerance, (state.fits >= _ENOUGH_FITS) * _LOOSE_TOLERANCE))
+
+        # The point where the quantity came to rest is one end of the new bracket.
         within = usable & (root < z)
-        rested = xp.where(usable, side * (limits.to_line(value) - centre), state.distance)
-        inside, outside = select(within, (rested, state.outside), (state.inside, rested))
+        rested_at = xp.where(usable, side * (limits.to_line(value) - centre), state.distance)
+        inside, outside = select(within, (rested_at, state.outside), (state.inside, rested_at))
+
+        # Newton's target is taken if it lies in the bracket. Otherwise that is halved, or widened while it is open.
         # From a bound at the far end of a log scale, four times as far would be the other end.
         farther = xp.minimum(4 * inside, xp.where(has_low != has_high, xp.maximum(inside + 8, -side * centre), np.inf))
-        cautious = xp.where(xp.isinf(outside), farther, (inside + outside) / 2)
-        newton = rested + correction
-        trusted = usable & (newton > inside) & (newton < xp.where(xp.isinf(outside), farther, outside))
+        fallback = xp.where(xp.isinf(outside), farther, (inside + outside) / 2)
+        newton = rested_at + correction
+        trusts_newton = usable & (newton > inside) & (newton < xp.where(xp.isinf(outside), farther, outside))
         if not is_entry:  # Nothing says where a function's range ends, but that it stops following the spring.
             spread = xp.minimum(state.distance, state.width) / STIFFNESS
-            found |= within & (state.distance - rested > _PINNED * spread)
-            is_stuck = within & (rested - state.inside < correction / 100) & (state.fits > 0)
-            trusted &= ~is_stuck & (state.distance - rested <= _PINNED * spread)
-            cautious = xp.where(is_stuck & xp.isinf(outside), 2 * state.distance, cautious)
-        endless = within & (state.distance >= farthest)
-        rose = usable & (drop < -1e-3 - tolerance)
-        reached = limits.to_line(value) + side * xp.where(trusted, correction, 0)
-        width = xp.where(usable & ~within, xp.fmax(z * root / slope, rested * eps ** (1 / 3)), state.width)
-        width = xp.minimum(xp.where(trusted, xp.minimum(newton, width), width), widest)
+            found |= within & (state.distance - rested_at > _PINNED * spread)
+            is_stuck = within & (rested_at - state.inside < correction / 100) & (state.fits > 0)
+            trusts_newton &= ~is_stuck & (state.distance - rested_at <= _PINNED * spread)
+            fallback = xp.where(is_stuck & xp.isinf(outside), 2 * state.distance, fallback)
+
+        is_unbounded = within & (state.distance >= farthest)
+        has_risen = usable & (drop < -_MOST_RISE - tolerance)
+        reached = limits.to_line(value) + side * xp.where(trusts_newton, correction, 0)
+
+        # The next spring's stiffness follows the interval's width, as far as that is known.
+        width = xp.where(usable & ~within, xp.fmax(z * root / slope, rested_at * eps ** (1 / 3)), state.width)
+        width = xp.minimum(xp.where(trusts_newton, xp.minimum(newton, width), width), widest)
         stretch = slope * (width / STIFFNESS) ** 2  # by which the spring will fall short
         return _Search(
-            distance=xp.minimum(xp.where(trusted, newton + stretch, cautious), farthest),
+            distance=xp.minimum(xp.where(trusts_newton, newton + stretch, fallback), farthest),
             inside=inside,
             outside=outside,
             start=xp.where(within, backed_off(outcome.theta, outcome.on_bound), state.start),
             width=width,
-            limit=xp.select([rose, found, endless], [np.nan, reached, side * np.inf], np.nan),
+            limit=xp.select([has_risen, found, is_unbounded], [np.nan, reached, side * np.inf], np.nan),
             fits=state.fits + 1,
-            done=found | endless | rose | (state.fits >= _MOST_FITS) | (outcome.status == PENDING),
+            done=found | is_unbounded | has_risen | (state.fits >= _MOST_FITS) | (outcome.status == PENDING),
         )
 
     usable, zero = matches & is_usable(result) & is_likelihood(result._pseudo), 0 * side
     limit, done = xp.where(usable & at_the_end, side * np.inf, np.nan), at_the_end | ~usable
     theta = backed_off(theta, result._on_bound)
-    start = _Search(xp.minimum(first, farthest), zero, zero + np.inf, theta, widest, limit, np.int32(0), done)
-    limit = loop(lambda state: ~state.done, narrow, start, is_search=True).limit
-    reach = xp.abs(limit - centre)
-    reach = xp.where(
-        xp.isfinite(reach), reach + xp.minimum(reach / 5, xp.where(has_low | has_high, 0.3, np.inf)), first
+    start = _Search(
+        distance=xp.minimum(wald_distance, farthest),
+        inside=zero,
+        outside=zero + np.inf,
+        start=theta,
+        width=widest,
+        limit=limit,
+        fits=np.int32(0),
+        done=done,
     )
+    limit = loop(lambda state: ~state.done, narrow, start, is_search=True).limit
+
+    # The curve goes a fifth beyond the limit, but not far on a log or logit scale.
+    distance = xp.abs(limit - centre)
+    beyond = xp.minimum(distance / 5, xp.where(has_low | has_high, 0.3, np.inf))
+    reach = xp.where(xp.isfinite(distance), distance + beyond, wald_distance)
     return limits.from_line(limit), xp.where(done, np.nan, side * reach)
 
 
-def search(again: Refit, z: Array, asked: Quantity) -> tuple[Array, Array]:
-    """`_towards` both sides, stacked."""
-    return each(functools.partial(_towards, again, z, asked), xp.asarray([-1, 1], z.dtype))
+def search(again: Refit, z: Array, quantity: Quantity) -> tuple[Array, Array]:
+    """The low and the high limit, and how far the curve should reach on each side."""
+    return each(functools.partial(_limit_on_side, again, z, quantity), xp.asarray([-1, 1], z.dtype))
 
 
-def with_curve(again: Refit, found: tuple[Array, Array], asked: Quantity) -> tuple[Array, ...]:
-    problem, (ends, reaches), limits, question = again.problem, found, asked.limits, _Question(asked, again.result)
-    theta, origin, centre = _origin(problem, asked)
+def with_curve(again: Refit, found: tuple[Array, Array], quantity: Quantity) -> tuple[Array, ...]:
+    """The two limits, the estimate, and the curve's values and deviances. `found` is what `search` returned."""
+    ends, reaches = found
+    problem, limits, question = again.problem, quantity.limits, _Question(quantity, again.result)
+    theta, origin, centre = _origin(problem, quantity)
     if problem.plan.method.takes_hessian:  # Newton's last step squares this error, and it spares a Hessian in four.
         problem = replaced(problem, tol=xp.maximum(problem.tol, epsilon(theta) ** 0.5))
 
     def draw(reach: Array) -> Array:
-        """Values, evenly spaced in natural units, and their deviances."""
+        """(POINTS_A_SIDE, 2): one side's values, evenly spaced in natural units, and their deviances."""
         span = limits.from_line(centre + reach) - origin
         width = xp.where(xp.isfinite(limits.low) | xp.isfinite(limits.high), xp.ones_like(span), np.inf)
 
         def add_point(number: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            start, points = state
             move = limits.to_line(origin + span * (number + 1) / POINTS_A_SIDE) - centre
-            outcome, value, drop, _ = _pull(problem, question, state[0], centre, move, width)
-            start = problem.transform.backed_off(outcome.theta, outcome.on_bound)
-            drawn = start, xp.put(state[1], number, xp.stack([value, 2 * drop]))
+            outcome, value, drop, _ = _pull(problem, question, start, centre, move, width)
+            next_start = problem.transform.backed_off(outcome.theta, outcome.on_bound)
+            drawn = next_start, xp.put(points, number, xp.stack([value, 2 * drop]))
             return select(is_usable(outcome), drawn, state)
 
         undrawn = (
@@ -175,20 +219,22 @@ def with_curve(again: Refit, found: tuple[Array, Array], asked: Quantity) -> tup
 
 
 def find_limit(again: Refit, z: Array, shared: tuple[Any, Array], is_quick: bool = False) -> Array:
-    """One limit. `shared` is what is asked, and the side."""
-    return _towards(again, z, *shared, is_quick)[0]
+    """One limit. `shared` is the quantity and the side, which all the members of a batch share."""
+    return _limit_on_side(again, z, *shared, is_quick)[0]
 
 
 quick_limit = functools.partial(find_limit, is_quick=True)
 
 
-def traced_limits(again: Refit, z: Array, asked: Quantity) -> tuple[Array, ...]:
-    low, high = without_derivatives(lambda inputs: search(*inputs)[0], (again, z, asked))
-    estimate = _Question(asked, again.result).estimate(again.problem)
+def traced_limits(again: Refit, z: Array, quantity: Quantity) -> tuple[Array, ...]:
+    """As `with_curve`, under a trace: the curve is the estimate alone, and the limits' derivatives are NaN."""
+    low, high = without_derivatives(lambda inputs: search(*inputs)[0], (again, z, quantity))
+    estimate = _Question(quantity, again.result).estimate(again.problem)
     # The search has no derivatives, and NaN says so where a zero would mislead.
     low, high = follow(xp.stack([low, high]), xp.stack([estimate, estimate]), xp.full_like(estimate, np.nan))
     return low, high, estimate, estimate[None], 0 * estimate[None]
 
 
-def estimate_of(again: Refit, _: None, asked: Quantity) -> Array:
-    return _Question(asked, again.result).estimate(again.problem)
+def estimate_of(again: Refit, _: None, quantity: Quantity) -> Array:
+    """The quantity at the estimate, with the signature that `Refit.run` calls."""
+    return _Question(quantity, again.result).estimate(again.problem)

@@ -30,11 +30,12 @@ STIFFNESS = 100
 
 
 def is_usable(result: Any) -> Array:
-    """Separated and singular fits are at the top of their likelihood too."""
+    """Whether a fit reached the top of its likelihood, as separated and singular fits do too."""
     return (result.status < Status.MAX_STEPS.value) & (result.status != PENDING) & xp.isfinite(result.objective)
 
 
 def single_entry(layout: Layout, name: str, caller: str) -> int:
+    """The flat position of the one entry that `name` matches. Raises if it matches several, or none."""
     entries = np.flatnonzero(layout.mask([name], caller))
     if len(entries) != 1:
         example = f", such as {layout.names[entries[0]]!r}" if len(entries) else ""
@@ -43,6 +44,7 @@ def single_entry(layout: Layout, name: str, caller: str) -> int:
 
 
 def name_of(function: Callable[..., Any]) -> str:
+    """What tables call a function of the parameters: its name, or "function" for a lambda."""
     name = getattr(function, "__name__", "")
     return name if name.isidentifier() else "function"
 
@@ -57,19 +59,22 @@ class Quantity:
 
     @classmethod
     def of_entry(cls, problem: Problem, entry: int) -> "Quantity":
+        """An entry, with the limits that its constraint gives it."""
         limits = Range(*(np.asarray(limit[entry], problem.rows.dtype) for limit in problem.transform.limits))
         return cls(np.int32(entry), limits)
 
     @classmethod
     def unlimited(cls, problem: Problem, what: Any) -> "Quantity":
-        """Of an entry or a function, in natural units."""
+        """An entry or a function without limits, so that a spring acts in its natural units."""
         limits = Range(*np.array([-np.inf, np.inf], problem.rows.dtype))
         return cls(np.int32(0), limits, what) if callable(what) else cls(np.int32(what), limits)
 
     def at(self, theta: Array, layout: Layout) -> Array:
+        """The quantity's value at the flat parameters θ."""
         return theta[self.entry] if self.function is None else _evaluated(self.function, theta, layout=layout)
 
     def slopes(self, theta: Array, layout: Layout) -> Array:
+        """The quantity's gradient in θ."""
         if self.function is None:
             return (xp.arange(len(theta)) == self.entry).astype(theta.dtype)
         return _slopes(self.function, theta, layout=layout)
@@ -97,13 +102,16 @@ def _slopes(function: Callable[[Tree], Any], theta: Array, *, layout: Layout) ->
 
 @node
 class Spring(Penalty):
+    """The penalty ((target − quantity)/spread)²/2, on the scale where the quantity has no bounds."""
+
     quantity: Quantity
-    target: Any  # on the quantity's line
-    spread: Any
+    target: Any  # on that scale
+    spread: Any  # the spring's standard deviation
 
     is_kept: ClassVar[bool] = False
 
     def stretch(self, value: Array) -> Array:
+        """How far the quantity falls short of the target, in the spring's standard deviations."""
         return (self.target - self.quantity.limits.to_line(value)) / self.spread
 
     def value(self, point: Point) -> Array:
@@ -114,6 +122,7 @@ class Spring(Penalty):
         return self.quantity.function is None
 
     def products(self, point: Point, directions: Array) -> tuple[Array, Array]:
+        """For a spring on one entry: the penalty's gradient, and its negated Hessian times each direction."""
         entry, limits = self.quantity.entry, self.quantity.limits
         x, is_pulled = point.theta[entry], xp.arange(len(point.theta)) == entry
         stretch, slope = self.stretch(x), limits.slope(x) / self.spread
