@@ -1,4 +1,3 @@
-import inspect
 import pathlib
 import re
 import subprocess
@@ -9,9 +8,7 @@ import nbformat
 import pytest
 
 import likelihax as lhx
-from docs import reference
-from likelihax.engine.protocol import Model
-from likelihax.interop import codec
+from tests import manual, public_api
 
 ROOT = pathlib.Path(__file__).parents[1]
 LAYERS = ["support", "linalg", "engine", "inference", "densities", "models", "frames", "comparison", "interop"]
@@ -40,25 +37,21 @@ def test_every_public_name_is_exported_with_a_docstring():
     assert all(getattr(lhx, name).__doc__ for name in lhx.__all__)
 
 
-def public_api():
-    lines = []
-    for name in lhx.__all__:
-        heading, _, members = reference.entry(name)
-        lines += [heading, *(f"{name}: {member}" for member in members)]
-    hooks = [reference.signature(name, hook) for name, hook in vars(Model).items() if inspect.isfunction(hook)]
-    lines += [f"hook: {hook}" for hook in [*Model.__annotations__, *hooks] if hook[0] != "_" or "__call__" in hook]
-    return lines + sorted(
-        {f"params: {kind.__name__}{kind._fields}" for kind in codec._BUILT_IN if hasattr(kind, "_fields")}
-    )
-
-
 def test_the_public_api_is_the_one_that_was_promised():
-    assert public_api() == (ROOT / "tests" / "public_api.txt").read_text("utf-8").splitlines()
+    assert public_api.lines() == (ROOT / "tests" / "public_api.txt").read_text("utf-8").splitlines()
 
 
-def test_the_reference_is_complete_and_current():
-    assert sorted(" ".join(reference.SECTIONS.values()).split()) == sorted(lhx.__all__)
-    assert reference.page() == (ROOT / "docs" / "reference.md").read_text("utf-8"), "Run python docs/reference.py."
+def test_the_site_builds_strictly_with_every_public_name_in_its_reference(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    anchors = set(re.findall(r'id="likelihax\.([\w.]+)"', (tmp_path / "reference.html").read_text("utf-8")))
+    assert not set(lhx.__all__) - anchors
+    # The members are listed by hand, so a new one could be left out.
+    shown = {anchor.rpartition(".")[2] for anchor in anchors}
+    promised = {re.match(r"\w+", member)[0] for name in lhx.__all__ for member in public_api.entry(name)[1]}
+    assert not promised - shown
+    assert (tmp_path / "search" / "search_index.json").exists()
 
 
 def test_the_links_in_the_manual_lead_somewhere():
@@ -119,8 +112,30 @@ PAGES = [
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_in_the_manual_run(page):
+def test_the_examples_in_the_manual_print_what_is_shown(page, capsys):
     namespace = {"__name__": "__main__"}
-    for example in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
-        exec(example, namespace)
+    for code, shown in manual.examples(page.read_text("utf-8")):
+        exec(code, namespace)
+        printed = capsys.readouterr().out
+        assert manual.agree(shown, printed), f"{page.name} shows:\n{shown}\nbut its example prints:\n{printed}"
     assert "lhx" in namespace
+
+
+@pytest.mark.parametrize(
+    ("shown", "printed", "expected"),
+    [
+        ("mean  1.25 [ 0.  -3.1]", "mean 1.26 [-0. -3.1]\n", True),
+        ("-151.46679 3.09e-61", "-151.46702 3.1e-61", True),
+        ("CONVERGED (newton, 7 steps)", "CONVERGED (newton, 8 steps)", True),
+        ("mean 1.25", "mean 1.27", False),
+        ("mean 1.25", "mean -1.25", False),
+        ("mean 1.25", "mean nan", False),
+        ("rate 3.", "rate 4.", False),
+        ("3.09e-61", "3.09e-60", False),
+        ("observations 10000", "observations 10001", False),
+        ("CONVERGED", "SINGULAR", False),
+        ("", "1.0", False),
+    ],
+)
+def test_shown_output_may_differ_only_by_rounding(shown, printed, expected):
+    assert manual.agree(shown, printed) == expected
