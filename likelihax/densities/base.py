@@ -245,7 +245,7 @@ class Density:
         if not isinstance(x, Sparse) or self.missing:
             return self.summarise(*self._cells(x), groups)
         # A checked copy of the entries would cost more than the statistics do, so a bad one spoils these instead.
-        is_valid = x.fold(lambda so_far, values, *_: so_far & xp.all(self.values().contains(values)), np.True_)
+        is_valid = self.values().holds_in(x)
         return jax.tree.map(lambda part: xp.where(is_valid, part, np.nan), self.summarise(x, None, groups))
 
     def class_sufficient(self, params: Tree, x: Array) -> Array:

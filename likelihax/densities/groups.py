@@ -8,10 +8,13 @@ import numpy as np
 from jax import Array
 
 from likelihax.support.execution.control import is_on_host, xp
+from likelihax.support.execution.cores import count_cores, workers
 from likelihax.support.execution.runs import sum_over_runs
 from likelihax.support.inputs.sparse import Matrix, Sparse, add_at, pick
 from likelihax.support.numerics.linalg import matmul
 from likelihax.support.trees import Tree
+
+_ENTRIES_WORTH_A_PRODUCT = 2**16  # for each class
 
 
 def ratio(top: Array, bottom: Array, otherwise: Any) -> Array:
@@ -49,12 +52,24 @@ class Groups(NamedTuple):
         n_classes, n_columns = self.membership.shape[1], values.shape[1]
         if self.labels is None or n_classes * n_columns > np.iinfo(np.int32).max:
             return self.membership.T @ values
+        if is_on_host() and len(values.values) > _ENTRIES_WORTH_A_PRODUCT * n_classes:
+            return self._sums_class_by_class(values.by_rows)
         starts, weights = self.labels.astype(np.int32) * n_columns, self.weights
 
         def visit(table: Array, entries: Array, rows: Array, columns: Array) -> Array:
             return add_at(table, pick(starts, rows) + columns, entries * pick(weights, rows))
 
         return values.fold(visit, xp.zeros(n_classes * n_columns, weights.dtype)).reshape(n_classes, n_columns)
+
+    def _sums_class_by_class(self, matrix: Any) -> Any:
+        """`sums` of a SciPy matrix. One class's sums stay in the cache, where the whole table would not."""
+
+        def of_class(weights: np.ndarray) -> np.ndarray:
+            rows = np.flatnonzero(weights)
+            return weights[rows] @ matrix[rows]
+
+        with workers(count_cores()) as pool:
+            return np.stack(pool.map(of_class, self.membership.T))
 
     def sums_outside(self, mask: Matrix | None) -> Array:
         """The weight of each class's cells where the mask is 0. It is exactly 0 if there are none."""

@@ -160,6 +160,7 @@ class FrameFit(FitRecord):
             _observed=None if self._observed is None else self._observed[member],
             _smoothness=self._smoothness and rows_of(self._smoothness, member),
             _baseline=self._baseline and self._baseline.of_member(member),
+            _class_shares=None if self._class_shares is None else self._class_shares[member, None],
         )
 
     __iter__ = None  # Python would otherwise try the labels 0, 1, 2 ...

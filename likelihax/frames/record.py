@@ -73,6 +73,7 @@ class FitRecord(HoldsFit):
     _observed: Fit | None = None  # `result` as the engine made it, if it now has other errors
     _smoothness: Smoothness | None = None
     _baseline: Baseline | None = None  # from a file
+    _class_shares: np.ndarray | None = None  # (fits, K), from a file
 
     def __getstate__(self) -> dict[str, Any]:
         """The fields to pickle, which leaves out the answers that `once_for_each` has cached."""

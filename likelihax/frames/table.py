@@ -52,7 +52,8 @@ def table(fits: Mapping[str, Any]) -> "pandas.DataFrame":
     cells = {}
     for title, result in results.items():
         figures = (result.loglik, aics[title], aics[title] - least if are_comparable else np.nan)
-        totals = [f"{float(result.n_obs):.10g}", *("" if np.isnan(value) else f"{value:.2f}" for value in figures)]
+        count = "" if np.isnan(result.n_obs) else f"{float(result.n_obs):.10g}"
+        totals = [count, *("" if np.isnan(value) else f"{value:.2f}" for value in figures)]
         cells[title] = [*(columns[title].get(key, "") for key in keys), *totals]
     index = [*(name for _, name in keys), "n", "log-likelihood", "AIC", "ΔAIC"]
     notes = [f"{title} is {result.status_name}" for title, result in results.items() if not result.converged]
@@ -66,7 +67,8 @@ def _are_alike(fitted: Any, result: Fit, other: Any, other_result: Fit) -> bool:
     """Whether two fits' likelihoods are of the same observations, so that their AICs compare."""
     if isinstance(fitted, FitRecord) and isinstance(other, FitRecord) and not have_same_rows(fitted, other):
         return False
-    return bool(np.isclose(result.n_obs, other_result.n_obs)) and not have_other_residuals(result, other_result)
+    counts = np.array([result.n_obs, other_result.n_obs])  # NaN for a likelihood that is one term, as Laplace's is
+    return bool(np.isclose(*counts) or np.isnan(counts).any()) and not have_other_residuals(result, other_result)
 
 
 def _estimates(fitted: Any) -> dict[tuple[bool, str], str]:

@@ -76,6 +76,8 @@ class Calibration(Printed):
             f"The coverages are of {100 * level:g}% Wald and profile limits, to ± {coverage_stderr:.3f}.",
             "A fit without Wald limits, as on a bound, counts as a miss in coverage.",
         ]
+        if len(rows) > report.MOST_ROWS:
+            notes.insert(0, f"The first {report.MOST_ROWS} of {len(rows):,} entries are shown; to_frame() has all.")
         return Table.of([f"Calibration, by {n:,} simulated sets"], list(columns), rows[: report.MOST_ROWS], notes)
 
     def plot(self, *, ax: "Axes | None" = None) -> "Axes":

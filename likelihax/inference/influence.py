@@ -13,7 +13,7 @@ from likelihax.engine.objective.objective import Objective
 from likelihax.engine.protocol import Loglik
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.setup import validation
-from likelihax.inference.refit import Over, Refit, as_fit, refit, require_one
+from likelihax.inference.refit import Refit, as_fit, refit, require_one
 from likelihax.inference.spread import Curvature, any_aliased
 from likelihax.support.execution.control import each, xp
 from likelihax.support.execution.kernels import jax_kernel
@@ -44,10 +44,10 @@ def influence(loglik: Loglik, result: Fit, data: Any, *, weights: Any = None, pe
 
 
 def refit_by_rows(
-    caller: str, loglik: Loglik, result: Fit, data: Any, weights: Any, penalty: Any, over: Over = "data"
+    caller: str, loglik: Loglik, result: Fit, data: Any, weights: Any, penalty: Any, **options: Any
 ) -> Refit:
     """`refit` for a caller that needs each row's term at a maximum. A single fit that failed is an error."""
-    again = refit(caller, loglik, result, data, weights, penalty, over, stderr=True)
+    again = refit(caller, loglik, result, data, weights, penalty, stderr=True, **options)
     validation.require_rows(again.problem.rows.count, caller)
     if not (again.is_batch or is_traced(result.status) or is_at_a_maximum(result, bool(again.problem.plan.wide))):
         result.check()

@@ -177,7 +177,10 @@ def _limit_on_side(
     # The curve goes a fifth beyond the limit, but not far on a log or logit scale.
     distance = xp.abs(limit - centre)
     beyond = xp.minimum(distance / 5, xp.where(has_low | has_high, 0.3, np.inf))
-    reach = xp.where(xp.isfinite(distance), distance + beyond, wald_distance)
+    # Where the limit is a bound, the curve ends a thousandth of the way from that.
+    to_the_bound = math.log(1000) + xp.where(has_low & has_high, xp.maximum(-side * centre, 0), 0)
+    endless = xp.where(xp.isinf(limit) & xp.isfinite(limits.from_line(limit)), to_the_bound, wald_distance)
+    reach = xp.where(xp.isfinite(distance), distance + beyond, endless)
     return limits.from_line(limit), xp.where(done, np.nan, side * reach)
 
 

@@ -114,9 +114,14 @@ def refit(
     penalty: Any,
     over: Over = "data",
     layout: Layout | None = None,
+    are_fitted_rows: bool = False,
     **options: Any,
 ) -> Refit:
-    """`over` is the one that fitted a batch. `layout` may have other constraints than the fit's."""
+    """The problem that gave `result`, starting at its estimates. It is an error if that has another likelihood there.
+
+    `over` is the one that fitted a batch, and `layout` may have other constraints than the fit's. If the data
+    `are_fitted_rows` that no user has held since, only a user's own code can have changed, so only that is checked.
+    """
     labels = result._labels
     if result.status.ndim > 1:
         raise ValueError(f"{caller} takes one batch axis, and this has {result.status.ndim}. Pick with result[i].")
@@ -138,6 +143,8 @@ def refit(
         **options,
     )
     again = Refit(examined(problem, members.member_shapes(problem)), result, None)
+    if are_fitted_rows and not problem.plan.has_user_code:
+        return again._replace(matches=np.ones(result.status.shape, bool))
     matches, same_loglik, found = again.run(_reproduces)
     if not is_traced(matches) and not np.asarray(matches).all():
         member = np.argmin(matches)
@@ -152,6 +159,7 @@ def refit(
 
 
 def _reproduces(again: Refit, *_: None) -> tuple[Array, Array, Array]:
+    """Whether the objective and the log-likelihood are the fit's; whether the latter alone is; and its value."""
     objective, u = Objective.at(again.problem, first_theta(again.problem))
     loglik = objective.likelihood.value(objective.inner(u))
     reported = xp.stack([again.result.loglik, again.result.objective])

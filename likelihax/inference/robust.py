@@ -95,7 +95,7 @@ def sandwich(
     [0.4951, 0.1467]
     """
     recipe = Recipe.of(kind, clusters, lags)
-    again = refit_by_rows("sandwich", loglik, as_fit(result, "sandwich"), data, weights, penalty, over)
+    again = refit_by_rows("sandwich", loglik, as_fit(result, "sandwich"), data, weights, penalty, over=over)
     codes = None if clusters is None else cluster_codes(clusters, data, again)
     return with_robust_errors(again, recipe, codes, None if clusters is None else "cluster", weight_kind)[0]
 

@@ -12,6 +12,7 @@ from likelihax.engine.parameters.layout import Layout
 from likelihax.engine.results.fit import Choice, Fit, Labels, Pearson
 from likelihax.engine.results.freedom import Freedom
 from likelihax.engine.status import Status
+from likelihax.frames.after.plain_predictions import class_shares
 from likelihax.frames.after.spreads import aliased_spread
 from likelihax.frames.after.survival import baseline_of
 from likelihax.frames.design.absorbed import SetAside
@@ -19,6 +20,7 @@ from likelihax.frames.design.design import Design, Roles
 from likelihax.frames.design.groups import Grouping
 from likelihax.frames.design.predictor import Predictor
 from likelihax.frames.design.random_terms import RandomTerm, mixed_model
+from likelihax.frames.encoding import is_classifier, is_generative
 from likelihax.frames.factors.columns import Categories
 from likelihax.frames.factors.factor import Factor
 from likelihax.frames.formula import Scope, Term
@@ -235,6 +237,7 @@ def _describe_predictor(predictor: Predictor) -> dict[str, Any]:
 
 def _describe_frame_fit(fitted: FrameFit, encode: Encoder) -> dict[str, Any]:
     design, grouping, aliases = fitted._design, fitted._grouping, aliased_spread(fitted)
+    has_shares = fitted._snapshot is not None and is_classifier(design.model) and not is_generative(design.model)
     plain = {
         "columns": design.scope.columns,
         "factors": [
@@ -259,6 +262,7 @@ def _describe_frame_fit(fitted: FrameFit, encode: Encoder) -> dict[str, Any]:
         "strata": design.strata,
         "origin": design.origin,
         "baseline": tuple(baseline_of(fitted)) if isinstance(design.model, Cox) else None,
+        "class_shares": class_shares(fitted) if has_shares else fitted._class_shares,
         "smoothness": fitted._smoothness and tuple(fitted._smoothness),
     }
     return {
@@ -297,6 +301,7 @@ def _rebuild_frame_fit(content: dict[str, Any], decode: Decoder, like: Mapping[s
         _aside=SetAside(saved["n_aside"], [], []) if design.absorbed else None,
         _observed=fit("observed") if content.get("observed") else None,
         _smoothness=Smoothness(*saved["smoothness"]) if saved.get("smoothness") else None,
+        _class_shares=saved.get("class_shares"),
         _baseline=Baseline(*saved["baseline"]) if saved.get("baseline") else None,
     )
 

@@ -177,3 +177,13 @@ def test_fits_stand_side_by_side_and_only_likelihoods_of_the_same_rows_are_compa
     assert table.loc["ΔAIC"].tolist() == [f"{small.aic - large.aic:.2f}", "0.00"]
     other = lhx.table({"y": small, "count": lhx.fit_frame(LINE, "count ~ x", frame)})
     assert other.loc["ΔAIC"].tolist() == ["", ""] and "do not compare" in repr(other)
+
+
+def test_a_likelihood_of_one_term_has_no_count_and_still_compares():
+    def terms(mean, x):
+        return -((x - mean) ** 2) / 2
+
+    by_row, whole = (lhx.fit(loglik, 0.0, [1.0, 3.0]) for loglik in (terms, lambda *given: terms(*given).sum()))
+    table = lhx.table({"by row": by_row, "whole": whole})
+    assert table.loc["n"].tolist() == ["2", ""] and table.loc["ΔAIC"].tolist() == ["0.00", "0.00"]
+    assert "nan" not in whole.summary()

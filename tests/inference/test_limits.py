@@ -141,3 +141,14 @@ def test_a_fit_offers_its_status_by_name():
     with pytest.warns(lhx.FitWarning):
         fits = lhx.fit_batch(lhx.Gaussian(), None, [[1, 2], [3, 3]])
     assert fits.status_name.tolist() == ["CONVERGED", "UNBOUNDED"] and type(fits[1].status_name) is str
+
+
+@pytest.mark.parametrize("constraint", [lhx.positive(), lhx.interval(0, 5)])
+def test_a_profiles_curve_reaches_a_limit_that_is_a_bound(constraint):
+    def loglik(signal, count):
+        return count * jnp.log(signal + 10) - signal
+
+    curve = lhx.profile(loglik, lhx.fit(loglik, 1.0, [14.0], constraints=constraint), [14.0], "params")
+    values = np.asarray(curve.values)
+    assert curve.low == 0 and values[0] < 0.01 and (curve.high > 5 or values[-1] > 4.99)
+    close(curve.deviances, 2 * (loglik(4, 14) - loglik(values, 14)))

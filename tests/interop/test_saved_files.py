@@ -354,8 +354,8 @@ OTHERS = {
 }
 
 
-def test_a_formula_with_its_rows_back_knows_the_shares_of_its_classes():
-    fitted = lhx.load(path(3, "formula_shares"), frame=ANSWERS)
+def test_a_formula_knows_the_shares_of_its_classes_without_its_rows():
+    fitted = lhx.load(path(3, "formula_shares"))
     close(fitted.predict_proba(ANSWERS[-1:], prior=[0.5, 0.5]), [1 / 3, 2 / 3])
 
 

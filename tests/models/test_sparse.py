@@ -11,6 +11,8 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
 
 import likelihax as lhx
+from likelihax.densities import groups
+from likelihax.support.inputs import sparse
 from tests.cases import close, flat, status
 from tests.models.test_contract import BINARY, COUNTS, LABELS, WEIGHTS
 
@@ -94,3 +96,15 @@ def test_sms_spam(data_folder):
     ):
         params = lhx.fit(model, None, (x[:4000], y[:4000])).params
         assert np.sum(model.predict(params, x[4000:]) != y[4000:]) == errors
+
+
+def test_large_counts_are_summed_in_runs_and_by_class_as_small_ones_are_at_once(monkeypatch):
+    rng = np.random.default_rng(0)
+    counts = rng.poisson(0.3, (200, 30)) * rng.choice([0, 1, 0.5, 300], (200, 1))  # with empty rows, at the ends too
+    counts[[0, -1]], labels, weights = 0, rng.integers(3, size=200), rng.integers(3, size=200)
+    model = lhx.NaiveBayes(lhx.Multinomial())
+    dense = lhx.fit(model, None, (counts, labels), weights=weights, stderr=False)
+    monkeypatch.setattr(sparse, "_RUN", 50)
+    monkeypatch.setattr(groups, "_ENTRIES_WORTH_A_PRODUCT", 10)
+    found = lhx.fit(model, None, (scipy.sparse.csr_array(counts), labels), weights=weights, stderr=False)
+    close([found.loglik, *flat(found.params)], [dense.loglik, *flat(dense.params)], 0, 1e-12)

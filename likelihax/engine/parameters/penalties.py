@@ -1,5 +1,6 @@
 """Penalties, which are subtracted from the summed log-likelihood."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -7,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from likelihax.engine.parameters.layout import is_under
+from likelihax.engine.parameters.layout import Layout, is_under
 from likelihax.engine.parameters.transform import Transform
 from likelihax.support.execution.control import xp
 from likelihax.support.inputs.settings import setting
@@ -90,6 +91,14 @@ class Function(Penalty):
         return (value != 0) | xp.any(slope != 0)
 
 
+@functools.lru_cache(maxsize=16)
+def _entries_on(layout: Layout, paths: tuple[str, ...] | None, unpenalised: tuple[str, ...]) -> np.ndarray:
+    """A mask of the entries under these paths; for None, of all but the unpenalised ones. Callers share it."""
+    if paths is None:
+        paths = tuple(leaf.path for leaf in layout.leaves if not any(is_under(leaf.path, path) for path in unpenalised))
+    return layout.mask(paths, "on=")
+
+
 @node
 class OnEntries(Penalty):
     """A penalty with a strength, on the entries that `on` names, or else on all but the model's `unpenalised`."""
@@ -99,11 +108,7 @@ class OnEntries(Penalty):
 
     def mask(self, transform: Transform, unpenalised: tuple[str, ...]) -> np.ndarray:
         """The entries of θ that it acts on."""
-        paths = self.on
-        if paths is None:
-            leaves = transform.layout.leaves
-            paths = tuple(leaf.path for leaf in leaves if not any(is_under(leaf.path, path) for path in unpenalised))
-        return transform.layout.mask(paths, "on=")
+        return _entries_on(transform.layout, self.on, unpenalised)
 
     @property
     def is_zero(self) -> Any:

@@ -11,7 +11,7 @@ from jax import Array
 
 from likelihax.engine.parameters.constraints import Constraint, Fixed, Folded, Interval, Linked, Simplex
 from likelihax.engine.parameters.layout import Layout
-from likelihax.support.execution.control import traced_once, xp
+from likelihax.support.execution.control import may_hold, traced_once, xp
 from likelihax.support.numerics.linalg import epsilon
 from likelihax.support.trees import Tree
 
@@ -150,7 +150,7 @@ class Transform:
 
     def inside(self, u: Array) -> Array:
         """`u`, with the infinite coordinates of entries on their bounds replaced by large finite values."""
-        if not self.bounded.any():
+        if not (self.bounded.any() and may_hold(xp.isinf(u))):
             return u
         farthest = _join([xp.full_like(part, block.constraint.farthest(part)) for block, part in self._parts(u)])
         return xp.where(self.bounded & xp.isinf(u), xp.sign(u) * farthest, u)
@@ -176,6 +176,8 @@ class Transform:
         """A mask over u, as a mask over θ."""
         if self.is_identity:
             return coordinates
+        if not may_hold(coordinates):
+            return xp.zeros(self.layout.size, bool)
         return xp.put(xp.zeros(self.layout.size, bool), self.owners(anchor), coordinates)
 
     def touching(self, on_bound: Array) -> Array:

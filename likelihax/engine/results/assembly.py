@@ -38,11 +38,11 @@ def merged(parts: Sequence[tuple[np.ndarray, Tree]]) -> Tree:
 def unlabelled_fit(problem: Problem, outcome: Outcome) -> Fit:
     """The `Fit` of an outcome with only its arrays, so that no program depends on a name."""
     split = problem.layout.split
-    variances = xp.full_like(outcome.theta, np.nan) if outcome.cov is None else xp.diagonal(outcome.cov)
+    stderr = xp.full_like(outcome.theta, np.nan) if outcome.cov is None else standard_errors(xp.diagonal(outcome.cov))
     n_free, n_absorbed = problem.transform.size - xp.maximum(outcome.n_aliased, 0), problem.n_absorbed
     return Fit(
         _params=split(outcome.theta),
-        _stderr=split(standard_errors(variances)),
+        _stderr=split(stderr),
         _flagged=split(outcome.flagged),
         cov=outcome.cov,
         loglik=outcome.loglik,

@@ -208,11 +208,13 @@ def _single_parts(result: "Fit", level: float, shown: Sequence[Shown]) -> _Parts
     status, table = Status(int(result.status)), columns(result, level)
     fixed = transform_of(result._labels.layout).fixed
     how = "closed form" if result._labels.method == "closed_form" else f"{result._labels.method}, {result.steps} steps"
+    has_rows = not np.isnan(result.n_obs)
     heading = [
         f"{status.name} ({how})" if result.converged else f"NOT CONVERGED: {status.name} ({how})",
         f"{'REML ' * result._labels.is_restricted}log-likelihood {result.loglik:.8g}   "
-        f"observations {result.n_obs:.8g}   free parameters {result.n_free}   "
-        f"AIC {result.aic:.8g}   BIC {result.bic:.8g}",
+        + f"observations {result.n_obs:.8g}   " * has_rows
+        + f"free parameters {result.n_free}   AIC {result.aic:.8g}"
+        + f"   BIC {result.bic:.8g}" * has_rows,
     ]
     has_t = np.isfinite(table["df"]).any()
     names = ["name", "estimate", "stderr", *(["df", "t"] if has_t else ["z"]), "pvalue", "low", "high", "flagged"]
@@ -229,9 +231,19 @@ def _single_parts(result: "Fit", level: float, shown: Sequence[Shown]) -> _Parts
     notes = [] if status == Status.CONVERGED else [_explain(as_members(result), 0)]
     notes += [
         *_in_natural_units(result, table, {row.entry for row in shown if row.form}),
+        *(
+            f"The p-value of {row.name} tests the value {_value_at_zero(row):g}."
+            for row in shown
+            if row.form and np.isfinite(table["pvalue"][row.entry]) and _value_at_zero(row) != 0
+        ),
         f"low and high are {100 * level:g}% Wald limits.",
     ]
     return heading, names, rows, notes
+
+
+def _value_at_zero(row: Shown) -> float:
+    """What a row shows for an estimate of 0, which is what its test is against."""
+    return float(row.form[0](np.float64(0)))
 
 
 def _test_as_text(stderr: float, z: float, pvalue: float) -> tuple[str, str]:

@@ -19,6 +19,7 @@ _MOST_WORK_OF_A_REGRESSION, _MOST_WORK_WITH_HIDDEN_VARIABLES = 2**27, 2**19
 _SHORTEST_CHUNK = 256
 # NumPy is through with so many small fits, in one call or in all of a caller's, before their program has compiled.
 _MOST_FITS_IN_TURN, MOST_SMALL_FITS = 32, 200
+_MOST_NUMBERS_IN_TURN = 2**23  # 20 logistic fits of 50,000 rows take it 0.5 s, and 2 s to compile.
 # The careful test compiles for 5 to 9 s, and takes the host 10 to 50 ms a member.
 _MOST_CAREFUL_IN_TURN = 16
 
@@ -91,7 +92,7 @@ def suits_numpy(problem: Problem) -> bool:
         is_tall = rows.chunk_size >= _SHORTEST_CHUNK and (rows.count or 0) * max(size, 8) >= MOST_NUMBERS_UNCHUNKED
         return is_tall and (is_closed or (plan.hooks.is_near_zero and plan.hooks.expansion))
     if is_closed or sparse_parts(rows.data):
-        return is_closed and n_numbers + size <= MOST_NUMBERS_UNCHUNKED
+        return is_closed and (plan.is_sparse or n_numbers + size <= MOST_NUMBERS_UNCHUNKED)
     if plan.hooks.most_in_turn:
         return True
     if plan.hooks.hidden:
@@ -108,4 +109,4 @@ def _is_quicker_in_turn(member: Problem, n_fits: int, repeats: int, is_careful: 
         return n_fits * repeats <= max(plan.hooks.most_in_turn, is_careful * MOST_SMALL_FITS)
     n_numbers = n_fits * repeats * sum(array.size for array in arrays_of(member.rows.data))
     n_fits *= (plan.starts or 1) * (8 if plan.hooks.hidden else 1)
-    return n_fits <= _MOST_FITS_IN_TURN and n_fits * repeats <= MOST_SMALL_FITS and n_numbers <= 4 * FEW_NUMBERS
+    return n_fits <= _MOST_FITS_IN_TURN and n_fits * repeats <= MOST_SMALL_FITS and n_numbers <= _MOST_NUMBERS_IN_TURN

@@ -63,8 +63,8 @@ def _bounds_to_try(plan: Plan) -> np.ndarray:
     chosen = transform.where(lambda constraint: isinstance(constraint, Interval | Simplex))
     if chosen.any() and plan.hooks.inputs.declared:
         of_model = transform_of(dataclasses.replace(transform.layout, constraints=plan.hooks.constraints))
-        chosen &= ~np.isfinite(of_model.limits).any(axis=0)
-    return chosen & np.isfinite(transform.limits)
+        chosen &= np.isinf(of_model.limits[0]) & np.isinf(of_model.limits[1])
+    return np.array([chosen & np.isfinite(limits) for limits in transform.limits])
 
 
 def reachable_bounds(problem: Problem, objective: Objective, u: Array, theta: Array) -> Array | None:

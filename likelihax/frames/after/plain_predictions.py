@@ -55,10 +55,17 @@ def _trained_priors(fitted: FitRecord, n_classes: int) -> np.ndarray:
     model, params = fitted._design.model, fitted.result.params
     if encoding.is_generative(model) or isinstance(model, Mixture):
         return np.reshape(params[0], (-1, n_classes))
-    kept = fitted._kept("prior=")
+    return class_shares(fitted)
+
+
+def class_shares(fitted: FitRecord) -> np.ndarray:
+    """(fits, K): each class's share of the fitted rows, by their weights and trials."""
+    if fitted._class_shares is not None:
+        return fitted._class_shares
+    kept, n_classes = fitted._kept("prior="), 2 if fitted.classes is None else len(fitted.classes)
     y, trials = kept.rows.data[1] if isinstance(kept.rows.data[1], tuple) else (kept.rows.data[1], 1)
-    counts = np.column_stack([trials - y, y]) if n_classes == 2 else np.eye(n_classes)[np.asarray(y, int)]
-    totals = np.column_stack([np.bincount(kept.members, kept.weights * column) for column in counts.T])
+    counts = (trials - y, y) if n_classes == 2 else (np.equal(y, code) for code in range(n_classes))
+    totals = np.column_stack([np.bincount(kept.members, kept.weights * count) for count in counts])
     return totals / totals.sum(axis=1, keepdims=True)
 
 

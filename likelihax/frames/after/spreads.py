@@ -16,7 +16,8 @@ def by_rows(fitted: FitRecord, caller: str, needs_table: bool = False) -> Refit:
     """The engine's problem at the estimates, row by row. With `needs_table`, a wide factor becomes dummies."""
     data, weights = fitted._data(caller)
     data = expanded(data) if needs_table else data
-    return refit_by_rows(caller, fitted.model, fitted.result, data, weights, fitted._kept(caller).function_penalty)
+    penalty = fitted._kept(caller).function_penalty
+    return refit_by_rows(caller, fitted.model, fitted.result, data, weights, penalty, are_fitted_rows=True)
 
 
 def from_information(fitted: FitRecord, caller: str) -> Spread:

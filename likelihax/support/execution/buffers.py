@@ -25,9 +25,9 @@ def in_native_dtype(array: np.ndarray) -> np.ndarray:
 
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """On a 64-byte boundary, so that XLA on a CPU uses it in place. Its own copy takes three times as long."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    buffer = np.empty(size + ALIGNMENT, np.uint8)
-    return buffer[-buffer.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
+    size, itemsize = math.prod(shape), np.dtype(dtype).itemsize
+    buffer = np.empty(size + ALIGNMENT // itemsize, dtype)  # SciPy would copy a view of a buffer of bytes.
+    return buffer[-buffer.ctypes.data % ALIGNMENT // itemsize :][:size].reshape(shape)
 
 
 @functools.cache

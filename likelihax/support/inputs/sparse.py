@@ -12,6 +12,7 @@ from jax import Array
 
 from likelihax.support.execution.buffers import aligned_copy, in_native_dtype
 from likelihax.support.execution.control import is_on_host, on_the_host, xp
+from likelihax.support.execution.cores import reduce_on_cores
 from likelihax.support.numerics.linalg import matmul
 from likelihax.support.trees import Tree, node, static
 
@@ -70,6 +71,12 @@ class Sparse:
     def _both_ways(self) -> tuple[Any, Any]:
         """SciPy's views of the matrix and of its transpose, which take longer to make than a small product does."""
         return (matrix := in_scipy(self)), matrix.T
+
+    @functools.cached_property
+    def by_rows(self) -> Any:
+        """SciPy's compressed view of a concrete matrix, which shares its entries."""
+        starts = np.searchsorted(self.rows, np.arange(len(self) + 1, dtype=self.rows.dtype)).astype(np.int32)
+        return scipy.sparse.csr_array((self.values, self.columns, starts), self.shape)
 
     def _times(self, dense: Any, transposed: bool) -> Array:
         dense = xp.asarray(dense)
@@ -199,6 +206,8 @@ def weighted_total(weights: Array, x: Matrix, function: Callable[[Array], Array]
     """Σᵢⱼ weightsᵢ·function(xᵢⱼ), for a function that takes 0 to 0."""
     if not isinstance(x, Sparse):
         return xp.sum(weights[:, None] * function(x))
+    if is_on_host():
+        return weights @ row_sums(x, function)
     zero = xp.zeros((), x.dtype)
     return x.fold(lambda total, values, rows, _: total + xp.sum(pick(weights, rows) * function(values)), zero)
 
@@ -207,4 +216,21 @@ def row_sums(x: Matrix, function: Callable[[Array], Array] = lambda values: valu
     """Σⱼ function(xᵢⱼ), for a function that takes 0 to 0."""
     if not isinstance(x, Sparse):
         return xp.sum(function(x), axis=1)
+    if is_on_host():
+        return _row_sums_in_numpy(x, function)
     return x.sum_by_row(lambda values, _: function(values), x.dtype)
+
+
+def _row_sums_in_numpy(x: Sparse, function: Callable[[Array], Array]) -> Any:
+    """`row_sums`, in runs of whole rows that the cores share."""
+    starts, sums = x.by_rows.indptr, np.zeros(len(x), x.dtype)
+    filled = np.flatnonzero(np.diff(starts))
+    runs = np.array_split(filled, min(len(filled), 1 + len(x.values) // _RUN)) if len(filled) else []
+
+    def add_up(number: int) -> None:
+        firsts = starts[rows := runs[number]]
+        sums[rows] = np.add.reduceat(function(x.values[firsts[0] : starts[rows[-1] + 1]]), firsts - firsts[0])
+
+    if runs:
+        reduce_on_cores(add_up, lambda *_: None, len(runs))
+    return sums

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from likelihax.support.execution.control import xp
+from likelihax.support.execution.control import is_on_host, xp
 from likelihax.support.execution.cores import reduce_on_cores
 from likelihax.support.inputs.arrays import position
-from likelihax.support.inputs.sparse import entrywise, is_sparse
+from likelihax.support.inputs.sparse import Sparse, entrywise, is_sparse
 
 MOST_INFERRED_CODES = 10_000
 _BLOCK = 2**19  # numbers that are checked at a time
@@ -44,12 +44,18 @@ class Allowed(NamedTuple):
     def holds_for(self, values: np.ndarray) -> bool:
         """Whether every value is allowed."""
 
-        def holds_in(number: int) -> bool:
+        def holds_in_block(number: int) -> bool:
             return bool(self.contains(values[blocks[number]]).all())
 
         blocks = blocks_of(values)
         with np.errstate(invalid="ignore"):
-            return reduce_on_cores(holds_in, operator.and_, len(blocks))
+            return reduce_on_cores(holds_in_block, operator.and_, len(blocks))
+
+    def holds_in(self, matrix: Sparse) -> Any:
+        """Whether every stored entry is allowed, as a flag that may be traced."""
+        if is_on_host():
+            return self.holds_for(matrix.values)
+        return matrix.fold(lambda so_far, values, *_: so_far & xp.all(self.contains(values)), np.True_)
 
     def require(self, matrix: Any, name: str, used: Any = True, columns: tuple[Any, ...] | None = None) -> None:
         """Raise a `RowError` for the first bad value in the used rows of a NumPy vector, matrix or sparse matrix."""

@@ -118,7 +118,14 @@ def _log_factorial(x: Array) -> Array:
 
 
 _log_factorial.defjvps(lambda tangent, _, x: tangent * jax.lax.digamma(x + 1))
-log_factorial = on_the_host(lambda x: xp.gammaln(x + 1))(_log_factorial)
+
+
+def _log_factorial_in_numpy(x: Any) -> Any:
+    codes = np.asarray(x).astype(np.uint8)
+    return np.take(_LOG_FACTORIALS.astype(x.dtype), codes) if np.array_equal(codes, x) else xp.gammaln(x + 1)
+
+
+log_factorial = on_the_host(_log_factorial_in_numpy)(_log_factorial)
 
 
 def log_rising(count: Array, step: Array) -> Array:

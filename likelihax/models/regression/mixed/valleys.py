@@ -32,6 +32,8 @@ def triangles(transform: Transform) -> Iterator[np.ndarray]:
     first = 0
     while first < len(diagonal):
         size = int(columns[first].sum())
+        if first + size > len(diagonal):  # The factor's last diagonal entry is fixed.
+            return
         entries = np.full((size, size), -1)
         for column, mask in enumerate(columns[first : first + size]):
             entries[column:, column] = np.flatnonzero(mask)
