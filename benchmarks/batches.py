@@ -79,7 +79,7 @@ def logistic():
     with threadpool_limits(1):  # Threads only slow BLAS down at this size.
         loop = once(lambda: statsmodels_loop(design, y))
     gap = np.max(np.abs(loop.value - np.stack([estimates, errors])) / errors)
-    met = compare("a statsmodels loop", loop.seconds, seconds, 100, gap, 1e-6)
+    met = compare("a statsmodels loop", loop.seconds, seconds, 130, gap, 1e-6)
 
     lbfgs = warm(lambda: optax_lbfgs(design, y), repeats=3)
     gap = np.max(np.abs(lbfgs.value - estimates) / errors)
@@ -141,13 +141,14 @@ def weibull():
     """10,000 fits of a hand-written censored Weibull regression, 100 rows, 4 parameters"""
     data = weibull_sets()
     rounded = in_working_precision(data)
-    result, seconds, _ = ours(lambda: fit_weibulls(rounded), 15)
+    result, seconds, compiling = ours(lambda: fit_weibulls(rounded), 15)
     estimates, errors = (np.column_stack(jax.tree.leaves(tree)) for tree in (result.check().params, result.stderr))
     with np.errstate(over="ignore"):
         loop = once(lambda: iminuit_loop(*data))
     # iminuit runs at its fastest strategy and its default tolerance, which leaves a few hundredths of an error.
     gap = np.max(np.abs(loop.value - estimates) / errors)
-    met = compare("an iminuit loop, of migrad alone", loop.seconds, seconds, 120, gap, 0.1)
+    met = compare("an iminuit loop, of migrad alone", loop.seconds, seconds, 150, gap, 0.1)
+    met &= check("  times as fast, on the first call", loop.seconds / (seconds + compiling), at_least=10)
     report_floor(Work(*newton_work(100, 4, int(result.steps.sum())), sum(array.nbytes for array in data)), seconds)
     return met
 

@@ -81,6 +81,7 @@ def gravity():
         timed, peer = warm(ours, RUNS), warm(theirs, RUNS)
     for name, run in {"likelihax": timed, "pyfixest": peer}.items():
         print(f"  {name}: {run.seconds:.3f} s warm, and {run.seconds + run.compile_seconds:.2f} s on the first call")
+    print(timed.value, peer.value)
     met = agree("largest difference, in standard errors", np.abs(timed.value - peer.value).max() / timed.value[1], 1e-3)
     return check("our time over pyfixest's, warm", timed.seconds / peer.seconds, at_most=1.5) and met
 

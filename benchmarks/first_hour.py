@@ -189,7 +189,7 @@ def first_hour():
         agreement = f"{gap:.0e} apart{'' if gap <= limit else f' (at most {limit:g}: MISSED)'}"
         print(f"  {name:40} {own[name]:6.3f} s, the peer {theirs[name]:6.3f} s, {agreement}")
     print(f"  {'the whole hour':40} {sum(own.values()):6.3f} s, the peers {hour:5.3f} s")
-    met &= check("the whole hour, over the peers'", sum(own.values()) / hour, at_most=5)
+    met &= check("the whole hour, over the peers'", sum(own.values()) / hour, at_most=2)
     met &= check("the slowest step, over the peers' whole hour", max(own.values()) / hour, at_most=2)
     return met & check("check_mle of tied GDA, over the same", checked["check_mle"] / hour, at_most=2)
 

@@ -70,7 +70,7 @@ def hmm(n_columns=1):
 
     timed = warm(theirs)
     gap = np.abs(timed.value.means_ - result.params.density.mean).max()
-    return compare("hmmlearn", timed, seconds, 5 if n_columns == 1 else 4, gap)
+    return compare("hmmlearn", timed, seconds, 6 if n_columns == 1 else 4, gap)
 
 
 def long_chain():

@@ -58,7 +58,7 @@ def mixed_batch():
 def insteval():
     """InstEval: 73,421 ratings, of 2,972 students crossed with 1,128 lecturers"""
     frame = pd.read_csv(pathlib.Path(os.environ["LIKELIHAX_DATA"], "regression", "insteval.csv"))
-    return beside_r(["lme4"], "gaussian", "y ~ service + (1 | s) + (1 | d)", frame, 1.2)
+    return beside_r(["lme4"], "gaussian", "y ~ service + (1 | s) + (1 | d)", frame, 2)
 
 
 def mixed_growth():

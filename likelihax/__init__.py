@@ -79,7 +79,7 @@ if _typing.TYPE_CHECKING:
     from likelihax.interop.estimators import Classifier as Classifier
     from likelihax.interop.estimators import Regressor as Regressor
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Seven digits are too few for a date, or for the difference of two log-likelihoods.
 if "JAX_ENABLE_X64" not in _os.environ:

@@ -32,6 +32,8 @@ _MOST_RISE = 1e-3  # of ℓ above the estimate's, beyond which that was no maxim
 POINTS_A_SIDE = 10
 # So far stretched, in its standard deviations, a spring has met the end of a function's range.
 _PINNED = 10
+# A likelihood that falls as the log of the distance to a bound crosses its 95% cutoff within 3.
+_FAR_ON_A_LOG_SCALE = 8
 
 
 class _Question(NamedTuple):
@@ -110,6 +112,7 @@ def _limit_on_side(
         wald_distance * eps ** (-1 / 3),
     )
     to_a_bound = xp.where(infinite_bound != 0, side == infinite_bound, (has_low != has_high) & ((side < 0) == has_low))
+    bound = xp.where(side < 0, limits.low, limits.high)
     at_the_end = (farthest <= 0) | (result._on_bound[quantity.entry] & to_a_bound & is_entry)
 
     def narrow(state: _Search) -> _Search:
@@ -140,7 +143,10 @@ def _limit_on_side(
             trusts_newton &= ~is_stuck & (state.distance - rested_at <= _PINNED * spread)
             fallback = xp.where(is_stuck & xp.isinf(outside), 2 * state.distance, fallback)
 
-        is_unbounded = within & (state.distance >= farthest)
+        # Beside a bound other than 0 the spring runs out of digits. The limit is that bound if the interval gets there.
+        slack = xp.abs(limits.from_line(centre + side * inside) - bound)
+        is_at_bound = ~usable & (inside > _FAR_ON_A_LOG_SCALE) & (slack < eps ** (1 / 3) * xp.abs(bound))
+        is_unbounded = (within & (state.distance >= farthest)) | is_at_bound
         has_risen = usable & (drop < -_MOST_RISE - tolerance)
         reached = limits.to_line(value) + side * xp.where(trusts_newton, correction, 0)
 
