@@ -3,8 +3,6 @@
 Each figure is the median of three runs. A first call has a new process for each run.
 """
 
-import os
-import pathlib
 import warnings
 
 import numpy as np
@@ -16,7 +14,7 @@ from benchmarks.timing import agree, check, in_new_processes, in_r, once, warm
 
 RUNS = 3
 MAXIMAL = "y ~ a*b + (a*b | subject) + (a*b | item)"
-GRAVITY = "millions ~ log(km) | Origin:Year + Destination:Year + Product"
+GRAVITY = "flow ~ treaty | origin:year + destination:year + pair"
 
 
 def crossed_experiment():
@@ -62,26 +60,37 @@ def maximal_model():
     return check("the same without correlations", plain_profile / plain_fit, at_most=8) and met
 
 
+def trade_flows():
+    """Ten years of flows between 60 countries, of which a third of the pairs sign a treaty in some year."""
+    rng = np.random.default_rng(0)
+    origin, destination, year = np.indices((60, 60, 10)).reshape(3, -1)
+    exports, imports, ties = rng.normal(size=(60, 10)), rng.normal(size=(60, 10)), rng.normal(size=(60, 60))
+    treaty = year >= rng.integers(30, size=(60, 60))[origin, destination]
+    mean = np.exp(2 + 0.3 * treaty + exports[origin, year] + imports[destination, year] + ties[origin, destination])
+    columns = {"origin": origin, "destination": destination, "year": year, "pair": 60 * origin + destination}
+    return pd.DataFrame({"flow": rng.gamma(2, mean / 2), "treaty": treaty * 1.0, **columns})[origin != destination]
+
+
 def gravity():
     """Poisson trade flows with three absorbed factors and clustered errors, 35,400 rows"""
     import pyfixest
 
-    frame = pd.read_csv(pathlib.Path(os.environ["LIKELIHAX_DATA"], "inference", "trade.csv"))
-    frame = frame.assign(pair=frame.Origin + frame.Destination)
+    frame = trade_flows()
 
     def ours():
-        fitted = lhx.fit_frame(lhx.GLM("poisson"), GRAVITY, frame).with_errors("HC1", clusters="pair")
+        fitted = lhx.fit_frame(lhx.GLM("poisson"), GRAVITY, frame).with_errors("HC0", clusters="pair")
         return np.hstack([fitted.result.params.coef, fitted.result.stderr.coef])
 
     def theirs():
-        fitted = pyfixest.fepois(GRAVITY.replace(":", "^"), frame, vcov={"CRV1": "pair"})
+        """Without the factor in n − k, since pyfixest does not count the levels by their rank."""
+        options = {"vcov": {"CRV1": "pair"}, "ssc": pyfixest.ssc(k_adj=False)}
+        fitted = pyfixest.fepois(GRAVITY.replace(":", "^"), frame, **options)
         return np.hstack([fitted.coef(), fitted.se()])
 
     with warnings.catch_warnings(action="ignore"):
         timed, peer = warm(ours, RUNS), warm(theirs, RUNS)
     for name, run in {"likelihax": timed, "pyfixest": peer}.items():
         print(f"  {name}: {run.seconds:.3f} s warm, and {run.seconds + run.compile_seconds:.2f} s on the first call")
-    print(timed.value, peer.value)
     met = agree("largest difference, in standard errors", np.abs(timed.value - peer.value).max() / timed.value[1], 1e-3)
     return check("our time over pyfixest's, warm", timed.seconds / peer.seconds, at_most=1.5) and met
 

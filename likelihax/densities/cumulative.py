@@ -14,10 +14,15 @@ from likelihax.support.numerics.special import LOG_TAU
 from likelihax.support.trees import node, static
 
 # For each link, the log of the latent variable's density, and the slope of that.
-LOG_DENSITIES: Mapping[str, Callable[[Array], tuple[Array, Array]]] = {
-    "logit": lambda z: (xp.log_sigmoid(z) + xp.log_sigmoid(-z), -xp.tanh(z / 2)),
-    "probit": lambda z: (-(z**2 + LOG_TAU) / 2, -z),
-    "cloglog": lambda z: (z - xp.exp(xp.minimum(z, GUMBEL_END)), -xp.expm1(xp.minimum(z, GUMBEL_END))),
+LOG_DENSITIES: Mapping[str, Callable[[Array], Array]] = {
+    "logit": lambda z: xp.log_sigmoid(z) + xp.log_sigmoid(-z),
+    "probit": lambda z: -(z**2 + LOG_TAU) / 2,
+    "cloglog": lambda z: z - xp.exp(xp.minimum(z, GUMBEL_END)),
+}
+LOG_DENSITY_SLOPES: Mapping[str, Callable[[Array], Array]] = {
+    "logit": lambda z: -xp.tanh(z / 2),
+    "probit": lambda z: -z,
+    "cloglog": lambda z: -xp.expm1(xp.minimum(z, GUMBEL_END)),
 }
 
 
@@ -43,7 +48,8 @@ class Cumulative(Family):
 
         def density_ratios(threshold: Parameter, is_absent: Array) -> tuple[Array, Array]:
             """f/P and f′/P, for the latent density f at this threshold and the row's probability P."""
-            log_density, log_slope = LOG_DENSITIES[self.link](threshold.eta - location.eta)
+            cut = threshold.eta - location.eta
+            log_density, log_slope = LOG_DENSITIES[self.link](cut), LOG_DENSITY_SLOPES[self.link](cut)
             ratio = xp.exp(xp.where(is_absent, -np.inf, log_density) - log_probability)
             return ratio, ratio * log_slope
 

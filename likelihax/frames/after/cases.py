@@ -109,14 +109,14 @@ class Cases(NamedTuple):
     def table(
         self, fitted: FitRecord, columns: Mapping[str, np.ndarray], classes: Any = None, label: str = "class"
     ) -> "pandas.DataFrame":
-        """A table of these columns, after those of `by`.
+        """A table that takes these columns over, after those of `by`.
 
         They are (n, 1); or (n, K), and then each row is repeated for the K `classes` or times, in a column `label`.
         """
         count = 1 if classes is None else len(classes)
         named = {} if classes is None else {label: np.tile(classes, len(self.index))}
         flat = {name: self.filled(values).ravel() for name, values in columns.items()}
-        table = optional("pandas").DataFrame(named | flat, self.index.repeat(count))
+        table = optional("pandas").DataFrame(named | flat, self.index.repeat(count), copy=False)
         if fitted._grouping is None:
             return table
         members = self.members if len(self.members) == len(self.index) else fitted._grouping.find(self.frame)

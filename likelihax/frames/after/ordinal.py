@@ -9,17 +9,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from likelihax.densities.cumulative import LOG_DENSITIES
+from likelihax.densities.cumulative import LOG_DENSITY_SLOPES
 from likelihax.frames.after.classifier_surface import ClassifierSurface
 from likelihax.frames.after.estimates import Inputs, Linearised, Uncertainty
 from likelihax.support.numerics.links import LINKS
 
-_NUMBERS_IN_A_CELL = 32
+_NUMBERS_IN_A_CELL = 16
 
 
 def _between_cuts(at_cuts: np.ndarray) -> np.ndarray:
     """For each class, a value at its upper cut less that at its lower. An end that is open counts as 0."""
-    return np.diff(at_cuts, prepend=0, append=0)
+    changes = np.empty((len(at_cuts), at_cuts.shape[1] + 1))
+    changes[:, 0], changes[:, -1] = at_cuts[:, 0], -at_cuts[:, -1]
+    np.subtract(at_cuts[:, 1:], at_cuts[:, :-1], out=changes[:, 1:-1])
+    return changes
 
 
 class OfClasses(NamedTuple):
@@ -43,7 +46,8 @@ class OrdinalSurface(ClassifierSurface):
     def probabilities(self, inputs: Inputs, members: np.ndarray) -> OfClasses:
         link, cuts = LINKS[self.model.link], self._cuts(inputs, members)
         below, above = np.zeros((2, len(cuts), cuts.shape[1] + 2))
-        below[:, 1:-1], above[:, 1:-1] = link.value(cuts), np.exp(link.log_complement(cuts))
+        below[:, 1:-1], is_symmetric = link.value(cuts), self.model.link != "cloglog"
+        above[:, 1:-1] = link.value(-cuts) if is_symmetric else np.exp(link.log_complement(cuts))
         below[:, -1] = above[:, 0] = 1
         # Each difference is taken in the tail that keeps its digits.
         values = np.where(below[:, 1:] < above[:, :-1], np.diff(below), -np.diff(above))
@@ -54,7 +58,7 @@ class OrdinalSurface(ClassifierSurface):
         """The rates at which the probabilities change, as the inputs move at the rates `changes`."""
         cuts, speeds = self._cuts(inputs, members), self._eta(changes, members)[:, None]
         densities = np.asarray(LINKS[self.model.link].slope(cuts))
-        of_cuts = -speeds * densities * LOG_DENSITIES[self.model.link](cuts)[1]
+        of_cuts = -speeds * densities * LOG_DENSITY_SLOPES[self.model.link](cuts)
         per_speed, (x, dx) = -_between_cuts(densities), (np.asarray(given[0], float) for given in (inputs, changes))
         return OfClasses(per_speed * speeds, of_cuts, [(-_between_cuts(of_cuts), x), (per_speed, dx)])
 
