@@ -103,7 +103,7 @@ def as_inputs(model: Any, columns: Mapping[str, Column]) -> Named:
     """The model's X, with its values checked. Categories reach a density as codes, and other models as dummies."""
     if not columns:
         raise ValueError("X has no columns. Pass at least one.")
-    remedy = "Drop or fill those rows, make the gaps a category, or give a generative model missing=True."
+    remedy = "Drop or fill those rows, make the gaps a category, or use only generative models, each with missing=True."
     require_finite(columns, None if takes_missing(model) else remedy)
     return as_codes(columns) if takes_codes(model) else as_dummies(columns, getattr(model, "intercept", True))
 

@@ -124,6 +124,8 @@ def fit_frame(
     design.model = _bound_and_checked(design, rows, None if design.groupings else params)
 
     grouping = Grouping.of(rows.keys) if groupers else None
+    if grouping is not None and rows.n_dropped:
+        grouping.warn_of_emptied(table)
     aside = None
     if design.absorbed:
         _refuse_firth(design.model, options, "absorbed factors")

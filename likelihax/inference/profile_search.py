@@ -6,6 +6,7 @@ the deviance, √(2·drop in ℓ), reaches the cutoff z.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +18,10 @@ from likelihax.engine.objective.start import first_theta
 from likelihax.engine.pipeline.implicit import follow, without_derivatives
 from likelihax.engine.pipeline.passes import first_pass, solve
 from likelihax.engine.results.fit import Fit
-from likelihax.engine.status import PENDING, is_likelihood
-from likelihax.engine.verdict.outcome import Outcome
+from likelihax.engine.status import PENDING, is_converged, is_likelihood
 from likelihax.inference.refit import Refit
 from likelihax.inference.springs import STIFFNESS, Quantity, Spring, is_usable, with_springs
-from likelihax.support.execution.control import count_up, each, loop, select, update_if, xp
+from likelihax.support.execution.control import count_up, each, loop, may_hold, select, update_if, xp
 from likelihax.support.numerics.linalg import epsilon
 from likelihax.support.trees import replaced
 
@@ -30,6 +30,7 @@ _ENOUGH_FITS, _MOST_FITS = 10, 60
 _LOOSE_TOLERANCE = 1e-4
 _MOST_RISE = 1e-3  # of ℓ above the estimate's, beyond which that was no maximum
 POINTS_A_SIDE = 10
+_STEPS_OF_A_RESTART = np.int32(40)  # One that finds a strict maximum takes about 10, and a crawl back to a plateau 200.
 # So far stretched, in its standard deviations, a spring has met the end of a function's range.
 _PINNED = 10
 # A likelihood that falls as the log of the distance to a bound crosses its 95% cutoff within 3.
@@ -47,21 +48,64 @@ class _Question(NamedTuple):
         return self.quantity.at(problem.layout.ravel(self.result._params), problem.layout)
 
 
+class _Rest(NamedTuple):
+    """Where a fit under the spring ended."""
+
+    theta: Array
+    on_bound: Array
+    status: Array
+    objective: Array
+
+
 def _pull(
     problem: Problem, question: _Question, start: Array, centre: Array, move: Array, width: Any = np.inf
-) -> tuple[Outcome, Array, Array, Array]:
+) -> tuple[_Rest, Array, Array, Array]:
     """A fit with the quantity pulled to `centre + move` on its line.
 
-    It returns the outcome, the value where the quantity came to rest, the drop in ℓ there, and that drop's slope away
+    It returns the fit's end, the value where the quantity came to rest, the drop in ℓ there, and that drop's slope away
     from the centre. The spring is stiff beside both the move and `width`.
     """
     spring = Spring(question.quantity, centre + move, xp.minimum(xp.abs(move), width) / STIFFNESS)
-    pulled = with_springs(problem.starting_at(start), spring)
-    outcome = first_pass(pulled) if question.is_quick else solve(pulled)
+
+    def fit_from(theta: Array, max_steps: Any = problem.max_steps) -> _Rest:
+        pulled = with_springs(replaced(problem.starting_at(theta), max_steps=max_steps), spring)
+        outcome = first_pass(pulled) if question.is_quick else solve(pulled)
+        return _Rest(outcome.theta, outcome.on_bound, outcome.status, outcome.objective)
+
+    outcome = fit_from(start) if problem.plan.hooks.rays else _best_off_a_plateau(problem, question, start, fit_from)
     value = question.quantity.at(outcome.theta, problem.layout)
     stretch = spring.stretch(value)
     drop = question.result.objective - outcome.objective - stretch**2 / 2
     return outcome, value, drop, xp.sign(move) * stretch / spring.spread
+
+
+def _best_off_a_plateau(problem: Problem, question: _Question, start: Array, fit_from: Callable[..., _Rest]) -> _Rest:
+    """The fit from `start`; or if neither that nor the estimate is a strict maximum, the best from three starts.
+
+    The flagged entries may then lie on a plateau, as a sigmoid's slope does once it is a step. No gradient leads back
+    from there, though the profile is higher elsewhere. So their coordinates also start at half their size, and at 0.
+    """
+    result, transform = question.result, problem.transform
+    n_starts = xp.where(is_converged(result.status), 1, 0 if question.is_quick else 3)  # 0 leaves it pending.
+    is_flagged = xp.concatenate(list(map(xp.ravel, result._flagged)))
+
+    def try_next(state: tuple[Any, _Rest]) -> tuple[Any, _Rest]:
+        number, best = state
+
+        def drawn_in(theta: Array) -> Array:
+            u = transform.inside(transform.to_free(theta, theta))
+            share = (1 - number / 2).astype(u.dtype)
+            return transform.to_natural(xp.where(is_flagged[transform.owners(theta)], share * u, u), theta)
+
+        restart = drawn_in(start) if may_hold(number > 0) else start
+        found = fit_from(*select(number > 0, (restart, _STEPS_OF_A_RESTART), (start, problem.max_steps)))
+        is_higher = is_usable(found) & ~(is_usable(best) & (found.objective < best.objective + _LOOSE_TOLERANCE))
+        return number + 1, select((number == 0) | is_higher, found, best)
+
+    untried = _Rest(start, xp.zeros(start.shape, bool), np.int32(PENDING), xp.zeros((), start.dtype))
+    return loop(lambda state: (state[0] < n_starts) & ~is_converged(state[1].status), try_next, (np.int32(0), untried))[
+        1
+    ]
 
 
 def _origin(problem: Problem, quantity: Quantity) -> tuple[Array, Array, Array]:

@@ -89,3 +89,10 @@ def test_the_filling_stays_in_proportion(seed):
     classes = groups.size_classes(cells)
     assert sorted(np.concatenate(classes)) == list(range(len(cells)))
     assert sum(len(own) * cells[own].max() for own in classes) < 3 * cells.sum() + 2**25
+
+
+def test_a_group_that_loses_all_its_rows_is_named():
+    frame = counts([10, 10, 10])
+    frame.loc[frame.g == 1, "x"] = np.nan
+    with pytest.warns(UserWarning, match="in the groups g = 1, so they have no fit"):
+        assert lhx.fit_frame(lhx.GLM("poisson"), "y ~ x", frame, by="g", missing="drop").groups == [0, 2]

@@ -152,3 +152,22 @@ def test_a_profiles_curve_reaches_a_limit_that_is_a_bound(constraint):
     values = np.asarray(curve.values)
     assert curve.low == 0 and values[0] < 0.01 and (curve.high > 5 or values[-1] > 4.99)
     close(curve.deviances, 2 * (loglik(4, 14) - loglik(values, 14)))
+
+
+def test_a_profile_leaves_the_plateau_on_which_the_estimate_lies():
+    """The best curve is a step. A gentle one with its top near 1 is within 2.2 of that in deviance."""
+    data = np.array([1, 10, 30, 100]), np.array([9, 2, 17, 43]), np.array([160, 120, 160, 160])
+
+    def loglik(p, data):
+        dose, dead, tested = data
+        share = p["bottom"] + (p["top"] - p["bottom"]) * jax.nn.sigmoid(p["slope"] * jnp.log(dose / p["middle"]))
+        return dead * jnp.log(share) + (tested - dead) * jnp.log1p(-share)
+
+    start = {"bottom": 0.1, "top": 0.9, "middle": 100, "slope": 1}
+    constraints = {"": lhx.positive(), "bottom": lhx.interval(0, 1), "top": lhx.interval(0, 1)}
+    with pytest.warns(lhx.FitWarning):
+        result = lhx.fit(loglik, start, data, constraints=constraints)
+    held = lhx.fit(loglik, start | {"top": 0.99}, data, constraints=constraints | {"top": lhx.fixed()})
+    assert 2 * (result.loglik - held.loglik) < 3
+    found = lhx.profile(loglik, result, data, "top")
+    assert found.high == 1 and np.nanmax(found.deviances[10:]) < 3

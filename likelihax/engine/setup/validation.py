@@ -246,6 +246,11 @@ def check_data(problem: Problem) -> None:
     has_plain_rows = problem.rows.count is not None and not problem.rows.parts
     removable = " If rows are independent, chunk_size= lets weight 0 remove a row." if has_plain_rows else ""
     remedy = "Drop that row or fill it in."
+    if problem.plan.hooks.inputs.searches:
+        remedy = (
+            "To leave a missing value out, mask both it and its term, as in "
+            "jnp.where(jnp.isnan(y), 0, logpdf(jnp.nan_to_num(y), ...))."
+        )
     _raise_for_first(problem, suspects, broken & used, remedy)
     if not problem.rows.independent:
         _raise_for_first(

@@ -17,6 +17,7 @@ from likelihax.support.display.group_labels import GroupLabels
 from likelihax.support.inputs.arrays import rows_of
 from likelihax.support.inputs.frames import Column, Frame, numbered, require_finite
 from likelihax.support.trees import Tree, replaced
+from likelihax.support.warning import shown, warn
 
 # The cells of padding that a split must save to pay for another compiled program, or for another call in NumPy.
 _CELLS_WORTH_A_PROGRAM, _CELLS_WORTH_A_CALL = 2**21, 2**16
@@ -68,6 +69,14 @@ class Grouping(GroupLabels):
                 f"The fit never saw the group {self.described(unseen[0])}. Drop those rows, or fit again with them."
             )
         return np.array([self.positions[key] for key in present], int)[owners]
+
+    def warn_of_emptied(self, frame: Frame) -> None:
+        """Warn if the frame has groups that are not among these, because all of their rows were dropped."""
+        keys = {name: frame.categories(name) for name in self.names}
+        labelled = np.flatnonzero(~np.isnan([column.values for column in keys.values()]).any(axis=0))
+        present = distinct({name: column.take(labelled) for name, column in keys.items()})[0]
+        if emptied := [self.described(key) for key in present if key not in self.positions]:
+            warn(f"Every row has a missing value in the groups {shown(emptied, form=str)}, so they have no fit.")
 
     def part(self, chosen: np.ndarray) -> "Grouping":
         """The grouping of the `chosen` members alone."""
