@@ -1,3 +1,5 @@
+import ast
+import graphlib
 import pathlib
 import re
 import subprocess
@@ -29,6 +31,24 @@ def test_imports_run_one_way(package):
         layer = path.relative_to(folder).with_suffix("").parts[0]
         for imported in re.findall(rf"^from {package}(?:\.| import )(\w+)", path.read_text("utf-8"), re.MULTILINE):
             assert order.index(imported) <= order.index(layer), path
+
+
+def imported_names(path):
+    """Each dotted name that a file imports or imports from, also inside a function or for types alone."""
+    for statement in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(statement, ast.Import):
+            yield from (alias.name for alias in statement.names)
+        elif isinstance(statement, ast.ImportFrom):
+            assert not statement.level, f"{path} has a relative import"
+            yield statement.module
+            yield from (f"{statement.module}.{alias.name}" for alias in statement.names)
+
+
+def test_no_files_import_each_other_in_a_circle():
+    paths = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in ROOT.glob("likelihax/**/*.py")}
+    imports = {module: paths.keys() & imported_names(path) for module, path in paths.items()}
+    assert "likelihax.engine.results.report" in imports["likelihax.engine.results.fit"]
+    graphlib.TopologicalSorter(imports).prepare()  # A CycleError names the files.
 
 
 def test_every_public_name_is_exported_with_a_docstring():

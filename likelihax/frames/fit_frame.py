@@ -27,13 +27,8 @@ from likelihax.frames.design.absorbed import set_aside
 from likelihax.frames.design.assembly import assembled, members_of
 from likelihax.frames.design.design import Design, Roles, Rows
 from likelihax.frames.design.groups import Grouping
-from likelihax.frames.design.random_terms import (
-    check_columns,
-    check_levels,
-    entry_names,
-    mixed_model,
-    warn_of_pure_levels,
-)
+from likelihax.frames.design.mixed import check_levels, mixed_model, warn_of_pure_levels
+from likelihax.frames.design.random_terms import check_columns, entry_names
 from likelihax.frames.design.smooths import curves_in
 from likelihax.frames.design.wide import expanded
 from likelihax.frames.formula import parse_all

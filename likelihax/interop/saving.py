@@ -9,8 +9,9 @@ import jax
 import numpy as np
 
 from likelihax.engine.parameters.layout import Layout
-from likelihax.engine.results.fit import Choice, Fit, Labels, Pearson
+from likelihax.engine.results.fit import Fit, Pearson
 from likelihax.engine.results.freedom import Freedom
+from likelihax.engine.results.labels import Choice, Labels
 from likelihax.engine.status import Status
 from likelihax.frames.after.plain_predictions import class_shares
 from likelihax.frames.after.spreads import aliased_spread
@@ -18,8 +19,9 @@ from likelihax.frames.after.survival import baseline_of
 from likelihax.frames.design.absorbed import SetAside
 from likelihax.frames.design.design import Design, Roles
 from likelihax.frames.design.groups import Grouping
+from likelihax.frames.design.mixed import mixed_model
 from likelihax.frames.design.predictor import Predictor
-from likelihax.frames.design.random_terms import RandomTerm, mixed_model
+from likelihax.frames.design.random_terms import RandomTerm
 from likelihax.frames.encoding import is_classifier, is_generative
 from likelihax.frames.factors.columns import Categories
 from likelihax.frames.factors.factor import Factor

@@ -4,18 +4,16 @@ They spare a small fit the compilation of automatic ones. The tests hold each to
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 from jax import Array
 
 from likelihax.engine.objective.differentiation import Derivatives
+from likelihax.engine.objective.model_on_rows import ModelOnRows
 from likelihax.engine.parameters.penalties import Penalty, Point
 from likelihax.support.execution.control import is_on_host, is_wholly_in_numpy, xp
 from likelihax.support.execution.tracing import call
-
-if TYPE_CHECKING:
-    from likelihax.engine.objective.likelihood import Likelihood
 
 # The chain rule here forms dense matrices, and a closed form's information takes a call for each direction.
 MOST_PARAMETERS_IN_NUMPY = 300
@@ -24,7 +22,7 @@ MOST_PARAMETERS_IN_NUMPY = 300
 Expansion = Callable[[Array], tuple[Any, Array, Array]]
 
 
-def pulled_back(likelihood: "Likelihood", u: Array, directions: Array | None, over_theta: Expansion) -> Derivatives:
+def pulled_back(likelihood: ModelOnRows, u: Array, directions: Array | None, over_theta: Expansion) -> Derivatives:
     """The same over u, from those over the inner parameters. None stands for every direction."""
     transform, anchor = likelihood.transform, likelihood.anchor
     directions = xp.eye(len(u), dtype=u.dtype) if directions is None else directions
@@ -41,7 +39,7 @@ def pulled_back(likelihood: "Likelihood", u: Array, directions: Array | None, ov
     return Derivatives(value, gradient @ jacobian, products @ jacobian - directions @ bending)
 
 
-def _matrix_pulled_back(likelihood: "Likelihood", u: Array, gradient: Array, information: Array) -> Derivatives:
+def _matrix_pulled_back(likelihood: ModelOnRows, u: Array, gradient: Array, information: Array) -> Derivatives:
     """As `pulled_back`, of a whole matrix. In a batch, scaling it is much cheaper than a product with the Jacobian."""
     if likelihood.transform.is_identity:
         return Derivatives(None, gradient, information)  # type: ignore[arg-type]
@@ -53,20 +51,20 @@ def _matrix_pulled_back(likelihood: "Likelihood", u: Array, gradient: Array, inf
     return Derivatives(None, gradient * slopes, information)  # type: ignore[arg-type]
 
 
-def inner_jacobian(likelihood: "Likelihood", u: Array) -> Array:
+def inner_jacobian(likelihood: ModelOnRows, u: Array) -> Array:
     if not is_on_host():
         return jax.jacfwd(likelihood.inner)(u)
     return likelihood.transform.jacobian(u, likelihood.anchor, len(u) > MOST_PARAMETERS_IN_NUMPY)
 
 
-def shift_matrix(likelihood: "Likelihood", sign: int) -> Array:
+def shift_matrix(likelihood: ModelOnRows, sign: int) -> Array:
     """`shift` is linear. Row i is its image of the i-th unit vector."""
     layout, origin = likelihood.transform.layout, likelihood.prepared.origin
     units = xp.eye(layout.size, dtype=likelihood.rows.dtype)
     return units if origin is None else layout.ravel_each(likelihood.model.shift(layout.unravel(units), sign * origin))
 
 
-def are_written_out(likelihood: "Likelihood", directions: Array | None) -> bool:
+def are_written_out(likelihood: ModelOnRows, directions: Array | None) -> bool:
     """Whether `of_likelihood` serves, in place of automatic differentiation."""
     hooks = likelihood.hooks
     if hooks.inputs.searches:
@@ -79,13 +77,13 @@ def are_written_out(likelihood: "Likelihood", directions: Array | None) -> bool:
     return hooks.expansion or (hooks.total_change and (is_few or (hooks.hidden and wants_gradient)))
 
 
-def _is_matrix(likelihood: "Likelihood", directions: Array | None) -> bool:
+def _is_matrix(likelihood: ModelOnRows, directions: Array | None) -> bool:
     """Whether the model's public hook answers."""
     is_asked = directions is None and likelihood.hooks.derivatives and not likelihood.summarised
     return is_asked and not likelihood.is_sparse
 
 
-def of_likelihood(likelihood: "Likelihood", chunk: Any, u: Array, directions: Array | None) -> Derivatives:
+def of_likelihood(likelihood: ModelOnRows, chunk: Any, u: Array, directions: Array | None) -> Derivatives:
     """A chunk's, from whichever hook the model has. The value is None unless it comes for nothing."""
     model, layout, inner = likelihood.model, likelihood.transform.layout, likelihood.inner(u)
     params, statistics, value = layout.unravel(inner), likelihood.prepared.totals.statistics, None
@@ -100,7 +98,7 @@ def of_likelihood(likelihood: "Likelihood", chunk: Any, u: Array, directions: Ar
     return pulled_back(likelihood, u, directions, lambda along: (value, *products(along)))
 
 
-def of_penalties(likelihood: "Likelihood", penalties: tuple[Penalty, ...], point: Point) -> Expansion:
+def of_penalties(likelihood: ModelOnRows, penalties: tuple[Penalty, ...], point: Point) -> Expansion:
     """They are functions of the natural parameters, and this is over the inner ones."""
 
     def natural(directions: Array) -> tuple[None, Any, Any]:

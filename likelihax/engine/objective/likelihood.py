@@ -6,29 +6,26 @@ kernel, which knows nothing of penalties or of the method, and so serves a fit, 
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
 from likelihax.engine.data import chunks
-from likelihax.engine.data.problem import Differentiation, Problem
+from likelihax.engine.data.problem import Problem
 from likelihax.engine.data.rows import Chunk, Rows, Totals
-from likelihax.engine.hooks import Hooks
 from likelihax.engine.objective import derived, per_chunk
 from likelihax.engine.objective.differentiation import Derivatives
+from likelihax.engine.objective.model_on_rows import ModelOnRows, Prepared
 from likelihax.engine.parameters.transform import Transform
 from likelihax.support.execution.control import is_on_host, is_wholly_in_numpy, xp
 from likelihax.support.execution.kernels import jax_kernel, kernel, on_cores
 from likelihax.support.execution.tracing import call
 from likelihax.support.numerics.linalg import total_of
-from likelihax.support.trees import Tree, node, replaced, static
+from likelihax.support.trees import Tree, node, replaced
 
-# Chunked terms are added into at least this many partial sums, whose differences show the rounding noise.
-_PARTIAL_SUMS = 1024
 # Hessian columns are computed together until they hold this many numbers for each intermediate of one row.
 _ROW_TANGENTS = 2**23
 # In NumPy, a chunk that stays in the cache is done sooner than Python can hand it over.
@@ -37,30 +34,9 @@ _CHUNKS_TOGETHER = 8
 _PARTS_ON_CORES, _FEWEST_ROWS_ON_CORES = 8, 2**16
 
 
-class Prepared(NamedTuple):
-    """What is worked out from the rows once."""
-
-    whole: Chunk | None  # ready for the model; None if the rows come in chunks
-    sample: Rows | None  # of chunked rows
-    origin: Array | None  # that the columns are measured from
-    totals: Any
-
-
 @node
-class Likelihood:
-    """With centred rows, the *inner* parameters that go with them differ from the natural ones in the intercepts."""
-
-    model: Any
-    rows: Rows  # without their data, unless those are in memory and chunked
-    prepared: Prepared
-    anchor: Array  # inner parameters nearby, for the transform
-    transform: Transform = static()
-    hooks: Hooks = static()
-    differentiation: Differentiation = static()
-    summarised: bool = static()  # whether the statistics stand in for the rows
-    columns_at_once: int = static()
-    platform: str = static()
-    is_sparse: bool = static()
+class Likelihood(ModelOnRows):
+    """The summed log-likelihood and its derivatives, as reductions over the chunks."""
 
     @classmethod
     def of(cls, problem: Problem, kept: Array | None = None) -> "Likelihood":
@@ -108,9 +84,6 @@ class Likelihood:
         if origin is None:
             return theta
         return _shift(self.model, theta, origin, xp.asarray(sign, theta.dtype), on=self.transform)
-
-    def inner(self, u: Array) -> Array:
-        return self.transform.to_natural(u, self.anchor)
 
     def natural(self, u: Array) -> Array:
         return self.shift(self.inner(u), -1)
@@ -173,13 +146,6 @@ class Likelihood:
     def terms(self, inner: Array) -> Array:
         """`n_terms` numbers that add up to `value`: of chunks, partial sums, so that their number does not grow."""
         return self.searched(inner)._sum(per_chunk.terms_of, inner)
-
-    @property
-    def n_terms(self) -> int:
-        size = self.rows.chunk_size
-        if self.summarised or size is None:
-            return 1 if self.summarised else self.rows.count or 1
-        return size * min(math.ceil(_PARTIAL_SUMS / size), self.rows.n_chunks)
 
     def gradient(self, u: Array, with_value: bool = True) -> tuple[Array, Array]:
         """The sum and its gradient. Unless `with_value`, the sum is NaN wherever it would cost anything."""

@@ -1,7 +1,6 @@
 """What `Likelihood` adds up over its chunks. The chunk is None where the statistics stand in for the rows."""
 
 import functools
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -12,21 +11,19 @@ from likelihax.engine.data.parts import joined
 from likelihax.engine.data.rows import Chunk
 from likelihax.engine.objective import derived
 from likelihax.engine.objective.differentiation import Derivatives, second_derivatives, value_and_gradient
+from likelihax.engine.objective.model_on_rows import ModelOnRows
 from likelihax.support.execution.control import each, is_wholly_in_numpy, xp
 from likelihax.support.execution.kernels import jax_kernel
 from likelihax.support.execution.tracing import call
 from likelihax.support.numerics.linalg import total_of
 
-if TYPE_CHECKING:
-    from likelihax.engine.objective.likelihood import Likelihood
 
-
-def _each_row(likelihood: "Likelihood", chunk: Chunk, inner: Array) -> Array:
+def _each_row(likelihood: ModelOnRows, chunk: Chunk, inner: Array) -> Array:
     terms = call(likelihood.model, "__call__", likelihood.transform.layout.unravel(inner), chunk.data)
     return joined(terms).astype(inner.dtype)
 
 
-def _weighted(likelihood: "Likelihood", chunk: Chunk | None, inner: Array) -> Array:
+def _weighted(likelihood: ModelOnRows, chunk: Chunk | None, inner: Array) -> Array:
     if chunk is None:
         params, statistics = likelihood.transform.layout.unravel(inner), likelihood.prepared.totals.statistics
         return call(likelihood.model, "total", params, statistics)[None]
@@ -34,21 +31,21 @@ def _weighted(likelihood: "Likelihood", chunk: Chunk | None, inner: Array) -> Ar
     return terms if chunk.kept is None else chunk.weights * xp.where(chunk.kept, terms, 0)
 
 
-def value_of(likelihood: "Likelihood", chunk: Chunk | None, inner: Array) -> Array:
+def value_of(likelihood: ModelOnRows, chunk: Chunk | None, inner: Array) -> Array:
     return total_of(_weighted(likelihood, chunk, inner))
 
 
-def mode_of(likelihood: "Likelihood", chunk: Chunk, inner: Array, start: Array) -> Array:
+def mode_of(likelihood: ModelOnRows, chunk: Chunk, inner: Array, start: Array) -> Array:
     return likelihood.model._search(likelihood.transform.layout.unravel(inner), chunk.data, start)
 
 
-def rival_of(likelihood: "Likelihood", chunk: Chunk, inner: Array) -> tuple[Array, Array, Array]:
+def rival_of(likelihood: ModelOnRows, chunk: Chunk, inner: Array) -> tuple[Array, Array, Array]:
     layout = likelihood.transform.layout
     value, params, is_promising = likelihood.model.rival(layout.unravel(inner), *chunk[:2])
     return value, layout.ravel(params), is_promising
 
 
-def terms_of(likelihood: "Likelihood", chunk: Chunk | None, inner: Array) -> Array:
+def terms_of(likelihood: ModelOnRows, chunk: Chunk | None, inner: Array) -> Array:
     terms, size = _weighted(likelihood, chunk, inner), likelihood.rows.chunk_size
     if chunk is None or size is None:
         return terms
@@ -58,18 +55,18 @@ def terms_of(likelihood: "Likelihood", chunk: Chunk | None, inner: Array) -> Arr
 
 
 @jax_kernel
-def gradient_of(likelihood: "Likelihood", chunk: Chunk | None, u: Array) -> tuple[Array, Array]:
+def gradient_of(likelihood: ModelOnRows, chunk: Chunk | None, u: Array) -> tuple[Array, Array]:
     return value_and_gradient(lambda v: value_of(likelihood, chunk, likelihood.inner(v)), likelihood.differentiation)(u)
 
 
 @jax_kernel
-def derivatives_of(likelihood: "Likelihood", chunk: Chunk | None, u: Array, directions: Array | None) -> Derivatives:
+def derivatives_of(likelihood: ModelOnRows, chunk: Chunk | None, u: Array, directions: Array | None) -> Derivatives:
     both = functools.partial(gradient_of, likelihood, chunk)
     return second_derivatives(both, u, directions, likelihood.columns_at_once)
 
 
 def derived_derivatives(
-    likelihood: "Likelihood", chunk: Chunk | None, u: Array, directions: Array | None, with_value: bool
+    likelihood: ModelOnRows, chunk: Chunk | None, u: Array, directions: Array | None, with_value: bool
 ) -> Derivatives:
     found = derived.of_likelihood(likelihood, chunk, u, directions)
     if found.value is not None:
@@ -78,7 +75,7 @@ def derived_derivatives(
     return Derivatives(value, *found[1:])
 
 
-def scores_of(likelihood: "Likelihood", chunk: Chunk, u: Array) -> Array:
+def scores_of(likelihood: ModelOnRows, chunk: Chunk, u: Array) -> Array:
     if not (is_wholly_in_numpy() and likelihood.hooks.row_scores):
         return _automatic_scores(likelihood, chunk, u)
     transform = likelihood.transform
@@ -87,7 +84,7 @@ def scores_of(likelihood: "Likelihood", chunk: Chunk, u: Array) -> Array:
 
 
 @jax_kernel
-def _automatic_scores(likelihood: "Likelihood", chunk: Chunk, u: Array) -> Array:
+def _automatic_scores(likelihood: ModelOnRows, chunk: Chunk, u: Array) -> Array:
     def terms(v: Array) -> Array:
         return _each_row(likelihood, chunk, likelihood.inner(v))
 
@@ -99,10 +96,10 @@ def _automatic_scores(likelihood: "Likelihood", chunk: Chunk, u: Array) -> Array
     return jnp.where(chunk.weights[:, None] != 0, scores, 0)
 
 
-def answer_of(likelihood: "Likelihood", chunk: Chunk, u: Array, *, hook: str) -> Array:
+def answer_of(likelihood: ModelOnRows, chunk: Chunk, u: Array, *, hook: str) -> Array:
     layout = likelihood.transform.layout
     return layout.ravel(getattr(likelihood.model, hook)(layout.unravel(likelihood.inner(u)), *chunk[:2]))
 
 
-def objections_of(likelihood: "Likelihood", chunk: Chunk, u: Array, *, hook: str) -> Array:
+def objections_of(likelihood: ModelOnRows, chunk: Chunk, u: Array, *, hook: str) -> Array:
     return (~answer_of(likelihood, chunk, u, hook=hook) & xp.any(chunk.weights != 0)).astype(np.int32)

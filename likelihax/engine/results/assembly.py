@@ -8,8 +8,9 @@ import numpy as np
 
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.parameters.penalties import Firth, Function, Lasso, Penalty
-from likelihax.engine.results.fit import Fit, Labels
+from likelihax.engine.results.fit import Fit
 from likelihax.engine.results.intervals import standard_errors
+from likelihax.engine.results.labels import Labels
 from likelihax.engine.verdict.outcome import Outcome
 from likelihax.support.execution.control import xp
 from likelihax.support.trees import Tree, replaced

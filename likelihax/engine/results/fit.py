@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from likelihax.engine.parameters.layout import Layout
 from likelihax.engine.parameters.penalties import Penalty
 from likelihax.engine.pipeline.passes import best_index
 from likelihax.engine.results import report
 from likelihax.engine.results.freedom import Freedom
 from likelihax.engine.results.intervals import WaldScale, standard_errors
+from likelihax.engine.results.labels import Labels
 from likelihax.engine.status import FitError, Status, is_converged, is_likelihood
 from likelihax.support.display import plots
 from likelihax.support.display.tables import Printed, Table
@@ -28,43 +28,6 @@ from likelihax.support.trees import Tree, is_traced, node, replaced, static
 if TYPE_CHECKING:
     import pandas
     from matplotlib.axes import Axes
-
-
-class Choice(NamedTuple):
-    """A setting that the model chose for one fit, or one batch."""
-
-    setting: int
-    is_automatic: bool  # whether the user left it open
-    is_accurate: bool  # whether it was seen to be
-    note: str  # for the summary
-
-
-@dataclasses.dataclass(frozen=True)
-class Labels:
-    """What a `Fit` knows that is not an array."""
-
-    layout: Layout
-    method: str
-    errors: str  # how the standard errors were made: a key of `report.ERRORS`, or the words for robust ones
-    chunk_size: int | None  # set if the caller declared the rows independent
-    had_function_penalty: bool
-    remedies: tuple[tuple[Status, str], ...]
-    is_restricted: bool = False  # whether the likelihood is REML's
-    columns: tuple[str, ...] | None = None  # of the frame that was fitted
-    choice: Choice | None = None
-    caveat: str = ""  # why entries of a converged fit are flagged, if they are on no bound
-    # What is wrong, if more is known than the status. It is not compared, so that such a fit stacks with the others.
-    diagnosis: str = dataclasses.field(default="", compare=False)
-
-    @property
-    def has_own_errors(self) -> bool:
-        """Whether the standard errors are those that `fit` gave, and not another kind that replaced them."""
-        return not self.is_robust and self.errors not in ("adjusted", "pearson", "unadjusted")
-
-    @property
-    def is_robust(self) -> bool:
-        """Whether a kind of error was chosen that does not trust the likelihood."""
-        return self.errors not in report.ERRORS
 
 
 class Pearson(NamedTuple):

@@ -5,15 +5,17 @@ import itertools
 import math
 import textwrap
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import numpy as np
+from jax import Array
 from numpy.typing import ArrayLike
 
 from likelihax.engine.parameters.constraints import Linked
 from likelihax.engine.parameters.transform import transform_of
-from likelihax.engine.results.intervals import pvalue_text, two_sided
+from likelihax.engine.results.intervals import WaldScale, pvalue_text, two_sided
+from likelihax.engine.results.labels import ERRORS, Labels
 from likelihax.engine.status import CAUSES, REMEDIES, WHY_PSEUDO, Pseudo, Status, is_converged
 from likelihax.support.display.group_labels import GroupLabels, called
 from likelihax.support.display.tables import Table
@@ -21,24 +23,8 @@ from likelihax.support.execution.control import on_host
 from likelihax.support.numerics.links import LINKS
 from likelihax.support.warning import shown
 
-if TYPE_CHECKING:
-    from likelihax.engine.results.fit import Fit
-
 MOST_ROWS = 60
 
-ERRORS = {
-    "observed": "from the observed information",
-    "unadjusted": "from the observed information",  # where `fit` gave others
-    "firth": "from the observed information",
-    "gls": "by generalised least squares, for the fixed effects",
-    "bayesian": "Bayesian, given the smoothness",
-    "lasso": "none",
-    "sandwich": "robust (sandwich)",
-    "clustered": "robust (sandwich), by cluster",
-    "adjusted": "adjusted for small samples by the restricted likelihood, with t tests",
-    "pearson": "scaled by the Pearson dispersion, with t tests",
-    "none": "none",
-}
 _IN_PLACE_OF_OBSERVED = {
     Pseudo.MEAN: ERRORS["none"],
     Pseudo.COMPOSITE: ERRORS["sandwich"],
@@ -55,18 +41,66 @@ _NOTES = {
 _listed = functools.partial(shown, most=8, form=str)
 
 
-def as_members(result: "Fit") -> "Fit":
+class Reportable(Protocol):
+    """What a report reads of a `Fit`, which describes each of these."""
+
+    @property
+    def names(self) -> tuple[str, ...]: ...
+    @property
+    def status(self) -> Array: ...
+    @property
+    def status_name(self) -> Any: ...
+    @property
+    def converged(self) -> Array: ...
+    @property
+    def steps(self) -> Array: ...
+    @property
+    def loglik(self) -> Array: ...
+    @property
+    def aic(self) -> Array: ...
+    @property
+    def bic(self) -> Array: ...
+    @property
+    def n_obs(self) -> Array: ...
+    @property
+    def n_free(self) -> Array: ...
+    @property
+    def _params(self) -> tuple[Array, ...]: ...
+    @property
+    def _stderr(self) -> tuple[Array, ...]: ...
+    @property
+    def _flagged(self) -> tuple[Array, ...]: ...
+    @property
+    def _penalised(self) -> Array: ...
+    @property
+    def _at_supremum(self) -> Array: ...
+    @property
+    def _pseudo(self) -> Array: ...
+    @property
+    def _df(self) -> Any: ...
+    @property
+    def _wald_scale(self) -> WaldScale: ...
+    @property
+    def _labels(self) -> Labels: ...
+    def _flat(self, leaves: tuple[Array, ...]) -> Any: ...
+    def _flat_interval(self, level: float) -> tuple[Array, Array]: ...
+
+
+R = TypeVar("R", bound=Reportable)
+
+
+def as_members(result: R) -> R:
     """The result in NumPy, with exactly one batch axis."""
     batch = result.status.shape
     return jax.tree.map(lambda leaf: np.asarray(leaf).reshape(math.prod(batch), *leaf.shape[len(batch) :]), result)
 
 
-def _linked(result: "Fit") -> dict[str, Linked]:
+def _linked(result: Reportable) -> dict[str, Linked]:
     """The paths of the constant parameters that are held on the scale of a link, with their constraints."""
     return {path: linked for path, linked in result._labels.layout.constraints if isinstance(linked, Linked)}
 
 
-def _in_natural_units(result: "Fit", table: dict[str, Any], skipped: set[int]) -> list[str]:
+def _in_natural_units(result: Reportable, table: dict[str, Any], skipped: set[int]) -> list[str]:
     """A line for each parameter that is held on the scale of a link, with its value and limits in natural units."""
     lines = []
     for path, constraint in _linked(result).items():
@@ -79,7 +113,7 @@ def _in_natural_units(result: "Fit", table: dict[str, Any], skipped: set[int]) -
     return lines
 
 
-def _explain(members: "Fit", index: int) -> str:
+def _explain(members: Reportable, index: int) -> str:
     """One member's status in words: its cause, the flagged entries and a remedy."""
     status = Status(int(members.status[index]))
     flagged = [leaf[index] for leaf in members._flagged]
@@ -103,7 +137,7 @@ def _counts(status: ArrayLike) -> str:
     return ", ".join(f"{count:,} {Status(value).name}" for value, count in zip(values, counts, strict=True))
 
 
-def _failures(members: "Fit", groups: GroupLabels | None) -> list[str]:
+def _failures(members: Reportable, groups: GroupLabels | None) -> list[str]:
     """For each kind of failure, the members that have it, and the explanation of the first."""
     lines = []
     for status in np.unique(members.status[~is_converged(members.status)]):
@@ -114,7 +148,7 @@ def _failures(members: "Fit", groups: GroupLabels | None) -> list[str]:
     return lines
 
 
-def failure(result: "Fit", groups: GroupLabels | None = None) -> str:
+def failure(result: Reportable, groups: GroupLabels | None = None) -> str:
     """The message of the warning or the error for a fit, or a batch, that did not converge."""
     members = as_members(result)
     if not result.status.ndim:
@@ -124,7 +158,7 @@ def failure(result: "Fit", groups: GroupLabels | None = None) -> str:
     return "\n".join([heading, *_failures(members, groups)])
 
 
-def columns(result: "Fit", level: float) -> dict[str, Any]:
+def columns(result: Reportable, level: float) -> dict[str, Any]:
     """The columns of `Fit.to_frame`, by name."""
     members = as_members(result)
     theta, stderr = members._flat(members._params), members._flat(members._stderr).ravel()
@@ -167,7 +201,7 @@ class Shown(NamedTuple):
 
 
 def summary(
-    result: "Fit",
+    result: Reportable,
     level: float,
     hints: Sequence[str] = (),
     shown: Sequence[Shown] | None = None,
@@ -203,7 +237,7 @@ def summary(
 _Parts = tuple[list[str], list[str], list[list[Any]], list[str]]  # heading, column names, rows, notes
 
 
-def _single_parts(result: "Fit", level: float, shown: Sequence[Shown]) -> _Parts:
+def _single_parts(result: Reportable, level: float, shown: Sequence[Shown]) -> _Parts:
     """The parts of one fit's summary, with a row for each entry that is `shown`."""
     status, table = Status(int(result.status)), columns(result, level)
     fixed = transform_of(result._labels.layout).fixed
@@ -251,7 +285,7 @@ def _test_as_text(stderr: float, z: float, pvalue: float) -> tuple[str, str]:
     return ("", "") if stderr > 0 and np.isnan(z) else (f"{z:.2f}", pvalue_text(pvalue))
 
 
-def _batch_parts(members: "Fit", level: float) -> _Parts:
+def _batch_parts(members: Reportable, level: float) -> _Parts:
     """The parts of a batch's summary, with each entry's distribution over the fits."""
     converged = is_converged(members.status)
     estimates, errors, flagged = map(members._flat, (members._params, members._stderr, members._flagged))

@@ -1,7 +1,7 @@
 """The fitted effects of the levels of random terms and absorbed factors, and how a frame's rows find theirs."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -13,12 +13,22 @@ from likelihax.linalg.blocks import Codes
 from likelihax.models.regression.data import parts
 from likelihax.support.execution.control import on_host
 from likelihax.support.inputs.arrays import rows_of
-from likelihax.support.inputs.frames import numbered, recoded, require_finite
-
-if TYPE_CHECKING:
-    from likelihax.frames.after.cases import Cases
+from likelihax.support.inputs.frames import Frame, numbered, recoded, require_finite
 
 _NO_DRIFT = 1e-6  # A row's effect is determined if a null vector of the levels moves it by less.
+
+
+class FrameRows(Protocol):
+    """Rows of a frame whose levels are to be found, as `Cases` holds them."""
+
+    @property
+    def frame(self) -> Frame: ...
+    @property
+    def positions(self) -> np.ndarray: ...
+    @property
+    def members(self) -> np.ndarray: ...
+    @property
+    def are_new(self) -> bool: ...
 
 
 def of_member(modes: list[Modes], member: int) -> list[Modes]:
@@ -63,7 +73,7 @@ def absorbed_modes(fitted: FitRecord) -> list[Modes]:
     return [tables[number] for number in range(len(cells))]
 
 
-def cells_of(keys: tuple[str, ...], cases: "Cases", levels: list[tuple[Any, ...]] | None, remedy: str) -> np.ndarray:
+def cells_of(keys: tuple[str, ...], cases: FrameRows, levels: list[tuple[Any, ...]] | None, remedy: str) -> np.ndarray:
     """(n, 1 + keys): each row's fit, and its codes in the columns `keys`.
 
     The codes are by the fit's `levels`, with −1 for a new one; or if those are None, by the frame's own.
@@ -78,7 +88,7 @@ def cells_of(keys: tuple[str, ...], cases: "Cases", levels: list[tuple[Any, ...]
     return np.column_stack([cases.members, *(part[cases.positions] for part in codes)]).astype(np.int64)
 
 
-def modes_at(fitted: FitRecord, tables: list[Modes], cases: "Cases", remedy: str) -> Iterator[Modes]:
+def modes_at(fitted: FitRecord, tables: list[Modes], cases: FrameRows, remedy: str) -> Iterator[Modes]:
     """For each term or factor, the table's entry for each row. A level that the fit lacks is an error."""
     for (name, keys), modes in zip(fitted._design.groupings, tables, strict=True):
         cells = cells_of(keys, cases, fitted._design.levels_of(keys), remedy)
@@ -93,7 +103,7 @@ def modes_at(fitted: FitRecord, tables: list[Modes], cases: "Cases", remedy: str
         yield rows_of(modes, places)
 
 
-def absorbed_at(fitted: FitRecord, cases: "Cases") -> tuple[np.ndarray, np.ndarray]:
+def absorbed_at(fitted: FitRecord, cases: FrameRows) -> tuple[np.ndarray, np.ndarray]:
     """The sum of each row's absorbed effects, and a mask of those that the fitted rows do not determine."""
     tables = list(modes_at(fitted, absorbed_modes(fitted), cases, "fit again with them"))
     total, drift = sum(table.estimate[:, 0] for table in tables), sum(table.null for table in tables)

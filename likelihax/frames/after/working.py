@@ -20,8 +20,7 @@ from likelihax.frames.encoding import is_regression
 from likelihax.frames.record import FitRecord
 from likelihax.linalg.blocks import Codes
 from likelihax.linalg.crossed import Crossed
-from likelihax.models.regression.core import RegressionRows
-from likelihax.models.regression.data import parts
+from likelihax.models.regression.data import RegressionRows, parts
 from likelihax.support.execution.control import off_host
 from likelihax.support.execution.tracing import has_user_code
 from likelihax.support.inputs.frames import numbered

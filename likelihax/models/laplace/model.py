@@ -13,7 +13,8 @@ from likelihax.engine.data import members
 from likelihax.engine.data.problem import Problem
 from likelihax.engine.parameters.constraints import Constraint
 from likelihax.engine.parameters.layout import Layout
-from likelihax.engine.results.fit import Choice, Fit
+from likelihax.engine.results.fit import Fit
+from likelihax.engine.results.labels import Choice
 from likelihax.engine.run.dispatch import is_eager
 from likelihax.engine.setup.user_code import examined
 from likelihax.engine.setup.validation import explaining_trace_errors

@@ -20,7 +20,7 @@ from likelihax.models import modes
 from likelihax.models.linear.predictor import OR_FIRTH
 from likelihax.models.regression import start
 from likelihax.models.regression.chain_rule import ChainRule, Moves, pull
-from likelihax.models.regression.core import RegressionRows
+from likelihax.models.regression.data import RegressionRows
 from likelihax.models.regression.with_effects import WithEffects
 from likelihax.support.execution.control import each, is_on_host, synchronous, xp
 from likelihax.support.numerics.linalg import epsilon, matmul

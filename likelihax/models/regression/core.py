@@ -5,7 +5,7 @@ A model is a view of it. It says what its family is, and how its own parameters 
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -23,6 +23,7 @@ from likelihax.models.linear.predictor import LinearParams
 from likelihax.models.regression import data as inputs
 from likelihax.models.regression import start
 from likelihax.models.regression.chain_rule import ChainRule
+from likelihax.models.regression.data import RegressionRows
 from likelihax.support.execution.control import xp
 from likelihax.support.execution.tracing import has_user_code
 from likelihax.support.inputs.arrays import as_matrix, working_dtype
@@ -38,20 +39,6 @@ Coefficients = list[LinearParams]  # for each predictor
 def found_by_bind(default: Any) -> Any:
     """A static field of a model that its data decide. It is no part of how the model prints or compares."""
     return dataclasses.field(default=default, init=False, repr=False, compare=False, metadata={"static": True})
-
-
-class RegressionRows(NamedTuple):
-    """A regression's prepared data, in floats. `x` and `offsets` have an entry for each predictor."""
-
-    x: tuple[Any, ...]  # A constant one's has no columns.
-    offsets: tuple[Any, ...]  # or None
-    response: Response  # of a censored row, that of a typical value
-    censored: Censored | None
-
-    def with_first_offset(self, added: Array) -> "RegressionRows":
-        """These rows, with `added` added to the first predictor's offset."""
-        first, *others = self.offsets
-        return self._replace(offsets=(added if first is None else first + added, *others))
 
 
 class RegressionCore:

@@ -1,13 +1,14 @@
 """The data of a regression, (X, y) or (X, y, offset): reading them, and checking them against the family."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from jax import Array
 
 from likelihax.densities.binomial import BINOMIAL
 from likelihax.densities.censoring import Censored
-from likelihax.densities.family import Family
+from likelihax.densities.family import Family, Response
 from likelihax.engine.protocol import ColumnNames
 from likelihax.models.supervised import beside, require_one_per_row
 from likelihax.support.execution.control import on_host
@@ -21,6 +22,20 @@ from likelihax.support.trees import Tree, is_traced, map_arrays
 
 _PAIR = "For successes out of trials, pass y as the tuple (successes, trials), or in a formula name them with trials=."
 _SHARES = Allowed(lambda y: (y >= 0) & (y <= 1), "only 0 and 1, or shares between them", _PAIR)
+
+
+class RegressionRows(NamedTuple):
+    """A regression's prepared data, in floats. `x` and `offsets` have an entry for each predictor."""
+
+    x: tuple[Any, ...]  # A constant one's has no columns.
+    offsets: tuple[Any, ...]  # or None
+    response: Response  # of a censored row, that of a typical value
+    censored: Censored | None
+
+    def with_first_offset(self, added: Array) -> "RegressionRows":
+        """These rows, with `added` added to the first predictor's offset."""
+        first, *others = self.offsets
+        return self._replace(offsets=(added if first is None else first + added, *others))
 
 
 def _by_parameter(family: Family, given: Any, what: str) -> dict[str, Any]:

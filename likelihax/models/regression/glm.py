@@ -15,8 +15,8 @@ from likelihax.models.linear import predictor
 from likelihax.models.linear.predictor import LinearParams
 from likelihax.models.regression import start
 from likelihax.models.regression.chain_rule import ChainRule
-from likelihax.models.regression.core import Coefficients, RegressionRows, found_by_bind
-from likelihax.models.regression.data import may_be_fractional
+from likelihax.models.regression.core import Coefficients, found_by_bind
+from likelihax.models.regression.data import RegressionRows, may_be_fractional
 from likelihax.models.regression.views import OneMatrix
 from likelihax.support.execution.control import synchronous, xp
 from likelihax.support.inputs.alignment import aligned

@@ -16,7 +16,8 @@ from likelihax.models.classifier import count_classes, draw_labels, known_groups
 from likelihax.models.linear import predictor
 from likelihax.models.linear.predictor import LinearParams
 from likelihax.models.regression.chain_rule import ChainRule
-from likelihax.models.regression.core import Coefficients, RegressionRows
+from likelihax.models.regression.core import Coefficients
+from likelihax.models.regression.data import RegressionRows
 from likelihax.models.regression.views import LinearClassifier
 from likelihax.support.execution.control import synchronous, xp
 from likelihax.support.inputs.arrays import row_weights

@@ -18,8 +18,8 @@ from likelihax.models.linear import predictor
 from likelihax.models.linear.predictor import LinearParams
 from likelihax.models.regression import start
 from likelihax.models.regression.chain_rule import ChainRule
-from likelihax.models.regression.core import Coefficients, RegressionCore, RegressionRows, found_by_bind
-from likelihax.models.regression.data import may_be_fractional, new_rows, read_inputs, read_response
+from likelihax.models.regression.core import Coefficients, RegressionCore, found_by_bind
+from likelihax.models.regression.data import RegressionRows, may_be_fractional, new_rows, read_inputs, read_response
 from likelihax.models.supervised import numpy_if_few, require_single
 from likelihax.support.execution.control import synchronous, xp
 from likelihax.support.execution.tracing import has_user_code

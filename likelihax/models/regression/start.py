@@ -1,24 +1,38 @@
 """Where a regression starts: without slopes, and then a step of least squares on the first link's scale."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 from jax import Array
 
-from likelihax.densities.family import MeanFamily
+from likelihax.densities.family import Family, MeanFamily
 from likelihax.engine.setup.limits import MOST_FOR_NEWTON
 from likelihax.models.linear import predictor
 from likelihax.models.linear.predictor import LinearParams
+from likelihax.models.regression.data import RegressionRows
 from likelihax.support.execution.control import select, xp
 from likelihax.support.inputs.arrays import row_weights
 from likelihax.support.inputs.sparse import is_sparse
-from likelihax.support.numerics.links import LINKS, Link
+from likelihax.support.numerics.links import LINKS, Link, Parameter
 from likelihax.support.trees import Tree
 
-if TYPE_CHECKING:
-    from likelihax.models.regression.core import Coefficients, RegressionCore, RegressionRows
+
+class Startable(Protocol):
+    """What a start needs of a `RegressionCore`, which describes each of these."""
+
+    @property
+    def _family(self) -> Family: ...
+    @property
+    def _links(self) -> Mapping[str, str]: ...
+    def __call__(self, params: Tree, data: Any) -> Array: ...
+    def _coefficients(self, params: Tree) -> list[LinearParams]: ...
+    def _params(self, coefficients: list[LinearParams]) -> Tree: ...
+    def _parameters(self, params: Tree, rows: Any) -> tuple[Parameter, ...]: ...
+    def _has_intercept(self, position: int) -> bool: ...
+    def _may_leave_range(self, position: int) -> bool: ...
 
 
-def without_slopes(model: "RegressionCore", rows: "RegressionRows", weights: Any) -> Tree:
+def without_slopes(model: Startable, rows: RegressionRows, weights: Any) -> Tree:
     """Parameters whose intercepts give typical values, if the links can reach them."""
     family = model._family
     y, shares = _response_and_shares(model, rows, weights)
@@ -41,7 +55,7 @@ def without_slopes(model: "RegressionCore", rows: "RegressionRows", weights: Any
     return model._params(coefficients) if has_constant_mean else _with_moments(model, coefficients, rows, y, shares)
 
 
-def refined(model: "RegressionCore", params: Tree, rows: "RegressionRows", weights: Array, scores: bool = True) -> Tree:
+def refined(model: Startable, params: Tree, rows: RegressionRows, weights: Array, scores: bool = True) -> Tree:
     """Least squares for the first predictor and moments for the others; or `params`, if that is no better.
 
     `scores` allows a step of Fisher's scoring, which suits rows that the predictors nearly fit.
@@ -58,7 +72,7 @@ def refined(model: "RegressionCore", params: Tree, rows: "RegressionRows", weigh
 
 
 def working_response(
-    model: "RegressionCore", params: Tree, rows: "RegressionRows", shares: Array, scores: bool = True
+    model: Startable, params: Tree, rows: RegressionRows, shares: Array, scores: bool = True
 ) -> tuple[Any, Any]:
     """The target and the weights of a step of least squares for the first predictor.
 
@@ -75,11 +89,11 @@ def working_response(
     return target, shares * family.information(first, *others, trials=trials)
 
 
-def _first_link(model: "RegressionCore") -> Link:
+def _first_link(model: Startable) -> Link:
     return LINKS[next(iter(model._links.values()))]
 
 
-def _response_and_shares(model: "RegressionCore", rows: "RegressionRows", weights: Any) -> tuple[Array, Array]:
+def _response_and_shares(model: Startable, rows: RegressionRows, weights: Any) -> tuple[Array, Array]:
     """y, and the rows' shares of the weight. A row without weight may hold anything, so it gets a valid y."""
     weights = row_weights(weights, rows.response.y)
     return xp.where(weights > 0, rows.response.y, model._family.inner_value()), weights / xp.sum(weights)
@@ -91,7 +105,7 @@ def _least_squares(like: LinearParams, x: Any, target: Array, weights: Array) ->
     return LinearParams(solution[: x.shape[1]], None if like.intercept is None else solution[-1])
 
 
-def _intercepts_for(model: "RegressionCore", values: list[Array], rows: "RegressionRows", shares: Array) -> list[Array]:
+def _intercepts_for(model: Startable, values: list[Array], rows: RegressionRows, shares: Array) -> list[Array]:
     """The intercepts that give these values at the typical offset, or at the one that would first leave the range."""
     intercepts = []
     for position, (link, value, offset) in enumerate(zip(model._links.values(), values, rows.offsets, strict=True)):
@@ -104,7 +118,7 @@ def _intercepts_for(model: "RegressionCore", values: list[Array], rows: "Regress
 
 
 def _with_moments(
-    model: "RegressionCore", coefficients: "Coefficients", rows: "RegressionRows", y: Array, shares: Array
+    model: Startable, coefficients: list[LinearParams], rows: RegressionRows, y: Array, shares: Array
 ) -> Tree:
     """The parameters, with the later predictors' intercepts from the residuals of the first."""
     params, (first, *others) = model._params(coefficients), coefficients

@@ -12,8 +12,8 @@ from likelihax.engine.protocol import ColumnNames
 from likelihax.models.classifier import ClassifierModel, decide, draw_labels, labels_below
 from likelihax.models.linear import predictor
 from likelihax.models.linear.predictor import Linear
-from likelihax.models.regression.core import RegressionCore, RegressionRows
-from likelihax.models.regression.data import read_inputs, read_response
+from likelihax.models.regression.core import RegressionCore
+from likelihax.models.regression.data import RegressionRows, read_inputs, read_response
 from likelihax.models.supervised import beside, numpy_if_few, require_one_per_row
 from likelihax.support.execution.control import xp
 from likelihax.support.inputs.arrays import as_floats, working_dtype

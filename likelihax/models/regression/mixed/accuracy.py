@@ -13,7 +13,8 @@ from likelihax.engine.data.problem import Problem
 from likelihax.engine.data.rows import Rows
 from likelihax.engine.parameters.layout import Layout
 from likelihax.engine.results import report
-from likelihax.engine.results.fit import Choice, Fit
+from likelihax.engine.results.fit import Fit
+from likelihax.engine.results.labels import Choice
 from likelihax.engine.run.batch.each_member import run_each
 from likelihax.engine.run.dispatch import controlled, is_eager
 from likelihax.engine.setup.user_code import examined

@@ -13,7 +13,8 @@ from jax import Array
 from likelihax.linalg.by_row import flipped, summed, times
 from likelihax.linalg.effects import Effects
 from likelihax.linalg.precision import Precision
-from likelihax.models.regression.core import RegressionCore, RegressionRows
+from likelihax.models.regression.core import RegressionCore
+from likelihax.models.regression.data import RegressionRows
 from likelihax.support.execution.control import xp
 from likelihax.support.numerics.links import Parameter
 

@@ -17,7 +17,7 @@ from likelihax.linalg.by_row import summed
 from likelihax.linalg.effects import Effects
 from likelihax.linalg.ties import ties_of
 from likelihax.models.linear.predictor import OR_FIRTH, LinearParams
-from likelihax.models.regression.core import RegressionRows
+from likelihax.models.regression.data import RegressionRows
 from likelihax.models.regression.mixed.accuracy import ChoosesNodes
 from likelihax.models.regression.mixed.conditional import Conditional, Rates
 from likelihax.models.regression.mixed.folds import restated

@@ -8,7 +8,7 @@ from jax import Array
 
 from likelihax.linalg.by_row import summed
 from likelihax.linalg.effects import Effects
-from likelihax.models.regression.core import RegressionRows
+from likelihax.models.regression.data import RegressionRows
 from likelihax.support.execution.control import count_up, xp
 from likelihax.support.numerics.linalg import cholesky, epsilon, matmul
 from likelihax.support.trees import Tree
