@@ -40,11 +40,12 @@ class Multinomial(Table):
         return "a multinomial with missing counts has none" if self.missing not in (False, WHOLE_ROWS) else None
 
     def log_prob(self, params: Tree, x: Matrix, absent: Matrix | None) -> Array:
-        logs = count_logs(x, safe_log(params.prob)) + (log_factorial(row_sums(x)) - row_sums(x, log_factorial))[:, None]
+        log_coefficients = log_factorial(row_sums(x)) - row_sums(x, log_factorial)
+        logs = count_logs(x, safe_log(params.prob)) + log_coefficients[:, None]
         if absent is None:
             return logs
-        totals, visible = row_sums(x)[:, None], product_outside(absent, params.prob.T)
-        return logs - totals * xp.log(xp.where((totals == 0) | (visible <= 0), 1, visible))
+        totals, prob_observed = row_sums(x)[:, None], product_outside(absent, params.prob.T)
+        return logs - totals * xp.log(xp.where((totals == 0) | (prob_observed <= 0), 1, prob_observed))
 
     def class_log_odds(self, params: Tree, x: Matrix) -> Array:
         cells, absent = self._cells(x, params)
@@ -56,7 +57,7 @@ class Multinomial(Table):
         return Counts(groups.sums(x), constant)
 
     def embed(self, x: Matrix, weights: Array) -> Matrix:
-        """Roots of shares, so that long and short rows of one kind lie together."""
+        """The square roots of each row's shares, so that long and short rows of one kind lie together."""
         roots = super().embed(x, weights)
         return scale_rows(roots, ratio(xp.ones((), x.dtype), xp.sqrt(row_sums(roots, xp.square)), 0))
 

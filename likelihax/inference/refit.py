@@ -27,6 +27,7 @@ from likelihax.support.numerics.linalg import epsilon
 from likelihax.support.trees import Tree, arrays_of, is_traced, replaced
 
 Over = str | Sequence[str]
+_ROUNDING_UNITS = 1e3  # by which two evaluations of one log-likelihood may differ, beyond its measured noise
 
 
 class OtherRows(ValueError):
@@ -58,6 +59,7 @@ def groups_of(fitted: Any) -> GroupLabels | None:
 
 
 def as_fit(result: Any, caller: str) -> Fit:
+    """The `Fit` itself, or the one that a formula's fit holds. Anything else is an error."""
     result = result.result if isinstance(result, HoldsFit) else result
     if not isinstance(result, Fit):
         raise ValueError(f"{caller} takes the Fit that lhx.fit returned, but was given {type(result).__name__}.")
@@ -74,35 +76,42 @@ def require_one(result: Fit, caller: str) -> Fit:
 
 
 class Refit(NamedTuple):
+    """A fit with the problem that gave it."""
+
     problem: Problem  # It starts at the estimate. In a batch, the members' own arrays are marked.
     result: Fit
-    matches: Any  # which can be False only when traced
+    matches: Any  # whether it reproduces the fit's objective, which can be False only when traced
 
     @property
     def is_batch(self) -> bool:
         return bool(self.result.status.ndim)
 
     def run(
-        self, function: Callable[..., Tree], own: Tree = None, shared: Tree = None, pending: np.ndarray | None = None
+        self,
+        function: Callable[..., Tree],
+        batched: Tree = None,
+        shared: Tree = None,
+        pending: np.ndarray | None = None,
     ) -> Tree:
-        """`function(refit, own, shared)` of the fit, or of each member, or of the `pending` ones.
+        """`function(refit, batched, shared)` of the fit, or of each member, or of the `pending` ones.
 
-        In a batch, `own` has the batch axis.
+        In a batch, `batched` has the batch axis.
         """
-        own = replaced(self.result, _labels=None), self.matches, own
+        per_member = replaced(self.result, _labels=None), self.matches, batched
         if self.is_batch:
-            return run_each(_Answer(function), self.problem, own, shared, pending)
-        return controlled(_Answer(function), self.problem, own, shared)
+            return run_each(_Answer(function), self.problem, per_member, shared, pending)
+        return controlled(_Answer(function), self.problem, per_member, shared)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Answer:
-    """It is equal for equal functions, so their programs are found again."""
+    """A function of a `Refit` as one of a problem. Equal functions give equal ones, and so share programs."""
 
     function: Callable[..., Tree]
 
-    def __call__(self, problem: Problem, own: Tree, shared: Tree) -> Tree:
-        return self.function(Refit(problem, *own[:2]), own[2], shared)
+    def __call__(self, problem: Problem, per_member: Tree, shared: Tree) -> Tree:
+        result, matches, batched = per_member
+        return self.function(Refit(problem, result, matches), batched, shared)
 
 
 def refit(
@@ -164,8 +173,10 @@ def _reproduces(again: Refit, *_: None) -> tuple[Array, Array, Array]:
     loglik = objective.likelihood.value(objective.inner(u))
     reported = xp.stack([again.result.loglik, again.result.objective])
     found = xp.stack([loglik, loglik - objective.smooth_penalty(u) - objective.kinks(u) * objective.total_weight])
-    rounding = SIGNIFICANT * level_at(objective, u).noise + 1e3 * epsilon(u)
-    close = xp.abs(found - reported) <= objective.total_weight * rounding + 1e3 * epsilon(u) * xp.abs(reported)
+    rounding = SIGNIFICANT * level_at(objective, u).noise + _ROUNDING_UNITS * epsilon(u)
+    close = xp.abs(found - reported) <= objective.total_weight * rounding + _ROUNDING_UNITS * epsilon(u) * xp.abs(
+        reported
+    )
     # A fit without a finite log-likelihood has nothing to reproduce, and its status already says so.
     agrees = close | ~xp.isfinite(reported)
     return xp.all(agrees), agrees[0], loglik

@@ -23,7 +23,7 @@ Expansion = Callable[[Array], tuple[Any, Array, Array]]
 
 
 def pulled_back(likelihood: ModelOnRows, u: Array, directions: Array | None, over_theta: Expansion) -> Derivatives:
-    """The same over u, from those over the inner parameters. None stands for every direction."""
+    """The derivatives over u, from those over the inner parameters. `directions=None` asks for the whole matrix."""
     transform, anchor = likelihood.transform, likelihood.anchor
     directions = xp.eye(len(u), dtype=u.dtype) if directions is None else directions
     if transform.is_identity:
@@ -52,13 +52,14 @@ def _matrix_pulled_back(likelihood: ModelOnRows, u: Array, gradient: Array, info
 
 
 def inner_jacobian(likelihood: ModelOnRows, u: Array) -> Array:
+    """The Jacobian of the inner parameters in u."""
     if not is_on_host():
         return jax.jacfwd(likelihood.inner)(u)
     return likelihood.transform.jacobian(u, likelihood.anchor, len(u) > MOST_PARAMETERS_IN_NUMPY)
 
 
 def shift_matrix(likelihood: ModelOnRows, sign: int) -> Array:
-    """`shift` is linear. Row i is its image of the i-th unit vector."""
+    """The matrix of the linear map `shift`: row i is its image of the i-th unit vector."""
     layout, origin = likelihood.transform.layout, likelihood.prepared.origin
     units = xp.eye(layout.size, dtype=likelihood.rows.dtype)
     return units if origin is None else layout.ravel_each(likelihood.model.shift(layout.unravel(units), sign * origin))
@@ -78,20 +79,22 @@ def are_written_out(likelihood: ModelOnRows, directions: Array | None) -> bool:
 
 
 def _is_matrix(likelihood: ModelOnRows, directions: Array | None) -> bool:
-    """Whether the model's public hook answers."""
+    """Whether the whole information is wanted, and the model's `derivatives` hook can give it."""
     is_asked = directions is None and likelihood.hooks.derivatives and not likelihood.summarised
     return is_asked and not likelihood.is_sparse
 
 
 def of_likelihood(likelihood: ModelOnRows, chunk: Any, u: Array, directions: Array | None) -> Derivatives:
-    """A chunk's, from whichever hook the model has. The value is None unless it comes for nothing."""
+    """A chunk's derivatives over u, from whichever hook the model has. The value is None if it would cost more."""
     model, layout, inner = likelihood.model, likelihood.transform.layout, likelihood.inner(u)
     params, statistics, value = layout.unravel(inner), likelihood.prepared.totals.statistics, None
     if _is_matrix(likelihood, directions):
         return _matrix_pulled_back(likelihood, u, *call(model, "derivatives", params, *chunk[:2]))
     if likelihood.hooks.expansion:
         found = pulled_back(likelihood, u, directions, lambda along: model.expansion(params, *chunk[:2], along))
-        return found if directions is not None else found._replace(information=(found[2] + found[2].T) / 2)
+        if directions is not None:
+            return found
+        return found._replace(information=(found.information + found.information.T) / 2)
     if chunk is not None:  # Fisher's identity: the score is that of the expected statistics.
         value, statistics = model.expect(params, *chunk[:2], statistics)
     products = layout.products_of(lambda direction: model.total_change(params, statistics, direction), inner)
@@ -99,7 +102,7 @@ def of_likelihood(likelihood: ModelOnRows, chunk: Any, u: Array, directions: Arr
 
 
 def of_penalties(likelihood: ModelOnRows, penalties: tuple[Penalty, ...], point: Point) -> Expansion:
-    """They are functions of the natural parameters, and this is over the inner ones."""
+    """The penalties' derivatives over the inner parameters, from their formulas over the natural ones."""
 
     def natural(directions: Array) -> tuple[None, Any, Any]:
         gradients, changes = zip(*(penalty.products(point, directions) for penalty in penalties), strict=True)

@@ -29,13 +29,14 @@ def value_and_gradient(function: Callable[[Array], Array], modes: Differentiatio
 
 
 def second_derivatives(both: ValueAndGradient, u: Array, directions: Array | None, at_once: int) -> Derivatives:
+    """The value, the gradient, and the information times each row of `directions`, by linearising `both`."""
     (value, gradient), push = jax.linearize(both, u)
     directions = jnp.eye(len(u), dtype=u.dtype) if directions is None else directions
     return Derivatives(value, gradient, -each(push, directions, at_once)[1])
 
 
 def with_gradient(value: Callable[[Array], Array], both: ValueAndGradient) -> Callable[[Array], Array]:
-    """`value`, for a library that will differentiate it."""
+    """`value` with its derivative taken from `both`, for a library that will differentiate it."""
     function = jax.custom_jvp(lambda u: jnp.asarray(value(xp.asarray(u))))
 
     @function.defjvp
@@ -77,6 +78,8 @@ def by_differences(both: ValueAndGradient, u: Array, direction: Array, bounded: 
 
     first = share / xp.max(xp.abs(direction) / xp.where(bounded, 1, xp.maximum(xp.abs(u), 1)))
     start = _Difference(0 * u, xp.asarray(np.inf, u.dtype), first, np.int32(0))
-    return loop(
-        lambda s: (s.error > 10 * share**2) & (s.tries < _MOST_STEP_SIZES) & xp.isfinite(s.step), attempt, start
-    )[0]
+
+    def is_inaccurate(last: _Difference) -> Array:
+        return (last.error > 10 * share**2) & (last.tries < _MOST_STEP_SIZES) & xp.isfinite(last.step)
+
+    return loop(is_inaccurate, attempt, start).product

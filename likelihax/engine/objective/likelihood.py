@@ -40,7 +40,7 @@ class Likelihood(ModelOnRows):
 
     @classmethod
     def of(cls, problem: Problem, kept: Array | None = None) -> "Likelihood":
-        """It has no anchor yet. `kept` names rows to leave in place although their weight is 0."""
+        """The problem's likelihood, with no anchor yet. `kept` masks rows that stay although their weight is 0."""
         plan, rows = problem.plan, problem.rows
         if is_wholly_in_numpy() and rows.chunk_size:
             sample_size = rows.sample_size if plan.method.iterative else 1
@@ -65,21 +65,21 @@ class Likelihood(ModelOnRows):
         return replaced(raw, rows=rows if is_read else replaced(rows, data=None, weights=None), prepared=prepared)
 
     def sampled(self, total_weight: Array) -> "Likelihood":
-        """On the subsample in place of all the rows, with weights that add up to theirs."""
+        """The likelihood of the subsample, with weights that add up to those of all the rows."""
         sample, rows = self.prepared.sample, self.rows
         assert sample is not None and rows.chunk_size
         weights = _shares(sample) * total_weight
         return replaced(self, rows=replaced(sample, weights=weights).in_chunks(rows.chunk_size, rows.n_shards))
 
     def on_chunk(self, chunk: Chunk) -> "Likelihood":
-        """On these rows alone, with the totals of all."""
+        """The likelihood of this chunk alone, which keeps the totals of all the rows."""
         rows = self.rows.others(None, None, len(chunk.weights))
         return replaced(self, rows=rows, prepared=self.prepared._replace(whole=self._ready(chunk), sample=None))
 
     # The parameters
 
     def shift(self, theta: Array, sign: int) -> Array:
-        """From natural parameters to inner ones (1), or back (−1)."""
+        """The inner parameters from natural ones (sign 1), or the reverse (−1)."""
         origin = self.prepared.origin
         if origin is None:
             return theta
@@ -92,7 +92,7 @@ class Likelihood(ModelOnRows):
         return self.transform.to_free(self.shift(theta, 1), self.anchor)
 
     def jacobian(self, u: Array) -> Array:
-        """Of `natural`."""
+        """dθ/du: the Jacobian of `natural`."""
         if not self.is_curved:
             return xp.eye(len(u), dtype=u.dtype)
         if is_on_host() and (self.prepared.origin is None or is_wholly_in_numpy()):
@@ -107,7 +107,7 @@ class Likelihood(ModelOnRows):
         return jax.vmap(lambda axis: jax.jvp(self.inner, (u,), (axis,))[1], 1, 1)(axes)
 
     def inverse_jacobian(self, theta: Array) -> Array:
-        """Of `free`."""
+        """du/dθ: the Jacobian of `free`."""
         if not self.is_curved:
             return xp.eye(len(theta), dtype=theta.dtype)
         if is_wholly_in_numpy() and self.transform.is_entrywise:
@@ -136,7 +136,7 @@ class Likelihood(ModelOnRows):
         return self.searched(self.inner(u)) if self.hooks.inputs.searches else self
 
     def value(self, inner: Array) -> Array:
-        """It takes inner parameters, which may lie on a bound."""
+        """The summed log-likelihood at these inner parameters, which may lie on a bound."""
         return self._sum(per_chunk.value_of, inner) if self.prepared.whole is None else total_of(self.terms(inner))
 
     def with_rival(self, inner: Array) -> tuple[Array, Array, Array]:
@@ -154,10 +154,12 @@ class Likelihood(ModelOnRows):
         return self._searched_at(u)._sum(per_chunk.gradient_of, u)
 
     def derivatives(self, u: Array, directions: Array | None = None, with_value: bool = True) -> Derivatives:
-        """Given rows of `directions`, the information is its product with each. `with_value` is as for `gradient`."""
+        """The sum, its gradient, and the information or its product with each row of `directions`."""
         if is_wholly_in_numpy() and self.hooks.sufficient and not self.summarised:
             # A method that checks the statistics takes its gradient from the rows. Their curvature only steers it.
-            return Derivatives(*self.gradient(u), replaced(self, summarised=True).derivatives(u, directions)[2])
+            return Derivatives(
+                *self.gradient(u), replaced(self, summarised=True).derivatives(u, directions).information
+            )
         here = self._searched_at(u)
         if derived.are_written_out(self, directions):  # Compiled, one kernel serves with the value and without.
             return here._sum(per_chunk.derived_derivatives, u, directions, with_value or not is_wholly_in_numpy())
@@ -168,11 +170,11 @@ class Likelihood(ModelOnRows):
         return self.reduce(per_chunk.scores_of, u)
 
     def ask(self, hook: str, u: Array) -> Array:
-        """A hook that answers in the form of the parameters, flat and added over the chunks."""
+        """The answer of a hook that returns a tree like the parameters, flat and added over the chunks."""
         return self.reduce(per_chunk.answer_of, u, hook=hook)
 
     def everywhere(self, hook: str, u: Array) -> Array:
-        """A hook that answers with masks over the parameters: where they hold in every chunk that has any weight."""
+        """The masks that a hook returns, flat: True where they hold in every chunk that has any weight."""
         return (self.reduce(per_chunk.objections_of, u, hook=hook) == 0).reshape(-1, self.transform.layout.size)
 
     def first_stride(self, decrement: Array) -> Array:
@@ -211,6 +213,7 @@ class Likelihood(ModelOnRows):
 
 @functools.partial(kernel, stays_on_device=True)
 def _prepare(raw: Likelihood, kept: Array | None, *, centred: bool) -> Prepared:
+    """The subsample, the origin, the totals and, unless they come in chunks, the rows in the model's form."""
     sample = chunks.subsample(raw.rows)
     chunk = sample.as_chunk(kept)
     prepared = Prepared(None, sample, raw.model.origin(chunk.data, chunk.weights) if centred else None, None)

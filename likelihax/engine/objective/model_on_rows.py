@@ -48,6 +48,7 @@ class ModelOnRows:
 
     @property
     def n_terms(self) -> int:
+        """How many partial sums the log-likelihood is kept in."""
         size = self.rows.chunk_size
         if self.summarised or size is None:
             return 1 if self.summarised else self.rows.count or 1

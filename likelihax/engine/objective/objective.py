@@ -24,6 +24,8 @@ from likelihax.support.trees import Tree, node, replaced, static
 
 @node
 class Objective:
+    """F(u) and its derivatives, perhaps with some coordinates held."""
+
     likelihood: Likelihood
     penalty: tuple[Penalty, ...]  # the caller's
     has_penalties: bool = static()  # of the caller's or the model's
@@ -42,6 +44,7 @@ class Objective:
         return cls.of(problem, kept).moved_to(theta)
 
     def moved_to(self, theta: Array) -> tuple["Objective", Array]:
+        """The objective anchored at the natural point `theta`, and that point's coordinates."""
         inner = self.likelihood.shift(theta, 1)
         return self.anchored(inner), self.transform.inside(self.transform.to_free(inner, inner))
 
@@ -49,12 +52,12 @@ class Objective:
         return replaced(self, likelihood=replaced(self.likelihood, anchor=anchor))
 
     def by_differences(self) -> "Objective":
-        """With its information from differences of the gradient."""
+        """The objective with its information taken from differences of the gradient."""
         modes = self.likelihood.differentiation._replace(twice=False)
         return replaced(self, likelihood=replaced(self.likelihood, differentiation=modes))
 
     def searched(self, u: Array, start: Array | None) -> tuple["Objective", Array | None]:
-        """For this point alone, with any latent variables at the mode that is found from `start`; and that mode."""
+        """The objective at `u` alone, with any latent variables at the mode found from `start`; and that mode."""
         if start is None:
             return self, None
         likelihood = self.likelihood.searched(self.inner(u), start)
@@ -64,7 +67,7 @@ class Objective:
         return replaced(self, held=held if self.held is None else held | self.held, held_at=u)
 
     def holding_entries(self, entries: Array, u: Array) -> "Objective":
-        """Hold the coordinates that stand for these entries of θ, which are on their bounds."""
+        """The objective with the coordinates held that stand for these entries of θ, which are on their bounds."""
         return self.holding(entries[self.owners], u) if self.transform.bounded.any() else self
 
     @property
@@ -93,7 +96,7 @@ class Objective:
 
     @property
     def compilable(self) -> bool:
-        """A stream is read by the host, so no kernel can hold a pass over it."""
+        """Whether a kernel can hold a pass over the rows. It cannot for a stream, which the host reads."""
         return self.likelihood.rows.stream is None
 
     @property
@@ -122,7 +125,7 @@ class Objective:
 
     @property
     def penalties(self) -> tuple[Penalty, ...]:
-        """The model's may close over its numbers, so they are read from it anew, in whichever trace this is."""
+        """The active penalties. The model's may close over its numbers, so each trace reads them anew."""
         return _active(self.likelihood.model, self.penalty) if self.has_penalties else ()
 
     def penalties_of(self, kind: type) -> list[Any]:
@@ -133,17 +136,17 @@ class Objective:
         return all(isinstance(penalty, Ridge | Lasso) for penalty in self.penalties)
 
     def smooth_penalty(self, u: Array, theta: Array | None = None) -> Array:
-        """`theta` is the natural point, where that may lie on a bound."""
+        """The smooth part of the penalty. Give the natural point `theta` if it may lie on a bound."""
         return self._of_penalty(_penalty, self._pinned(u), theta) if self.penalties else xp.zeros((), u.dtype)
 
     def _of_penalty(self, function: Callable[..., Tree], *arguments: Any, **options: Any) -> Tree:
-        """Where the penalties read nothing of the model's, the host has their formulas, whatever the model."""
+        """`function(likelihood, penalty, ...)`; in NumPy if the penalties have formulas and read no model."""
         prepared = self.likelihood.prepared
-        is_apart = prepared.origin is None and prepared.totals.statistics is None
-        is_plain = is_on_host() and is_apart and all(penalty.has_products for penalty in self.penalties)
-        is_plain = is_plain and self.transform.size <= derived.MOST_PARAMETERS_IN_NUMPY
-        is_plain = is_plain and not has_user_code(self.penalties)
-        with on_host(self.likelihood.rows.dtype) if is_plain else contextlib.nullcontext():
+        needs_no_model = prepared.origin is None and prepared.totals.statistics is None
+        has_formulas = is_on_host() and needs_no_model and all(penalty.has_products for penalty in self.penalties)
+        is_small = self.transform.size <= derived.MOST_PARAMETERS_IN_NUMPY
+        runs_in_numpy = has_formulas and is_small and not has_user_code(self.penalties)
+        with on_host(self.likelihood.rows.dtype) if runs_in_numpy else contextlib.nullcontext():
             return function(self.likelihood, self.penalty, *arguments, **options)
 
     def is_penalised(self, u: Array, theta: Array, kind: type = Penalty) -> Array:
@@ -230,7 +233,7 @@ class Objective:
         return each(differences, self._along_moving(directions))
 
     def along(self, u: Array, directions: Array) -> Derivatives:
-        """Those products, with F and its gradient. JAX must have second derivatives."""
+        """F, its gradient, and the information times each row of `directions`. It needs second derivatives."""
         moving = self._along_moving(directions)
         return Derivatives(*self._combined(u, self.likelihood.derivatives, _penalty_derivatives, moving))
 

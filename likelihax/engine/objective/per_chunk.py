@@ -32,6 +32,7 @@ def _weighted(likelihood: ModelOnRows, chunk: Chunk | None, inner: Array) -> Arr
 
 
 def value_of(likelihood: ModelOnRows, chunk: Chunk | None, inner: Array) -> Array:
+    """The chunk's weighted log-likelihood."""
     return total_of(_weighted(likelihood, chunk, inner))
 
 
@@ -46,6 +47,7 @@ def rival_of(likelihood: ModelOnRows, chunk: Chunk, inner: Array) -> tuple[Array
 
 
 def terms_of(likelihood: ModelOnRows, chunk: Chunk | None, inner: Array) -> Array:
+    """The chunk's weighted terms, placed among `n_terms` partial sums. The chunks take turns between places."""
     terms, size = _weighted(likelihood, chunk, inner), likelihood.rows.chunk_size
     if chunk is None or size is None:
         return terms
@@ -68,6 +70,7 @@ def derivatives_of(likelihood: ModelOnRows, chunk: Chunk | None, u: Array, direc
 def derived_derivatives(
     likelihood: ModelOnRows, chunk: Chunk | None, u: Array, directions: Array | None, with_value: bool
 ) -> Derivatives:
+    """The written-out derivatives. Unless `with_value`, the value is NaN wherever it would cost more."""
     found = derived.of_likelihood(likelihood, chunk, u, directions)
     if found.value is not None:
         return found
@@ -76,6 +79,7 @@ def derived_derivatives(
 
 
 def scores_of(likelihood: ModelOnRows, chunk: Chunk, u: Array) -> Array:
+    """(n, p): each row's gradient over u; 0 for a row without weight."""
     if not (is_wholly_in_numpy() and likelihood.hooks.row_scores):
         return _automatic_scores(likelihood, chunk, u)
     transform = likelihood.transform
@@ -102,4 +106,5 @@ def answer_of(likelihood: ModelOnRows, chunk: Chunk, u: Array, *, hook: str) -> 
 
 
 def objections_of(likelihood: ModelOnRows, chunk: Chunk, u: Array, *, hook: str) -> Array:
+    """1 for each entry that the hook's masks rule out in this chunk, if the chunk has any weight; else 0."""
     return (~answer_of(likelihood, chunk, u, hook=hook) & xp.any(chunk.weights != 0)).astype(np.int32)

@@ -24,19 +24,20 @@ def closed_form(objective: Objective) -> Array:
 
 
 def solve_in_closed_form(problem: Problem) -> Outcome:
+    """The closed form's outcome, judged by the model's `degenerate` if it has one, or else by the quick test."""
     objective = Objective.of(problem).anchored(xp.zeros(problem.layout.size, problem.rows.dtype))
     theta = closed_form(objective)
     objective = objective.anchored(objective.likelihood.shift(theta, 1))
-    u = objective.transform.inside(exact := objective.free(theta))
+    u = objective.transform.inside(u_exact := objective.free(theta))
     if objective.hooks.degenerate:
-        return conclude(problem, objective, u, _judge(objective, theta, exact, problem.plan.hessian))
+        return conclude(problem, objective, u, _judge(objective, theta, u_exact, problem.plan.hessian))
     decrement = None if problem.plan.hessian else measure(objective, u, equilibrate(objective, u), problem.tol)[2]
     return judge_quickly(problem, objective, Solution(u, xp.zeros((), np.int32), decrement))._replace(theta=theta)
 
 
 @kernel
 def find_degenerate(objective: Objective, theta: Array) -> list[Array]:
-    """The collapsed entries, and the unidentified ones."""
+    """Masks of the collapsed entries, and of the unidentified ones."""
     likelihood, layout = objective.likelihood, objective.transform.layout
     faults = likelihood.model.degenerate(
         layout.unravel(theta), objective.smoothed(likelihood.prepared.totals.statistics)
@@ -45,7 +46,7 @@ def find_degenerate(objective: Objective, theta: Array) -> list[Array]:
     return xp.optimization_barrier([layout.ravel(mask) & ~objective.transform.fixed for mask in faults])
 
 
-def _judge(objective: Objective, theta: Array, u: Array, hessian: bool) -> Outcome:
+def _judge(objective: Objective, theta: Array, u: Array, has_hessian: bool) -> Outcome:
     """The verdict of a model that says where it is degenerate, checked by any Hessian. `u` is infinite on a bound."""
     transform, eps = objective.transform, epsilon(theta)
     collapsed, unidentified = find_degenerate(objective, theta)
@@ -54,7 +55,7 @@ def _judge(objective: Objective, theta: Array, u: Array, hessian: bool) -> Outco
     at_edge = on_bound | (transform.probabilities & (theta == 1) & xp.any(on_bound))
 
     cov, off_maximum = None, np.False_
-    if hessian:
+    if has_hessian:
         u = transform.inside(u)
         inside = objective.holding(on_edge | unidentified[transform.owners(theta)], u)
         _, gradient, information = inside.derivatives(u)
@@ -62,7 +63,8 @@ def _judge(objective: Objective, theta: Array, u: Array, hessian: bool) -> Outco
         trusted = xp.all(inverse.pivots > 0) & (inverse.inflation < 1e-2 / eps) & ~xp.any(collapsed)
         cov = xp.where(trusted, inside.covariance(u, inverse.matrix), np.nan)
         rounding = eps + eps**2 * (xp.diagonal(information) @ u**2 + len(u) * inverse.inflation**2)
-        off_maximum = trusted & (gradient @ inverse.matrix @ gradient / 2 > 100 * rounding)
+        decrement = gradient @ inverse.matrix @ gradient / 2
+        off_maximum = trusted & (decrement > 100 * rounding)
 
     broken = xp.any(xp.isnan(theta) | (xp.isinf(theta) & ~collapsed))
     status = xp.select(

@@ -20,6 +20,7 @@ from likelihax.support.numerics.linalg import epsilon
 
 
 def solve_by_em(problem: Problem) -> Outcome:
+    """The outcome of EM, finished by Newton's method or, without a Hessian, by L-BFGS."""
     start = first_theta(problem)
     objective, _ = Objective.at(problem, start)
     last, steps = em.ascend(objective, start, problem.tol, problem.max_steps)
@@ -53,15 +54,15 @@ def solve_by_em(problem: Problem) -> Outcome:
 def _finish_by_differences(
     problem: Problem, objective: Objective, u: Array, vanishing: Array, ended: Outcome
 ) -> Outcome:
-    """The E step gives the gradient without compiling. Its differences drown if a mean dwarfs its spread."""
+    """`_finish` by differences of the E step's gradient; or `ended`, if a mean dwarfs its standard deviation."""
     finished = _finish(problem, objective.by_differences(), u, vanishing, ended)
-    spreads = xp.sqrt(xp.diagonal(finished.cov) * objective.total_weight)
-    is_resolved = (spreads > epsilon(u) ** 0.35 * xp.abs(finished.theta)) | problem.transform.probabilities
+    deviations = xp.sqrt(xp.diagonal(finished.cov) * objective.total_weight)
+    is_resolved = (deviations > epsilon(u) ** 0.35 * xp.abs(finished.theta)) | problem.transform.probabilities
     return finished if xp.all(is_resolved | problem.transform.fixed) else ended
 
 
 def _finish(problem: Problem, objective: Objective, u: Array, vanishing: Array, ended: Outcome) -> Outcome:
-    """Newton steps with the vanishing probabilities on their bounds. They stand if every such slope points outward.
+    """The verdict after Newton steps with vanishing probabilities held; or `ended`, unless their slopes point out.
 
     The start probabilities of a single sequence always end on a bound, and this spares them the careful test.
     """
@@ -71,10 +72,10 @@ def _finish(problem: Problem, objective: Objective, u: Array, vanishing: Array, 
     inside = objective.holding(held, on_edge)
     end = newton(inside, on_edge, xp.maximum(problem.tol, eps), STEPS_TO_JUDGE)
 
-    pressure = objective.gradient(end.u)[1] * outward * xp.exp(xp.abs(on_edge)) * objective.total_weight
+    outward_slopes = objective.gradient(end.u)[1] * outward * xp.exp(xp.abs(on_edge)) * objective.total_weight
     end = end._replace(steps=ended.steps + end.steps, on_bound=None if end.on_bound is None else held | end.on_bound)
     finished = quick_verdict(objective, end)
-    sound = (finished.status != PENDING) & end.is_sound & xp.all(~held | (pressure > eps**0.25))
+    sound = (finished.status != PENDING) & end.is_sound & xp.all(~held | (outward_slopes > eps**0.25))
     sound &= ~falls_short(objective, end.u, u, problem.tol)
     # With no steps to spare, the fit keeps EM's point, and Newton's only says what that is.
     judged = finished._replace(theta=ended.theta, steps=ended.steps)

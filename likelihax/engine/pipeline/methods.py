@@ -26,6 +26,7 @@ from likelihax.support.numerics.linalg import epsilon
 
 
 def _plain_newton(problem: Problem) -> Outcome:
+    """Newton's first pass: plain steps and the quick test."""
     objective, start = Objective.at(problem, first_theta(problem))
     search = subsample.newton_from_subsample if subsample.is_worthwhile(objective) else newton
     end = search(objective, start, problem.tol, problem.max_steps, from_init=problem.start is None)
@@ -40,14 +41,14 @@ def _plain_newton(problem: Problem) -> Outcome:
     if not problem.plan.hooks.inputs.searches:
         return outcome
     # The steps followed one mode of the latent variables. They prove nothing unless a fresh search finds it.
-    agrees = xp.abs(outcome.objective - end.value) <= 4 * end.decrement + epsilon(start) ** 0.5 * (
-        1 + xp.abs(end.value)
-    )
+    rounding = epsilon(start) ** 0.5 * (1 + xp.abs(end.value))
+    agrees = xp.abs(outcome.objective - end.value) <= 4 * end.decrement + rounding
     return outcome._replace(status=xp.where(agrees, outcome.status, PENDING))
 
 
 def _damped_newton(problem: Problem, first: Outcome) -> Outcome:
-    # The first pass may have taken its steps blindly, so go on from its end only if that beats the start.
+    """Newton's second pass: damped steps and the careful test."""
+    # The first pass may have taken its steps without evaluating F, so go on from its end only if that beats the start.
     theta = first_theta(problem)
     objective, start = Objective.at(problem, theta)
     advanced = first.objective / objective.total_weight >= objective.value(start)

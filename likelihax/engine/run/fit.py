@@ -93,6 +93,7 @@ def require_options_of_fit(caller: str, options: Mapping[str, Any]) -> None:
 
 
 def run_fit(problem: Problem) -> Fit:
+    """The `Fit` of one checked problem, with a diagnosis if it is concrete and failed."""
     problem = examined(problem) if problem.fingerprint is None else problem
     if not is_eager(problem):
         return labelled(problem, compiled(_differentiable, problem))
@@ -128,5 +129,6 @@ def second_fit(problem: Problem, first: Fit, *_: None) -> Fit:
 
 
 def _differentiable(problem: Problem) -> Fit:
+    """The `Fit` after both passes, with its implicit derivatives attached."""
     outcome = without_derivatives(solve, problem, refuses=not problem.plan.differentiation.twice)
     return unlabelled_fit(problem, with_derivatives(problem, outcome))

@@ -22,6 +22,7 @@ from likelihax.support.trees import Tree, node, replaced
 
 # Where there is no minimum, as when a variance collapses, the usual 1,000 steps take seconds to show it.
 _MOST_STEPS = 150
+_MOST_NAMES_SHOWN = 8
 NEGATED = (
     "loglik has a minimum, so it looks like a negative log-likelihood or a loss. A fit maximises: change its sign."
 )
@@ -45,7 +46,7 @@ def _probe_start(problem: Problem) -> tuple[Array, ...]:
     return terms, objective.smooth_penalty(u), *(objective.entries_of(~xp.isfinite(part)) for part in (slopes, bends))
 
 
-def _why_not_finite(problem: Problem, terms: np.ndarray, penalty: np.ndarray, *steep: np.ndarray) -> str:
+def _why_not_finite(problem: Problem, terms: np.ndarray, penalty: np.ndarray, *not_finite: np.ndarray) -> str:
     """A sentence on what `_probe_start` found; empty if the start is sound."""
     if (rows := np.flatnonzero(~np.isfinite(terms))).size:
         others = f" (and in {rows.size - 1:,} more)" * (rows.size > 1)
@@ -57,9 +58,9 @@ def _why_not_finite(problem: Problem, terms: np.ndarray, penalty: np.ndarray, *s
         )
     if not np.isfinite(penalty):
         return f"The log-likelihood is finite, but the penalty is {penalty}. Start where it is finite too."
-    for derivative, entries in zip(("gradient", "second derivative"), steep, strict=True):
+    for derivative, entries in zip(("gradient", "second derivative"), not_finite, strict=True):
         if entries.any():
-            names = [problem.naming.layout.names[entry] for entry in np.flatnonzero(entries)[:8]]
+            names = [problem.naming.layout.names[entry] for entry in np.flatnonzero(entries)[:_MOST_NAMES_SHOWN]]
             return (
                 f"The log-likelihood is finite, but its {derivative} is NaN or infinite for {', '.join(names)}. Start "
                 "away from where sqrt, a power or a norm meets 0, and give the branch that jnp.where discards a safe "
@@ -90,6 +91,7 @@ class _Negated:
 
 
 def _has_minimum(problem: Problem) -> bool:
+    """Whether Newton's method converges on the negated function."""
     tol = np.asarray(np.finfo(problem.rows.dtype).eps)
     negated = replaced(problem, model=_Negated(problem.model), penalty=(), optimizer=None, tol=tol)
     negated = negated.by(METHODS["newton"]).replanned(starts=None, stderr=False, batch_size=None)

@@ -40,7 +40,7 @@ class Call:
         self.key = function, tuple(options.items()), structure, signatures, fingerprint, current_settings()
 
     def on(self, arrays: list[Any], function: Callable[..., Tree] | None = None) -> Tree:
-        """Traced, with these in place of the trees' arrays."""
+        """The call's traced result, with these arrays in place of the trees' own."""
         rebuild = split_arrays(self.trees)[1]
         context = trace_context(self.fingerprint and self.fingerprint.context)
         with off_host(), context, jax.default_matmul_precision("highest"):
@@ -48,6 +48,7 @@ class Call:
 
 
 def _signature(leaf: Any) -> Any:
+    """What a leaf adds to a program's key."""
     if isinstance(leaf, np.ndarray | np.generic | jax.ShapeDtypeStruct):
         return leaf.shape, leaf.dtype, False, False
     if isinstance(leaf, jax.core.Tracer):
@@ -64,7 +65,7 @@ class _Entry(NamedTuple):
 
 
 class _Cache:
-    """The least recently used go first. Those of the latest code stay whatever their bytes: it is still alive."""
+    """Programs by key. The least recently used go first, but the latest code's stay whatever their bytes."""
 
     def __init__(self) -> None:
         self._entries: collections.OrderedDict[Hashable, _Entry] = collections.OrderedDict()
@@ -100,7 +101,7 @@ def remembered(call: Call, make: Callable[[], Any]) -> Any:
 
 
 def traced(call: Call) -> Tree:
-    """For a call under a transformation. The cached function holds no code of the user's: it traces the current."""
+    """The call's result under a transformation. The cached function holds no user's code: it traces the current."""
     if call.fingerprint is None:
         return call.on(call.arrays)
     # Under an eager `vmap` or `grad`, this function comes to hold a compiled fit.
@@ -110,7 +111,7 @@ def traced(call: Call) -> Tree:
 
 
 class Executable(NamedTuple):
-    """Any thread can run it, whatever its JAX settings."""
+    """A compiled call, which any thread can run, whatever its JAX settings."""
 
     compiled: Callable[[list[Any]], list[Any]]
     structure: Any
@@ -118,7 +119,7 @@ class Executable(NamedTuple):
     sources: list[int]  # for each leaf of the result, its place among the arguments, the statics and the outputs
 
     def __call__(self, call: Call) -> Tree:
-        """It has finished with its arguments on return, so their owner may overwrite them."""
+        """The result, once the program has finished with its arguments, so that their owner may overwrite them."""
         with jax.disable_jit(False):
             outputs = self.compiled(call.arrays)
         jax.block_until_ready(outputs[:1])
@@ -133,13 +134,14 @@ def executable(call: Call, cheaply: bool, is_kernel: bool = False, has_short_sum
     return _PROGRAMS.get((call.key, cheaply), call.fingerprint, n_maps, lambda: _compile(call, options, is_kernel))
 
 
-def _compile(call: Call, options: dict[str, Any] | None, forwards: bool) -> Executable:
-    form: list[Any] = []
+def _compile(call: Call, options: dict[str, Any] | None, forwards_inputs: bool) -> Executable:
+    """The call as a program of flat arrays. With `forwards_inputs`, a result that is an input bypasses it."""
+    form: list[Any] = []  # the other fields of `Executable`, which the trace fills in
 
     def flat(*trees: Tree, **options: Any) -> list[Any]:
         given = jax.tree.leaves(trees)
         results, structure = jax.tree.flatten(call.function(*trees, **options))
-        inputs = {id(leaf) for leaf in given if forwards or not is_array(leaf)}
+        inputs = {id(leaf) for leaf in given if forwards_inputs or not is_array(leaf)}
         fresh = [leaf for leaf in results if id(leaf) not in inputs]
         statics, outputs = [leaf for leaf in fresh if not is_array(leaf)], list(filter(is_array, fresh))
         places = {id(leaf): place for place, leaf in enumerate(given + statics + outputs)}

@@ -22,9 +22,12 @@ _MOST_FITS_IN_TURN, MOST_SMALL_FITS = 32, 200
 _MOST_NUMBERS_IN_TURN = 2**23  # 20 logistic fits of 50,000 rows take it 0.5 s, and 2 s to compile.
 # The careful test compiles for 5 to 9 s, and takes the host 10 to 50 ms a member.
 _MOST_CAREFUL_IN_TURN = 16
+_COST_OF_HIDDEN_VARIABLES = 8  # A fit by EM counts as this many others.
 
 
 class Control(enum.Enum):
+    """What runs a call's loops and branches."""
+
     HOST = "Python takes each step of one fit at a time"
     PORTIONS = "Python hands the unfinished members of a batch to one program"
     PROGRAM = "the whole call is one program"
@@ -108,5 +111,5 @@ def _is_quicker_in_turn(member: Problem, n_fits: int, repeats: int, is_careful: 
     if plan.hooks.most_in_turn:  # A mixed model's second pass compiles for half a minute.
         return n_fits * repeats <= max(plan.hooks.most_in_turn, is_careful * MOST_SMALL_FITS)
     n_numbers = n_fits * repeats * sum(array.size for array in arrays_of(member.rows.data))
-    n_fits *= (plan.starts or 1) * (8 if plan.hooks.hidden else 1)
+    n_fits *= (plan.starts or 1) * (_COST_OF_HIDDEN_VARIABLES if plan.hooks.hidden else 1)
     return n_fits <= _MOST_FITS_IN_TURN and n_fits * repeats <= MOST_SMALL_FITS and n_numbers <= _MOST_NUMBERS_IN_TURN

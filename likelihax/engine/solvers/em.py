@@ -17,6 +17,9 @@ from likelihax.support.trees import Tree
 
 # While a step gains more than this per unit of weight, EM may still be choosing its basin.
 _SETTLED = 1e-5
+# A probability is vanishing if it is this near a bound, and a step multiplies that distance by less than this.
+_NEAR_A_BOUND, _SHRINKING = 1e-3, 0.9
+_GROWING = 1.05  # One whose distance is multiplied by more is coming back.
 
 
 class Step(NamedTuple):
@@ -27,6 +30,7 @@ class Step(NamedTuple):
 
 
 def em_step(objective: Objective, theta: Array) -> Step:
+    """F at `theta`, and the point to which one E step and one M step lead."""
     loglik, expected = objective.likelihood.reduce(_expect, theta, merge=_merge)
     return Step(theta, _penalised(objective, loglik, theta), *_maximise(objective, theta, expected))
 
@@ -47,6 +51,7 @@ def _merge(model: Any, one: tuple[Array, Tree], other: tuple[Array, Tree]) -> tu
 
 @kernel
 def _maximise(objective: Objective, theta: Array, expected: Tree) -> tuple[Array, Array]:
+    """The M step's flat parameters, and a mask of those at which the likelihood is infinite."""
     model, transform, layout = objective.likelihood.model, objective.transform, objective.transform.layout
     expected = objective.smoothed(expected)
     params = model.closed_form(expected)
@@ -61,8 +66,8 @@ def _maximise(objective: Objective, theta: Array, expected: Tree) -> tuple[Array
     following = xp.where(transform.binary_probabilities, xp.minimum(following, 1 - eps), following)
     if transform.fixed.any():
         anchor = xp.where(transform.fixed, theta, following)
-        shared_out = transform.to_natural(transform.to_free(anchor, anchor), anchor)
-        following = xp.where(transform.probabilities, shared_out, anchor)
+        renormalised = transform.to_natural(transform.to_free(anchor, anchor), anchor)
+        following = xp.where(transform.probabilities, renormalised, anchor)
     return following, collapsed & ~transform.fixed
 
 
@@ -84,9 +89,9 @@ def _slack(objective: Objective, theta: Array) -> Array:
 
 
 def vanishing(objective: Objective, step: Step) -> Array:
-    """The probabilities that are on their way to a bound, or have arrived."""
+    """A mask of the probabilities that are on their way to a bound, or have arrived."""
     now, then = _slack(objective, step.theta), _slack(objective, step.following)
-    return (then <= 2 * epsilon(now)) | ((then < 1e-3) & (then < 0.9 * now))
+    return (then <= 2 * epsilon(now)) | ((then < _NEAR_A_BOUND) & (then < _SHRINKING * now))
 
 
 class _State(NamedTuple):
@@ -97,6 +102,7 @@ class _State(NamedTuple):
 
 
 def _steps(objective: Objective, tol: Array, max_steps: Array) -> tuple[Any, Any]:
+    """The condition and the body of EM's loop."""
     steps_like_a_finish = 20 + 5 * min(objective.transform.size, 100)
 
     def advance(state: _State) -> _State:
@@ -106,10 +112,9 @@ def _steps(objective: Objective, tol: Array, max_steps: Array) -> tuple[Any, Any
         # At the present rate, the goal is more steps away than a finish by Newton's method costs.
         is_slow = xp.log(increase / goal) > steps_like_a_finish * xp.log(state.increase / increase)
         # A tiny probability that grows gains nothing yet, and no other method can see it without a Hessian.
-        reviving = xp.any(_slack(objective, new.following) > 1.05 * _slack(objective, new.theta))
-        hands_over = (
-            (tol > 0) & ((increase <= goal) | (is_slow & (increase < xp.minimum(_SETTLED, state.increase)))) & ~reviving
-        )
+        reviving = xp.any(_slack(objective, new.following) > _GROWING * _slack(objective, new.theta))
+        has_settled = is_slow & (increase < xp.minimum(_SETTLED, state.increase))
+        hands_over = (tol > 0) & ((increase <= goal) | has_settled) & ~reviving
         broken = xp.any(new.collapsed) | ~xp.isfinite(new.value + xp.sum(new.following))
         steps = state.steps + moves
         return _State(select(moves, new, state.step), increase, steps, broken | hands_over | (steps >= max_steps))
@@ -120,8 +125,8 @@ def _steps(objective: Objective, tol: Array, max_steps: Array) -> tuple[Any, Any
 def ascend(objective: Objective, start: Array, tol: Array, max_steps: Array) -> tuple[Step, Array]:
     """The last finite point, and the number of steps to it."""
     infinity = xp.full((), np.inf, start.dtype)
-    unborn = Step(start, -infinity, start, xp.zeros(start.shape, bool))
-    first = _State(unborn, infinity, np.int32(-1), np.False_)
+    before_start = Step(start, -infinity, start, xp.zeros(start.shape, bool))
+    first = _State(before_start, infinity, np.int32(-1), np.False_)
     compilable = objective.compilable and not objective.likelihood.shares_cores
     end = long_loop(_steps, first, objective, tol, max_steps, compilable=compilable, is_search=True)
     return end.step, end.steps

@@ -15,6 +15,10 @@ _MOST_STEPS = 40
 _LONGEST_LOG_STEP = 4.0
 # How far a pivot may move in the last step, and how far it may lie from that of a subsample whose steps converged.
 _STEADY, _STEADY_BESIDE_A_SAMPLE = 0.05, 0.25
+_SHORTEST_FRACTION = 1e-6  # of a step, below which backtracking gives up
+# On the way to infinity, a small decrement falls by 1/e in each step. So many such steps in a row end the pass.
+_SMALL_DECREMENT, _DRIFT_RATIO, _DRIFT_SLACK, _MOST_DRIFTING = 1e-3, 0.37, 0.06, 3
+_TOWARDS_A_BOUND = -0.2  # An inward move below this heads for a bound, and so is no drift.
 
 
 class Solution(NamedTuple):
@@ -65,14 +69,17 @@ def allowed_fraction(objective: Objective, step: Array, longest: Array | float =
 def newton(
     objective: Objective, start: Array, tol: Any, max_steps: Any, guide: Guide | None = None, from_init: bool = False
 ) -> Solution:
-    eps, bounded, exact = epsilon(start), objective.transform.bounded, objective.likelihood.differentiation.twice
+    """Where plain Newton steps from `start` end. `from_init` says that it is the model's own start."""
+    eps, bounded, is_exact = epsilon(start), objective.transform.bounded, objective.likelihood.differentiation.twice
     needs_value = not (from_init and objective.hooks.first_stride and objective.transform.is_identity)
-    goal, runs_on, may_cancel = xp.maximum(tol, eps), xp.logical_not(tol > 0), objective.hooks.may_cancel
-    zero, one, zeros, count = start.dtype.type(0), start.dtype.type(1), xp.zeros(len(start), start.dtype), np.int32(0)
+    goal, may_cancel = xp.maximum(tol, eps), objective.hooks.may_cancel
+    takes_all_steps = xp.logical_not(tol > 0)
+    zero, one = start.dtype.type(0), start.dtype.type(1)
+    zeros, no_steps = xp.zeros(len(start), start.dtype), np.int32(0)
 
     def unfinished(state: _State) -> Array:
-        hopeful = (state.steps < _MOST_STEPS) & (state.drifting < 3) & (state.length > 1e-6)
-        return (state.steps < max_steps) & (runs_on | (hopeful & ~(state.doubtful | state.accepted)))
+        hopeful = (state.steps < _MOST_STEPS) & (state.drifting < _MOST_DRIFTING) & (state.length > _SHORTEST_FRACTION)
+        return (state.steps < max_steps) & (takes_all_steps | (hopeful & ~(state.doubtful | state.accepted)))
 
     def advance(state: _State) -> _State:
         old = state.point.step
@@ -93,8 +100,9 @@ def newton(
             slack = _STEADY if guide is None else xp.where(is_first, _STEADY_BESIDE_A_SAMPLE, _STEADY)
             steady = xp.abs(pivots - old.inverse.pivots) < slack * old.inverse.pivots
             accepted &= is_strict_maximum(new.decrement, old.decrement, steady)
-            accepted &= is_safely_definite(new.inverse, state.sharpest, bounded, exact)
-        drifts = full_step & (new.decrement < 1e-3) & (abs(new.decrement / old.decrement - 0.37) < 0.06)
+            accepted &= is_safely_definite(new.inverse, state.sharpest, bounded, is_exact)
+        drifts = full_step & (new.decrement < _SMALL_DECREMENT)
+        drifts &= abs(new.decrement / old.decrement - _DRIFT_RATIO) < _DRIFT_SLACK
         doubtful, concave, length = state.doubtful, xp.all(pivots > 0), one
         if new.approach is not None:
             inward, change = objective.transform.inward(u), xp.abs(value - state.point.value) - rounding
@@ -103,7 +111,7 @@ def newton(
             # A coordinate that began in a formula's noise, and never left it, has shown nothing.
             accepted &= ~(may_cancel & xp.any(is_faint(state.sharpest, bounded) & ~new.approach.held))
             accepted &= ~xp.any(new.approach.heading)
-            drifts &= ~xp.any(bounded & (inward * new.move < -0.2))
+            drifts &= ~xp.any(bounded & (inward * new.move < _TOWARDS_A_BOUND))
             # In a convex stretch the step's length is a guess, and a wrong one costs a Hessian, so it starts short.
             wary = xp.minimum((state.steps + 2).astype(u.dtype) / 2, _LONGEST_LOG_STEP)
             limited = xp.where(new.approach.near, 0, new.move)
@@ -114,7 +122,7 @@ def newton(
             point=select(better, _Point(u, value if needs_value else state.point.value, new, mode), state.point),
             length=select(better, length, select(is_first, zero, state.length / 4)),
             steps=state.steps + 1,
-            drifting=select(drifts, state.drifting + 1, count),
+            drifting=select(drifts, state.drifting + 1, no_steps),
             accepted=accepted & ~doubtful,
             doubtful=doubtful,
             concave=state.concave & (~better | concave),
@@ -126,7 +134,14 @@ def newton(
     no_step = bounds.Step(zeros, decrement, inverse, bounds.before_any_step(objective.transform, zeros))
     mode = xp.asarray(objective.likelihood.model._start) if objective.hooks.inputs.searches else None
     first = _State(
-        _Point(start, zero - np.inf, no_step, mode), one, count - 1, count, np.False_, np.False_, np.True_, zeros
+        point=_Point(start, zero - np.inf, no_step, mode),
+        length=one,
+        steps=no_steps - 1,  # The first turn only evaluates the start.
+        drifting=no_steps,
+        accepted=np.False_,
+        doubtful=np.False_,
+        concave=np.True_,
+        sharpest=zeros,
     )
     end = loop(unfinished, advance, first, is_search=True)
     last, is_sound, held = end.point.step, end.concave, None

@@ -17,9 +17,11 @@ from likelihax.support.trees import replaced
 # A subsample is worth fitting if it is this small a share of the rows, and has this many rows for each parameter.
 _LARGEST_SHARE = 1 / 4
 _ROWS_PER_PARAMETER = 50
+_ROUGH_TOL = 1e-6  # for the cheap fit, which only gives a start
 
 
 def is_worthwhile(objective: Objective) -> bool:
+    """Whether there is a cheaper Hessian, rough or of a subsample, that is worth starting with."""
     rows = objective.likelihood.rows
     if objective.hooks.roughly:
         return True
@@ -32,11 +34,11 @@ def is_worthwhile(objective: Objective) -> bool:
 def newton_from_subsample(
     objective: Objective, start: Array, tol: Array, max_steps: Array, from_init: bool
 ) -> Solution:
-    """This is plain Newton where the subsample has no strict inner maximum, as when it misses a rare category."""
+    """Newton's solution, approached by the cheap Hessian unless that finds no strict inner maximum."""
     whole, is_rough = objective.likelihood, objective.hooks.roughly
     cheap = replaced(whole, model=whole.model.roughly()) if is_rough else whole.sampled(objective.total_weight)
     sampled = replaced(objective, likelihood=cheap)
-    rough = newton(sampled, start, xp.maximum(tol, 1e-6), xp.where(tol > 0, max_steps, 0), from_init=from_init)
+    rough = newton(sampled, start, xp.maximum(tol, _ROUGH_TOL), xp.where(tol > 0, max_steps, 0), from_init=from_init)
     if rough.on_bound is not None:
         rough = rough._replace(accepted=rough.accepted & ~xp.any(rough.on_bound))
     u, steps = xp.where(rough.accepted, rough.u, start), xp.where(rough.accepted, rough.steps, 0)
@@ -61,14 +63,15 @@ class _Approach(NamedTuple):
 
 
 def _approach(objective: Objective, rough: Solution, goal: Array, max_steps: Array) -> _Approach:
-    """BFGS steps of one gradient each. The decrement falls by about parameters / sample size in each, or they stop."""
+    """The state after BFGS steps, which stop unless each cuts the decrement by about parameters / sample size."""
 
     def advance(state: _Approach) -> _Approach:
         gradient, first = objective.slope(state.u), state.steps == 0
         change = state.gradient - gradient
-        share = xp.where(first, 0, state.step / (change @ state.step))
-        keep = xp.eye(len(share), dtype=share.dtype) - xp.outer(share, change)
-        inverse = keep @ state.inverse_information @ keep.T + xp.outer(share, state.step)
+        # BFGS: H⁻¹ ← (I − ρsy')H⁻¹(I − ρys') + ρss', for the step s, the change y and ρ = 1/y's.
+        scaled_step = xp.where(first, 0, state.step / (change @ state.step))
+        keep = xp.eye(len(scaled_step), dtype=scaled_step.dtype) - xp.outer(scaled_step, change)
+        inverse = keep @ state.inverse_information @ keep.T + xp.outer(scaled_step, state.step)
         step = inverse @ gradient
         decrement, last_decrement = gradient @ step / 2, state.gradient @ state.step / 2
         falls = (decrement >= 0) & (first | (decrement < last_decrement / 10))

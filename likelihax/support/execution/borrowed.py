@@ -18,7 +18,7 @@ from likelihax.support.trees import node, static
 
 @node
 class Borrowed:
-    """The shapes do not depend on where the buffer starts, so another array of the same shape compiles nothing."""
+    """An array in pieces whose shapes do not depend on where its buffer starts, so one program serves all."""
 
     middle: Any  # flat, from entry `skipped` on
     skipped: Any
@@ -28,9 +28,9 @@ class Borrowed:
     def rows(self, start: Array, count: int) -> Array:
         """`array[start : start + count]`, for no more rows than were promised to `borrow`."""
         at_head, at_tail = start < ALIGNMENT, start + count > self.shape[0] - ALIGNMENT
-        width, hidden = math.prod(self.shape[1:]), self.shape[0] - len(self.ends)
+        width, n_between_ends = math.prod(self.shape[1:]), self.shape[0] - len(self.ends)
         inner = jax.lax.dynamic_slice_in_dim(self.middle, start * width - self.skipped, count * width)
-        outer = jax.lax.dynamic_slice_in_dim(self.ends, jnp.where(at_head, start, start - hidden), count)
+        outer = jax.lax.dynamic_slice_in_dim(self.ends, jnp.where(at_head, start, start - n_between_ends), count)
         return jnp.where(at_head | at_tail, outer, inner.reshape(outer.shape))
 
     def take(self, positions: Array) -> Array:

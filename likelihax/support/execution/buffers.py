@@ -19,12 +19,12 @@ _FEW_ENTRIES = 1000  # XLA copies these sooner than we align them.
 
 
 def in_native_dtype(array: np.ndarray) -> np.ndarray:
-    """JAX takes neither the other byte order, as FITS files have it, nor long doubles."""
+    """The array in a dtype that JAX takes: not the other byte order, as in FITS files, nor long doubles."""
     return array.astype(np.float64 if array.dtype.type is np.longdouble else array.dtype.newbyteorder("="), copy=False)
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """On a 64-byte boundary, so that XLA on a CPU uses it in place. Its own copy takes three times as long."""
+    """An empty array on a 64-byte boundary, which XLA on a CPU uses in place. Its own copy takes 3 times as long."""
     size, itemsize = math.prod(shape), np.dtype(dtype).itemsize
     buffer = np.empty(size + ALIGNMENT // itemsize, dtype)  # SciPy would copy a view of a buffer of bytes.
     return buffer[-buffer.ctypes.data % ALIGNMENT // itemsize :][:size].reshape(shape)

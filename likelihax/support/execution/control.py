@@ -26,6 +26,8 @@ _NUMPY = (np.ndarray, np.generic)
 
 
 class Host(NamedTuple):
+    """How code runs inside `on_host`."""
+
     dtype: np.dtype
     bind: Callable[..., Callable[[], Tree]] | None  # bind(function, *trees, **static_options) is a compiled call
     wholly_in_numpy: bool  # whether the model's own code runs there too
@@ -47,6 +49,7 @@ def holding(variable: contextvars.ContextVar[Any], value: T) -> Iterator[T]:
 
 @contextlib.contextmanager
 def on_host(dtype: Any, bind: Callable[..., Any] | None = None, wholly_in_numpy: bool = True) -> Iterator[None]:
+    """A context in which `xp` is NumPy in this precision, and the loops are Python's."""
     functions = _IN_FLOAT64 if np.dtype(dtype) == np.float64 else _IN_FLOAT32
     with holding(_HOST, Host(np.dtype(dtype), bind, wholly_in_numpy, functions)), np.errstate(all="ignore"):
         yield
@@ -54,7 +57,7 @@ def on_host(dtype: Any, bind: Callable[..., Any] | None = None, wholly_in_numpy:
 
 @contextlib.contextmanager
 def off_host() -> Iterator[None]:
-    """For a trace, or for the user's own code, in the middle of work on the host."""
+    """A context in which `xp` is JAX again: for a trace, or the user's code, amid work on the host."""
     with holding(_HOST, None), jax.disable_jit(False):
         yield
 
@@ -99,7 +102,7 @@ def _numpy_segment_sum(values: np.ndarray, segments: np.ndarray, count: int) -> 
 
 
 def _reduction(operation: np.ufunc) -> Callable[..., Any]:
-    """On a few numbers, `np.sum` and its like spend most of their time on the way to this call."""
+    """The ufunc's reduction. On a few numbers, `np.sum` and its like spend most of their time reaching it."""
     return lambda array, axis=None, **options: operation.reduce(array, axis, **options)
 
 
@@ -128,7 +131,7 @@ _SPECIAL = {"betainc", "gammaincc", "gammaln", "logit", "logsumexp", "ndtr", "nd
 
 
 def narrowed(result: Any) -> Any:
-    """NumPy answers in float64 wherever JAX would leave the precision open."""
+    """The result with float64 cast to float32, since NumPy widens wherever JAX would leave the precision open."""
     return result.astype(np.float32) if getattr(result, "dtype", None) == np.float64 else result
 
 
@@ -158,6 +161,7 @@ xp = _Namespace()
 
 
 def in_numpy(tree: T) -> T:
+    """The tree with NumPy arrays in place of JAX's, except for random keys."""
     return map_arrays(lambda leaf: leaf if is_key(leaf) else np.asarray(leaf), tree)
 
 
@@ -190,7 +194,7 @@ def on_the_host(in_numpy: Callable[..., Any]) -> Callable[[F], F]:
 
 
 def synchronous(function: F) -> F:
-    """For a public function of arrays, whose owner may overwrite them as soon as it returns.
+    """The function, made to wait for its result, so that the caller may then overwrite its arguments.
 
     JAX reads a NumPy array where it lies, and would still be at work then.
     """
@@ -204,7 +208,7 @@ def synchronous(function: F) -> F:
 
 
 def traced_once(function: F, static_argnums: tuple[int, ...] = ()) -> F:
-    """For a function that a program calls many times. The host calls it as it is."""
+    """The function under `jit`, for one that a program calls many times. The host calls it as it is."""
     return on_the_host(function)(cast(F, jax.jit(function, static_argnums=static_argnums)))
 
 

@@ -64,7 +64,7 @@ _SHARED_LIMIT = _SharedLimit()
 
 @contextlib.contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """For work that shares out the cores itself. The threads of BLAS spin on them long after each call."""
+    """A context for work that shares out the cores itself, on which BLAS's threads would spin after each call."""
     # The second limit counts where BLAS has one for each thread, and where the caller's thread already holds it.
     with _SHARED_LIMIT, _blas().limit(limits=1):
         yield
@@ -72,7 +72,7 @@ def one_blas_thread() -> Iterator[None]:
 
 @contextlib.contextmanager
 def workers(count: int) -> Iterator[Pool]:
-    """That many threads, each with one thread of BLAS."""
+    """A pool of `count` threads, each with one thread of BLAS."""
     by_thread = _blas().select(internal_api="mkl", threading_layer="openmp")  # Their limits end with the worker.
     with one_blas_thread(), Pool(count, prepare=lambda: by_thread.limit(limits=1)) as pool:
         yield pool

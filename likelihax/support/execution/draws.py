@@ -50,7 +50,7 @@ def _bits(keys: np.ndarray, count: int, dtype: np.dtype) -> np.ndarray:
 
 
 def uniforms(key: Array | None, shape: tuple[int, int], dtype: np.dtype) -> Any:
-    """None stands for the seed 0."""
+    """Uniform draws on [0, 1), a row for each key that `key` splits into. None stands for the seed 0."""
     if not is_on_host():
         keys = jax.random.split(as_threefry(0 if key is None else key), shape[0])
         return jax.vmap(lambda key: jax.random.uniform(key, shape[1:], dtype))(keys)
@@ -59,7 +59,7 @@ def uniforms(key: Array | None, shape: tuple[int, int], dtype: np.dtype) -> Any:
 
 
 def open_uniforms(key: Array, count: int, stream: int = 0) -> np.ndarray:
-    """In float64 NumPy, and strictly between 0 and 1. A key's streams are independent."""
+    """Uniform draws strictly between 0 and 1, in float64 NumPy. A key's streams are independent."""
     return ((_bits(_split(key, stream + 1)[:, stream], count, np.dtype(float)) >> 12) + 0.5) * 2.0**-52
 
 
@@ -75,7 +75,7 @@ def resampled_counts(keys: Array, n_rows: int, dtype: np.dtype) -> Array:
 
 
 def resampled_counts_in_numpy(key: Array, n_resamples: int, n_rows: int, dtype: np.dtype) -> np.ndarray:
-    """The same for the keys that `key` splits into."""
+    """`resampled_counts` in NumPy, for the keys that `key` splits into."""
     integer, pairs = jax.dtypes.canonicalize_dtype(np.int64), _threefry(_split(key, n_resamples), 2)
     high, low = (_bits(pairs[..., half], n_rows, integer) % n_rows for half in (0, 1))
     carry = np.array([2 ** (4 * integer.itemsize) % n_rows], high.dtype) ** 2 % n_rows

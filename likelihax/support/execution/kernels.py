@@ -32,7 +32,7 @@ _BLOCK, _BLOCK_ON_A_GPU = 1024, 2**18
 
 
 def kernel(function: F, needs_jax: bool = False, stays_on_device: bool = False) -> F:
-    """It calls a model's code, or a penalty's. Keyword arguments are static.
+    """Mark a function that calls a model's code, or a penalty's. Keyword arguments are static.
 
     Its result `stays_on_device` if only other kernels read it.
     """
@@ -67,7 +67,7 @@ def on_cores(function: Callable[..., T], parts: Iterable[Tree], /, *trees: Tree,
 
 
 def small_program(function: F) -> F:
-    """For what needs JAX in the middle of NumPy, and holds no code of the user's. Keyword arguments are static."""
+    """Mark a function that needs JAX amid NumPy, and holds no user's code. Keyword arguments are static."""
 
     @functools.cache
     def program(on_cpu: bool, *options: tuple[str, Any]) -> Callable[..., Tree]:
@@ -129,6 +129,12 @@ def long_loop(rules: Rules, state: T, *arguments: Tree, compilable: bool = True,
 
 @jax_kernel
 def _stretch(state: Tree, length: Any, arguments: tuple[Tree, ...], *, rules: Rules) -> tuple[Any, Tree]:
+    """Whether the loop is still unfinished after at most `length` iterations, and its state."""
     unfinished, advance = rules(*arguments)
-    _, state = loop(lambda s: (s[0] > 0) & unfinished(s[1]), lambda s: (s[0] - 1, advance(s[1])), (length, state))
+
+    def goes_on(counted: tuple[Any, Tree]) -> Any:
+        n_left, current = counted
+        return (n_left > 0) & unfinished(current)
+
+    _, state = loop(goes_on, lambda counted: (counted[0] - 1, advance(counted[1])), (length, state))
     return unfinished(state), state

@@ -43,6 +43,7 @@ class Pause:
         self.reached: Bookmark | None = None
 
     def loop(self, unfinished: Callable[[Any], Any], advance: Callable[[Any], Any], state: Any, is_search: bool) -> Any:
+        """The loop's last state. A search stops early, and records in `reached` where it stands."""
         if (reached := self.reached) is not None:  # What follows the search is thrown away for a paused member.
             return jax.lax.while_loop(lambda current: unfinished(current) & ~reached.is_paused, advance, state)
         if not is_search or any(map(is_key, jax.tree.leaves(state))):  # NumPy cannot hold a key.

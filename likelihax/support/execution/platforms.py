@@ -33,5 +33,5 @@ def is_on_cpu() -> bool:
 
 
 def cheap_options() -> dict[str, Any] | None:
-    """For a program of little work. They were measured on a CPU, so no other device gets them."""
+    """Compiler options for a program of little work; None off a CPU, the only device on which they were measured."""
     return CHEAPLY if is_on_cpu() else None

@@ -13,12 +13,13 @@ from likelihax.support.trees import Tree
 
 _NUMBERS_AT_ONCE = 2**17
 _NUMBERS_AT_ONCE_ON_A_GPU = 2**26
+_SHORTEST_RUN = 256
 
 
 def _runs(function: Callable[..., Tree], rows: tuple[Any, ...], width: int) -> list[Tree]:
     """The results for the whole runs, stacked, and then for the rows left over, as a stack of one."""
     numbers = _NUMBERS_AT_ONCE if is_on_cpu() else _NUMBERS_AT_ONCE_ON_A_GPU
-    length = max(numbers // max(width, 1), 256)
+    length = max(numbers // max(width, 1), _SHORTEST_RUN)
     whole = (len(rows[0]) - 1) // length * length
     last = jax.tree.map(lambda part: part[None], function(*jax.tree.map(lambda leaf: leaf[whole:], rows)))
     if whole <= 0:

@@ -16,11 +16,12 @@ def _is_foreign(value: Any) -> bool:
 
 
 def has_user_code(tree: Tree) -> bool:
+    """Whether the tree holds anything but arrays, plain containers and likelihax's own objects."""
     return any(map(_is_foreign, jax.tree.leaves(tree, is_leaf=_is_foreign)))
 
 
 class _Shape(NamedTuple):
-    """It is made and compared ten times as fast as a `jax.ShapeDtypeStruct`."""
+    """A shape and a dtype, made and compared ten times as fast as a `jax.ShapeDtypeStruct`."""
 
     shape: tuple[int, ...]
     dtype: Any

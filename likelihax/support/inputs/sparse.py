@@ -18,7 +18,7 @@ from likelihax.support.trees import Tree, node, static
 
 # Entries are visited in runs whose intermediates hold this many numbers, and so stay in the cache.
 _RUN = 2**18
-_LANES = 4
+_LANES = 4  # partial sums for each row
 
 
 @node
@@ -116,6 +116,7 @@ def pick(array: Array, index: Any) -> Array:
 
 @on_the_host(lambda array, index, terms: array + xp.segment_sum(terms, index, len(array)))
 def add_at(array: Array, index: Any, terms: Array) -> Array:
+    """The array with `terms` added at positions that are known to be valid."""
     return array.at[index].add(terms.astype(array.dtype), mode="promise_in_bounds", wrap_negative_indices=False)
 
 
@@ -149,13 +150,14 @@ def sparse(X: Any) -> Sparse:
 
 
 def in_scipy(x: Matrix) -> Any:
+    """A concrete matrix as SciPy's `coo_array`."""
     if not isinstance(x, Sparse):
         return scipy.sparse.coo_array(x)
     return scipy.sparse.coo_array((np.asarray(x.values), (np.asarray(x.rows), np.asarray(x.columns))), x.shape)
 
 
 def with_column(x: Matrix, column: Array) -> Matrix:
-    """One more, at the end. A sparse result is good for products alone, since its entries are not in order."""
+    """The matrix with one more column at the end. A sparse one is then unsorted, and good for products alone."""
     if not isinstance(x, Sparse):
         return xp.column_stack([x, column])
     added = column, xp.arange(len(x), dtype=np.int32), xp.full(len(x), x.shape[1], np.int32)
@@ -168,7 +170,7 @@ def is_sparse(value: Any) -> bool:
 
 
 def is_scipy_sparse(value: Any) -> bool:
-    """Dense data never pay for importing SciPy's module."""
+    """Whether this is a SciPy sparse matrix. Dense data never pay for importing SciPy's module."""
     return hasattr(value, "tocsr") and scipy.sparse.issparse(value)
 
 
@@ -184,7 +186,7 @@ def entrywise(function: Callable[..., Any], *matrices: Any) -> Any:
 
 
 def rows_kept(rows: Any, keep: Array) -> Any:
-    """The other rows replaced by a kept one, or emptied if sparse. Masking their terms is not enough: 0·NaN is NaN."""
+    """The rows, with those not kept replaced by a kept one, or emptied if sparse. A mask would leave 0·NaN."""
     if isinstance(rows, Sparse):
         return rows.with_values(xp.where(pick(xp.asarray(keep), rows.rows), rows.values, 0))
     return xp.where(xp.expand_dims(keep, range(1, rows.ndim)), rows, xp.asarray(rows)[xp.argmax(keep)])

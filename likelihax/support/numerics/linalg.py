@@ -19,6 +19,8 @@ LONGEST_SHORT_SUM = 1024
 
 
 class Inverse(NamedTuple):
+    """A symmetric matrix's inverse, and what shows whether to trust it."""
+
     matrix: Array
     pivots: Array  # The squared diagonal of the Cholesky factor; not all positive unless the input was definite.
     inflation: Array  # The largest variance inflation factor: a condition number that ignores units.
@@ -42,7 +44,7 @@ def invert(matrix: Array) -> Inverse:
 
 
 def _eliminate(matrix: Array) -> tuple[Array, Array]:
-    """Gauss-Jordan elimination in its symmetric form, one rank-one update for each pivot. A batch lies behind."""
+    """The inverse and the pivots, by symmetric Gauss-Jordan elimination. Any batch axes come last."""
     size = len(matrix)
     positions = xp.expand_dims(xp.arange(size), range(1, matrix.ndim - 1))
 
@@ -61,7 +63,7 @@ def _eliminate(matrix: Array) -> tuple[Array, Array]:
 
 
 def _on_the_lanes(_: int, __: Any, matrices: Array) -> tuple[Any, Any]:
-    """With the batch last, each operation fills the vector lanes, whatever the size of a matrix."""
+    """`_eliminate` under `vmap`, with the batch moved last so that each operation fills the vector lanes."""
     return tuple(jnp.moveaxis(part, -1, 0) for part in _eliminate(jnp.moveaxis(matrices, 0, -1))), (True, True)
 
 
@@ -77,7 +79,7 @@ def _border(size: int, dtype: np.dtype) -> np.ndarray:
 
 
 def _numpy_sweep(matrix: Any) -> tuple[Any, Any]:
-    """Where it is definite, LAPACK takes a fifth of the time of Python's loop.
+    """The inverse and the pivots. For a definite matrix, LAPACK takes a fifth of the time of Python's loop.
 
     One call does it: with A = LL' and a huge c, the Cholesky factor of [[A, I], [I, cI]] has L above the inverse of L'.
     """
@@ -110,7 +112,7 @@ def _one_at_a_time(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
 
 
 def _numpy_cholesky(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """NumPy's own raises where JAX's gives NaN."""
+    """L and L⁻¹ for each matrix; NaN, as in JAX, where `np.linalg.cholesky` would raise."""
     factorise, invert_triangle = scipy.linalg.get_lapack_funcs(("potrf", "trtri"), (matrices,))
     factors, inverses = np.add(matrices, matrices.mT, order="C"), np.empty(matrices.shape, matrices.dtype)
     factors /= 2
@@ -164,6 +166,7 @@ def inverse_root(matrix: Array) -> Array:
 
 
 def epsilon(array: Array) -> float:
+    """The machine epsilon of the array's dtype."""
     return _epsilon_of(array.dtype)
 
 
@@ -193,5 +196,5 @@ def total_of(vector: Array) -> Array:
 
 
 def matmul(a: Array, b: Array) -> Array:
-    """At full precision on a GPU too."""
+    """`a @ b`, at full precision on a GPU too."""
     return xp.matmul(a, b)

@@ -25,7 +25,9 @@ from likelihax.support.inputs.settings import whole_number
 from likelihax.support.trees import Tree, is_array, split_arrays
 
 # Every thread of a large GPU has a member at this width, and a wider block would only wait longer for its slowest.
-_WIDEST_ON_A_GPU = 2**16
+_WIDEST_ON_A_GPU, _WIDEST_CAREFUL_ON_A_GPU = 2**16, 1024
+# A CPU's block should stay in its cache, and a few members fill the vector lanes.
+_BYTES_IN_CACHE, _WIDEST_ON_A_CPU = 2**23, 32
 
 
 class Widths(NamedTuple):
@@ -36,18 +38,18 @@ class Widths(NamedTuple):
 
 
 def choose_widths(member: Problem, asked: int | None, n_fits: int) -> Widths:
-    """A CPU wants a block that stays in its cache, and a few members to fill the vector lanes. A GPU wants them all."""
+    """The widths of the blocks. A CPU wants one that stays in its cache, and a GPU wants all the members."""
     plan, size = member.plan, member.layout.size
-    data = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(member.rows.data) if is_array(leaf))
-    hessian = size * (member.rows.working_length + 2 * size) if plan.hessian else 0
-    working_bytes = 4 * member.rows.dtype.itemsize * (data + hessian + 8 * size)
+    n_in_data = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(member.rows.data) if is_array(leaf))
+    n_for_hessian = size * (member.rows.working_length + 2 * size) if plan.hessian else 0
+    working_bytes = 4 * member.rows.dtype.itemsize * (n_in_data + n_for_hessian + 8 * size)
     result_bytes = member.rows.dtype.itemsize * (3 * size + plan.stderr * size**2 + 8)
     require_memory(3 * n_fits * result_bytes, f"The results of {n_fits:,} fits", "Fit the batch in parts.")
     if plan.platform == "cpu":
-        widths = Widths(int(np.clip(2**23 // working_bytes, 1, 32)), 1)
+        widths = Widths(int(np.clip(_BYTES_IN_CACHE // working_bytes, 1, _WIDEST_ON_A_CPU)), 1)
     else:  # Two portions are on the device at once, and the estimate is rough.
         widest = int(np.clip(memory_of() // 4 // working_bytes, 1, _WIDEST_ON_A_GPU))
-        widths = Widths(widest, min(max(1, widest // 8), 1024))
+        widths = Widths(widest, min(max(1, widest // 8), _WIDEST_CAREFUL_ON_A_GPU))
     if not plan.differentiation.takes_batches:
         widths = Widths(1, 1)
     if asked is None:
@@ -100,7 +102,7 @@ def _second_passes(problem: Problem, outcome: Outcome, axes: tuple[bool, ...], w
 def map_members(
     problem: Problem, batched: Tree, shared: Tree, *, of: Callable[..., Tree], axes: tuple[bool, ...], width: int
 ) -> Tree:
-    """A function `of` each member's problem, its part of `batched`, and `shared`. This loop has derivatives."""
+    """`of(member, its part of batched, shared)` for each member, stacked. This loop has derivatives."""
     stacked, member = members.split(problem, axes)
     count = len(stacked[0])
     # A width that left a remainder would have the function compiled twice.
@@ -109,7 +111,7 @@ def map_members(
 
 
 def fit_whole(problem: Problem, *, axes: tuple[bool, ...], widths: Widths, is_careful: bool = True) -> Fit:
-    """A batch that is traced or sharded. `axes` says which of the problem's arrays have the batch axis.
+    """The `Fit` of a traced or sharded batch. `axes` says which of the problem's arrays have the batch axis.
 
     Unless it `is_careful`, members that need the second pass are left pending.
     """

@@ -56,13 +56,13 @@ def on_members(
         widths = choose_widths(members.member_shapes(marked), batch_size, count)
         chosen = np.arange(count) if pending is None else pending
         inputs = marked, map_arrays(members.Batched, batched), shared
-        way = route.choose(marked, len(chosen), repeats, is_careful, batch_size is not None)
-        if way.control is route.Control.PORTIONS:
+        its_route = route.choose(marked, len(chosen), repeats, is_careful, batch_size is not None)
+        if its_route.control is route.Control.PORTIONS:
             # Tracing under `vmap` would cost a cheap program more than it saves.
-            width = 1 if way.cheaply else widths[is_careful]
-            return run_in_portions(function, inputs, chosen, width, way.cheaply, pauses, advance)
+            width = 1 if its_route.cheaply else widths.second if is_careful else widths.first
+            return run_in_portions(function, inputs, chosen, width, its_route.cheaply, pauses, advance)
         results = []
         for position in chosen:
-            results.append(hosted(function, way, device, *members.take(inputs, position)))
+            results.append(hosted(function, its_route, device, *members.take(inputs, position)))
             advance(1)
     return jax.tree.map(lambda *leaves: np.stack(leaves), *results)

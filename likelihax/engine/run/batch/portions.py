@@ -46,11 +46,12 @@ def run_in_portions(
     problem, axes, device = inputs[0], members.axes_of(inputs), device_of(members.unmarked(inputs))
     on_cpu, fingerprint = problem.plan.platform == "cpu", problem.fingerprint
     inputs = jax.tree.map(functools.partial(_ready, device=device), inputs)
-    n_threads, unstarted, n_members = count_cores() if on_cpu else 2, None, members.batch_size_of(inputs)
+    n_threads, n_members = count_cores() if on_cpu else 2, members.batch_size_of(inputs)
     # The shape follows from the whole batch, so that another number of pending members compiles nothing.
     most_blocks = n_members if cheaply else _BLOCKS_PER_PORTION if on_cpu else 1
     width = min(width, n_members)
     size = width * min(most_blocks, math.ceil(n_members / (n_threads * width)))
+    unstarted = None  # the bookmarks with which a portion begins, if it can pause
     if pauses and width > 1 and len(chosen) > size:
         probe = Call(_blank_bookmark, fingerprint, members.member_shapes(inputs), of=function, size=size)
         unstarted = remembered(probe, lambda: probe.on(probe.arrays))
@@ -92,7 +93,7 @@ def run_in_portions(
 
 
 def _ready(leaf: Any, device: Any) -> Any:
-    """What the members share is put on the device once."""
+    """The leaf, put on the device once if the members share it."""
     return jax.device_put(leaf, device) if isinstance(leaf, np.ndarray | np.generic) else leaf
 
 
