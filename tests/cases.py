@@ -17,7 +17,7 @@ import likelihax as lhx
 from likelihax.engine.pipeline.passes import first_pass
 from likelihax.engine.run import programs
 from likelihax.engine.run.programs import Call
-from likelihax.engine.setup.arguments import take_in
+from likelihax.engine.setup.arguments import make_problem
 from likelihax.engine.setup.user_code import examined
 
 D8 = np.array([0.0, 0, 0, 0, 1, 1, 1, 1]), np.array([0.0, 0, 0, 1, 0, 1, 1, 1])
@@ -130,7 +130,7 @@ def reference(data_folder, name):
 
 def compiled_first_pass(model, data):
     """After all of the passes that XLA makes over a user's program."""
-    problem = examined(take_in(model, None, data))
+    problem = examined(make_problem(model, None, data))
     call = Call(first_pass, problem.fingerprint, problem)
     return programs._compile(call, {"xla_disable_hlo_passes": ""}, forwards=False).compiled
 

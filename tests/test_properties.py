@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import likelihax as lhx
-from likelihax.engine.setup.arguments import take_in
+from likelihax.engine.setup.arguments import make_problem
 from likelihax.frames.naming import with_names
 from tests.cases import close, flat, quietly, same
 
@@ -98,7 +98,7 @@ CONSTRAINED = {
 @pytest.mark.parametrize(("constraint", "start", "holds"), CONSTRAINED.values(), ids=CONSTRAINED)
 @given(arrays(float, 3, elements=st.floats(-4, 4)))
 def test_constraint_round_trips(constraint, start, holds, u):
-    transform = take_in(lambda p, _: p.sum(), start, None, constraints=constraint).transform
+    transform = make_problem(lambda p, _: p.sum(), start, None, constraints=constraint).transform
     theta = transform.to_natural(u, start.ravel())
     assert holds(np.reshape(theta, start.shape))
     close(transform.to_free(theta, start.ravel()), u, 1e-8)

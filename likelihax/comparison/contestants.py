@@ -21,7 +21,7 @@ from likelihax.engine.run.dispatch import compiled, controlled
 from likelihax.engine.run.fit import run_fit
 from likelihax.engine.run.route import MOST_SMALL_FITS, suits_numpy
 from likelihax.engine.setup import validation
-from likelihax.engine.setup.arguments import take_in
+from likelihax.engine.setup.arguments import make_problem
 from likelihax.engine.setup.user_code import examined
 from likelihax.engine.status import Status
 from likelihax.frames import encoding
@@ -58,7 +58,7 @@ class BuiltIn:
         self.table, self.y, self.splits = table, y, splits
         self.takes_unlabelled = takes_unlabelled and isinstance(model, SemiSupervised)
         # This reads the classes and the categories from all rows.
-        whole = take_in(model, None, (table.inputs(model), np.maximum(y, 0)), stderr=False)
+        whole = make_problem(model, None, (table.inputs(model), np.maximum(y, 0)), stderr=False)
         validation.check_data(whole)
         self.model, self.x = whole.model, map_arrays(np.asarray, whole.rows.data[0])
         self.whole = examined(replaced(whole, rows=replaced(whole.rows, data=jax.device_put(whole.rows.data))))
@@ -88,7 +88,9 @@ class BuiltIn:
         is_used, labels = self._training(part, size)
         if self.sparse_rows is not None:
             sets = ((self.sparse_rows[used], known[used]) for used, known in zip(is_used, labels, strict=True))
-            fits = [run_fit(self._skipping_hessian(take_in(self.model, None, rows, stderr=False))) for rows in sets]
+            fits = [
+                run_fit(self._skipping_hessian(make_problem(self.model, None, rows, stderr=False))) for rows in sets
+            ]
             return jax.tree.map(lambda *leaves: np.stack(leaves), *fits)
         data, over = (self.x, labels), ("data[1]", "weights")
         if not is_sparse(self.x):
@@ -96,7 +98,7 @@ class BuiltIn:
             is_used, labels = (np.take_along_axis(values, order, axis=1) for values in (is_used, labels))
             data, over = (self.x[order], labels), ("data",)  # type: ignore[assignment]
         weights = is_used.astype(self.whole.rows.dtype)
-        batch = take_in(self.model, None, data, over=over, weights=weights, stderr=False)
+        batch = make_problem(self.model, None, data, over=over, weights=weights, stderr=False)
         return run_batch(self._skipping_hessian(batch), progress=False, repeats=repeats)
 
     def _predict(self, params: Tree, train: np.ndarray, hidden: np.ndarray | None) -> Predicted:

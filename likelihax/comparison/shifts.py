@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from likelihax.engine.run.batch.fit_batch import run_batch
-from likelihax.engine.setup.arguments import take_in
+from likelihax.engine.setup.arguments import make_problem
 from likelihax.engine.status import Status
 from likelihax.models.classifier import as_prior
 from likelihax.models.shares import Densities, Shares
@@ -95,7 +95,7 @@ def adapted(log_proba: np.ndarray, trained: np.ndarray, weights: np.ndarray, rep
         logs = np.where(trained[:, None] > 0, log_proba - np.log(trained)[:, None], -np.inf)
         is_defined = np.isfinite(np.max(logs, axis=2))
         rows = Densities.of(np.where(is_defined[..., None], logs, 0))
-    batch = take_in(Shares(), None, rows, over="data", weights=np.nan_to_num(weights) * is_defined, stderr=False)
+    batch = make_problem(Shares(), None, rows, over="data", weights=np.nan_to_num(weights) * is_defined, stderr=False)
     result = run_batch(batch, progress=False, repeats=repeats)
     # Where the rows say nothing of the shares, the training ones stay.
     has_estimate = np.asarray(result.status) <= Status.AT_BOUND

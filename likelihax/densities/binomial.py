@@ -8,7 +8,14 @@ import jax
 from jax import Array
 
 from likelihax.densities.base import Natural
-from likelihax.densities.counts import Counts, Table, TableParams, count_logs, product_outside, total_logs_change
+from likelihax.densities.counts import (
+    Counts,
+    ProbabilityTable,
+    TableParams,
+    count_logs,
+    product_outside,
+    total_logs_change,
+)
 from likelihax.densities.elementwise import Elementwise
 from likelihax.densities.family import Jet, MeanFamily, Response
 from likelihax.densities.groups import Groups
@@ -95,7 +102,7 @@ BINOMIAL = BinomialFamily()
 
 
 @node
-class Bernoulli(Table, Elementwise):
+class Bernoulli(ProbabilityTable, Elementwise):
     """Independent binary columns: log p(x) = Σⱼ xⱼ log probⱼ + (1 − xⱼ) log(1 − probⱼ).
 
     The data may be a sparse matrix. With `missing=True`, NaN marks a missing value.

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from likelihax.densities.base import Natural
-from likelihax.densities.counts import Counts, Table
+from likelihax.densities.counts import Counts, ProbabilityTable
 from likelihax.densities.groups import Groups, observed
 from likelihax.engine.parameters.constraints import Constraint, fixed, simplex
 from likelihax.engine.protocol import AxisLabels
@@ -21,7 +21,7 @@ from likelihax.support.trees import Tree, is_traced, node, replaced, static
 
 
 @node
-class Categorical(Table):
+class Categorical(ProbabilityTable):
     """Independent columns of codes 0, 1, …: log p(x) = Σⱼ log prob[j, xⱼ].
 
     `prob` is as wide as the widest column, and holds 0 beyond a column's own range.

@@ -50,7 +50,7 @@ def total_logs_change(counts: Array, prob: Array, direction: Array) -> tuple[Arr
     return slope, -slope * ratio(direction, prob, 0)
 
 
-class Table(Density):
+class ProbabilityTable(Density):
     """A density whose parameter is a table of probabilities, which the observed frequencies estimate."""
 
     Params: ClassVar[Any] = TableParams

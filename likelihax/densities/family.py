@@ -242,9 +242,9 @@ class MeanFamily(Family):
 
     def deviance(self, response: Response, mean: Parameter, *others: Parameter) -> Array:
         """Each row's 2φ·(saturated log-likelihood − log-likelihood), which does not depend on φ."""
-        return self.twice_the_gap(response, mean, *(Parameter(LOG, xp.zeros_like(other.eta)) for other in others))
+        return self.scaled_deviance(response, mean, *(Parameter(LOG, xp.zeros_like(other.eta)) for other in others))
 
-    def twice_the_gap(self, response: Response, mean: Parameter, *others: Parameter) -> Array:
+    def scaled_deviance(self, response: Response, mean: Parameter, *others: Parameter) -> Array:
         """Each row's 2·(saturated log-likelihood − log-likelihood), at the given dispersion."""
         saturated = Parameter(IDENTITY, response.y / xp.maximum(response.trials, 1))
         return 2 * (self.kernel(response, saturated, *others) - self.kernel(response, mean, *others))

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from likelihax.densities.base import WHOLE_ROWS, Natural
-from likelihax.densities.counts import Counts, Table, count_logs, product_outside
+from likelihax.densities.counts import Counts, ProbabilityTable, count_logs, product_outside
 from likelihax.densities.groups import Groups, ratio
 from likelihax.engine.parameters.constraints import Constraint, simplex
 from likelihax.support.execution.control import xp
@@ -19,7 +19,7 @@ from likelihax.support.trees import Tree, node
 
 
 @node
-class Multinomial(Table):
+class Multinomial(ProbabilityTable):
     """Counts, given their total N: log p(x) = log N! − Σⱼ log xⱼ! + Σⱼ xⱼ log probⱼ.
 
     Counts need not be whole, so tf-idf weights work. `sample` takes `trials`, the total of each row. Where a count is

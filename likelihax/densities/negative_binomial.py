@@ -68,7 +68,7 @@ class NegativeBinomialFamily(MeanFamily):
 
     def deviance(self, response: Response, mean: Parameter, *others: Parameter) -> Array:
         """Each row's deviance at the fitted φ, which here shapes the distribution and does not merely scale it."""
-        return self.twice_the_gap(response, mean, *others)
+        return self.scaled_deviance(response, mean, *others)
 
 
 NEGATIVE_BINOMIAL = NegativeBinomialFamily()

@@ -19,13 +19,13 @@ from likelihax.engine.results.fit import Fit
 from likelihax.engine.run.batch.fit_batch import fit_members, run_batch
 from likelihax.engine.run.fit import fit, require_options_of_fit, run_fit, warn_unless_converged
 from likelihax.engine.setup import validation
-from likelihax.engine.setup.arguments import take_in
+from likelihax.engine.setup.arguments import make_problem
 from likelihax.engine.setup.method import can_eliminate
 from likelihax.frames.after.errors import with_default_errors
 from likelihax.frames.after.smooths import with_bayesian_errors
 from likelihax.frames.design.absorbed import set_aside
 from likelihax.frames.design.assembly import assembled, members_of
-from likelihax.frames.design.design import Design, Roles, Rows
+from likelihax.frames.design.design import Design, DesignRows, Roles
 from likelihax.frames.design.groups import Grouping
 from likelihax.frames.design.mixed import check_levels, mixed_model, warn_of_pure_levels
 from likelihax.frames.design.random_terms import check_columns, entry_names
@@ -207,7 +207,7 @@ def _fit_smooths(
         subset = snapshot if grouping is None else snapshot.of_members(chosen)
         data, weights = assembled(design, subset.rows, grouping and grouping.part(chosen))
         penalty, over = (*given, Wiggliness(np.ones((3, 1)))), None if grouping is None else "data"
-        problem = take_in(model, params, data, weights=weights, penalty=penalty, over=over, **options)
+        problem = make_problem(model, params, data, weights=weights, penalty=penalty, over=over, **options)
         validation.check_start(problem)
         parts.append((chosen, with_smoothness(problem, curves_in(problem.naming.layout, design.smooths), run)))
     return parts[0][1] if len(parts) == 1 else merged(parts)
@@ -245,12 +245,12 @@ def _mixed_and_checked(
     return mixed
 
 
-def _bound_and_checked(design: Design, rows: Rows, params: Tree) -> Any:
+def _bound_and_checked(design: Design, rows: DesignRows, params: Tree) -> Any:
     """The model, bound to all the rows. A bad value is an error in any group, and names its row in the user's frame."""
     if not Inputs.of(design.model).check_data:
         return design.model
     try:
-        problem = take_in(design.model, params, rows.data, weights=rows.weights, stderr=False)
+        problem = make_problem(design.model, params, rows.data, weights=rows.weights, stderr=False)
         validation.check_data(problem)
     except RowError as error:
         message = str(error).replace(f"row {error.row}", f"row {rows.positions[error.row]}", 1)

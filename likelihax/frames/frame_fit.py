@@ -29,20 +29,20 @@ from likelihax.frames.after import (
     smooths,
     terms,
 )
+from likelihax.frames.after.covariances import covariance_of
 from likelihax.frames.after.deviations import as_shown
 from likelihax.frames.after.distribution import Distribution
 from likelihax.frames.after.levels import absorbed_modes, of_member
 from likelihax.frames.after.parts import in_parts, parts_of
-from likelihax.frames.after.spreads import spread_of
 from likelihax.frames.design.absorbed import set_aside
 from likelihax.frames.design.assembly import assembled, members_of
-from likelihax.frames.design.design import Rows
+from likelihax.frames.design.design import DesignRows
 from likelihax.frames.design.groups import Grouping, distinct
 from likelihax.frames.record import FitRecord, Modes
 from likelihax.frames.snapshot import Snapshot
+from likelihax.inference.covariance import Covariance
 from likelihax.inference.profile import Profile, profile
 from likelihax.inference.refit import OtherRows, refit
-from likelihax.inference.spread import Spread
 from likelihax.support.display.tables import Table
 from likelihax.support.inputs.alignment import FrameRows, Origin, aligned
 from likelihax.support.inputs.arrays import Named, as_array, rows_of
@@ -146,7 +146,7 @@ class FrameFit(FitRecord):
         if (member := self._grouping.positions.get(key)) is None:
             raise KeyError(f"There is no group {label!r}. The groups are {shown(self._grouping.labels)}.")
         result, kept = self.result[member], self._snapshot and self._snapshot.of_member(member)
-        spread = rows_of(self._aliases, member) if np.asarray(result.status) == Status.SINGULAR else None
+        covariance = rows_of(self._aliases, member) if np.asarray(result.status) == Status.SINGULAR else None
         group = Grouping(self._grouping.names, [self._grouping.keys[member]])
         modes = of_member(self._modes(), member) if self._saved_modes or self._design.absorbed else None
         return dataclasses.replace(
@@ -154,7 +154,7 @@ class FrameFit(FitRecord):
             result=result,
             _grouping=None,
             _snapshot=kept,
-            _aliases=spread,
+            _aliases=covariance,
             _member=group,
             _saved_modes=modes,
             _observed=None if self._observed is None else self._observed[member],
@@ -569,7 +569,7 @@ class FrameFit(FitRecord):
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
 
-    def _read(self, frame: Any, weights: Any) -> Rows:
+    def _read(self, frame: Any, weights: Any) -> DesignRows:
         """The rows of a frame that this fit would use: those of its own group, without any that are set aside."""
         table, given = Frame(frame), weights_beside(frame, weights)
         if given is None and self._weights is not None and len(self._weights) == len(table):
@@ -580,7 +580,7 @@ class FrameFit(FitRecord):
             return rows
         return set_aside(self._design.model, rows.with_weight(), members_of(rows.with_weight(), self._grouping))[0]
 
-    def _of_member(self, rows: Rows) -> Rows:
+    def _of_member(self, rows: DesignRows) -> DesignRows:
         assert self._member is not None
         keys, owners = distinct(rows.keys)
         if self._member.keys[0] not in keys:
@@ -606,8 +606,8 @@ class FrameFit(FitRecord):
             ) from None
         return dataclasses.replace(self, _weights=weights_beside(frame, weights), _snapshot=kept)
 
-    def _spread(self, caller: str) -> Spread:
-        return spread_of(self, caller)
+    def _covariance(self, caller: str) -> Covariance:
+        return covariance_of(self, caller)
 
     def _beside(self, full: Any) -> tuple[Fit, Fit]:
         return comparison.comparable(self, full)

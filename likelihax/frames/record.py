@@ -10,14 +10,14 @@ import numpy as np
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.run.batch.fit_batch import run_batch
 from likelihax.engine.run.fit import run_fit
-from likelihax.engine.setup.arguments import take_in
+from likelihax.engine.setup.arguments import make_problem
 from likelihax.frames.design.absorbed import SetAside
 from likelihax.frames.design.assembly import assembled
 from likelihax.frames.design.design import Design
 from likelihax.frames.design.groups import Grouping
 from likelihax.frames.snapshot import Snapshot
+from likelihax.inference.covariance import Covariance
 from likelihax.inference.refit import HoldsFit
-from likelihax.inference.spread import Spread
 from likelihax.models.regression.absorbed import Absorbed
 from likelihax.models.regression.mixed.mixed import Mixed
 from likelihax.models.smoothing.search import Smoothness
@@ -65,7 +65,7 @@ class FitRecord(HoldsFit):
     _grouping: Grouping | None
     _weights: np.ndarray | None = None  # if they came beside the frame
     _snapshot: Snapshot | None = None  # A file holds none.
-    _aliases: Spread | None = None  # if columns are aliased, and it is already known
+    _aliases: Covariance | None = None  # if columns are aliased, and it is already known
     _member: Grouping | None = None  # for fitted[label], that one group
     _mixed: Mixed | None = None  # if the formula has random terms. The design holds its fixed part.
     _saved_modes: list[Modes] | None = None  # from a file, or for one group of a fit with absorbed factors
@@ -101,7 +101,7 @@ class FitRecord(HoldsFit):
         """The fitted data and weights, as the engine takes them."""
         return assembled(self._design, self._kept(caller).rows, self._grouping, self.result._n_absorbed)
 
-    def _with_errors(self, result: Fit, aliases: Spread | None) -> Self:
+    def _with_errors(self, result: Fit, aliases: Covariance | None) -> Self:
         """A copy whose `result` has other errors. The engine's own result is kept as `_observed`."""
         observed = self.result if self._observed is None and self.result._labels.has_own_errors else self._observed
         return dataclasses.replace(self, result=result, _aliases=aliases, _observed=observed)
@@ -112,7 +112,7 @@ class FitRecord(HoldsFit):
         batching = {name: options.pop(name) for name in ("batch_size", "progress") if name in options}
         if self._grouping is not None:
             options.setdefault("over", "data")
-        problem = take_in(model, options.pop("params"), data, weights=weights, **options)
+        problem = make_problem(model, options.pop("params"), data, weights=weights, **options)
         problem = replaced(problem, penalty=(*problem.penalty, *penalties))
         return run_fit(problem) if self._grouping is None else run_batch(problem, **batching)
 

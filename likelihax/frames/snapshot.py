@@ -8,7 +8,7 @@ import numpy as np
 from likelihax.engine.hooks import Inputs
 from likelihax.engine.parameters.penalties import Function, as_penalties
 from likelihax.frames.design.assembly import members_of
-from likelihax.frames.design.design import Design, Rows
+from likelihax.frames.design.design import Design, DesignRows
 from likelihax.frames.design.groups import Grouping, size_classes
 from likelihax.inference.weights import are_whole
 from likelihax.models.regression.mixed.mixed import MOST_MIXED_IN_TURN
@@ -20,12 +20,12 @@ class Snapshot(NamedTuple):
     """A fit's own copy of its inputs. A saved file does not hold it."""
 
     native: Any  # a copy of the frame
-    rows: Rows  # those that have any weight
+    rows: DesignRows  # those that have any weight
     members: np.ndarray  # each row's group; 0 without `by`
     options: Mapping[str, Any]  # of the fit, with its start as "params"
 
     @classmethod
-    def of(cls, frame: Frame, rows: Rows, grouping: Grouping | None, options: Mapping[str, Any]) -> "Snapshot":
+    def of(cls, frame: Frame, rows: DesignRows, grouping: Grouping | None, options: Mapping[str, Any]) -> "Snapshot":
         rows = rows.with_weight()
         return cls(
             frame.copied(), rows, members_of(rows, grouping), {**options, "params": owned(options.get("params"))}

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from likelihax.engine.results.fit import Fit
-from likelihax.engine.results.report import Shown
+from likelihax.engine.results.report import SummaryRow
 from likelihax.frames.after.comparison import have_same_rows
 from likelihax.frames.after.deviations import as_shown
 from likelihax.frames.arrangement import arranged, distinct_names, is_effect
@@ -79,7 +79,7 @@ def _estimates(fitted: Any) -> dict[tuple[bool, str], str]:
         names: Sequence[str] = distinct_names(fitted, rows, result)
     else:
         result, names = fitted, fitted.names
-        rows = [Shown(entry, name) for entry, name in enumerate(names)]
+        rows = [SummaryRow(entry, name) for entry, name in enumerate(names)]
     estimates, errors, found = np.asarray(result._flat(result._params)), np.asarray(result._flat(result._stderr)), {}
     for row, name in zip(rows, names, strict=True):
         with on_host(float):

@@ -14,7 +14,7 @@ from likelihax.engine.results.fit import Fit
 from likelihax.engine.results.intervals import normal_quantile
 from likelihax.engine.run.fit import require_options_of_fit, warn_unless_converged
 from likelihax.engine.setup import limits
-from likelihax.engine.setup.arguments import take_in
+from likelihax.engine.setup.arguments import make_problem
 from likelihax.engine.setup.user_code import examined
 from likelihax.inference.delta import delta
 from likelihax.inference.springs import STIFFNESS, Quantity, Spring, is_usable, name_of, ready_for_springs, with_springs
@@ -130,7 +130,7 @@ def calibrate(
     n = whole_number("n", n, 1)
     normal_quantile(level)  # It refuses a level outside (0, 1).
     as_floats = jax.tree.map(lambda leaf: leaf * 1.0 if isinstance(leaf, int) else leaf, truth)
-    problem = examined(take_in(loglik, truth, simulate(as_floats, as_key(key)), **options))
+    problem = examined(make_problem(loglik, truth, simulate(as_floats, as_key(key)), **options))
     keeps_cov = limits.choose_hessian(problem.layout, problem.plan.method, "auto", problem.penalty, n)[1]
     problem, theta = problem.replanned(stderr=problem.plan.stderr and keeps_cov), _flat_truth(problem)
     entries = np.flatnonzero(~problem.transform.immobile)

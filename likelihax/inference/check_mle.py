@@ -15,7 +15,7 @@ from likelihax.engine.results.fit import Fit
 from likelihax.engine.run.dispatch import controlled
 from likelihax.engine.run.fit import run_fit
 from likelihax.engine.setup import validation
-from likelihax.engine.setup.arguments import take_in
+from likelihax.engine.setup.arguments import make_problem
 from likelihax.engine.setup.limits import MOST_FOR_NEWTON
 from likelihax.engine.setup.user_code import examined
 from likelihax.engine.solvers.driver import rounding_tolerance
@@ -75,9 +75,9 @@ def check_mle(model: Any, data: Any, weights: Any = None) -> MLECheck:
     >>> bool(check.ok), bool(check.param_gap < 1e-6)
     (True, True)
     """
-    closed = take_in(model, None, data, weights=weights, method="closed_form")
+    closed = make_problem(model, None, data, weights=weights, method="closed_form")
     validation.check_data(closed)
-    climbing = closed.by(_LBFGS).replanned(hessian=closed.transform.size <= MOST_FOR_NEWTON, stderr=False)
+    climbing = closed.with_method(_LBFGS).replanned(hessian=closed.transform.size <= MOST_FOR_NEWTON, stderr=False)
     climbing = examined(climbing)
     start, units = controlled(_start_away, climbing)
     exact, found = run_fit(closed), run_fit(replaced(climbing, start=climbing.layout.assemble(start)))

@@ -11,8 +11,8 @@ from jax import Array
 from likelihax.engine.parameters.constraints import Constraint
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.results.intervals import Range, standard_errors
+from likelihax.inference.covariance import Covariance
 from likelihax.inference.refit import as_fit
-from likelihax.inference.spread import Spread
 from likelihax.support.display.group_labels import batch_summary
 from likelihax.support.display.tables import Printed, Table
 from likelihax.support.execution.control import synchronous, without_compiling, xp
@@ -65,10 +65,10 @@ def linearised(result: Fit, function: Callable[[Tree], Any]) -> tuple[Array, Arr
     return value, without_compiling(lambda slopes: slopes.reshape(*result.status.shape, layout.size, -1).mT, slopes)
 
 
-def with_gaps(jacobian: Array, spread: Spread) -> Array:
+def with_gaps(jacobian: Array, covariance: Covariance) -> Array:
     """The Jacobian, with NaN for a function that has no standard error, and 0 for an entry that cannot move."""
-    is_fixed = (xp.diagonal(spread.cov, 0, -2, -1) == 0) & ~spread.unknown
-    return xp.where(spread.misses(jacobian)[..., None], np.nan, xp.where(is_fixed[..., None, :], 0, jacobian))
+    is_fixed = (xp.diagonal(covariance.cov, 0, -2, -1) == 0) & ~covariance.unknown
+    return xp.where(covariance.misses(jacobian)[..., None], np.nan, xp.where(is_fixed[..., None, :], 0, jacobian))
 
 
 def range_of(constraint: Constraint | None) -> Constraint:
@@ -96,14 +96,14 @@ def delta(result: Fit, function: Callable[[Tree], Any], constraint: Constraint |
     """
     fit, constraint = as_fit(result, "delta"), range_of(constraint)
 
-    def errors(value: Array, jacobian: Array, spread: Spread) -> Array:
-        jacobian = with_gaps(jacobian, spread)
-        variances = xp.maximum(xp.sum(matmul(jacobian, spread.cov) * jacobian, axis=-1), 0)
+    def errors(value: Array, jacobian: Array, covariance: Covariance) -> Array:
+        jacobian = with_gaps(jacobian, covariance)
+        variances = xp.maximum(xp.sum(matmul(jacobian, covariance.cov) * jacobian, axis=-1), 0)
         return standard_errors(variances).reshape(value.shape)
 
-    spread = Spread.of(result, "delta")
+    covariance = Covariance.of(result, "delta")
     value, jacobian = linearised(fit, function)
-    stderr = without_compiling(errors, value, jacobian, spread)
+    stderr = without_compiling(errors, value, jacobian, covariance)
     df = fit._freedom and without_compiling(
         lambda freedom, slopes: freedom.of(slopes).reshape(value.shape), fit._freedom, jacobian
     )

@@ -14,10 +14,10 @@ from likelihax.engine.results.fit import Fit
 from likelihax.engine.results.freedom import Freedom
 from likelihax.engine.results.intervals import above_zero
 from likelihax.engine.status import WHY_PSEUDO, Pseudo, Status, is_likelihood
+from likelihax.inference.covariance import Covariance
 from likelihax.inference.delta import linearised, with_gaps
 from likelihax.inference.outcomes import ChiSquaredTest, figures, named
 from likelihax.inference.refit import HoldsFit, as_fit, groups_of
-from likelihax.inference.spread import Spread
 from likelihax.support.display.group_labels import GroupLabels, called
 from likelihax.support.execution.control import without_compiling, xp
 from likelihax.support.numerics.linalg import eigh, epsilon, matmul
@@ -241,7 +241,7 @@ def wald_test(result: Fit, function: Callable[[Tree], Any] | str | Sequence[str]
     0.178 0.178
     """
     fit = as_fit(result, "wald_test")
-    spread = Spread.of(result, "wald_test")
+    covariance = Covariance.of(result, "wald_test")
     if callable(function):
         value, jacobian = linearised(fit, function)
     else:
@@ -251,7 +251,7 @@ def wald_test(result: Fit, function: Callable[[Tree], Any] | str | Sequence[str]
             )
         chosen = fit._labels.layout.mask([function] if isinstance(function, str) else function, "wald_test")
         value, jacobian = _entries_against_zero(fit, chosen)
-    return linear_test(value, jacobian, spread, fit, groups_of(result))
+    return linear_test(value, jacobian, covariance, fit, groups_of(result))
 
 
 def _entries_against_zero(result: Fit, chosen: np.ndarray) -> tuple[Array, Array]:
@@ -268,18 +268,20 @@ def _entries_against_zero(result: Fit, chosen: np.ndarray) -> tuple[Array, Array
     return without_compiling(lambda far, slope: (far[..., chosen], rows * slope[..., chosen, None]), distance, slope)
 
 
-def linear_test(value: Any, jacobian: Any, spread: Spread, result: Fit, groups: GroupLabels | None) -> ChiSquaredTest:
+def linear_test(
+    value: Any, jacobian: Any, covariance: Covariance, result: Fit, groups: GroupLabels | None
+) -> ChiSquaredTest:
     """Wald's test that conditions with this value and Jacobian are all 0."""
-    found, residual_df = without_compiling(_wald_test, value, jacobian, spread, result._freedom)
+    found, residual_df = without_compiling(_wald_test, value, jacobian, covariance, result._freedom)
     return named(found, "Wald", residual_df, groups)
 
 
-def _wald_test(value: Array, jacobian: Array, spread: Spread, freedom: Freedom | None) -> tuple[Any, Any]:
+def _wald_test(value: Array, jacobian: Array, covariance: Covariance, freedom: Freedom | None) -> tuple[Any, Any]:
     """The statistic, degrees of freedom and p-value; and the residual degrees of freedom, or None for χ²."""
-    eps, value = epsilon(value), value.reshape(*spread.cov.shape[:-2], -1)
-    jacobian = with_gaps(jacobian, spread)
-    cov = matmul(matmul(jacobian, spread.cov), jacobian.mT)
-    variances, errors = xp.diagonal(cov, 0, -2, -1), xp.sqrt(xp.diagonal(spread.cov, 0, -2, -1))
+    eps, value = epsilon(value), value.reshape(*covariance.cov.shape[:-2], -1)
+    jacobian = with_gaps(jacobian, covariance)
+    cov = matmul(matmul(jacobian, covariance.cov), jacobian.mT)
+    variances, errors = xp.diagonal(cov, 0, -2, -1), xp.sqrt(xp.diagonal(covariance.cov, 0, -2, -1))
     # A variance that is only the rounding of its terms, as for the sum of a simplex, is really 0.
     varies = variances > 16 * eps * xp.sum(xp.abs(jacobian) * errors[..., None, :], axis=-1) ** 2
     scale = xp.where(varies, xp.rsqrt(variances), 0)

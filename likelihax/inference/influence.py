@@ -13,8 +13,8 @@ from likelihax.engine.objective.objective import Objective
 from likelihax.engine.protocol import Loglik
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.setup import validation
+from likelihax.inference.covariance import Curvature, any_aliased
 from likelihax.inference.refit import Refit, as_fit, refit, require_one
-from likelihax.inference.spread import Curvature, any_aliased
 from likelihax.support.execution.control import each, xp
 from likelihax.support.execution.kernels import jax_kernel
 from likelihax.support.inputs.sparse import sparse_parts

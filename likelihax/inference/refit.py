@@ -19,7 +19,7 @@ from likelihax.engine.protocol import Loglik
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.run.batch.each_member import run_each
 from likelihax.engine.run.dispatch import controlled
-from likelihax.engine.setup.arguments import take_in
+from likelihax.engine.setup.arguments import make_problem
 from likelihax.engine.setup.user_code import examined
 from likelihax.support.display.group_labels import GroupLabels
 from likelihax.support.execution.control import xp
@@ -45,8 +45,8 @@ class HoldsFit:
     _grouping: GroupLabels | None
     with_errors: Callable[..., Any]
 
-    def _spread(self, caller: str) -> Any:
-        """Its `Spread`, which knows which functions aliased columns leave estimable."""
+    def _covariance(self, caller: str) -> Any:
+        """Its `Covariance`, which knows which functions aliased columns leave estimable."""
         raise NotImplementedError
 
     def _beside(self, full: Any) -> tuple[Fit, Fit]:
@@ -141,7 +141,7 @@ def refit(
     if result.status.ndim:
         given = list(over) if isinstance(over, list | tuple) else [over]
         options["over"] = [*given, "params", *["penalty"] * bool(arrays_of(result._penalty))]
-    problem = take_in(
+    problem = make_problem(
         loglik.chosen(labels.choice) if has(loglik, "choose", "chosen") else loglik,  # type: ignore[attr-defined]
         result.params,
         data,

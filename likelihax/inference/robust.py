@@ -16,9 +16,9 @@ from likelihax.engine.protocol import Loglik
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.status import FitWarning
 from likelihax.inference.clusters import cluster_codes
+from likelihax.inference.covariance import Covariance, Curvature, covariance_of, with_covariance
 from likelihax.inference.influence import leverage_at, refit_by_rows
 from likelihax.inference.refit import Over, Refit, as_fit
-from likelihax.inference.spread import Curvature, Spread, spread_of, with_spread
 from likelihax.inference.weights import copies_and_sizes, marked_as_draws, rows_are_draws
 from likelihax.inference.wide import WideCurvature
 from likelihax.support.execution.control import count_up, xp
@@ -102,8 +102,8 @@ def sandwich(
 
 def with_robust_errors(
     again: Refit, recipe: Recipe, codes: Any, clusters: str | None, weight_kind: str
-) -> tuple[Fit, Spread]:
-    """The fit with sandwich errors, and their `Spread`.
+) -> tuple[Fit, Covariance]:
+    """The fit with sandwich errors, and their `Covariance`.
 
     `codes` are those of `cluster_codes`, and `clusters` is what to call them.
     """
@@ -116,15 +116,15 @@ def with_robust_errors(
             "lags needs one row for each time, and these weights count rows. Repeat the rows instead; "
             'or if each is one draw, call lhx.sandwich with weight_kind="sampling".'
         )
-    spread, has_leverage_1, is_negative = again.run(_sandwich, codes, (recipe, are_draws))
-    if not is_traced(spread) and np.asarray(has_leverage_1).any():
+    covariance, has_leverage_1, is_negative = again.run(_sandwich, codes, (recipe, are_draws))
+    if not is_traced(covariance) and np.asarray(has_leverage_1).any():
         warn(
             f'A row has leverage 1, so {recipe.kind} would divide by 0, and the errors are NaN. Use "HC1".', FitWarning
         )
-    if not is_traced(spread) and np.asarray(is_negative).any():
+    if not is_traced(covariance) and np.asarray(is_negative).any():
         warn("Two-way clustering gave a negative variance, whose error is NaN. Use the coarser alone.", FitWarning)
     errors = "lasso" if again.problem.penalties_of(Lasso) else recipe.name(clusters)
-    return marked_as_draws(with_spread(again.result, spread, errors), are_draws), spread
+    return marked_as_draws(with_covariance(again.result, covariance, errors), are_draws), covariance
 
 
 def count_coefficients(hooks: Hooks, layout: Layout, n_free: Any) -> Any:
@@ -132,7 +132,7 @@ def count_coefficients(hooks: Hooks, layout: Layout, n_free: Any) -> Any:
     return n_free - int(np.sum(layout.mask(hooks.nuisance, "") & ~transform_of(layout).fixed))
 
 
-def _sandwich(again: Refit, codes: Array | None, asked: tuple[Recipe, Any]) -> tuple[Spread, Array, Array]:
+def _sandwich(again: Refit, codes: Array | None, asked: tuple[Recipe, Any]) -> tuple[Covariance, Array, Array]:
     """The sandwich covariance of one fit; whether a row has leverage 1; and whether a variance is negative."""
     recipe, are_draws = asked
     weights, parts = again.problem.rows.row_weights(), again.problem.rows.parts
@@ -165,7 +165,7 @@ def _sandwich(again: Refit, codes: Array | None, asked: tuple[Recipe, Any]) -> t
         if parts is not None and not parts.are_rows.all():
             cov = _scalar_parts_cov(curvature, ~parts.are_rows) + (cov if parts.are_rows.any() else 0)
     is_negative = xp.any((xp.diagonal(cov) < 0) & ~curvature.unknown)
-    return spread_of(curvature, cov), has_leverage_1 & ~xp.all(curvature.unknown), is_negative
+    return covariance_of(curvature, cov), has_leverage_1 & ~xp.all(curvature.unknown), is_negative
 
 
 def _scalar_parts_cov(curvature: Curvature, are_scalars: np.ndarray) -> Array:

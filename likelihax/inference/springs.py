@@ -137,7 +137,7 @@ def with_springs(problem: Problem, *springs: Spring) -> Problem:
 def ready_for_springs(problem: Problem, *quantities: Quantity) -> Problem:
     """The examined problem, with a method that takes penalties, and programs that depend on the quantities' code."""
     if problem.plan.method.by_closed_form or not problem.plan.method.iterative:
-        problem = problem.by(METHODS["newton" if problem.plan.hessian else "lbfgs"])
+        problem = problem.with_method(METHODS["newton" if problem.plan.hessian else "lbfgs"])
     if all(quantity.function is None for quantity in quantities):
         return problem
     one = np.ones((), problem.rows.dtype)

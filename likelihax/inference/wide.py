@@ -25,8 +25,8 @@ class WideCurvature:
         flagged, has_axes = result._flat(result._flagged), result._rank < len(u)
         aliased = flagged & objective.entries_of(local.vacant(wide) | local.arbitrary()) & ~result._on_bound & has_axes
         vacant = np.arange(len(u))[:, None] == np.flatnonzero(local.vacant(wide))
-        flat = objective.likelihood.moves(u, xp.hstack([local.rest.axes[:, local.rest.flat], vacant]))
-        self.blind = np.where(aliased[:, None], flat, 0)
+        flat = objective.likelihood.moves(u, xp.hstack([local.schur.axes[:, local.schur.flat], vacant]))
+        self.null_space = np.where(aliased[:, None], flat, 0)
         self.unknown = ~(matches & (result.converged | result._at_supremum)) | (flagged & ~aliased)
 
     def observed(self) -> Array:

@@ -17,7 +17,7 @@ from likelihax.engine.hooks import has
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.run.fit import run_fit, warn_unless_converged
 from likelihax.engine.setup import validation
-from likelihax.engine.setup.arguments import take_in
+from likelihax.engine.setup.arguments import make_problem
 from likelihax.frames import encoding
 from likelihax.frames.naming import with_class_names
 from likelihax.models.classifier import as_prior, decide, reweighted
@@ -77,7 +77,7 @@ def _fit_rows(model: Any, X: Any, y: np.ndarray, rows: np.ndarray, weights: np.n
     extra = 0 if scipy.sparse.issparse(X) else step * -(-len(y) // step) - len(rows)
     rows, weights = np.pad(rows, (0, extra), "edge"), np.pad(weights, (0, extra))
     taken = rows_of(X, rows)
-    problem = take_in(model, None, (taken, y[rows]), weights=weights)
+    problem = make_problem(model, None, (taken, y[rows]), weights=weights)
     validation.check_data(problem)
     return run_fit(problem)
 

@@ -13,8 +13,8 @@ from likelihax.engine.results.fit import Fit, Pearson
 from likelihax.engine.results.freedom import Freedom
 from likelihax.engine.results.labels import Choice, Labels
 from likelihax.engine.status import Status
+from likelihax.frames.after.covariances import aliased_covariance
 from likelihax.frames.after.plain_predictions import class_shares
-from likelihax.frames.after.spreads import aliased_spread
 from likelihax.frames.after.survival import baseline_of
 from likelihax.frames.design.absorbed import SetAside
 from likelihax.frames.design.design import Design, Roles
@@ -28,7 +28,7 @@ from likelihax.frames.factors.factor import Factor
 from likelihax.frames.formula import Scope, Term
 from likelihax.frames.frame_fit import FrameFit
 from likelihax.frames.record import Baseline, Modes
-from likelihax.inference.spread import Spread
+from likelihax.inference.covariance import Covariance
 from likelihax.interop import archive
 from likelihax.interop.codec import Decoder, Encoder, LikeNeeded
 from likelihax.interop.migration import design_from_format_1
@@ -238,7 +238,7 @@ def _describe_predictor(predictor: Predictor) -> dict[str, Any]:
 
 
 def _describe_frame_fit(fitted: FrameFit, encode: Encoder) -> dict[str, Any]:
-    design, grouping, aliases = fitted._design, fitted._grouping, aliased_spread(fitted)
+    design, grouping, aliases = fitted._design, fitted._grouping, aliased_covariance(fitted)
     has_shares = fitted._snapshot is not None and is_classifier(design.model) and not is_generative(design.model)
     plain = {
         "columns": design.scope.columns,
@@ -296,7 +296,7 @@ def _rebuild_frame_fit(content: dict[str, Any], decode: Decoder, like: Mapping[s
         saved["n_dropped"],
         design,
         grouping,
-        _aliases=Spread(*saved["aliases"]) if saved.get("aliases") else None,
+        _aliases=Covariance(*saved["aliases"]) if saved.get("aliases") else None,
         _member=Grouping(design.roles.by, saved["member"]) if saved.get("member") else None,
         _mixed=replaced(mixed_model(design, **saved["mixed"]), **saved["mixed"]) if design.randoms else None,
         _saved_modes=[Modes(*table) for table in saved["modes"]] if design.groupings else None,

@@ -1,6 +1,6 @@
 """A symmetric matrix whose `wide` entries meet only themselves and the few others, as a factor's dummies do.
 
-Eliminating that block leaves a small dense matrix. The whole inverse is diag(own) + through·schur⁻¹·through'.
+Eliminating that block leaves a small dense matrix. The whole inverse is diag(reciprocals) + through·schur⁻¹·through'.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,7 @@ class Arrow(NamedTuple):
     """The matrix with its wide block eliminated."""
 
     diagonal: Array
-    own: Array  # 1/|diagonal| on the wide entries; 0 on the others, and where it has underflowed
+    reciprocals: Array  # 1/|diagonal| on the wide entries; 0 on the others, and where it has underflowed
     through: Array  # (p, k): each narrow entry's unit move, with the move of the wide ones that is best given it
     schur: Array  # (k, k): the Schur complement, which is the matrix along those moves
 

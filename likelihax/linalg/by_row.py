@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from likelihax.support.execution.control import on_the_host, xp
+from likelihax.support.execution.control import with_numpy_body, xp
 from likelihax.support.numerics.linalg import LONGEST_WRITTEN_OUT
 
 
-@on_the_host(lambda matrices, vectors: np.einsum("...ln,ln->...n", matrices, vectors))
+@with_numpy_body(lambda matrices, vectors: np.einsum("...ln,ln->...n", matrices, vectors))
 def times(matrices: Array, vectors: Array) -> Array:
     """(..., l, n) times (l, n). A short sum is written out, and fuses with its neighbours."""
     if len(vectors) > LONGEST_WRITTEN_OUT:
@@ -17,13 +17,13 @@ def times(matrices: Array, vectors: Array) -> Array:
     return sum(matrices[..., column, :] * vectors[column] for column in range(len(vectors)))  # type: ignore[return-value]
 
 
-@on_the_host(lambda left, right: np.einsum("kln,lmn->kmn", left, right))
+@with_numpy_body(lambda left, right: np.einsum("kln,lmn->kmn", left, right))
 def product(left: Array, right: Array) -> Array:
     """(k, l, n) times (l, m, n): a matrix product for each row."""
     return sum(left[:, inner, None] * right[inner] for inner in range(len(right)))  # type: ignore[return-value]
 
 
-@on_the_host(lambda values, index: np.take(values, index, axis=-1))
+@with_numpy_body(lambda values, index: np.take(values, index, axis=-1))
 def gathered(values: Array, index: Any) -> Array:
     """`values[..., index]`. NumPy's indexing would put the rows first in memory, which slows its products."""
     return values[..., index]
@@ -40,7 +40,7 @@ def _summed_in_numpy(values: np.ndarray, index: np.ndarray, size: int) -> np.nda
     return sums.reshape(*values.shape[: values.ndim - index.ndim], size)
 
 
-@on_the_host(_summed_in_numpy)
+@with_numpy_body(_summed_in_numpy)
 def summed(values: Array, index: Any, size: int) -> Array:
     """(..., size): sums of `values` by `index`, whose shape is that of their last axes."""
     return xp.zeros((*values.shape[: values.ndim - index.ndim], size), values.dtype).at[..., index].add(values)

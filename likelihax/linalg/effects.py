@@ -82,7 +82,7 @@ def arrange(
 ) -> Effects:
     """The `Effects` of the columns z, (slots, n), whose grouping factors have these `codes`.
 
-    `factors` has each slot's position among `codes`. For a batch, `slots` is what `Grouping.slots` returns: each
+    `factors` has each slot's position among `codes`. For a batch, `slots` is what `Grouping.padded_rows` returns: each
     member's padded rows, and a mask of the real ones.
     """
     taken, real = (np.arange(len(weights))[None], np.ones((1, len(weights)), bool)) if slots is None else slots

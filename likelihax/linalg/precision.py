@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array
 
 from likelihax.linalg.by_row import flipped, gathered, identity, inverse_roots, product, summed, times
+from likelihax.linalg.cross_block import CrossBlock
 from likelihax.linalg.effects import Effects
-from likelihax.linalg.ties import Ties
-from likelihax.support.execution.control import on_the_host, xp
+from likelihax.support.execution.control import with_numpy_body, xp
 from likelihax.support.numerics.linalg import cholesky, matmul
 
 _LARGEST_UNROLLED = 6  # bin whose factorisation is written out, with the bins on the last axis
@@ -40,26 +40,26 @@ def _by_halves(bins: Any) -> tuple[Any, Any]:
     return whiten, np.hstack([pivots, later_pivots])
 
 
-_whitening = on_the_host(_by_halves)(_by_cholesky)
+_whitening = with_numpy_body(_by_halves)(_by_cholesky)
 
 
 class Precision:
     """H, factorised. The product of its `pivots` is its determinant."""
 
-    def __init__(self, effects: Effects, rows: Array, ties: Ties | None) -> None:
+    def __init__(self, effects: Effects, rows: Array, cross_block: CrossBlock | None) -> None:
         """`rows` is (slots, slots, n): each row's matrix hᵢ."""
         self.effects, self.level = effects, effects.index[effects.first[0]]
         of_first, across, of_others = self._parts(rows)
         roots, pivots = inverse_roots(identity(len(of_first), rows) + self._by_level(of_first))
         self.roots = roots  # upper triangular R, with RR' = D⁻¹
         self.inverse = product(roots, flipped(roots))  # D⁻¹
-        self.pivots, self.ties = pivots.ravel(), None
+        self.pivots, self.cross_block = pivots.ravel(), None
         if not effects.bin_size:
             return
-        self.ties = ties or Ties(effects)
+        self.cross_block = cross_block or CrossBlock(effects)
         self.multipliers = product(gathered(self.inverse, self.level), across)  # F
-        self.with_multipliers = self.ties.products(self.multipliers)
-        schur = self.ties.binned(of_others) - self.with_multipliers.gram(across)
+        self.with_multipliers = self.cross_block.products(self.multipliers)
+        schur = self.cross_block.binned(of_others) - self.with_multipliers.gram(across)
         schur = schur + xp.eye(effects.bin_size, dtype=rows.dtype)
         if effects.bin_size <= _LARGEST_UNROLLED:
             roots, pivots = inverse_roots(schur.transpose(1, 2, 0))
@@ -72,9 +72,9 @@ class Precision:
         """H⁻¹·target, for a vector over all the effects."""
         effects = self.effects
         of_first = target[: effects.n_first].reshape(-1, effects.n_levels)
-        if self.ties is None:
+        if self.cross_block is None:
             return times(self.inverse, of_first).ravel()
-        places, of_others = self.ties.places, target[effects.n_first :]
+        places, of_others = self.cross_block.places, target[effects.n_first :]
         # With the target (b, c), the other factors' part is y = S⁻¹(c − F'b), and the first's is D⁻¹b − Fy.
         eliminated = times(flipped(self.multipliers), gathered(of_first, self.level))
         reduced = of_others - summed(eliminated, places, len(of_others))
@@ -85,10 +85,10 @@ class Precision:
     @functools.cached_property
     def covariances(self) -> Array:
         """(slots, slots, n): H⁻¹ at each row's effects."""
-        if self.ties is None:
+        if self.cross_block is None:
             return gathered(self.inverse, self.level)
         of_first = self.inverse + self._by_level(product(self._solved_multipliers, flipped(self.multipliers)))
-        return self._joined(of_first, -self._solved_multipliers, self.ties.taken(self._schur_inverse))
+        return self._joined(of_first, -self._solved_multipliers, self.cross_block.taken(self._schur_inverse))
 
     def change_of_covariances(self, rows: Array, is_rough: bool) -> Array:
         """The derivative of `covariances`, −H⁻¹·dH·H⁻¹, as each row's matrix moves at the rates `rows`.
@@ -98,23 +98,23 @@ class Precision:
         of_first, across, of_others = self._parts(rows)
         dD = self._by_level(of_first)
         change = -product(product(self.inverse, dD), self.inverse)  # of D⁻¹
-        if self.ties is None:
+        if self.cross_block is None:
             return gathered(change, self.level)
         if is_rough:
-            dH = self._joined(dD, across, self.ties.taken(self.ties.binned(of_others)))
+            dH = self._joined(dD, across, self.cross_block.taken(self.cross_block.binned(of_others)))
             return -product(product(self.covariances, dH), self.covariances)
 
         # −dS = dB'F + F'dB − F'·dD·F − dE is half + half', and d(S⁻¹) = −S⁻¹·dS·S⁻¹.
         F, S_inverse = self.multipliers, self._schur_inverse
         dD_F = product(gathered(dD, self.level), F)
-        half = self.with_multipliers.gram(across - dD_F / 2) - self.ties.binned(of_others / 2)
+        half = self.with_multipliers.gram(across - dD_F / 2) - self.cross_block.binned(of_others / 2)
         dS_inverse = matmul(matmul(S_inverse, half + half.mT), S_inverse)
 
         # dF = D⁻¹(dB − dD·F), and the product rule gives those of G = FS⁻¹ and of GF'.
         dF = product(gathered(self.inverse, self.level), across - dD_F)
-        dG = self.ties.products(dF).times(S_inverse) + self.with_multipliers.times(dS_inverse)
+        dG = self.cross_block.products(dF).times(S_inverse) + self.with_multipliers.times(dS_inverse)
         change += self._by_level(product(dG, flipped(F)) + product(self._solved_multipliers, flipped(dF)))
-        return self._joined(change, -dG, self.ties.taken(dS_inverse))
+        return self._joined(change, -dG, self.cross_block.taken(dS_inverse))
 
     @functools.cached_property
     def _schur_inverse(self) -> Array:

@@ -5,7 +5,7 @@ import numpy as np
 
 from likelihax.engine.results.fit import Fit
 from likelihax.engine.status import FitWarning
-from likelihax.inference.spread import Spread, with_spread
+from likelihax.inference.covariance import Covariance, with_covariance
 from likelihax.support.trees import replaced
 from likelihax.support.warning import warn
 
@@ -17,4 +17,6 @@ def flagged(result: Fit, entries: np.ndarray, reason: str) -> Fit:
     marks = np.asarray(result._flat(result._flagged)) | entries.reshape(*result.status.shape, -1)
     labels = replaced(result._labels, caveat=reason)
     result = replaced(result, _flagged=jax.device_put(labels.layout.split(marks)), _labels=labels)
-    return result if result.cov is None else with_spread(result, Spread.of_covariance(result, ""), labels.errors)
+    return (
+        result if result.cov is None else with_covariance(result, Covariance.of_covariance(result, ""), labels.errors)
+    )

@@ -116,7 +116,7 @@ class Supervised(Reader):
                 f"{type(self).__name__} takes its data as the pair (X, y), as in lhx.fit(model, None, (X, y))."
             )
         X, columns = self._read(data[0])
-        return (X, beside(data[0], data[1], "y")), columns
+        return (X, aligned_array(data[0], data[1], "y")), columns
 
     def n_rows(self, data: Tree) -> int:
         return require_one_per_row(data[0], data[1], "y")
@@ -146,7 +146,7 @@ def numpy_if_few(function: Callable[..., Tree], *trees: Tree, most: float = FEW_
     return in_jax(result if dtype == np.float64 else map_arrays(narrowed, result), device_of(trees))
 
 
-def beside(X: Any, values: Any, name: str) -> Any:
+def aligned_array(X: Any, values: Any, name: str) -> Any:
     """Values that go with the rows of X, as an array."""
     return as_array(aligned(X, values, name), name)
 

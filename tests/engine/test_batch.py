@@ -142,7 +142,7 @@ def test_what_cannot_fit_in_memory_is_refused_before_anything_compiles():
 
 
 def widths_of(loglik, params, data, platform="cpu"):
-    marked = arguments.take_in(loglik, params, data, over="data").replanned(platform=platform)
+    marked = arguments.make_problem(loglik, params, data, over="data").replanned(platform=platform)
     return blocks.choose_widths(members.member_shapes(examined(marked, members.member_shapes(marked))), None, 10**4)
 
 
@@ -167,7 +167,7 @@ def test_a_likelihood_that_calls_lapack_is_not_batched_on_a_cpu():
 def test_a_gpu_takes_as_many_fits_as_its_memory_holds(monkeypatch):
     found = []
     for memory in (2**24, 2**27):
-        monkeypatch.setattr(blocks, "memory_of", lambda memory=memory: memory)
+        monkeypatch.setattr(blocks, "device_memory", lambda memory=memory: memory)
         found.append(widths_of(lhx.Logistic(), None, MIXED, platform="gpu").first)
     assert found[1] / found[0] == pytest.approx(8, rel=1e-3)
 

@@ -155,7 +155,7 @@ def test_the_options_and_the_memory_are_those_of_the_device_in_use(gpu, monkeypa
     with jax.default_device(gpu):
         assert platforms.cheap_options() is None and platforms.current_device() == gpu
         if stats := gpu.memory_stats():
-            assert limits.memory_of() == stats["bytes_limit"]
+            assert limits.device_memory() == stats["bytes_limit"]
 
 
 def test_rows_go_to_a_gpu_in_long_blocks(gpu):

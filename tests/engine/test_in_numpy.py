@@ -14,7 +14,7 @@ from likelihax.engine.objective.objective import Objective
 from likelihax.engine.parameters.layout import Layout
 from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.run import route
-from likelihax.engine.setup.arguments import take_in
+from likelihax.engine.setup.arguments import make_problem
 from likelihax.engine.setup.user_code import examined
 from likelihax.support.execution.control import in_numpy, on_host
 from tests.cases import D8, close, compilations, flat, logistic_data, quietly, same, status, two_derivatives
@@ -42,7 +42,7 @@ CASES |= {
 @pytest.mark.parametrize("name", CASES)
 def test_derived_derivatives_are_the_automatic_ones(name):
     model, data, options = CASES[name]
-    problem = take_in(model, None, data, weights=WEIGHTS, **options)
+    problem = make_problem(model, None, data, weights=WEIGHTS, **options)
     assert route.suits_numpy(problem)
     theta, size = np.asarray(problem.layout.ravel(problem.model.init(data))), problem.transform.size
     move, *directions = np.random.default_rng(0).normal(size=(3, size)) / 5
@@ -95,7 +95,7 @@ def test_the_chain_rule_of_each_constraint(constraints, start):
 def test_a_fit_in_numpy_is_the_compiled_one_and_leaves_its_data_alone(name, pin):
     model, data, options = CASES[name]
     before = jax.tree.map(np.copy, data)
-    assert route.choose(examined(take_in(model, None, data, weights=WEIGHTS, **options))).in_numpy
+    assert route.choose(examined(make_problem(model, None, data, weights=WEIGHTS, **options))).in_numpy
     found = lhx.fit(model, None, data, weights=WEIGHTS, **options)
     chex.assert_trees_all_equal(jax.tree.map(np.nan_to_num, data), jax.tree.map(np.nan_to_num, before))
     if name not in MODELS:  # test_stream.py holds the compiled kernels of those to NumPy's.

@@ -7,7 +7,7 @@ import likelihax as lhx
 from likelihax.engine.data import members
 from likelihax.engine.run import route
 from likelihax.engine.run.route import Control, Route
-from likelihax.engine.setup.arguments import take_in
+from likelihax.engine.setup.arguments import make_problem
 from likelihax.engine.setup.user_code import examined
 from tests.cases import D8, LINE, compilations, flat, logistic, logistic_data
 
@@ -17,7 +17,7 @@ IN_NUMPY, KERNELS = Route(Control.HOST, True, True), Route(Control.HOST, False, 
 def problem_of(model, start, n_rows, n_fits=None):
     shape = (n_rows,) if n_fits is None else (n_fits, n_rows)
     data = np.broadcast_to(1.0, shape), np.broadcast_to(1.0, shape)
-    return take_in(model, start, data, over=n_fits and "data")
+    return make_problem(model, start, data, over=n_fits and "data")
 
 
 @pytest.mark.parametrize(

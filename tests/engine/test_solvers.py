@@ -14,7 +14,7 @@ from likelihax.engine.objective.differentiation import by_differences
 from likelihax.engine.objective.objective import Objective
 from likelihax.engine.objective.start import first_theta
 from likelihax.engine.run.dispatch import controlled
-from likelihax.engine.setup.arguments import take_in
+from likelihax.engine.setup.arguments import make_problem
 from likelihax.engine.setup.user_code import examined
 from likelihax.engine.solvers.damped_newton import climb
 from likelihax.engine.solvers.driver import drive
@@ -37,7 +37,7 @@ def parabola(p):
 
 def run(work, function, start, **options):
     """`work(objective, u)` at the start."""
-    problem = examined(take_in(lambda p, _: function(p), np.array(start, float), None, **options))
+    problem = examined(make_problem(lambda p, _: function(p), np.array(start, float), None, **options))
     return controlled(lambda problem: work(*Objective.at(problem, first_theta(problem))), problem)
 
 

@@ -14,7 +14,7 @@ import likelihax as lhx
 from likelihax.densities.families import FAMILIES
 from likelihax.engine.hooks import is_in_numpy
 from likelihax.engine.pipeline.passes import first_pass
-from likelihax.engine.setup.arguments import take_in
+from likelihax.engine.setup.arguments import make_problem
 from likelihax.support.trees import trace
 from tests.cases import close, flat, two_derivatives
 
@@ -217,7 +217,7 @@ def in_float32(data, arrange=lambda leaf: leaf):
 @pytest.mark.parametrize("name", sorted(VARIANTS))
 def test_a_variant_is_traced_in_float32(name):
     model, data = MODELS[name]
-    outcome = trace(first_pass, take_in(model, None, in_float32(data), weights=WEIGHTS))[1]
+    outcome = trace(first_pass, make_problem(model, None, in_float32(data), weights=WEIGHTS))[1]
     chex.assert_type([outcome.theta, outcome.cov, outcome.loglik], jnp.float32)
 
 
@@ -239,7 +239,7 @@ def test_float32_in_a_batch(name, batch_size):
 @pytest.mark.parametrize("name", [name for name in MODELS if name not in ("blend", "crf", "ordinal")])
 def test_shortcuts_match_automatic_differentiation(name):
     model, data = MODELS[name]
-    problem = take_in(model, None, data)
+    problem = make_problem(model, None, data)
     model, layout = problem.model, problem.layout
     theta = layout.ravel(model.init(data))
     theta = theta + 0.3 + np.sin(np.arange(len(theta))) / 9 if hasattr(model, "derivatives") else theta

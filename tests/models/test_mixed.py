@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 from scipy import integrate, optimize, stats
 
 import likelihax as lhx
-from likelihax.linalg import ties
+from likelihax.linalg import cross_block
 from likelihax.models.regression.mixed import mixed
 from likelihax.support.execution.control import on_host
 from tests.cases import close, compilations, flat, quietly, same, status
@@ -159,13 +159,13 @@ def test_a_users_family_has_random_effects():
 
 def test_large_bins_are_the_same_by_every_route(monkeypatch):
     frame = rows(900, n_levels=150).assign(h=np.random.default_rng(1).integers(60, size=900))
-    monkeypatch.setattr(ties, "_DENSE_SPEED", np.inf)
+    monkeypatch.setattr(cross_block, "_DENSE_SPEED", np.inf)
     dense = lhx.fit_frame(POISSON, "count ~ x + (1 | g) + (x || h)", frame).result
-    monkeypatch.setattr(ties, "_DENSE_SPEED", 0)
+    monkeypatch.setattr(cross_block, "_DENSE_SPEED", 0)
     same(plain := lhx.fit_frame(POISSON, "count ~ x + (1 | g) + (x || h)", frame).result, dense)
     monkeypatch.setattr(mixed, "_LARGEST_BIN_WITH_EXACT_STEPS", 50)
-    monkeypatch.setattr(ties, "_MOST_PAIRS", 0)
-    monkeypatch.setattr(ties, "_NUMBERS_AT_ONCE", 4096)
+    monkeypatch.setattr(cross_block, "_MOST_PAIRS", 0)
+    monkeypatch.setattr(cross_block, "_NUMBERS_AT_ONCE", 4096)
     same(lhx.fit_frame(POISSON, "count ~ x + (1 | g) + (x || h)", frame, max_steps=999).result, plain, 1e-5)
 
 

@@ -20,8 +20,8 @@ def test_an_inverse_and_its_pivots_in_every_way(size):
     matrices = definite(size, 2, 3)
     expected = np.linalg.inv(matrices), np.diagonal(np.linalg.cholesky(matrices), 0, -2, -1) ** 2
     with on_host(np.float64):
-        on_the_host = invert(matrices[0, 0])
-    ways = [(on_the_host, (0, 0)), (invert(matrices[0, 0]), (0, 0)), (jax.vmap(invert)(matrices[0]), 0)]
+        from_numpy = invert(matrices[0, 0])
+    ways = [(from_numpy, (0, 0)), (invert(matrices[0, 0]), (0, 0)), (jax.vmap(invert)(matrices[0]), 0)]
     for found, index in [*ways, (jax.vmap(jax.vmap(invert))(matrices), ...)]:
         close(found.matrix, expected[0][index], 1e-13)
         close(found.pivots, expected[1][index], 0, 1e-12)

@@ -17,8 +17,8 @@ class Eliminated(NamedTuple):
     """F, and its curvature with the wide coordinates eliminated, whose block of the information is diagonal."""
 
     value: Array
-    own: Array  # the variance of each wide coordinate given all the others; 0 for a narrow one
-    rest: Quadratic  # the Schur complement: along each of its axes, the wide coordinates follow to their best
+    wide_variances: Array  # the variance of each wide coordinate given all the others; 0 for a narrow one
+    schur: Quadratic  # the Schur complement: along each of its axes, the wide coordinates follow to their best
 
     @classmethod
     def at(cls, objective: Objective, u: Array, wide: np.ndarray) -> "Eliminated":
@@ -40,45 +40,47 @@ class Eliminated(NamedTuple):
 
     @property
     def u(self) -> Array:
-        return self.rest.u
+        return self.schur.u
 
     @property
     def _slopes(self) -> Array:
-        return xp.where(self.rest.flat, 0, self.rest.slopes) if len(self.rest.curvatures) else self.rest.curvatures
+        return xp.where(self.schur.flat, 0, self.schur.slopes) if len(self.schur.curvatures) else self.schur.curvatures
 
     @property
     def step(self) -> Array:
         """The Newton step H⁻¹g, which does not move along flat axes."""
-        return self.own * self.rest.gradient + matmul(self.rest.axes, self._slopes / self.rest.stiffness)
+        return self.wide_variances * self.schur.gradient + matmul(self.schur.axes, self._slopes / self.schur.stiffness)
 
     @property
     def decrement(self) -> Array:
         """The increase g'H⁻¹g/2 that the Newton step predicts."""
-        return (xp.sum(self.own * self.rest.gradient**2) + xp.sum(self._slopes**2 / self.rest.stiffness)) / 2
+        return (
+            xp.sum(self.wide_variances * self.schur.gradient**2) + xp.sum(self._slopes**2 / self.schur.stiffness)
+        ) / 2
 
     @property
     def roots(self) -> Array:
-        """R such that diag(own) + RR' is a generalised inverse of the information."""
-        return xp.where(self.rest.flat, 0, self.rest.axes * xp.rsqrt(self.rest.stiffness))
+        """R such that diag(wide_variances) + RR' is a generalised inverse of the information."""
+        return xp.where(self.schur.flat, 0, self.schur.axes * xp.rsqrt(self.schur.stiffness))
 
     @property
     def variances(self) -> Array:
-        return self.own + xp.sum(self.roots**2, axis=1)
+        return self.wide_variances + xp.sum(self.roots**2, axis=1)
 
     def vacant(self, wide: np.ndarray) -> Array:
         """A mask of the wide factor's levels on which the data hold no information."""
-        return wide & (self.own == 0)
+        return wide & (self.wide_variances == 0)
 
     def arbitrary(self) -> Array:
         """A mask of the coordinates that a flat axis moves, which are not identified."""
-        sizes = xp.abs(self.rest.diagonal)
-        moves = xp.abs(self.rest.axes) * xp.where((sizes > 0) | (self.own != 0), xp.sqrt(sizes), 1)[:, None]
-        return xp.any(self.rest.flat & (moves > epsilon(self.u) ** 0.4), axis=1)
+        sizes = xp.abs(self.schur.diagonal)
+        moves = xp.abs(self.schur.axes) * xp.where((sizes > 0) | (self.wide_variances != 0), xp.sqrt(sizes), 1)[:, None]
+        return xp.any(self.schur.flat & (moves > epsilon(self.u) ** 0.4), axis=1)
 
 
 def in_natural_units(objective: Objective, local: Eliminated) -> tuple[Array, Array]:
-    """`own` and `roots` over θ and not u, and for the summed log-likelihood and not its mean."""
-    moves = objective.likelihood.moves(local.u, xp.column_stack([xp.sqrt(local.own), local.roots]))
+    """`wide_variances` and `roots` over θ and not u, and for the summed log-likelihood and not its mean."""
+    moves = objective.likelihood.moves(local.u, xp.column_stack([xp.sqrt(local.wide_variances), local.roots]))
     return moves[:, 0] ** 2 / objective.total_weight, moves[:, 1:] * xp.rsqrt(objective.total_weight)
 
 

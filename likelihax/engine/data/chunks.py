@@ -15,7 +15,7 @@ from jax import Array
 
 from likelihax.engine.data.rows import Chunk, Rows
 from likelihax.support.execution.borrowed import borrow, is_borrowed
-from likelihax.support.execution.control import is_on_host, may_hold, on_the_host, xp
+from likelihax.support.execution.control import is_on_host, may_hold, with_numpy_body, xp
 from likelihax.support.execution.cores import reduce_on_cores
 from likelihax.support.inputs.sparse import rows_kept
 from likelihax.support.numerics.special import scrambled
@@ -45,10 +45,10 @@ def take(rows: Rows, positions: Array) -> tuple[Tree, Array]:
     """These rows of the data, and their weights."""
     data = rows.map(lambda leaf: leaf.take(positions) if is_borrowed(leaf) else xp.asarray(leaf)[positions], rows.data)
     given = None if rows.weights is None else xp.asarray(rows.weights)[positions]
-    return data, rows.others(data, given, len(positions)).row_weights()
+    return data, rows.with_data(data, given, len(positions)).row_weights()
 
 
-@on_the_host(lambda array, start, count: array[start : start + count])
+@with_numpy_body(lambda array, start, count: array[start : start + count])
 def _slice(array: Any, start: Any, count: int) -> Array:
     return jax.lax.dynamic_slice_in_dim(array, start, count)
 
@@ -88,7 +88,7 @@ def reduce_chunks(
         def cut(leaf: Any) -> Array:
             return leaf.rows(start, size) if is_borrowed(leaf) else _slice(leaf, start, size)
 
-        weights = shard.others(None, None if shard.weights is None else cut(shard.weights), size).row_weights()
+        weights = shard.with_data(None, None if shard.weights is None else cut(shard.weights), size).row_weights()
         data = _replace_removed(shard, shard.map(cut, shard.data), weights, filler)
         if is_on_host() and shard.weights is None and start == number * size:
             return function(Chunk(data, weights, None, number))
@@ -143,4 +143,4 @@ def subsample(rows: Rows) -> Rows:
     if rows.weights is not None:
         leaves = [rows_kept(leaf, weights != 0) for leaf in leaves]
     supply = iter(leaves)
-    return rows.others(rows.map(lambda _: next(supply), rows.data), weights, len(weights))
+    return rows.with_data(rows.map(lambda _: next(supply), rows.data), weights, len(weights))

@@ -127,7 +127,7 @@ class Problem:
         """The problem itself, or for a stream the problem on its sample."""
         return self if self.rows.stream is None else self.with_whole_rows()
 
-    def by(self, method: Method) -> "Problem":
+    def with_method(self, method: Method) -> "Problem":
         """The problem with another method, and that method's default `max_steps`."""
         return replaced(self, max_steps=np.int32(method.max_steps)).replanned(method=method)
 

@@ -87,7 +87,7 @@ class Rows:
             data = self.map(lambda x: x.keeping(kept) if isinstance(x, Sequences) else rows_kept(x, kept), data)
         return Chunk(data, weights, kept)
 
-    def others(self, data: Tree, weights: Any, count: int | None) -> "Rows":
+    def with_data(self, data: Tree, weights: Any, count: int | None) -> "Rows":
         """`Rows` of other data with the same settings, which are evaluated whole."""
         return Rows(
             data, weights, count, self.dtype, self.independent, parts=self.parts, inner_length=self.inner_length
@@ -95,7 +95,7 @@ class Rows:
 
     def whole(self) -> "Rows":
         """The same rows without chunks, shards or a stream."""
-        return self.others(self.data, self.weights, self.count)
+        return self.with_data(self.data, self.weights, self.count)
 
     def in_chunks(self, size: int, n_shards: int, sample_size: int = 0) -> "Rows":
         """The same rows, to be evaluated `size` at a time in each of `n_shards` shards."""

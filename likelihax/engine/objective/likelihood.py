@@ -73,7 +73,7 @@ class Likelihood(ModelOnRows):
 
     def on_chunk(self, chunk: Chunk) -> "Likelihood":
         """The likelihood of this chunk alone, which keeps the totals of all the rows."""
-        rows = self.rows.others(None, None, len(chunk.weights))
+        rows = self.rows.with_data(None, None, len(chunk.weights))
         return replaced(self, rows=rows, prepared=self.prepared._replace(whole=self._ready(chunk), sample=None))
 
     # The parameters

@@ -26,7 +26,7 @@ class Point(NamedTuple):
 
     theta: Array
     transform: Transform
-    spared: tuple[str, ...]  # the model's `unpenalised`
+    unpenalised: tuple[str, ...]  # the paths that the model's hook names
     model: Any
     statistics: Tree
     information: Callable[[], Array]  # of the summed log-likelihood, over the free coordinates
@@ -115,7 +115,7 @@ class OnEntries(Penalty):
         return self.strength == 0
 
     def has_effect(self, point: Point) -> Any:
-        return (self.strength != 0) & (self.mask(point.transform, point.spared) & ~point.transform.fixed).any()
+        return (self.strength != 0) & (self.mask(point.transform, point.unpenalised) & ~point.transform.fixed).any()
 
     def check(self, transform: Transform, unpenalised: tuple[str, ...]) -> None:
         self.mask(transform, unpenalised)
@@ -126,10 +126,10 @@ class Ridge(OnEntries):
     """strength/2 · Σ w²."""
 
     def value(self, point: Point) -> Array:
-        return self.strength / 2 * xp.sum(xp.where(self.mask(point.transform, point.spared), point.theta, 0) ** 2)
+        return self.strength / 2 * xp.sum(xp.where(self.mask(point.transform, point.unpenalised), point.theta, 0) ** 2)
 
     def products(self, point: Point, directions: Array) -> tuple[Array, Array]:
-        strengths = xp.where(self.mask(point.transform, point.spared), self.strength, 0)
+        strengths = xp.where(self.mask(point.transform, point.unpenalised), self.strength, 0)
         return strengths * point.theta, -strengths * directions
 
 
@@ -138,7 +138,7 @@ class Lasso(OnEntries):
     """strength · Σ |w|. `value` leaves out the entries that can cross zero, because proximal steps handle those."""
 
     def value(self, point: Point) -> Array:
-        smooth = self.mask(point.transform, point.spared) & ~point.transform.unconstrained
+        smooth = self.mask(point.transform, point.unpenalised) & ~point.transform.unconstrained
         return self.strength * xp.sum(xp.where(smooth, xp.abs(point.theta), 0))
 
     def check(self, transform: Transform, unpenalised: tuple[str, ...]) -> None:
@@ -160,7 +160,7 @@ class Pseudocounts(OnEntries):
         return super().mask(transform, unpenalised) & transform.probabilities
 
     def value(self, point: Point) -> Array:
-        mask = self.mask(point.transform, point.spared)
+        mask = self.mask(point.transform, point.unpenalised)
         binary = mask & point.transform.binary_probabilities
         logs = xp.xlogy(self.strength, xp.where(mask, point.theta, 1))
         if binary.any():
@@ -168,7 +168,7 @@ class Pseudocounts(OnEntries):
         return -xp.sum(logs)
 
     def products(self, point: Point, directions: Array) -> tuple[Array, Array]:
-        mask = self.mask(point.transform, point.spared) & (self.strength != 0)
+        mask = self.mask(point.transform, point.unpenalised) & (self.strength != 0)
         over_p = xp.where(mask, 1 / point.theta, 0)
         over_q = xp.where(mask & point.transform.binary_probabilities, 1 / (1 - point.theta), 0)  # q = 1 − p
         curvatures = directions * over_p * over_p + directions * over_q * over_q

@@ -34,7 +34,7 @@ class _State(NamedTuple):
 
 def _is_pinched(local: Eliminated) -> Array:
     """A mask of the coordinates that are determined to their last digits, as by a collapsing variance."""
-    return resolution(local.rest) > _PINCHED
+    return resolution(local.schur) > _PINCHED
 
 
 def _climb(problem: Problem, objective: Objective, first: Eliminated) -> _State:
@@ -75,14 +75,14 @@ def solve_by_elimination(problem: Problem) -> Outcome:
     ahead = update_if(levelled, lambda _: Eliminated.at(objective, onward, wide), local)
 
     # A true variance is at least 1/curvature. Along a flat axis there may be none, but for rounding.
-    grows = (ahead.variances > _GROWING * local.variances) & (ahead.variances * xp.abs(ahead.rest.diagonal) > 0.5)
+    grows = (ahead.variances > _GROWING * local.variances) & (ahead.variances * xp.abs(ahead.schur.diagonal) > 0.5)
     on_bound = grows & bounded & (local.step < 0)
     # An estimate that has run off ahead of the others has lost all its curvature, which an aliased one never had.
-    n_flat, n_flat_at_start = (xp.sum(point.rest.flat) + xp.sum(point.vacant(wide)) for point in (local, first))
+    n_flat, n_flat_at_start = (xp.sum(point.schur.flat) + xp.sum(point.vacant(wide)) for point in (local, first))
     recedes = xp.any(grows & ~on_bound) | (n_flat > n_flat_at_start)
     suspect = grows | local.vacant(wide) | local.arbitrary()
     suspect |= recedes & (local.variances * eps**0.5 > first.variances) & (first.variances > 0)
-    is_concave = xp.all(local.rest.flat | (local.rest.curvatures > 0)) & xp.all(~wide | (local.rest.diagonal >= 0))
+    is_concave = xp.all(local.schur.flat | (local.schur.curvatures > 0)) & xp.all(~wide | (local.schur.diagonal >= 0))
     status = xp.select(
         [
             ~xp.isfinite(local.value + local.decrement),

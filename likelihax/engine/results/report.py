@@ -184,7 +184,7 @@ def columns(result: Reportable, level: float) -> dict[str, Any]:
     return {"fit": fits, **table, "status": members.status_name[fits]}
 
 
-class Shown(NamedTuple):
+class SummaryRow(NamedTuple):
     """A row of a summary."""
 
     entry: int
@@ -204,7 +204,7 @@ def summary(
     result: Reportable,
     level: float,
     hints: Sequence[str] = (),
-    shown: Sequence[Shown] | None = None,
+    shown: Sequence[SummaryRow] | None = None,
     figures: str | None = None,
     n_due: int | None = None,
 ) -> Table:
@@ -217,7 +217,7 @@ def summary(
     if result.status.ndim:
         heading, names, rows, notes = _batch_parts(members, level)
     else:
-        shown = list(itertools.starmap(Shown, enumerate(result.names[:MOST_ROWS]))) if shown is None else shown
+        shown = list(itertools.starmap(SummaryRow, enumerate(result.names[:MOST_ROWS]))) if shown is None else shown
         heading, names, rows, notes = _single_parts(result, level, shown)
         sections = [row.section for row in shown]
         heading[1] = figures or heading[1]
@@ -237,7 +237,7 @@ def summary(
 _Parts = tuple[list[str], list[str], list[list[Any]], list[str]]  # heading, column names, rows, notes
 
 
-def _single_parts(result: Reportable, level: float, shown: Sequence[Shown]) -> _Parts:
+def _single_parts(result: Reportable, level: float, shown: Sequence[SummaryRow]) -> _Parts:
     """The parts of one fit's summary, with a row for each entry that is `shown`."""
     status, table = Status(int(result.status)), columns(result, level)
     fixed = transform_of(result._labels.layout).fixed
@@ -275,7 +275,7 @@ def _single_parts(result: Reportable, level: float, shown: Sequence[Shown]) -> _
     return heading, names, rows, notes
 
 
-def _value_at_zero(row: Shown) -> float:
+def _value_at_zero(row: SummaryRow) -> float:
     """What a row shows for an estimate of 0, which is what its test is against."""
     return float(row.form[0](np.float64(0)))
 

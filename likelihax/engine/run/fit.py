@@ -20,7 +20,7 @@ from likelihax.engine.run import route
 from likelihax.engine.run.dispatch import compiled, controlled, is_eager
 from likelihax.engine.run.post_mortem import post_mortem
 from likelihax.engine.setup import validation
-from likelihax.engine.setup.arguments import take_in
+from likelihax.engine.setup.arguments import make_problem
 from likelihax.engine.setup.user_code import examined
 from likelihax.engine.status import PENDING, FitWarning, Status, is_converged
 from likelihax.engine.verdict.outcome import Outcome
@@ -73,7 +73,7 @@ def fit(
     >>> print(f"{result.params['mean']:.3f} {result.params['var']:.3f} {result.stderr['mean']:.3f}")
     3.000 5.000 1.118
     """
-    problem = take_in(**locals())  # which are just the arguments, as long as this line comes first
+    problem = make_problem(**locals())  # which are just the arguments, as long as this line comes first
     validation.check_start(problem)
     remote = is_remote(problem.rows)
     if not remote:

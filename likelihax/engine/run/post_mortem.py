@@ -94,6 +94,6 @@ def _has_minimum(problem: Problem) -> bool:
     """Whether Newton's method converges on the negated function."""
     tol = np.asarray(np.finfo(problem.rows.dtype).eps)
     negated = replaced(problem, model=_Negated(problem.model), penalty=(), optimizer=None, tol=tol)
-    negated = negated.by(METHODS["newton"]).replanned(starts=None, stderr=False, batch_size=None)
+    negated = negated.with_method(METHODS["newton"]).replanned(starts=None, stderr=False, batch_size=None)
     negated = replaced(negated, max_steps=np.int32(_MOST_STEPS))
     return bool(np.asarray(controlled(solve, examined(negated)).status) == Status.CONVERGED)

@@ -34,7 +34,7 @@ def convert_data(model: Any, inputs: Inputs, data: Any) -> tuple[Tree, ColumnNam
     return as_data(data), None
 
 
-def take_in(
+def make_problem(
     loglik: Any,
     params: Tree,
     data: Any,

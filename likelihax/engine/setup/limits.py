@@ -76,7 +76,7 @@ def choose_chunks(rows: Rows, width: int, asked: int | None, n_devices: int, pla
     return rows.in_chunks(size, n_shards, n_shards * min(n_rows // n_shards, sample_size(width) // n_shards or 1))
 
 
-def memory_of() -> int:
+def device_memory() -> int:
     """The bytes of memory on the current device, or on the machine for a CPU, which reports none."""
     import psutil
 
@@ -85,5 +85,5 @@ def memory_of() -> int:
 
 def require_memory(needed: float, what: str, remedy: str) -> None:
     """Raise if `what` needs more bytes than the device has."""
-    if needed > _BYTES_UNCHECKED and needed > (total := memory_of()):
+    if needed > _BYTES_UNCHECKED and needed > (total := device_memory()):
         raise ValueError(f"{what} would take about {needed / 1e9:,.0f} GB, and there are {total / 1e9:,.0f}. {remedy}")

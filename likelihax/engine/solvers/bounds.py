@@ -12,7 +12,7 @@ from jax import Array
 
 from likelihax.engine.curvature.newton_test import is_faint
 from likelihax.engine.parameters.transform import Transform
-from likelihax.support.execution.control import on_the_host, xp
+from likelihax.support.execution.control import with_numpy_body, xp
 from likelihax.support.numerics.linalg import Inverse, epsilon, invert
 
 # A plain step towards a bound is 1 where F falls as s does, and 1/2 where it falls as s². These lie around and between.
@@ -45,7 +45,7 @@ def before_any_step(transform: Transform, zeros: Array) -> Approach | None:
     return Approach(none, none, none, zeros, zeros + np.inf) if transform.bounded.any() else None
 
 
-@on_the_host(np.dot)
+@with_numpy_body(np.dot)
 def _times(rows: Array, vector: Array) -> Array:
     """`rows @ vector`, written so that XLA fuses it with its neighbours."""
     return xp.sum(rows * vector, axis=-1)

@@ -84,7 +84,7 @@ class Epochs(Stepper):
         (state, taken, full_gradient), stream = memory, self.rows.stream
         parts: Iterable[Rows] = [self.rows]
         if stream is not None:
-            parts = (self.rows.others(chunk.data, chunk.weights, len(chunk.weights)) for chunk in stream.read())
+            parts = (self.rows.with_data(chunk.data, chunk.weights, len(chunk.weights)) for chunk in stream.read())
         walk = _Walk(u, state, taken)
         for rows in parts:
             last = xp.minimum(taken + budget, walk.steps + math.ceil((rows.count or 1) / self.batch_size))

@@ -15,12 +15,12 @@ from likelihax.densities.families import GLM_FAMILIES
 from likelihax.engine.hooks import Hooks
 from likelihax.engine.results import report
 from likelihax.engine.results.freedom import Freedom
+from likelihax.frames.after.covariances import aliased_covariance
 from likelihax.frames.after.dispersion import at_restricted_dispersion, sums_of_squares
-from likelihax.frames.after.spreads import aliased_spread
 from likelihax.frames.after.variances import at_restricted_variances
 from likelihax.frames.encoding import is_regression
 from likelihax.frames.record import FitRecord, Record
-from likelihax.inference.spread import Spread
+from likelihax.inference.covariance import Covariance
 from likelihax.support.execution.control import in_jax, on_host
 from likelihax.support.trees import Tree, replaced
 
@@ -60,14 +60,16 @@ def with_changed_cov(
 
     `change` takes and returns an array (fits, p, p). `freedom` and `pearson` have that first axis too.
     """
-    result, aliases, size = fitted.result, aliased_spread(fitted), fitted.result._labels.layout.size
+    result, aliases, size = fitted.result, aliased_covariance(fitted), fitted.result._labels.layout.size
     with np.errstate(all="ignore"):
         if result.cov is not None:
             changed = change(np.asarray(result.cov).reshape(-1, size, size))
             result = result._with_cov(as_part_of(fitted, changed), errors)
         if aliases is not None:
             cov = change(aliases.cov.reshape(-1, size, size)).reshape(aliases.cov.shape).astype(aliases.cov.dtype)
-            aliases = Spread(np.nan_to_num(cov), aliases.unknown | np.isnan(np.diagonal(cov, 0, -2, -1)), aliases.blind)
+            aliases = Covariance(
+                np.nan_to_num(cov), aliases.unknown | np.isnan(np.diagonal(cov, 0, -2, -1)), aliases.null_space
+            )
     freedom, pearson = as_part_of(fitted, (freedom, pearson))
     return fitted._with_errors(replaced(result, _freedom=freedom, _pearson=pearson), aliases)
 
@@ -77,7 +79,7 @@ def with_adjusted_errors(fitted: Record) -> Record:
     members: Any = report.as_members(fitted.result)
     if not np.any(members.converged | members._at_supremum):
         return fitted
-    in_numpy = dataclasses.replace(fitted, result=jax.device_get(fitted.result), _aliases=aliased_spread(fitted))
+    in_numpy = dataclasses.replace(fitted, result=jax.device_get(fitted.result), _aliases=aliased_covariance(fitted))
     if fitted._mixed is not None:
         change, freedom = at_restricted_variances(in_numpy)
         return with_changed_cov(fitted, change, "adjusted", freedom)

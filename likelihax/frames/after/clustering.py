@@ -23,7 +23,7 @@ def cluster_labels(fitted: FitRecord, clusters: Any) -> Any:
 def _of_rows(fitted: FitRecord, clusters: Any) -> np.ndarray:
     """The rows' cluster codes, padded into a batch under `by`."""
     labels, grouping = fitted_labels(fitted, clusters), fitted._grouping
-    return labels if grouping is None else labels[grouping.slots(fitted._kept("").members)[0]]
+    return labels if grouping is None else labels[grouping.padded_rows(fitted._kept("").members)[0]]
 
 
 def cluster_numbers(fitted: FitRecord, clusters: Any) -> list[np.ndarray]:

@@ -10,7 +10,7 @@ from likelihax.engine.parameters.constraints import fixed, interval, positive
 from likelihax.engine.parameters.layout import Layout, is_under
 from likelihax.engine.parameters.transform import transform_of
 from likelihax.engine.results.fit import Fit
-from likelihax.frames.after.random_effects import factors_of
+from likelihax.frames.after.random_effects import cholesky_factors
 from likelihax.frames.design.random_terms import entry_names
 from likelihax.frames.record import FitRecord
 from likelihax.models.regression.mixed.mixed import RANDOM
@@ -68,7 +68,7 @@ def as_shown(fitted: FitRecord) -> Fit:
     theta, flagged = np.array(result._flat(result._params)), np.array(result._flat(result._flagged))
     with np.errstate(all="ignore"):
         values, jacobian = _sds_and_correlations(
-            factors_of(fitted).reshape(*result.status.shape, rows[-1] + 1, -1), rows, columns
+            cholesky_factors(fitted).reshape(*result.status.shape, rows[-1] + 1, -1), rows, columns
         )
     on_bound, faulty = result._on_bound[..., entries], (flagged & ~result._on_bound)[..., entries]
     theta[..., entries], flagged[..., entries] = values, _flags(values, on_bound, faulty, rows, columns)

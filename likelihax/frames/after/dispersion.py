@@ -12,7 +12,7 @@ from likelihax.engine.hooks import Hooks
 from likelihax.engine.results import report
 from likelihax.engine.results.fit import Pearson
 from likelihax.engine.results.freedom import Freedom
-from likelihax.frames.after.spreads import from_information
+from likelihax.frames.after.covariances import from_information
 from likelihax.frames.after.surfaces import regression_surface
 from likelihax.frames.after.working import absorbed_factors, fitted_rows, fixed_parameters, working_weights
 from likelihax.frames.record import FitRecord
@@ -154,5 +154,5 @@ def _given_dispersion(fitted: FitRecord, eta: np.ndarray) -> np.ndarray:
         loglik=unknown,
         objective=unknown,
     )
-    spread = from_information(dataclasses.replace(fitted, result=moved), "This")
-    return np.asarray(spread.cov).reshape(-1, layout.size, layout.size) * ~(is_dispersion | is_dispersion[:, None])
+    covariance = from_information(dataclasses.replace(fitted, result=moved), "This")
+    return np.asarray(covariance.cov).reshape(-1, layout.size, layout.size) * ~(is_dispersion | is_dispersion[:, None])

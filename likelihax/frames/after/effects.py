@@ -94,7 +94,7 @@ def _effects_in(
         if isinstance(view, KnownGroups):
             through_effects, added = (part[groups] for part in view.of_sums(np.concatenate(pulls)))
             gradient = gradient + through_effects
-        uncertainty = estimates._replace(blind=None).uncertainty(gradient, groups, added)
+        uncertainty = estimates._replace(null_space=None).uncertainty(gradient, groups, added)
         estimate, stderr = (np.where(arbitrary, np.nan, part) for part in (estimate, uncertainty.stderr))
         pvalue, margin = uncertainty.pvalues(estimate), uncertainty.margins(0.95)
     n_outputs = estimate.shape[1] // len(terms)

@@ -13,17 +13,17 @@ from likelihax.engine.results.freedom import Freedom
 from likelihax.engine.status import Pseudo
 from likelihax.frames.after.adjusted import why_not_adjusted, with_adjusted_errors, with_changed_cov
 from likelihax.frames.after.cases import Cases
+from likelihax.frames.after.covariances import by_rows, from_information
 from likelihax.frames.after.dispersion import sums_of_squares
 from likelihax.frames.after.parts import parts_of
 from likelihax.frames.after.residuals import Observed
 from likelihax.frames.after.robust_errors import has_wide_factor, takes_cr2, with_robust
-from likelihax.frames.after.spreads import by_rows, from_information
 from likelihax.frames.after.surfaces import require_distribution
 from likelihax.frames.encoding import is_regression
 from likelihax.frames.record import FitRecord, Record
+from likelihax.inference.covariance import any_aliased, with_covariance
 from likelihax.inference.influence import is_at_a_maximum, leverages
 from likelihax.inference.robust import KINDS, count_coefficients
-from likelihax.inference.spread import any_aliased, with_spread
 from likelihax.inference.weights import marked_as_draws, marked_as_quasi
 from likelihax.support.execution.control import on_host
 from likelihax.support.inputs.settings import one_of
@@ -78,9 +78,11 @@ def _with_observed(fitted: Record) -> Record:
     is_pseudo = np.any((codes != Pseudo.NO) & (codes != Pseudo.SAMPLING_WEIGHTS))
     if result._labels.has_own_errors and result.cov is not None and not is_pseudo:
         return dataclasses.replace(fitted, result=result, _observed=None, _aliases=None)
-    spread = from_information(fitted, "with_errors")
-    result = with_spread(result, spread, "unadjusted" if is_pseudo else "observed")
-    return dataclasses.replace(fitted, result=result, _aliases=jax.device_get(spread) if any_aliased(result) else None)
+    covariance = from_information(fitted, "with_errors")
+    result = with_covariance(result, covariance, "unadjusted" if is_pseudo else "observed")
+    return dataclasses.replace(
+        fitted, result=result, _aliases=jax.device_get(covariance) if any_aliased(result) else None
+    )
 
 
 def _with_pearson(fitted: Record) -> Record:
@@ -129,7 +131,7 @@ def leverage(fitted: FitRecord) -> "pandas.Series":
         rows = np.flatnonzero(np.isin(kept.members, chosen))
         values = np.asarray(by_rows(part, "leverage", needs_table=True).run(leverages))
         if part._grouping is not None:
-            taken, is_real = part._grouping.slots(part._kept("leverage").members)
+            taken, is_real = part._grouping.padded_rows(part._kept("leverage").members)
             rows, values = rows[taken[is_real]], values[is_real]
         found[rows] = values
     return Cases.fitted(kept, fitted._design).series(found, "leverage")

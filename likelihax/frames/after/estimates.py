@@ -12,9 +12,9 @@ from likelihax.engine.results.freedom import Freedom
 from likelihax.engine.results.intervals import critical_value, two_sided
 from likelihax.engine.setup.limits import MOST_FOR_NEWTON
 from likelihax.engine.status import FitWarning, Status
-from likelihax.frames.after.spreads import spread_of
+from likelihax.frames.after.covariances import covariance_of
 from likelihax.frames.record import FitRecord
-from likelihax.inference.spread import has_aliases, is_arbitrary
+from likelihax.inference.covariance import has_aliases, is_arbitrary
 from likelihax.support.inputs.arrays import rows_of
 from likelihax.support.numerics.linalg import epsilon
 from likelihax.support.warning import warn
@@ -57,7 +57,7 @@ class Estimates(NamedTuple):
     theta: np.ndarray  # (groups, p)
     cov: np.ndarray  # (groups, p, p)
     unknown: np.ndarray  # (groups, p): the entries that have no standard error
-    blind: np.ndarray | None  # (groups, p, k): the null space, along whose columns the estimate is arbitrary
+    null_space: np.ndarray | None  # (groups, p, k): the null space, along whose columns the estimate is arbitrary
     on_bound: np.ndarray  # (groups, p)
     n_obs: np.ndarray
     freedom: Freedom | None
@@ -71,13 +71,13 @@ class Estimates(NamedTuple):
             warn(report.failure(fitted.result), FitWarning)
         theta, flagged = result._flat(result._params).astype(float), result._flat(result._flagged)
         count, size = theta.shape
-        spread: Any = np.broadcast_to(0.0, (count, size, size)), np.ones(theta.shape, bool), None
+        covariance: Any = np.broadcast_to(0.0, (count, size, size)), np.ones(theta.shape, bool), None
         if with_errors or (result.cov is not None and has_aliases(result).any()):
-            spread = (
+            covariance = (
                 None if part is None else np.array(part).reshape(count, *np.shape(part)[fitted.result.status.ndim :])
-                for part in spread_of(fitted, caller)
+                for part in covariance_of(fitted, caller)
             )
-        cov, unknown, null_space = spread
+        cov, unknown, null_space = covariance
         lacks_rank = result._rank < transform_of(result._labels.layout).size
         # Where the flat axes are not known, whatever depends on a flagged entry may be arbitrary.
         lacks_axes = (result.status == Status.SINGULAR) | (result._at_supremum & lacks_rank)
@@ -118,7 +118,7 @@ class Estimates(NamedTuple):
 
     def errors(self, gradient: np.ndarray, members: np.ndarray) -> np.ndarray:
         """(n, K): the standard errors √(g'·cov·g), from the gradients g (n, K, p); NaN where the data give none."""
-        variances = np.maximum(np.sum(times_own(gradient, self.cov, members) * gradient, axis=-1), 0)
+        variances = np.maximum(np.sum(times_by_member(gradient, self.cov, members) * gradient, axis=-1), 0)
         is_unknown = np.any(self.unknown[members, None] & (gradient != 0), axis=-1) if self.unknown.any() else False
         return np.where(is_unknown | self.is_arbitrary(gradient, members), np.nan, np.sqrt(variances))
 
@@ -127,10 +127,10 @@ class Estimates(NamedTuple):
 
         `sizes` are those of the terms that the gradients were added up from, which set the level of rounding.
         """
-        if self.blind is None:
+        if self.null_space is None:
             return np.zeros(gradient.shape[:-1], bool)
-        sizes = times_own(np.abs(gradient) if sizes is None else sizes, np.abs(self.blind), members)
-        return is_arbitrary(times_own(gradient, self.blind, members), sizes, self.eps)
+        sizes = times_by_member(np.abs(gradient) if sizes is None else sizes, np.abs(self.null_space), members)
+        return is_arbitrary(times_by_member(gradient, self.null_space, members), sizes, self.eps)
 
     def blocks(self, n_rows: int, n_outputs: int, width: int | None = None) -> Iterator[slice]:
         """The slices of rows to work on at once, if each output takes `width` numbers: by default, a gradient."""
@@ -138,7 +138,7 @@ class Estimates(NamedTuple):
         return (slice(start, start + size) for start in range(0, max(n_rows, 1), size))
 
 
-def times_own(vectors: np.ndarray, matrices: np.ndarray, members: np.ndarray) -> Any:
+def times_by_member(vectors: np.ndarray, matrices: np.ndarray, members: np.ndarray) -> Any:
     """Each row's vectors times its own fit's matrix, without a matrix for each row."""
     if len(matrices) == 1 and vectors.shape[-1] > MOST_FOR_NEWTON:  # Such vectors are mostly the zeros of dummies.
         flat = scipy.sparse.csr_array(vectors.reshape(-1, vectors.shape[-1]))

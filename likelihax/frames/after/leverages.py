@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from likelihax.engine.results.freedom import Freedom
-from likelihax.frames.after.estimates import times_own
+from likelihax.frames.after.estimates import times_by_member
 from likelihax.frames.after.projection import Projection
 from likelihax.frames.after.working import (
-    Columns,
+    CentredColumns,
     absorbed_factors,
     by_member,
     fixed_parameters,
@@ -49,7 +49,7 @@ class Leverages(NamedTuple):
         kept, members = fitted._kept("This"), np.zeros(clusters.max() + 1, int)
         members[clusters] = kept.members
         if fitted._mixed is None:
-            columns = Columns.of(fitted, kept.rows.data, kept.members)
+            columns = CentredColumns.of(fitted, kept.rows.data, kept.members)
             weights = working_weights(fitted, fixed_parameters(fitted))
             rows = (without_absorbed(fitted, columns.x, weights) if absorbs else columns.x) * np.sqrt(weights)
         else:  # X'V⁻¹X = R'WR + U'U
@@ -68,7 +68,7 @@ class Leverages(NamedTuple):
             return cls(np.zeros((0, 0)), clusters[:0], members, columns.moves, columns.readings)
         rows = np.nan_to_num(rows, posinf=0, neginf=0)
         roots = whitening(information := grams(rows, rows, members[clusters]))
-        rows = times_own(rows.T[:, None], roots, members[clusters])[:, 0]
+        rows = times_by_member(rows.T[:, None], roots, members[clusters])[:, 0]
         wanted = np.bincount(clusters, np.sum(rows**2, axis=1)) > _WHOLE * only_large
         axes, owners = _principal_rows(rows[wanted[clusters]], clusters[wanted[clusters]])
         return cls(axes, owners, members, roots.mT @ columns.moves, roots.mT @ information @ columns.readings)
@@ -82,7 +82,7 @@ class Leverages(NamedTuple):
         """Vectors in these coordinates, each of one of `clusters`, as changes in the flat parameters."""
         if not len(rows):
             return np.zeros((0, self.moves.shape[2]))
-        return times_own(rows[:, None], self.moves, self.members[clusters])[:, 0]
+        return times_by_member(rows[:, None], self.moves, self.members[clusters])[:, 0]
 
     def in_one_cluster(self) -> tuple[np.ndarray, np.ndarray]:
         """For each fit: how many axes rest on one cluster, and a mask of the entries that depend on one."""
@@ -104,7 +104,7 @@ class Leverages(NamedTuple):
         """Each cluster's effect on the flat parameters, (clusters, p), times (I − P)^−½ in these coordinates."""
         if not len(self.axes):
             return effects
-        scores, stretches = times_own(effects[:, None], self.readings.mT, self.members)[:, 0], self._stretches()
+        scores, stretches = times_by_member(effects[:, None], self.readings.mT, self.members)[:, 0], self._stretches()
         along = np.sum(self.axes * scores[self.clusters], axis=1) * stretches**2 / (1 + stretches)
         return effects + self._in_entries(self._by_cluster(self.axes * along[:, None]), np.arange(len(effects)))
 

@@ -19,7 +19,7 @@ from likelihax.frames.record import FitRecord
 from likelihax.support.numerics.incomplete import normal_score
 from likelihax.support.numerics.links import Parameter
 
-Columns = tuple[np.ndarray, ...]  # estimate, stderr, low and high, each (n, K)
+Limits = tuple[np.ndarray, ...]  # estimate, stderr, low and high, each (n, K)
 
 
 def with_digits(proba: np.ndarray, gradient: np.ndarray) -> Linearised:
@@ -27,7 +27,7 @@ def with_digits(proba: np.ndarray, gradient: np.ndarray) -> Linearised:
     return proba, np.where(proba[..., None] > 0.5, (np.eye(proba.shape[1]) - 1) @ gradient, gradient)
 
 
-def of_probabilities(proba: np.ndarray, uncertainty: Uncertainty, level: float) -> Columns:
+def of_probabilities(proba: np.ndarray, uncertainty: Uncertainty, level: float) -> Limits:
     """The columns of class probabilities p, with limits on the logit scale."""
     is_large, stderr = proba > 0.5, uncertainty.stderr
     # 1 − p loses its digits near p = 1, where the sum of the other classes keeps them.
@@ -37,7 +37,7 @@ def of_probabilities(proba: np.ndarray, uncertainty: Uncertainty, level: float) 
     return proba, stderr, lowered / (lowered + complement), proba / (proba + complement * shrinkage)
 
 
-def within(ends: Any, estimate: np.ndarray, uncertainty: Uncertainty, level: float) -> Columns:
+def within(ends: Any, estimate: np.ndarray, uncertainty: Uncertainty, level: float) -> Limits:
     """The columns of an estimate, with limits on the log or logit scale that keeps them between these ends."""
     scale: Any = Range(*np.array(ends, float))
     centre, margin = scale.to_line(estimate), scale.slope(estimate) * uncertainty.margins(level)
@@ -56,7 +56,7 @@ def _first_cutoffs(surface: RegressionSurface, rows: Predictors, level: float) -
     return critical_value(level, surface.estimates.df(gradient, rows.members))
 
 
-def of_parameter(surface: RegressionSurface, rows: Predictors, level: float, name: str) -> Columns:
+def of_parameter(surface: RegressionSurface, rows: Predictors, level: float, name: str) -> Limits:
     """The columns of one of the family's parameters, with limits on the scale of its link."""
     link: Any = surface.slots[name].link
     eta = rows.etas[list(surface.slots).index(name)][:, None]
@@ -70,7 +70,7 @@ def median_of(family: Family, trials: Any) -> Callable[..., Any]:
     return lambda *parameters: family.quantile(0 * parameters[0].eta + 0.5, *parameters, trials=trials)
 
 
-def of_centre(surface: RegressionSurface, rows: Predictors, level: float, function: Callable[..., Any]) -> Columns:
+def of_centre(surface: RegressionSurface, rows: Predictors, level: float, function: Callable[..., Any]) -> Limits:
     """The columns of a mean or a median, `function`.
 
     If it is the first parameter, its limits are on the link's scale, and otherwise on the support's log or logit scale.
@@ -101,7 +101,7 @@ def at_score(family: Family, parameters: tuple[Parameter, ...], score: np.ndarra
     return np.asarray(family.quantile(scipy.special.ndtr(score.T), *parameters, trials=trials)).T
 
 
-def of_discrete_median(surface: RegressionSurface, rows: Predictors, level: float, trials: Any) -> Columns:
+def of_discrete_median(surface: RegressionSurface, rows: Predictors, level: float, trials: Any) -> Limits:
     """The columns of a count's median.
 
     A whole number has no slope, and so no error. Its limits are the counts that could have half the mass below them.
@@ -122,7 +122,7 @@ def with_known_dispersion(fitted: FitRecord, surface: RegressionSurface) -> Regr
     return RegressionSurface(surface.family, surface.slots, estimates)
 
 
-def of_observation(surface: RegressionSurface, rows: Predictors, level: float, trials: Any, scale: Any) -> Columns:
+def of_observation(surface: RegressionSurface, rows: Predictors, level: float, trials: Any, scale: Any) -> Limits:
     """The columns of a new observation, whose limits are a prediction interval.
 
     Each is the quantile at the normal score ±cutoff·√(scale + e²), for the error e of the score at the plain quantile.

@@ -85,7 +85,7 @@ class _Grid(NamedTuple):
         members, shape = np.arange(len(eta)), (len(eta), -1, gradient.shape[-1])
         arbitrary = self.estimates.is_arbitrary(gradient.reshape(shape), members, sizes.reshape(shape))
         warn_of_arbitrary(arbitrary, what, f"at row {np.argmax(arbitrary)}")
-        stderr, df = self.estimates._replace(blind=None).uncertainty(gradient.reshape(shape), members)
+        stderr, df = self.estimates._replace(null_space=None).uncertainty(gradient.reshape(shape), members)
         eta, stderr, df = (
             np.where(arbitrary.reshape(eta.shape), np.nan, part.reshape(eta.shape)) for part in (eta, stderr, df)
         )

@@ -11,7 +11,7 @@ from likelihax.densities.family import Family
 from likelihax.frames.after import limits
 from likelihax.frames.after.cases import Cases
 from likelihax.frames.after.estimates import Linearised, Uncertainty
-from likelihax.frames.after.limits import Columns
+from likelihax.frames.after.limits import Limits
 from likelihax.frames.after.population import KnownGroups, Population, mixed_inputs
 from likelihax.frames.after.random_effects import with_effects
 from likelihax.frames.record import FitRecord
@@ -20,7 +20,7 @@ from likelihax.support.inputs.arrays import rows_of
 
 def of_mixed(
     fitted: FitRecord, surface: Any, cases: Cases, asked: tuple[str, Any, str], level: float, trials: Any
-) -> Callable[[slice], Columns]:
+) -> Callable[[slice], Limits]:
     """A function that gives `estimate, stderr, low, high` for a block of the rows.
 
     `asked` holds the arguments `of`, `parameter` and `random` of `FrameFit.predictions`. The predictions are averaged
@@ -29,7 +29,7 @@ def of_mixed(
     (of, parameter, random), whole, estimates = asked, mixed_inputs(fitted, cases), surface.estimates
     groups: Any = Population(fitted, surface) if random == "average" else KnownGroups(fitted, surface, cases)
 
-    def of_block(block: slice) -> Columns:
+    def of_block(block: slice) -> Limits:
         inputs, members, count = rows_of(whole, block), cases.members[block], 1 if trials is None else trials[block]
 
         def estimated(function: Callable[..., Linearised]) -> tuple[np.ndarray, Uncertainty]:

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from likelihax.frames.after.estimates import Estimates, Inputs
-from likelihax.frames.after.surfaces import RegressionSurface, Slot
+from likelihax.frames.after.surfaces import ParameterEntries, RegressionSurface
 from likelihax.frames.design.wide import Wide
 
 
@@ -57,7 +57,7 @@ def narrowed(surface: Any, members: np.ndarray, *inputs: Inputs) -> Narrowed:
                 matrix[name] = table
         positions += [slot.coef[columns], np.broadcast_to(slot.intercept, (n_rows, len(slot.intercept)))]
         coef, intercept = np.split(start + np.arange(columns.shape[1] + len(slot.intercept)), [columns.shape[1]])
-        slots[name], start = Slot(slot.link, coef, intercept), start + len(coef) + len(intercept)
+        slots[name], start = ParameterEntries(slot.link, coef, intercept), start + len(coef) + len(intercept)
     narrow = RegressionSurface(surface.family, slots, _at(surface.estimates, joined := np.hstack(positions)))
     narrow_inputs = tuple((matrix, *given[1:]) for matrix, given in zip(matrices, inputs, strict=True))
     return Narrowed(narrow, narrow_inputs, np.arange(n_rows), joined)
@@ -82,7 +82,7 @@ def _at(estimates: Estimates, positions: np.ndarray) -> Estimates:
         theta=estimates.theta[0][positions],
         cov=estimates.cov[0][positions[:, :, None], positions[:, None]],
         unknown=estimates.unknown[0][positions],
-        blind=None if estimates.blind is None else estimates.blind[0][positions],
+        null_space=None if estimates.null_space is None else estimates.null_space[0][positions],
         on_bound=estimates.on_bound[0][positions],
         n_obs=np.broadcast_to(estimates.n_obs, len(positions)),
         freedom=freedom and freedom._replace(df=freedom.df[0][positions], inflation=None),

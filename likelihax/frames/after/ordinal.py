@@ -68,7 +68,7 @@ class OrdinalSurface(ClassifierSurface):
         """Whether it is one fit, whose parameters all have errors, on the same degrees of freedom."""
         estimates, freedom = self.estimates, self.estimates.freedom
         is_shared = freedom is None or (freedom.satterthwaite is freedom.clusters is None and not np.ptp(freedom.df))
-        return len(estimates.theta) == 1 and estimates.blind is None and not estimates.unknown.any() and is_shared
+        return len(estimates.theta) == 1 and estimates.null_space is None and not estimates.unknown.any() and is_shared
 
     @property
     def numbers_in_a_cell(self) -> int | None:

@@ -16,8 +16,8 @@ from likelihax.frames.after.estimates import Inputs, Linearised
 from likelihax.frames.after.levels import with_offsets
 from likelihax.frames.after.projection import Projection
 from likelihax.frames.after.random_effects import (
+    cholesky_factors,
     columns_at,
-    factors_of,
     loadings_of,
     modes_of_rows,
     require_mixed,
@@ -62,7 +62,7 @@ class Population:
     def __init__(self, fitted: FitRecord, surface: Surface) -> None:
         model, design = require_mixed(fitted, "random="), fitted._design
         self.design, self.surface, self.classes, self.estimates = design, surface, surface.classes, surface.estimates
-        self.factors, self.places, names = factors_of(fitted), model.places, list(design.model._links)
+        self.factors, self.places, names = cholesky_factors(fitted), model.places, list(design.model._links)
         self.entries = np.flatnonzero(fitted.result._labels.layout.mask([RANDOM], ""))
         targets = sorted(set(model.targets))
         self.names = [design.predictors[0].parameter and names[target] for target in targets]

@@ -10,12 +10,12 @@ from likelihax.densities.binomial import BINOMIAL
 from likelihax.frames.after import limits
 from likelihax.frames.after.cases import RANDOM_EFFECTS, Cases, with_random_note, without_errors
 from likelihax.frames.after.classifier_surface import ClassifierSurface
+from likelihax.frames.after.covariances import aliased_covariance
 from likelihax.frames.after.estimates import warn_of_arbitrary
-from likelihax.frames.after.limits import Columns
+from likelihax.frames.after.limits import Limits
 from likelihax.frames.after.mixed_predictions import of_mixed
 from likelihax.frames.after.narrowing import narrowed, numbers_in_a_row
 from likelihax.frames.after.ordinal import OrdinalSurface
-from likelihax.frames.after.spreads import aliased_spread
 from likelihax.frames.after.surfaces import (
     RegressionSurface,
     Surface,
@@ -24,7 +24,7 @@ from likelihax.frames.after.surfaces import (
 )
 from likelihax.frames.after.survival import as_times, survival_of
 from likelihax.frames.record import FitRecord
-from likelihax.inference.spread import any_aliased
+from likelihax.inference.covariance import any_aliased
 from likelihax.support.execution.control import on_host
 from likelihax.support.inputs.arrays import rows_of
 from likelihax.support.inputs.settings import one_of
@@ -87,7 +87,7 @@ def predictions(
     return without_errors(table) if fitted._design.absorbed and is_first else table
 
 
-def _of_classifier(surface: ClassifierSurface, cases: Cases, level: float, block: slice) -> Columns:
+def _of_classifier(surface: ClassifierSurface, cases: Cases, level: float, block: slice) -> Limits:
     """The columns of a block of rows' class probabilities."""
     inputs, members = rows_of(cases.inputs, block), cases.members[block]
     if isinstance(surface, OrdinalSurface) and surface.has_plain_errors:
@@ -99,13 +99,13 @@ def _of_classifier(surface: ClassifierSurface, cases: Cases, level: float, block
 
 def _of_regression(
     fitted: FitRecord, whole: RegressionSurface, cases: Cases, asked: tuple[str, Any], level: float, trials: Any
-) -> Callable[[slice], Columns]:
+) -> Callable[[slice], Limits]:
     """A function from a block of rows to their columns, with any random effects at 0."""
     of, parameter = asked
     pearson, family = fitted.result._pearson, whole.family
     whole = limits.with_known_dispersion(fitted, whole) if of == "observation" else whole
 
-    def of_block(block: slice) -> Columns:
+    def of_block(block: slice) -> Limits:
         surface, (inputs,), members, _ = narrowed(whole, cases.members[block], rows_of(cases.inputs, block))
         rows, n_trials = surface.predictors(inputs, members), 1 if trials is None else trials[block]
         if parameter is not None:
@@ -142,7 +142,7 @@ def arbitrary_rows(surface: Surface, cases: Cases, parameter: str | None = None)
         gradients = (narrow.gradient_of_eta(x, name) for name in names if parameter in (None, name))
         return narrow.estimates.is_arbitrary(np.concatenate(list(gradients), axis=1), members).any(axis=1)
 
-    if surface.estimates.blind is None:
+    if surface.estimates.null_space is None:
         return np.zeros(len(cases.members), bool)
     blocks = surface.estimates.blocks(len(cases.members), 1 if surface.classes is None else len(surface.classes))
     arbitrary = np.concatenate(list(map(of_block, blocks)))
@@ -153,7 +153,7 @@ def arbitrary_rows(surface: Surface, cases: Cases, parameter: str | None = None)
 
 def warn_if_arbitrary(fitted: FitRecord, cases: Cases) -> None:
     """Warn of rows that the data do not determine. This is for `predict`, which gives them a value all the same."""
-    if any_aliased(fitted.result) and aliased_spread(fitted) is not None:
+    if any_aliased(fitted.result) and aliased_covariance(fitted) is not None:
         surface = surface_of(fitted, "predict", with_errors=False)
         with on_host(float):
             arbitrary_rows(surface, cases)

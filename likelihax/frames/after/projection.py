@@ -14,19 +14,26 @@ from likelihax.frames.after.cases import Cases
 from likelihax.frames.after.levels import cells_of
 from likelihax.frames.after.random_effects import (
     all_effects,
+    cholesky_factors,
     columns_at,
     conditional_modes,
-    factors_of,
     loadings_of,
     require_mixed,
 )
-from likelihax.frames.after.working import Columns, fitted_rows, fixed_parameters, grams, whitening, working_weights
+from likelihax.frames.after.working import (
+    CentredColumns,
+    fitted_rows,
+    fixed_parameters,
+    grams,
+    whitening,
+    working_weights,
+)
 from likelihax.frames.design.random_terms import RandomRows, effects_of
 from likelihax.frames.record import FitRecord
 from likelihax.linalg.by_row import summed, times
+from likelihax.linalg.cross_block import cross_block_of
 from likelihax.linalg.effects import Effects
 from likelihax.linalg.precision import Precision
-from likelihax.linalg.ties import ties_of
 from likelihax.models.regression.mixed.restricted import fitted_by_effects
 from likelihax.support.execution.draws import open_uniforms
 from likelihax.support.inputs.arrays import Named
@@ -56,9 +63,9 @@ class Projection:
         self.fitted, self.effects, self.members = fitted, effects, members
         self.weights: Any = np.pad(weights, (0, len(members) - len(weights)))
         self.is_first = np.equal(require_mixed(fitted, "This").targets, 0)[:, None]
-        self.factors = np.nan_to_num(factors_of(fitted), posinf=0, neginf=0)
+        self.factors = np.nan_to_num(cholesky_factors(fitted), posinf=0, neginf=0)
         self.loadings = a = loadings_of(self.factors, np.asarray(effects.z), members) * self.is_first
-        self.precision = Precision(effects, self.weights * a * a[:, None], ties_of(effects))
+        self.precision = Precision(effects, self.weights * a * a[:, None], cross_block_of(effects))
 
     @classmethod
     def of(cls, fitted: FitRecord, beside: Cases | None = None) -> "Projection":
@@ -78,10 +85,10 @@ class Projection:
         return cls(fitted, weights, effects_of(design.randoms, random, counts, members=members), members)
 
     @functools.cached_property
-    def columns(self) -> Columns:
+    def columns(self) -> CentredColumns:
         """The fixed columns X, which are 0 in any rows beyond the fitted ones."""
         kept = self.fitted._kept("This")
-        columns = Columns.of(self.fitted, kept.rows.data, kept.members)
+        columns = CentredColumns.of(self.fitted, kept.rows.data, kept.members)
         return columns._replace(x=np.pad(columns.x, ((0, 0), (0, len(self.members) - len(kept.members)))))
 
     @functools.cached_property

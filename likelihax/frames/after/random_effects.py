@@ -13,8 +13,8 @@ from likelihax.frames.after.working import fitted_rows, fixed_parameters
 from likelihax.frames.design.design import Design
 from likelihax.frames.design.random_terms import RandomTerm, effects_of
 from likelihax.frames.record import FitRecord, Modes, once_for_each
+from likelihax.linalg.cross_block import cross_block_of
 from likelihax.linalg.effects import Effects
-from likelihax.linalg.ties import ties_of
 from likelihax.models.regression.mixed.conditional import Conditional
 from likelihax.models.regression.mixed.laplace import Laplace
 from likelihax.models.regression.mixed.mixed import Mixed, random_of
@@ -40,7 +40,7 @@ def require_mixed(fitted: FitRecord, caller: str) -> Mixed:
     return fitted._mixed
 
 
-def factors_of(fitted: FitRecord) -> np.ndarray:
+def cholesky_factors(fitted: FitRecord) -> np.ndarray:
     """(fits, slots, slots): the Cholesky factor of the effects' covariance. A slot is a random term's column."""
     random = np.asarray(random_of(fitted.result.params), float)
     return without_compiling(require_mixed(fitted, "random_cov").factor, random.reshape(-1, random.shape[-1]))
@@ -53,7 +53,7 @@ def _slots(terms: list[RandomTerm]) -> list[slice]:
 
 def covariances(fitted: FitRecord) -> dict[str, np.ndarray]:
     """The covariance matrix of each grouping factor's effects."""
-    factors, terms = factors_of(fitted), fitted._design.randoms
+    factors, terms = cholesky_factors(fitted), fitted._design.randoms
     cov, groups = factors @ factors.mT, np.array([term.group for term in terms for _ in term.columns])
     slots_of_group = {term.group: np.flatnonzero(groups == term.group) for term in terms}
     return {
@@ -95,10 +95,12 @@ def conditional_modes(fitted: FitRecord) -> AtModes:
 
     def at_mode(etas: Any, loadings: Any, effects: Any, rows: Any) -> tuple[Any, ...]:
         parameters = tuple(map(Parameter, links, etas))
-        at = Laplace(Conditional(model.fixed, rows, parameters, loadings, model.targets, effects, ties_of(effects)))
+        at = Laplace(
+            Conditional(model.fixed, rows, parameters, loadings, model.targets, effects, cross_block_of(effects))
+        )
         return at.at_rows, at.precision.covariances, [parameter.eta for parameter in at.parameters]
 
-    loadings = loadings_of(factors_of(fitted), np.asarray(effects.z), fitted._kept("").members)
+    loadings = loadings_of(cholesky_factors(fitted), np.asarray(effects.z), fitted._kept("").members)
     with on_host(float):
         etas = [parameter.eta for parameter in fixed_parameters(fitted)]
         given = etas, loadings, effects, fitted_rows(fitted)
@@ -113,7 +115,7 @@ def random_modes(fitted: FitRecord) -> list[Modes]:
     """For each term, the effects of its levels in their own units."""
     if fitted._saved_modes:
         return fitted._saved_modes
-    (modes, cov, _), factors = conditional_modes(fitted), factors_of(fitted)
+    (modes, cov, _), factors = conditional_modes(fitted), cholesky_factors(fitted)
     kept, terms = fitted._kept("random_effects"), fitted._design.randoms
     tables = []
     for slots, term_rows in zip(_slots(terms), kept.rows.random, strict=True):
@@ -181,7 +183,7 @@ def at_modes(fitted: FitRecord, cases: Cases, random: Any = True) -> Cases:
 
 def drawn_anew(fitted: FitRecord, cases: Cases, key: Any) -> Cases:
     """The cases with newly drawn effects for every level, whether or not the fit saw it."""
-    factors, terms = factors_of(fitted), fitted._design.randoms
+    factors, terms = cholesky_factors(fitted), fitted._design.randoms
     levels = [numbered(cells_of(term.keys, cases, None, "drop it")) for term in terms]
     sizes = [(int(codes.max(initial=-1)) + 1) * len(term.columns) for codes, term in zip(levels, terms, strict=True)]
     normals = np.split(scipy.special.ndtri(open_uniforms(as_key(key), sum(sizes), stream=1)), np.cumsum(sizes))

@@ -80,7 +80,7 @@ class Observed(NamedTuple):
         family, (first, *others) = self.family, self.parameters
         response = family.response(self.y, self.trials)
         if isinstance(family, MeanFamily) and self.censored is None:
-            squares = family.twice_the_gap(response, *self.parameters)
+            squares = family.scaled_deviance(response, *self.parameters)
             return np.sign(self._raw("deviance")) * np.sqrt(np.maximum(squares, 0))
 
         def loglik(eta: Any) -> np.ndarray:

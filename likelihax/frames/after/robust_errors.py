@@ -12,17 +12,17 @@ from likelihax.engine.results.fit import Fit
 from likelihax.engine.results.freedom import Freedom
 from likelihax.frames.after.adjusted import as_part_of
 from likelihax.frames.after.clustering import cluster_labels, cluster_numbers, fitted_labels
+from likelihax.frames.after.covariances import by_rows
 from likelihax.frames.after.leverages import Leverages, absorbed_within
 from likelihax.frames.after.parts import in_parts, parts_of
 from likelihax.frames.after.smooths import smoothing_bias
-from likelihax.frames.after.spreads import by_rows
 from likelihax.frames.after.working import first_coefficients, first_matrix, grams
 from likelihax.frames.design.wide import Wide
 from likelihax.frames.record import FitRecord, Record
 from likelihax.inference.clusters import cluster_codes
+from likelihax.inference.covariance import Covariance, Curvature, any_aliased, covariance_of, with_covariance
 from likelihax.inference.refit import Refit
 from likelihax.inference.robust import Recipe, count_coefficients, with_robust_errors
-from likelihax.inference.spread import Curvature, Spread, any_aliased, spread_of, with_spread
 from likelihax.inference.weights import marked_as_draws
 from likelihax.models.regression.core import RegressionCore
 from likelihax.support.execution.control import on_host, xp
@@ -51,16 +51,16 @@ def with_robust(fitted: Record, kind: str, clusters: Any, lags: Any) -> Record:
     recipe = Recipe.of("HC0" if kind == "CR2" else kind, clusters, lags)
     weight_kind = fitted._kept("with_errors").weight_kind(fitted._design)
     if clusters is None and fitted._mixed is None:
-        result, spread = in_parts(fitted, "with_errors", lambda part: _sandwich(part, recipe, None, weight_kind))
+        result, covariance = in_parts(fitted, "with_errors", lambda part: _sandwich(part, recipe, None, weight_kind))
     else:
-        result, spread = _by_cluster(fitted, kind, recipe, clusters, weight_kind)
+        result, covariance = _by_cluster(fitted, kind, recipe, clusters, weight_kind)
     if fitted._smoothness is not None:
-        spread = spread._replace(cov=spread.cov + smoothing_bias(fitted))
-        result = replaced(with_spread(result, spread, result._labels.errors), _freedom=result._freedom)
-    return fitted._with_errors(result, jax.device_get(spread) if any_aliased(result) else None)
+        covariance = covariance._replace(cov=covariance.cov + smoothing_bias(fitted))
+        result = replaced(with_covariance(result, covariance, result._labels.errors), _freedom=result._freedom)
+    return fitted._with_errors(result, jax.device_get(covariance) if any_aliased(result) else None)
 
 
-def _sandwich(fitted: FitRecord, recipe: Recipe, clusters: Any, weight_kind: str) -> tuple[Fit, Spread]:
+def _sandwich(fitted: FitRecord, recipe: Recipe, clusters: Any, weight_kind: str) -> tuple[Fit, Covariance]:
     labels = cluster_labels(fitted, clusters)
     again = by_rows(fitted, "with_errors", recipe.kind in ("HC2", "HC3") or recipe.lags is not None)
     return with_robust_errors(
@@ -68,18 +68,22 @@ def _sandwich(fitted: FitRecord, recipe: Recipe, clusters: Any, weight_kind: str
     )
 
 
-def _by_cluster(fitted: FitRecord, kind: str, recipe: Recipe, clusters: Any, weight_kind: str) -> tuple[Fit, Spread]:
-    """The result with cluster-robust errors and their degrees of freedom, and its `Spread`.
+def _by_cluster(
+    fitted: FitRecord, kind: str, recipe: Recipe, clusters: Any, weight_kind: str
+) -> tuple[Fit, Covariance]:
+    """The result with cluster-robust errors and their degrees of freedom, and its `Covariance`.
 
     An entry that rests on a single cluster is `lost`: it gets no error, and a warning names it.
     """
     members: Any = report.as_members(fitted.result)
     layout, owners = members._labels.layout, fitted._kept("").members
     if kind == "CR2":
-        effects, spread = _effects_of_clusters(fitted, clusters)
+        effects, covariance = _effects_of_clusters(fitted, clusters)
         result = marked_as_draws(fitted.result, np.bool_(weight_kind == "sampling"))
     else:
-        result, spread = in_parts(fitted, "with_errors", lambda part: _sandwich(part, recipe, clusters, weight_kind))
+        result, covariance = in_parts(
+            fitted, "with_errors", lambda part: _sandwich(part, recipe, clusters, weight_kind)
+        )
     ways = cluster_numbers(fitted, clusters)
     counts = np.array([np.bincount(owners[np.unique(way, return_index=True)[1]]) for way in ways])
     n, k = members.n_obs, count_coefficients(Hooks.of(fitted.model), layout, members.n_free)
@@ -95,33 +99,35 @@ def _by_cluster(fitted: FitRecord, kind: str, recipe: Recipe, clusters: Any, wei
                 scale = scale * (n - absorbed_within(fitted, ways[0])) / (n - members._n_absorbed)
         else:
             nested, by_way = map(np.array, zip(*(_in_one_cluster(fitted, way) for way in ways), strict=True))
-            cov, lost = np.asarray(spread.cov).reshape(-1, layout.size, layout.size), by_way.sum(axis=0) > 0
+            cov, lost = np.asarray(covariance.cov).reshape(-1, layout.size, layout.size), by_way.sum(axis=0) > 0
             # Coefficients that are nested in the clusters do not count in HC1's factor for small samples.
             scale = (n - k) / (n - k + np.maximum(nested.max(axis=0) - 1, 0)) if kind == "HC1" else np.ones(len(n))
             freedom = Freedom(np.repeat(counts.min(axis=0)[:, None] - 1.0, layout.size, axis=1))
         # Centring spreads a column over all the clusters, as that of a treatment which only one of them got.
         for way in ways if fitted._design.absorbed else ():
             lost = lost | Leverages.of(fitted, way, only_large=True, absorbs=False).in_one_cluster()[1]
-        unknown = np.asarray(spread.unknown).reshape(lost.shape) | np.isnan(scale)[:, None]
+        unknown = np.asarray(covariance.unknown).reshape(lost.shape) | np.isnan(scale)[:, None]
         cov = np.nan_to_num(cov * scale[:, None, None])
     _warn_of_one_cluster(layout.names, lost & ~unknown)
-    spread = Spread(as_part_of(fitted, cov), (unknown | lost).reshape(spread.unknown.shape), spread.blind)
+    covariance = Covariance(
+        as_part_of(fitted, cov), (unknown | lost).reshape(covariance.unknown.shape), covariance.null_space
+    )
     sizes = [f" ({count[0]:,} clusters)" * (fitted._grouping is None) for count in counts]
     name = " and ".join(f"{column}{size}" for column, size in zip(np.ravel(clusters or "group"), sizes, strict=True))
     errors = "lasso" if result._labels.errors == "lasso" else f"{kind} (robust), by {name}"
-    return replaced(with_spread(result, spread, errors), _freedom=as_part_of(fitted, freedom)), spread
+    return replaced(with_covariance(result, covariance, errors), _freedom=as_part_of(fitted, freedom)), covariance
 
 
-def _summed_effects(again: Refit, codes: Any, _: None) -> tuple[Any, Spread]:
-    """Each cluster's sum of its rows' effects on the estimates, and the spread that those sums give."""
+def _summed_effects(again: Refit, codes: Any, _: None) -> tuple[Any, Covariance]:
+    """Each cluster's sum of its rows' effects on the estimates, and the covariance that those sums give."""
     curvature, weights = Curvature.of(again), again.problem.rows.row_weights()
     sums = xp.segment_sum(weights[:, None] * curvature.effects(), codes[0], len(weights))
-    return sums, spread_of(curvature, sums.T @ sums)
+    return sums, covariance_of(curvature, sums.T @ sums)
 
 
-def _effects_of_clusters(fitted: FitRecord, clusters: Any) -> tuple[np.ndarray, Spread]:
-    """(clusters, p): H⁻¹ times each one's score, in the order of `cluster_numbers`; and the spread that they give."""
-    effects, owners, spreads = [], [], []
+def _effects_of_clusters(fitted: FitRecord, clusters: Any) -> tuple[np.ndarray, Covariance]:
+    """(clusters, p): H⁻¹ times each one's score, in the order of `cluster_numbers`; and their covariance."""
+    effects, owners, covariances = [], [], []
     for chosen, part in parts_of(fitted, "with_errors"):
         labels, again = cluster_labels(part, clusters), by_rows(part, "with_errors")
         cluster_codes(labels, None, again)  # It raises if they are unfit.
@@ -132,12 +138,14 @@ def _effects_of_clusters(fitted: FitRecord, clusters: Any) -> tuple[np.ndarray, 
         keys = cells @ [width, 1]
         starts = np.searchsorted(cells[:, 0], np.arange(len(chosen)))
         codes = np.searchsorted(keys, np.arange(len(chosen))[:, None] * width + labels) - starts[:, None]
-        sums, spread = again.run(_summed_effects, codes.astype(np.int32).reshape(*part.result.status.shape, 1, -1))
+        sums, covariance = again.run(_summed_effects, codes.astype(np.int32).reshape(*part.result.status.shape, 1, -1))
         sums = np.asarray(sums, float).reshape(len(chosen), labels.shape[1], -1)
         effects.append(sums[cells[:, 0], np.arange(len(cells)) - starts[cells[:, 0]]])
         owners.append(chosen[cells[:, 0]])
-        spreads.append((chosen, spread))
-    return np.nan_to_num(np.concatenate(effects)[np.argsort(np.concatenate(owners), kind="stable")]), merged(spreads)
+        covariances.append((chosen, covariance))
+    return np.nan_to_num(np.concatenate(effects)[np.argsort(np.concatenate(owners), kind="stable")]), merged(
+        covariances
+    )
 
 
 def _in_one_cluster(fitted: FitRecord, clusters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

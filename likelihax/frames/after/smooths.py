@@ -12,7 +12,7 @@ from likelihax.engine.results import report
 from likelihax.engine.results.freedom import Freedom
 from likelihax.engine.status import Status
 from likelihax.frames.after.adjusted import as_part_of
-from likelihax.frames.after.spreads import spread_of
+from likelihax.frames.after.covariances import covariance_of
 from likelihax.frames.design.smooths import curves_in
 from likelihax.frames.record import FitRecord, Record
 from likelihax.models.regression.mixed.mixed import RANDOM
@@ -80,14 +80,14 @@ def wald_statistics(fitted: FitRecord) -> tuple[np.ndarray, np.ndarray, np.ndarr
     """
     fits: Any = report.as_members(fitted.result)
     assert fitted._smoothness is not None
-    theta, spread = fits._flat(fits._params), jax.device_get(spread_of(fitted, "smooths"))
+    theta, covariance = fits._flat(fits._params), jax.device_get(covariance_of(fitted, "smooths"))
     masks, size = curves_in(fits._labels.layout, fitted._design.smooths).entries, theta.shape[1]
     ranks = np.clip(np.reshape(fitted._smoothness.reference_df, (-1, len(masks))), 1, masks.sum(axis=1))
     ranks = np.where(np.abs(ranks - np.round(ranks)) < _NEARLY_WHOLE, np.round(ranks), ranks)
     statistics, residual = np.empty(ranks.shape), np.full(ranks.shape, np.inf)
-    is_lost = np.reshape(spread.unknown, (-1, size)) | (fits._flat(fits._flagged) & ~fits._on_bound)
+    is_lost = np.reshape(covariance.unknown, (-1, size)) | (fits._flat(fits._flagged) & ~fits._on_bound)
     for curve, mask in enumerate(masks):
-        variances, axes = np.linalg.eigh(np.reshape(spread.cov, (-1, size, size))[:, mask][..., mask].astype(float))
+        variances, axes = np.linalg.eigh(np.reshape(covariance.cov, (-1, size, size))[:, mask][..., mask].astype(float))
         shares = np.clip(ranks[:, curve, None] - np.arange(mask.sum())[::-1], 0, 1)
         with np.errstate(all="ignore"):
             squares = np.where(shares > 0, np.vecdot(axes.mT, theta[:, None, mask]) ** 2 / variances, 0)

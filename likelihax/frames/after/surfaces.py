@@ -23,7 +23,7 @@ from likelihax.support.inputs.sparse import is_scipy_sparse
 from likelihax.support.numerics.links import LINKS, Link, Parameter
 
 
-class Slot(NamedTuple):
+class ParameterEntries(NamedTuple):
     """A family's parameter, and where its predictor's coefficients lie among the flat ones."""
 
     link: Link
@@ -47,7 +47,7 @@ class RegressionSurface:
     """
 
     family: Family
-    slots: Mapping[str, Slot]
+    slots: Mapping[str, ParameterEntries]
     estimates: Estimates
 
     classes = None
@@ -186,7 +186,7 @@ def regression_surface(fitted: FitRecord, caller: str, with_errors: bool, warns:
             entry = positions[f"{list(links)[1]}.intercept"] = positions["mean.dispersion"]
             estimates = _with_log(estimates, entry[0], model._family.dispersion_power)
     slots = {
-        name: Slot(LINKS[link], *(positions.get(f"{name}.{part}", none) for part in ("coef", "intercept")))
+        name: ParameterEntries(LINKS[link], *(positions.get(f"{name}.{part}", none) for part in ("coef", "intercept")))
         for name, link in links.items()
     }
     return RegressionSurface(family, slots, estimates)

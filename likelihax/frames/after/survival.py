@@ -6,7 +6,7 @@ import numpy as np
 
 from likelihax.frames.after.cases import Cases
 from likelihax.frames.after.estimates import Uncertainty
-from likelihax.frames.after.limits import Columns
+from likelihax.frames.after.limits import Limits
 from likelihax.frames.after.surfaces import RegressionSurface
 from likelihax.frames.record import Baseline, FitRecord, once_for_each
 from likelihax.models.survival.cox import Cox, unpacked
@@ -54,7 +54,7 @@ def baseline_of(fitted: FitRecord) -> Baseline:
 
 def survival_of(
     fitted: FitRecord, surface: RegressionSurface, cases: Cases, times: np.ndarray, level: float, trials: Any
-) -> "Callable[[slice], Columns]":
+) -> "Callable[[slice], Limits]":
     """A function that gives P(T > t) at each time for a block of the rows, with its error and limits.
 
     The limits are symmetric in the log of the cumulative hazard.
@@ -62,7 +62,7 @@ def survival_of(
     is_cox = isinstance(fitted._design.model, Cox)
     baseline, places = (baseline_of(fitted), _places(fitted, cases, times)) if is_cox else (None, np.zeros(0, int))
 
-    def of_block(block: slice) -> Columns:
+    def of_block(block: slice) -> Limits:
         rows, added = surface.predictors(rows_of(cases.inputs, block), cases.members[block]), np.zeros(())
         if baseline is None:
             count = 1 if trials is None else trials[block]

@@ -15,10 +15,10 @@ from likelihax.engine.results.fit import Fit
 from likelihax.engine.status import FitWarning
 from likelihax.frames.after import smooths
 from likelihax.frames.after.adjusted import as_part_of
+from likelihax.frames.after.covariances import covariance_of
 from likelihax.frames.after.errors import pearson_of
 from likelihax.frames.after.hypotheses import type_2, type_3
 from likelihax.frames.after.parts import in_parts
-from likelihax.frames.after.spreads import spread_of
 from likelihax.frames.design.predictor import Predictor
 from likelihax.frames.formula import Term
 from likelihax.frames.record import FitRecord
@@ -177,18 +177,18 @@ def terms_of(fitted: FitRecord, caller: str) -> list[TermEntries]:
 
 def _wald(fitted: FitRecord, jacobian: np.ndarray, caller: str) -> ChiSquaredTest:
     """Wald's test that these combinations of the flat parameters are 0, as far as they are estimable."""
-    result, spread = fitted.result, jax.device_get(spread_of(fitted, caller))
+    result, covariance = fitted.result, jax.device_get(covariance_of(fitted, caller))
     theta = np.asarray(result._flat(result._params))
     jacobian = (jacobian * ~transform_of(result._labels.layout).fixed).astype(theta.dtype)
-    if spread.blind is not None:  # Keep only the combinations that are orthogonal to the aliased directions.
-        largest = np.abs(spread.blind).max(axis=-2, keepdims=True)
-        along = jacobian @ (spread.blind / np.where(largest > 0, largest, 1))
+    if covariance.null_space is not None:  # Keep only the combinations that are orthogonal to the aliased directions.
+        largest = np.abs(covariance.null_space).max(axis=-2, keepdims=True)
+        along = jacobian @ (covariance.null_space / np.where(largest > 0, largest, 1))
         axes, sizes, _ = np.linalg.svd(along, full_matrices=False)
         axes = axes * (sizes > np.finfo(theta.dtype).eps ** 0.5)[..., None, :]
         jacobian = jacobian - axes @ (axes.mT @ jacobian)
         jacobian = np.where(np.abs(jacobian) < np.finfo(theta.dtype).eps ** 0.5, 0, jacobian)
     value = np.sum(jacobian * theta[..., None, :], axis=-1)
-    return linear_test(value, jacobian, spread, result, fitted._grouping)
+    return linear_test(value, jacobian, covariance, result, fitted._grouping)
 
 
 def _wald_of_entries(fitted: FitRecord, term: TermEntries) -> ChiSquaredTest:

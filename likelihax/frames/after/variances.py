@@ -154,7 +154,7 @@ def _restricted_fit(fitted: FitRecord, weights: np.ndarray, exact: bool) -> FitR
         for chosen, part in parts_of(fitted, "This")
     ]
     restricted = dataclasses.replace(fitted, result=merged(parts), _aliases=None, _saved_modes=None)
-    vars(restricted).update(_all_effects=all_effects(fitted), _aliased_spread=None)
+    vars(restricted).update(_all_effects=all_effects(fitted), _aliased_covariance=None)
     return restricted
 
 
@@ -165,7 +165,7 @@ def _restricted_result(fitted: FitRecord, weights: np.ndarray, exact: bool) -> F
     """
     model, kept, result = require_mixed(fitted, "This"), fitted._kept("This"), fitted.result
     (*data, effects), shares = fitted._data("This")
-    taken, real = (np.s_[:], True) if fitted._grouping is None else fitted._grouping.slots(kept.members)
+    taken, real = (np.s_[:], True) if fitted._grouping is None else fitted._grouping.padded_rows(kept.members)
     layout, theta = result._labels.layout, np.array(result._flat(result._params))
     rows, columns = model.places
     diagonal = np.flatnonzero(layout.mask([RANDOM], ""))[rows == columns]

@@ -116,7 +116,7 @@ def without_absorbed(fitted: FitRecord, x: np.ndarray, weights: np.ndarray) -> n
     return residuals * (np.sum(residuals**2, axis=1) > _SPANNED * np.sum(x**2, axis=1))[:, None]
 
 
-class Columns(NamedTuple):
+class CentredColumns(NamedTuple):
     """The first predictor's columns, centred in each fit, with the intercept first. A held coefficient's is 0."""
 
     x: Any  # (k, n)
@@ -124,7 +124,7 @@ class Columns(NamedTuple):
     readings: np.ndarray  # (fits, k, p): those coefficients' derivatives in the flat parameters
 
     @classmethod
-    def of(cls, fitted: FitRecord, inputs: tuple[Any, ...], members: np.ndarray) -> "Columns":
+    def of(cls, fitted: FitRecord, inputs: tuple[Any, ...], members: np.ndarray) -> "CentredColumns":
         x, (coef, rise) = np.asarray(first_matrix(fitted, inputs), float).T, first_coefficients(fitted)
         is_held, count = transform_of(fitted.result._labels.layout).fixed, fitted.result.status.size
         units = np.broadcast_to(coef[:, None] == np.arange(len(rise)), (count, len(coef), len(rise))) * 1.0

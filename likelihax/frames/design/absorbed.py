@@ -11,7 +11,7 @@ from likelihax.support.execution.control import on_host
 from likelihax.support.inputs.frames import numbered
 
 if TYPE_CHECKING:
-    from likelihax.frames.design.design import Rows
+    from likelihax.frames.design.design import DesignRows
 
 # An infinite effect is held as a huge one, so that the first to be found outweighs all that are found after it.
 INFINITE, _FIRST_INFINITY = 1e6, 1e30
@@ -25,14 +25,14 @@ class SetAside(NamedTuple):
     limits: list[np.ndarray]  # each row's infinite effect in that factor, or 0
 
 
-def set_aside(model: Any, rows: "Rows", members: np.ndarray) -> tuple["Rows", SetAside]:
+def set_aside(model: Any, rows: "DesignRows", members: np.ndarray) -> tuple["DesignRows", SetAside]:
     """The rows to fit, and those set aside because their level's effect is infinite, as where all its counts are 0.
 
     A level's effect is finite only if some row's likelihood falls as it rises, and some row's as it sinks. Setting one
     level's rows aside may free a level of another factor, so the search repeats until no row is lost.
     """
     with on_host(float):
-        resists = model._fears(model._rows(rows.data))
+        resists = model._losing_rows(model._rows(rows.data))
     cells = [np.column_stack([members, codes]) for codes in rows.absorbed]
     levels, limits = list(map(numbered, cells)), [np.zeros(len(members)) for _ in cells]
     kept, infinity, n_kept = np.ones(len(members), bool), _FIRST_INFINITY, None
@@ -51,10 +51,10 @@ def set_aside(model: Any, rows: "Rows", members: np.ndarray) -> tuple["Rows", Se
     return rows.take(np.flatnonzero(kept)) if aside.n_rows else rows, aside
 
 
-def factors_of(rows: "Rows", members: np.ndarray, slots: Any = None, ranks: Any = None) -> AbsorbedFactors:
+def factors_of(rows: "DesignRows", members: np.ndarray, slots: Any = None, ranks: Any = None) -> AbsorbedFactors:
     """The absorbed factors as the model takes them, with the one of most levels first.
 
-    For a batch, `slots` is the result of `Grouping.slots`. `ranks`, the parameters that the levels count as in each
+    For a batch, `slots` is from `Grouping.padded_rows`. `ranks`, the parameters that the levels count as in each
     fit, are computed unless given.
     """
     taken, is_real = (np.arange(len(members)), True) if slots is None else slots

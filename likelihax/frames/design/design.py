@@ -50,7 +50,7 @@ class Roles(NamedTuple):
         return [name for name in self[:3] if isinstance(name, str)]
 
 
-class Rows(NamedTuple):
+class DesignRows(NamedTuple):
     """The rows of a frame that a fit uses."""
 
     data: Tree  # with `Named` for X
@@ -71,14 +71,14 @@ class Rows(NamedTuple):
         """How many numbers a row holds."""
         return sum(np.size(np.asarray(leaf)) for leaf in jax.tree.leaves(self.data)) // len(self.positions)
 
-    def with_weight(self) -> "Rows":
+    def with_weight(self) -> "DesignRows":
         """The rows whose weight is not 0."""
         return self if self.weights is None or self.weights.all() else self.take(np.flatnonzero(self.weights))
 
-    def take(self, rows: np.ndarray) -> "Rows":
+    def take(self, rows: np.ndarray) -> "DesignRows":
         keys = {name: column._replace(values=column.values[rows]) for name, column in self.keys.items()}
         data, weights, positions = rows_of((self.data, self.weights, self.positions), rows)
-        return Rows(data, weights, keys, positions, self.n_dropped, *rows_of((self.random, self.absorbed), rows))
+        return DesignRows(data, weights, keys, positions, self.n_dropped, *rows_of((self.random, self.absorbed), rows))
 
 
 @dataclasses.dataclass
@@ -209,7 +209,7 @@ class Design:
         """The fitted levels of each of these grouping columns."""
         return [self.factors[labels_of(self.scope, name)].levels or () for name in keys]
 
-    def read(self, frame: Frame, weights: np.ndarray | None = None) -> Rows:
+    def read(self, frame: Frame, weights: np.ndarray | None = None) -> DesignRows:
         """The frame's usable rows, as the model's data. `weights` has one for each row, if no column holds them."""
         if not len(frame):
             raise ValueError("The frame has no rows.")
@@ -258,7 +258,7 @@ class Design:
             data, weights = with_precisions(self.model, data, weights), None
         elif weights is not None and self.weight_kind == "sampling":
             weights = with_mean_one(weights, keys)
-        return Rows(data, weights, keys, np.flatnonzero(kept), n_dropped, random, absorbed)
+        return DesignRows(data, weights, keys, np.flatnonzero(kept), n_dropped, random, absorbed)
 
     def new_inputs(self, frame: Frame) -> tuple[tuple[Any, ...], np.ndarray]:
         """For new rows: X, with the offset if there is one; and a mask of the frame's rows that those describe."""

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from likelihax.engine.results.fit import Fit
-from likelihax.frames.design.design import Rows
+from likelihax.frames.design.design import DesignRows
 from likelihax.frames.encoding import MOST_CELLS
 from likelihax.support.display.group_labels import GroupLabels
 from likelihax.support.inputs.arrays import rows_of
@@ -73,7 +73,7 @@ class Grouping(GroupLabels):
         """The grouping of the `chosen` members alone."""
         return _Part(self.names, [self.keys[member] for member in chosen], chosen)
 
-    def slots(self, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def padded_rows(self, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Two arrays (groups, rows of the largest): the row in each place, and whether it is real and not padding."""
         counts = np.bincount(members, minlength=len(self.keys))
         steps = np.arange(counts.max())
@@ -81,7 +81,7 @@ class Grouping(GroupLabels):
         taken = np.argsort(members, kind="stable")[(np.cumsum(counts) - counts)[:, None] + within]
         return taken, steps < counts[:, None]
 
-    def pad(self, rows: Rows) -> tuple[Tree, np.ndarray]:
+    def pad(self, rows: DesignRows) -> tuple[Tree, np.ndarray]:
         """The padded data and weights that `lhx.pad` would make of the groups, without a loop over them."""
         members = self.members(rows.keys)
         counts = np.bincount(members, minlength=len(self.keys))
@@ -91,7 +91,7 @@ class Grouping(GroupLabels):
                 f"Filling {len(counts):,} groups to the {counts.max():,} rows of the largest would pass the limit of "
                 f"{MOST_CELLS:,} cells. Fit the large groups apart from the small ones."
             )
-        taken, real = self.slots(members)
+        taken, real = self.padded_rows(members)
         return rows_of(rows.data, taken), real * (1.0 if rows.weights is None else rows.weights[taken])
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from likelihax.densities.binomial import BINOMIAL
 from likelihax.densities.gaussian import GAUSSIAN
 from likelihax.engine.status import FitWarning
-from likelihax.frames.design.design import Design, Rows
+from likelihax.frames.design.design import Design, DesignRows
 from likelihax.frames.design.random_terms import RandomRows, correlated
 from likelihax.models.regression.mixed.accuracy import AUTO, check_nodes
 from likelihax.models.regression.mixed.mixed import Mixed
@@ -70,7 +70,7 @@ def check_levels(design: Design, rows: Sequence[RandomRows], members: np.ndarray
                 raise ValueError(f"The grouping factor {term.group}{where} has {fault}.")
 
 
-def warn_of_pure_levels(design: Design, rows: Rows, members: np.ndarray) -> None:
+def warn_of_pure_levels(design: Design, rows: DesignRows, members: np.ndarray) -> None:
     """Warn if no level of a binomial's random intercept has both outcomes.
 
     The likelihood then rises without end in the variance, but its approximation has a maximum that looks sound.

@@ -16,7 +16,7 @@ from likelihax.engine.status import Status
 from likelihax.models.classifier import count_classes, labels_below
 from likelihax.models.generative.base import ClassStatistics, Generative
 from likelihax.models.generative.wrapper import Wrapper, generative_part
-from likelihax.models.latent.base import share_out
+from likelihax.models.latent.base import e_step
 from likelihax.support.execution.control import synchronous
 from likelihax.support.inputs.arrays import row_weights, with_columns
 from likelihax.support.inputs.by_name import reads_rows
@@ -99,7 +99,7 @@ class SemiSupervised(Wrapper):
         return self.model._of_density(params), statistics
 
     def expect(self, params: Tree, data: Tree, weights: Array, statistics: Tree) -> tuple[Array, ClassStatistics]:
-        loglik, groups = share_out(self._joint(params, data), weights)
+        loglik, groups = e_step(self._joint(params, data), weights)
         of_density = self.model.density.class_statistics(self._split(data, params)[0], groups)
         return loglik, ClassStatistics(groups.counts, of_density, statistics)
 

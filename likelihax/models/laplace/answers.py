@@ -9,9 +9,9 @@ from jax import Array
 
 from likelihax.engine.objective.start import first_theta
 from likelihax.engine.parameters.layout import Layout
+from likelihax.inference.covariance import Covariance
 from likelihax.inference.delta import with_gaps
 from likelihax.inference.refit import Refit
-from likelihax.inference.spread import Spread
 from likelihax.linalg.band import Factor
 from likelihax.models.laplace.accuracy import sampled, searched
 from likelihax.models.laplace.importance import Sample, jackknife
@@ -70,20 +70,20 @@ def _at_estimate(again: Refit) -> tuple[Any, Tree, Array]:
     return searched(again.problem, theta), again.problem.rows.data, theta
 
 
-def _spread_of(again: Refit) -> Spread:
+def _covariance_of(again: Refit) -> Covariance:
     """The fit's covariance, and which of its errors are unknown: all, if it has none."""
     cov, size = again.result.cov, again.problem.layout.size
     cov = xp.full((size, size), np.nan, again.problem.rows.dtype) if cov is None else cov
-    return Spread(xp.nan_to_num(cov), xp.isnan(xp.diagonal(cov)))
+    return Covariance(xp.nan_to_num(cov), xp.isnan(xp.diagonal(cov)))
 
 
 def estimates(again: Refit, *_: None) -> tuple[Array, Array]:
     """The value of the model's `_reported` function, or else the flat mode; and its errors."""
-    return _estimates(*_at_estimate(again), _spread_of(again), layout=again.problem.layout)
+    return _estimates(*_at_estimate(again), _covariance_of(again), layout=again.problem.layout)
 
 
 @kernel
-def _estimates(model: Any, data: Tree, theta: Array, spread: Spread, *, layout: Layout) -> tuple[Array, Array]:
+def _estimates(model: Any, data: Tree, theta: Array, covariance: Covariance, *, layout: Layout) -> tuple[Array, Array]:
     """The reported function g at the mode, and its standard errors.
 
     The variance is g_u·H⁻¹·g_u' given the parameters, plus J·cov·J', where J is g's slope in them as the mode follows.
@@ -99,11 +99,11 @@ def _estimates(model: Any, data: Tree, theta: Array, spread: Spread, *, layout: 
         """To first order, the mode moves by one Newton step."""
         return reported(theta, mode + factor.solve(model._joint(layout.unravel(theta), data).gradient(mode))).ravel()
 
-    value, slopes = reported(theta, mode), with_gaps(jax.jacfwd(following)(theta), spread)
+    value, slopes = reported(theta, mode), with_gaps(jax.jacfwd(following)(theta), covariance)
     variances = factor.inverse_entries()[: len(mode)]
     if model._reported is not None:
         variances = _given_parameters(lambda u: reported(theta, u).ravel(), mode, factor, variances, joint.structure)
-    return value, jnp.sqrt(variances + jnp.sum(matmul(slopes, spread.cov) * slopes, axis=1)).reshape(value.shape)
+    return value, jnp.sqrt(variances + jnp.sum(matmul(slopes, covariance.cov) * slopes, axis=1)).reshape(value.shape)
 
 
 def _given_parameters(function: Any, mode: Array, factor: Factor, variances: Array, structure: Any) -> Array:

@@ -27,7 +27,7 @@ class LatentStatistics(NamedTuple):
     reference: Tree  # the density's, if each class had an equal share of every row: what shrinkage reads
 
 
-def share_out(scores: Array, weights: Array) -> tuple[Array, Groups]:
+def e_step(scores: Array, weights: Array) -> tuple[Array, Groups]:
     """The E-step, from log p(x, class): the summed log-likelihood, and each row's weight split by its posterior."""
     peaks = max_across(scores)
     odds = xp.exp(scores - peaks[:, None])

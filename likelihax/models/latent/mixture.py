@@ -13,7 +13,7 @@ from likelihax.engine.data.members import with_batch_axis
 from likelihax.engine.parameters.constraints import Constraint, simplex
 from likelihax.engine.protocol import ColumnNames
 from likelihax.models.classifier import best_labels
-from likelihax.models.latent.base import Latent, LatentStatistics, share_out
+from likelihax.models.latent.base import Latent, LatentStatistics, e_step
 from likelihax.models.supervised import numpy_if_few, require_single
 from likelihax.support.execution.control import synchronous, xp
 from likelihax.support.inputs.arrays import as_matrix, matrix_shape, row_weights, with_columns
@@ -136,7 +136,7 @@ class Mixture(Latent):
         self, params: MixtureParams, data: Tree, weights: Array, statistics: LatentStatistics
     ) -> tuple[Array, LatentStatistics]:
         x = as_matrix(data, "X", params)
-        loglik, groups = share_out(self._scores(params, x), weights)
+        loglik, groups = e_step(self._scores(params, x), weights)
         return loglik, statistics._replace(tables=(groups.counts,), density=self.density.class_statistics(x, groups))
 
     def redundant(self, params: MixtureParams, data: Tree, weights: Array) -> MixtureParams:

@@ -267,10 +267,10 @@ class RegressionCore:
     def rays(self, params: Tree, data: Tree, weights: Array) -> tuple[Tree, ...]:
         """Masks of the coefficients that can grow without end, either way. Only the first predictor's are known."""
         rows, no_entries = self._rows(data, weights), jax.tree.map(lambda leaf: xp.zeros(leaf.shape, bool), params)
-        masks = predictor.one_sided(self._coefficients(params)[0], rows.x[0], weights, *self._fears(rows))
+        masks = predictor.one_sided(self._coefficients(params)[0], rows.x[0], weights, *self._losing_rows(rows))
         return tuple(self._with_first(no_entries, mask) for mask in masks)
 
-    def _fears(self, rows: RegressionRows) -> tuple[Array, Array]:
+    def _losing_rows(self, rows: RegressionRows) -> tuple[Array, Array]:
         """Masks of the rows that lose in the end as the first predictor goes up, and as it goes down."""
         family, (y, trials, *_) = self._family, rows.response
         name, link = next(iter(self._links.items()))

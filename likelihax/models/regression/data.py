@@ -10,7 +10,7 @@ from likelihax.densities.binomial import BINOMIAL
 from likelihax.densities.censoring import Censored
 from likelihax.densities.family import Family, Response
 from likelihax.engine.protocol import ColumnNames
-from likelihax.models.supervised import beside, require_one_per_row
+from likelihax.models.supervised import aligned_array, require_one_per_row
 from likelihax.support.execution.control import on_host
 from likelihax.support.inputs.alignment import aligned
 from likelihax.support.inputs.arrays import as_array_or_sparse, column_names, matrix_shape, with_columns, working_dtype
@@ -55,7 +55,7 @@ def read_inputs(family: Family, X: Any, offset: Any) -> tuple[Tree, Tree, Column
     """The matrices and the offsets as arrays by parameter, and the columns as "parameter:column"."""
     given = _by_parameter(family, X, "X")
     matrices = {name: as_array_or_sparse(aligned(X, x, f"X[{name!r}]"), "X") for name, x in given.items()}
-    offsets = {name: beside(X, part, "offset") for name, part in _by_parameter(family, offset, "offset").items()}
+    offsets = {name: aligned_array(X, part, "offset") for name, part in _by_parameter(family, offset, "offset").items()}
     columns = tuple(f"{name}:{column}" for name in given for column in column_names(given[name]) or ())
     return matrices, offsets, columns or None
 
@@ -64,11 +64,11 @@ def read_response(family: Family, X: Any, y: Any) -> Any:
     """y as an array or a `Censored`; or the pair of that and the trials."""
 
     def read(values: Any, name: str) -> Any:
-        return aligned(X, values, name) if isinstance(values, Censored) else beside(X, values, name)
+        return aligned(X, values, name) if isinstance(values, Censored) else aligned_array(X, values, name)
 
     if not (family.has_trials and isinstance(y, tuple) and len(y) == 2 and np.shape(y[0])):
         return read(y, "y")
-    successes, trials = read(y[0], "successes"), beside(X, y[1], "trials")
+    successes, trials = read(y[0], "successes"), aligned_array(X, y[1], "trials")
     return successes, trials if trials.ndim else trials + np.zeros(successes.shape, trials.dtype)
 
 

@@ -129,7 +129,7 @@ class Ordinal(LinearClassifier):
         slopes, curvatures = self._jet(rows, parameters, xp.ones_like(rows.response.y))
         return slopes[0] / xp.mean(curvatures[0][0])
 
-    def _fears(self, rows: RegressionRows) -> tuple[Array, Array]:
+    def _losing_rows(self, rows: RegressionRows) -> tuple[Array, Array]:
         return rows.response.y < self._base_family.n_classes - 1, rows.response.y > 0
 
     def _log_probabilities(self, params: OrdinalParams, eta: Array) -> Array:

@@ -14,7 +14,7 @@ from likelihax.models.linear import predictor
 from likelihax.models.linear.predictor import Linear
 from likelihax.models.regression.core import RegressionCore
 from likelihax.models.regression.data import RegressionRows, read_inputs, read_response
-from likelihax.models.supervised import beside, numpy_if_few, require_one_per_row
+from likelihax.models.supervised import aligned_array, numpy_if_few, require_one_per_row
 from likelihax.support.execution.control import xp
 from likelihax.support.inputs.arrays import as_floats, working_dtype
 from likelihax.support.inputs.by_name import reads_rows
@@ -37,7 +37,9 @@ class OneMatrix(RegressionCore, Linear):
             raise ValueError(f'A censored response needs lhx.Regression, as in lhx.Regression("weibull"), not {name}.')
         matrix, columns = self._read(X)
         offsets = [
-            read_inputs(self._base_family, None, part)[1] if isinstance(part, Mapping) else beside(X, part, "offset")
+            read_inputs(self._base_family, None, part)[1]
+            if isinstance(part, Mapping)
+            else aligned_array(X, part, "offset")
             for part in given_offsets
             if part is not None
         ]
@@ -54,7 +56,7 @@ class OneMatrix(RegressionCore, Linear):
         """X and the offset of rows to predict, checked."""
         x = self._checked(params, X)
         if offset is not None:
-            offset = beside(X, offset, "offset")
+            offset = aligned_array(X, offset, "offset")
             if offset.ndim:
                 require_one_per_row(x, offset, "offset")
             if not is_traced(offset):

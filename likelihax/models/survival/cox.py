@@ -13,7 +13,7 @@ from likelihax.engine.protocol import AxisLabels, ColumnNames
 from likelihax.engine.status import Status
 from likelihax.models.linear import predictor
 from likelihax.models.linear.predictor import LinearParams
-from likelihax.models.supervised import Reader, beside, numpy_if_few, require_one_per_row, require_single
+from likelihax.models.supervised import Reader, aligned_array, numpy_if_few, require_one_per_row, require_single
 from likelihax.models.survival.risk_sets import RiskSets, Sweep, are_events
 from likelihax.support.execution.control import on_host, xp
 from likelihax.support.inputs.alignment import aligned
@@ -91,7 +91,7 @@ class Cox(Reader):
     @reads_rows
     def predict(self, params: LinearParams, X: Any, offset: Any = None) -> Array:
         """Each row's relative hazard, exp(x·coef + offset): its hazard over that of a row of zeros."""
-        offset = np.zeros(()) if offset is None else beside(X, offset, "offset")
+        offset = np.zeros(()) if offset is None else aligned_array(X, offset, "offset")
         return self._evaluated("_relative_hazard", params, self._checked(params, X), offset)
 
     def convert(self, data: Any) -> tuple[Tree, ColumnNames]:
@@ -99,7 +99,7 @@ class Cox(Reader):
             raise ValueError("Cox takes its data as (X, lhx.censored(time, event)), and perhaps an offset after those.")
         X, y, *offset = (part for part in data if part is not None)
         y, *strata = y if isinstance(y, tuple) and len(y) == 2 and isinstance(y[0], Censored) else (y,)
-        y = aligned(X, y, "y") if isinstance(y, Censored) else Censored(beside(X, y, "y"))
+        y = aligned(X, y, "y") if isinstance(y, Censored) else Censored(aligned_array(X, y, "y"))
         if y.upper is not None or y.at_most is not None:
             raise ValueError(
                 "Cox needs the order of the events, which left- and interval-censored times do not give. "
@@ -107,7 +107,7 @@ class Cox(Reader):
             )
         response = (y, _as_codes(aligned(X, strata[0], "strata"))) if strata else y
         x, columns = self._read(X)
-        return (x, response, *(beside(X, part, "offset") for part in offset)), columns
+        return (x, response, *(aligned_array(X, part, "offset") for part in offset)), columns
 
     def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
         return {"coef": (columns,)}

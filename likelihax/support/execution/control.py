@@ -181,7 +181,7 @@ def without_compiling(function: Callable[..., T], *trees: Tree) -> T:
     return in_jax(result) if any(isinstance(array, jax.Array) for array in arrays) else result
 
 
-def on_the_host(in_numpy: Callable[..., Any]) -> Callable[[F], F]:
+def with_numpy_body(in_numpy: Callable[..., Any]) -> Callable[[F], F]:
     """Give a function another body for NumPy, where its own is shaped for XLA or for automatic differentiation."""
 
     def decorate(for_xla: F) -> F:
@@ -209,7 +209,7 @@ def synchronous(function: F) -> F:
 
 def traced_once(function: F, static_argnums: tuple[int, ...] = ()) -> F:
     """The function under `jit`, for one that a program calls many times. The host calls it as it is."""
-    return on_the_host(function)(cast(F, jax.jit(function, static_argnums=static_argnums)))
+    return with_numpy_body(function)(cast(F, jax.jit(function, static_argnums=static_argnums)))
 
 
 def select(condition: Any, if_true: T, if_false: T) -> T:

@@ -11,7 +11,7 @@ import scipy
 from jax import Array
 
 from likelihax.support.execution.buffers import aligned_copy, in_native_dtype
-from likelihax.support.execution.control import is_on_host, on_the_host, xp
+from likelihax.support.execution.control import is_on_host, with_numpy_body, xp
 from likelihax.support.execution.cores import reduce_on_cores
 from likelihax.support.numerics.linalg import matmul
 from likelihax.support.trees import Tree, node, static
@@ -108,13 +108,13 @@ class Sparse:
 Matrix: TypeAlias = Array | Sparse
 
 
-@on_the_host(lambda array, index: array[index])
+@with_numpy_body(lambda array, index: array[index])
 def pick(array: Array, index: Any) -> Array:
     """`array[index]` for positions that are known to be valid, which saves the checks."""
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-@on_the_host(lambda array, index, terms: array + xp.segment_sum(terms, index, len(array)))
+@with_numpy_body(lambda array, index, terms: array + xp.segment_sum(terms, index, len(array)))
 def add_at(array: Array, index: Any, terms: Array) -> Array:
     """The array with `terms` added at positions that are known to be valid."""
     return array.at[index].add(terms.astype(array.dtype), mode="promise_in_bounds", wrap_negative_indices=False)

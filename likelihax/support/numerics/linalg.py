@@ -10,7 +10,7 @@ import numpy as np
 import scipy
 from jax import Array
 
-from likelihax.support.execution.control import count_up, on_the_host, traced_once, xp
+from likelihax.support.execution.control import count_up, traced_once, with_numpy_body, xp
 
 # Below this size a call to LAPACK costs more than the arithmetic, and cannot share vector lanes across a batch.
 _LARGEST_SWEPT = 24
@@ -94,7 +94,7 @@ def _numpy_sweep(matrix: Any) -> tuple[Any, Any]:
     return np.dot(root, root.T), factor.diagonal()[:size] ** 2
 
 
-_sweep = on_the_host(_numpy_sweep)(_jax_sweep)
+_sweep = with_numpy_body(_numpy_sweep)(_jax_sweep)
 
 
 def _one_at_a_time(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
@@ -124,8 +124,8 @@ def _numpy_cholesky(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 # Both need finite matrices.
-eigh = on_the_host(lambda m: np.linalg.eigh((m + m.mT) / 2))(_one_at_a_time(lambda m: tuple(jnp.linalg.eigh(m))))
-svd = on_the_host(functools.partial(np.linalg.svd, full_matrices=False))(
+eigh = with_numpy_body(lambda m: np.linalg.eigh((m + m.mT) / 2))(_one_at_a_time(lambda m: tuple(jnp.linalg.eigh(m))))
+svd = with_numpy_body(functools.partial(np.linalg.svd, full_matrices=False))(
     _one_at_a_time(lambda m: tuple(jnp.linalg.svd(m, full_matrices=False)))
 )
 
@@ -147,7 +147,7 @@ def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[
 
 
 # L and L⁻¹, where the matrix is LL'. NaN unless it is positive definite.
-cholesky = on_the_host(_numpy_cholesky)(_jax_cholesky)
+cholesky = with_numpy_body(_numpy_cholesky)(_jax_cholesky)
 
 
 def scaled_eigh(matrix: Array, scale: Array) -> tuple[Array, Array]:

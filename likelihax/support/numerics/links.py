@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 from jax import Array
 
-from likelihax.support.execution.control import on_the_host, xp
+from likelihax.support.execution.control import with_numpy_body, xp
 from likelihax.support.numerics.special import LOG_TAU, log1mexp, logistic_parts, safe_log
 
 GUMBEL_END = 7  # From this η on, exp(−exp η) is 0 in float64.
@@ -62,7 +62,7 @@ class Parameter(NamedTuple):
         return self._replace(eta=xp.where(count == 0, self.link.of(xp.asarray(0.5, self.eta.dtype)), self.eta))
 
 
-@on_the_host(lambda eta: scipy.special.log_ndtr(eta))
+@with_numpy_body(lambda eta: scipy.special.log_ndtr(eta))
 def _log_normal_cdf(eta: Array) -> Array:
     tail = jax.scipy.special.log_ndtr(xp.where(eta > 0, -eta, eta), series_order=6)
     return xp.where(eta > 0, xp.log1p(-xp.exp(tail)), tail)

@@ -11,7 +11,7 @@ import numpy as np
 import scipy
 from jax import Array
 
-from likelihax.support.execution.control import on_the_host, xp
+from likelihax.support.execution.control import with_numpy_body, xp
 
 
 def _by_substitution(carry: np.ndarray, terms: np.ndarray) -> np.ndarray:
@@ -24,7 +24,7 @@ def _by_substitution(carry: np.ndarray, terms: np.ndarray) -> np.ndarray:
     return solve(band, np.atleast_2d(terms).T, uplo="L", diag="U")[0].T.reshape(terms.shape)
 
 
-@on_the_host(_by_substitution)
+@with_numpy_body(_by_substitution)
 def running_sum(carry: Array, terms: Array) -> Array:
     """yᵢ = carryᵢ·yᵢ₋₁ + termsᵢ along the last axis: a sequential scan on a CPU, and a parallel one elsewhere."""
 
@@ -46,6 +46,6 @@ def remaining_sum(carry: Array, terms: Array) -> Array:
     return running_sum(xp.roll(carry[::-1], 1), terms[..., ::-1])[..., ::-1]
 
 
-@on_the_host(lambda values: np.maximum.accumulate(values, axis=-1))
+@with_numpy_body(lambda values: np.maximum.accumulate(values, axis=-1))
 def running_max(values: Array) -> Array:
     return jax.lax.cummax(values, axis=values.ndim - 1)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from likelihax.support.execution.control import is_on_host, on_the_host, xp
+from likelihax.support.execution.control import is_on_host, with_numpy_body, xp
 
 LOG_TAU = math.log(2 * math.pi)
 
@@ -40,7 +40,7 @@ def _logistic_parts_in_numpy(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.maximum(odds, x <= 0) * larger, odds * larger * larger
 
 
-@on_the_host(_logistic_parts_in_numpy)
+@with_numpy_body(_logistic_parts_in_numpy)
 def logistic_parts(x: Array) -> tuple[Array, Array]:
     """sigmoid(−x) and sigmoid(x)·sigmoid(−x). Both tails come from one exponential, neither from 1 − p."""
     odds = xp.exp(xp.where(x > 0, -x, x))
@@ -60,7 +60,7 @@ def _log_sigmoid(x: Array) -> Array:
 
 
 _log_sigmoid.defjvps(lambda tangent, _, x: tangent * logistic_parts(x)[0])
-log_sigmoid = on_the_host(lambda x: xp.log_sigmoid(x))(_log_sigmoid)
+log_sigmoid = with_numpy_body(lambda x: xp.log_sigmoid(x))(_log_sigmoid)
 
 
 def log_normalise(scores: Array) -> Array:
@@ -125,7 +125,7 @@ def _log_factorial_in_numpy(x: Any) -> Any:
     return np.take(_LOG_FACTORIALS.astype(x.dtype), codes) if np.array_equal(codes, x) else xp.gammaln(x + 1)
 
 
-log_factorial = on_the_host(_log_factorial_in_numpy)(_log_factorial)
+log_factorial = with_numpy_body(_log_factorial_in_numpy)(_log_factorial)
 
 
 def log_rising(count: Array, step: Array) -> Array:

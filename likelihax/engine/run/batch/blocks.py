@@ -17,7 +17,7 @@ from likelihax.engine.pipeline.implicit import with_derivatives, without_derivat
 from likelihax.engine.pipeline.passes import first_pass, may_need_second_pass, second_pass
 from likelihax.engine.results.assembly import unlabelled_fit
 from likelihax.engine.results.fit import Fit
-from likelihax.engine.setup.limits import memory_of, require_memory
+from likelihax.engine.setup.limits import device_memory, require_memory
 from likelihax.engine.status import PENDING
 from likelihax.engine.verdict.outcome import Outcome
 from likelihax.support.execution.control import each
@@ -48,7 +48,7 @@ def choose_widths(member: Problem, asked: int | None, n_fits: int) -> Widths:
     if plan.platform == "cpu":
         widths = Widths(int(np.clip(_BYTES_IN_CACHE // working_bytes, 1, _WIDEST_ON_A_CPU)), 1)
     else:  # Two portions are on the device at once, and the estimate is rough.
-        widest = int(np.clip(memory_of() // 4 // working_bytes, 1, _WIDEST_ON_A_GPU))
+        widest = int(np.clip(device_memory() // 4 // working_bytes, 1, _WIDEST_ON_A_GPU))
         widths = Widths(widest, min(max(1, widest // 8), _WIDEST_CAREFUL_ON_A_GPU))
     if not plan.differentiation.takes_batches:
         widths = Widths(1, 1)

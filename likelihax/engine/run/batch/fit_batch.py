@@ -20,7 +20,7 @@ from likelihax.engine.run.dispatch import compiled, is_eager
 from likelihax.engine.run.fit import first_fit, require_options_of_fit, second_fit, warn_unless_converged
 from likelihax.engine.run.post_mortem import NEGATED, may_be_negated, post_mortem
 from likelihax.engine.setup import validation
-from likelihax.engine.setup.arguments import take_in
+from likelihax.engine.setup.arguments import make_problem
 from likelihax.engine.setup.user_code import examined
 from likelihax.engine.status import PENDING, FitWarning, Status
 from likelihax.support.display.group_labels import GroupLabels, called
@@ -67,7 +67,7 @@ def fit_members(
     """The result of `fit_batch`, without its warning; and for that, what more is known of its failures."""
     batch_size, progress = options.pop("batch_size", None), options.pop("progress", "auto")
     require_options_of_fit("fit_batch", options)
-    problem = take_in(loglik, params, data, over=over or (), **options)
+    problem = make_problem(loglik, params, data, over=over or (), **options)
     if not members.is_batched(problem.start):
         validation.check_start(problem)
     if not members.is_batched((problem.model, problem.start, problem.rows)) and not is_remote(problem.rows):

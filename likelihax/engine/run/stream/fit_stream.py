@@ -16,7 +16,7 @@ from likelihax.engine.run.fit import require_options_of_fit, run_fit, warn_unles
 from likelihax.engine.run.stream.reading import ChunkReader, HostRows
 from likelihax.engine.run.stream.survey import Survey, survey
 from likelihax.engine.setup import validation
-from likelihax.engine.setup.arguments import take_in
+from likelihax.engine.setup.arguments import make_problem
 from likelihax.engine.setup.plan import default_max_steps
 from likelihax.engine.setup.validation import require_separable
 from likelihax.support.execution.tracing import Signature
@@ -59,7 +59,9 @@ def fit_stream(
 
     def problem_on(rows: HostRows, extremes: Tree) -> Problem:
         given = None if weights is None else rows.weights
-        problem = take_in(model, params, rows.data, weights=given, extremes=extremes, columns=reader.columns, **options)
+        problem = make_problem(
+            model, params, rows.data, weights=given, extremes=extremes, columns=reader.columns, **options
+        )
         validation.check_start(problem)
         if problem.penalties_of(Firth):
             raise ValueError(
@@ -97,6 +99,6 @@ def _row_counter(model: Any, params: Tree) -> Callable[[Tree], int | None]:
     @functools.cache
     def of_signature(signature: Signature) -> int | None:
         data = signature.filled(lambda shape, dtype: np.broadcast_to(np.zeros((), dtype), shape))
-        return take_in(model, params, data).rows.count
+        return make_problem(model, params, data).rows.count
 
     return lambda data: of_signature(Signature.of(data))

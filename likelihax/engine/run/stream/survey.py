@@ -101,7 +101,7 @@ class Tally:
         """The problem on these rows alone."""
         data, weights = cast_data(rows.data, self.problem.rows.dtype), rows.weights.astype(self.problem.rows.dtype)
         given = (data, None, None) if rows.scalar else (data, weights, len(weights))
-        return replaced(self.problem, rows=self.problem.rows.others(*given))
+        return replaced(self.problem, rows=self.problem.rows.with_data(*given))
 
 
 def _merged(piece: Problem, statistics: Tree) -> tuple[Any, Tree]:

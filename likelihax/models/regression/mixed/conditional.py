@@ -35,7 +35,7 @@ class Conditional(NamedTuple):
     loadings: Array  # (slots, n)
     targets: tuple[int, ...]  # each slot's predictor
     effects: Effects
-    ties: Any  # the `Ties` that the host keeps, or None
+    cross_block: Any  # the `CrossBlock` that the host keeps, or None
 
     @property
     def varying(self) -> list[int]:
@@ -125,4 +125,4 @@ class Conditional(NamedTuple):
     def precision(self, curvatures: Array) -> Precision:
         """The negated Hessian of the joint log-density in the effects: H = I + Σ a'Wa."""
         between = self.between_slots(self.of_pairs(self.of_varying(curvatures)))
-        return Precision(self.effects, between * self.loadings * self.loadings[:, None], self.ties)
+        return Precision(self.effects, between * self.loadings * self.loadings[:, None], self.cross_block)

@@ -38,7 +38,7 @@ def _of_slot(laplace: Laplace, slot: int, nodes: tuple[int, ...], with_scores: b
         effects=replaced(
             effects, z=effects.z[alone], index=effects.index[alone], first=(0,), n_levels=len(laplace.mode), bin_size=0
         ),
-        ties=None,
+        cross_block=None,
     )
     gaps, scores = gaps_of(Laplace(one_slot), nodes, True, with_scores)
     return gaps, scores and Rates(scores.fixed, xp.put(given.pulled(others, scores.fixed), slot, scores.loadings[0]))

@@ -14,8 +14,8 @@ from likelihax.engine.parameters.constraints import Constraint, Folded
 from likelihax.engine.parameters.layout import Layout
 from likelihax.engine.status import Status
 from likelihax.linalg.by_row import summed
+from likelihax.linalg.cross_block import cross_block_of
 from likelihax.linalg.effects import Effects
-from likelihax.linalg.ties import ties_of
 from likelihax.models.linear.predictor import OR_FIRTH, LinearParams
 from likelihax.models.regression.data import RegressionRows
 from likelihax.models.regression.mixed.accuracy import ChoosesNodes
@@ -73,7 +73,7 @@ class MixedRows(NamedTuple):
     effects: Effects
     shares: Array  # the blocks' weights
     kept: Any  # under REML, the columns that repeat no others
-    ties: Any  # the `Ties` that the host keeps, or None
+    cross_block: Any  # the `CrossBlock` that the host keeps, or None
 
 
 @node
@@ -297,7 +297,7 @@ class Mixed(WithEffects, ChoosesNodes):
         """The rows' likelihood as a function of the effects, at these parameters."""
         loadings = matmul(self.factor(xp.asarray(random_of(params))).T, rows.effects.z)
         parameters = self.fixed._parameters(params, rows.fixed)
-        return Conditional(self.fixed, rows.fixed, parameters, loadings, self.targets, rows.effects, rows.ties)
+        return Conditional(self.fixed, rows.fixed, parameters, loadings, self.targets, rows.effects, rows.cross_block)
 
     def _approximations(self, params: Tree, rows: MixedRows) -> list[Any]:
         """The parts of the log-likelihood: a `Laplace` or a `Quadrature`, and then under REML a `Restriction`."""
@@ -324,8 +324,8 @@ class Mixed(WithEffects, ChoosesNodes):
         return MixedRows(rows, effects, (effects.sizes > 0).astype(dtype), None, None)
 
     def _completed(self, rows: MixedRows) -> MixedRows:
-        """The rows with their `ties` and REML's `kept` columns, which the likelihood needs and the start does not."""
-        rows = rows._replace(ties=rows.ties or ties_of(rows.effects))
+        """The rows with their `cross_block` and REML's `kept` columns, which the start does not need."""
+        rows = rows._replace(cross_block=rows.cross_block or cross_block_of(rows.effects))
         if not self.reml:
             return rows
         x = self._design(rows)

@@ -55,7 +55,7 @@ class Restriction:
         self.loadings = given.loadings * self.is_first
         if effects.working is not None:
             self.weights, a = effects.working, self.loadings
-            self.precision = Precision(effects, effects.working * a * a[:, None], given.ties)
+            self.precision = Precision(effects, effects.working * a * a[:, None], given.cross_block)
 
         modes, residuals = fitted_by_effects(self.precision, self.loadings, self.weights, x * kept[:, None])
         of_rows = matmul(residuals * self.weights * self.shares, residuals.T)  # R'WR

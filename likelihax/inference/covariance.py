@@ -16,20 +16,22 @@ from likelihax.support.execution.control import is_on_host, update_if, without_c
 from likelihax.support.numerics.linalg import eigh, epsilon, invert, matmul
 
 
-class Spread(NamedTuple):
+class Covariance(NamedTuple):
     """The covariance of the flat parameters and what it cannot say, with the fit's batch axis if it has one."""
 
     cov: Any  # finite
     unknown: Any  # the entries that have no error
-    blind: Any = None  # The information's null space, as columns. A function is estimable if it is flat along them.
+    null_space: Any = (
+        None  # The information's null space, as columns. A function is estimable if it is flat along them.
+    )
 
     @classmethod
-    def of(cls, fitted: Any, caller: str) -> "Spread":
+    def of(cls, fitted: Any, caller: str) -> "Covariance":
         """That of a `Fit`, from its covariance alone; or of a formula's fit, which knows its null space too."""
-        return fitted._spread(caller) if isinstance(fitted, HoldsFit) else cls.of_covariance(fitted, caller)
+        return fitted._covariance(caller) if isinstance(fitted, HoldsFit) else cls.of_covariance(fitted, caller)
 
     @classmethod
-    def of_covariance(cls, result: Fit, caller: str) -> "Spread":
+    def of_covariance(cls, result: Fit, caller: str) -> "Covariance":
         if result.cov is None:
             raise ValueError(f"{caller} needs the fit's covariance, which was not computed. Fit with stderr=True.")
         return without_compiling(lambda cov: cls(_finite(cov), xp.isnan(xp.diagonal(cov, 0, -2, -1))), result.cov)
@@ -37,9 +39,11 @@ class Spread(NamedTuple):
     def misses(self, jacobian: Array) -> Array:
         """For each row of the Jacobian, whether that function has no standard error."""
         missed = xp.any(self.unknown[..., None, :] & (jacobian != 0), axis=-1)
-        if self.blind is None:
+        if self.null_space is None:
             return missed
-        return missed | is_arbitrary(matmul(jacobian, self.blind), matmul(xp.abs(jacobian), xp.abs(self.blind)))
+        return missed | is_arbitrary(
+            matmul(jacobian, self.null_space), matmul(xp.abs(jacobian), xp.abs(self.null_space))
+        )
 
 
 def is_arbitrary(slopes: Any, sizes: Any, eps: float | None = None) -> Any:
@@ -66,8 +70,8 @@ class Curvature(NamedTuple):
     objective: Objective
     u: Array
     inverse: Array  # of the summed information; a generalised one if some axes are flat
-    unknown: Array  # as in `Spread`
-    blind: Array  # as in `Spread`
+    unknown: Array  # as in `Covariance`
+    null_space: Array  # as in `Covariance`
 
     @classmethod
     def of(cls, again: Refit) -> "Curvature":
@@ -93,9 +97,9 @@ class Curvature(NamedTuple):
         return self.objective.likelihood.scores(self.u) @ self.inverse @ self.objective.jacobian(self.u).T
 
 
-def spread_of(curvature: Curvature | WideCurvature, cov: Any) -> Spread:
-    """This covariance as a `Spread`, in which an entry whose variance is negative or NaN has no error."""
-    return Spread(_finite(cov), curvature.unknown | ~(xp.diagonal(cov) >= 0), curvature.blind)
+def covariance_of(curvature: Curvature | WideCurvature, cov: Any) -> Covariance:
+    """This covariance as a `Covariance`, in which an entry whose variance is negative or NaN has no error."""
+    return Covariance(_finite(cov), curvature.unknown | ~(xp.diagonal(cov) >= 0), curvature.null_space)
 
 
 def _finite(cov: Array) -> Array:
@@ -112,20 +116,20 @@ def _flat_axes(information: Array, count: Array) -> tuple[Array, Array]:
     return axes * scale[:, None], matmul(axes, axes.T) / scale / scale[:, None]
 
 
-def observed_spread(again: Refit, *_: None) -> Spread:
-    """The `Spread` from the observed information, as the fit's own errors are."""
+def observed_covariance(again: Refit, *_: None) -> Covariance:
+    """The `Covariance` from the observed information, as the fit's own errors are."""
     if again.problem.plan.wide:
-        return spread_of(wide := WideCurvature(again), wide.observed())
+        return covariance_of(wide := WideCurvature(again), wide.observed())
     curvature = Curvature.of(again)
     jacobian = curvature.objective.jacobian(curvature.u)
-    return spread_of(curvature, jacobian @ curvature.inverse @ jacobian.T)
+    return covariance_of(curvature, jacobian @ curvature.inverse @ jacobian.T)
 
 
-def with_spread(result: Fit, spread: Spread, errors: str) -> Fit:
+def with_covariance(result: Fit, covariance: Covariance, errors: str) -> Fit:
     """The fit with this covariance, NaN for the entries that have no error. `errors` is what to call it."""
 
     def blanked(cov: Array, unknown: Array, flagged: Array) -> Array:
         has_no_error = unknown | flagged
         return xp.where(has_no_error[..., None] | has_no_error[..., None, :], np.nan, cov)
 
-    return result._with_cov(without_compiling(blanked, *spread[:2], result._flat(result._flagged)), errors)
+    return result._with_cov(without_compiling(blanked, *covariance[:2], result._flat(result._flagged)), errors)

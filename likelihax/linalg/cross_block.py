@@ -1,6 +1,6 @@
-"""Sparse matrices that tie the largest factor's effects to the rest, given as (first slots, other slots, n) entries.
+"""The sparse block between the largest factor's effects and the rest, given as (first slots, other slots, n) entries.
 
-Entries at the same place add up. Each of the first effects is tied within one bin, so a product with the bins' square
+Entries at the same place add up. Each of the first effects meets only one bin, so a product with the bins' square
 matrices needs only the column within that bin.
 """
 
@@ -28,7 +28,7 @@ class Products(NamedTuple):
     times: Callable[[Array], Array]  # from bins S, which are symmetric, to FS at F's own entries
 
 
-class Ties:
+class CrossBlock:
     """Where the entries lie, and their products for XLA.
 
     XLA has no sparse products, so this holds a bin's width of numbers for each entry.
@@ -70,7 +70,7 @@ class Ties:
         return numbers.reshape(-1, self.size, self.size)
 
 
-class SparseTies(Ties):
+class SparseCrossBlock(CrossBlock):
     """The products for the host, by SciPy or BLAS. A *cell* is a place that has entries.
 
     The pairs of cells that share a matrix row are listed once, unless they are too many.
@@ -147,6 +147,6 @@ class SparseTies(Ties):
         return summed(entries, self._cell_of.reshape(entries.shape), len(self._rows))
 
 
-def ties_of(effects: Effects) -> Ties | None:
-    """The `SparseTies` that the host keeps while it fits; None under XLA, which makes its own where it uses them."""
-    return SparseTies(effects) if is_on_host() and effects.bin_size else None
+def cross_block_of(effects: Effects) -> CrossBlock | None:
+    """The `SparseCrossBlock` that the host keeps while it fits; None under XLA, which makes its own."""
+    return SparseCrossBlock(effects) if is_on_host() and effects.bin_size else None
