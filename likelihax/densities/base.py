@@ -128,6 +128,7 @@ class Density:
         return self.ranges
 
     def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
+        """For each parameter with an entry for each column, the labels of its last axes."""
         return dict.fromkeys(self.Params._fields, (columns,))
 
     def estimate_beside(self, statistics: Tree, reference: Tree) -> Tree:
@@ -162,6 +163,7 @@ class Density:
         return None
 
     def n_columns(self, params: Tree) -> int:
+        """The number of columns that these parameters describe."""
         return params[0].shape[-1]
 
     def add_counts(self, statistics: Tree, counts: Tree) -> Tree:
@@ -197,14 +199,17 @@ class Density:
         return self.allowed
 
     def add_class_axis(self, params: Tree) -> Tree:
+        """One density's parameters with a leading axis for a single class."""
         return jax.tree.map(lambda leaf: xp.asarray(leaf)[None], params)
 
     def drop_class_axis(self, params: Tree) -> Tree:
+        """The parameters of a single class, without their leading axis."""
         return jax.tree.map(lambda leaf: leaf[0], params)
 
     # What the models call, with data as they came.
 
     def allowing_missing(self) -> Self:
+        """The same density, with NaN read as a missing value."""
         return replaced(self, missing=True)
 
     def read(self, X: Any, name: str) -> tuple[Any, ColumnNames]:
@@ -249,6 +254,7 @@ class Density:
         return jax.tree.map(lambda part: xp.where(is_valid, part, np.nan), self.summarise(x, None, groups))
 
     def class_sufficient(self, params: Tree, x: Array) -> Array:
+        """The sufficient statistics of each row, with NaN for a value that is not allowed."""
         return self.sufficient(params, self.values(params).or_nan(x))
 
     # The density as a model of unlabelled rows. `engine/protocol.py` describes these hooks.
@@ -298,14 +304,17 @@ class Density:
 
     @property
     def constraints(self) -> Mapping[str, Constraint]:
+        """The constraint on each parameter, by its path."""
         return self.class_constraints("")
 
     @property
     def own_penalties(self) -> tuple[Penalty, ...]:
+        """The penalties that are part of the model, and that its closed form honours."""
         return (Shrinkage(self),) if self.shrinkages else ()
 
     @property
     def remedies(self) -> Mapping[Status, str]:
+        """This model's advice for each `Status`, in place of the general one."""
         return {Status.UNBOUNDED: f"The data have no spread in some direction. {self.collapse_remedy}"}
 
     def class_view(self, params: Tree, statistics: Tree) -> tuple[Tree, Tree]:
@@ -313,36 +322,45 @@ class Density:
         return self.add_class_axis(params), statistics
 
     def convert(self, data: Any) -> tuple[Tree, ColumnNames]:
+        """The user's data as arrays, and the names of the columns."""
         return self.read(data, "data")
 
     def n_rows(self, data: Tree) -> int:
+        """The number of rows, from the shapes alone. Raises `ValueError` if they do not fit together."""
         return matrix_shape(data, "data")[0]
 
     def bind(self, data: Tree, used: Any, params: Tree) -> Self:
+        """The model with any sizes that were left open filled in from the data or the start."""
         return self.sized(with_columns(data, batched=True), used, params)
 
     def check_data(self, data: Tree, used: Any, columns: ColumnNames) -> None:
+        """Raise `ValueError` for a bad value in the rows that are `used`."""
         self.check_values(with_columns(data), "data", used, columns)
 
     def statistics(self, data: Tree, weights: Array) -> Tree:
+        """The weighted sufficient statistics of the rows."""
         x = as_matrix(data, "data", weights)
         return self.class_statistics(x, Groups.of(xp.zeros(len(x), int), weights, 1))
 
     merge = staticmethod(merge_statistics)
 
     def closed_form(self, statistics: Tree) -> Tree:
+        """The parameters that maximise the likelihood, given its sufficient statistics."""
         return self.drop_class_axis(self.estimate(statistics))
 
     def total(self, params: Tree, statistics: Tree) -> Array:
+        """The summed log-likelihood, from the sufficient statistics alone."""
         return self.log_total(self.add_class_axis(params), statistics)
 
     def total_change(self, params: Tree, statistics: Tree, direction: Tree) -> tuple[Tree, Tree]:
+        """The gradient of `total`, and that gradient's derivative along `direction`."""
         gradient, change = self.log_total_change(
             self.add_class_axis(params), statistics, self.add_class_axis(direction)
         )
         return self.drop_class_axis(gradient), self.drop_class_axis(change)
 
     def degenerate(self, params: Tree, statistics: Tree) -> tuple[Tree, Tree]:
+        """Masks of the entries that have collapsed, and of those that the data do not identify."""
         collapsed, unidentified = self.faults(self.add_class_axis(params), statistics)
         return self.drop_class_axis(collapsed), self.drop_class_axis(unidentified)
 

@@ -95,9 +95,11 @@ class Categorical(ProbabilityTable):
         return {"prob": simplex(), **padding}
 
     def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
+        """For each parameter with an entry for each column, the labels of its last axes."""
         return {"prob": (columns, None)}
 
     def n_columns(self, params: Tree) -> int:
+        """The number of columns that these parameters describe."""
         return params.prob.shape[-2]
 
     @property

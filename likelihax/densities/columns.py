@@ -79,6 +79,7 @@ class Columns(Density):
         return xp.hstack(blocks)[:, np.argsort(np.concatenate(self.positions))]
 
     def n_columns(self, params: Tree) -> int:
+        """The number of columns that these parameters describe."""
         return sum(map(len, self.positions))
 
     def read(self, X: Any, name: str) -> tuple[Any, ColumnNames]:
@@ -94,6 +95,7 @@ class Columns(Density):
         return super().read(X[list(self.names)], name)
 
     def allowing_missing(self) -> Self:
+        """The same density, with NaN read as a missing value."""
         return replaced(self, missing=True, parts=tuple(part.allowing_missing() for part in self.parts))
 
     def sized(self, x: Any, used: Any, params: Tree) -> Self:
@@ -120,6 +122,7 @@ class Columns(Density):
         return tuple(part.class_statistics(cells, groups) for part, cells in self._each(self._split(x)))
 
     def class_sufficient(self, params: Tree, x: Array) -> Array:
+        """The sufficient statistics of each row, with NaN for a value that is not allowed."""
         blocks = [
             part.class_sufficient(part_params, cells) for part, part_params, cells in self._each(params, self._split(x))
         ]
@@ -176,21 +179,25 @@ class Columns(Density):
         )
 
     def add_class_axis(self, params: Tree) -> Tree:
+        """One density's parameters with a leading axis for a single class."""
         return tuple(part.add_class_axis(part_params) for part, part_params in self._each(params))
 
     def drop_class_axis(self, params: Tree) -> Tree:
+        """The parameters of a single class, without their leading axis."""
         return tuple(part.drop_class_axis(part_params) for part, part_params in self._each(params))
 
     def class_constraints(self, class_index: str) -> Mapping[str, Constraint]:
         return _by_path([part.class_constraints(class_index) for part in self.parts])
 
     def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
+        """For each parameter with an entry for each column, the labels of its last axes."""
         return _by_path(
             [part.column_labels(tuple(columns[j] for j in positions)) for part, positions in self._each(self.positions)]
         )
 
     @property
     def in_numpy(self) -> bool:  # type: ignore[override]
+        """Whether a small fit can run in NumPy, without compiling."""
         return all(part.in_numpy for part in self.parts)
 
     @property
@@ -207,10 +214,12 @@ class Columns(Density):
 
     @property
     def collapse_remedy(self) -> str:  # type: ignore[override]
+        """The parts' advice for a fit whose spread has collapsed."""
         return " ".join(dict.fromkeys(part.collapse_remedy for part in self.parts if part.collapse_remedy))
 
     @property
     def zero_remedy(self) -> str:  # type: ignore[override]
+        """The parts' advice for a probability or rate that is estimated as 0."""
         return " ".join(dict.fromkeys(part.zero_remedy for part in self.parts if part.zero_remedy))
 
 

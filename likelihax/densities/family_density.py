@@ -107,10 +107,12 @@ class FamilyDensity(Elementwise):
 
     @property
     def Params(self) -> Any:  # type: ignore[override]
+        """The named tuple of the family's parameters."""
         return _params_type(tuple(self.family.links))
 
     @property
     def filler(self) -> float:  # type: ignore[override]
+        """A valid value to stand in a missing cell."""
         return self.family.inner_value()
 
     @property
@@ -119,6 +121,7 @@ class FamilyDensity(Elementwise):
 
     @property
     def remedies(self) -> Mapping[Status, str]:
+        """This model's advice for each `Status`, in place of the general one."""
         meanings = (f"If {name} is flagged: {limit.meaning}" for name, limit in self.family.limits.items())
         return {**super().remedies, Status.AT_BOUND: " ".join(meanings)}
 

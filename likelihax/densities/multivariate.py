@@ -71,6 +71,7 @@ class MultivariateGaussian(Normal):
         return mean + (draws[0] if self.tied else draws[labels, xp.arange(len(labels))])
 
     def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
+        """For each parameter with an entry for each column, the labels of its last axes."""
         return {"mean": (columns,), "cov": (columns, columns)}
 
     def _scatter(self, x: Array, absent: Array | None, groups: Groups, mean: Array) -> Array:

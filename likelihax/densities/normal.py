@@ -122,9 +122,11 @@ class Normal(Density):
         return xp.sum(values, axis=0, keepdims=True) if self.tied else values
 
     def add_class_axis(self, params: Tree) -> Tree:
+        """One density's parameters with a leading axis for a single class."""
         return self._params(*super().add_class_axis(params))
 
     def drop_class_axis(self, params: Tree) -> Tree:
+        """The parameters of a single class, without their leading axis."""
         return self.Params(params.mean[0], self._spread(params)[0])
 
     def class_log_odds(self, params: Tree, x: Any) -> Array:

@@ -120,6 +120,7 @@ class BootstrapTest(Printed):
 
     @property
     def n_failed(self) -> int:
+        """How many simulated sets gave no statistic."""
         return int(np.isnan(self.simulated).sum())
 
     @property

@@ -90,9 +90,11 @@ class _Estimator(BaseEstimator):
     _schema: dict[str, Levels] | None
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The settings, as scikit-learn asks. With `deep`, the model's are among them as `model__name`."""
         return super().get_params(deep) | (_settings(self.model, "model") if deep else {})
 
     def set_params(self, **params: Any) -> Self:
+        """Change settings, the model's as `model__name`, and return the estimator."""
         super().set_params(**{key: value for key, value in params.items() if not key.startswith("model__")})
         for key in sorted((key for key in params if key.startswith("model__")), key=len):
             if key not in (known := _settings(self.model, "model")):

@@ -59,6 +59,7 @@ class ClassifierModel(Supervised):
             object.__setattr__(self, "n_classes", whole_number("n_classes", self.n_classes, 1))
 
     def check_data(self, data: Tree, used: Any, columns: ColumnNames) -> None:
+        """Raise `ValueError` for a bad value in the rows that are `used`."""
         self._check_inputs(with_columns(data[0]), used, columns)
         labels_below(self.n_classes).require(data[1], "y", used)
 

@@ -44,18 +44,22 @@ class PerClass(Reader):
         return {self._path(path): constraint for path, constraint in self.density.class_constraints(":,").items()}
 
     def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
+        """For each parameter with an entry for each column, the labels of its last axes."""
         return {self._path(path): labels for path, labels in self.density.column_labels(columns).items()}
 
     @property
     def in_numpy(self) -> bool:
+        """Whether a small fit can run in NumPy, without compiling."""
         return self.density.in_numpy
 
     @property
     def insufficient(self) -> str | None:
+        """Why the closed form does not hold for these data; None if it does."""
         return self.density.insufficient
 
     @property
     def own_penalties(self) -> tuple[Penalty, ...]:
+        """The penalties that are part of the model, and that its closed form honours."""
         return self.density.own_penalties
 
     def _read(self, X: Any) -> tuple[Any, ColumnNames]:

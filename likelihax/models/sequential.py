@@ -49,6 +49,7 @@ class Sequential(Reader):
         return self._for_each_step("_paths", params, data)
 
     def convert(self, data: Any) -> tuple[Sequences, ColumnNames]:
+        """The user's data as arrays, and the names of the columns."""
         if not isinstance(data, Sequences):
             raise ValueError(
                 f"{type(self).__name__} takes lhx.sequences(list_of_arrays) or lhx.sequences(list_of_arrays, "
@@ -57,15 +58,18 @@ class Sequential(Reader):
         return data, data.columns
 
     def n_rows(self, data: Sequences) -> int:
+        """The number of sequences, each of which is one row to the engine."""
         if len(data.owners.shape) != 1:
             raise ValueError("These sequences are a batch. Use lhx.fit_batch, or jax.vmap.")
         matrix_shape(data.steps, "The array of steps")
         return data.count
 
     def n_obs(self, data: Sequences, weights: Array) -> Array:
+        """The weighted number of steps in all the sequences."""
         return xp.sum(weights * data.lengths)
 
     def check_data(self, data: Sequences, used: Any, columns: ColumnNames, params: Tree = None) -> None:
+        """Raise `ValueError` for a bad value in the rows that are `used`."""
         used_steps = np.broadcast_to(used, len(data))[data.owners]
         try:
             self._check_inputs(with_columns(data.steps), used_steps, columns, params)

@@ -111,6 +111,7 @@ class Supervised(Reader):
     """A model whose data are the pair (X, y)."""
 
     def convert(self, data: Any) -> tuple[Tree, ColumnNames]:
+        """The user's data as arrays, and the names of the columns."""
         if not isinstance(data, tuple | list) or len(data) != 2:
             raise ValueError(
                 f"{type(self).__name__} takes its data as the pair (X, y), as in lhx.fit(model, None, (X, y))."
@@ -119,6 +120,7 @@ class Supervised(Reader):
         return (X, aligned_array(data[0], data[1], "y")), columns
 
     def n_rows(self, data: Tree) -> int:
+        """The number of rows, from the shapes alone. Raises `ValueError` if they do not fit together."""
         return require_one_per_row(data[0], data[1], "y")
 
     def _split(self, data: Any, alongside: Tree = None) -> tuple[Matrix, Array]:

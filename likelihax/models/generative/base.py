@@ -69,10 +69,12 @@ class Generative(PerClass, ClassifierModel):
 
     @property
     def constraints(self) -> Mapping[str, Constraint]:
+        """The constraint on each parameter, by its path."""
         return {"prior": simplex(), **self._density_constraints}
 
     @property
     def remedies(self) -> Mapping[Status, str]:
+        """This model's advice for each `Status`, in place of the general one."""
         where = "Within the classes" if getattr(self.density, "tied", False) else "In class {classes}"
         return {
             Status.UNBOUNDED: (
@@ -83,6 +85,7 @@ class Generative(PerClass, ClassifierModel):
         }
 
     def bind(self, data: Tree, used: Any, params: Tree) -> Self:
+        """The model with any sizes that were left open filled in from the data or the start."""
         X, y = data
         given = self._of_density(params) if hasattr(params, "prior") else None
         density = self.density.sized(with_columns(X, batched=True), used, given)
@@ -91,28 +94,34 @@ class Generative(PerClass, ClassifierModel):
         return replaced(self._with_density(density), n_classes=n_classes)
 
     def statistics(self, data: Tree, weights: Array) -> ClassStatistics:
+        """The weighted sufficient statistics of the rows."""
         assert self.n_classes is not None
         x, y = self._split(data, weights)
         groups = known_groups(y, weights, self.n_classes)
         return ClassStatistics(groups.counts, self.density.class_statistics(x, groups))
 
     def add_counts(self, statistics: ClassStatistics, counts: Tree) -> ClassStatistics:
+        """The statistics with pseudocounts added. `counts` has the shape of the parameters."""
         of_density = self.density.add_counts(statistics.density, self._of_density(counts))
         return statistics._replace(weight=statistics.weight + counts.prior, density=of_density)
 
     def closed_form(self, statistics: ClassStatistics) -> Tree:
+        """The parameters that maximise the likelihood, given its sufficient statistics."""
         return self._join(statistics.weight / xp.sum(statistics.weight), self.density.estimate(statistics.density))
 
     def total(self, params: Tree, statistics: ClassStatistics) -> Array:
+        """The summed log-likelihood, from the sufficient statistics alone."""
         of_prior = total_logs(statistics.weight, params.prior)
         return of_prior + self.density.log_total(*self.class_view(params, statistics))
 
     def total_change(self, params: Tree, statistics: ClassStatistics, direction: Tree) -> tuple[Tree, Tree]:
+        """The gradient of `total`, and that gradient's derivative along `direction`."""
         of_prior = total_logs_change(statistics.weight, params.prior, direction.prior)
         of_density = self.density.log_total_change(*self.class_view(params, statistics), self._of_density(direction))
         return self._join(of_prior[0], of_density[0]), self._join(of_prior[1], of_density[1])
 
     def degenerate(self, params: Tree, statistics: ClassStatistics) -> tuple[Tree, Tree]:
+        """Masks of the entries that have collapsed, and of those that the data do not identify."""
         collapsed, unidentified = self.density.faults(*self.class_view(params, statistics))
         none_flagged = xp.zeros(params.prior.shape, bool)
         return self._join(none_flagged, collapsed), self._join(none_flagged, unidentified)

@@ -60,6 +60,7 @@ class GDA(Generative):
 
     @property
     def density(self) -> Density:  # type: ignore[override]
+        """The Gaussian density of a class, in the form that `covariance` names."""
         family = Gaussian if self.covariance.endswith("diag") else MultivariateGaussian
         return replaced(family(missing=self.missing, tied=self.covariance.startswith("tied")), shrinkage=self.shrinkage)
 

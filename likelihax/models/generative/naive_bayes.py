@@ -53,6 +53,7 @@ class NaiveBayes(Generative):
 
     @property
     def own_penalties(self) -> tuple[Penalty, ...]:
+        """The density's penalties, and the pseudocounts of `smoothing`."""
         return (*super().own_penalties, Pseudocounts(self.smoothing, ("density",)))
 
     def _join(self, prior: Array, of_density: Tree) -> NaiveBayesParams:

@@ -144,6 +144,7 @@ class Laplace:
     # The hooks of `protocol.OfLatentVariables` and `OfApproximations`
 
     def n_rows(self, data: Tree) -> None:
+        """None, since the approximation is one total with no term for each row."""
         return None
 
     def _analysed(self, params: Tree, data: Tree) -> Self:
@@ -159,6 +160,7 @@ class Laplace:
         return self._structure.band.n_stored + self._structure.n_colours * self._layout.size
 
     def expansion(self, params: Tree, data: Tree, weights: Array, directions: Array) -> tuple[Array, Array, Array]:
+        """The approximate log-likelihood, its gradient, and its information times each row of `directions`."""
         layout = Layout.of(params)
         density = jax.jit(lambda theta, u: self._density(layout.unravel(theta), data, u))
         value, gradient, information = expansion(density, self._structure, layout.ravel(params), self._mode)
@@ -172,9 +174,11 @@ class Laplace:
         return _Outline(replaced(self, _structure=None))
 
     def chosen(self, choice: Choice | None) -> Self:
+        """The model itself, since it has no setting to choose."""
         return self
 
     def choose(self, problem: Problem, run: Callable[[Problem], Fit]) -> Fit:
+        """The `Fit`, with a check of the approximation's accuracy unless it is traced."""
         result = run(problem := examined(problem, members.member_shapes(problem)))
         if is_eager(problem):
             return accuracy.checked(problem, result)

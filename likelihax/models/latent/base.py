@@ -101,6 +101,7 @@ class Latent(PerClass):
 
     @property
     def remedies(self) -> Mapping[Status, str]:
+        """This model's advice for each `Status`, in place of the general one."""
         noun = self.noun
         return {
             Status.UNBOUNDED: (
@@ -114,28 +115,34 @@ class Latent(PerClass):
         }
 
     def class_view(self, params: Tree, statistics: LatentStatistics) -> tuple[Tree, Tree]:
+        """The density's parameters, and the statistics that its penalties read."""
         return params.density, statistics.reference
 
     def add_counts(self, statistics: LatentStatistics, counts: Tree) -> LatentStatistics:
+        """The statistics with pseudocounts added. `counts` has the shape of the parameters."""
         tables = tuple(table + extra for table, extra in zip(statistics.tables, counts[:-1], strict=True))
         return statistics._replace(tables=tables, density=self.density.add_counts(statistics.density, counts.density))
 
     def closed_form(self, statistics: LatentStatistics) -> Tree:
+        """EM's M step: the parameters that maximise the likelihood of the expected statistics."""
         reference = statistics.density if statistics.reference is None else statistics.reference
         of_density = self.density.estimate_beside(statistics.density, reference)
         return self.Params(*self._normalised(statistics.tables), of_density)
 
     def total(self, params: Tree, statistics: LatentStatistics) -> Array:
+        """The summed log-likelihood, from the sufficient statistics alone."""
         of_tables = sum(total_logs(*pair) for pair in zip(statistics.tables, params[:-1], strict=True))
         return of_tables + self.density.log_total(params.density, statistics.density)
 
     def total_change(self, params: Tree, statistics: LatentStatistics, direction: Tree) -> tuple[Tree, Tree]:
+        """The gradient of `total`, and that gradient's derivative along `direction`."""
         by_table = zip(statistics.tables, params[:-1], direction[:-1], strict=True)
         parts = [total_logs_change(counts, table, move) for counts, table, move in by_table]
         parts.append(self.density.log_total_change(params.density, statistics.density, direction.density))
         return self.Params(*(part[0] for part in parts)), self.Params(*(part[1] for part in parts))
 
     def degenerate(self, params: Tree, statistics: LatentStatistics) -> tuple[Tree, Tree]:
+        """Masks of the entries that have collapsed, and of those that the data do not identify."""
         collapsed, unidentified = self.density.faults(params.density, statistics.density)
         unseen = [
             xp.broadcast_to(

@@ -120,16 +120,19 @@ class HMM(Sequential, Latent):
 
     @property
     def constraints(self) -> Mapping[str, Constraint]:
+        """Probabilities that sum to 1, with impossible starts and transitions held; and the density's constraints."""
         starts, transitions = self._possible
         zeros = held_where("start", ~starts) | held_where("transition", ~transitions)
         return {"start": simplex(), "transition": simplex(), **zeros, **self._density_constraints}
 
     @property
     def own_penalties(self) -> tuple[Penalty, ...]:
+        """The density's penalties, and the pseudocounts of `smoothing`."""
         return (*super().own_penalties, Pseudocounts(self.smoothing))
 
     @property
     def remedies(self) -> Mapping[Status, str]:
+        """This model's advice for each `Status`, in place of the general one."""
         if self.hidden:
             return super().remedies
         return {
@@ -138,6 +141,7 @@ class HMM(Sequential, Latent):
         }
 
     def convert(self, data: Any) -> tuple[Sequences, ColumnNames]:
+        """The sequences with their columns in the density's order, and the names of those columns."""
         data = in_order_of(self.density, super().convert(data)[0])
         return data, data.columns
 
@@ -162,6 +166,7 @@ class HMM(Sequential, Latent):
         return replaced(model, allowed=as_static(transition != 0), _allowed_starts=as_static(start != 0))
 
     def statistics(self, data: Sequences, weights: Array) -> LatentStatistics:
+        """The statistics that need no E step: all if the states are labelled, or else only the density's reference."""
         x, weights = as_matrix(data.steps, "X", weights), data.per_step(weights)
         reference = self._reference(x, weights)
         if data.labels is None:
@@ -172,11 +177,13 @@ class HMM(Sequential, Latent):
     def expect(
         self, params: HMMParams, data: Sequences, weights: Array, statistics: LatentStatistics
     ) -> tuple[Array, LatentStatistics]:
+        """EM's E step: the summed log-likelihood, and the expected statistics under `params`."""
         loglik, (membership, transitions) = chain.expected_counts(*self._potentials(params, data), data, weights)
         x = as_matrix(data.steps, "X", params)
         return loglik, self._counted(x, data, Groups(membership), transitions, statistics.reference)
 
     def redundant(self, params: HMMParams, data: Sequences, weights: Array) -> HMMParams:
+        """A mask of the entries that stand for a hidden class that has no weight, or that repeats another."""
         entering = xp.max(xp.where(xp.eye(self.n_states, dtype=bool), params.start, params.transition), axis=0)
         states = self.hidden & self._redundant(self._step_scores(params, data)[0], data.per_step(weights), entering)
         no_entries = jax.tree.map(lambda leaf: xp.zeros(leaf.shape, bool), params)

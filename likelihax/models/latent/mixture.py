@@ -112,34 +112,42 @@ class Mixture(Latent):
 
     @property
     def constraints(self) -> Mapping[str, Constraint]:
+        """The constraint on each parameter, by its path."""
         return {"proportion": simplex(), **self._density_constraints}
 
     def convert(self, data: Any) -> tuple[Tree, ColumnNames]:
+        """The user's data as arrays, and the names of the columns."""
         if isinstance(data, tuple) and len(data) == 2 and np.ndim(data[0]):
             raise ValueError("Mixture takes X alone. With some labels, use lhx.semi_supervised on GDA or NaiveBayes.")
         return self._read(data)
 
     def n_rows(self, data: Tree) -> int:
+        """The number of rows, from the shapes alone. Raises `ValueError` if they do not fit together."""
         return matrix_shape(data, "X")[0]
 
     def bind(self, data: Tree, used: Any, params: Tree) -> Self:
+        """The model with any sizes that were left open filled in from the data or the start."""
         given = getattr(params, "density", None)
         return self._with_density(self.density.sized(with_columns(data, batched=True), used, given))
 
     def check_data(self, data: Tree, used: Any, columns: ColumnNames) -> None:
+        """Raise `ValueError` for a bad value in the rows that are `used`."""
         self._check_inputs(with_columns(data), used, columns)
 
     def statistics(self, data: Tree, weights: Array) -> LatentStatistics:
+        """The part of the statistics that needs no E step: the reference for the density's penalties."""
         return LatentStatistics((), None, self._reference(as_matrix(data, "X", weights), weights))
 
     def expect(
         self, params: MixtureParams, data: Tree, weights: Array, statistics: LatentStatistics
     ) -> tuple[Array, LatentStatistics]:
+        """EM's E step: the summed log-likelihood, and the expected statistics under `params`."""
         x = as_matrix(data, "X", params)
         loglik, groups = e_step(self._scores(params, x), weights)
         return loglik, statistics._replace(tables=(groups.counts,), density=self.density.class_statistics(x, groups))
 
     def redundant(self, params: MixtureParams, data: Tree, weights: Array) -> MixtureParams:
+        """A mask of the entries that stand for a hidden class that has no weight, or that repeats another."""
         log_densities = self.density.class_log_prob(params.density, as_matrix(data, "X", params))
         no_entries = jax.tree.map(lambda leaf: xp.zeros(leaf.shape, bool), params)
         return no_entries._replace(proportion=self._redundant(log_densities, weights, params.proportion))

@@ -111,17 +111,21 @@ class CRF(Sequential):
 
     @property
     def constraints(self) -> Mapping[str, Constraint]:
+        """Sums of zero that identify the scores, and the forbidden transitions held fixed."""
         sums = {"coef": sum_to_zero(0), "transition": sum_to_zero(None), "start": sum_to_zero(0)}
         return sums | held_where("transition", ~self._allowed)
 
     def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
+        """For each parameter with an entry for each column, the labels of its last axes."""
         return {"coef": (columns,)} if self.features is None else {}
 
     def bind(self, data: Sequences, used: Any, params: Tree) -> "CRF":
+        """The model itself, after a check that the sequences have labels."""
         self._require_labels(data)
         return self
 
     def prepare(self, data: Any, alongside: Tree) -> Sequences:
+        """The data with whatever depends on them alone worked out, once."""
         if isinstance(data, _Featured):
             return data
         data = self.convert(data)[0]
@@ -139,6 +143,7 @@ class CRF(Sequential):
         return CRFParams(coef, transitions * jnp.maximum(uncertainty, uncertainty[:, None]), starts)
 
     def rays(self, params: CRFParams, data: Sequences, weights: Array) -> tuple[Tree, Tree]:
+        """Masks of the entries that can go alone to +∞, and to −∞, without lowering any row's likelihood."""
         data = self.prepare(data, params)
         weights = data.per_step(weights)
         membership = known_groups(data.labels, weights, self.n_labels).membership

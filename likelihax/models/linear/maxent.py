@@ -115,6 +115,7 @@ class MaxEnt(ClassifierModel):
         return jnp.sum(_mean_over_rows(jax.scipy.special.entr(self.predict_proba(params, X)), weights))
 
     def prepare(self, data: Any, alongside: Tree) -> _Contrasts:
+        """The data with whatever depends on them alone worked out, once."""
         if isinstance(data, _Contrasts):
             return data
         (X, y), _ = self.convert(data)
@@ -123,14 +124,17 @@ class MaxEnt(ClassifierModel):
         return _Contrasts(table - jax.vmap(at_labels, (2, None), 1)(table, y)[:, None], y)
 
     def derivatives(self, params: MaxEntParams, data: Tree, weights: Array) -> tuple[Array, Array]:
+        """The gradient and the negated Hessian of the summed log-likelihood, over the flat parameters."""
         mean, centred, shares = self._moments(params, data, weights)
         return -matmul(weights, mean), matmul(centred.T * shares, centred)
 
     def curvatures(self, params: MaxEntParams, data: Tree, weights: Array) -> MaxEntParams:
+        """The diagonal of the information, which scales the methods that form no Hessian."""
         _, centred, shares = self._moments(params, data, weights)
         return MaxEntParams(matmul(shares, centred**2))
 
     def rays(self, params: MaxEntParams, data: Tree, weights: Array) -> tuple[Tree, Tree]:
+        """Masks of the entries that can go alone to +∞, and to −∞, without lowering any row's likelihood."""
         values = jnp.where(weights[:, None, None] > 0, self.prepare(data, params).values, 0)
         return MaxEntParams(~jnp.any(values > 0, axis=(0, 1))), MaxEntParams(~jnp.any(values < 0, axis=(0, 1)))
 

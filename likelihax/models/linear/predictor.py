@@ -41,16 +41,20 @@ class Linear(Supervised):
 
     @property
     def intercepts(self) -> tuple[str, ...]:
+        """The paths of the intercepts, which `shift` changes."""
         return ("intercept",) if self.intercept else ()
 
     @property
     def unpenalised(self) -> tuple[str, ...]:
+        """The paths that a penalty leaves alone unless its `on=` names them."""
         return self.intercepts
 
     def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
+        """For each parameter with an entry for each column, the labels of its last axes."""
         return {"coef": (columns,)}
 
     def origin(self, data: Tree, weights: Array) -> Array:
+        """A central value of each column, from which to measure it for better conditioning."""
         return middle_row(as_matrix(data[0], "X", weights))
 
     def is_near_zero(self, data: Tree, origin: Array) -> Array:
@@ -59,10 +63,12 @@ class Linear(Supervised):
         return xp.all(xp.abs(origin) <= 16 * xp.mean(xp.abs(x[:: 1 + len(x) // FEW_ROWS] - origin), axis=0))
 
     def centre(self, data: Tree, origin: Array) -> Tree:
+        """The data with `origin` subtracted from the columns of X."""
         x, y = self._split(data, origin)
         return entrywise(lambda cells: cells - origin, x), y
 
     def shift(self, params: Tree, origin: Array) -> Tree:
+        """The parameters that give the same likelihood once `origin` is subtracted from the columns."""
         return params._replace(intercept=params.intercept + xp.sum(params.coef * origin, axis=-1))
 
     def _converted(self, params: Tree, x: Any) -> Matrix:

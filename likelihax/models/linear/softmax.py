@@ -83,12 +83,14 @@ class Softmax(Linear, ClassifierModel):
 
     @property
     def constraints(self) -> Mapping[str, Constraint]:
+        """What identifies the scores: a sum of zero over the classes, or the reference class held fixed."""
         if self.reference is None:
             return {path: sum_to_zero(0) for path in ("coef", *self.intercepts)}
         return {f"{path}[{self.reference}:{self.reference + 1}]": fixed() for path in ("coef", *self.intercepts)}
 
     @property
     def freed_by_lasso(self) -> tuple[str, ...]:
+        """The paths whose sum of zero is dropped under lasso, which identifies them itself."""
         return ("coef",) if self.reference is None else ()
 
     def shift(self, params: Tree, origin: Array) -> LinearParams:
@@ -97,6 +99,7 @@ class Softmax(Linear, ClassifierModel):
         return params._replace(intercept=params.intercept + xp.sum((params.coef - common) * origin, axis=-1))
 
     def bind(self, data: Tree, used: Any, params: Tree) -> Self:
+        """The model with its number of classes, from the start or from y."""
         given = np.shape(getattr(params, "coef", ()))
         n_classes = self.n_classes or (given[0] if len(given) == 2 else count_classes(data[1], used))
         if (self.reference or 0) >= n_classes:
@@ -104,6 +107,7 @@ class Softmax(Linear, ClassifierModel):
         return replaced(self, n_classes=n_classes)
 
     def derivatives(self, params: LinearParams, data: Tree, weights: Array) -> tuple[Array, Array]:
+        """The gradient and the negated Hessian of the summed log-likelihood, over the flat parameters."""
         x, y = self._split(data, params)
         proba, complement = self._proba_and_complement(params, x)
         n_classes, z = len(params.coef), predictor.block_of(params, x).whole()
@@ -118,6 +122,7 @@ class Softmax(Linear, ClassifierModel):
         return matmul(residuals.T * weights, z).ravel()[order], information[order][:, order]
 
     def expansion(self, params: Tree, data: Tree, weights: Array, directions: Array) -> tuple[None, Array, Array]:
+        """None in place of the value; the gradient; and the information times each row of `directions`."""
         x, y = self._split(data, params)
         proba, complement = self._proba_and_complement(params, x)
         z, order = predictor.block_of(params, x).whole(), _order(params)
@@ -129,17 +134,20 @@ class Softmax(Linear, ClassifierModel):
         return None, gradient.ravel()[order], (changes.mT @ z).reshape(directions.shape)[:, order]
 
     def row_scores(self, params: LinearParams, data: Tree) -> Array:
+        """(n, p): each row's gradient over the flat parameters."""
         x, y = self._split(data, params)
         residuals = _residuals(*self._proba_and_complement(params, x), y)
         scores = residuals[:, :, None] * predictor.block_of(params, x).whole()[:, None]
         return scores.reshape(len(x), -1)[:, _order(params)]
 
     def curvatures(self, params: LinearParams, data: Tree, weights: Array) -> LinearParams:
+        """The diagonal of the information, which scales the methods that form no Hessian."""
         x, _ = self._split(data, params)
         proba, complement = self._proba_and_complement(params, x)
         return predictor.diagonal(params, x, weights[:, None] * proba * complement)
 
     def rays(self, params: LinearParams, data: Tree, weights: Array) -> tuple[Tree, Tree]:
+        """Masks of the entries that can go alone to +∞, and to −∞, without lowering any row's likelihood."""
         x, y = self._split(data, params)
         is_label = y[:, None] == xp.arange(len(params.coef))
         return predictor.one_sided(params, x, weights, ~is_label, is_label)

@@ -163,12 +163,15 @@ class RegressionCore:
         raise NotImplementedError
 
     def n_rows(self, data: Tree) -> int:
+        """The number of rows, from the shapes alone. Raises `ValueError` if they do not fit together."""
         return inputs.count_rows(self._base_family, data)
 
     def check_data(self, data: Tree, used: Any, columns: ColumnNames) -> None:
+        """Raise `ValueError` for a bad value in the rows that are `used`."""
         inputs.check(self._family, self._allowed, data, used, columns)
 
     def prepare(self, data: Tree, weights: Array) -> RegressionRows:
+        """The data with whatever depends on them alone worked out, once."""
         return self._rows(data, weights)
 
     @property
@@ -210,6 +213,7 @@ class RegressionCore:
     # What the engine asks about the likelihood.
 
     def refine(self, params: Tree, data: Tree, weights: Array) -> Tree:
+        """A better start than `params` for Newton's method, from a step of weighted least squares."""
         return start.refined(self, params, self._rows(data, weights), weights)
 
     def _roughly_refined(self, params: Tree, rows: RegressionRows, weights: Array) -> Tree:
@@ -224,15 +228,18 @@ class RegressionCore:
         return parameters[0].link.of(self._family.rough_first(rows.response)) - parameters[0].eta
 
     def derivatives(self, params: Tree, data: Tree, weights: Array) -> tuple[Array, Array]:
+        """The gradient and the negated Hessian of the summed log-likelihood, over the flat parameters."""
         rows = self._rows(data, params)
         return self._chain_rule(params, rows).information(self._jet(rows, self._parameters(params, rows), weights))
 
     def expansion(self, params: Tree, data: Tree, weights: Array, directions: Array) -> tuple[Any, Array, Array]:
+        """None in place of the value; the gradient; and the information times each row of `directions`."""
         rows = self._rows(data, params)
         chain, jet = self._chain_rule(params, rows), self._jet(rows, self._parameters(params, rows), weights)
         return None, *chain.products(jet, directions, chain.moves(directions))
 
     def linearised(self, params: Tree, data: Tree, weights: Array) -> Callable[[Array], Array]:
+        """A function that multiplies a direction by the information at `params`."""
         rows = self._rows(data, params)
         chain, jet = self._chain_rule(params, rows), self._jet(rows, self._parameters(params, rows), weights)
         if len(chain.blocks) == 1 and is_sparse(chain.blocks[0].x):
@@ -242,10 +249,12 @@ class RegressionCore:
         return lambda direction: chain.products(jet, direction[None], chain.moves(direction[None]))[1][0]
 
     def curvatures(self, params: Tree, data: Tree, weights: Array) -> Array:
+        """The diagonal of the information, which scales the methods that form no Hessian."""
         rows = self._rows(data, params)
         return self._chain_rule(params, rows).diagonal(self._jet(rows, self._parameters(params, rows), weights))
 
     def row_scores(self, params: Tree, data: Tree) -> Any:
+        """(n, p): each row's gradient over the flat parameters."""
         rows = self._rows(data, params)
         jet = self._jet(rows, self._parameters(params, rows), xp.ones_like(rows.response.y))
         return self._chain_rule(params, rows).row_scores(jet.slopes)
@@ -297,6 +306,7 @@ class RegressionCore:
         return xp.any((weights != 0) & ((xp.floor(y) < y) | (xp.floor(trials) < trials)))
 
     def wide_entries(self, data: Tree) -> tuple[int, int] | None:
+        """The range of flat parameters that belong to a wide factor's levels; None if there is none."""
         return getattr(data[0], "_disjoint", None)
 
     @property
@@ -311,4 +321,5 @@ class RegressionCore:
 
     @property
     def remedies(self) -> Mapping[Status, str]:
+        """This model's advice for each `Status`, in place of the general one."""
         return {Status.UNBOUNDED: predictor.SEPARATED_OR_FIRTH, Status.SINGULAR: predictor.COLLINEAR}

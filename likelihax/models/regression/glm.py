@@ -122,22 +122,27 @@ class GLM(OneMatrix):
         return family.sample(key, mean, *others, trials=trials)
 
     def bind(self, data: Tree, used: Any, params: Tree) -> Self:
+        """The model, marked as a quasi-likelihood if a response of counts may not be whole."""
         return replaced(self, quasi=may_be_fractional(self._base_family, data[1], used))
 
     @property
     def constraints(self) -> Mapping[str, Constraint]:
+        """The constraint on each parameter, by its path."""
         return {"dispersion": positive()} if self._base_family.has_dispersion else {}
 
     @property
     def unpenalised(self) -> tuple[str, ...]:
+        """The paths that a penalty leaves alone unless its `on=` names them."""
         return (*self.intercepts, *self.constraints)
 
     @property
     def concave(self) -> bool:
+        """Whether the log-likelihood is known to be concave for this family and link."""
         return (self.family, self.link) == ("poisson", "log") or (self.family == "binomial" and self._link.high == 1)
 
     @property
     def remedies(self) -> Mapping[Status, str]:
+        """This model's advice for each `Status`, in place of the general one."""
         edge = f'The best mean may lie on the edge of its range. link="{self._base_family.links["mean"]}" has no edge.'
         remedies = {Status.UNBOUNDED: _WHY_UNBOUNDED.get(self.family, _EXACT_FIT), Status.SINGULAR: predictor.COLLINEAR}
         return remedies | ({Status.STALLED: edge, Status.MAX_STEPS: edge} if self._may_leave_range(0) else {})

@@ -86,6 +86,7 @@ class Ordinal(LinearClassifier):
         return OrdinalParams(xp.zeros(x.shape[1], x.dtype), thresholds)
 
     def bind(self, data: Tree, used: Any, params: Tree) -> Self:
+        """The model with its number of classes, from the start or from y."""
         given = getattr(getattr(params, "thresholds", None), "shape", ())
         n_classes = self.n_classes or (given[-1] + 1 if given else count_classes(data[1], used))
         if n_classes < 2:
@@ -93,6 +94,7 @@ class Ordinal(LinearClassifier):
         return replaced(self, n_classes=n_classes)
 
     def shift(self, params: OrdinalParams, origin: Array) -> OrdinalParams:
+        """The parameters that give the same likelihood once `origin` is subtracted from the columns."""
         return params._replace(thresholds=params.thresholds - xp.sum(params.coef * origin, axis=-1, keepdims=True))
 
     @property

@@ -116,6 +116,7 @@ class Regression(RegressionCore):
     # What the engine asks about the data.
 
     def convert(self, data: Any) -> tuple[Tree, ColumnNames]:
+        """The user's data as arrays, and the names of the columns."""
         if not isinstance(data, tuple | list) or len(data) not in (2, 3):
             raise ValueError(
                 'Regression takes its data as (X, y) or (X, y, offset). X may be a dict, as in {"mean": X, "sd": Z}.'
@@ -125,23 +126,28 @@ class Regression(RegressionCore):
         return (matrices, read_response(self.family, X, y), offsets), columns
 
     def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
+        """For each parameter with an entry for each column, the labels of its last axes."""
         return {f"{name}.coef": (names,) for name, names in columns_by_parameter(columns).items()}
 
     def bind(self, data: Tree, used: Any, params: Tree) -> Self:
+        """The model, knowing which parameters have columns or lack an intercept, and whether y may be fractional."""
         varying = tuple(name for name, x in data[0].items() if len(x.shape) < 3 or x.shape[-1])
         quasi = may_be_fractional(self.family, data[1], used)
         return replaced(self, varying=varying, bare=self._bare(data[0]), quasi=quasi)
 
     def origin(self, data: Tree, weights: Array) -> Array:
+        """A central value of each column, from which to measure it for better conditioning."""
         matrices = self._rows(data, weights).x
         return xp.concatenate([middle_row(x) * self._has_intercept(position) for position, x in enumerate(matrices)])
 
     def centre(self, data: Tree, origin: Array) -> RegressionRows:
+        """The data with `origin` subtracted from the columns of X."""
         rows = self._rows(data, origin)
         origins = _split(origin, [x.shape[1] for x in rows.x])
         return rows._replace(x=tuple(x - middle for x, middle in zip(rows.x, origins, strict=False)))
 
     def shift(self, params: Params, origin: Array) -> Params:
+        """The parameters that give the same likelihood once `origin` is subtracted from the columns."""
         origins = _split(origin, [part.coef.shape[-1] for part in self._coefficients(params)])
         return params | {
             name: params[name]._replace(intercept=params[name].intercept + xp.sum(params[name].coef * middle, -1))
@@ -158,6 +164,7 @@ class Regression(RegressionCore):
 
     @property
     def unpenalised(self) -> tuple[str, ...]:
+        """The paths that a penalty leaves alone unless its `on=` names them."""
         return tuple(f"{name}.intercept" for name in self._links if name not in self.bare)
 
     @property
@@ -175,6 +182,7 @@ class Regression(RegressionCore):
 
     @property
     def remedies(self) -> Mapping[Status, str]:
+        """This model's advice for each `Status`, in place of the general one."""
         limits = [
             f"If {name} is flagged, perhaps: {limit.meaning}"
             for name, limit in self.family.limits.items()
@@ -195,6 +203,7 @@ class Regression(RegressionCore):
     )
 
     def wide_entries(self, data: Tree) -> tuple[int, int] | None:
+        """The range of flat parameters that belong to a wide factor's levels; None if there is none."""
         first = next(iter(self._links))
         if (disjoint := getattr(data[0].get(first), "_disjoint", None)) is None or has_user_code(self.family):
             return None

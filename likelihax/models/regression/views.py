@@ -27,6 +27,7 @@ class OneMatrix(RegressionCore, Linear):
     """A regression in which only the first predictor has columns. Its parameters start with their `coef`."""
 
     def convert(self, data: Any) -> tuple[Tree, ColumnNames]:
+        """The user's data as arrays, and the names of the columns."""
         name = type(self).__name__
         if not isinstance(data, tuple | list) or len(data) not in (2, 3):
             raise ValueError(
@@ -46,6 +47,7 @@ class OneMatrix(RegressionCore, Linear):
         return (matrix, read_response(self._base_family, X, y), *offsets), columns
 
     def centre(self, data: Tree, origin: Array) -> RegressionRows:
+        """The data with `origin` subtracted from the columns of X."""
         rows = self._rows(data, origin)
         return rows._replace(x=(entrywise(lambda cells: cells - origin, rows.x[0]), *rows.x[1:]))
 

@@ -95,6 +95,7 @@ class Cox(Reader):
         return self._evaluated("_relative_hazard", params, self._checked(params, X), offset)
 
     def convert(self, data: Any) -> tuple[Tree, ColumnNames]:
+        """The user's data as arrays, and the names of the columns."""
         if not isinstance(data, tuple | list) or len(data) not in (2, 3):
             raise ValueError("Cox takes its data as (X, lhx.censored(time, event)), and perhaps an offset after those.")
         X, y, *offset = (part for part in data if part is not None)
@@ -110,9 +111,11 @@ class Cox(Reader):
         return (x, response, *(aligned_array(X, part, "offset") for part in offset)), columns
 
     def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
+        """For each parameter with an entry for each column, the labels of its last axes."""
         return {"coef": (columns,)}
 
     def n_rows(self, data: Tree) -> int:
+        """The number of rows, from the shapes alone. Raises `ValueError` if they do not fit together."""
         x, y, strata, offset = unpacked(data)
         for name, values in {"strata": strata, "offset": offset}.items():
             if values is not None and values.shape:
@@ -120,6 +123,7 @@ class Cox(Reader):
         return require_one_per_row(x, y, "y")
 
     def check_data(self, data: Tree, used: Any, columns: ColumnNames) -> None:
+        """Raise `ValueError` for a bad value in the rows that are `used`."""
         x, y, strata, offset = unpacked(data)
         FINITE.require(with_columns(x), "X", used, columns)
         for name, values in dict(y=y.y, observed=y.above, entry=y.entry, strata=strata, offset=offset).items():
@@ -133,6 +137,7 @@ class Cox(Reader):
                 raise ValueError("There are no events: every row is censored. Check that observed is true for events.")
 
     def prepare(self, data: Tree, weights: Any) -> RiskSets:
+        """The rows sorted into their risk sets."""
         if isinstance(data, RiskSets):
             return data
         x, y, strata, offset = unpacked(data)
@@ -141,9 +146,11 @@ class Cox(Reader):
         return RiskSets.of(x, y, strata, offset, weights).centred()
 
     def derivatives(self, params: LinearParams, data: Tree, weights: Array) -> tuple[Array, Array]:
+        """The gradient and the negated Hessian of the summed log-likelihood, over the flat parameters."""
         return self._sweep(params, data, weights).derivatives()
 
     def expansion(self, params: LinearParams, data: Tree, weights: Array, directions: Array) -> tuple[Any, ...]:
+        """None in place of the value; the gradient; and the information times each row of `directions`."""
         sweep = self._sweep(params, data, weights)
         if not len(directions):
             return None, sweep.gradient(), directions
@@ -151,9 +158,11 @@ class Cox(Reader):
         return None, gradient, matmul(directions, information)
 
     def curvatures(self, params: LinearParams, data: Tree, weights: Array) -> LinearParams:
+        """The diagonal of the information, which scales the methods that form no Hessian."""
         return LinearParams(self._sweep(params, data, weights).information(diagonal=True), None)
 
     def row_scores(self, params: LinearParams, data: Tree) -> Array:
+        """(n, p): each row's score residual."""
         return self._sweep(params, data).score_residuals()
 
     def rays(self, params: LinearParams, data: Tree, weights: Array) -> tuple[Tree, ...]:

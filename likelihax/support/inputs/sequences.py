@@ -30,6 +30,7 @@ class Sequences:
 
     @property
     def shape(self) -> tuple[int]:
+        """The number of sequences, as the shape of their one axis."""
         return (self.count,)
 
     @property
