@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from likelihax.densities.base import Natural
-from likelihax.densities.counts import Counts, Table
+from likelihax.densities.counts import Counts, ProbabilityTable
 from likelihax.densities.groups import Groups, observed
 from likelihax.engine.parameters.constraints import Constraint, fixed, simplex
 from likelihax.engine.protocol import AxisLabels
@@ -21,7 +21,7 @@ from likelihax.support.trees import Tree, is_traced, node, replaced, static
 
 
 @node
-class Categorical(Table):
+class Categorical(ProbabilityTable):
     """Independent columns of codes 0, 1, …: log p(x) = Σⱼ log prob[j, xⱼ].
 
     `prob` is as wide as the widest column, and holds 0 beyond a column's own range.
@@ -95,9 +95,11 @@ class Categorical(Table):
         return {"prob": simplex(), **padding}
 
     def column_labels(self, columns: tuple[str, ...]) -> Mapping[str, AxisLabels]:
+        """For each parameter with an entry for each column, the labels of its last axes."""
         return {"prob": (columns, None)}
 
     def n_columns(self, params: Tree) -> int:
+        """The number of columns that these parameters describe."""
         return params.prob.shape[-2]
 
     @property

@@ -111,14 +111,16 @@ class Supervised(Reader):
     """A model whose data are the pair (X, y)."""
 
     def convert(self, data: Any) -> tuple[Tree, ColumnNames]:
+        """The user's data as arrays, and the names of the columns."""
         if not isinstance(data, tuple | list) or len(data) != 2:
             raise ValueError(
                 f"{type(self).__name__} takes its data as the pair (X, y), as in lhx.fit(model, None, (X, y))."
             )
         X, columns = self._read(data[0])
-        return (X, beside(data[0], data[1], "y")), columns
+        return (X, aligned_array(data[0], data[1], "y")), columns
 
     def n_rows(self, data: Tree) -> int:
+        """The number of rows, from the shapes alone. Raises `ValueError` if they do not fit together."""
         return require_one_per_row(data[0], data[1], "y")
 
     def _split(self, data: Any, alongside: Tree = None) -> tuple[Matrix, Array]:
@@ -146,7 +148,7 @@ def numpy_if_few(function: Callable[..., Tree], *trees: Tree, most: float = FEW_
     return in_jax(result if dtype == np.float64 else map_arrays(narrowed, result), device_of(trees))
 
 
-def beside(X: Any, values: Any, name: str) -> Any:
+def aligned_array(X: Any, values: Any, name: str) -> Any:
     """Values that go with the rows of X, as an array."""
     return as_array(aligned(X, values, name), name)
 

@@ -6,29 +6,26 @@ kernel, which knows nothing of penalties or of the method, and so serves a fit, 
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
 from likelihax.engine.data import chunks
-from likelihax.engine.data.problem import Differentiation, Problem
+from likelihax.engine.data.problem import Problem
 from likelihax.engine.data.rows import Chunk, Rows, Totals
-from likelihax.engine.hooks import Hooks
 from likelihax.engine.objective import derived, per_chunk
 from likelihax.engine.objective.differentiation import Derivatives
+from likelihax.engine.objective.model_on_rows import ModelOnRows, Prepared
 from likelihax.engine.parameters.transform import Transform
 from likelihax.support.execution.control import is_on_host, is_wholly_in_numpy, xp
 from likelihax.support.execution.kernels import jax_kernel, kernel, on_cores
 from likelihax.support.execution.tracing import call
 from likelihax.support.numerics.linalg import total_of
-from likelihax.support.trees import Tree, node, replaced, static
+from likelihax.support.trees import Tree, node, replaced
 
-# Chunked terms are added into at least this many partial sums, whose differences show the rounding noise.
-_PARTIAL_SUMS = 1024
 # Hessian columns are computed together until they hold this many numbers for each intermediate of one row.
 _ROW_TANGENTS = 2**23
 # In NumPy, a chunk that stays in the cache is done sooner than Python can hand it over.
@@ -37,34 +34,13 @@ _CHUNKS_TOGETHER = 8
 _PARTS_ON_CORES, _FEWEST_ROWS_ON_CORES = 8, 2**16
 
 
-class Prepared(NamedTuple):
-    """What is worked out from the rows once."""
-
-    whole: Chunk | None  # ready for the model; None if the rows come in chunks
-    sample: Rows | None  # of chunked rows
-    origin: Array | None  # that the columns are measured from
-    totals: Any
-
-
 @node
-class Likelihood:
-    """With centred rows, the *inner* parameters that go with them differ from the natural ones in the intercepts."""
-
-    model: Any
-    rows: Rows  # without their data, unless those are in memory and chunked
-    prepared: Prepared
-    anchor: Array  # inner parameters nearby, for the transform
-    transform: Transform = static()
-    hooks: Hooks = static()
-    differentiation: Differentiation = static()
-    summarised: bool = static()  # whether the statistics stand in for the rows
-    columns_at_once: int = static()
-    platform: str = static()
-    is_sparse: bool = static()
+class Likelihood(ModelOnRows):
+    """The summed log-likelihood and its derivatives, as reductions over the chunks."""
 
     @classmethod
     def of(cls, problem: Problem, kept: Array | None = None) -> "Likelihood":
-        """It has no anchor yet. `kept` names rows to leave in place although their weight is 0."""
+        """The problem's likelihood, with no anchor yet. `kept` masks rows that stay although their weight is 0."""
         plan, rows = problem.plan, problem.rows
         if is_wholly_in_numpy() and rows.chunk_size:
             sample_size = rows.sample_size if plan.method.iterative else 1
@@ -89,28 +65,25 @@ class Likelihood:
         return replaced(raw, rows=rows if is_read else replaced(rows, data=None, weights=None), prepared=prepared)
 
     def sampled(self, total_weight: Array) -> "Likelihood":
-        """On the subsample in place of all the rows, with weights that add up to theirs."""
+        """The likelihood of the subsample, with weights that add up to those of all the rows."""
         sample, rows = self.prepared.sample, self.rows
         assert sample is not None and rows.chunk_size
         weights = _shares(sample) * total_weight
         return replaced(self, rows=replaced(sample, weights=weights).in_chunks(rows.chunk_size, rows.n_shards))
 
     def on_chunk(self, chunk: Chunk) -> "Likelihood":
-        """On these rows alone, with the totals of all."""
-        rows = self.rows.others(None, None, len(chunk.weights))
+        """The likelihood of this chunk alone, which keeps the totals of all the rows."""
+        rows = self.rows.with_data(None, None, len(chunk.weights))
         return replaced(self, rows=rows, prepared=self.prepared._replace(whole=self._ready(chunk), sample=None))
 
     # The parameters
 
     def shift(self, theta: Array, sign: int) -> Array:
-        """From natural parameters to inner ones (1), or back (−1)."""
+        """The inner parameters from natural ones (sign 1), or the reverse (−1)."""
         origin = self.prepared.origin
         if origin is None:
             return theta
         return _shift(self.model, theta, origin, xp.asarray(sign, theta.dtype), on=self.transform)
-
-    def inner(self, u: Array) -> Array:
-        return self.transform.to_natural(u, self.anchor)
 
     def natural(self, u: Array) -> Array:
         return self.shift(self.inner(u), -1)
@@ -119,7 +92,7 @@ class Likelihood:
         return self.transform.to_free(self.shift(theta, 1), self.anchor)
 
     def jacobian(self, u: Array) -> Array:
-        """Of `natural`."""
+        """dθ/du: the Jacobian of `natural`."""
         if not self.is_curved:
             return xp.eye(len(u), dtype=u.dtype)
         if is_on_host() and (self.prepared.origin is None or is_wholly_in_numpy()):
@@ -134,7 +107,7 @@ class Likelihood:
         return jax.vmap(lambda axis: jax.jvp(self.inner, (u,), (axis,))[1], 1, 1)(axes)
 
     def inverse_jacobian(self, theta: Array) -> Array:
-        """Of `free`."""
+        """du/dθ: the Jacobian of `free`."""
         if not self.is_curved:
             return xp.eye(len(theta), dtype=theta.dtype)
         if is_wholly_in_numpy() and self.transform.is_entrywise:
@@ -163,7 +136,7 @@ class Likelihood:
         return self.searched(self.inner(u)) if self.hooks.inputs.searches else self
 
     def value(self, inner: Array) -> Array:
-        """It takes inner parameters, which may lie on a bound."""
+        """The summed log-likelihood at these inner parameters, which may lie on a bound."""
         return self._sum(per_chunk.value_of, inner) if self.prepared.whole is None else total_of(self.terms(inner))
 
     def with_rival(self, inner: Array) -> tuple[Array, Array, Array]:
@@ -174,13 +147,6 @@ class Likelihood:
         """`n_terms` numbers that add up to `value`: of chunks, partial sums, so that their number does not grow."""
         return self.searched(inner)._sum(per_chunk.terms_of, inner)
 
-    @property
-    def n_terms(self) -> int:
-        size = self.rows.chunk_size
-        if self.summarised or size is None:
-            return 1 if self.summarised else self.rows.count or 1
-        return size * min(math.ceil(_PARTIAL_SUMS / size), self.rows.n_chunks)
-
     def gradient(self, u: Array, with_value: bool = True) -> tuple[Array, Array]:
         """The sum and its gradient. Unless `with_value`, the sum is NaN wherever it would cost anything."""
         if derived.are_written_out(self, no_directions := xp.zeros((0, len(u)), u.dtype)):
@@ -188,10 +154,12 @@ class Likelihood:
         return self._searched_at(u)._sum(per_chunk.gradient_of, u)
 
     def derivatives(self, u: Array, directions: Array | None = None, with_value: bool = True) -> Derivatives:
-        """Given rows of `directions`, the information is its product with each. `with_value` is as for `gradient`."""
+        """The sum, its gradient, and the information or its product with each row of `directions`."""
         if is_wholly_in_numpy() and self.hooks.sufficient and not self.summarised:
             # A method that checks the statistics takes its gradient from the rows. Their curvature only steers it.
-            return Derivatives(*self.gradient(u), replaced(self, summarised=True).derivatives(u, directions)[2])
+            return Derivatives(
+                *self.gradient(u), replaced(self, summarised=True).derivatives(u, directions).information
+            )
         here = self._searched_at(u)
         if derived.are_written_out(self, directions):  # Compiled, one kernel serves with the value and without.
             return here._sum(per_chunk.derived_derivatives, u, directions, with_value or not is_wholly_in_numpy())
@@ -202,11 +170,11 @@ class Likelihood:
         return self.reduce(per_chunk.scores_of, u)
 
     def ask(self, hook: str, u: Array) -> Array:
-        """A hook that answers in the form of the parameters, flat and added over the chunks."""
+        """The answer of a hook that returns a tree like the parameters, flat and added over the chunks."""
         return self.reduce(per_chunk.answer_of, u, hook=hook)
 
     def everywhere(self, hook: str, u: Array) -> Array:
-        """A hook that answers with masks over the parameters: where they hold in every chunk that has any weight."""
+        """The masks that a hook returns, flat: True where they hold in every chunk that has any weight."""
         return (self.reduce(per_chunk.objections_of, u, hook=hook) == 0).reshape(-1, self.transform.layout.size)
 
     def first_stride(self, decrement: Array) -> Array:
@@ -245,6 +213,7 @@ class Likelihood:
 
 @functools.partial(kernel, stays_on_device=True)
 def _prepare(raw: Likelihood, kept: Array | None, *, centred: bool) -> Prepared:
+    """The subsample, the origin, the totals and, unless they come in chunks, the rows in the model's form."""
     sample = chunks.subsample(raw.rows)
     chunk = sample.as_chunk(kept)
     prepared = Prepared(None, sample, raw.model.origin(chunk.data, chunk.weights) if centred else None, None)

@@ -16,7 +16,8 @@ from likelihax.models.classifier import count_classes, draw_labels, known_groups
 from likelihax.models.linear import predictor
 from likelihax.models.linear.predictor import LinearParams
 from likelihax.models.regression.chain_rule import ChainRule
-from likelihax.models.regression.core import Coefficients, RegressionRows
+from likelihax.models.regression.core import Coefficients
+from likelihax.models.regression.data import RegressionRows
 from likelihax.models.regression.views import LinearClassifier
 from likelihax.support.execution.control import synchronous, xp
 from likelihax.support.inputs.arrays import row_weights
@@ -85,6 +86,7 @@ class Ordinal(LinearClassifier):
         return OrdinalParams(xp.zeros(x.shape[1], x.dtype), thresholds)
 
     def bind(self, data: Tree, used: Any, params: Tree) -> Self:
+        """The model with its number of classes, from the start or from y."""
         given = getattr(getattr(params, "thresholds", None), "shape", ())
         n_classes = self.n_classes or (given[-1] + 1 if given else count_classes(data[1], used))
         if n_classes < 2:
@@ -92,6 +94,7 @@ class Ordinal(LinearClassifier):
         return replaced(self, n_classes=n_classes)
 
     def shift(self, params: OrdinalParams, origin: Array) -> OrdinalParams:
+        """The parameters that give the same likelihood once `origin` is subtracted from the columns."""
         return params._replace(thresholds=params.thresholds - xp.sum(params.coef * origin, axis=-1, keepdims=True))
 
     @property
@@ -128,7 +131,7 @@ class Ordinal(LinearClassifier):
         slopes, curvatures = self._jet(rows, parameters, xp.ones_like(rows.response.y))
         return slopes[0] / xp.mean(curvatures[0][0])
 
-    def _fears(self, rows: RegressionRows) -> tuple[Array, Array]:
+    def _losing_rows(self, rows: RegressionRows) -> tuple[Array, Array]:
         return rows.response.y < self._base_family.n_classes - 1, rows.response.y > 0
 
     def _log_probabilities(self, params: OrdinalParams, eta: Array) -> Array:

@@ -12,9 +12,9 @@ from likelihax.engine.protocol import ColumnNames
 from likelihax.models.classifier import ClassifierModel, decide, draw_labels, labels_below
 from likelihax.models.linear import predictor
 from likelihax.models.linear.predictor import Linear
-from likelihax.models.regression.core import RegressionCore, RegressionRows
-from likelihax.models.regression.data import read_inputs, read_response
-from likelihax.models.supervised import beside, numpy_if_few, require_one_per_row
+from likelihax.models.regression.core import RegressionCore
+from likelihax.models.regression.data import RegressionRows, read_inputs, read_response
+from likelihax.models.supervised import aligned_array, numpy_if_few, require_one_per_row
 from likelihax.support.execution.control import xp
 from likelihax.support.inputs.arrays import as_floats, working_dtype
 from likelihax.support.inputs.by_name import reads_rows
@@ -27,6 +27,7 @@ class OneMatrix(RegressionCore, Linear):
     """A regression in which only the first predictor has columns. Its parameters start with their `coef`."""
 
     def convert(self, data: Any) -> tuple[Tree, ColumnNames]:
+        """The user's data as arrays, and the names of the columns."""
         name = type(self).__name__
         if not isinstance(data, tuple | list) or len(data) not in (2, 3):
             raise ValueError(
@@ -37,13 +38,16 @@ class OneMatrix(RegressionCore, Linear):
             raise ValueError(f'A censored response needs lhx.Regression, as in lhx.Regression("weibull"), not {name}.')
         matrix, columns = self._read(X)
         offsets = [
-            read_inputs(self._base_family, None, part)[1] if isinstance(part, Mapping) else beside(X, part, "offset")
+            read_inputs(self._base_family, None, part)[1]
+            if isinstance(part, Mapping)
+            else aligned_array(X, part, "offset")
             for part in given_offsets
             if part is not None
         ]
         return (matrix, read_response(self._base_family, X, y), *offsets), columns
 
     def centre(self, data: Tree, origin: Array) -> RegressionRows:
+        """The data with `origin` subtracted from the columns of X."""
         rows = self._rows(data, origin)
         return rows._replace(x=(entrywise(lambda cells: cells - origin, rows.x[0]), *rows.x[1:]))
 
@@ -54,7 +58,7 @@ class OneMatrix(RegressionCore, Linear):
         """X and the offset of rows to predict, checked."""
         x = self._checked(params, X)
         if offset is not None:
-            offset = beside(X, offset, "offset")
+            offset = aligned_array(X, offset, "offset")
             if offset.ndim:
                 require_one_per_row(x, offset, "offset")
             if not is_traced(offset):
