@@ -53,7 +53,7 @@ class _Rest(NamedTuple):
 
     theta: Array
     on_bound: Array
-    status: Array
+    status: Any
     objective: Array
 
 
