@@ -432,9 +432,10 @@ def test_in_float32(formula):
     close(flat(result.stderr), flat(exact.stderr), 0, 1e-2)
 
 
-def test_levels_that_differ_by_a_million_times_the_noise():
+@pytest.mark.parametrize("seed", range(6))
+def test_levels_that_differ_by_a_million_times_the_noise(seed):
     frame = rows()
-    levels = 1e6 * np.random.default_rng(0).normal(size=20)
+    levels = 1e6 * np.random.default_rng(seed).normal(size=20)
     fitted = lhx.fit_frame(GAUSSIAN, "y ~ x + (1 | g)", frame.assign(y=frame.z + levels[frame.g.str[1:].astype(int)]))
     assert status(fitted.result) == "CONVERGED"
     close([fitted.random_cov["g"][0, 0], fitted.result.stderr.intercept**2], [levels.var(), levels.var() / 19], 0, 1e-5)

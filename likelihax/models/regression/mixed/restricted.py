@@ -36,11 +36,14 @@ def fitted_by_effects(precision: Precision, loadings: Array, weights: Array, x: 
     """The columns x, (k, n), each fitted as a response would be: their modes (k, effects) and residuals (k, n)."""
     effects = precision.effects
 
-    def solve(column: Array) -> Array:
-        return precision.solve(summed(loadings * weights * column, effects.index, len(effects.owners)))
+    def refined(_: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        modes, residuals = state
+        pulls = summed(loadings * weights * residuals[:, None], effects.index, len(effects.owners))
+        steps = each(precision.solve, pulls - modes)
+        return modes + steps, residuals - times(gathered(steps, effects.index), loadings)
 
-    modes = each(solve, x)
-    return modes, x - times(gathered(modes, effects.index), loadings)
+    # Where the effects explain a column almost wholly, what is left is mostly rounding. A second step clears that.
+    return count_up(2, refined, (xp.zeros((len(x), len(effects.owners)), x.dtype), x))
 
 
 class Restriction:
