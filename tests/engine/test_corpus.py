@@ -24,7 +24,7 @@ COLLAPSES = {
     "a collapsing component by hand": {1: 6, 3: 0},
 }
 # It also decides, from one processor to the next, whether these entries of a failed fit are named with the others.
-MAY_BE_FLAGGED_TOO = {"a collapse at zero": {0}, "NIST MGH09 start1": {2, 3}}
+MAY_BE_FLAGGED_TOO = {"a collapse at zero": {0}, "NIST MGH09 start1": {2, 3}, "a spare component": {2, 3}}
 
 
 def is_built_in(name):

@@ -91,7 +91,8 @@ def _judge(objective: Objective, end: Climb, start: Array, out_of_steps: Array) 
     suspect = (errors.flagged | escaped) & ~at_edge
 
     # The share of a component that repeats another is flat, and rounding can make that look like a bound.
-    redundant = at_edge & find_redundant(objective, local.u)
+    repeated = find_redundant(objective, local.u)
+    redundant = at_edge & repeated
 
     # The climb has levelled off if no real increase is left along the stiff axes, and little along any.
     stiff = xp.abs(local.curvatures) > epsilon(local.u) ** 0.5
@@ -120,6 +121,9 @@ def _judge(objective: Objective, end: Climb, start: Array, out_of_steps: Array) 
         [Status.NONFINITE, Status.UNBOUNDED, Status.SINGULAR, Status.AT_BOUND, Status.CONVERGED, Status.MAX_STEPS],
         Status.STALLED,
     )
+    # Where two components coincide exactly, rounding can also keep the climb from seeming level.
+    is_on_a_ridge = (status == Status.STALLED) & xp.any(repeated) & (local.decrement < xp.sqrt(local.delta))
+    status, suspect = xp.where(is_on_a_ridge, Status.SINGULAR, status), suspect | (is_on_a_ridge & repeated)
     flagged = xp.where(blew_up, _collapsing_entries(objective, end), suspect | at_edge)
     cov = inside.covariance(local.u, xp.eye(transform.size, dtype=local.u.dtype), errors.whitened_axes)
     candidates = jax.tree.map(lambda *parts: xp.stack(parts), edges.better, errors.better, off_plateau)
