@@ -83,7 +83,9 @@ def with_loop_passes(monkeypatch):
     """For a test that rounding can decide: our programs get the two passes back, and round as a user's small fit."""
     compile_with, passes_on = programs._compile, {"xla_disable_hlo_passes": ""}
     monkeypatch.setattr(
-        programs, "_compile", lambda call, options, forwards: compile_with(call, passes_on | (options or {}), forwards)
+        programs,
+        "_compile",
+        lambda call, options, forwards_inputs: compile_with(call, passes_on | (options or {}), forwards_inputs),
     )
     monkeypatch.setattr(programs, "_PROGRAMS", programs._Cache())
 
@@ -94,8 +96,8 @@ def optimised(monkeypatch, with_loop_passes):
     compile_with = programs._compile
     full = {name: 3 if name.endswith("level") else True for name in CHEAPLY}
 
-    def compile_fully(call, options, forwards):
-        return compile_with(call, full if options is CHEAPLY else full | (options or {}), forwards)
+    def compile_fully(call, options, forwards_inputs):
+        return compile_with(call, full if options is CHEAPLY else full | (options or {}), forwards_inputs)
 
     monkeypatch.setattr(programs, "_compile", compile_fully)
 

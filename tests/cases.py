@@ -132,7 +132,7 @@ def compiled_first_pass(model, data):
     """After all of the passes that XLA makes over a user's program."""
     problem = examined(make_problem(model, None, data))
     call = Call(first_pass, problem.fingerprint, problem)
-    return programs._compile(call, {"xla_disable_hlo_passes": ""}, forwards=False).compiled
+    return programs._compile(call, {"xla_disable_hlo_passes": ""}, forwards_inputs=False).compiled
 
 
 @contextlib.contextmanager
