@@ -87,25 +87,27 @@ def _best_off_a_plateau(problem: Problem, question: _Question, start: Array, fit
     """
     result, transform = question.result, problem.transform
     n_starts = xp.where(is_converged(result.status), 1, 0 if question.is_quick else 3)  # 0 leaves it pending.
-    is_flagged = xp.concatenate(list(map(xp.ravel, result._flagged)))
+    is_flagged = problem.layout.ravel(result._flagged)
+
+    def drawn_in(number: Any) -> Array:
+        """The start, with the flagged coordinates halved for the number 1, and at 0 for 2."""
+        u = transform.inside(transform.to_free(start, start))
+        share = (1 - number / 2).astype(u.dtype)
+        return transform.to_natural(xp.where(is_flagged[transform.owners(start)], share * u, u), start)
 
     def try_next(state: tuple[Any, _Rest]) -> tuple[Any, _Rest]:
         number, best = state
-
-        def drawn_in(theta: Array) -> Array:
-            u = transform.inside(transform.to_free(theta, theta))
-            share = (1 - number / 2).astype(u.dtype)
-            return transform.to_natural(xp.where(is_flagged[transform.owners(theta)], share * u, u), theta)
-
-        restart = drawn_in(start) if may_hold(number > 0) else start
+        restart = drawn_in(number) if may_hold(number > 0) else start
         found = fit_from(*select(number > 0, (restart, _STEPS_OF_A_RESTART), (start, problem.max_steps)))
         is_higher = is_usable(found) & ~(is_usable(best) & (found.objective < best.objective + _LOOSE_TOLERANCE))
         return number + 1, select((number == 0) | is_higher, found, best)
 
+    def unfinished(state: tuple[Any, _Rest]) -> Array:
+        number, best = state
+        return (number < n_starts) & ~is_converged(best.status)
+
     untried = _Rest(start, xp.zeros(start.shape, bool), np.int32(PENDING), xp.zeros((), start.dtype))
-    return loop(lambda state: (state[0] < n_starts) & ~is_converged(state[1].status), try_next, (np.int32(0), untried))[
-        1
-    ]
+    return loop(unfinished, try_next, (np.int32(0), untried))[1]
 
 
 def _origin(problem: Problem, quantity: Quantity) -> tuple[Array, Array, Array]:

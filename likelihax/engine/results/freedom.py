@@ -20,6 +20,11 @@ class Freedom(NamedTuple):
     # Sᵢⱼ = δᵢⱼ|Aᵢg|² − (Bᵢg)'(Bⱼg). Bell and McCaffrey's df are tr(S)²/tr(S²).
     clusters: Any = None
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether `df` alone decides a function's degrees of freedom."""
+        return self.satterthwaite is None and self.clusters is None
+
     def of(self, gradients: Any) -> Any:
         """(..., m): the degrees of freedom of m functions, from their gradients (..., m, p)."""
         least = xp.min(xp.where(gradients != 0, self.df[..., None, :], np.inf), axis=-1, initial=np.inf)
@@ -41,8 +46,7 @@ class Freedom(NamedTuple):
 
     def of_entries(self) -> Any:
         """(..., p): the degrees of freedom of each parameter."""
-        is_plain = self.satterthwaite is None and self.clusters is None
-        return self.df if is_plain else self.of(xp.eye(self.df.shape[-1], dtype=self.df.dtype))
+        return self.df if self.is_plain else self.of(xp.eye(self.df.shape[-1], dtype=self.df.dtype))
 
     def of_test(self, axes: Any, counts: Any) -> Any:
         """The denominator's degrees of freedom in an F test of uncorrelated functions, whose gradients are `axes`.

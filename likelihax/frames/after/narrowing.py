@@ -29,7 +29,7 @@ def _can_narrow(surface: Any, inputs: Any) -> bool:
     if not isinstance(surface, RegressionSurface) or len(surface.estimates.theta) > 1:
         return False
     freedom = surface.estimates.freedom
-    has_plain_df = freedom is None or freedom.satterthwaite is freedom.clusters is None
+    has_plain_df = freedom is None or freedom.is_plain
     return has_plain_df and any(isinstance(leaf, Wide) for leaf in jax.tree.leaves(inputs))
 
 

@@ -5,6 +5,7 @@ classes take K numbers a row, where a table of their gradients takes K².
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,7 +72,7 @@ class OrdinalSurface(ClassifierSurface):
     def has_plain_errors(self) -> bool:
         """Whether it is one fit, whose parameters all have errors, on the same degrees of freedom."""
         estimates, freedom = self.estimates, self.estimates.freedom
-        is_shared = freedom is None or (freedom.satterthwaite is freedom.clusters is None and not np.ptp(freedom.df))
+        is_shared = freedom is None or (freedom.is_plain and not np.ptp(freedom.df))
         return len(estimates.theta) == 1 and estimates.null_space is None and not estimates.unknown.any() and is_shared
 
     @property
@@ -96,11 +97,11 @@ class OrdinalSurface(ClassifierSurface):
             np.sqrt(np.maximum(variances, 0)), np.asarray(np.inf if freedom is None else freedom.df.min())
         )
 
-    @property
+    @functools.cached_property
     def _positions(self) -> tuple[np.ndarray, np.ndarray]:
         """Those of the coefficients and of the thresholds, among the flat parameters."""
-        positions = {leaf.path: leaf.positions.ravel() for leaf in self.layout.leaves}
-        return positions["coef"], positions["thresholds"]
+        (coef,), (thresholds,) = (self.layout.select(path, "") for path in ("coef", "thresholds"))
+        return coef, thresholds
 
     def _of_rows(self, positions: np.ndarray, members: np.ndarray) -> np.ndarray:
         """These parameters of each row's fit; if there is one fit, a single row."""
